@@ -1,0 +1,43 @@
+"""Starting or joining a dask.distributed cluster."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import distributed
+from dask.system import CPU_COUNT
+
+from stepstore.errors import StepstoreError, first_line, require_positive
+
+
+@contextmanager
+def connect(workers: int | None, scheduler: str | None) -> Iterator[Any]:
+    """Yield a client of `scheduler`, or of `workers` local processes that listen on the loopback address only."""
+    require_positive(workers=workers)
+    if workers and scheduler:
+        raise StepstoreError("Both --workers and --scheduler are given; keep one.")
+    with ExitStack() as stack:
+        address: Any = scheduler
+        if workers:
+            address = stack.enter_context(
+                distributed.LocalCluster(
+                    n_workers=workers,
+                    threads_per_worker=max(1, CPU_COUNT // workers),
+                    host="127.0.0.1",
+                    dashboard_address=None,
+                    scheduler_kwargs={"dashboard_address": "127.0.0.1:0", "dashboard": False},
+                    memory_limit=0,  # Dask would take a model for a leak, and kill its worker
+                    silence_logs=logging.CRITICAL,
+                )
+            )
+        try:
+            client = stack.enter_context(distributed.Client(address, timeout="10s"))
+        except (OSError, ValueError) as error:
+            raise StepstoreError(f"No scheduler at {scheduler} ({first_line(error)}); check the address.") from error
+        try:
+            yield client
+        except distributed.KilledWorker as error:
+            raise StepstoreError(
+                "Several workers died on the same task; give them more memory, then run the same command again."
+            ) from error

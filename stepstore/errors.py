@@ -1,0 +1,35 @@
+"""The errors that users are meant to see, and the checks that many options share."""
+
+import importlib.util
+from collections.abc import Collection
+
+
+class StepstoreError(Exception):
+    """A mistake that the user can mend. The message is one line: the cause, then the remedy."""
+
+
+class DamagedStoreError(StepstoreError):
+    """A stored object is missing, cut short or changed. The message names it."""
+
+
+def require_choice(what: str, value: object, choices: Collection[object]) -> None:
+    if value not in choices:
+        raise StepstoreError(f"Unknown {what} {value!r}; use one of: {', '.join(map(str, choices))}.")
+
+
+def require_positive(**options: int | None) -> None:
+    for name, value in options.items():
+        if value is not None and value < 1:
+            raise StepstoreError(f"--{name.replace('_', '-')} is {value}; give 1 or more.")
+
+
+def require_model_extra(purpose: str) -> None:
+    if not all(importlib.util.find_spec(name) for name in ("torch", "transformers")):
+        raise StepstoreError(
+            f"{purpose} needs the 'model' extra; in the stepstore checkout, run: pip install '.[model]'"
+        )
+
+
+def first_line(error: BaseException) -> str:
+    """Another library's message, cut to fit inside one of ours."""
+    return (str(error).strip().splitlines() or [type(error).__name__])[0].rstrip(". ")

@@ -1,0 +1,196 @@
+"""Finding a model's sites by its structure: which modules' outputs add up to the residual stream."""
+
+import itertools
+from collections import Counter
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from stepstore.errors import StepstoreError, first_line
+
+PROBE_TOKENS = 8
+
+
+def unsupported(reason: str) -> StepstoreError:
+    return StepstoreError(f"This model cannot be recorded exactly: {reason}; docs/models.md lists those that can.")
+
+
+def main_tensor(output: Any) -> Any:
+    return output[0] if isinstance(output, tuple | list) and output else output
+
+
+@dataclass(frozen=True)
+class Call:
+    """Copies of a module's input and output in one short forward pass, as (token, unit)."""
+
+    input: Tensor | None
+    output: Tensor | None
+
+
+@dataclass(frozen=True)
+class Trace:
+    ids: list[int]
+    logits: Tensor
+    calls: dict[nn.Module, Call]
+    """The modules that ran exactly once, in the order in which they finished."""
+
+
+def _rows(value: Any) -> Tensor | None:
+    is_per_token = isinstance(value, Tensor) and value.ndim > 1 and value.shape[:-1].numel() == PROBE_TOKENS
+    return value.reshape(PROBE_TOKENS, -1).to("cpu", copy=True) if is_per_token and value.is_floating_point() else None
+
+
+def trace_forward(module: Any, vocabulary: int) -> Trace:
+    inputs: dict[nn.Module, Tensor | None] = {}
+    calls: dict[nn.Module, Call] = {}
+    counts: Counter[nn.Module] = Counter()
+
+    def before(part: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        inputs[part] = _rows(args[0] if args else kwargs.get("hidden_states"))
+
+    def after(part: nn.Module, _: object, output: Any) -> None:
+        counts[part] += 1
+        calls[part] = Call(inputs[part], _rows(main_tensor(output)))
+
+    ids = [(263 + 97 * i * i) % vocabulary for i in range(PROBE_TOKENS)]
+    with ExitStack() as hooks:
+        for part in module.modules():
+            hooks.enter_context(part.register_forward_pre_hook(before, with_kwargs=True))
+            hooks.enter_context(part.register_forward_hook(after))
+        logits = module(input_ids=torch.tensor([ids], device=module.device), use_cache=False).logits[0].float().cpu()
+    if not logits.isfinite().all():
+        raise StepstoreError(f"The model's logits are not finite in {module.dtype}; use --dtype float32 or bfloat16.")
+    return Trace(ids, logits, {part: call for part, call in calls.items() if counts[part] == 1})
+
+
+@dataclass(frozen=True)
+class Layer:
+    block: nn.Module
+    attention: nn.Module
+    """Its output, times the residual multiplier, is `attn_out`. In a post-norm model it is that norm."""
+    mlp: nn.Module
+    projection: nn.Module
+    """The attention output projection, whose input is `head_out`."""
+    down_projection: nn.Module | None
+    """The module whose input is `mlp_hidden`; None for a mixture of experts."""
+    is_post_norm: bool
+    n_heads: int
+    head_units: int
+    neurons: int
+
+
+@dataclass(frozen=True)
+class Anatomy:
+    layers: list[Layer]
+    width: int
+    multiplier: float
+    final_norm: nn.Module
+    unembedding: nn.Module
+
+    def site_width(self, site: str, layer: int) -> int:
+        own = {"head_out": self.layers[layer].head_units, "mlp_hidden": self.layers[layer].neurons}
+        return own.get(site, self.width)
+
+
+def find_anatomy(module: Any, trace: Trace) -> Anatomy:
+    config = module.config.get_text_config()
+    blocks = _find_blocks(module, config, trace)
+    multiplier = float(getattr(config, "residual_multiplier", 1.0))
+    layers = [_find_layer(index, block, trace, config, multiplier) for index, block in enumerate(blocks)]
+    for index, (earlier, later) in enumerate(itertools.pairwise(blocks)):
+        if not _same(trace.calls[earlier].output, trace.calls[later].input):
+            raise unsupported(f"the residual stream changes between layers {index} and {index + 1}")
+    final = trace.calls[blocks[-1]].output
+    order = list(trace.calls)
+    norms = [part for part in order[order.index(blocks[-1]) + 1 :] if _same(trace.calls[part].input, final)]
+    unembedding = module.get_output_embeddings()
+    if final is None or not norms or unembedding not in trace.calls:
+        raise unsupported("no final norm and unembedding follow its last layer")
+    if not _same(trace.calls[norms[0]].output, trace.calls[unembedding].input):
+        raise unsupported("something stands between its final norm and its unembedding")
+    return Anatomy(layers, final.shape[1], multiplier, norms[0], unembedding)
+
+
+def _same(a: Tensor | None, b: Tensor | None) -> bool:
+    return a is not None and b is not None and a.shape == b.shape and torch.equal(a.float(), b.float())
+
+
+def _find_blocks(module: nn.Module, config: Any, trace: Trace) -> list[nn.Module]:
+    try:
+        n_layers = config.num_hidden_layers
+    except AttributeError as error:
+        raise unsupported(first_line(error)) from error
+    for part in module.modules():
+        if isinstance(part, nn.ModuleList) and len(part) == n_layers and all(block in trace.calls for block in part):
+            return list(part)
+    raise unsupported(f"it has no list of {n_layers} blocks that each run once")
+
+
+def _find_layer(index: int, block: nn.Module, trace: Trace, config: Any, multiplier: float) -> Layer:
+    entering, leaving = trace.calls[block].input, trace.calls[block].output
+    if entering is None or leaving is None or entering.shape != leaving.shape:
+        raise unsupported(f"layer {index} does not map the residual stream to itself")
+    inside = set(block.modules()) - {block}
+    wrapped = {inner for part in inside if _is_adapted(part) for inner in part.modules() if inner is not part}
+    outputs = {
+        part: call.output
+        for part, call in trace.calls.items()
+        if part in inside and part not in wrapped and call.output is not None and call.output.shape == leaving.shape
+    }
+    terms = _find_terms({part: output.double() * multiplier for part, output in outputs.items()}, entering, leaving)
+    if terms is None:
+        raise unsupported(f"in layer {index}, no attention term and MLP term add up to the change of the stream")
+    projection, down_projection = (_matrix_behind(term, outputs, trace) for term in terms)
+    head_out = trace.calls[projection].input if projection else None
+    if projection is None or head_out is None:
+        raise unsupported(f"layer {index} has no attention output projection")
+    hidden = trace.calls[down_projection].input if down_projection else None
+    return Layer(
+        block,
+        *terms,
+        projection,
+        down_projection,
+        is_post_norm=not _same(outputs[projection], outputs[terms[0]]),
+        n_heads=_count_heads(config, index, head_out.shape[1]),
+        head_units=head_out.shape[1],
+        neurons=0 if hidden is None else hidden.shape[1],
+    )
+
+
+def _find_terms(terms: dict[nn.Module, Tensor], entering: Tensor, leaving: Tensor) -> tuple[Any, Any] | None:
+    """The last pair that adds up, which is the outermost where a wrapper and its last child give the same."""
+    precision = torch.finfo(leaving.dtype)
+    found = None
+    for (first, a), (second, b) in itertools.combinations(terms.items(), 2):
+        # Unit by unit, since a few huge units would hide a wrong pair from any overall norm.
+        rounding = 2 * precision.eps * (entering.double().abs() + a.abs() + b.abs()) + precision.tiny
+        if ((entering.double() + a + b - leaving.double()).abs() <= rounding).all():
+            found = first, second
+    return found
+
+
+def _is_adapted(part: nn.Module) -> bool:
+    return hasattr(part, "base_layer")
+
+
+def _matrix_behind(term: nn.Module, outputs: dict[nn.Module, Tensor], trace: Trace) -> nn.Module | None:
+    """The matrix module that produces a term, directly or through a norm."""
+    order = list(outputs)
+    for part in reversed(order[: order.index(term) + 1]):
+        if isinstance(part, nn.Linear | Conv1D) or _is_adapted(part):
+            fits = _same(outputs[part], outputs[term]) or _same(outputs[part], trace.calls[term].input)
+            return part if fits else None
+    return None
+
+
+def _count_heads(config: Any, index: int, head_units: int) -> int:
+    kind = (getattr(config, "layer_types", None) or {index: "attention"})[index]
+    if kind == "linear_attention":
+        n_heads = getattr(config, "linear_num_value_heads", 1)
+    else:
+        n_heads = config.num_attention_heads if "attention" in kind else 1  # a convolution counts as one head
+    return int(n_heads) if head_units % n_heads == 0 else 1

@@ -1,0 +1,34 @@
+"""Edits in the form that the decode loop applies: one of four operations, at one place, on a range of steps."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+# What leaves a value as it is. A NaN in a replacement means "keep this unit".
+NEUTRAL = {"multiply": 1.0, "add": 0.0, "replace": np.nan, "project": 0.0}
+PROMPT_START = -(2**31)
+NEVER = 2**31
+
+
+@dataclass(frozen=True)
+class Positions:
+    """Tokens that an operation is about to change."""
+
+    prompt: np.ndarray
+    step: np.ndarray
+    """0 at the last prompt position, and negative before it."""
+    text_before: Callable[[], Sequence[str]]
+    """For each, the completion that was written before its step."""
+
+
+@dataclass(frozen=True, eq=False)
+class Operation:
+    site: str
+    layer: int
+    kind: Literal["multiply", "add", "replace", "project"]
+    operand: np.ndarray | Callable[[Positions], np.ndarray]
+    """(unit) for all positions alike, or a function that gives (position, unit). For `project`, a unit vector."""
+    start: int = 1
+    stop: int = NEVER

@@ -1,0 +1,31 @@
+"""Progress bars, on standard error."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+
+from rich.console import Console
+from rich.markup import escape
+from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
+
+Advance = Callable[[int], None]
+
+
+@contextmanager
+def progress_bar(label: str, total: int, *, done: int = 0, show: bool = True) -> Iterator[Advance]:
+    """Yield a function that advances the bar."""
+    columns = (*Progress.get_default_columns(), MofNCompleteColumn(), TimeElapsedColumn())
+    bar = Progress(*columns, console=Console(stderr=True), refresh_per_second=2, redirect_stdout=False)
+    task = bar.add_task(escape(label), total=total, completed=done)
+    if show:
+        bar.start()
+    try:
+        yield partial(bar.advance, task)
+    except BaseException:
+        bar.live.transient = True  # leave the error's one line alone on the screen
+        raise
+    finally:
+        if show:
+            bar.live.stop()
+            if not bar.live.transient and not bar.console.is_interactive and not bar.console.is_jupyter:
+                bar.console.line()

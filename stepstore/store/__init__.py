@@ -1,0 +1,1 @@
+"""The Zarr format of docs/format.md: writing, reading, verifying and copying it."""

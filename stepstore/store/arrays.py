@@ -1,0 +1,147 @@
+"""One Zarr v3 array: its metadata, and the bytes of its chunks and shards.
+
+zarr-python reads all of this. It is encoded here because a commit needs every chunk's checksum, and because a
+missing chunk must be an error where zarr-python would return the fill value.
+"""
+
+import itertools
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import google_crc32c
+import numpy as np
+from numcodecs import Blosc, VLenUTF8
+
+Index = tuple[int, ...]
+Json = dict[str, Any]
+
+# One Blosc block for a whole chunk: smaller ones compress less and decode at half the speed.
+_BLOSC = {"cname": "zstd", "clevel": 1, "blocksize": 1 << 20}
+_CRC_OF_SEALED_BYTES = 0x48674BC7  # what CRC-32C gives for any bytes followed by their own checksum
+_LITTLE_ENDIAN = {"name": "bytes", "configuration": {"endian": "little"}}
+_FILLS: Json = {"float32": math.nan, "float64": math.nan, "int32": -1, "int64": -1, "bool": False, "string": ""}
+
+
+def seal(data: bytes) -> bytes:
+    return data + int(google_crc32c.value(data)).to_bytes(4, "little")
+
+
+def is_sealed(data: bytes) -> bool:
+    return len(data) > 4 and google_crc32c.value(data) == _CRC_OF_SEALED_BYTES
+
+
+def checksum(sealed: bytes) -> int:
+    return int.from_bytes(sealed[-4:], "little")
+
+
+def grid(shape: Iterable[int], cell: Iterable[int]) -> Iterator[Index]:
+    """The indices of the cells that cover a shape, in C order."""
+    return itertools.product(*(range(-(-size // step)) for size, step in zip(shape, cell, strict=True)))
+
+
+def region(index: Index, cell: Index) -> tuple[slice, ...]:
+    return tuple(slice(i * size, (i + 1) * size) for i, size in zip(index, cell, strict=True))
+
+
+@dataclass(frozen=True)
+class ArraySpec:
+    name: str
+    dims: tuple[str, ...]
+    shape: Index
+    data_type: str
+    chunks: Index
+    shards: Index | None = None
+
+    @property
+    def dtype(self) -> np.dtype:
+        return np.dtype(object if self.data_type == "string" else self.data_type)
+
+    @property
+    def fill(self) -> Any:
+        return 0 if self.name == "n_steps" else _FILLS[self.data_type]
+
+    @property
+    def object_shape(self) -> Index:
+        """The region that one stored object covers: a shard or, without sharding, a chunk."""
+        return self.shards or self.chunks
+
+    @property
+    def chunks_per_object(self) -> Index:
+        return tuple(outer // inner for outer, inner in zip(self.object_shape, self.chunks, strict=True))
+
+    def key(self, index: Index) -> str:
+        return "/".join([self.name, "c", *map(str, index)])
+
+    def blank(self, shape: Index) -> np.ndarray:
+        return np.full(shape, self.fill, self.dtype)
+
+    def encode_chunk(self, values: np.ndarray) -> bytes:
+        """Encode one chunk. Values that stop short of its edge are padded."""
+        if values.shape != self.chunks:
+            padded = self.blank(self.chunks)
+            padded[tuple(map(slice, values.shape))] = values
+            values = padded
+        values = np.ascontiguousarray(values, self.dtype)
+        plain = VLenUTF8().encode(values) if self.data_type == "string" else values
+        return seal(Blosc(shuffle=Blosc.SHUFFLE, **_BLOSC).encode(plain))
+
+    def decode_chunk(self, sealed: bytes) -> np.ndarray:
+        plain = Blosc().decode(memoryview(sealed)[:-4])
+        values = VLenUTF8().decode(plain) if self.data_type == "string" else np.frombuffer(plain, self.dtype)
+        return np.reshape(values, self.chunks)
+
+    def encode_object(self, values: np.ndarray) -> list[bytes]:
+        return [self.encode_chunk(values[region(i, self.chunks)]) for i in grid(self.object_shape, self.chunks)]
+
+    def metadata(self) -> Json:
+        is_text = self.data_type == "string"
+        blosc = {**_BLOSC, "shuffle": "shuffle", "typesize": 1 if is_text else self.dtype.itemsize}
+        codecs: list[Json] = [
+            {"name": "vlen-utf8", "configuration": {}} if is_text else _LITTLE_ENDIAN,
+            {"name": "blosc", "configuration": blosc},
+            {"name": "crc32c"},
+        ]
+        if self.shards:
+            index = {"index_codecs": [_LITTLE_ENDIAN, {"name": "crc32c"}], "index_location": "end"}
+            sharding = {"chunk_shape": list(self.chunks), "codecs": codecs, **index}
+            codecs = [{"name": "sharding_indexed", "configuration": sharding}]
+        return {
+            "zarr_format": 3,
+            "node_type": "array",
+            "shape": list(self.shape),
+            "data_type": self.data_type,
+            "dimension_names": list(self.dims),
+            "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": list(self.object_shape)}},
+            "chunk_key_encoding": {"name": "default", "configuration": {"separator": "/"}},
+            "fill_value": "NaN" if self.dtype.kind == "f" else self.fill,
+            "codecs": codecs,
+            "attributes": {},
+        }
+
+    @classmethod
+    def from_metadata(cls, name: str, metadata: Json) -> "ArraySpec":
+        # The name becomes a path in exports and repairs, and the metadata may be a stranger's.
+        if "/" in name or "\\" in name or name.startswith(".") or metadata["data_type"] not in _FILLS:
+            raise ValueError(f"unexpected array {name!r}")
+        outer = tuple(metadata["chunk_grid"]["configuration"]["chunk_shape"])
+        common = name, tuple(metadata["dimension_names"]), tuple(metadata["shape"]), metadata["data_type"]
+        codec = metadata["codecs"][0]
+        if codec["name"] == "sharding_indexed":
+            return cls(*common, chunks=tuple(codec["configuration"]["chunk_shape"]), shards=outer)
+        return cls(*common, chunks=outer)
+
+
+def shard_index(chunks: list[bytes]) -> bytes:
+    sizes = np.array([len(chunk) for chunk in chunks], "<u8")
+    return seal(np.stack([sizes.cumsum() - sizes, sizes], axis=1).astype("<u8").tobytes())
+
+
+def shard_index_bytes(n_chunks: int) -> int:
+    return 16 * n_chunks + 4
+
+
+def chunk_span(index: bytes, position: int) -> tuple[int, int]:
+    offset, size = np.frombuffer(index, "<u8", count=2, offset=16 * position).tolist()
+    return offset, offset + size

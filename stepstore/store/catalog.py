@@ -1,0 +1,86 @@
+"""The groups above the runs: finding what a store holds, and keeping its consolidated metadata true."""
+
+import re
+
+from stepstore.errors import DamagedStoreError, StepstoreError
+from stepstore.store import records
+from stepstore.store.arrays import Json
+from stepstore.store.folders import Folder
+
+WEIGHTS = "weights"
+
+
+def check_name(what: str, name: str) -> None:
+    if not re.fullmatch(r"[^\W_][\w.+=@,-]{0,199}", name) or name.lower() in (WEIGHTS, records.METADATA):
+        raise StepstoreError(
+            f"{name!r} cannot name a {what}; start with a letter or digit, go on with those or . _ - +, "
+            f"and avoid '{WEIGHTS}'."
+        )
+
+
+def check_store(store: Folder) -> None:
+    """Refuse a place where a store cannot be written."""
+    store.require_writable()
+    if store.parent.size(store.name) is not None or store.name.lower().endswith(".zip"):
+        raise StepstoreError(f"{store} names a file; give a folder as the store (export makes zip files).")
+    if store.size(records.METADATA) is not None and (kind := records.kind_of(store)) != "store":
+        raise StepstoreError(f"{store} is a {kind or 'foreign Zarr'} folder; give the top folder of a store.")
+
+
+def members(folder: Folder) -> list[Folder]:
+    """The finished groups directly inside a store or model folder."""
+    if folder.listable:
+        names = folder.children()
+    else:
+        listed = (records.read_group_metadata(folder) or {}).get("consolidated_metadata") or {}
+        names = sorted(name for name in listed.get("metadata", {}) if "/" not in name)
+    visible = [folder / name for name in names if not name.startswith(".")]
+    return [child for child in visible if child.size(records.METADATA) is not None]
+
+
+def find_groups(folder: Folder) -> list[Folder]:
+    """The runs and weights at or below a store, model or run."""
+    if records.kind_of(folder) is None:
+        raise StepstoreError(f"No stepstore data at {folder}; give STORE, STORE/MODEL or STORE/MODEL/RUN.")
+    return _groups_below(folder)
+
+
+def _groups_below(folder: Folder) -> list[Folder]:
+    try:
+        kind = records.kind_of(folder)
+    except DamagedStoreError:
+        return [folder]  # whoever opens it reports the damage
+    if kind in ("store", "model"):
+        return [group for child in members(folder) for group in _groups_below(child)]
+    return [folder] if kind else []
+
+
+def find_runs(folder: Folder) -> list[Folder]:
+    return [group for group in find_groups(folder) if group.name != WEIGHTS]
+
+
+def refresh(model: Folder) -> None:
+    """Bring the metadata of a model's folder and of its store up to date with what they hold."""
+    for folder, kind in ((model, "model"), (model.parent, "store")):
+        # A writer that was overtaken sees the newer groups on its second look, so no lock is needed.
+        while (wanted := _describe(folder, kind)) != (found := _current(folder)):
+            records.write_last(folder, records.METADATA, wanted)
+            if found is None:
+                folder.parent.sync([folder.name])
+
+
+def _current(folder: Folder) -> Json | None:
+    try:
+        return records.read_group_metadata(folder)
+    except DamagedStoreError:
+        return None
+
+
+def _describe(folder: Folder, kind: str) -> Json:
+    listed: Json = {}
+    for child in members(folder):
+        if metadata := _current(child):
+            below = metadata.get("consolidated_metadata") or {"metadata": {}}
+            listed[child.name] = records.group_metadata(metadata["attributes"]["stepstore"], metadata["attributes"], {})
+            listed |= {f"{child.name}/{name}": member for name, member in below["metadata"].items()}
+    return records.group_metadata(kind, (_current(folder) or {}).get("attributes", {}), listed)

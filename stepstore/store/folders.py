@@ -1,0 +1,138 @@
+"""Places that hold a store's objects: the common interface, and the local disk."""
+
+import os
+import shutil
+import uuid
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from stepstore.errors import StepstoreError
+
+
+class Folder(ABC):
+    """Objects under one path or URL, named by keys with forward slashes. Read-only unless a subclass writes."""
+
+    location: str
+    writable = False
+    listable = True
+
+    def __str__(self) -> str:
+        return self.location
+
+    @property
+    def name(self) -> str:
+        return self.location.rstrip("/").rpartition("/")[2]
+
+    @abstractmethod
+    def __truediv__(self, key: str) -> "Folder": ...
+
+    @property
+    @abstractmethod
+    def parent(self) -> "Folder": ...
+
+    @abstractmethod
+    def get(self, key: str, span: tuple[int, int] | None = None) -> bytes | None:
+        """The object, or its bytes from start to stop; fewer if it is shorter; None if it is absent."""
+
+    @abstractmethod
+    def size(self, key: str) -> int | None: ...
+
+    @abstractmethod
+    def walk(self, prefix: str = "") -> list[str]:
+        """The keys of all objects below a prefix."""
+
+    @abstractmethod
+    def children(self) -> list[str]:
+        """The names of the folders directly inside this one."""
+
+    def put(self, key: str, parts: Sequence[bytes]) -> None:
+        """Write an object, which appears whole or not at all."""
+        self.require_writable()
+
+    def delete(self, key: str) -> None:
+        """Remove an object, or all below a prefix, if there is any."""
+        self.require_writable()
+
+    def sync(self, keys: Iterable[str]) -> None:
+        """Make earlier puts and deletes of these keys survive a power cut."""
+        self.require_writable()
+
+    def free_bytes(self) -> int | None:
+        return None
+
+    def require_writable(self) -> None:
+        if not self.writable:
+            raise StepstoreError(f"{self} is read-only; write to a local folder or an s3:// URL (--store).")
+
+
+class LocalFolder(Folder):
+    writable = True
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(os.path.abspath(Path(path).expanduser()))
+        self.location = self.path.as_posix()
+
+    def __truediv__(self, key: str) -> "LocalFolder":
+        return LocalFolder(self.path / key)
+
+    @property
+    def parent(self) -> "LocalFolder":
+        return LocalFolder(self.path.parent)
+
+    def get(self, key: str, span: tuple[int, int] | None = None) -> bytes | None:
+        try:
+            with open(f"{self.location}/{key}", "rb") as file:
+                if span is None:
+                    return file.read()
+                file.seek(span[0])
+                return file.read(span[1] - span[0])
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+
+    def size(self, key: str) -> int | None:
+        path = self.path / key
+        return path.stat().st_size if path.is_file() else None
+
+    def walk(self, prefix: str = "") -> list[str]:
+        return sorted(
+            Path(folder, name).relative_to(self.path).as_posix()
+            for folder, _, names in os.walk(self.path / prefix)
+            for name in names
+        )
+
+    def children(self) -> list[str]:
+        return sorted(path.name for path in self.path.glob("*") if path.is_dir())
+
+    def put(self, key: str, parts: Sequence[bytes]) -> None:
+        path = self.path / key
+        path.parent.mkdir(parents=True, exist_ok=True)
+        draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
+        try:
+            with open(draft, "wb") as file:
+                file.writelines(parts)
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
+
+    def delete(self, key: str) -> None:
+        path = self.path / key
+        if path.is_dir():
+            shutil.rmtree(path)
+        else:
+            path.unlink(missing_ok=True)
+
+    def sync(self, keys: Iterable[str]) -> None:
+        # put() has synced the contents; the names live in the directories above.
+        for folder in {self.path / parent for key in keys for parent in Path(key).parents}:
+            if folder.is_dir():
+                descriptor = os.open(folder, os.O_RDONLY)
+                try:
+                    os.fsync(descriptor)
+                finally:
+                    os.close(descriptor)
+
+    def free_bytes(self) -> int:
+        return shutil.disk_usage(next(path for path in (self.path, *self.path.parents) if path.exists())).free

@@ -1,0 +1,183 @@
+"""A group of arrays, of which every read is checked against the checksums that the writer listed."""
+
+import itertools
+import math
+import re
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import lru_cache, partial
+from typing import Any, TypeVar
+
+import numpy as np
+
+from stepstore.store import arrays, records
+from stepstore.store.arrays import ArraySpec, Index, Json
+from stepstore.store.folders import Folder, LocalFolder
+from stepstore.store.records import damaged
+
+# An array's values, or a function that gives a slice of its first dimension when the whole is too large to hold.
+Source = np.ndarray | Callable[[slice], np.ndarray]
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+def map_requests(folder: Folder, function: Callable[[T], R], items: Iterable[T]) -> Iterable[R]:
+    """Map in order, overlapping the calls where each waits for a network."""
+    if isinstance(folder, LocalFolder):
+        yield from map(function, items)
+        return
+    remaining = iter(items)
+    with ThreadPoolExecutor(8) as pool:
+        while batch := list(itertools.islice(remaining, 32)):
+            yield from pool.map(function, batch)
+
+
+def put_object(folder: Folder, spec: ArraySpec, index: Index, chunks: list[bytes]) -> Json:
+    """Write one shard or lone chunk, and return its entry for a commit."""
+    parts = [*chunks, arrays.shard_index(chunks)] if spec.shards else chunks
+    folder.put(spec.key(index), parts)
+    return {spec.key(index): {"size": sum(map(len, parts)), "crc32c": [arrays.checksum(c) for c in chunks]}}
+
+
+def encode_from(source: Source, spec: ArraySpec, index: Index) -> list[bytes]:
+    first, *rest = arrays.region(index, spec.object_shape)
+    return spec.encode_object((source(first) if callable(source) else source[first])[:, *rest])
+
+
+def create_group(folder: Folder, kind: str, attrs: Json, contents: Sequence[tuple[ArraySpec, Source | None]]) -> None:
+    """Write arrays, then the metadata that makes them a group. Arrays without a source are left for blocks."""
+
+    def write(job: tuple[ArraySpec, Source, Index]) -> Json:
+        spec, source, index = job
+        return put_object(folder, spec, index, encode_from(source, spec, index))
+
+    if folder.size(records.METADATA) is None:
+        _clear_earlier_attempt(folder)
+    members = {spec.name: spec.metadata() for spec, _ in contents}
+    for name, metadata in members.items():
+        folder.put(f"{name}/{records.METADATA}", [records.dump(metadata)])
+    jobs = [
+        (spec, source, index)
+        for spec, source in contents
+        if source is not None
+        for index in arrays.grid(spec.shape, spec.object_shape)
+    ]
+    with ThreadPoolExecutor(4) as pool:
+        objects = {key: entry for written in pool.map(write, jobs) for key, entry in written.items()}
+    folder.sync([*objects, *(f"{name}/{records.METADATA}" for name in members)])
+    records.write_last(folder, records.METADATA, records.group_metadata(kind, {**attrs, "objects": objects}, members))
+
+
+def _clear_earlier_attempt(folder: Folder) -> None:
+    for key in folder.walk():
+        if re.fullmatch(r"[^/]+/(zarr\.json|c(/\d+)+)", key):
+            folder.delete(key)
+
+
+class Group:
+    """A run or a model's weights. Small enough to send to Dask workers."""
+
+    def __init__(self, folder: Folder, metadata: Json) -> None:
+        self.folder, self.metadata = folder, metadata
+        try:
+            self.attrs: Json = dict(metadata["attributes"])
+            self.fixed_objects: Json = self.attrs.pop("objects")
+            members = metadata["consolidated_metadata"]["metadata"]
+            self.specs = {
+                name: ArraySpec.from_metadata(name, member)
+                for name, member in members.items()
+                if member["node_type"] == "array" and "/" not in name  # leaves room for child groups
+            }
+        except (KeyError, TypeError, ValueError) as error:
+            raise damaged(folder, records.METADATA, f"is not what stepstore wrote ({error})") from error
+        self.commit = lru_cache(maxsize=128)(self._read_commit)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Group, (self.folder, self.metadata)
+
+    def is_fixed(self, spec: ArraySpec) -> bool:
+        """Whether the array was written with the group, and not block by block."""
+        return spec.key((0,) * len(spec.shape)) in self.fixed_objects
+
+    def _read_commit(self, block: int) -> Json:
+        commit = records.read_record(self.folder, records.commit_key(block))
+        if commit is None:
+            raise damaged(self.folder, records.commit_key(block), "is missing")
+        return commit
+
+    def _listing(self, spec: ArraySpec, index: Index) -> Json:
+        objects = self.fixed_objects if self.is_fixed(spec) else self.commit(index[0])["objects"]
+        if spec.key(index) not in objects:
+            raise damaged(self.folder, spec.key(index), "is not in its block's commit")
+        return dict(objects[spec.key(index)])
+
+    def _checked(self, key: str, data: bytes | None, size: int, checksum: int | None = None) -> bytes:
+        if data is None:
+            raise damaged(self.folder, key, "is missing")
+        if len(data) < size:
+            raise damaged(self.folder, key, "is cut short")
+        if len(data) > size or not arrays.is_sealed(data):
+            raise damaged(self.folder, key, "fails its checksum")
+        if checksum not in (None, arrays.checksum(data)):
+            raise damaged(self.folder, key, "was changed after its commit")
+        return data
+
+    def _sealed_chunk(self, spec: ArraySpec, index: Index, position: int, get: Callable[..., bytes | None]) -> bytes:
+        key, listing = spec.key(index), self._listing(spec, index)
+        size, checksums = listing["size"], listing["crc32c"]
+        if not spec.shards:
+            return self._checked(key, get(None), size, checksums[0])
+        index_bytes = arrays.shard_index_bytes(len(checksums))
+        start, stop = arrays.chunk_span(self._checked(key, get((size - index_bytes, size)), index_bytes), position)
+        return self._checked(key, get((start, stop)), stop - start, checksums[position])
+
+    def chunk(self, spec: ArraySpec, chunk_index: Index) -> np.ndarray:
+        """Read, check and decode one chunk, fetching no other part of its shard."""
+        index, inner = zip(*map(divmod, chunk_index, spec.chunks_per_object), strict=True)
+        position = int(np.ravel_multi_index(inner, spec.chunks_per_object))
+        return spec.decode_chunk(self._sealed_chunk(spec, index, position, partial(self.folder.get, spec.key(index))))
+
+    def whole_object(self, spec: ArraySpec, index: Index) -> list[bytes]:
+        """Read one object in a single request, and return its chunks, checked but still encoded."""
+        data = self.folder.get(spec.key(index))
+        if data is not None and len(data) > self._listing(spec, index)["size"]:
+            raise damaged(self.folder, spec.key(index), "was changed after its commit")
+
+        def get(span: tuple[int, int] | None) -> bytes | None:
+            return data[slice(*span)] if data and span else data
+
+        return [self._sealed_chunk(spec, index, i, get) for i in range(math.prod(spec.chunks_per_object))]
+
+    def read(self, name: str, *wanted: Any, exists: Callable[[Index], bool] | None = None) -> np.ndarray:
+        """Read the outer product of an index array or slice for each leading dimension; the others are read whole.
+
+        `exists` says which chunks were written. The rest read as the fill value, without a request.
+        """
+        spec = self.specs[name]
+        picks = [
+            np.arange(*pick.indices(size)) if isinstance(pick, slice) else np.asarray(pick)
+            for size, pick in itertools.zip_longest(spec.shape, wanted, fillvalue=slice(None))
+        ]
+        out = spec.blank(tuple(map(len, picks)))
+        axes = [group_by(pick // size) for pick, size in zip(picks, spec.chunks, strict=True)]
+
+        def copy(index: Index) -> None:
+            targets = [axis[i] for axis, i in zip(axes, index, strict=True)]
+            sources = [pick[target] % size for pick, target, size in zip(picks, targets, spec.chunks, strict=True)]
+            out[_outer(targets)] = self.chunk(spec, index)[_outer(sources)]
+
+        list(map_requests(self.folder, copy, filter(exists, itertools.product(*axes))))
+        return out
+
+
+def group_by(keys: np.ndarray) -> dict[int, np.ndarray]:
+    """The positions at which each distinct key stands."""
+    order = np.argsort(keys, kind="stable")
+    distinct, starts = np.unique(keys[order], return_index=True)
+    return dict(zip(distinct.tolist(), np.split(order, starts[1:]), strict=False))
+
+
+def _outer(picks: list[np.ndarray]) -> tuple[Any, ...]:
+    # Slices copy many times faster than index arrays, and NumPy needs ix_ only for two or more of those.
+    runs = [slice(pick[0], pick[-1] + 1) if (np.diff(pick) == 1).all() else pick for pick in picks]
+    return tuple(runs) if sum(not isinstance(run, slice) for run in runs) < 2 else np.ix_(*picks)

@@ -1,0 +1,28 @@
+"""From a path or URL, as a user types it, to a folder."""
+
+import os
+import re
+
+from stepstore.errors import require_choice
+from stepstore.store.folders import Folder, LocalFolder
+from stepstore.store.remote import SCHEMES, RemoteFolder
+from stepstore.store.zipped import Archive, ZipFolder
+
+Location = str | os.PathLike[str]
+
+
+def open_folder(location: Location) -> Folder:
+    text = os.fspath(location).removeprefix("file://")
+    if zipped := re.fullmatch(r"(.*?\.zip)(/.*)?", text, flags=re.IGNORECASE):
+        file = _plain_folder(zipped[1])
+        if file.parent.size(file.name) is not None:
+            return ZipFolder(Archive(file.parent, file.name), zipped[2] or "")
+    return _plain_folder(text)
+
+
+def _plain_folder(location: str) -> Folder:
+    scheme, is_url, _ = location.partition("://")
+    if not is_url:
+        return LocalFolder(location)
+    require_choice("URL scheme", scheme, SCHEMES)
+    return RemoteFolder(location)

@@ -1,0 +1,232 @@
+"""A stored run, open for reading."""
+
+import copy
+from collections.abc import Iterable
+from functools import cached_property
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from stepstore.errors import StepstoreError, require_choice
+from stepstore.store import catalog, records
+from stepstore.store.arrays import Json
+from stepstore.store.columns import find_column, matches
+from stepstore.store.group import Group
+from stepstore.store.layout import COLUMN_PREFIX, SITES, resolve_layers
+from stepstore.store.lazy import ArrayView, lazy_dataset
+from stepstore.store.locations import Location, open_folder
+from stepstore.store.rows import Rows, parse_steps
+from stepstore.store.weights import open_weights
+from stepstore.store.writer import open_group, read_progress
+from stepstore.text import count_words
+
+_BUILT_IN_COLUMNS = ("prompt_text", "completion", "finish_reason", "n_steps", "n_input", "repeat")
+
+
+class Run:
+    """One prompt set, one decoding setting and one set of edits. Get one from `open_run` or `extract`.
+
+    `run["resid_post"]` is a lazy array, `run.dataset` holds them all, and `run.table()` lists the generations.
+    """
+
+    def __init__(self, reader: "RunReader") -> None:
+        self._reader = reader
+
+    @property
+    def path(self) -> str:
+        return str(self._reader)
+
+    @property
+    def name(self) -> str:
+        return self._reader.group.folder.name
+
+    @property
+    def model_name(self) -> str:
+        return self._reader.group.folder.parent.name
+
+    @property
+    def attrs(self) -> Json:
+        """The model, settings, edits and library versions, as docs/format.md lists them."""
+        return copy.deepcopy(self._reader.group.attrs)
+
+    @cached_property
+    def dataset(self) -> xr.Dataset:
+        """Every array, lazily. Unlike plain `xarray.open_zarr`, it raises on a missing chunk."""
+        dataset = lazy_dataset(self._reader.group, self._reader.block_steps)
+        return dataset if self._reader.is_whole else dataset.isel(prompt=self._reader.prompts)
+
+    @cached_property
+    def weights(self) -> xr.Dataset:
+        """The model's unembedding, final norm, output projections and vocabulary, lazily."""
+        return lazy_dataset(self._reader.weights)
+
+    def __getitem__(self, name: str) -> xr.DataArray:
+        self._reader.require(name)
+        return self.dataset[name]
+
+    def __len__(self) -> int:
+        return len(self._reader.prompts)
+
+    def table(self) -> pd.DataFrame:
+        """Read one row for each prompt: its text, completion, lengths and columns."""
+        columns = {name: self._reader.column(name) for name in self._reader.column_names}
+        return pd.DataFrame(columns, index=pd.Index(self._reader.prompts, name="prompt"))
+
+    def where(self, *conditions: str) -> "Run":
+        """Keep the prompts that meet every condition on a column of `table()`, such as `"keep>=5"`."""
+        kept = np.ones(len(self), bool)
+        for condition in conditions:
+            kept &= matches(condition, self._reader.column)
+        if conditions and not kept.any():
+            raise StepstoreError(f"No prompt of {self.path} has {' and '.join(conditions)}; loosen the condition.")
+        return Run(self._reader.narrowed(self._reader.prompts[kept]))
+
+    def select(self, prompts: Iterable[int]) -> "Run":
+        """Keep these prompts, which keep their numbers."""
+        wanted = np.unique(np.fromiter(prompts, np.int64))
+        absent = np.setdiff1d(wanted, self._reader.prompts)
+        if len(absent) or not len(wanted):
+            which = f"prompt {absent[0]}" if len(absent) else "prompt selected"
+            raise StepstoreError(f"{self.path} has no {which}; it has {len(self)}, counting from 0.")
+        return Run(self._reader.narrowed(wanted))
+
+    def __repr__(self) -> str:
+        steps = int(self._reader.n_steps.sum())
+        return f"<Run {self.model_name}/{self.name}: {len(self):,} prompts, {steps:,} steps>"
+
+    def _repr_html_(self) -> str:
+        shown = self.select(self._reader.prompts[:5]).table() if len(self) else pd.DataFrame()
+        title = pd.Series({"run": self.path, "prompts": len(self), "steps": self._reader.n_steps.sum()})
+        return title.to_frame().to_html(header=False) + shown.to_html() + self.dataset._repr_html_()
+
+
+class RunReader:
+    """What the package itself asks of a run. `Run` is its public face."""
+
+    def __init__(self, group: Group) -> None:
+        self.group = group
+        self._all_steps, self.committed = read_progress(group)
+        self.prompts = np.flatnonzero(self.committed)
+        starts = np.arange(0, len(self.committed), group.specs["n_steps"].chunks[0])
+        self.block_steps = np.where(self.committed[starts], np.maximum.reduceat(self._all_steps, starts), -1)
+
+    def __str__(self) -> str:
+        return str(self.group.folder)
+
+    def narrowed(self, prompts: np.ndarray) -> "RunReader":
+        other = copy.copy(self)
+        other.prompts = prompts
+        return other
+
+    @property
+    def is_whole(self) -> bool:
+        return len(self.prompts) == len(self.committed)
+
+    @property
+    def n_steps(self) -> np.ndarray:
+        return self._all_steps[self.prompts]
+
+    @property
+    def model(self) -> Json:
+        return dict(self.group.attrs["model"])
+
+    @property
+    def settings(self) -> Json:
+        return dict(self.group.attrs["settings"])
+
+    @cached_property
+    def weights(self) -> Group:
+        return open_weights(self.group)
+
+    @cached_property
+    def layers(self) -> list[int]:
+        return list(self.group.read("layer").tolist())
+
+    @property
+    def sites(self) -> list[str]:
+        return [site for site in SITES if site in self.group.specs]
+
+    def require(self, *names: str) -> None:
+        """Refuse to go on without these arrays, naming the option that records them."""
+        for name in names:
+            if name in self.group.specs:
+                continue
+            options = {site: f"{site} among --sites" for site in SITES}
+            options |= {"logits": "--logits full", "top_token": "--logits K", "top_logit": "--logits K"}
+            require_choice("array", name, {**self.group.specs, **options})
+            raise StepstoreError(f"{self} did not record {name}; extract a run with {options[name]}.")
+
+    def pick_layers(self, layers: int | Iterable[int] | None) -> list[int]:
+        wanted = self.layers if layers is None else resolve_layers(layers, self.model["n_layers"])
+        if absent := sorted(set(wanted) - set(self.layers)):
+            raise StepstoreError(f"{self} did not record layer {absent[0]}; extract a run with it among --layers.")
+        return wanted
+
+    def layer_index(self, site: str, layer: int) -> int | None:
+        return None if site == "embed" else self.layers.index(layer)
+
+    def read(self, name: str) -> np.ndarray:
+        """Read a small array for the selected prompts."""
+        return ArrayView(self.group, name, self.block_steps)[self.prompts]
+
+    def at(self, per_prompt: np.ndarray, rows: Rows) -> np.ndarray:
+        """Spread (prompt) or (prompt, step) values of the selected prompts over rows."""
+        position = np.searchsorted(self.prompts, rows.prompt)
+        return per_prompt[position, rows.step] if per_prompt.ndim == 2 else per_prompt[position]
+
+    def rows(self, steps: str | slice | None = None) -> Rows:
+        rows = Rows.of(self.group, self.prompts, self.n_steps)
+        if steps is None:
+            return rows
+        start, stop = parse_steps(steps)
+        return rows[(rows.step >= start) & (rows.step < (np.inf if stop is None else stop))]
+
+    @property
+    def user_columns(self) -> list[str]:
+        return [name.removeprefix(COLUMN_PREFIX) for name in self.group.specs if name.startswith(COLUMN_PREFIX)]
+
+    @property
+    def column_names(self) -> list[str]:
+        return list(dict.fromkeys([*_BUILT_IN_COLUMNS[:3], "words", *_BUILT_IN_COLUMNS[3:], *self.user_columns]))
+
+    def column(self, name: str) -> np.ndarray:
+        """Read one value for each selected prompt. A user's column wins over a built-in one of the same name."""
+        name = find_column(name, self.column_names, self)
+        if name in self.user_columns:
+            return self.read(COLUMN_PREFIX + name)
+        if name == "words":
+            return np.array([count_words(text) for text in self.read("completion")], np.int64)
+        return self.n_steps if name == "n_steps" else self.read(name)
+
+
+RunLike = Run | Location
+
+
+def open_run(path: Location, *, partial: bool = False) -> Run:
+    """Open `STORE/MODEL/RUN`: a folder, a path into a zip file, or an s3://, http(s):// or hf:// URL.
+
+    Reads only metadata. An unfinished run is refused unless `partial`, which gives the prompts committed so far.
+    """
+    folder = open_folder(path)
+    kind = records.kind_of(folder)
+    if kind != "run":
+        parent = folder if kind else folder.parent
+        runs = catalog.find_runs(parent) if parent.listable and records.kind_of(parent) else []
+        remedy = f"use one of: {', '.join(map(str, runs[:8]))}" if runs else "give STORE/MODEL/RUN"
+        raise StepstoreError(f"No run at {folder}; {remedy}.")
+    reader = RunReader(open_group(folder))
+    if not reader.is_whole and not partial:
+        raise StepstoreError(
+            f"{folder} is unfinished, with {len(reader.prompts)} of {len(reader.committed)} prompts; "
+            "run the command that started it again to resume, or pass --partial."
+        )
+    return Run(reader)
+
+
+def reader_of(run: RunLike) -> RunReader:
+    """The reader of an open run or of a path, for an analysis, which needs at least one prompt."""
+    reader = (run if isinstance(run, Run) else open_run(run))._reader
+    if not len(reader.prompts):
+        raise StepstoreError(f"{reader} has no committed prompt yet; let the extraction go on, or resume it.")
+    return reader

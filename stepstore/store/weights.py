@@ -1,0 +1,89 @@
+"""A model's weights group: what attribution needs without the model."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from stepstore.errors import DamagedStoreError, StepstoreError
+from stepstore.store import catalog, records
+from stepstore.store.arrays import ArraySpec, Json
+from stepstore.store.claims import claim
+from stepstore.store.folders import Folder
+from stepstore.store.group import Group, Source, create_group
+from stepstore.store.layout import CHUNK_BYTES
+
+CLAIM = "unembed/.claim"
+_ARRAYS = {
+    "unembed": (("vocab", "unit"), "float32"),
+    "unembed_bias": (("vocab",), "float32"),
+    "token_text": (("vocab",), "string"),
+    "norm_gain": (("unit",), "float32"),
+    "norm_bias": (("unit",), "float32"),
+    "out_proj": (("layer", "head_unit", "unit"), "float32"),
+    "out_bias": (("layer", "unit"), "float32"),
+    "out_norm_gain": (("layer", "unit"), "float32"),
+    "n_heads": (("layer",), "int32"),
+    "head_width": (("layer",), "int32"),
+    "layer": (("layer",), "int64"),
+}
+
+
+@dataclass(frozen=True)
+class Weights:
+    attrs: Json
+    sizes: Mapping[str, int]
+    """The length of each dimension."""
+    sources: Mapping[str, Source]
+
+
+def _spec(name: str, sizes: Mapping[str, int]) -> ArraySpec:
+    dims, data_type = _ARRAYS[name]
+    shape = tuple(sizes[dim] for dim in dims)
+    if name == "unembed":
+        rows = max(1, min(shape[0], CHUNK_BYTES // (4 * shape[1])))
+        per_shard = min(16, -(-shape[0] // rows))
+        return ArraySpec(name, dims, shape, data_type, (rows, shape[1]), (per_shard * rows, shape[1]))
+    return ArraySpec(name, dims, shape, data_type, (1, *shape[1:]) if name == "out_proj" else shape)
+
+
+def describe_model(model: Json) -> str:
+    details = [model["dtype"], model["quantize"], model["adapter"], (model["revision"] or "")[:8]]
+    return f"{model['id']} ({', '.join(filter(None, details))}; fingerprint {model['fingerprint'][:12]})"
+
+
+def check_binding(model_folder: Folder, model: Json) -> None:
+    """Refuse to put other weights under a name that is taken."""
+    for member in catalog.members(model_folder):
+        try:
+            metadata = records.read_group_metadata(member)
+        except DamagedStoreError:
+            continue
+        if metadata and (bound := metadata["attributes"]["model"])["fingerprint"] != model["fingerprint"]:
+            raise StepstoreError(
+                f"{model_folder} is bound to {describe_model(bound)}, not to {describe_model(model)}; "
+                "give these weights their own --model-name."
+            )
+
+
+def has_weights(model_folder: Folder) -> bool:
+    return (model_folder / catalog.WEIGHTS).size(records.METADATA) is not None
+
+
+def write_weights(model_folder: Folder, weights: Weights) -> None:
+    """Write the group unless it is there. Of two runs that start together, one writes and the other waits."""
+    folder = model_folder / catalog.WEIGHTS
+    with claim(folder, CLAIM, wait=True):
+        check_binding(model_folder, weights.attrs["model"])
+        if not has_weights(model_folder):
+            contents = [(_spec(name, weights.sizes), source) for name, source in weights.sources.items()]
+            create_group(folder, "weights", weights.attrs, contents)
+
+
+def open_weights(run: Group) -> Group:
+    folder = run.folder.parent / catalog.WEIGHTS
+    metadata = records.read_group_metadata(folder)
+    if metadata is None:
+        raise DamagedStoreError(f"{folder} is missing; copy it beside the run, or run the same extract command again.")
+    weights = Group(folder, metadata)
+    if weights.attrs["model"]["fingerprint"] != run.attrs["model"]["fingerprint"]:
+        raise StepstoreError(f"{folder} holds another model's weights than {run.folder}; move the run back.")
+    return weights

@@ -1,0 +1,106 @@
+"""A run's life as a writer sees it: create or resume, find the blocks left to do, finish."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from stepstore.errors import DamagedStoreError, StepstoreError
+from stepstore.store import catalog, records
+from stepstore.store.arrays import ArraySpec, Json, checksum, grid
+from stepstore.store.blocks import block_prompts, count_blocks
+from stepstore.store.folders import Folder
+from stepstore.store.group import Group, Source, create_group, encode_from, map_requests, put_object
+from stepstore.store.layout import CHUNK_BYTES, RunLayout
+
+CLAIM = "n_steps/.claim"
+
+
+@dataclass(frozen=True)
+class RunInputs:
+    """What is fixed before generation starts."""
+
+    per_prompt: Mapping[str, np.ndarray]
+    """`prompt_text`, `n_input`, `repeat` and the columns."""
+    input_ids: Callable[[slice], np.ndarray]
+    """Some prompts' ids, padded with -1 to the longest of the run."""
+
+
+def _vector(name: str, dim: str, values: np.ndarray, chunk: int) -> tuple[ArraySpec, Source]:
+    data_type = "string" if values.dtype == object else values.dtype.name
+    return ArraySpec(name, (dim,), values.shape, data_type, (min(chunk, len(values)),)), values
+
+
+def create_run(folder: Folder, attrs: Json, layout: RunLayout, inputs: RunInputs) -> Group:
+    if folder.size(records.METADATA) is None and folder.walk(records.COMMITS):
+        raise DamagedStoreError(f"{folder} has committed blocks but no {records.METADATA}; restore it or move the run.")
+    n_prompts, positions = layout.n_prompts, int(inputs.per_prompt["n_input"].max())
+    rows = max(1, min(n_prompts, CHUNK_BYTES // (4 * positions)))
+    ids = ArraySpec("input_ids", ("prompt", "position"), (n_prompts, positions), "int32", (rows, positions))
+    coordinates = {
+        "prompt": range(n_prompts),
+        "step": range(layout.max_steps),
+        "layer": layout.layers,
+        "edit_layer": layout.edit_layers,
+    }
+    contents: list[tuple[ArraySpec, Source | None]] = [
+        *(_vector(dim, dim, np.array(values, np.int64), len(values)) for dim, values in coordinates.items() if values),
+        *(_vector(name, "prompt", values, 8192) for name, values in inputs.per_prompt.items()),
+        (ids, inputs.input_ids),
+        *((spec, None) for spec in (*layout.tiled_specs(), *layout.small_specs())),
+    ]
+    create_group(folder, "run", attrs, contents)
+    catalog.refresh(folder.parent)
+    return open_group(folder)
+
+
+def restore_inputs(run: Group, inputs: RunInputs) -> None:
+    """Write again any fixed object that is damaged, provided that it comes out as it first did."""
+    sources: dict[str, Source] = {dim: np.arange(run.specs[dim].shape[0]) for dim in ("prompt", "step")}
+    sources |= {**inputs.per_prompt, "input_ids": inputs.input_ids, "layer": np.array(run.attrs["settings"]["layers"])}
+    for name, source in sources.items():
+        spec = run.specs[name]
+        for index in grid(spec.shape, spec.object_shape):
+            try:
+                run.whole_object(spec, index)
+            except DamagedStoreError:
+                chunks = encode_from(source, spec, index)
+                if list(map(checksum, chunks)) != run.fixed_objects[spec.key(index)]["crc32c"]:
+                    raise
+                run.folder.sync(put_object(run.folder, spec, index, chunks))
+
+
+def open_group(folder: Folder) -> Group:
+    metadata = records.read_group_metadata(folder)
+    if metadata is None:
+        raise StepstoreError(f"No stepstore data at {folder}; give STORE/MODEL/RUN.")
+    return Group(folder, metadata)
+
+
+def read_progress(run: Group) -> tuple[np.ndarray, np.ndarray]:
+    """Each prompt's number of steps, and whether it is committed."""
+    n_prompts = run.specs["n_steps"].shape[0]
+    if mark := records.read_record(run.folder, records.COMPLETE):
+        return np.array(mark["n_steps"], np.int32), np.ones(n_prompts, bool)
+    n_steps, committed = np.zeros(n_prompts, np.int32), np.zeros(n_prompts, bool)
+    keys = map(records.commit_key, range(count_blocks(run)))
+    for block, commit in enumerate(map_requests(run.folder, lambda key: records.read_record(run.folder, key), keys)):
+        if commit:
+            prompts = block_prompts(run, block)
+            n_steps[prompts], committed[prompts] = commit["n_steps"], True
+    return n_steps, committed
+
+
+def missing_blocks(run: Group) -> list[int]:
+    _, committed = read_progress(run)
+    return np.flatnonzero(~committed[:: run.specs["n_steps"].chunks[0]]).tolist()
+
+
+def finish_run(run: Group) -> None:
+    """Write the completion mark, which also spares readers a look at every commit."""
+    n_steps, committed = read_progress(run)
+    if not committed.all():
+        raise StepstoreError(f"{run.folder} lacks {(~committed).sum()} prompts; run the same command again.")
+    if run.folder.size(records.COMPLETE) is None:
+        records.write_record(run.folder, records.COMPLETE, {"n_steps": n_steps.tolist()})
+    catalog.refresh(run.folder.parent)
