@@ -6,6 +6,11 @@ def count_words(text: str) -> int:
     return sum(any(char.isalnum() for char in piece) for piece in text.split())
 
 
+def ends_a_sentence(text: str) -> bool:
+    """Whether a sentence stop comes last, but for closing quotes, brackets and spaces."""
+    return text.rstrip(" \t\r\n\"')]*\u201d\u2019\u00bb").endswith(tuple(".!?\u3002"))
+
+
 def format_bytes(size: float) -> str:
     for unit in ("B", "kB", "MB", "GB"):
         if size < 1000:

@@ -91,9 +91,12 @@ class Anatomy:
     final_norm: nn.Module
     unembedding: nn.Module
 
-    def site_width(self, site: str, layer: int) -> int:
-        own = {"head_out": self.layers[layer].head_units, "mlp_hidden": self.layers[layer].neurons}
-        return own.get(site, self.width)
+    def sizes(self) -> dict[str, Any]:
+        """As a run's `model` attribute has them."""
+        by_layer = {
+            name: [getattr(layer, name) for layer in self.layers] for name in ("n_heads", "head_units", "neurons")
+        }
+        return {"n_layers": len(self.layers), "width": self.width, **by_layer}
 
 
 def find_anatomy(module: Any, trace: Trace) -> Anatomy:

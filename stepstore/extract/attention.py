@@ -45,6 +45,10 @@ class SlotCache:
         """Copy the first positions of some slots over others, all at once."""
         if not targets or not length:
             return
+        if len(targets) == 1:
+            for tensor in self.tensors():
+                tensor[targets[0], :, :length] = tensor[sources[0], :, :length]
+            return
         indices: dict[torch.device, Tensor] = {}
         for tensor in self.tensors():
             if tensor.device not in indices:

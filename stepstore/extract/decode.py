@@ -161,6 +161,7 @@ class Decoder:
                     break
                 if generation.writer:
                     accepted[generation.writer].append((row, generation.prompt, len(generation.tokens)))
+                generation.logprob += float(values["token_logprob"][row])
                 generation.accept(int(values["token"][row]), self._ending)
             if generation.writer and generation.finish_reason:
                 accepted[generation.writer] += []
@@ -170,3 +171,7 @@ class Decoder:
                 rows, prompts, step = np.array(steps).T
                 writer.add(values, rows, prompts, step, ready)
             writer.flush()
+        # torch's CPU threads spin while they wait for each other, so compressing beside them is slower than between.
+        if self._model.device.type == "cpu":
+            for writer in accepted:
+                writer.wait_for_tiles()

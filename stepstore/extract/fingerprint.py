@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 def _digest(tensor: Tensor) -> bytes:
     data = tensor.data.cpu().contiguous().view(-1).view(torch.uint8).numpy()
-    return hashlib.sha256(data).digest() + str(tensor.dtype).encode()
+    return hashlib.sha256(data.data).digest() + str(tensor.dtype).encode()
 
 
 def _module_digest(part: nn.Module) -> bytes:

@@ -41,6 +41,8 @@ class Generation:
     forced: list[int] | None = None
     """The tokens to replay, in place of choosing them."""
     tokens: list[int] = field(default_factory=list)
+    logprob: float = 0.0
+    """Of all the tokens together."""
     text: str = ""
     char_end: list[int] = field(default_factory=list)
     finish_reason: str | None = None

@@ -99,7 +99,12 @@ def encode(
     columns = {"prompt_text": prompts.texts} | {COLUMN_PREFIX + name: v for name, v in prompts.columns.items()}
     per_prompt = {name: values[source] for name, values in columns.items()}
     per_prompt["repeat"] = _occurrences(ids[i].tobytes() for i in source)
-    settings = {"template": prompts.template, "chat": chat, "replay": replay, "replay_end": replay_end if replay else None}
+    settings = {
+        "template": prompts.template,
+        "chat": chat,
+        "replay": replay,
+        "replay_end": replay_end if replay else None,
+    }
     completions = _completions(prompts, replay, tokenizer, limits, replay_end) if replay else None
     return Inputs([ids[i] for i in source], per_prompt, settings, completions and [completions[i] for i in source])
 

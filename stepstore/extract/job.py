@@ -33,9 +33,9 @@ def run_job(
     decoding: Decoding,
     recording: Recording,
     compute: Compute,
-    expected: Json | None = None,
+    like: Json | None = None,
 ) -> list[Run]:
-    """Write one run for each condition. `expected` is the identity that the model must turn out to have."""
+    """Write one run for each condition. `like` is the attributes of a run whose model this must be."""
     catalog.check_store(model_folder.parent)
     for condition in conditions:
         catalog.check_name("run", condition.name)
@@ -43,9 +43,13 @@ def run_job(
     # A first plan, from the config alone, finds most mistakes before the weights are loaded.
     draft = Plan(source.outline, source.limits.context, inputs, decoding, recording)
     with open_host(source, compute) as host, ExitStack() as claims:
-        identity, device, fitting = host.call(work.describe, inputs.longest + draft.max_steps, 4 * draft.values_per_step)
-        if expected is not None:
-            check_same_model(identity, expected)
+        identity, device, fitting = host.call(
+            work.describe, inputs.longest + draft.max_steps, 4 * draft.values_per_step
+        )
+        if like is not None:
+            check_same_model(identity, like["model"])
+            if like["compute"]["device"] == device:  # the same batches give the same rounding
+                fitting = like["compute"]["batch_size"]
         plan = Plan(identity, source.limits.context, inputs, decoding, recording)
         batch_size = compute.batch_size or fitting
         shared = {
@@ -111,9 +115,10 @@ def _check_space(plan: Plan, batch_size: int, model_folder: Folder, existing: Se
 
 def _open_or_create(folder: Folder, attrs: Json, condition: Condition, plan: Plan, batch_size: int) -> Group:
     run = _resumable(folder, attrs)  # again, now that the claim is held
+    layout, inputs = plan.layout(condition, batch_size), plan.inputs.for_store()
     if run is None:
-        return writer.create_run(folder, attrs, plan.layout(condition, batch_size), plan.inputs.for_store())
-    writer.restore_inputs(run, plan.inputs.for_store())
+        return writer.create_run(folder, attrs, layout, inputs)
+    writer.restore_inputs(run, layout, inputs)
     return run
 
 

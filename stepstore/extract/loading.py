@@ -133,7 +133,9 @@ def load_module(spec: ModelSpec) -> Any:
 @contextmanager
 def _no_loading_bar() -> Iterator[None]:
     """Silence transformers' own bar, and leave the download's."""
-    previous = transformers.utils.logging.set_tqdm_hook(lambda make, args, kwargs: make(*args, **kwargs | {"disable": True}))
+    previous = transformers.utils.logging.set_tqdm_hook(
+        lambda make, args, kwargs: make(*args, **kwargs | {"disable": True})
+    )
     try:
         yield
     finally:

@@ -66,16 +66,7 @@ class Model:
                 still_read = {inner for part in still_read for inner in part.modules()}
                 prepack.pack_in_place([part for part in self._called if part not in still_read])
             self.is_packed = self._choose_engine()
-        layers = self.anatomy.layers
-        self.identity |= {
-            "n_layers": len(layers),
-            "width": self.anatomy.width,
-            "vocab": self._trace.logits.shape[1],
-            "n_heads": [layer.n_heads for layer in layers],
-            "head_units": [layer.head_units for layer in layers],
-            "neurons": [layer.neurons for layer in layers],
-            "end_tokens": self.end_tokens,
-        }
+        self.identity |= {**self.anatomy.sizes(), "vocab": self._trace.logits.shape[1], "end_tokens": self.end_tokens}
 
     def _choose_engine(self) -> bool:
         """Whether the packed engine reproduces the plain forward pass. If not, the padded one must."""

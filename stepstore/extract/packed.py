@@ -1,8 +1,8 @@
 """The fast engine: no padding, shared prefixes, and a batch that generations join and leave at any step."""
 
 import itertools
-import os
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -17,6 +17,7 @@ from stepstore.extract.engine import Engine
 from stepstore.extract.generation import Generation
 from stepstore.extract.tap import Captured, Feed, Tap
 
+_TOKENS_WORTH_A_PASS = 48
 _LONGEST_FEED = 512  # bounds the attention mask of a long prompt
 
 
@@ -30,7 +31,28 @@ def attention_windows(config: Any) -> list[int | None] | None:
 
 
 def _shared_length(*sequences: list[int]) -> int:
-    return len(os.path.commonprefix(sequences))  # type: ignore[type-var]
+    # The first and the last in sorted order differ soonest.
+    first, last = min(sequences), max(sequences)
+    return next((i for i, (a, b) in enumerate(zip(first, last, strict=False)) if a != b), len(first))
+
+
+def _grouped(slots: Iterable[int], key: Callable[[int], Any]) -> dict[Any, list[int]]:
+    groups = defaultdict(list)
+    for slot in slots:
+        groups[key(slot)].append(slot)
+    return groups
+
+
+def _branches(ids: dict[int, list[int]], cached: dict[int, int]) -> list[tuple[list[int], int]]:
+    """Groups of slots that agree beyond what they have cached, and how far; none if a pass would cost more."""
+    unread = [slot for slot in ids if cached[slot] < len(ids[slot])]
+    groups = _grouped(unread, lambda slot: tuple(ids[slot][: cached[slot] + 1])).values()
+    branches = [(slots, _shared_length(*(ids[slot] for slot in slots))) for slots in groups if len(slots) > 1]
+    # A short step down the tree can lead to a long shared stretch, so count all that neighbours have in common.
+    ordered = sorted(unread, key=ids.__getitem__)
+    saving = sum(max(0, _shared_length(ids[a], ids[b]) - cached[b]) for a, b in itertools.pairwise(ordered))
+    has_twins = any(ids[a] == ids[b] for a, b in itertools.pairwise(ordered))
+    return branches if has_twins or saving >= _TOKENS_WORTH_A_PASS else []
 
 
 class PackedEngine(Engine):
@@ -45,7 +67,7 @@ class PackedEngine(Engine):
         self._spare_ids: list[int] = []
         # A CPU pays for every padded position and a GPU for every call.
         is_cpu = tap.device.type == "cpu"
-        self._span_slots, self._prefill_tokens = (16, 512) if is_cpu else (batch_size, 8192)
+        self._span_slots, self._prefill_tokens = (8, 512) if is_cpu else (batch_size, 8192)
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -58,84 +80,75 @@ class PackedEngine(Engine):
             config._attn_implementation = original
 
     def admit(self, generations: Sequence[Generation]) -> None:
-        leaders: dict[object, Generation] = {}
-        leader_of = {g: leaders.setdefault(tuple(g.shareable) or g, g) for g in generations}
+        first = len(self.active)
         # Longest first: neighbours then have like lengths, and short generations fill the slots that fall free.
-        first = sorted(leaders.values(), key=lambda generation: -generation.position)
-        followers = sorted((g for g in generations if leader_of[g] is not g), key=lambda g: -g.position)
-        slot = {generation: len(self.active) + i for i, generation in enumerate([*first, *followers])}
-        self.active += slot
-        cached = [generation.position for generation in self.active]
-        for generation in first:
-            cached[slot[generation]] = _shared_length(generation.shareable, self._spare_ids)
-        for length in {cached[slot[generation]] for generation in first}:
-            self._spread(self._spare_slot, [slot[g] for g in first if cached[slot[g]] == length], length)
-
-        common = _shared_length(*(generation.shareable for generation in first))
-        if len(first) > 1 and common > cached[slot[first[0]]]:
-            self._prefill(cached, {slot[first[0]]: common})
-            self._spread(slot[first[0]], [slot[generation] for generation in first[1:]], common)
-            for generation in first:
-                cached[slot[generation]] = common
-        self._prefill(cached, {slot[generation]: len(generation.shareable) for generation in first})
-
-        for leader in first:
-            self._spread(slot[leader], [slot[g] for g in followers if leader_of[g] is leader], len(leader.shareable))
-        for generation in followers:
-            cached[slot[generation]] = len(generation.shareable)
-        self._prefill(cached, {slot[generation]: generation.position for generation in slot})
+        self.active += sorted(generations, key=lambda generation: -generation.position)
+        ids = {slot: self.active[slot].shareable for slot in range(first, len(self.active))}
+        cached = {slot: _shared_length(ids[slot], self._spare_ids) for slot in ids}
+        for length, slots in _grouped(ids, cached.get).items():
+            self._spread(self._spare_slot, slots, length)
+        # Down the tree of common prefixes: one member of each branch reads it, and the others copy.
+        while branches := _branches(ids, cached):
+            self._prefill(cached, {slots[0]: length for slots, length in branches})
+            for slots, length in branches:
+                self._spread(slots[0], slots[1:], length)
+                cached |= dict.fromkeys(slots, length)
+        self._prefill(cached, {slot: self.active[slot].position for slot in ids})
         self._spare_ids = generations[-1].shareable
-        self._spread(slot[generations[-1]], [self._spare_slot], len(self._spare_ids))
+        self._spread(self.active.index(generations[-1]), [self._spare_slot], len(self._spare_ids))
 
     def _spread(self, source: int, targets: list[int], length: int) -> None:
         self._cache.copy([source] * len(targets), targets, length)
 
-    def _prefill(self, cached: list[int], wanted: dict[int, int]) -> None:
+    def _prefill(self, cached: dict[int, int], wanted: dict[int, int]) -> None:
         """Fill slots up to the wanted lengths, in passes of bounded size."""
-        while behind := [slot for slot, length in wanted.items() if cached[slot] < length]:
-            counts: list[int] = []
-            for slot in range(behind[0], behind[-1] + 1):
-                count = min(wanted.get(slot, cached[slot]) - cached[slot], _LONGEST_FEED)
-                if counts and sum(counts) + count > self._prefill_tokens:
+        while behind := sorted(slot for slot, length in wanted.items() if cached[slot] < length):
+            pieces: dict[int, range] = {}
+            for slot in behind:
+                pieces[slot] = range(cached[slot], min(wanted[slot], cached[slot] + _LONGEST_FEED))
+                if sum(map(len, pieces.values())) >= self._prefill_tokens:
                     break
-                counts.append(count)
             with suppress(PrefillDone):
-                self._forward(behind[0], cached[behind[0] : behind[0] + len(counts)], counts, record=False)
-            for slot, count in enumerate(counts, behind[0]):
-                cached[slot] += count
+                self._forward(pieces, record=False)
+            cached |= {slot: positions.stop for slot, positions in pieces.items()}
 
     def advance(self, counts: Sequence[int]) -> Captured:
-        logits = self._forward(0, [generation.position for generation in self.active], counts, record=True)
+        pieces = {slot: range(g.position, g.position + counts[slot]) for slot, g in enumerate(self.active)}
+        logits = self._forward(pieces, record=True)
         return {**self._tap.buffers, "logits": logits}
 
-    def _forward(self, first_slot: int, starts: Sequence[int], counts: Sequence[int], *, record: bool) -> Tensor:
-        offsets = [0, *itertools.accumulate(counts)]
-        feeds = list(map(Feed, self.active[first_slot:], starts, counts, offsets))
-        tokens = [
-            (token, position, slot)
-            for slot, feed in enumerate(feeds, first_slot)
-            for position, token in enumerate(feed.generation.fed(feed.start, feed.count), feed.start)
-        ]
-        ids, position, slot = torch.tensor(tokens).T.contiguous().to(self._tap.device)
-        chunks = [(i, feeds[i : i + self._span_slots]) for i in range(0, len(feeds), self._span_slots)]
-        spans = [self._span(first_slot + i, chunk) for i, chunk in chunks if any(feed.count for feed in chunk)]
-        self._tap.begin(feeds, len(tokens), record=record)
-        return self._run(ids, position, Pass(self._cache, slot, position, spans, is_prefill=not record))
+    def _forward(self, pieces: dict[int, range], *, record: bool) -> Tensor:
+        """Run some positions of some slots."""
+        tokens: list[tuple[int, int, int]] = []
+        feeds: dict[int, Feed] = {}
+        neighbours: list[list[int]] = []
+        for slot, positions in pieces.items():
+            feeds[slot] = feed = Feed(self.active[slot], positions.start, len(positions), len(tokens))
+            tokens += zip(feed.generation.fed(feed.start, feed.count), positions, itertools.repeat(slot))
+            if slot - 1 not in pieces or len(neighbours[-1]) == self._span_slots:
+                neighbours.append([])
+            neighbours[-1].append(slot)
+        spans = [self._span(slots[0], [feeds[slot] for slot in slots]) for slots in neighbours]
+        ids, position, slot_of = torch.tensor(tokens).T.contiguous().to(self._tap.device)
+        self._tap.begin(list(feeds.values()), len(tokens), record=record)
+        return self._run(ids, position, Pass(self._cache, slot_of, position, spans, is_prefill=not record))
 
     def _run(self, ids: Tensor, position: Tensor, packed_pass: Pass) -> Tensor:
-        output = self._module(input_ids=ids[None], position_ids=position[None], use_cache=False, packed_pass=packed_pass)
+        output = self._module(
+            input_ids=ids[None], position_ids=position[None], use_cache=False, packed_pass=packed_pass
+        )
         logits: Tensor = output.logits[0].float()
         return logits
 
     def _span(self, first_slot: int, feeds: Sequence[Feed]) -> Span:
         slots = slice(first_slot, first_slot + len(feeds))
-        length = max(feed.start + feed.count for feed in feeds if feed.count)
+        length = max(feed.start + feed.count for feed in feeds)
         tokens = slice(feeds[0].offset, feeds[-1].offset + feeds[-1].count)
         if all(feed.count == 1 for feed in feeds):
             return Span(slots, length, tokens)
         offsets, counts = np.array([(feed.offset, feed.count) for feed in feeds]).T[:, :, None]
         within = np.arange(counts.max())
-        queries = np.maximum(offsets + np.minimum(within, counts - 1), tokens.start)
+        queries = offsets + np.minimum(within, counts - 1)
         real = np.flatnonzero(within < counts)
         return Span(slots, length, tokens, *(torch.from_numpy(x).to(self._tap.device) for x in (queries, real)))
 

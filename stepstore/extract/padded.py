@@ -42,7 +42,9 @@ class PaddedEngine(Engine):
     def advance(self, counts: Sequence[int]) -> Captured:
         # Padding on the right is safe here: a generation that is fed less than the others ends with this pass.
         width = max(counts)
-        feeds = [Feed(g, g.position, n, row * width) for row, (g, n) in enumerate(zip(self.active, counts, strict=True))]
+        feeds = [
+            Feed(g, g.position, n, row * width) for row, (g, n) in enumerate(zip(self.active, counts, strict=True))
+        ]
         logits = self._forward(feeds, width, record=True)
         captured = {**self._tap.buffers, "logits": logits.flatten(0, 1).float()}
         if min(counts) == width:

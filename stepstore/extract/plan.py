@@ -11,7 +11,7 @@ from stepstore.extract.inputs import Inputs
 from stepstore.extract.operations import Operation
 from stepstore.extract.options import DEFAULT_NEW_TOKENS, Decoding, Recording
 from stepstore.store.arrays import Json
-from stepstore.store.layout import PER_PROMPT, PER_STEP, STREAM_SITES, RunLayout, Tile, resolve_layers
+from stepstore.store.layout import PER_PROMPT, PER_STEP, STREAM_SITES, RunLayout, Tile, resolve_layers, site_width
 from stepstore.text import format_bytes
 
 # Compressed sizes of real activations, from benchmarks/store.py.
@@ -83,8 +83,7 @@ class Plan:
             raise StepstoreError("mlp_hidden needs a dense MLP, which a mixture of experts lacks; leave that site out.")
         if isinstance(logits, int) and logits > model["vocab"]:
             raise StepstoreError(f"--logits {logits} is more than the {model['vocab']:,} tokens; use --logits full.")
-        own = {"head_out": max(model["head_units"]), "mlp_hidden": max(model["neurons"])}
-        widths = {site: own.get(site, model["width"]) for site in self.recording.sites}
+        widths = {site: max(site_width(model, site, layer) for layer in self.layers) for site in self.recording.sites}
         if isinstance(logits, int):
             return widths | {"top_token": logits, "top_logit": logits}
         return widths | ({"logits": model["vocab"]} if logits == "full" else {})

@@ -46,17 +46,27 @@ def as_text(value: Any) -> str:
     return "" if value is None else str(value)
 
 
-def read_prompts(source: TableLike, template: str | None = None, limit: int | None = None, repeats: int = 1) -> Prompts:
+def read_prompts(
+    source: TableLike,
+    template: str | None = None,
+    limit: int | None = None,
+    repeats: int = 1,
+    fallback_template: str | None = None,
+) -> Prompts:
+    """Without `template`, `fallback_template` is used if the table has its columns."""
     require_positive(repeats=repeats)
+    fields = template_fields(template or fallback_template or "")
     if template is None:
-        remedy = "rename one, or name it in --template '{column}'"
-        table = read_table(source, [["prompt"], ["messages"]], limit=limit, remedy=remedy)
+        needs = [*filter(None, [fields]), ["prompt"], ["messages"]]
+        table = read_table(source, needs, limit=limit, remedy="rename one, or name it in --template '{column}'")
+        template = fallback_template if all(map(table.spelling, fields)) else None
+    elif not template_fields(template):
+        raise StepstoreError("The template names no column; put one in braces, as in 'Shorten: {text}'.")
+    else:
+        table = read_table(source, [fields], limit=limit, remedy="correct the template")
+    if template is None:
         contents = _plain_contents(table)
     else:
-        fields = template_fields(template)
-        if not fields:
-            raise StepstoreError("The template names no column; put one in braces, as in 'Shorten: {text}'.")
-        table = read_table(source, [fields], limit=limit, remedy="correct the template")
         rows = zip(*(filled_column(table, field) for field in fields), strict=True)
         contents = [fill_template(template, dict(zip(fields, row, strict=True))) for row in rows]
     if len(contents) * repeats > MAX_ROWS:

@@ -1,5 +1,6 @@
 """The hooks that edit and record a forward pass. They never wait for the device."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -14,8 +15,10 @@ from torch import Tensor, nn
 from stepstore.extract.anatomy import Anatomy, main_tensor
 from stepstore.extract.generation import Generation
 from stepstore.extract.operations import NEUTRAL, Operation, Positions
+from stepstore.store.layout import site_width
 
 Captured = dict[str, Tensor]
+Operands = dict[tuple[str, int], list[tuple[str, Tensor]]]
 
 
 @dataclass(frozen=True)
@@ -57,10 +60,11 @@ class Tap:
     def __init__(self, anatomy: Anatomy, device: torch.device, watch: Watch, operations: Sequence[Operation]) -> None:
         self._anatomy, self.device, self._watch, self._operations = anatomy, device, watch, operations
         self._columns = {layer: column for column, layer in enumerate(watch.layers)}
+        self._sizes = anatomy.sizes()
         self._stream = torch.empty(0)
         self.buffers: Captured = {}
         """(token, layer, unit) or (token, unit) for each array. Empty while a prompt is read."""
-        self.operands: dict[tuple[str, int], list[tuple[str, Tensor]]] = {}
+        self.operands: Operands = {}
 
     def begin(self, feeds: Sequence[Feed], n_tokens: int, *, record: bool) -> None:
         self.buffers = self.new_buffers(n_tokens) if record else {}
@@ -68,17 +72,25 @@ class Tap:
 
     def new_buffers(self, n_tokens: int) -> Captured:
         # Fresh for every pass, so that the writer can keep them. On a GPU, torch's allocator recycles the memory.
-        buffers = {"final": torch.empty(n_tokens, self._anatomy.width, device=self.device)}
+        shapes: dict[str, tuple[int, ...]] = {"final": (n_tokens, self._anatomy.width)}
         is_ragged = len({(layer.head_units, layer.neurons) for layer in self._anatomy.layers}) > 1
         for name, width in self._watch.widths.items():
             depth = {"embed": (), "edit": (len(self._watch.edit_layers),)}.get(name, (len(self._columns),))
-            create = torch.zeros if name == "edit" or is_ragged else torch.empty
-            buffers[name] = create((n_tokens, *depth, width), device=self.device)
+            shapes[name] = (n_tokens, *depth, width)
+        sizes = [math.prod(shape) for shape in shapes.values()]
+        # NumPy asks the kernel for huge pages, which spares a CPU most of its page faults.
+        is_cpu = self.device.type == "cpu"
+        memory = (
+            torch.from_numpy(np.empty(sum(sizes), np.float32))
+            if is_cpu
+            else torch.empty(sum(sizes), device=self.device)
+        )
+        buffers = {name: part.view(shapes[name]) for name, part in zip(shapes, memory.split(sizes), strict=True)}
+        for name in buffers.keys() & ({"edit", "head_out", "mlp_hidden"} if is_ragged else {"edit"}):
+            buffers[name].zero_()
         return buffers
 
-    def new_operands(
-        self, feeds: Sequence[Feed], n_tokens: int, *, keep_idle: bool = False
-    ) -> dict[tuple[str, int], list[tuple[str, Tensor]]]:
+    def new_operands(self, feeds: Sequence[Feed], n_tokens: int, *, keep_idle: bool = False) -> Operands:
         """For each edited place, (token, unit) operands that are neutral wherever an operation does not apply."""
         touched: dict[Operation, list[tuple[Generation, int, int]]] = defaultdict(list)
         for feed in feeds:
@@ -86,7 +98,7 @@ class Tap:
             for operation in feed.generation.operations:
                 steps = range(max(first, operation.start), min(first + feed.count, operation.stop))
                 touched[operation] += [(feed.generation, step, feed.offset + step - first) for step in steps]
-        operands = defaultdict(list)
+        operands: Operands = defaultdict(list)
         for operation in self._operations:
             if touched[operation] or keep_idle:
                 operand = self._operand(operation, touched[operation], n_tokens)
@@ -94,7 +106,7 @@ class Tap:
         return dict(operands)
 
     def _operand(self, operation: Operation, tokens: list[tuple[Generation, int, int]], n_tokens: int) -> Tensor:
-        width = self._anatomy.site_width(operation.site, operation.layer)
+        width = site_width(self._sizes, operation.site, operation.layer)
         operand = torch.full((n_tokens, width), NEUTRAL[operation.kind], device=self.device)
         if tokens:
             generations, steps, places = zip(*tokens, strict=True)

@@ -35,12 +35,13 @@ def generate_share(
 ) -> None:
     first = share.runs[0]
     if first.attrs["model"]["fingerprint"] != model.identity["fingerprint"]:
-        raise StepstoreError(f"A worker's weights are not those of {first.folder}; give all the same model and --dtype.")
+        raise StepstoreError(
+            f"A worker's weights are not those of {first.folder}; give all the same model and --dtype."
+        )
     loop = _loop(share)
-    is_cpu = model.device.type == "cpu"
-    threads = torch.get_num_threads() if is_cpu else min(16, 2 * torch.get_num_threads())
+    threads = min(16, torch.get_num_threads()) + 1  # one may be waiting for the disk
     arrays = sum(map(is_tiled, first.specs.values())) + 1
-    with WriterPool(max(2, threads), backlog=max(threads, arrays * -(-loop.batch_size // loop.block_size))) as pool:
+    with WriterPool(threads, backlog=max(threads, arrays * -(-loop.batch_size // loop.block_size))) as pool:
 
         def after_step(finished: list[Generation]) -> None:
             advance(len(finished))

@@ -133,8 +133,8 @@ class ArraySpec:
         return cls(*common, chunks=outer)
 
 
-def shard_index(chunks: list[bytes]) -> bytes:
-    sizes = np.array([len(chunk) for chunk in chunks], "<u8")
+def shard_index(chunk_sizes: list[int]) -> bytes:
+    sizes = np.array(chunk_sizes, "<u8")
     return seal(np.stack([sizes.cumsum() - sizes, sizes], axis=1).astype("<u8").tobytes())
 
 

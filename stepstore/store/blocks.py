@@ -2,7 +2,7 @@
 
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from typing import Any
@@ -60,10 +60,6 @@ class WriterPool:
         self._pending.add(future)
         return future
 
-    def drain(self) -> None:
-        wait(self._pending)
-        self._raise_failures()
-
     def _raise_failures(self) -> None:
         for future in [future for future in self._pending if future.done()]:
             self._pending.remove(future)
@@ -79,6 +75,18 @@ class _Piece:
     prompts: np.ndarray
     steps: np.ndarray
     ready: Callable[[], object]
+
+
+def _encode(spec: ArraySpec, pieces: list[_Piece]) -> Iterator[bytes]:
+    for piece in pieces:
+        piece.ready()
+    scratch = spec.blank(spec.chunks)  # every chunk of a tile has the same valid cells, so it is blanked once
+    for index in arrays.grid(spec.object_shape[2:], spec.chunks[2:]):
+        columns: Any = arrays.region(index, spec.chunks[2:])
+        for piece in pieces:
+            values = piece.values[piece.rows, *columns]
+            scratch[piece.prompts, piece.steps, ..., : values.shape[-1]] = values
+        yield spec.encode_chunk(scratch[..., : values.shape[-1]])
 
 
 class BlockWriter:
@@ -126,12 +134,20 @@ class BlockWriter:
 
     def flush(self) -> None:
         """Hand over the tiles that every prompt has left, and the commit once all have ended."""
-        reached = self._n_steps[self._running].min() if self._running.any() else np.inf
-        for tile in sorted(tile for tile in self._pieces if (tile + 1) * self._tile_steps <= reached):
+        if self._running.any():
+            self.flush_tiles(before=self._n_steps[self._running].min())
+        else:
+            self.flush_tiles(before=np.inf)
+            self._pool.submit(self._commit)
+
+    def flush_tiles(self, before: float) -> None:
+        """Hand over the tiles held so far that lie wholly before a step. Nothing may be added to them afterwards."""
+        for tile in sorted(tile for tile in self._pieces if (tile + 1) * self._tile_steps <= before):
             pieces = self._pieces.pop(tile)
             self._written += [self._pool.submit(self._write_tile, s, tile, pieces.pop(s.name)) for s in self._tiled]
-        if not self._running.any():
-            self._pool.submit(self._commit)
+
+    def wait_for_tiles(self) -> None:
+        wait([future for future in self._written if not future.done()])
 
     def _is_overtaken(self) -> bool:
         """Whether another writer has committed this block, as when this one was taken for dead."""
@@ -142,21 +158,10 @@ class BlockWriter:
             clear_block(self._run, self._block)
 
     def _write_tile(self, spec: ArraySpec, tile: int, pieces: list[_Piece]) -> Json:
-        for piece in pieces:
-            piece.ready()
-        scratch = spec.blank(spec.chunks)
-        chunks = []
-        for index in arrays.grid(spec.object_shape[2:], spec.chunks[2:]):
-            columns = arrays.region(index, spec.chunks[2:])
-            for piece in pieces:
-                values = piece.values[piece.rows, *columns]
-                scratch[piece.prompts, piece.steps, ..., : values.shape[-1]] = values
-            chunks.append(spec.encode_chunk(scratch[..., : values.shape[-1]]))
-        pieces.clear()
         self._cleared.result()
         if self._is_overtaken():
             return {}
-        return put_object(self._run.folder, spec, (self._block, tile, *[0] * (len(spec.dims) - 2)), chunks)
+        return put_object(self._run.folder, spec, (self._block, tile, 0, 0)[: len(spec.dims)], _encode(spec, pieces))
 
     def _commit(self) -> None:
         # The pool is first in, first out, so every job waited for here is already running or done.

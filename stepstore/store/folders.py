@@ -4,7 +4,7 @@ import os
 import shutil
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from stepstore.errors import StepstoreError
@@ -42,13 +42,17 @@ class Folder(ABC):
     def walk(self, prefix: str = "") -> list[str]:
         """The keys of all objects below a prefix."""
 
-    @abstractmethod
     def children(self) -> list[str]:
         """The names of the folders directly inside this one."""
+        return sorted({key.partition("/")[0] for key in self.walk() if "/" in key})
 
-    def put(self, key: str, parts: Sequence[bytes]) -> None:
+    def put(self, key: str, parts: Iterable[bytes]) -> None:
         """Write an object, which appears whole or not at all."""
         self.require_writable()
+
+    def put_durably(self, key: str, data: bytes) -> None:
+        """Write an object that is whole or absent even after a power cut, and is on disk when this returns."""
+        self.put(key, [data])
 
     def delete(self, key: str) -> None:
         """Remove an object, or all below a prefix, if there is any."""
@@ -64,6 +68,12 @@ class Folder(ABC):
     def require_writable(self) -> None:
         if not self.writable:
             raise StepstoreError(f"{self} is read-only; write to a local folder or an s3:// URL (--store).")
+
+
+def _start_writeback(descriptor: int) -> None:
+    """Start the disk's work without waiting for it, so that a later sync finds little left to do."""
+    if hasattr(os, "posix_fadvise"):
+        os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 class LocalFolder(Folder):
@@ -104,7 +114,14 @@ class LocalFolder(Folder):
     def children(self) -> list[str]:
         return sorted(path.name for path in self.path.glob("*") if path.is_dir())
 
-    def put(self, key: str, parts: Sequence[bytes]) -> None:
+    def put(self, key: str, parts: Iterable[bytes]) -> None:
+        self._write(key, parts, _start_writeback)
+
+    def put_durably(self, key: str, data: bytes) -> None:
+        self._write(key, [data], os.fsync)
+        self.sync([key])
+
+    def _write(self, key: str, parts: Iterable[bytes], settle: Callable[[int], None]) -> None:
         path = self.path / key
         path.parent.mkdir(parents=True, exist_ok=True)
         draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
@@ -112,7 +129,7 @@ class LocalFolder(Folder):
             with open(draft, "wb") as file:
                 file.writelines(parts)
                 file.flush()
-                os.fsync(file.fileno())
+                settle(file.fileno())
             draft.replace(path)
         finally:
             draft.unlink(missing_ok=True)
@@ -125,10 +142,10 @@ class LocalFolder(Folder):
             path.unlink(missing_ok=True)
 
     def sync(self, keys: Iterable[str]) -> None:
-        # put() has synced the contents; the names live in the directories above.
-        for folder in {self.path / parent for key in keys for parent in Path(key).parents}:
-            if folder.is_dir():
-                descriptor = os.open(folder, os.O_RDONLY)
+        # A file's name is in the directories above it, which need syncing too.
+        for path in {self.path / part for key in keys for part in (Path(key), *Path(key).parents)}:
+            if path.exists():
+                descriptor = os.open(path, os.O_RDONLY)
                 try:
                     os.fsync(descriptor)
                 finally:

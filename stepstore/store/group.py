@@ -3,7 +3,7 @@
 import itertools
 import math
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache, partial
 from typing import Any, TypeVar
@@ -32,11 +32,21 @@ def map_requests(folder: Folder, function: Callable[[T], R], items: Iterable[T])
             yield from pool.map(function, batch)
 
 
-def put_object(folder: Folder, spec: ArraySpec, index: Index, chunks: list[bytes]) -> Json:
-    """Write one shard or lone chunk, and return its entry for a commit."""
-    parts = [*chunks, arrays.shard_index(chunks)] if spec.shards else chunks
-    folder.put(spec.key(index), parts)
-    return {spec.key(index): {"size": sum(map(len, parts)), "crc32c": [arrays.checksum(c) for c in chunks]}}
+def put_object(folder: Folder, spec: ArraySpec, index: Index, chunks: Iterable[bytes]) -> Json:
+    """Write one shard or lone chunk as its chunks come, and return its entry for a commit."""
+    sizes, checksums = [], []
+
+    def parts() -> Iterator[bytes]:
+        for chunk in chunks:
+            sizes.append(len(chunk))
+            checksums.append(arrays.checksum(chunk))
+            yield chunk
+        if spec.shards:
+            yield arrays.shard_index(sizes)
+
+    folder.put(spec.key(index), parts())
+    size = sum(sizes) + (arrays.shard_index_bytes(len(sizes)) if spec.shards else 0)
+    return {spec.key(index): {"size": size, "crc32c": checksums}}
 
 
 def encode_from(source: Source, spec: ArraySpec, index: Index) -> list[bytes]:
@@ -156,7 +166,7 @@ class Group:
         spec = self.specs[name]
         picks = [
             np.arange(*pick.indices(size)) if isinstance(pick, slice) else np.asarray(pick)
-            for size, pick in itertools.zip_longest(spec.shape, wanted, fillvalue=slice(None))
+            for size, pick in zip(spec.shape, itertools.chain(wanted, itertools.repeat(slice(None))), strict=False)
         ]
         out = spec.blank(tuple(map(len, picks)))
         axes = [group_by(pick // size) for pick, size in zip(picks, spec.chunks, strict=True)]

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from stepstore.errors import StepstoreError, require_choice
-from stepstore.store.arrays import ArraySpec
+from stepstore.store.arrays import ArraySpec, Json
 
 # Each site and the name of its last dimension. All but `embed` have a layer dimension too.
 SITES = {
@@ -86,6 +86,12 @@ class RunLayout:
 
 def is_tiled(spec: ArraySpec) -> bool:
     return len(spec.dims) > 2
+
+
+def site_width(model: Json, site: str, layer: int) -> int:
+    """From a run's `model` attribute. Where layers differ, an array is as wide as the widest and padded with 0."""
+    own = {"head_out": "head_units", "mlp_hidden": "neurons"}.get(site)
+    return int(model[own][layer] if own else model["width"])
 
 
 def resolve_sites(sites: str | Iterable[str]) -> list[str]:

@@ -39,8 +39,7 @@ def _read_json(folder: Folder, key: str) -> Json | None:
 
 def write_last(folder: Folder, key: str, document: Json) -> None:
     """Durably write a document whose presence makes other objects count."""
-    folder.put(key, [dump(document)])
-    folder.sync([key])
+    folder.put_durably(key, dump(document))
 
 
 def write_record(folder: Folder, key: str, record: Json) -> None:

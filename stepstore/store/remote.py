@@ -1,7 +1,7 @@
 """Folders on S3-compatible storage, on static HTTP servers and on the Hugging Face Hub."""
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from functools import lru_cache
@@ -97,7 +97,7 @@ class RemoteFolder(Folder):
             found = obstore.list_with_delimiter(client, self._prefix)["common_prefixes"]
         return sorted(path.rpartition("/")[2] for path in found)
 
-    def put(self, key: str, parts: Sequence[bytes]) -> None:
+    def put(self, key: str, parts: Iterable[bytes]) -> None:
         self.require_writable()
         with self._client(key) as client:
             obstore.put(client, self._path(key), b"".join(parts), use_multipart=False)

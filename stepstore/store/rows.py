@@ -23,9 +23,14 @@ class Rows:
         """All steps of some prompts, given each one's number of steps."""
         prompt = np.repeat(prompts, n_steps)
         step = np.arange(len(prompt)) - np.repeat(np.cumsum(n_steps) - n_steps, n_steps)
+        rows = cls.at(run, prompt, step)
+        return rows[np.argsort(rows.tile, kind="stable")]
+
+    @classmethod
+    def at(cls, run: Group, prompt: np.ndarray, step: np.ndarray) -> "Rows":
+        """Some steps, in the order given. `batches` needs the order of `of`."""
         spec = next(filter(is_tiled, run.specs.values()), run.specs["token"])
-        tile = prompt // spec.chunks[0] * spec.shape[1] + step // spec.chunks[1]
-        return cls(prompt, step, tile)[np.argsort(tile, kind="stable")]
+        return cls(prompt, step, prompt // spec.chunks[0] * spec.shape[1] + step // spec.chunks[1])
 
     def __len__(self) -> int:
         return len(self.prompt)

@@ -13,7 +13,7 @@ from stepstore.store import catalog, records
 from stepstore.store.arrays import Json
 from stepstore.store.columns import find_column, matches
 from stepstore.store.group import Group
-from stepstore.store.layout import COLUMN_PREFIX, SITES, resolve_layers
+from stepstore.store.layout import COLUMN_PREFIX, SITES, resolve_layers, site_width
 from stepstore.store.lazy import ArrayView, lazy_dataset
 from stepstore.store.locations import Location, open_folder
 from stepstore.store.rows import Rows, parse_steps
@@ -163,6 +163,15 @@ class RunReader:
             raise StepstoreError(f"{self} did not record layer {absent[0]}; extract a run with it among --layers.")
         return wanted
 
+    def pick_place(self, site: str, layer: int) -> int:
+        """Check that a site was recorded at a layer, and return that layer's true number."""
+        require_choice("site", site, SITES)
+        self.require(site)
+        return 0 if site == "embed" else self.pick_layers(layer)[0]
+
+    def site_width(self, site: str, layer: int) -> int:
+        return site_width(self.model, site, layer)
+
     def layer_index(self, site: str, layer: int) -> int | None:
         return None if site == "embed" else self.layers.index(layer)
 
@@ -192,6 +201,8 @@ class RunReader:
 
     def column(self, name: str) -> np.ndarray:
         """Read one value for each selected prompt. A user's column wins over a built-in one of the same name."""
+        if name in self.group.specs and name.startswith(COLUMN_PREFIX):
+            return self.read(name)
         name = find_column(name, self.column_names, self)
         if name in self.user_columns:
             return self.read(COLUMN_PREFIX + name)

@@ -31,9 +31,7 @@ def _vector(name: str, dim: str, values: np.ndarray, chunk: int) -> tuple[ArrayS
     return ArraySpec(name, (dim,), values.shape, data_type, (min(chunk, len(values)),)), values
 
 
-def create_run(folder: Folder, attrs: Json, layout: RunLayout, inputs: RunInputs) -> Group:
-    if folder.size(records.METADATA) is None and folder.walk(records.COMMITS):
-        raise DamagedStoreError(f"{folder} has committed blocks but no {records.METADATA}; restore it or move the run.")
+def fixed_contents(layout: RunLayout, inputs: RunInputs) -> list[tuple[ArraySpec, Source]]:
     n_prompts, positions = layout.n_prompts, int(inputs.per_prompt["n_input"].max())
     rows = max(1, min(n_prompts, CHUNK_BYTES // (4 * positions)))
     ids = ArraySpec("input_ids", ("prompt", "position"), (n_prompts, positions), "int32", (rows, positions))
@@ -43,23 +41,26 @@ def create_run(folder: Folder, attrs: Json, layout: RunLayout, inputs: RunInputs
         "layer": layout.layers,
         "edit_layer": layout.edit_layers,
     }
-    contents: list[tuple[ArraySpec, Source | None]] = [
+    return [
         *(_vector(dim, dim, np.array(values, np.int64), len(values)) for dim, values in coordinates.items() if values),
         *(_vector(name, "prompt", values, 8192) for name, values in inputs.per_prompt.items()),
         (ids, inputs.input_ids),
-        *((spec, None) for spec in (*layout.tiled_specs(), *layout.small_specs())),
     ]
-    create_group(folder, "run", attrs, contents)
+
+
+def create_run(folder: Folder, attrs: Json, layout: RunLayout, inputs: RunInputs) -> Group:
+    if folder.walk(records.COMMITS):
+        raise DamagedStoreError(f"{folder} has committed blocks but no {records.METADATA}; restore it or move the run.")
+    by_block = [(spec, None) for spec in (*layout.tiled_specs(), *layout.small_specs())]
+    create_group(folder, "run", attrs, [*fixed_contents(layout, inputs), *by_block])
     catalog.refresh(folder.parent)
     return open_group(folder)
 
 
-def restore_inputs(run: Group, inputs: RunInputs) -> None:
+def restore_inputs(run: Group, layout: RunLayout, inputs: RunInputs) -> None:
     """Write again any fixed object that is damaged, provided that it comes out as it first did."""
-    sources: dict[str, Source] = {dim: np.arange(run.specs[dim].shape[0]) for dim in ("prompt", "step")}
-    sources |= {**inputs.per_prompt, "input_ids": inputs.input_ids, "layer": np.array(run.attrs["settings"]["layers"])}
-    for name, source in sources.items():
-        spec = run.specs[name]
+    for planned, source in fixed_contents(layout, inputs):
+        spec = run.specs[planned.name]
         for index in grid(spec.shape, spec.object_shape):
             try:
                 run.whole_object(spec, index)

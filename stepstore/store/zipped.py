@@ -97,6 +97,3 @@ class ZipFolder(Folder):
     def walk(self, prefix: str = "") -> list[str]:
         below = f"{self._path(prefix)}/".lstrip("/")
         return sorted(path[len(self._prefix) :].lstrip("/") for path in self._archive.members if path.startswith(below))
-
-    def children(self) -> list[str]:
-        return sorted({key.partition("/")[0] for key in self.walk() if "/" in key})

@@ -1,0 +1,1 @@
+"""Analyses of stored runs, lazy on Dask and without the model."""

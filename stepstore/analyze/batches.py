@@ -1,0 +1,70 @@
+"""Shuffled batches of rows in bounded memory, for training probes and sparse autoencoders of one's own."""
+
+import importlib
+import importlib.util
+import sys
+from collections.abc import Iterator
+
+import numpy as np
+
+from stepstore.errors import require_positive
+from stepstore.store.group import group_by
+from stepstore.store.rows import read_rows
+from stepstore.store.run import RunLike, reader_of
+
+
+class RowBatches:
+    """Every step of one site and layer once, as dicts of `values` (row, unit), `prompt` and `step`.
+
+    Tiles are read in random order, and the rows of about `buffer_bytes` of them are shuffled together. Give it to
+    `DataLoader(batches, batch_size=None, num_workers=N)` and the workers share the tiles out. Each worker's last
+    batch may be short. `set_epoch` changes the order.
+    """
+
+    def __init__(
+        self,
+        run: RunLike,
+        *,
+        site: str,
+        layer: int = 0,
+        batch_size: int = 1024,
+        steps: str | slice | None = None,
+        buffer_bytes: int = 256 << 20,
+        seed: int = 0,
+    ) -> None:
+        require_positive(batch_size=batch_size, buffer_bytes=buffer_bytes)
+        reader = reader_of(run)
+        layer = reader.pick_place(site, layer)
+        self._group, self._site, self._index = reader.group, site, reader.layer_index(site, layer)
+        self._rows, self._batch_size, self._seed, self._epoch = reader.rows(steps), batch_size, seed, 0
+        self._buffer_batches = max(1, buffer_bytes // (4 * reader.group.specs[site].shape[-1] * batch_size))
+        self._be_a_torch_dataset()
+
+    @staticmethod
+    def _be_a_torch_dataset() -> None:
+        # DataLoader asks with isinstance, and inheriting would make torch a requirement of the analyses.
+        if importlib.util.find_spec("torch"):
+            importlib.import_module("torch.utils.data").IterableDataset.register(RowBatches)
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update(state)
+        self._be_a_torch_dataset()
+
+    def set_epoch(self, epoch: int) -> None:
+        self._epoch = epoch
+
+    def __iter__(self) -> Iterator[dict[str, np.ndarray]]:
+        data = sys.modules.get("torch.utils.data")
+        worker = data.get_worker_info() if data else None
+        random = np.random.default_rng([self._seed, self._epoch])
+        tiles = list(group_by(self._rows.tile).values())
+        turns = random.permutation(len(tiles))[slice(worker.id, None, worker.num_workers) if worker else slice(None)]
+        order = np.concatenate([np.empty(0, int), *(tiles[turn] for turn in turns)])
+        size = self._buffer_batches * self._batch_size
+        for start in range(0, len(order), size):
+            rows = self._rows[order[start : start + size]]
+            values, shuffled = read_rows(self._group, self._site, rows, self._index), random.permutation(len(rows))
+            for offset in range(0, len(rows), self._batch_size):
+                batch = shuffled[offset : offset + self._batch_size]
+                yield {"values": values[batch], "prompt": rows.prompt[batch], "step": rows.step[batch]}
+            del values  # before the next buffer is read

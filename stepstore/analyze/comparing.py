@@ -1,0 +1,44 @@
+"""One analysis over several runs, side by side."""
+
+import os
+from collections.abc import Callable, Sequence
+
+import xarray as xr
+
+from stepstore.errors import StepstoreError
+from stepstore.store.run import Run, RunLike, RunReader, reader_of
+
+Runs = RunLike | Sequence[RunLike]
+
+
+def labelled(result: xr.Dataset, run: RunReader, analysis: str, **attrs: str | float) -> xr.Dataset:
+    folder = run.group.folder
+    coords = {"model": folder.parent.name, "run": folder.name, "fingerprint": run.model["fingerprint"]}
+    return result.assign_coords(coords).assign_attrs(analysis=analysis, **attrs)
+
+
+def for_each(runs: Runs, analyse: Callable[[RunReader], xr.Dataset]) -> xr.Dataset:
+    """Analyse one run; or a list of them, which adds the dimensions `model` and `run`."""
+    if isinstance(runs, Run | str | os.PathLike):
+        return analyse(reader_of(runs))
+    return side_by_side([analyse(reader_of(run)) for run in runs])
+
+
+def side_by_side(results: Sequence[xr.Dataset]) -> xr.Dataset:
+    """Join results along `model` and `run`, with NaN where a model lacks a run, layer or prompt."""
+    if not results:
+        raise StepstoreError("The list of runs is empty; give at least one.")
+    by_model: dict[str, dict[str, xr.Dataset]] = {}
+    for result in results:
+        model, run = str(result["model"].item()), str(result["run"].item())
+        if run in by_model.setdefault(model, {}):
+            raise StepstoreError(f"Two of the runs are called {model}/{run}; rename one's folder, or drop it.")
+        by_model[model][run] = result.reset_coords([name for name in result.coords if name not in result.dims])
+    models = [_join(list(runs.values()), "run", list(runs)) for runs in by_model.values()]
+    return _join(models, "model", list(by_model))
+
+
+def _join(results: list[xr.Dataset], dim: str, names: list[str]) -> xr.Dataset:
+    bare = [result.drop_vars(["model", "run"] if dim == "run" else []) for result in results]
+    joined = xr.concat(bare, dim, data_vars="all", coords="minimal", join="outer", combine_attrs="drop_conflicts")
+    return joined.assign_coords({dim: names})

@@ -1,0 +1,88 @@
+"""Building Dask graphs over a run."""
+
+import uuid
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import dask
+import dask.array as da
+import numpy as np
+
+from stepstore.store.rows import Rows
+from stepstore.store.run import RunReader
+
+_PART_BYTES = 64 << 20
+BATCH_BYTES = 16 << 20
+
+
+def once(value: object) -> Any:
+    """A graph node for an object that many tasks use, so that it is neither hashed nor sent more than once."""
+    return dask.delayed(_Opaque(value), name=f"shared-{uuid.uuid4().hex}", traverse=False).value
+
+
+class _Opaque:
+    def __init__(self, value: object) -> None:
+        self.value = value
+
+
+def lazy_array(function: Callable[..., np.ndarray], *args: Any, shape: tuple[int, ...], dtype: Any = float) -> da.Array:
+    return da.from_delayed(dask.delayed(function)(*args), shape, dtype)
+
+
+@dataclass(frozen=True)
+class Part:
+    """Whole blocks of prompts, few enough that one (row, unit) array of them is small."""
+
+    run: RunReader
+    max_steps: int
+
+    @property
+    def rows(self) -> Rows:
+        return self.run.rows()
+
+    def on_grid(self, rows: Rows, values: np.ndarray) -> np.ndarray:
+        """(row, ...) -> (prompt, step, ...), with NaN past each end."""
+        grid = np.full((len(self.run.prompts), self.max_steps, *values.shape[1:]), np.nan, np.float32)
+        grid[np.searchsorted(self.run.prompts, rows.prompt), rows.step] = values
+        return grid
+
+
+def split_into_parts(run: RunReader) -> list[Part]:
+    block_size, max_steps = run.group.specs["token"].chunks
+    _, starts = np.unique(run.prompts // block_size, return_index=True)
+    rows_before = (np.cumsum(run.n_steps) - run.n_steps)[starts]
+    _, first_blocks = np.unique(rows_before // (_PART_BYTES // (4 * run.model["width"])), return_index=True)
+    return [Part(run.narrowed(prompts), max_steps) for prompts in np.split(run.prompts, starts[first_blocks[1:]])]
+
+
+def over_parts(
+    parts: Sequence[Part],
+    states: Sequence[Any],
+    function: Callable[..., np.ndarray],
+    *args: Any,
+    layers: Sequence[int] | None = None,
+    trailing: tuple[int, ...] = (),
+) -> da.Array:
+    """Lazily call `function(state, *args[, layer])` for each part's state: (prompt, step[, layer], *trailing)."""
+    sizes = tuple(len(part.run.prompts) for part in parts)
+    name = f"{function.__name__.strip('_')}-{uuid.uuid4().hex}"
+    per_layer = [()] if layers is None else [(layer,) for layer in layers]
+    tasks = {}
+    for p, state in enumerate(states):
+        for position, layer in enumerate(per_layer):
+            key = (name, p, 0, *[position] * len(layer), *[0] * len(trailing))
+            tasks[key] = (_Call(function, (*args, *layer), has_layer=layers is not None), state.key)
+    graph = dask.highlevelgraph.HighLevelGraph.from_collections(name, tasks, dependencies=states)
+    layer_chunks = [] if layers is None else [(1,) * len(layers)]
+    chunks = (sizes, (parts[0].max_steps,), *layer_chunks, *((size,) for size in trailing))
+    return da.Array(graph, name, chunks, np.float32)
+
+
+class _Call:
+    def __init__(self, function: Callable[..., np.ndarray], args: tuple[Any, ...], has_layer: bool) -> None:
+        self._function, self._args, self._has_layer = function, args, has_layer
+
+    def __call__(self, state: Any) -> np.ndarray:
+        grid = self._function(state, *self._args)
+        return grid[:, :, None] if self._has_layer else grid

@@ -1,0 +1,83 @@
+"""Lengths of generations, step by step and against a target, and the signs that CWA gives their steps."""
+
+import re
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from stepstore.analyze.comparing import Runs, for_each, labelled
+from stepstore.errors import require_choice
+from stepstore.store.columns import as_numbers
+from stepstore.store.run import RunReader
+
+LENGTH_UNITS = ("words", "characters", "tokens")
+SignRule = Callable[[np.ndarray, float, bool], np.ndarray]
+"""`rule(length after each step, target, whether the last step is an end token)` gives each step's sign."""
+_WORD_FROM_ITS_FIRST_LETTER = re.compile(r"[^\W_]\S*")
+
+
+def lengths_by_step(completion: str, char_end: np.ndarray, ended: bool, unit: str) -> np.ndarray:
+    """The words begun, characters complete or tokens written, up to and including each step."""
+    if unit == "tokens":
+        return np.minimum(np.arange(1, len(char_end) + 1), len(char_end) - ended)
+    if unit == "characters":
+        return char_end
+    starts = [match.start() for match in _WORD_FROM_ITS_FIRST_LETTER.finditer(completion)]
+    return np.searchsorted(starts, char_end)
+
+
+def length_grid(run: RunReader, unit: str) -> np.ndarray:
+    """(prompt, step) lengths, with the final one repeated past each end."""
+    require_choice("unit of length", unit, LENGTH_UNITS)
+    char_end = run.read("char_end")
+    grid = np.zeros(char_end.shape, np.int32)
+    for row, (text, n, reason) in enumerate(
+        zip(run.read("completion"), run.n_steps, run.read("finish_reason"), strict=True)
+    ):
+        grid[row, :n] = lengths_by_step(text, char_end[row, :n], reason == "eos", unit)
+    return np.maximum.accumulate(grid, axis=1)
+
+
+def equation_signs(lengths: np.ndarray, target: float, ended: bool) -> np.ndarray:
+    return np.where(lengths <= target, 1.0, -1.0)
+
+
+def prose_signs(lengths: np.ndarray, target: float, ended: bool) -> np.ndarray:
+    signs = equation_signs(lengths, target, ended)
+    if ended and lengths[-1] < target:
+        signs[-1] = -1
+    return signs
+
+
+SIGN_RULES: dict[str, SignRule] = {"prose": prose_signs, "equation": equation_signs}
+
+
+def as_names(by: str | Sequence[str]) -> list[str]:
+    return [by] if isinstance(by, str) else list(by)
+
+
+def group_dimension(column: str) -> str:
+    """A column's name as a dimension of a result, which keeps clear of the result's own names."""
+    taken = "prompt step layer head unit model run component value low high count mean std min max mae attn mlp bias"
+    return f"col_{column}" if column in taken.split() else column
+
+
+def length_error(runs: Runs, *, target: str, by: str | Sequence[str] = (), unit: str = "words") -> xr.Dataset:
+    """Describe generated length minus the column `target`, for each group of prompts. Reads only small arrays.
+
+    Gives `count`, `mean`, `std`, `min`, `q25`, `median`, `q75`, `max`, `mae`, and the share `cut_off` by the limit.
+    """
+
+    def analyse(run: RunReader) -> xr.Dataset:
+        error = pd.Series(length_grid(run, unit)[:, -1] - as_numbers(run.column(target), target))
+        keys = [pd.Series(run.column(name), name=group_dimension(name)) for name in as_names(by)]
+        groups = keys or [pd.Series(0, error.index, name="all")]
+        table = error.groupby(groups).describe().rename(columns={"25%": "q25", "50%": "median", "75%": "q75"})
+        table["mae"] = error.abs().groupby(groups).mean()
+        table["cut_off"] = pd.Series(run.read("finish_reason") == "length").groupby(groups).mean()
+        result = table.to_xarray()
+        return labelled(result if keys else result.squeeze(drop=True), run, "length_error", target=target, unit=unit)
+
+    return for_each(runs, analyse)

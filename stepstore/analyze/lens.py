@@ -1,0 +1,73 @@
+"""The logit lens: what the model would predict if it stopped after each layer."""
+
+from collections.abc import Sequence
+
+import dask
+import numpy as np
+import xarray as xr
+from scipy.special import logsumexp
+
+from stepstore.analyze.comparing import Runs, for_each, labelled
+from stepstore.analyze.graphs import BATCH_BYTES, once, over_parts, split_into_parts
+from stepstore.analyze.resources import task_resources
+from stepstore.analyze.tokens import Readout, Token, readout, resolve_token, soft_capped, through_final_norm
+from stepstore.store.group import Group
+from stepstore.store.run import RunReader
+
+
+def logit_lens(
+    runs: Runs, *, token: Token = "chosen", layers: Sequence[int] | None = None, top: bool = False
+) -> xr.Dataset:
+    """Pass each layer's `resid_post` through the final norm, with its own divisor, and unembed it, lazily.
+
+    Gives a token's `logit` as (prompt, step, layer). `top` adds its `logprob` and each layer's `top_token`, which
+    take a product with the whole unembedding.
+    """
+
+    def analyse(run: RunReader) -> xr.Dataset:
+        run.require("resid_post")
+        chosen, parts = run.pick_layers(layers), split_into_parts(run)
+        token_id = resolve_token(run, token)
+        states = [dask.delayed(readout)(once(part), token_id, "own") for part in parts]
+        dims = ("prompt", "step", "layer")
+        coords = {"prompt": run.prompts, "step": range(parts[0].max_steps), "layer": chosen}
+        result = xr.Dataset({"logit": (dims, over_parts(parts, states, _logit, layers=chosen))}, coords)
+        if top:
+            scanned = over_parts(parts, states, _scan_vocabulary, layers=chosen, trailing=(2,))
+            result["logprob"] = result["logit"] - xr.DataArray(scanned[..., 0], dims=dims)
+            result["top_token"] = xr.DataArray(scanned[..., 1], dims=dims).fillna(-1).astype(np.int32)
+        return labelled(result, run, "lens", of_token=str(token))
+
+    return for_each(runs, analyse)
+
+
+def _normalised(state: Readout, layer: int) -> np.ndarray:
+    run, out = state.part.run, np.empty_like(state.vector)
+    for batch, stream in state.read("resid_post", run.layer_index("resid_post", layer)):
+        if run.weights.attrs["norm"] == "layer":
+            stream -= stream.mean(axis=1, keepdims=True)
+        out[batch] = stream / np.sqrt(np.square(stream).mean(axis=1, keepdims=True) + run.weights.attrs["norm_eps"])
+    return out
+
+
+def _logit(state: Readout, layer: int) -> np.ndarray:
+    logits = np.einsum("ru,ru->r", _normalised(state, layer), state.vector) + state.offset
+    return state.on_grid(soft_capped(state.part.run.weights, logits))
+
+
+def _scan_vocabulary(state: Readout, layer: int) -> np.ndarray:
+    """Each row's log-sum-exp and best token, a slab of the vocabulary at a time."""
+    weights: Group = state.part.run.weights
+    with task_resources(state.part.run.model["n_layers"], 8 * BATCH_BYTES + state.vector.nbytes):
+        stream, bias = _normalised(state, layer), weights.read("unembed_bias")
+        total, best, best_token = (np.full(len(stream), -np.inf, np.float32) for _ in range(3))
+        size = weights.specs["unembed"].chunks[0]
+        for start in range(0, len(bias), size):
+            slab = slice(start, start + size)
+            unembed, offset = through_final_norm(weights, weights.read("unembed", slab), bias[slab])
+            for rows in state.rows.batches(BATCH_BYTES // (4 * size)):
+                logits = soft_capped(weights, stream[rows] @ unembed.T + offset)
+                total[rows] = np.logaddexp(total[rows], logsumexp(logits, axis=1))
+                best_token[rows] = np.where(logits.max(1) > best[rows], start + logits.argmax(1), best_token[rows])
+                best[rows] = np.maximum(best[rows], logits.max(1))
+    return state.on_grid(np.stack([total, best_token], axis=1))

@@ -1,0 +1,179 @@
+"""Moon et al.'s MLP probe, many at once as batched products with hand-written gradients."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from stepstore.analyze.resources import WhileAnyTaskRuns
+from stepstore.errors import StepstoreError
+
+HIDDEN, DROPOUT, LEARNING_RATE, MAX_EPOCHS = 100, 0.1, 1e-3, 1000
+
+
+@dataclass(frozen=True)
+class Member:
+    """One probe: which inputs and which target it has, and the seed of its weights, batches and dropout."""
+
+    inputs: int
+    target: int
+    seed: int
+
+
+@dataclass
+class Trained:
+    """Each member at its best epoch, for standardised inputs."""
+
+    squared_errors: np.ndarray
+    """(member, held-out row)."""
+    hidden: np.ndarray
+    """(member, unit + 1, hidden), with the bias last."""
+    output: np.ndarray
+    """(member, hidden + 1), with the bias last."""
+
+
+def check_device(device: str) -> None:
+    kind, _, index = device.partition(":")
+    if device != "cpu" and not (
+        kind == "cuda" and (index or "0").isdigit() and int(index or 0) < torch.cuda.device_count()
+    ):
+        raise StepstoreError(f"No device {device!r} here; use cpu, or cuda where there is a GPU.")
+
+
+@contextmanager
+def _restoring_threads(threads: int) -> Iterator[None]:
+    before = torch.get_num_threads()
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+_restore_threads_afterwards = WhileAnyTaskRuns(_restoring_threads)
+
+
+@contextmanager
+def cpu_threads(threads: int) -> Iterator[None]:
+    with _restore_threads_afterwards(threads):
+        torch.set_num_threads(threads)
+        # Adam's averages for a dead unit decay through the denormal numbers, which are a hundred times slower.
+        torch.set_flush_denormal(True)
+        try:
+            yield
+        finally:
+            torch.set_flush_denormal(False)
+
+
+def _initial(members: Sequence[Member], width: int) -> list[Tensor]:
+    """As torch.nn.Linear draws them."""
+    layers: list[Tensor] = []
+    for shape, fan_in in (((width + 1, HIDDEN), width), ((1, HIDDEN), HIDDEN), ((1, 1), HIDDEN)):
+        drawn = [np.random.default_rng([m.seed, len(layers)]).uniform(-1, 1, shape) / fan_in**0.5 for m in members]
+        layers.append(torch.tensor(np.stack(drawn), dtype=torch.float32))
+    return layers
+
+
+def train(
+    inputs: np.ndarray,
+    targets: np.ndarray,
+    held_out: np.ndarray,
+    members: Sequence[Member],
+    *,
+    batch_size: int,
+    patience: int,
+    device: str,
+) -> Trained:
+    """`inputs` is (set, row, unit + 1), standardised and with a last column of ones; `targets` is (target, row)."""
+    with torch.inference_mode():
+        x, y = torch.from_numpy(inputs).to(device), torch.tensor(targets, dtype=torch.float32, device=device)
+        batch = _Batch(x, y, members, np.flatnonzero(~held_out))
+        x_held, y_held = x[:, held_out], y[:, held_out]
+        best = Trained(
+            np.full((len(members), held_out.sum()), np.inf, np.float32),
+            np.zeros(batch.weights[0].shape, np.float32),
+            np.zeros((len(members), HIDDEN + 1), np.float32),
+        )
+        waited = np.zeros(len(members), int)
+        for _ in range(MAX_EPOCHS):
+            batch.run_epoch(batch_size)
+            errors, running = batch.squared_errors(x_held, y_held), batch.running
+            is_better = errors.mean(axis=1) < best.squared_errors[running].mean(axis=1)
+            hidden, output, bias = (weight.cpu().numpy()[is_better] for weight in batch.weights)
+            better = running[is_better]
+            best.squared_errors[better], best.hidden[better] = errors[is_better], hidden
+            best.output[better] = np.concatenate([output, bias], axis=2)[:, 0]
+            waited[running] = np.where(is_better, 0, waited[running] + 1)
+            if not batch.keep(waited[running] < patience):
+                break
+    return best
+
+
+class _Batch:
+    """The members that are still training."""
+
+    def __init__(self, x: Tensor, y: Tensor, members: Sequence[Member], training_rows: np.ndarray) -> None:
+        self._x, self._y, self._members, self._rows = x, y, members, training_rows
+        self._randoms = {member.seed: np.random.default_rng([member.seed, 3]) for member in members}
+        self.running = np.arange(len(members))
+        self.weights = [weight.to(x.device) for weight in _initial(members, x.shape[2] - 1)]
+        self._means, self._squares = ([torch.zeros_like(weight) for weight in self.weights] for _ in range(2))
+        self._step = torch.zeros((), device=x.device)
+
+    def _indices(self, field: str) -> Tensor:
+        return torch.tensor([getattr(self._members[i], field) for i in self.running.tolist()], device=self._x.device)
+
+    def keep(self, kept: np.ndarray) -> bool:
+        if not kept.all():
+            self.running = self.running[kept]
+            for tensors in (self.weights, self._means, self._squares):
+                tensors[:] = [tensor[kept] for tensor in tensors]
+        return bool(kept.any())
+
+    def _shuffle(self) -> tuple[Tensor, Tensor]:
+        """This epoch's (member, row) order and (member, row, hidden) dropout; one member deep if all share a seed."""
+        seeds = [self._members[i].seed for i in self.running.tolist()]
+        drawn = {}
+        for seed in dict.fromkeys(seeds):
+            random = self._randoms[seed]
+            noise = random.bit_generator.random_raw(len(self._rows) * HIDDEN // 4).view(np.uint16)
+            drawn[seed] = random.permutation(self._rows), noise.reshape(-1, HIDDEN) >= round(DROPOUT * 2**16)
+        order, kept = zip(*(drawn[seed] for seed in (seeds if len(drawn) > 1 else drawn)), strict=True)
+        return torch.from_numpy(np.stack(order)).to(self._x.device), torch.from_numpy(np.stack(kept)).to(self._x.device)
+
+    def run_epoch(self, batch_size: int) -> None:
+        order, kept = self._shuffle()
+        n_members, (_, n_rows, width) = len(self.running), self._x.shape
+        rows, x = self._indices("inputs")[:, None] * n_rows + order, self._x.view(-1, width)
+        y = self._y.view(-1)[self._indices("target")[:, None] * n_rows + order][:, None]
+        hidden, output, bias = self.weights
+        gradients = [torch.empty_like(weight) for weight in self.weights]
+        boost = 1 / (1 - DROPOUT)
+        for index, target, mask in zip(
+            rows.split(batch_size, 1), y.split(batch_size, 2), kept.split(batch_size, 1), strict=True
+        ):
+            inputs = x.index_select(0, index.reshape(-1)).view(n_members, -1, width)
+            active = torch.bmm(inputs, hidden).relu_().mul_(mask.float())
+            error = torch.baddbmm(bias - target, output, active.mT, alpha=boost)  # (member, 1, row)
+            torch.sum(error.mul_(2 / error.shape[2]), 2, keepdim=True, out=gradients[2])
+            torch.bmm(error.mul_(boost), active, out=gradients[1])
+            torch.bmm(inputs.mul_(error.mT).mT, active.sign_().mul_(output), out=gradients[0])
+            self._adam(gradients)
+
+    def _adam(self, gradients: list[Tensor]) -> None:
+        # The kernel of torch.optim.Adam(fused=True), whose wrapper takes longer than these small updates.
+        steps = [self._step.add_(1)] * 3
+        torch._fused_adam_(
+            self.weights, gradients, self._means, self._squares, [], steps,
+            lr=LEARNING_RATE, beta1=0.9, beta2=0.999, weight_decay=0.0, eps=1e-8, amsgrad=False, maximize=False,
+        )  # fmt: skip
+
+    def squared_errors(self, x: Tensor, y: Tensor) -> np.ndarray:
+        hidden, output, bias = self.weights
+        sets = self._indices("inputs")
+        predictions = [
+            torch.baddbmm(bias, output, torch.bmm(rows[sets], hidden).relu_().mT)[:, 0] for rows in x.split(256, 1)
+        ]
+        return (torch.cat(predictions, 1) - y[self._indices("target")]).square().cpu().numpy()

@@ -1,0 +1,59 @@
+"""Keeping concurrent tasks within a process's cores and memory."""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import cache
+
+from dask.system import CPU_COUNT
+from distributed.system import MEMORY_LIMIT
+from threadpoolctl import ThreadpoolController
+
+MEMORY_BUDGET = min(MEMORY_LIMIT // 2, CPU_COUNT * (512 << 20))
+
+
+class WhileAnyTaskRuns:
+    """Holds a process-wide setting from the first task's start to the last one's end."""
+
+    def __init__(self, setting: Callable[[int], AbstractContextManager[object]]) -> None:
+        self._setting, self._lock, self._holders, self._stack = setting, threading.Lock(), 0, ExitStack()
+
+    @contextmanager
+    def __call__(self, value: int) -> Iterator[None]:
+        with self._lock:
+            if not self._holders:
+                self._stack.enter_context(self._setting(value))
+            self._holders += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._holders -= 1
+                if not self._holders:
+                    self._stack.close()
+
+
+_controller = cache(ThreadpoolController)
+_blas_threads = WhileAnyTaskRuns(lambda threads: _controller().limit(limits=threads, user_api="blas"))
+_room = threading.Condition()
+_reserved = 0
+
+
+@contextmanager
+def task_resources(n_tasks: int, n_bytes: int) -> Iterator[int]:
+    """Wait until this task's memory fits, and yield its share of the cores, to which BLAS is then limited.
+
+    Dask runs a task on each core whatever it needs, and each would start a BLAS thread for every core again.
+    """
+    global _reserved
+    threads = max(1, CPU_COUNT // max(1, min(n_tasks, MEMORY_BUDGET // max(1, n_bytes))))
+    with _room:
+        _room.wait_for(lambda: not _reserved or _reserved + n_bytes <= MEMORY_BUDGET)
+        _reserved += n_bytes
+    try:
+        with _blas_threads(threads):
+            yield threads
+    finally:
+        with _room:
+            _reserved -= n_bytes
+            _room.notify_all()

@@ -1,0 +1,100 @@
+"""Ridge regression from float64 sums that are gathered in one pass."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import scipy.linalg
+
+from stepstore.analyze.samples import Features, Sample
+
+ALPHAS = np.logspace(-2, 8, 21)
+_VALIDATION_SHARE = 0.2
+# Three matrices of sums, one standardised copy, and LAPACK's four for its eigenvectors.
+MATRICES_HELD = 7
+
+
+@dataclass(frozen=True)
+class RidgeFit:
+    """For the target, then for its shuffled control."""
+
+    r2: np.ndarray
+    alpha: np.ndarray
+    weight: np.ndarray
+    """(unit, 2), for raw inputs."""
+    intercept: np.ndarray
+
+
+def fit_ridge(features: Features, sample: Sample, alpha: float | None) -> RidgeFit:
+    """Fit on standardised inputs. The penalty is chosen on groups set aside from the training rows."""
+    (fitting, validation, held_out), shift = _gather_sums(features, sample)
+    width = features.width
+    alphas = _choose_alphas(fitting, validation, width) if alpha is None else np.full(2, float(alpha))
+    fitting += validation
+    del validation
+    mean, scale, gram, moments = _standardised(fitting, width)
+    weight = np.empty((width, 2))
+    for column, penalty in enumerate(alphas):
+        penalised = gram.copy()
+        penalised[np.diag_indices(width)] += penalty
+        weight[:, column] = _solve(penalised, moments[:, column]) / scale
+    intercept = mean[width:] - mean[:width] @ weight
+    errors = np.array([_squared_errors(held_out, weight[:, [c]], intercept[[c]], width + c)[0] for c in range(2)])
+    totals = held_out.diagonal()[width:-1] - held_out[-1, width:-1] ** 2 / held_out[-1, -1]
+    r2 = 1 - errors / np.where(totals > 0, totals, np.nan)
+    return RidgeFit(r2, alphas, weight, intercept + shift[width:] - shift[:width] @ weight)
+
+
+def _solve(matrix: np.ndarray, right: np.ndarray) -> np.ndarray:
+    # NumPy's Cholesky releases the GIL; the triangular solves that follow are quick.
+    return np.asarray(scipy.linalg.cho_solve((np.linalg.cholesky(matrix).T, False), right, check_finite=False))
+
+
+def _gather_sums(features: Features, sample: Sample) -> tuple[list[np.ndarray], np.ndarray]:
+    """The products of [inputs, target, shuffled target, 1] with themselves, for the three kinds of rows."""
+    n_training = sample.group.max() + 1 - sample.n_held_out_groups
+    first_fitting = sample.n_held_out_groups + max(1, round(_VALIDATION_SHARE * n_training))
+    kinds = np.where(sample.held_out, 2, np.where(sample.group < first_fitting, 1, 0))
+    targets = np.stack([sample.target, sample.shuffled_target], axis=1)
+    size = features.width + 3
+    sums, shift = [np.zeros((size, size)) for _ in range(3)], None
+    for batch, inputs in features.batches(sample):
+        if shift is None:  # sums around a rough mean do not cancel, however far the values are from 0
+            shift = np.concatenate([inputs.mean(axis=0, dtype=np.float64), targets.mean(axis=0)])
+        for kind, total in enumerate(sums):
+            rows = np.flatnonzero(kinds[batch] == kind)
+            table = np.ones((len(rows), size))
+            np.subtract(inputs[rows], shift[:-2], out=table[:, :-3])
+            table[:, -3:-1] = targets[batch][rows] - shift[-2:]
+            total += table.T @ table
+    return sums, np.asarray(shift)
+
+
+def _standardised(sums: np.ndarray, width: int) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+    count = sums[-1, -1]
+    mean = sums[-1, :-1] / count
+    centred = np.outer(-count * mean[:width], mean)
+    centred += sums[:width, :-1]
+    variance = centred.diagonal() / count
+    is_constant = variance <= 1e-12 * sums.diagonal()[:width] / count
+    scale = np.sqrt(np.where(is_constant, np.inf, variance))
+    centred /= scale[:, None]
+    centred[:, :width] /= scale
+    return mean, scale, centred[:, :width], centred[:, width:]
+
+
+def _choose_alphas(fitting: np.ndarray, validation: np.ndarray, width: int) -> np.ndarray:
+    mean, scale, gram, moments = _standardised(fitting, width)
+    eigenvalues, eigenvectors = np.linalg.eigh(gram)
+    best = []
+    for column, rotated in enumerate(moments.T @ eigenvectors):
+        weights = eigenvectors @ (rotated[:, None] / (eigenvalues[:, None].clip(0) + ALPHAS)) / scale[:, None]
+        intercepts = mean[width + column] - mean[:width] @ weights
+        best.append(ALPHAS[_squared_errors(validation, weights, intercepts, width + column).argmin()])
+    return np.array(best)
+
+
+def _squared_errors(sums: np.ndarray, weights: np.ndarray, intercepts: np.ndarray, target: int) -> np.ndarray:
+    """Of each column of weights, over the rows behind the sums."""
+    residual = np.zeros((len(sums), weights.shape[1]))
+    residual[: len(weights)], residual[target], residual[-1] = weights, -1, intercepts
+    return np.asarray(np.einsum("ia,ia->a", residual, sums @ residual))

@@ -1,0 +1,33 @@
+"""Small results as JSON files: readable anywhere, and never code."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from stepstore.errors import StepstoreError, first_line
+from stepstore.store.drafts import draft_path
+from stepstore.store.locations import Location
+
+
+def save_json(path: Location, kind: str, fields: dict[str, Any]) -> None:
+    if Path(path).is_dir():
+        raise StepstoreError(f"{path} is a folder; give a file name, such as {kind}.json.")
+    document = {"stepstore": kind, "format_version": 1, **fields}
+    with draft_path(Path(path)) as draft:
+        draft.write_text(json.dumps(document, default=lambda value: value.tolist()), "utf-8")
+
+
+@contextmanager
+def loading_json(path: Location, kind: str) -> Iterator[dict[str, Any]]:
+    """Yield a file's fields. Anything wrong with them, found here or in the caller's block, is one clear error."""
+    try:
+        fields = json.loads(Path(path).read_text("utf-8"))
+        if (fields.pop("stepstore"), fields.pop("format_version")) != (kind, 1):
+            raise ValueError("it holds something else, or is of a newer version")
+        yield fields
+    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+        raise StepstoreError(
+            f"{path} is no saved {kind} ({first_line(error)}); give the file that it was saved to."
+        ) from error

@@ -1,0 +1,81 @@
+"""Results as tidy tables."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from stepstore.analyze.attribution import COMPONENTS
+from stepstore.errors import StepstoreError
+
+_INTEGERS = ("prompt", "step", "layer", "head", "unit", "rank", "rank_low", "rank_high", "top_token", "count")
+_PIECE_VALUES = 2_000_000
+
+
+def to_table(result: xr.Dataset) -> pd.DataFrame:
+    """Compute a result, and give the tidy table that `--out FILE.csv` writes."""
+    return pd.concat(list(table_pieces(result)), ignore_index=True)
+
+
+def table_pieces(result: xr.Dataset) -> Iterator[pd.DataFrame]:
+    """The same table, a bounded number of prompts at a time."""
+    analysis = result.attrs.get("analysis")
+    if analysis is None:
+        raise StepstoreError("This is no result of a stepstore analysis; use its own to_dataframe().")
+    if analysis not in ("dla", "lens"):
+        yield _table(result.compute(), analysis)
+        return
+    n_prompts = result.sizes["prompt"]
+    per_piece = max(1, _PIECE_VALUES * n_prompts // sum(values.size for values in result.data_vars.values()))
+    first = result["mlp" if analysis == "dla" else "logit"]
+    ends = np.cumsum(first.chunksizes.get("prompt", [n_prompts]))
+    for start, stop in zip([0, *ends], ends, strict=False):
+        part = result.isel(prompt=slice(start, stop)).compute()
+        for offset in range(0, stop - start, per_piece):
+            yield _table(part.isel(prompt=slice(offset, offset + per_piece)), analysis)
+
+
+def _frame(values: xr.Dataset) -> pd.DataFrame:
+    values = values.reset_coords(drop=True)
+    if not values.dims:
+        return pd.DataFrame([{name: value.item() for name, value in values.data_vars.items()}])
+    widest = max(values.data_vars.values(), key=lambda variable: variable.ndim)
+    return values.to_dataframe(dim_order=widest.dims).reset_index()
+
+
+def _table(result: xr.Dataset, analysis: str) -> pd.DataFrame:
+    if analysis in ("dla", "cwa"):
+        table = _components(result, analysis)
+    elif analysis == "units":
+        flat = result.reset_coords([name for name in ("site", "fingerprint") if name in result.coords])
+        table = _frame(flat[["r2", "rank", "rank_low", "rank_high", "site", "fingerprint"]]).dropna(subset="r2")
+        runs = [dim for dim in ("model", "run") if dim in result.dims]
+        table = table.sort_values([*runs, "rank"])[
+            [*runs, "site", "layer", "unit", "r2", "rank", "rank_low", "rank_high", "fingerprint"]
+        ]
+        table = table.rename(columns={"model": "model_name", "fingerprint": "model"})
+    else:
+        shown = result.drop_vars(["fingerprint", "held_out"], errors="ignore")
+        shown = shown.drop_dims(["prompt", "step"]) if analysis == "probe" else shown
+        table = _frame(shown).dropna(subset=str(next(iter(shown.data_vars))))
+    integers = [name for name in _INTEGERS if name in table and table[name].dtype.kind in "iuf"]
+    return table.astype(dict.fromkeys(integers, "Int64")).reset_index(drop=True)
+
+
+def _components(result: xr.Dataset, analysis: str) -> pd.DataFrame:
+    frames = []
+    for name in (name for name in COMPONENTS if name in result.data_vars):
+        columns = {"value": name, "low": f"{name}_low", "high": f"{name}_high"}
+        columns |= {"count": "count", "cut_off": "cut_off"} if analysis == "cwa" else {}
+        values = xr.Dataset(
+            {column: result[source].reset_coords(drop=True) for column, source in columns.items() if source in result}
+        )
+        frames.append(_frame(values).dropna(subset="value").assign(component=name.removeprefix("attn_")))
+    table = pd.concat(frames, ignore_index=True)
+    inner = [dim for dim in ("layer", "head", "unit") if dim in table]
+    outer = [str(dim) for dim in result["mlp"].dims if dim not in inner]
+    table = table[
+        [*outer, "component", *inner, *(c for c in ("value", "low", "high", "count", "cut_off") if c in table)]
+    ]
+    return table.sort_values(outer, kind="stable") if outer else table

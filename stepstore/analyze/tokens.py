@@ -1,0 +1,81 @@
+"""The token that an analysis is about, and its rows of the unembedding."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from stepstore.analyze.graphs import BATCH_BYTES, Part
+from stepstore.errors import StepstoreError
+from stepstore.store.group import Group
+from stepstore.store.rows import Rows, read_rows
+from stepstore.store.run import RunReader
+
+Token = int | str
+"""An id; `"chosen"` for each step's own token; `"end"`; or the exact text of one token."""
+
+
+def resolve_token(run: RunReader, token: Token) -> int | None:
+    """The id, or None for the chosen token."""
+    if token == "chosen":
+        return None
+    if token == "end":
+        if not run.model["end_tokens"]:
+            raise StepstoreError(f"The model of {run} has no end token; give a token's id or text.")
+        return int(run.model["end_tokens"][0])
+    if isinstance(token, str):
+        found = np.flatnonzero(run.weights.read("token_text") == token)
+        if not len(found):
+            raise StepstoreError(f"{token!r} is not one token of the model; mind its leading space, or give an id.")
+        return int(found[-1])  # byte tokens, which come first, repeat the text of ordinary ones
+    if not 0 <= token < run.model["vocab"]:
+        raise StepstoreError(f"The model has no token {token}; use 0 to {run.model['vocab'] - 1}.")
+    return int(token)
+
+
+@dataclass(frozen=True)
+class Readout:
+    """For each row of a part: `logit = vector . stream + offset`, before any soft cap."""
+
+    part: Part
+    rows: Rows
+    vector: np.ndarray
+    offset: np.ndarray
+
+    def read(self, site: str, index: int | None) -> Iterator[tuple[slice, np.ndarray]]:
+        group = self.part.run.group
+        for batch in self.rows.batches(max(1, BATCH_BYTES // (4 * group.specs[site].shape[-1]))):
+            yield batch, read_rows(group, site, self.rows[batch], index)
+
+    def on_grid(self, values: np.ndarray) -> np.ndarray:
+        return self.part.on_grid(self.rows, values)
+
+
+def through_final_norm(weights: Group, unembed: np.ndarray, bias: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Fold the norm's gain, centring and bias, and the logit scale, into rows of the unembedding. Not its divisor."""
+    scale = np.float32(weights.attrs["logit_scale"])
+    offset = scale * (unembed @ weights.read("norm_bias") + bias)
+    unembed *= scale * weights.read("norm_gain")
+    if weights.attrs["norm"] == "layer":
+        unembed -= unembed.mean(axis=1, keepdims=True)
+    return unembed, offset
+
+
+def readout(part: Part, token: int | None, norm: str) -> Readout:
+    """`norm` is `none`, `final` with the stored divisor, or `own` for a caller that divides by itself."""
+    run, rows = part.run, part.rows
+    tokens = run.at(run.read("token"), rows) if token is None else np.full(len(rows), token)
+    distinct, inverse = np.unique(tokens, return_inverse=True)
+    unembed, offset = run.weights.read("unembed", distinct), np.zeros(len(distinct), np.float32)
+    if norm != "none":
+        unembed, offset = through_final_norm(run.weights, unembed, run.weights.read("unembed_bias", distinct))
+    vector = unembed[inverse]
+    if norm == "final":
+        vector /= run.at(run.read("norm_scale"), rows)[:, None]
+    return Readout(part, rows, vector, offset[inverse])
+
+
+def soft_capped(weights: Group, logits: Any) -> Any:
+    cap = weights.attrs["softcap"]
+    return cap * np.tanh(logits / cap) if cap else logits

@@ -1,0 +1,215 @@
+"""Cumulative weighted attribution (CWA): DLA signed by whether each step respects a target length."""
+
+import os
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from stepstore.analyze.attribution import COMPONENTS, dla
+from stepstore.analyze.bootstrap import INTERVAL, resampled_means
+from stepstore.analyze.comparing import side_by_side
+from stepstore.analyze.graphs import lazy_array, once
+from stepstore.analyze.lengths import LENGTH_UNITS, SIGN_RULES, SignRule, as_names, group_dimension, lengths_by_step
+from stepstore.errors import DamagedStoreError, StepstoreError, first_line, require_choice, require_positive
+from stepstore.store import records
+from stepstore.store.columns import as_numbers, find_column, matches
+from stepstore.store.layout import COLUMN_PREFIX
+from stepstore.store.locations import open_folder
+from stepstore.store.run import Run, RunLike, open_run
+
+Attributed = RunLike | xr.Dataset
+"""A run; or its attribution, as the result of `dla` or the path of a `.zarr` or `.h5` file that holds one."""
+
+
+def cwa(
+    runs: Attributed | Sequence[Attributed],
+    *,
+    target: str,
+    by: str | Sequence[str] | None = None,
+    heads: bool = False,
+    norm: str | None = None,
+    sign: str | SignRule = "prose",
+    unit: str = "words",
+    baseline: Attributed | None = None,
+    where: Sequence[str] = (),
+    resamples: int = 1000,
+    seed: int = 0,
+) -> xr.Dataset:
+    """The mean over each generation's steps of sign times DLA, lazily: `attn` and `mlp` are (prompt, layer).
+
+    Args:
+        target: The column that holds the requested length.
+        by: Columns whose groups replace `prompt`; `[]` for one group. Each component then has a 95% bootstrap
+            interval, as `attn_low` and `attn_high`.
+        norm: As for `dla`: `final` by default, or what a saved attribution used.
+        sign: `prose`, `equation`, or `rule(length after each step, target, ended) -> signs`.
+        unit: `words`, `characters` or `tokens`.
+        baseline: Subtract this run's group means, as in tuned minus base.
+        where: Conditions on the prompts, as for `Run.where`.
+    """
+    require_choice("unit of length", unit, LENGTH_UNITS)
+    require_positive(resamples=resamples)
+    if isinstance(sign, str):
+        require_choice("sign rule", sign, SIGN_RULES)
+    rule = SIGN_RULES[sign] if isinstance(sign, str) else sign
+
+    def per_prompt(source: Attributed) -> xr.Dataset:
+        return _weigh(_attribution(source, heads, norm, where), target, rule, unit)
+
+    subtracted = None if baseline is None else per_prompt(baseline)
+
+    def analyse(source: Attributed) -> xr.Dataset:
+        result = per_prompt(source)
+        if by is not None or subtracted is not None:
+            result = _summarise(result, subtracted, as_names(by or ()), resamples, seed)
+        result = result.drop_vars(
+            [name for name in result.coords if str(name).startswith(COLUMN_PREFIX) and name not in result.dims]
+        )
+        return result.assign_attrs(analysis="cwa", target=target, unit=unit, sign=getattr(sign, "__name__", str(sign)))
+
+    if isinstance(runs, Run | str | os.PathLike | xr.Dataset):
+        return analyse(runs)
+    return side_by_side([analyse(run) for run in runs])
+
+
+def is_saved_attribution(path: str | os.PathLike[str]) -> bool:
+    return Path(path).suffix.lower() in (".zarr", ".h5") and records.kind_of(open_folder(path)) is None
+
+
+def _attribution(source: Attributed, heads: bool, norm: str | None, where: Sequence[str]) -> xr.Dataset:
+    if isinstance(source, str | os.PathLike):
+        source = _open_saved(source) if is_saved_attribution(source) else open_run(source)
+    if isinstance(source, Run):
+        return dla(source.where(*where), heads=heads, norm=norm or "final")
+    if source.attrs.get("analysis") != "dla" or "run" in source.dims:
+        raise StepstoreError(
+            "cwa takes runs or the dla result of one run; save one with: stepstore dla RUN --out F.zarr"
+        )
+    if norm not in (None, source.attrs["norm"]):
+        raise StepstoreError(
+            f"The attribution was made with --norm {source.attrs['norm']}; use that, or the run itself."
+        )
+    if heads and "head" not in source.dims:
+        raise StepstoreError("The attribution is not by head; save it again with dla --heads.")
+    for condition in where:
+        source = source.isel(prompt=matches(condition, partial(_column, source)))
+    if not source.sizes["prompt"]:
+        raise StepstoreError(f"No prompt has {' and '.join(where)}; loosen the condition.")
+    if "head" in source.dims and not heads:
+        whole = source["attn"].sum("head", min_count=1) + source["attn_bias"]
+        source = source.drop_dims("head").drop_vars("attn_bias").assign(attn=whole)
+    return source
+
+
+def _open_saved(path: str | os.PathLike[str]) -> xr.Dataset:
+    engine = "zarr" if Path(path).suffix.lower() == ".zarr" else "h5netcdf"
+    try:
+        saved = xr.open_dataset(path, engine=engine, chunks={})
+        saved = saved.assign_coords({name: saved[name].variable.compute() for name in saved.coords})
+    except (OSError, ValueError, RuntimeError) as error:
+        raise StepstoreError(
+            f"Cannot read {path} ({first_line(error)}); give a run or what dla --out wrote."
+        ) from error
+    if saved.attrs.get("analysis") != "dla" or "run" in saved.dims:
+        return saved
+    # Zarr reads a missing chunk as its fill value, which would pass for steps beyond the end.
+    valid = saved["step"] < saved["n_steps"]
+    if not saved["n_steps"].any() or (saved["finish_reason"] == "").any() or (valid & (saved["char_end"] < 0)).any():
+        raise DamagedStoreError(f"{path} lacks some of its small arrays; copy it again.")
+    for name in {"embed", "attn", "attn_bias", "mlp", "bias", "remainder"} & set(saved.data_vars):
+        check = partial(_require_present, f"{path}/{name}", "head" in saved[name].dims)
+        needed = valid.variable.set_dims(saved[name].dims).transpose(*saved[name].dims)
+        saved[name] = xr.apply_ufunc(
+            check, saved[name], needed.squeeze(saved[name].dims[2:]), dask="parallelized", output_dtypes=[np.float32]
+        )
+    return saved
+
+
+def _require_present(name: str, by_head: bool, values: np.ndarray, valid: np.ndarray) -> np.ndarray:
+    if (np.isnan(values[..., :1] if by_head else values) & valid).any():
+        raise DamagedStoreError(f"A chunk of {name} is missing; copy it again.")
+    return values
+
+
+def _column(attribution: xr.Dataset, name: str) -> np.ndarray:
+    arrays = {str(key).removeprefix(COLUMN_PREFIX): v for key, v in attribution.coords.items() if v.dims == ("prompt",)}
+    values = arrays[find_column(name, arrays.keys() - {"prompt"}, f"The run {attribution['run'].item()}")].to_numpy()
+    return values if values.dtype.kind in "biuf" else values.astype(object)
+
+
+def _weigh(attribution: xr.Dataset, target: str, rule: SignRule, unit: str) -> xr.Dataset:
+    targets = as_numbers(_column(attribution, target), target)
+    char_end, n_steps, texts, reasons = (
+        attribution[name].to_numpy() for name in ("char_end", "n_steps", "completion", "finish_reason")
+    )
+    weights = np.full(char_end.shape, np.nan, np.float32)
+    for row in np.flatnonzero(n_steps):
+        n, ended = n_steps[row], reasons[row] == "eos"
+        weights[row, :n] = (
+            rule(lengths_by_step(str(texts[row]), char_end[row, :n], ended, unit), targets[row], ended) / n
+        )
+    components = attribution[[name for name in COMPONENTS if name in attribution]]
+    result = (components * xr.DataArray(weights, dims=("prompt", "step"))).sum("step", min_count=1)
+    result = result.assign_coords(cut_off=("prompt", reasons == "length")).drop_vars(["completion", "prompt_text"])
+    return result.assign_attrs(norm=attribution.attrs["norm"])
+
+
+def _groups(result: xr.Dataset, by: list[str]) -> dict[tuple[Any, ...], np.ndarray]:
+    """The positions of each group's prompts. One without a single step has no value, and is left out."""
+    keys = pd.DataFrame({"": 0, **{name: _column(result, name) for name in by}}, index=range(result.sizes["prompt"]))
+    grouped = keys[result["n_steps"].to_numpy() > 0].groupby(["", *by])
+    return {tuple(key)[1:]: members.index.to_numpy() for key, members in grouped}
+
+
+def _summarise(result: xr.Dataset, baseline: xr.Dataset | None, by: list[str], resamples: int, seed: int) -> xr.Dataset:
+    groups, base_groups = _groups(result, by), None if baseline is None else _groups(baseline, by)
+    if baseline is not None and base_groups is not None:
+        if any(result.sizes.get(dim) != baseline.sizes.get(dim) for dim in ("layer", "head")):
+            raise StepstoreError("The baseline has other layers or heads than the run; compare models of one shape.")
+        groups = {key: members for key, members in groups.items() if key in base_groups}
+    if not groups:
+        raise StepstoreError(f"No group of {', '.join(by) or 'prompts'} has steps in every run; check --by.")
+    dims = [group_dimension(name) for name in by]
+    levels = [sorted({key[axis] for key in groups}) for axis in range(len(by))]
+    cells = [tuple(level.index(value) for level, value in zip(levels, key, strict=True)) for key in groups]
+    shape = tuple(map(len, levels))
+    members = once(
+        [(cell, groups[key], base_groups and base_groups[key]) for cell, key in zip(cells, groups, strict=True)]
+    )
+    summary = xr.Dataset(coords=dict(zip(dims, levels, strict=True)), attrs=result.attrs)
+    for name, values in result.data_vars.items():
+        if baseline is None or name in baseline:
+            other = None if baseline is None else baseline[name].data
+            size = (3, *shape, *values.shape[1:])
+            estimates = lazy_array(_estimates, values.data, other, members, size, resamples, seed, shape=size)
+            for suffix, estimate in zip(("", "_low", "_high"), estimates, strict=True):
+                summary[f"{name}{suffix}"] = ((*dims, *values.dims[1:]), estimate)
+    count, cut_off = np.zeros(shape, np.int64), np.full(shape, np.nan)
+    for cell, positions in zip(cells, groups.values(), strict=True):
+        count[cell], cut_off[cell] = len(positions), result["cut_off"].to_numpy()[positions].mean()
+    others = {name: coord for name, coord in result.coords.items() if "prompt" not in coord.dims}
+    return summary.assign_coords(others).assign_coords(count=(dims, count), cut_off=(dims, cut_off))
+
+
+def _estimates(
+    values: np.ndarray,
+    baseline: np.ndarray | None,
+    groups: list[Any],
+    shape: tuple[int, ...],
+    resamples: int,
+    seed: int,
+) -> np.ndarray:
+    """(mean, low, high) by group."""
+    out = np.full(shape, np.nan)
+    for cell, members, base_members in groups:
+        sides = [(1, values[members])] + ([] if baseline is None else [(-1, baseline[base_members])])
+        flat = [(sign, side.reshape(len(side), -1).astype(np.float64)) for sign, side in sides]
+        mean = sum(sign * side.mean(axis=0) for sign, side in flat)
+        resampled = sum(sign * resampled_means(side, resamples, seed) for sign, side in flat)
+        out[:, *cell] = np.vstack([mean, np.percentile(resampled, INTERVAL, axis=0)]).reshape(3, *values.shape[1:])
+    return out

@@ -1,0 +1,60 @@
+"""The command line: parse, call one function, print."""
+
+import errno
+import sys
+import warnings
+from typing import Any, NoReturn
+
+import click
+
+from stepstore.cli import analysis, evaluation, generation, intervention, recipes, stores
+from stepstore.cli.printing import printable
+from stepstore.errors import StepstoreError
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110, "show_default": True})
+@click.version_option(package_name="stepstore")
+def cli() -> None:
+    """Record a language model's activations at every generation step, analyse them, and intervene.
+
+    RUN is the path or URL STORE/MODEL/RUN. Start with: stepstore demo
+    """
+
+
+for module in (generation, stores, analysis, intervention, evaluation, recipes):
+    for command in module.COMMANDS:
+        cli.add_command(command)
+
+
+def _fail(message: str, status: int = 1) -> NoReturn:
+    click.echo(f"Error: {printable(message, one_line=True)}", err=True)
+    sys.exit(status)
+
+
+def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
+    click.echo(f"Note: {printable(str(message), one_line=True)}", err=True)
+
+
+def main(args: list[str] | None = None) -> None:
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = _show_warning
+            status = cli.main(args, prog_name="stepstore", standalone_mode=False)
+    except click.exceptions.NoArgsIsHelpError as error:
+        click.echo(error.format_message())
+        sys.exit(2)
+    except click.ClickException as error:
+        context = getattr(error, "ctx", None)
+        _fail(
+            f"{error.format_message().rstrip('.')}; see {context.command_path if context else 'stepstore'} --help.", 2
+        )
+    except click.Abort:
+        _fail("Interrupted; what was committed is kept, and the same command resumes.", 130)
+    except StepstoreError as error:
+        _fail(str(error))
+    except OSError as error:
+        is_full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        remedy = "free some disk space" if is_full else "check the path and its permissions"
+        _fail(f"{error}; {remedy}, then run the same command again.")
+    if status:
+        sys.exit(status)

@@ -1,0 +1,87 @@
+"""`evaluate`, `diff`, `rating-sheet` and `ratings`."""
+
+from typing import Any
+
+import click
+import xarray as xr
+
+import stepstore as ss
+from stepstore.analyze.outputs import check_output, write_table
+from stepstore.cli import options as shared
+from stepstore.cli.analysis import runs_argument
+from stepstore.cli.computing import deliver, take_runs
+from stepstore.cli.printing import say, say_table
+from stepstore.errors import StepstoreError
+
+source_option = click.option("--source", metavar="COLUMN", help="The source texts; by default the column source.")
+
+
+@click.command()
+@runs_argument
+@click.option("--baseline", metavar="RUN", help="Compare with this run by a paired bootstrap.")
+@source_option
+@click.option("--reference", metavar="COLUMN", help="The gold texts; by default the column reference.")
+@click.option("--target", metavar="COLUMN", help="The requested numbers of words.")
+@click.option("--judge", metavar="ID_OR_DIR", help="A model, for perplexity.")
+@click.option("--out", metavar="FILE", help="A .csv, .parquet, .zarr or .h5 file. Else the table is printed.")
+@click.option("--plot", metavar="FILE", help="Plot each metric against the factor, as .png, .pdf or .svg.")
+@shared.selection_options
+def evaluate(runs: tuple[str, ...], baseline: str | None, plot: str | None, **options: Any) -> None:
+    """Score runs' texts: length, ROUGE-L, BLEU, perplexity and failures."""
+    base = baseline and shared.open_selected(baseline, options)
+    opened = take_runs(runs, options)
+    figure_path = plot and check_output(plot, (".png", ".pdf", ".svg"))
+
+    def analyse(**settings: Any) -> xr.Dataset:
+        result = ss.evaluate(opened if isinstance(opened, list) else [opened], baseline=base, **settings)
+        if figure_path:
+            ss.plot_sweep(result).savefig(figure_path)
+        return result
+
+    deliver(analyse, options, lambda result: say_table(ss.to_table(result).drop(columns=["count", "factor"])))
+
+
+@click.command()
+@click.argument("run")
+@click.option("--baseline", required=True, metavar="RUN")
+@click.option("--prompt", type=shared.INTEGERS, help="By default the first ten whose texts differ.")
+def diff(run: str, baseline: str, prompt: list[int] | None) -> None:
+    """Show word by word how RUN's texts differ from a baseline's: [-dropped-] {+added+}."""
+    after, before = (
+        ss.open_run(path).select(prompt).table() if prompt else ss.open_run(path).table() for path in (run, baseline)
+    )
+    if not after["prompt_text"].equals(before["prompt_text"]):
+        raise StepstoreError(f"{run} and {baseline} have different prompts; compare like runs.")
+    numbers = prompt or after.index[after["completion"] != before["completion"]][:10].tolist()
+    for number in numbers:
+        old, new = before["completion"][number], after["completion"][number]
+        say(f"[{number}] {before['words'][number]} -> {after['words'][number]} words\n{ss.word_diff(old, new)}\n")
+    if not numbers:
+        say("The texts are the same.")
+
+
+@click.command()
+@runs_argument
+@click.option("--out", required=True, metavar="FILE", help="An .xlsx or .csv file.")
+@click.option("--prompts", default=100, help="How many prompts to sample.")
+@source_option
+@click.option("--seed", default=0, help="Of the sample and the order.")
+def rating_sheet(runs: tuple[str, ...], out: str, **options: Any) -> None:
+    """Write a blind, shuffled sheet on which people rate the runs' texts from 1 to 5."""
+    say(f"Wrote {out} for the raters, and {ss.rating_sheet(runs, out, **options)} to keep from them.")
+
+
+@click.command()
+@click.argument("sheets", nargs=-1, required=True)
+@click.option("--key", required=True, metavar="FILE", help="The key that rating-sheet wrote.")
+@click.option("--baseline", metavar="NAME", help="Compare the other runs with this one.")
+@click.option("--out", metavar="FILE", help="A .csv or .parquet file.")
+def ratings(sheets: tuple[str, ...], key: str, baseline: str | None, out: str | None) -> None:
+    """Read filled rating sheets into each run's means."""
+    table = ss.read_ratings(sheets, key, baseline=baseline)
+    if out is not None:
+        write_table([table], out)
+    say_table(table)
+
+
+COMMANDS = [evaluate, diff, rating_sheet, ratings]

@@ -1,0 +1,65 @@
+"""`extract` and `prompts`."""
+
+from typing import Any
+
+import click
+
+import stepstore as ss
+from stepstore.analyze.outputs import write_table
+from stepstore.cli import options as shared
+from stepstore.cli.options import take
+from stepstore.cli.printing import say
+from stepstore.studies.prompt_sets import TASKS
+
+
+@click.command()
+@click.argument("prompts")
+@click.argument("store")
+@click.option("--model", required=True, metavar="ID_OR_DIR", help="A Hugging Face model id or a folder.")
+@click.option("--model-name", help="Its name in the store; by default the last part of its id.")
+@click.option("--run", default="main", help="The run's name.")
+@shared.template_options
+@click.option("--chat/--no-chat", default=None, help="Use the chat template; by default, if there is one.")
+@click.option("--limit", type=int, help="Use only the first N rows.")
+@click.option("--repeats", default=1, help="Generations for each prompt.")
+@click.option("--replay", metavar="COLUMN", help="Record these completions, as text or ids, without generating.")
+@click.option("--replay-end/--no-replay-end", default=True, help="Close a replayed completion with an end token.")
+@shared.decoding_options
+@shared.recording_options
+@shared.model_options
+@shared.compute_options
+@click.option("--dry-run", is_flag=True, help="Print the expected size and file count; load no weights.")
+def extract(
+    prompts: str, store: str, model: str, model_name: str | None, run: str, dry_run: bool, **options: Any
+) -> None:
+    """Generate for PROMPTS and record every step in STORE. The same command resumes."""
+    groups: dict[str, Any] = {
+        "model": ss.ModelSpec(model, **take(options, ss.ModelSpec)),
+        "decoding": ss.Decoding(**take(options, ss.Decoding)),
+        "recording": ss.Recording(**take(options, ss.Recording)),
+        "compute": ss.Compute(**take(options, ss.Compute)),
+        "template": shared.take_template(options),
+    }
+    if dry_run:
+        say(str(ss.estimate(prompts, **groups, **options)))
+        return
+    written = ss.extract(prompts, store, model_name=model_name, run=run, **groups, **options)
+    table = written.table()
+    endings = ", ".join(f"{count} {reason}" for reason, count in table["finish_reason"].value_counts().items())
+    say(f"{written.path}: {len(table):,} prompts, {table['n_steps'].sum():,} steps; ended by {endings}.")
+
+
+@click.command()
+@click.argument("task", type=shared.choice(TASKS))
+@click.argument("data", required=False)
+@click.option("--out", required=True, metavar="FILE", help="A .jsonl, .parquet or .csv file.")
+@click.option("--limit", type=int, help="Write only the first N.")
+@click.option("--max-words", default=9, help="The largest N of word-count.")
+def prompts(task: str, data: str | None, out: str, **options: Any) -> None:
+    """Write one of the papers' prompt sets as a prompt file."""
+    table = ss.prompt_set(task, data, **options)
+    write_table([table], out)
+    say(f"{out}: {len(table):,} prompts with the columns {', '.join(table.columns)}.")
+
+
+COMMANDS = [extract, prompts]

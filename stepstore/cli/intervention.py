@@ -1,0 +1,182 @@
+"""`intervene`, `sweep` and `control`."""
+
+from dataclasses import replace
+from typing import Any
+
+import click
+
+import stepstore as ss
+from stepstore.analyze.targets import PICKS
+from stepstore.cli import options as shared
+from stepstore.cli.options import INTEGERS, NUMBERS, Options, take
+from stepstore.cli.printing import say, say_lengths
+from stepstore.errors import StepstoreError
+from stepstore.extract.options import TEXT_ONLY
+from stepstore.intervene.sweeps import factor_name
+from stepstore.store.layout import resolve_layers
+
+regeneration_options = shared.together(
+    click.option("--run", "name", required=True, help="The new run's name."),
+    click.option("--store", help="Where to write; by default beside RUN."),
+    click.option("--model", metavar="ID_OR_DIR", help="The run's model, if it has moved."),
+    click.option("--adapter", help="The run's adapter, if it has moved."),
+    shared.device_options,
+    shared.template_options,
+    shared.selection_options,
+    shared.decoding_options,
+    shared.recording_options,
+    shared.compute_options,
+)
+prompts_option = click.option("--prompts", metavar="FILE", help="New prompts; by default the run's own.")
+steps_option = click.option(
+    "--steps", default="generated", help="generated, prompt, all, or a range such as 0: or 2:5."
+)
+
+
+def _take_regeneration(path: str, options: Options) -> tuple[ss.Run, Options]:
+    """The run, and the arguments that every way of generating from it again takes."""
+    run = shared.open_selected(path, options)
+    spec, moved = ss.model_spec_of(run), options["model"]
+    if moved is not None and moved != spec.id:
+        spec = replace(spec, id=moved, revision=None)
+    decoding = take(options, ss.Decoding)
+    if decoding.keys() & {"top_k", "top_p"} and not ss.decoding_of(run).temperature:
+        decoding.setdefault("temperature", 1.0)
+    return run, {
+        "model": replace(spec, **take(options, ss.ModelSpec)),
+        "decoding": replace(ss.decoding_of(run), **decoding),
+        "recording": replace(TEXT_ONLY, **take(options, ss.Recording)),
+        "compute": ss.Compute(**take(options, ss.Compute)),
+        "template": shared.take_template(options),
+        "store": options["store"],
+    }
+
+
+def _targets(options: Options) -> list[ss.Target]:
+    site, layer, top = options["site"], options["layer"], options["top"]
+    given = [f"--{name}" for name in ("units", "heads", "ranking", "cwa") if options[name] is not None]
+    if len(given) > 1:
+        raise StepstoreError(f"Both {given[0]} and {given[1]} are given; keep one.")
+    if (top is None) != (options["ranking"] is None and options["cwa"] is None):
+        raise StepstoreError("--top goes with --ranking or --cwa; give both or neither.")
+    if top is None:
+        site = site or ("head_out" if options["heads"] else None)
+        if site is None or (layer is None and site != "embed"):
+            raise StepstoreError("The edit has no target; give --site and --layer, or --ranking and --top.")
+        return [ss.Target(site, layer or 0, options["units"], options["heads"])]
+    if options["cwa"]:
+        return ss.top_components(options["cwa"], top, pick=options["pick"])
+    return ss.top_units(options["ranking"], top, pick=options["pick"], site=site, layer=layer)
+
+
+def _direction(path: str) -> ss.Direction:
+    try:
+        return ss.Direction.load(path)
+    except StepstoreError as error:
+        try:
+            probe = ss.Probe.load(path)
+        except StepstoreError:
+            raise error from None
+    return probe.direction()
+
+
+def _conditions(name: str, options: Options) -> dict[str, list[ss.Edit]]:
+    steps, factors = options["steps"], options["scale"]
+    edits: list[ss.Edit] = [ss.Project(_direction(path), steps=steps) for path in options["project"]]
+    if options["zero"]:
+        edits.append(ss.Zero(_targets(options), steps=steps))
+    if options["mean"]:
+        edits.append(ss.Mean(_targets(options), steps=steps))
+    if options["patch"]:
+        edits.append(ss.Patch(_targets(options), shared.open_selected(options["patch"], options), steps=steps))
+    if options["strength"] and not options["add"]:
+        raise StepstoreError("--strength goes with --add; give a direction, or use --scale.")
+    directions, strengths = [_direction(path) for path in options["add"]], options["strength"] or [1.0]
+    if not (edits or factors or directions):
+        raise StepstoreError("No edit is given; pass --scale, --zero, --mean, --patch, --add or --project.")
+    if len(factors or ()) > 1 and len(strengths) > 1:
+        raise StepstoreError("Both --scale and --strength list several values; vary one at a time.")
+    scaled, conditions = _targets(options) if factors else None, {}
+    for factor in factors or [1.0]:
+        for strength in strengths:
+            label = (
+                factor_name(name, factor)
+                if len(factors or ()) > 1
+                else factor_name(name, strength)
+                if len(strengths) > 1
+                else name
+            )
+            scaling = [ss.Scale(scaled, factor, steps=steps)] if scaled else []
+            conditions[label] = [*edits, *scaling, *(ss.Add(each, strength, steps=steps) for each in directions)]
+    return conditions
+
+
+@click.command()
+@click.argument("run")
+@click.option("--site", help="The site to edit.")
+@click.option("--layer", type=int, help="Its layer.")
+@click.option("--units", type=INTEGERS, help="Its units; by default all.")
+@click.option("--heads", type=INTEGERS, help="Heads of that layer, in place of units.")
+@click.option("--ranking", metavar="FILE", help="Take units from what units --out wrote.")
+@click.option("--cwa", metavar="FILE", help="Take heads or layers from what cwa --out wrote.")
+@click.option("--top", type=int, help="How many to take.")
+@click.option("--pick", type=shared.choice(PICKS), default="top", help="smallest and random are the controls.")
+@click.option("--scale", type=NUMBERS, help="Multiply the target. A list writes NAME_x-2, NAME_x0.5.")
+@click.option("--zero", is_flag=True, help="Set the target to 0.")
+@click.option("--mean", is_flag=True, help="Replace the target by its mean in RUN.")
+@click.option("--patch", metavar="RUN", help="Replace the target by that run's values at the same step.")
+@click.option("--add", multiple=True, metavar="FILE", help="Add a saved direction, or a saved probe's.")
+@click.option("--strength", type=NUMBERS, help="Multiples of the added direction.")
+@click.option("--project", multiple=True, metavar="FILE", help="Project a saved direction out.")
+@steps_option
+@prompts_option
+@regeneration_options
+def intervene(run: str, name: str, prompts: str | None, **options: Any) -> None:
+    """Generate again from RUN's model with edits, and print how the lengths changed."""
+    opened, common = _take_regeneration(run, options)
+    if options["layer"] is not None:
+        (options["layer"],) = resolve_layers(options["layer"], opened.attrs["model"]["n_layers"])
+    written = ss.sweep(opened, _conditions(name, options), prompts=prompts, **common)
+    say_lengths(written, None if prompts else opened)
+
+
+@click.command()
+@click.argument("run")
+@click.option("--ranking", required=True, metavar="FILE", help="What units --out wrote.")
+@click.option("--top", type=INTEGERS, default="1,10", help="The sizes of the sets of units.")
+@click.option("--scale", type=NUMBERS, default="-10,-5,-2,0,2,5,10", help="The factors.")
+@click.option("--controls/--no-controls", default=True, help="Also scale the smallest-k and random units.")
+@steps_option
+@prompts_option
+@regeneration_options
+def sweep(run: str, name: str, ranking: str, scale: list[float], prompts: str | None, **options: Any) -> None:
+    """Scale ranked units by many factors, with a baseline and controls."""
+    opened, common = _take_regeneration(run, options)
+    conditions = ss.scaling_conditions(
+        name, ranking, scale, **{key: options[key] for key in ("top", "controls", "steps")}
+    )
+    written = ss.sweep(opened, conditions, prompts=prompts, **common)
+    baseline = written.pop(f"{name}_baseline")
+    say_lengths(written, baseline)
+
+
+@click.command()
+@click.argument("run")
+@click.argument("prompts")
+@click.option("--target", required=True, metavar="COLUMN", help="Each prompt's number of words.")
+@click.option("--save", metavar="FILE", help="Keep the controller, as JSON.")
+@click.option("--controller", metavar="FILE", help="Use a saved controller, without calibrating.")
+@regeneration_options
+def control(
+    run: str, prompts: str, target: str, name: str, save: str | None, controller: str | None, **options: Any
+) -> None:
+    """Learn from RUN how to steer length, then generate for PROMPTS toward their targets."""
+    opened, common = _take_regeneration(run, options)
+    saved = None if controller is None else ss.Controller.load(controller)
+    written = ss.control(opened, prompts, target=target, name=name, controller=saved, save=save, **common)
+    edit, means = written.attrs["edits"][0], ss.evaluate(written, target=target)["mean"].to_series()
+    say(f"Steered at layer {edit['layer']}: push {edit['push']:.2f}, lead {edit['lead']:.1f}, hold {edit['hold']:.2f}.")
+    say(f"{written.path}: length error {means['mae']:.2f} words; {means['finished']:.0%} end in a stop by themselves.")
+
+
+COMMANDS = [intervene, sweep, control]

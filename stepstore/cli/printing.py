@@ -1,0 +1,61 @@
+"""Text for the terminal."""
+
+import re
+from collections.abc import Iterable, Mapping
+
+import click
+import pandas as pd
+
+from stepstore.store.run import Run
+
+
+def printable(text: str, *, one_line: bool = False) -> str:
+    """Write control characters out, so that no prompt or completion can command the terminal."""
+    controls = r"[\x00-\x1f\x7f-\x9f]" if one_line else r"[\x00-\x08\x0b-\x1f\x7f-\x9f]"
+    return re.sub(controls, lambda match: repr(match[0])[1:-1], text)
+
+
+def say(text: str = "") -> None:
+    click.echo(printable(text))
+
+
+def say_table(table: pd.DataFrame, *, most: int | None = None) -> None:
+    def cell(value: object) -> str:
+        if value is pd.NA or value != value:
+            return ""
+        return f"{value:.3f}" if isinstance(value, float) else printable(str(value), one_line=True)
+
+    shown = table.iloc[:most].astype(object).map(cell)
+    say(shown.to_string(index=False) if len(shown) else "(nothing)")
+    if len(shown) < len(table):
+        say(f"... and {len(table) - len(shown):,} more rows; --out writes them all.")
+
+
+def ranges(numbers: Iterable[int]) -> str:
+    """`0-3, 7` for 0, 1, 2, 3 and 7."""
+    spans: list[list[int]] = []
+    for number in sorted(set(numbers)):
+        if spans and spans[-1][1] == number - 1:
+            spans[-1][1] = number
+        else:
+            spans.append([number, number])
+    return ", ".join(str(first) if first == last else f"{first}-{last}" for first, last in spans)
+
+
+def say_lengths(runs: Mapping[str, Run], baseline: Run | None) -> None:
+    """How long each run's texts are, and how they differ from those of a baseline with the same prompts."""
+    before = None if baseline is None else baseline.table()
+    rows = []
+    for name, run in {**({f"{baseline.name} (before)": baseline} if baseline else {}), **runs}.items():
+        table = run.table()
+        row = {"run": name, "words": table["words"].mean(), "steps": table["n_steps"].mean()}
+        row["cut off"], row["nonfinite"] = (
+            int((table["finish_reason"] == end).sum()) for end in ("length", "nonfinite")
+        )
+        if before is not None and run is not baseline:
+            row["change in words"] = f"{row['words'] - before['words'].mean():+.2f}"
+            row["texts changed"] = (
+                f"{(table['completion'].to_numpy() != before['completion'].to_numpy()).sum()}/{len(table)}"
+            )
+        rows.append(row)
+    say_table(pd.DataFrame(rows))

@@ -1,0 +1,124 @@
+"""`info`, `show`, `verify` and `export`."""
+
+import itertools
+import json
+from typing import Any
+
+import click
+import pandas as pd
+
+import stepstore as ss
+from stepstore.cli import options as shared
+from stepstore.cli.printing import ranges, say, say_table
+from stepstore.store.weights import describe_model
+
+
+@click.command()
+@click.argument("path")
+def info(path: str) -> None:
+    """List the runs of a store or model, or describe one run."""
+    runs = ss.info(path)
+    state = [
+        f"{done:,}" if done == n else f"{done:,} of {n:,} (unfinished)"
+        for done, n in zip(runs["committed"], runs["prompts"], strict=True)
+    ]
+    shown = runs.assign(
+        prompts=state, layers=runs["layers"].map(ranges), sites=runs["sites"].map(lambda s: ",".join(s) or "none")
+    )
+    say_table(shown[["model", "run", "prompts", "steps", "edits", "logits", "layers", "sites"]])
+    if len(runs) == 1:
+        _describe(ss.open_run(runs["path"][0], partial=True))
+
+
+def _describe(run: ss.Run) -> None:
+    attrs, hidden = run.attrs, ("sites", "layers", "logits", "prompts")
+    settings = {key: value for key, value in attrs["settings"].items() if value not in (None, []) and key not in hidden}
+    say(f"\nModel: {describe_model(attrs['model'])}")
+    say("Settings: " + ", ".join(f"{key}={json.dumps(value)}" for key, value in settings.items()))
+    for edit in attrs["edits"]:
+        say(
+            "Edit: "
+            + ", ".join(f"{key}={value}" for key, value in edit.items() if key != "vector" and value is not None)
+        )
+    say("Arrays:")
+    for name, array in run.dataset.data_vars.items():
+        say(f"  {name:<14} ({', '.join(f'{dim}: {size}' for dim, size in array.sizes.items())})")
+
+
+@click.command()
+@click.argument("run")
+@click.option("--prompt", type=int, help="Show this prompt's tokens, step by step.")
+@click.option("--limit", default=20, help="How many generations to print.")
+@shared.selection_options
+def show(run: str, prompt: int | None, limit: int, **options: Any) -> None:
+    """Print a run's generations."""
+    opened = shared.open_selected(run, options)
+    numbers = opened.dataset["prompt"].to_numpy()[: max(1, limit)] if prompt is None else [prompt]
+    chosen = opened.select(numbers)
+    for number, row in chosen.table().iterrows():
+        say(f"[{number}] {row['prompt_text'].strip()}")
+        say(f"--> {row['completion']}\n    ({row['n_steps']} steps, {row['finish_reason']})\n")
+    if prompt is not None:
+        _show_steps(chosen)
+    elif len(chosen) < len(opened):
+        say(f"... and {len(opened) - len(chosen):,} more; see --limit, --where and --prompt.")
+
+
+def _show_steps(run: ss.Run) -> None:
+    steps = run.dataset[["token", "token_logit", "token_logprob", "end_prob"]].isel(prompt=0, drop=True).to_dataframe()
+    steps = steps[steps["token"] >= 0].reset_index()
+    texts = run.weights["token_text"].to_numpy()[steps["token"]]
+    say_table(pd.concat([steps, pd.Series(map(repr, texts), name="text", dtype=object)], axis=1))
+
+
+@click.command()
+@click.argument("path")
+@click.option("--repair", is_flag=True, help="Mark what is damaged, so that the same extract command redoes it.")
+def verify(path: str, repair: bool) -> int:
+    """Check every byte of a store, model or run against its checksums."""
+    result = ss.verify(path, repair=repair)
+    for damage in result.damage:
+        say(f"Damaged: {damage.fault}")
+    for group in dict.fromkeys(damage.group for damage in result.damage):
+        spans = [damage.prompts for damage in result.damage if damage.group == group]
+        if prompts := [prompt for span in spans for prompt in span or ()]:
+            say(f"{group}: damaged prompts {ranges(prompts)}")
+    for run in result.unfinished:
+        say(f"Unfinished: {run}; run the command that started it again to resume.")
+    if not result.damage:
+        say(f"No damage in {len(result.groups)} groups of arrays.")
+        return 0
+    if not all(damage.repairable for damage in result.damage):
+        say("A group's metadata is lost or damaged; copy that zarr.json again, or remove the group and redo it.")
+        return 1
+    say(
+        "Marked; run the same extract command to redo it."
+        if repair
+        else "Copy these again, or pass --repair and extract again."
+    )
+    return 0 if repair else 1
+
+
+def _numbers(text: str) -> list[int]:
+    start, is_range, stop = text.partition(":")
+    return list(range(int(start or 0), min(int(stop), 10**7))) if is_range else [int(text)]
+
+
+@click.command()
+@click.argument("path")
+@click.argument("dest")
+@click.option("--runs", type=shared.NAMES, help="Runs to copy, as RUN or MODEL/RUN.")
+@click.option("--sites", type=shared.NAMES, help="Sites to copy, or none.")
+@click.option("--layers", type=shared.INTEGERS, help="Layers to copy.")
+@click.option("--logits/--no-logits", default=True, help="Copy the logits.")
+@click.option(
+    "--prompts", type=shared.Listed(_numbers, "0:100,250"), help="Prompts to copy; a range stops before its end."
+)
+@shared.selection_options
+def export(path: str, dest: str, prompts: list[list[int]] | None, **options: Any) -> None:
+    """Copy a store, or part of it, to a new folder, s3:// URL, .zip or .h5 file."""
+    ss.export(path, dest, prompts=None if prompts is None else itertools.chain(*prompts), **options)
+    say(f"Wrote {dest}" + ("; open it with xarray.open_datatree." if dest.lower().endswith(".h5") else "."))
+
+
+COMMANDS = [info, show, verify, export]

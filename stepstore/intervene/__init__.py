@@ -1,0 +1,1 @@
+"""Causal tests: edits, sweeps, length control and their evaluation."""

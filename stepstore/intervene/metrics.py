@@ -1,0 +1,87 @@
+"""Text metrics, one value for each generation of a run."""
+
+import json
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+import pandas as pd
+
+from stepstore.errors import StepstoreError
+from stepstore.extract.generation import Generation
+from stepstore.extract.options import Decoding
+from stepstore.extract.source import ModelSource
+from stepstore.store.columns import as_numbers
+from stepstore.store.run import RunReader
+from stepstore.text import count_words, ends_a_sentence
+
+_LOOP_TOKENS, _LOOP_REPEATS = 4, 4
+
+
+def text_metrics(
+    run: RunReader, source: str | None, reference: str | None, target: str | None, judge: ModelSource | None
+) -> pd.DataFrame:
+    texts, reasons = run.read("completion"), run.read("finish_reason")
+    words = np.array([count_words(text) for text in texts], float)
+    metrics = {"words": words}
+    if target:
+        metrics["mae"] = np.abs(words - as_numbers(run.column(target), target))
+    if reference:
+        references = [parse_references(str(value)) for value in run.column(reference)]
+        if source:
+            metrics["delta_cr"] = _delta_cr(texts, [first for first, *_ in references], run.column(source))
+        metrics |= _overlap(texts, references)
+    if judge:
+        metrics["perplexity"] = _perplexity(texts, judge)
+    metrics["finished"] = np.array([ends_a_sentence(text) for text in texts]) & (reasons == "eos")
+    metrics["cut_off"] = reasons == "length"
+    metrics["looping"] = np.array([_loops(tokens[tokens >= 0].tolist()) for tokens in run.read("token")])
+    metrics["nonfinite"] = reasons == "nonfinite"
+    return pd.DataFrame(metrics, dtype=float)
+
+
+def parse_references(value: str) -> list[str]:
+    try:
+        listed = json.loads(value)
+    except ValueError:
+        return [value]
+    return listed if isinstance(listed, list) and listed and all(isinstance(x, str) for x in listed) else [value]
+
+
+def _delta_cr(texts: np.ndarray, golds: Sequence[str], sources: np.ndarray) -> np.ndarray:
+    """Moon et al. count every whitespace-separated piece."""
+    text, gold, source = (np.array([len(str(each).split()) for each in column]) for column in (texts, golds, sources))
+    if not source.all():
+        raise StepstoreError("A prompt's source is empty, so it has no compression ratio; check --source.")
+    return np.asarray((text - gold) / source)
+
+
+def _overlap(texts: np.ndarray, references: list[list[str]]) -> dict[str, np.ndarray]:
+    from rouge_score.rouge_scorer import RougeScorer
+    from rouge_score.tokenizers import DefaultTokenizer
+    from sacrebleu.metrics.bleu import BLEU
+
+    pairs = list(zip(texts, references, strict=True))
+    rouge = RougeScorer(["rougeL"], tokenizer=DefaultTokenizer(use_stemmer=True))
+    scores = {"rouge_l": np.array([rouge.score_multi(gold, text)["rougeL"].fmeasure for text, gold in pairs])}
+    for order in (1, 2):
+        bleu = BLEU(max_ngram_order=order, effective_order=True)
+        scores[f"bleu_{order}"] = np.array([bleu.sentence_score(text, gold).score / 100 for text, gold in pairs])
+    return scores | {"bleu": (scores["bleu_1"] + scores["bleu_2"]) / 2}
+
+
+def _perplexity(texts: np.ndarray, judge: ModelSource) -> np.ndarray:
+    """Of each text alone after the start token; NaN for an empty one."""
+    from stepstore.extract.unstored import generate_unstored
+
+    tokenizer = judge.tokenizer
+    start = tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id
+    ids = [tokenizer(text.strip(), add_special_tokens=False)["input_ids"][: judge.limits.context] for text in texts]
+    replays = [Generation(index, [start], forced=tokens) for index, tokens in enumerate(ids)]
+    generate_unstored(judge.model, [replay for replay in replays if replay.forced], Decoding())
+    return np.exp([-replay.logprob / len(replay.tokens) if replay.tokens else np.nan for replay in replays])
+
+
+def _loops(tokens: list[int]) -> bool:
+    runs = Counter(tuple(tokens[i : i + _LOOP_TOKENS]) for i in range(len(tokens) - _LOOP_TOKENS + 1))
+    return max(runs.values(), default=0) >= _LOOP_REPEATS

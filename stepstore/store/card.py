@@ -1,0 +1,47 @@
+"""The data card that goes with an export."""
+
+import json
+import textwrap
+from collections.abc import Sequence
+
+from stepstore.store.subset import Subset
+from stepstore.text import format_bytes
+
+_INTRODUCTION = """\
+# Activations of language-model generation
+
+This is a stepstore store: Zarr v3 arrays indexed by prompt, step and layer. Step `s` holds the activations of the
+position whose forward pass chose token `s`. Floats are NaN past the end of a generation.
+"""
+
+
+def _verbatim(text: str) -> str:
+    """An indented code block, in which no name or prompt can be taken for markup."""
+    return textwrap.indent(text, "    ", lambda _: True)
+
+
+def data_card(subsets: Sequence[Subset], size: int | None, *, hdf5: bool = False) -> str:
+    names = [f"{subset.run.group.folder.parent.name}/{subset.run.group.folder.name}" for subset in subsets]
+    path = json.dumps(f"STORE/{names[0]}")
+    loading = f"import xarray\nrun = xarray.open_zarr({path})\n\nimport stepstore\nrun = stepstore.open_run({path})"
+    if hdf5:
+        loading = f"import xarray\nrun = xarray.open_dataset(FILE, group={json.dumps(names[0])}, chunks={{}})"
+    parts = [_INTRODUCTION.replace("a stepstore store: Zarr v3", "a stepstore export: HDF5") if hdf5 else _INTRODUCTION]
+    if size is not None:
+        parts.append(f"Size: {format_bytes(size)}.\n")
+    parts.append(f"## How to load\n\n{_verbatim(loading)}\n\n## Runs\n")
+    for name, subset in zip(names, subsets, strict=True):
+        attrs = subset.attrs
+        model = {key: attrs["model"][key] for key in ("id", "revision", "adapter", "dtype", "quantize", "fingerprint")}
+        facts = {
+            "run": name,
+            "prompts": subset.layout.n_prompts,
+            "steps": int(subset.run.n_steps.sum()),
+            **{f"model {key}": value for key, value in model.items() if value},
+            **{key: value for key, value in attrs["settings"].items() if value not in (None, []) and key != "prompts"},
+            "edits": [{key: value for key, value in edit.items() if key != "vector"} for edit in attrs["edits"]],
+            "columns": subset.run.user_columns,
+            "libraries": attrs["libraries"],
+        }
+        parts.append(_verbatim("\n".join(f"{key}: {json.dumps(value)}" for key, value in facts.items())) + "\n")
+    return "\n".join(parts)

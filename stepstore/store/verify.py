@@ -1,0 +1,165 @@
+"""Checking every byte of a store against its checksums, and marking what is damaged to be made again."""
+
+import json
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+from stepstore.errors import DamagedStoreError
+from stepstore.progress import progress_bar
+from stepstore.store import arrays, catalog, records, weights, writer
+from stepstore.store.arrays import ArraySpec, Index, Json
+from stepstore.store.blocks import block_prompts, block_specs, clear_block, count_blocks
+from stepstore.store.claims import claim
+from stepstore.store.folders import Folder
+from stepstore.store.group import Group
+from stepstore.store.layout import is_tiled
+from stepstore.store.locations import Location, open_folder
+
+
+@dataclass(frozen=True)
+class Damage:
+    group: str
+    """The path of the run or weights."""
+    fault: str
+    prompts: range | None = None
+    """The prompts that it affects, or None for the whole group."""
+    repairable: bool = True
+    """Whether a repair and the same `extract` make it whole. If not, it must be copied again."""
+
+
+@dataclass(frozen=True)
+class Verification:
+    groups: list[str]
+    """The runs and weights that were checked."""
+    damage: list[Damage]
+    unfinished: list[str]
+
+
+def verify(path: Location, *, repair: bool = False, progress: bool = True) -> Verification:
+    """Read a whole store, model or run. With `repair`, the next `extract` of each run redoes what is damaged."""
+    top = open_folder(path)
+    if repair:
+        top.require_writable()
+    folders = catalog.find_groups(top)
+    needed = {str(f.parent): f.parent / catalog.WEIGHTS for f in folders}
+    folders = list({str(folder): folder for folder in (*needed.values(), *folders)}.values())
+    damage, unfinished = list(_headless_runs(top)), []
+    for folder in folders:
+        if folder.size(records.METADATA) is None:
+            damage.append(Damage(str(folder), f"{folder}/{records.METADATA} is missing"))
+            continue
+        try:
+            group = writer.open_group(folder)
+        except DamagedStoreError as error:
+            damage.append(Damage(str(folder), _fault(error), repairable=False))
+            continue
+        found = list(_check_fixed(group))
+        if group.attrs["stepstore"] == "run":
+            found += _check_blocks(group, progress)
+            if folder.size(records.COMPLETE) is None:
+                unfinished.append(str(folder))
+        if repair and found:
+            _repair(group, found)
+        damage += found
+    return Verification(list(map(str, folders)), damage, unfinished)
+
+
+def _fault(error: DamagedStoreError) -> str:
+    return str(error).rpartition("; ")[0]
+
+
+def _headless_runs(top: Folder) -> Iterator[Damage]:
+    """Runs that lost their metadata, and so are found by no listing of groups."""
+    kind = records.kind_of(top)
+    models = catalog.members(top) if kind == "store" else [top] if kind == "model" else []
+    for folder in [model / name for model in models if model.listable for name in model.children()]:
+        if folder.size(records.METADATA) is None and folder.walk(records.COMMITS):
+            yield Damage(str(folder), f"{folder}/{records.METADATA} is missing", repairable=False)
+
+
+def _object_fault(group: Group, spec: ArraySpec, index: Index) -> str | None:
+    try:
+        group.whole_object(spec, index)
+    except DamagedStoreError as error:
+        return _fault(error)
+    return None
+
+
+def _check_fixed(group: Group) -> Iterator[Damage]:
+    for name, spec in group.specs.items():
+        key = f"{name}/{records.METADATA}"
+        if not _is_same_json(group.folder.get(key), _listed_metadata(group, name)):
+            yield Damage(str(group.folder), f"{group.folder}/{key} is missing or changed")
+        if group.is_fixed(spec):
+            faults = (_object_fault(group, spec, index) for index in arrays.grid(spec.shape, spec.object_shape))
+            yield from (Damage(str(group.folder), fault) for fault in faults if fault)
+
+
+def _listed_metadata(group: Group, name: str) -> Json:
+    return dict(group.metadata["consolidated_metadata"]["metadata"][name])
+
+
+def _is_same_json(data: bytes | None, expected: Json) -> bool:
+    try:
+        return data is not None and ArraySpec.from_metadata("a", json.loads(data)) == ArraySpec.from_metadata(
+            "a", expected
+        )
+    except (ValueError, KeyError, TypeError):
+        return False
+
+
+def _check_blocks(run: Group, progress: bool) -> list[Damage]:
+    damage = []
+    try:
+        mark = records.read_record(run.folder, records.COMPLETE)
+    except DamagedStoreError as error:
+        mark = None
+        damage.append(Damage(str(run.folder), _fault(error)))
+    blocks = range(count_blocks(run))
+    with (
+        ThreadPoolExecutor(4) as pool,
+        progress_bar(f"Verifying {run.folder.name}", len(blocks), show=progress) as advance,
+    ):
+        for block, faults in enumerate(pool.map(lambda block: list(_block_faults(run, block, mark)), blocks)):
+            damage += [Damage(str(run.folder), fault, block_prompts(run, block)) for fault in faults]
+            advance(1)
+    return damage
+
+
+def _block_faults(run: Group, block: int, mark: Json | None) -> Iterator[str]:
+    folder, prompts = run.folder, block_prompts(run, block)
+    if mark is None and folder.size(records.commit_key(block)) is None:
+        return
+    try:
+        commit = run.commit(block)
+    except DamagedStoreError as error:
+        yield _fault(error)
+        return
+    if mark and commit["n_steps"] != mark["n_steps"][prompts.start : prompts.stop]:
+        yield f"{folder}/{records.commit_key(block)} was changed after the run was complete"
+    for spec in block_specs(run):
+        n_tiles = -(-max(commit["n_steps"]) // spec.chunks[1]) if is_tiled(spec) else 1
+        indices = [(block, tile, 0, 0)[: len(spec.dims)] for tile in range(n_tiles)]
+        yield from filter(None, (_object_fault(run, spec, index) for index in indices))
+        if is_tiled(spec) and folder.listable:
+            present = {key for key in folder.walk(spec.key((block,))) if "/." not in key}
+            yield from (f"{folder}/{key} was written after its commit" for key in present - set(commit["objects"]))
+
+
+def _repair(group: Group, damage: list[Damage]) -> None:
+    folder = group.folder
+    is_run = group.attrs["stepstore"] == "run"
+    with claim(folder, writer.CLAIM if is_run else weights.CLAIM):
+        # Readers stop trusting the group before any of it is removed.
+        mark = records.COMPLETE if is_run else records.METADATA
+        folder.delete(mark)
+        folder.sync([mark])
+        if is_run:
+            for name in group.specs:
+                folder.put(f"{name}/{records.METADATA}", [records.dump(_listed_metadata(group, name))])
+            block_size = group.specs["n_steps"].chunks[0]
+            for block in {each.prompts.start // block_size for each in damage if each.prompts}:
+                folder.delete(records.commit_key(block))
+                folder.sync([records.commit_key(block)])
+                clear_block(group, block)
