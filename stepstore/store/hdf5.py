@@ -48,6 +48,11 @@ def _declare(target: Any, specs: Iterable[ArraySpec], attrs: Json) -> None:
             variable.attrs["dtype"] = "bool"
 
 
+def _storable(values: np.ndarray) -> np.ndarray:
+    """HDF5 strings cannot hold a NUL, so it becomes its symbol, U+2400."""
+    return np.array([text.replace("\0", "\u2400") for text in values], object) if values.dtype == object else values
+
+
 def _leading_slices(spec: ArraySpec) -> list[slice]:
     size = spec.object_shape[0]
     return [slice(i * size, min((i + 1) * size, spec.shape[0])) for (i,) in arrays.grid(spec.shape[:1], [size])]
@@ -57,7 +62,7 @@ def _write_weights(target: Any, weights: Group) -> None:
     _declare(target, weights.specs.values(), weights.attrs)
     for name, spec in weights.specs.items():
         for rows in _leading_slices(spec):
-            target[name][rows] = weights.read(name, rows)
+            target[name][rows] = _storable(weights.read(name, rows))
 
 
 def _write_run(target: Any, subset: Subset, advance: Advance) -> None:
@@ -66,12 +71,12 @@ def _write_run(target: Any, subset: Subset, advance: Advance) -> None:
     _declare(target, [*(spec for spec, _ in fixed), *by_block], subset.attrs)
     for spec, source in fixed:
         for part in _leading_slices(spec):
-            target[spec.name][part] = source(part) if callable(source) else source[part]
+            target[spec.name][part] = _storable(source(part) if callable(source) else source[part])
     for start, block in subset.blocks():
         prompts = slice(start, start + len(block.run.prompts))
         for spec in by_block:
             if not is_tiled(spec):
-                target[spec.name][prompts] = block.run.read(spec.name)
+                target[spec.name][prompts] = _storable(block.run.read(spec.name))
             elif spec.dtype.kind != "f":
                 target[spec.name][prompts] = spec.fill
         for rows, values in block.tiles():

@@ -1,0 +1,80 @@
+"""Runs with made-up activations and no model, for benchmarks at scale and for tests with planted answers."""
+
+import numpy as np
+
+from stepstore import open_run
+from stepstore.store import writer
+from stepstore.store.blocks import BlockWriter, WriterPool, count_blocks
+from stepstore.store.layout import PER_STEP, RunLayout, Tile
+from stepstore.store.locations import open_folder
+from stepstore.store.weights import Weights, write_weights
+
+
+def write_run(path, n_steps, values, *, width, layers=1, sites=("attn_out",), vocab=16, columns=None, tile=None):
+    """`values(site, prompt, step)` gives (row, layer, unit). Every step writes the word `w`, and the last one ends."""
+    folder, n_steps = open_folder(path), np.asarray(n_steps)
+    n_prompts, max_steps = len(n_steps), int(n_steps.max())
+    sizes = {
+        "n_layers": layers,
+        "width": width,
+        "vocab": vocab,
+        "n_heads": [1] * layers,
+        "head_units": [width] * layers,
+    }
+    unnamed = dict.fromkeys(("revision", "adapter", "quantize"))
+    model = {"id": "synthetic", "dtype": "float32", "fingerprint": "synthetic", "end_tokens": [0], **unnamed, **sizes}
+    write_weights(folder.parent, _weights(model))
+    tile = tile or Tile.choose(width, n_prompts, max_steps, 64)
+    layout = RunLayout(n_prompts, max_steps, tile, dict.fromkeys(sites, width), range(layers))
+    per_prompt = {
+        "prompt_text": np.array([f"prompt {index}" for index in range(n_prompts)], object),
+        "n_input": 1 + np.arange(n_prompts, dtype=np.int32) % 7,
+        "repeat": np.zeros(n_prompts, np.int32),
+        **{f"col_{name}": np.asarray(column) for name, column in (columns or {}).items()},
+    }
+    settings = {
+        "max_new_tokens": max_steps,
+        "sites": sites,
+        "layers": list(range(layers)),
+        "logits": "none",
+        "prompts": "",
+    }
+    attrs = {"model": model, "settings": settings, "edits": [], "libraries": {}}
+    run = writer.create_run(
+        folder, attrs, layout, writer.RunInputs(per_prompt, np.ones((n_prompts, 7), np.int32).__getitem__)
+    )
+    with WriterPool(threads=3, backlog=4) as pool:
+        for block in range(count_blocks(run)):
+            _write_block(BlockWriter(run, block, pool), n_steps, tile.steps, values, sites, vocab)
+    writer.finish_run(run)
+    return open_run(path)
+
+
+def _write_block(out, n_steps, tile_steps, values, sites, vocab):
+    for start in range(0, n_steps[out.prompts].max(), tile_steps):
+        cells = [(p, s) for p in out.prompts for s in range(start, min(start + tile_steps, n_steps[p]))]
+        prompt, step = np.array(cells).T
+        arrays = {site: np.asarray(values(site, prompt, step), np.float32) for site in sites}
+        arrays |= dict.fromkeys(PER_STEP, np.ones(len(cells))) | {"token": (7919 * prompt + 104729 * step) % vocab}
+        out.add(arrays, np.arange(len(cells)), prompt, step)
+        out.flush_tiles(before=np.inf)
+    for prompt in out.prompts:
+        words = n_steps[prompt] - 1
+        out.end(prompt, " w" * words, [*range(2, 2 * words + 1, 2), 2 * words], "eos")
+    out.flush()
+
+
+def _weights(model):
+    width, vocab, layers = model["width"], model["vocab"], model["n_layers"]
+    rows = np.random.default_rng(0).integers(-8, 8, (1024, width)).astype(np.float32)
+    sources = {
+        "unembed": lambda part: rows[np.arange(vocab)[part] % len(rows)],
+        "unembed_bias": np.zeros(vocab),
+        "token_text": np.array([" w"] * vocab, object),
+        "norm_gain": np.ones(width),
+        "norm_bias": np.zeros(width),
+        "out_proj": lambda _: np.eye(width, dtype=np.float32)[None],
+        "out_bias": np.zeros((layers, width)),
+    }
+    attrs = {"model": model, "norm": "rms", "norm_eps": 1e-5, "logit_scale": 1.0, "softcap": None}
+    return Weights(attrs, {"vocab": vocab, "unit": width, "head_unit": width, "layer": layers}, sources)
