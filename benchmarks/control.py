@@ -134,7 +134,7 @@ if __name__ == "__main__":
     parser.add_argument("test", help="sentence pairs to test on")
     parser.add_argument("store")
     parser.add_argument("--model", default=MODEL)
-    parser.add_argument("--learn", type=int, default=256, help="how many pairs to learn from")
+    parser.add_argument("--learn", type=int, default=400, help="how many pairs to learn from")
     parser.add_argument("--sentences", type=int, default=100)
     parser.add_argument("--no-baselines", action="store_true")
     main(parser.parse_args())

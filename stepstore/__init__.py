@@ -28,7 +28,7 @@ from stepstore.intervene.evaluation import evaluate, word_diff
 from stepstore.intervene.hooks import editing
 from stepstore.intervene.ratings import rating_sheet, read_ratings
 from stepstore.intervene.sweeps import decoding_of, intervene, model_spec_of, scaling_conditions, sweep
-from stepstore.report.figures import plot_cwa, plot_cwa_map, plot_length_errors, plot_probe, plot_sweep, plot_units
+from stepstore.report.figures import plot_cwa, plot_cwa_map, plot_probe, plot_sweep, plot_units
 from stepstore.store.export import export
 from stepstore.store.overview import info
 from stepstore.store.run import Run, open_run
@@ -80,7 +80,6 @@ __all__ = [
     "overlap",
     "plot_cwa",
     "plot_cwa_map",
-    "plot_length_errors",
     "plot_probe",
     "plot_sweep",
     "plot_units",

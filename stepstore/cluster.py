@@ -1,7 +1,9 @@
 """Starting or joining a dask.distributed cluster."""
 
 import logging
+import warnings
 from collections.abc import Iterator
+from concurrent.futures import CancelledError
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -35,8 +37,12 @@ def connect(workers: int | None, scheduler: str | None) -> Iterator[Any]:
             client = stack.enter_context(distributed.Client(address, timeout="10s"))
         except (OSError, ValueError) as error:
             raise StepstoreError(f"No scheduler at {scheduler} ({first_line(error)}); check the address.") from error
+        if not client.nthreads():
+            warnings.warn(f"{scheduler} has no workers yet; waiting for one.", stacklevel=2)
         try:
             yield client
+        except (CancelledError, distributed.comm.CommClosedError) as error:
+            raise StepstoreError("The connection to the scheduler was lost; run the same command again.") from error
         except distributed.KilledWorker as error:
             raise StepstoreError(
                 "Several workers died on the same task; give them more memory, then run the same command again."

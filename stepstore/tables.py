@@ -6,7 +6,7 @@ import itertools
 import json
 import os
 import zipfile
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -66,6 +66,8 @@ def read_table(source: TableLike, needs: Needs, *, limit: int | None = None, rem
     name = os.fspath(source) if isinstance(source, str | os.PathLike) else "The list of prompts"
     if isinstance(source, str | os.PathLike):
         numbered = _read_file(Path(source).expanduser(), needs)
+    elif isinstance(source, Mapping):
+        raise StepstoreError("The prompts are one dict; give a list of dicts, or pandas.DataFrame(columns).")
     elif isinstance(source, pd.DataFrame):
         numbered = _objects(name, enumerate(source.astype(object).where(source.notna()).to_dict("records"), 1), needs)
     else:
@@ -173,11 +175,16 @@ def _read_xlsx(path: Path, needs: Needs) -> Numbered:
         frames = pd.read_excel(path, sheet_name=None, header=None, dtype=str, na_filter=False, engine="openpyxl")
     except (zipfile.BadZipFile, KeyError, ValueError) as error:
         raise StepstoreError(f"{path} is no readable workbook ({first_line(error)}); save it again.") from None
-    sheets = {name: list(enumerate(frame.to_numpy().tolist(), 1)) for name, frame in frames.items()}
+    sheets = {name: list(enumerate(frame.map(_unescaped).to_numpy().tolist(), 1)) for name, frame in frames.items()}
     fitting = [name for name, rows in sheets.items() if _header_position(rows, needs) is not None]
     if len(fitting) > 1:
         raise StepstoreError(f"{path} has the needed columns on the sheets {fitting}; keep one of them.")
     return _below_header(path, iter(sheets[(fitting or list(sheets))[0]]), needs)
+
+
+def _unescaped(cell: str) -> str:
+    """Excel writes the carriage return of a line break as _x000D_, which openpyxl leaves in."""
+    return cell.replace("_x000D_", "\r").replace("\r\n", "\n")
 
 
 def _read_delimited(path: Path, needs: Needs) -> Numbered:
@@ -220,8 +227,16 @@ def _below_header(path: Path, rows: Iterator[tuple[int, list[str]]], needs: Need
     top = list(itertools.islice(filled, _HEADER_SEARCH_ROWS))
     if not top:
         return
-    (header_row, header), *rest = top[_header_position(top, needs) or 0 :]
+    position = _header_position(top, needs) or 0
+    (header_row, header), *rest = top[position:]
     named = [name for name in header if name.strip()]
+    # A title is narrower than its table. A row as wide may be the real header, above a cell that says "prompt".
+    for number, cells in top[:position]:
+        if sum(bool(cell.strip()) for cell in cells) >= max(2, len(named)):
+            raise StepstoreError(
+                f"{path} has the needed columns in row {header_row}, but row {number} looks like a header too; "
+                "remove what is above the header, or name its columns in --template."
+            )
     _refuse_twins(str(path), header_row, named)
     last_named = max(i for i, name in enumerate(header) if name.strip())
     for number, cells in itertools.chain(rest, filled):

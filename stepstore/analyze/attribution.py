@@ -21,7 +21,18 @@ from stepstore.store.run import RunReader
 NORMS = ("final", "none")
 COMPONENTS = ("embed", "attn", "attn_bias", "mlp", "edit", "bias", "softcap", "remainder")
 _GRID = ("prompt", "step")
-_KEPT = ("token", "token_logprob", "end_prob", "char_end", "n_steps", "prompt_text", "completion", "finish_reason")
+_KEPT = (
+    "token",
+    "token_logprob",
+    "end_prob",
+    "char_end",
+    "n_steps",
+    "prompt_text",
+    "completion",
+    "finish_reason",
+    "repeat",
+    "n_input",
+)
 
 
 def dla(
@@ -63,7 +74,15 @@ def dla(
             result = result - attribute(resolve_token(run, minus))
         names = (*_KEPT, *(COLUMN_PREFIX + name for name in run.user_columns))
         kept = {name: (run.group.specs[name].dims, run.read(name)) for name in names}
-        return labelled(result.assign_coords(kept), run, "dla", norm=norm, of_token=str(token), minus=str(minus or ""))
+        kept["words"] = (("prompt",), run.column("words"))
+        return labelled(
+            result.assign_coords(kept),
+            run,
+            "dla",
+            norm=norm,
+            of_token=str(token),
+            minus="" if minus is None else str(minus),
+        )
 
     return for_each(runs, analyse)
 

@@ -18,7 +18,8 @@ class RowBatches:
 
     Tiles are read in random order, and the rows of about `buffer_bytes` of them are shuffled together. Give it to
     `DataLoader(batches, batch_size=None, num_workers=N)` and the workers share the tiles out. Each worker's last
-    batch may be short. `set_epoch` changes the order.
+    batch may be short. `set_epoch` changes the order. For a run at a URL, pass
+    `multiprocessing_context="spawn"` too.
     """
 
     def __init__(

@@ -33,7 +33,11 @@ def side_by_side(results: Sequence[xr.Dataset]) -> xr.Dataset:
         model, run = str(result["model"].item()), str(result["run"].item())
         if run in by_model.setdefault(model, {}):
             raise StepstoreError(f"Two of the runs are called {model}/{run}; rename one's folder, or drop it.")
-        by_model[model][run] = result.reset_coords([name for name in result.coords if name not in result.dims])
+        flat = result.reset_coords([name for name in result.coords if name not in result.dims])
+        # Truth values become 0 and 1, to make room for NaN.
+        by_model[model][run] = flat.assign(
+            {k: v.astype("float32") for k, v in flat.data_vars.items() if v.dtype == bool}
+        )
     models = [_join(list(runs.values()), "run", list(runs)) for runs in by_model.values()]
     return _join(models, "model", list(by_model))
 

@@ -1,7 +1,6 @@
 """Writing results and tables to files, which appear only when they are whole."""
 
 import json
-import warnings
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -10,11 +9,11 @@ import pandas as pd
 import pyarrow
 import pyarrow.parquet
 import xarray as xr
-from zarr.codecs import Crc32cCodec, ZstdCodec
 
+from stepstore.analyze.array_files import write_arrays
 from stepstore.analyze.tidy import table_pieces
 from stepstore.errors import StepstoreError, require_choice
-from stepstore.store.drafts import draft_path
+from stepstore.store.drafts import draft_path, local_path
 from stepstore.store.locations import Location
 
 RESULT_KINDS = (".csv", ".parquet", ".h5", ".zarr")
@@ -24,7 +23,7 @@ _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 def check_output(path: Location, kinds: Iterable[str]) -> Path:
     """Refuse a path that cannot be written, or only by destroying something, before the work is done."""
-    path = Path(path).expanduser()
+    path = local_path(path)
     require_choice(f"kind of output file for {path.name}:", path.suffix.lower(), list(kinds))
     if path.is_dir() and any(path.iterdir()) and not _is_result(path):
         raise StepstoreError(f"{path} is a folder that holds something else; choose another output path.")
@@ -41,42 +40,9 @@ def save(result: xr.Dataset, path: Location) -> None:
     path = check_output(path, RESULT_KINDS)
     if path.suffix.lower() in TABLE_KINDS:
         write_table(table_pieces(result), path)
-        return
-    texts = {
-        name: values.fillna("").astype(object)
-        for name, values in result.variables.items()
-        if values.dtype.kind in "OUT"
-    }
-    result = result.assign({name: values for name, values in texts.items() if name in result.data_vars})
-    result = result.assign_coords({name: values for name, values in texts.items() if name in result.coords})
-    with draft_path(path) as draft:
-        if path.suffix.lower() == ".h5":
-            result = result.compute()
-            checked = {
-                name: {"fletcher32": True}
-                for name, values in result.data_vars.items()
-                if values.ndim and name not in texts
-            }
-            result.to_netcdf(draft, engine="h5netcdf", encoding=checked)
-        else:
-            _write_zarr(result, draft)
-
-
-def _write_zarr(result: xr.Dataset, path: Path) -> None:
-    chunks = {
-        dim: 256 if dim == "prompt" else 1 if dim == "layer" and "unit" in result.dims else -1 for dim in result.dims
-    }
-    result = result.assign(
-        {
-            name: values.chunk({d: chunks[d] for d in values.dims})
-            for name, values in result.data_vars.items()
-            if values.chunks
-        }
-    )
-    encoding: dict[Any, Any] = {name: {"compressors": [ZstdCodec(level=1), Crc32cCodec()]} for name in result.variables}
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", message="Consolidated metadata is currently not part")
-        result.to_zarr(path, encoding=encoding, zarr_format=3, write_empty_chunks=True)
+    else:
+        with draft_path(path) as draft:
+            write_arrays(result, draft)
 
 
 def as_spreadsheet_text(table: pd.DataFrame) -> pd.DataFrame:
@@ -85,11 +51,7 @@ def as_spreadsheet_text(table: pd.DataFrame) -> pd.DataFrame:
     def guarded(value: Any) -> Any:
         return f"'{value}" if isinstance(value, str) and value.lstrip(" ").startswith(_FORMULA_STARTS) else value
 
-    texts = {
-        name: column.map(guarded)
-        for name, column in table.items()
-        if column.dtype.kind not in "biuf" and name != "component"
-    }
+    texts = {name: column.map(guarded) for name, column in table.items() if column.dtype.kind not in "biuf"}
     return pd.DataFrame({guarded(name): texts.get(name, column) for name, column in table.items()})
 
 

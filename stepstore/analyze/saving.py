@@ -7,15 +7,19 @@ from pathlib import Path
 from typing import Any
 
 from stepstore.errors import StepstoreError, first_line
-from stepstore.store.drafts import draft_path
+from stepstore.store.drafts import draft_path, local_path
 from stepstore.store.locations import Location
 
 
+def check_json_path(path: Location) -> Path:
+    if local_path(path).is_dir():
+        raise StepstoreError(f"{path} is a folder; give a file name that ends in .json.")
+    return local_path(path)
+
+
 def save_json(path: Location, kind: str, fields: dict[str, Any]) -> None:
-    if Path(path).is_dir():
-        raise StepstoreError(f"{path} is a folder; give a file name, such as {kind}.json.")
     document = {"stepstore": kind, "format_version": 1, **fields}
-    with draft_path(Path(path)) as draft:
+    with draft_path(check_json_path(path)) as draft:
         draft.write_text(json.dumps(document, default=lambda value: value.tolist()), "utf-8")
 
 

@@ -3,14 +3,14 @@
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import xarray as xr
 
+from stepstore.analyze.array_files import is_array_file, open_arrays
 from stepstore.analyze.tidy import to_table
-from stepstore.errors import StepstoreError, first_line, require_choice, require_positive
+from stepstore.errors import StepstoreError, require_choice, require_positive
 from stepstore.store.columns import as_numbers
 from stepstore.store.layout import SITES
 from stepstore.store.locations import Location
@@ -42,18 +42,13 @@ class Target:
 
 def _as_table(result: Result, columns: list[str]) -> pd.DataFrame:
     if isinstance(result, str | os.PathLike):
-        if Path(result).suffix.lower() not in (".zarr", ".h5"):
+        if not is_array_file(result):
             table = read_table(result, [columns], remedy="give a file that the analysis wrote with --out")
             return pd.DataFrame(table.records).rename(columns=str.lower).replace("", None)
-        try:
-            result = xr.load_dataset(result, engine="zarr" if Path(result).suffix.lower() == ".zarr" else "h5netcdf")
-        except (OSError, ValueError) as error:
-            raise StepstoreError(f"Cannot read {result} ({first_line(error)}); check the path.") from error
+        result = open_arrays(result)
     frame = result if isinstance(result, pd.DataFrame) else to_table(result)
     if absent := [column for column in columns if column not in frame]:
         raise StepstoreError(f"The result has no {absent[0]!r}; give the result of the right analysis.")
-    if isinstance(result, xr.Dataset) and "fingerprint" in result.coords:
-        return frame.assign(fingerprint=result["fingerprint"].item())
     return frame
 
 

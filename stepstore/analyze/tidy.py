@@ -67,7 +67,7 @@ def _components(result: xr.Dataset, analysis: str) -> pd.DataFrame:
     frames = []
     for name in (name for name in COMPONENTS if name in result.data_vars):
         columns = {"value": name, "low": f"{name}_low", "high": f"{name}_high"}
-        columns |= {"count": "count", "cut_off": "cut_off"} if analysis == "cwa" else {}
+        columns |= {name: name for name in ("count", "cut_off", "fingerprint")} if analysis == "cwa" else {}
         values = xr.Dataset(
             {column: result[source].reset_coords(drop=True) for column, source in columns.items() if source in result}
         )
@@ -76,6 +76,11 @@ def _components(result: xr.Dataset, analysis: str) -> pd.DataFrame:
     inner = [dim for dim in ("layer", "head", "unit") if dim in table]
     outer = [str(dim) for dim in result["mlp"].dims if dim not in inner]
     table = table[
-        [*outer, "component", *inner, *(c for c in ("value", "low", "high", "count", "cut_off") if c in table)]
+        [
+            *outer,
+            "component",
+            *inner,
+            *(c for c in ("value", "low", "high", "count", "cut_off", "fingerprint") if c in table),
+        ]
     ]
     return table.sort_values(outer, kind="stable") if outer else table

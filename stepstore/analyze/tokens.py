@@ -13,7 +13,7 @@ from stepstore.store.rows import Rows, read_rows
 from stepstore.store.run import RunReader
 
 Token = int | str
-"""An id; `"chosen"` for each step's own token; `"end"`; or the exact text of one token."""
+"""An id; `"chosen"` for each step's own token; `"end"` for the end token that the run used most; or the exact text of one token."""
 
 
 def resolve_token(run: RunReader, token: Token) -> int | None:
@@ -23,7 +23,9 @@ def resolve_token(run: RunReader, token: Token) -> int | None:
     if token == "end":
         if not run.model["end_tokens"]:
             raise StepstoreError(f"The model of {run} has no end token; give a token's id or text.")
-        return int(run.model["end_tokens"][0])
+        # Chat models often end with another token than the tokenizer's own.
+        tokens = run.read("token")
+        return int(max(run.model["end_tokens"], key=lambda end: np.count_nonzero(tokens == end)))
     if isinstance(token, str):
         found = np.flatnonzero(run.weights.read("token_text") == token)
         if not len(found):

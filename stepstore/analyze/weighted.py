@@ -3,23 +3,21 @@
 import os
 from collections.abc import Sequence
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import xarray as xr
 
+from stepstore.analyze.array_files import is_array_file, open_arrays
 from stepstore.analyze.attribution import COMPONENTS, dla
 from stepstore.analyze.bootstrap import INTERVAL, resampled_means
 from stepstore.analyze.comparing import side_by_side
 from stepstore.analyze.graphs import lazy_array, once
 from stepstore.analyze.lengths import LENGTH_UNITS, SIGN_RULES, SignRule, as_names, group_dimension, lengths_by_step
-from stepstore.errors import DamagedStoreError, StepstoreError, first_line, require_choice, require_positive
-from stepstore.store import records
+from stepstore.errors import StepstoreError, require_choice, require_positive
 from stepstore.store.columns import as_numbers, find_column, matches
 from stepstore.store.layout import COLUMN_PREFIX
-from stepstore.store.locations import open_folder
 from stepstore.store.run import Run, RunLike, open_run
 
 Attributed = RunLike | xr.Dataset
@@ -58,8 +56,16 @@ def cwa(
         require_choice("sign rule", sign, SIGN_RULES)
     rule = SIGN_RULES[sign] if isinstance(sign, str) else sign
 
+    seen: list[xr.Dataset] = []
+
     def per_prompt(source: Attributed) -> xr.Dataset:
-        return _weigh(_attribution(source, heads, norm, where), target, rule, unit)
+        seen.append(_attribution(source, heads, norm, where))
+        for name in ("norm", "of_token", "minus"):
+            if seen[-1].attrs[name] != seen[0].attrs[name]:
+                raise StepstoreError(
+                    f"The attributions differ in {name.removeprefix('of_')}; make them with the same options."
+                )
+        return _weigh(seen[-1], target, rule, unit)
 
     subtracted = None if baseline is None else per_prompt(baseline)
 
@@ -67,9 +73,10 @@ def cwa(
         result = per_prompt(source)
         if by is not None or subtracted is not None:
             result = _summarise(result, subtracted, as_names(by or ()), resamples, seed)
-        result = result.drop_vars(
-            [name for name in result.coords if str(name).startswith(COLUMN_PREFIX) and name not in result.dims]
-        )
+        else:
+            result = result.drop_vars(
+                [k for k, v in result.coords.items() if v.dims == ("prompt",) and k not in ("prompt", "cut_off")]
+            )
         return result.assign_attrs(analysis="cwa", target=target, unit=unit, sign=getattr(sign, "__name__", str(sign)))
 
     if isinstance(runs, Run | str | os.PathLike | xr.Dataset):
@@ -77,13 +84,9 @@ def cwa(
     return side_by_side([analyse(run) for run in runs])
 
 
-def is_saved_attribution(path: str | os.PathLike[str]) -> bool:
-    return Path(path).suffix.lower() in (".zarr", ".h5") and records.kind_of(open_folder(path)) is None
-
-
 def _attribution(source: Attributed, heads: bool, norm: str | None, where: Sequence[str]) -> xr.Dataset:
     if isinstance(source, str | os.PathLike):
-        source = _open_saved(source) if is_saved_attribution(source) else open_run(source)
+        source = open_arrays(source) if is_array_file(source) else open_run(source)
     if isinstance(source, Run):
         return dla(source.where(*where), heads=heads, norm=norm or "final")
     if source.attrs.get("analysis") != "dla" or "run" in source.dims:
@@ -106,39 +109,12 @@ def _attribution(source: Attributed, heads: bool, norm: str | None, where: Seque
     return source
 
 
-def _open_saved(path: str | os.PathLike[str]) -> xr.Dataset:
-    engine = "zarr" if Path(path).suffix.lower() == ".zarr" else "h5netcdf"
-    try:
-        saved = xr.open_dataset(path, engine=engine, chunks={})
-        saved = saved.assign_coords({name: saved[name].variable.compute() for name in saved.coords})
-    except (OSError, ValueError, RuntimeError) as error:
-        raise StepstoreError(
-            f"Cannot read {path} ({first_line(error)}); give a run or what dla --out wrote."
-        ) from error
-    if saved.attrs.get("analysis") != "dla" or "run" in saved.dims:
-        return saved
-    # Zarr reads a missing chunk as its fill value, which would pass for steps beyond the end.
-    valid = saved["step"] < saved["n_steps"]
-    if not saved["n_steps"].any() or (saved["finish_reason"] == "").any() or (valid & (saved["char_end"] < 0)).any():
-        raise DamagedStoreError(f"{path} lacks some of its small arrays; copy it again.")
-    for name in {"embed", "attn", "attn_bias", "mlp", "bias", "remainder"} & set(saved.data_vars):
-        check = partial(_require_present, f"{path}/{name}", "head" in saved[name].dims)
-        needed = valid.variable.set_dims(saved[name].dims).transpose(*saved[name].dims)
-        saved[name] = xr.apply_ufunc(
-            check, saved[name], needed.squeeze(saved[name].dims[2:]), dask="parallelized", output_dtypes=[np.float32]
-        )
-    return saved
-
-
-def _require_present(name: str, by_head: bool, values: np.ndarray, valid: np.ndarray) -> np.ndarray:
-    if (np.isnan(values[..., :1] if by_head else values) & valid).any():
-        raise DamagedStoreError(f"A chunk of {name} is missing; copy it again.")
-    return values
-
-
 def _column(attribution: xr.Dataset, name: str) -> np.ndarray:
     arrays = {str(key).removeprefix(COLUMN_PREFIX): v for key, v in attribution.coords.items() if v.dims == ("prompt",)}
-    values = arrays[find_column(name, arrays.keys() - {"prompt"}, f"The run {attribution['run'].item()}")].to_numpy()
+    known = sorted(arrays.keys() - {"prompt"})
+    values = arrays[
+        find_column(name.removeprefix(COLUMN_PREFIX), known, f"The run {attribution['run'].item()}")
+    ].to_numpy()
     return values if values.dtype.kind in "biuf" else values.astype(object)
 
 
@@ -155,7 +131,7 @@ def _weigh(attribution: xr.Dataset, target: str, rule: SignRule, unit: str) -> x
         )
     components = attribution[[name for name in COMPONENTS if name in attribution]]
     result = (components * xr.DataArray(weights, dims=("prompt", "step"))).sum("step", min_count=1)
-    result = result.assign_coords(cut_off=("prompt", reasons == "length")).drop_vars(["completion", "prompt_text"])
+    result = result.assign_coords(cut_off=("prompt", reasons == "length"))
     return result.assign_attrs(norm=attribution.attrs["norm"])
 
 
@@ -169,9 +145,13 @@ def _groups(result: xr.Dataset, by: list[str]) -> dict[tuple[Any, ...], np.ndarr
 def _summarise(result: xr.Dataset, baseline: xr.Dataset | None, by: list[str], resamples: int, seed: int) -> xr.Dataset:
     groups, base_groups = _groups(result, by), None if baseline is None else _groups(baseline, by)
     if baseline is not None and base_groups is not None:
-        if any(result.sizes.get(dim) != baseline.sizes.get(dim) for dim in ("layer", "head")):
+        if not all(np.array_equal(result.get(dim, []), baseline.get(dim, [])) for dim in ("layer", "head")):
             raise StepstoreError("The baseline has other layers or heads than the run; compare models of one shape.")
         groups = {key: members for key, members in groups.items() if key in base_groups}
+        if "edit" in result or "edit" in baseline:  # a run without edits has an edit component of 0
+            result, baseline = (
+                side.assign(edit=side.get("edit", 0 * side["mlp"]).fillna(0)) for side in (result, baseline)
+            )
     if not groups:
         raise StepstoreError(f"No group of {', '.join(by) or 'prompts'} has steps in every run; check --by.")
     dims = [group_dimension(name) for name in by]

@@ -7,12 +7,12 @@ import click
 import xarray as xr
 
 import stepstore as ss
+from stepstore.analyze.array_files import is_array_file
 from stepstore.analyze.attribution import COMPONENTS, NORMS
 from stepstore.analyze.lengths import LENGTH_UNITS, SIGN_RULES
 from stepstore.analyze.probes import KINDS
 from stepstore.analyze.ranking import UNIT_KINDS
 from stepstore.analyze.samples import SPLITS
-from stepstore.analyze.weighted import is_saved_attribution
 from stepstore.cli import options as shared
 from stepstore.cli.computing import analysis_options, computing, deliver, take_runs
 from stepstore.cli.options import INTEGERS, NAMES, choice
@@ -56,7 +56,7 @@ def _largest_components(result: xr.Dataset) -> None:
         means = result[[name for name in COMPONENTS if name in result]].mean(averaged)
         worst = {"worst": abs(result["remainder"]).max()} if "remainder" in result and "step" in averaged else {}
         result = means.assign(worst).assign_attrs(analysis="cwa").compute()
-    table = ss.to_table(result)
+    table = ss.to_table(result).drop(columns="fingerprint", errors="ignore")
     say(
         "The largest components"
         + (f", averaged over {' and '.join(f'{dim}s' for dim in averaged)}:" if averaged else ":")
@@ -110,7 +110,7 @@ def cwa(runs: tuple[str, ...], mean: bool, by: list[str], baseline: str | None, 
     is_partial = options.pop("partial")
 
     def source(path: str) -> Any:
-        return path if is_saved_attribution(path) else ss.open_run(path, partial=is_partial)
+        return path if is_array_file(path) else ss.open_run(path, partial=is_partial)
 
     sources = source(runs[0]) if len(runs) == 1 else list(map(source, runs))
     analyse = partial(ss.cwa, sources, by=by if by or mean else None, baseline=baseline and source(baseline))

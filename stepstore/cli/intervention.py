@@ -65,6 +65,8 @@ def _targets(options: Options) -> list[ss.Target]:
             raise StepstoreError("The edit has no target; give --site and --layer, or --ranking and --top.")
         return [ss.Target(site, layer or 0, options["units"], options["heads"])]
     if options["cwa"]:
+        if site is not None or layer is not None:
+            raise StepstoreError("--cwa chooses the site and layer itself; leave out --site and --layer.")
         return ss.top_components(options["cwa"], top, pick=options["pick"])
     return ss.top_units(options["ranking"], top, pick=options["pick"], site=site, layer=layer)
 
@@ -78,6 +80,16 @@ def _direction(path: str) -> ss.Direction:
         except StepstoreError:
             raise error from None
     return probe.direction()
+
+
+def _check_only_directions(options: Options) -> None:
+    """A direction has its own place, so an option that says otherwise would be ignored."""
+    for direction in map(_direction, (*options["add"], *options["project"])):
+        for name in ("site", "layer", "units", "heads", "ranking", "cwa", "top"):
+            if options[name] not in (None, getattr(direction, name, None)):
+                raise StepstoreError(
+                    f"The direction acts on all of {direction.site} in layer {direction.layer}; leave out --{name}."
+                )
 
 
 def _conditions(name: str, options: Options) -> dict[str, list[ss.Edit]]:
@@ -94,18 +106,15 @@ def _conditions(name: str, options: Options) -> dict[str, list[ss.Edit]]:
     directions, strengths = [_direction(path) for path in options["add"]], options["strength"] or [1.0]
     if not (edits or factors or directions):
         raise StepstoreError("No edit is given; pass --scale, --zero, --mean, --patch, --add or --project.")
+    if not (factors or options["zero"] or options["mean"] or options["patch"]):
+        _check_only_directions(options)
     if len(factors or ()) > 1 and len(strengths) > 1:
         raise StepstoreError("Both --scale and --strength list several values; vary one at a time.")
     scaled, conditions = _targets(options) if factors else None, {}
     for factor in factors or [1.0]:
         for strength in strengths:
-            label = (
-                factor_name(name, factor)
-                if len(factors or ()) > 1
-                else factor_name(name, strength)
-                if len(strengths) > 1
-                else name
-            )
+            varied = [value for value, listed in ((factor, factors), (strength, strengths)) if len(listed or ()) > 1]
+            label = factor_name(name, varied[0]) if varied else name
             scaling = [ss.Scale(scaled, factor, steps=steps)] if scaled else []
             conditions[label] = [*edits, *scaling, *(ss.Add(each, strength, steps=steps) for each in directions)]
     return conditions

@@ -138,7 +138,7 @@ def _find_layer(index: int, block: nn.Module, trace: Trace, config: Any, multipl
     if entering is None or leaving is None or entering.shape != leaving.shape:
         raise unsupported(f"layer {index} does not map the residual stream to itself")
     inside = set(block.modules()) - {block}
-    wrapped = {inner for part in inside if _is_adapted(part) for inner in part.modules() if inner is not part}
+    wrapped = {inner for part in inside if is_adapted(part) for inner in part.modules() if inner is not part}
     outputs = {
         part: call.output
         for part, call in trace.calls.items()
@@ -176,7 +176,7 @@ def _find_terms(terms: dict[nn.Module, Tensor], entering: Tensor, leaving: Tenso
     return found
 
 
-def _is_adapted(part: nn.Module) -> bool:
+def is_adapted(part: nn.Module) -> bool:
     return hasattr(part, "base_layer")
 
 
@@ -184,7 +184,7 @@ def _matrix_behind(term: nn.Module, outputs: dict[nn.Module, Tensor], trace: Tra
     """The matrix module that produces a term, directly or through a norm."""
     order = list(outputs)
     for part in reversed(order[: order.index(term) + 1]):
-        if isinstance(part, nn.Linear | Conv1D) or _is_adapted(part):
+        if isinstance(part, nn.Linear | Conv1D) or is_adapted(part):
             fits = _same(outputs[part], outputs[term]) or _same(outputs[part], trace.calls[term].input)
             return part if fits else None
     return None

@@ -15,6 +15,7 @@ from stepstore.errors import StepstoreError
 from stepstore.extract.beams import find_winners
 from stepstore.extract.engine import Engine
 from stepstore.extract.generation import Ending, Generation
+from stepstore.extract.loading import is_out_of_memory
 from stepstore.extract.model import Model
 from stepstore.extract.operations import Operation
 from stepstore.extract.options import Decoding
@@ -43,10 +44,6 @@ class Loop:
     compile: bool = False
 
 
-def _is_out_of_memory(error: Exception) -> bool:
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "allocate memory" in str(error)
-
-
 class Decoder:
     def __init__(self, model: Model, loop: Loop, after_step: Callable[[list[Generation]], object]) -> None:
         """`after_step` is given the generations that have just ended."""
@@ -55,10 +52,14 @@ class Decoder:
         self._transfer = HostTransfer(model.device)
         self._end_tokens = torch.tensor(model.end_tokens, dtype=torch.long, device=model.device)
         self._batch_size = loop.batch_size
+        self._can_retry = True
         self._waiting: deque[Generation] = deque()
         self._started: list[Generation] = []
         row_bytes = 4 * (sum(loop.watch.widths.values()) * max(1, len(loop.watch.layers)) + model.identity["vocab"])
-        self._replay_rows = _REPLAY_PASS_BYTES // row_bytes
+        budget = _REPLAY_PASS_BYTES
+        if model.device.type == "cuda":
+            budget = max(budget, min(4 << 30, torch.cuda.mem_get_info(model.device)[0] // 8))
+        self._replay_rows = budget // row_bytes
 
     def run(self, generations: Iterable[Generation]) -> None:
         source = iter(generations)
@@ -77,8 +78,12 @@ class Decoder:
                 while self._refill(engine, source):
                     self._step(engine)
         except (RuntimeError, MemoryError, OSError) as error:
-            if not _is_out_of_memory(error):
+            if not is_out_of_memory(error):
                 raise
+            if not self._can_retry:
+                raise StepstoreError(
+                    "Out of memory while writing; lower --batch-size, and run the command again."
+                ) from error
             if self._batch_size == 1:
                 raise StepstoreError(
                     "Out of memory with one prompt at a time; lower --max-new-tokens, or pass --quantize or "
@@ -101,7 +106,9 @@ class Decoder:
         has_room = engine.can_refill and self._loop.decoding.beams == 1 and free >= max(block, self._batch_size // 4)
         if has_room or not engine.active:
             room = free // block * block or free
+            self._can_retry = False  # an error that passes through the source ends it
             self._waiting.extend(itertools.islice(source, max(0, room - len(self._waiting))))
+            self._can_retry = True
             joining = [self._waiting.popleft() for _ in range(min(room, len(self._waiting)))]
             self._started = [*engine.active, *joining]
             if self._loop.decoding.beams > 1:
@@ -130,7 +137,9 @@ class Decoder:
         values, ready = self._transfer.start(captured | self._kept_logits(logits))
         values |= dict(zip(summary, torch.stack(list(summary.values())).cpu().numpy(), strict=True))
         values["token"] = tokens.cpu().numpy()
+        self._can_retry = False  # until every writer has this step, going on would leave a hole
         self._accept(active, counts, values, ready)
+        self._can_retry = True
         self._after_step([generation for generation in active if generation.finish_reason])
         engine.drop_finished()
 

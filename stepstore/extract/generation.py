@@ -27,8 +27,13 @@ class Ending:
         kept = [token for token in tokens if token not in self.end_tokens]
         return str(self.tokenizer.decode(kept, skip_special_tokens=True, clean_up_tokenization_spaces=False))
 
-    def is_stopped(self, text: str) -> bool:
-        return any(stop in text for stop in self.stop)
+    @cached_property
+    def _stop_tokens(self) -> set[int]:
+        """Stop strings that are added tokens, which may be special and then never appear in the text."""
+        return {token for text, token in self.tokenizer.get_added_vocab().items() if text in self.stop}
+
+    def is_stopped(self, token: int, text: str) -> bool:
+        return bool(self.stop) and (token in self._stop_tokens or any(stop in text for stop in self.stop))
 
 
 @dataclass(eq=False)
@@ -84,7 +89,7 @@ class Generation:
         is_last = len(self.tokens) == (ending.max_steps if self.forced is None else len(self.forced))
         if token in ending.end_tokens and (self.forced is None or is_last):
             self.finish("eos", ending)
-        elif ending.is_stopped(self.text[max(0, known - max(map(len, ending.stop), default=0)) :]):
+        elif ending.is_stopped(token, self.text[max(0, known - max(map(len, ending.stop), default=0)) :]):
             self.finish("stop", ending)
         elif is_last:
             self.finish("length", ending)

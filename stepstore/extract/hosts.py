@@ -23,6 +23,7 @@ from stepstore.progress import Advance
 P = ParamSpec("P")
 R = TypeVar("R")
 _BATCHES_PER_TASK = 4
+_BATCHES_PER_COMPILED_TASK = 256  # each task compiles anew
 
 
 class Host(Protocol):
@@ -56,19 +57,21 @@ class _Cluster:
     def generate(self, share: Share, advance: Advance, check_claims: Callable[[], object]) -> None:
         blocks = deque(share.blocks)
         per_batch = max(1, share.batch_size // share.runs[0].specs["n_steps"].chunks[0])
+        per_task = per_batch * (_BATCHES_PER_COMPILED_TASK if share.compile else _BATCHES_PER_TASK)
         running: dict[Any, int] = {}
         while blocks or running:
             # One task for each worker, counted anew since workers come and go. Dask reruns a lost worker's task.
             n_workers = max(1, len(self._client.nthreads()))
             while blocks and len(running) < n_workers:
-                size = min(_BATCHES_PER_TASK * per_batch, math.ceil(len(blocks) / n_workers))
+                size = min(per_task, math.ceil(len(blocks) / n_workers))
                 part = share.narrowed([blocks.popleft() for _ in range(size)])
-                running[self._submit(generate_share, part)] = len(part.prompts) * len(part.runs)
+                running[self._submit(generate_share, part, check_claims=_stop_if_abandoned)] = len(part.prompts) * len(
+                    part.runs
+                )
             with suppress(TimeoutError):
                 distributed.wait(list(running), timeout=1, return_when="FIRST_COMPLETED")
             for future in [future for future in running if future.done()]:
-                with suppress(distributed.client.FutureCancelledError):
-                    future.result()
+                future.result()
                 advance(running.pop(future))
             check_claims()
 
@@ -93,6 +96,14 @@ class _Task:
                 _resident.clear()
                 _resident[self._spec] = ModelSource(spec).model
             return self._function(_resident[self._spec], *self._args, **self._kwargs)
+
+
+def _stop_if_abandoned() -> None:
+    """Dask cannot stop a running task, and this one's job may have ended and given up its claim."""
+    worker = distributed.get_worker()
+    task = worker.state.tasks.get(worker.get_current_task())
+    if task is None or task.state == "cancelled":
+        raise StepstoreError("The job was stopped; run the same command again to resume.")
 
 
 def _release_model() -> None:

@@ -21,10 +21,15 @@ from stepstore.store.arrays import Json
 def _explained(name: object) -> Iterator[None]:
     try:
         yield
-    except (StepstoreError, MemoryError):
+    except StepstoreError:
         raise
     except Exception as error:  # a broken checkpoint fails in many libraries' own ways
         raise StepstoreError(_explanation(name, error)) from error
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    phrases = ("out of memory", "allocate memory", "ALLOC_FAILED")  # pinned memory, the CPU and cuBLAS
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(phrase in str(error) for phrase in phrases)
 
 
 def _explanation(name: object, error: BaseException) -> str:
@@ -37,8 +42,8 @@ def _explanation(name: object, error: BaseException) -> str:
         return f"{name} has no such revision; give a branch, tag or commit of it as --revision."
     if "trust_remote_code" in str(error):
         return f"{name} comes with code of its own; read that code, then pass --trust-remote-code to run it."
-    if isinstance(error, torch.OutOfMemoryError):
-        return f"{name} does not fit the GPU; pass --device auto or --quantize 4bit."
+    if is_out_of_memory(error):
+        return f"{name} does not fit in memory; pass --device auto or --quantize 4bit."
     return f"Cannot load the model {name} ({first_line(error)}); check the id or folder, or log in: hf auth login"
 
 

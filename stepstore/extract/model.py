@@ -9,7 +9,7 @@ import torch
 
 from stepstore.errors import StepstoreError, first_line
 from stepstore.extract import loading, prepack
-from stepstore.extract.anatomy import PROBE_TOKENS, find_anatomy, trace_forward, unsupported
+from stepstore.extract.anatomy import PROBE_TOKENS, find_anatomy, is_adapted, trace_forward, unsupported
 from stepstore.extract.compiled import CompiledEngine
 from stepstore.extract.engine import Engine
 from stepstore.extract.fingerprint import fingerprint
@@ -29,7 +29,7 @@ def evaluating(module: Any) -> Iterator[None]:
     modes = {part: part.training for part in module.modules()}
     module.eval()
     try:
-        with torch.inference_mode():
+        with torch.inference_mode(), torch.cuda.device(module.device if module.device.type == "cuda" else -1):
             yield
     finally:
         for part, was_training in modes.items():
@@ -63,6 +63,7 @@ class Model:
             self._called = list(self._trace.calls)
             if spec is not None:
                 still_read = {self.anatomy.unembedding, *(layer.projection for layer in self.anatomy.layers)}
+                still_read |= {part for part in module.modules() if is_adapted(part)}  # DoRA reads its base weight
                 still_read = {inner for part in still_read for inner in part.modules()}
                 prepack.pack_in_place([part for part in self._called if part not in still_read])
             self.is_packed = self._choose_engine()
@@ -90,9 +91,11 @@ class Model:
                         return "differs from a plain forward pass"
                     for generation in generations:
                         generation.tokens.append(ids[generation.position + 1])
-        except torch.OutOfMemoryError:
-            raise
         except Exception as error:  # a model that the engine does not suit may fail anywhere
+            if loading.is_out_of_memory(error):
+                raise StepstoreError(
+                    "The model leaves no memory to run in; pass --device auto or --quantize."
+                ) from error
             return f"fails ({first_line(error)})"
         return None
 
@@ -118,6 +121,7 @@ class Model:
         each = cache + 8 * 4 * self.identity["vocab"] + 3 * recorded_bytes
         host = psutil.virtual_memory().available / 2
         if self.device.type == "cuda":
+            torch.cuda.empty_cache()  # or an earlier job's cache would count as used
             fitting = min(256, 0.6 * torch.cuda.mem_get_info(self.device)[0] / each, host / (32 * recorded_bytes + 1))
         else:
             fitting = min(64, host / (each + 16 * recorded_bytes))

@@ -90,7 +90,10 @@ def filled_column(table: Table, name: str) -> list[Any]:
 def _plain_contents(table: Table) -> list[str | Messages]:
     if not table.spelling("messages"):
         values = filled_column(table, "prompt")
-        return [_messages(table, i, v) if isinstance(v, list | dict) else as_text(v) for i, v in enumerate(values)]
+        return [
+            _messages(table, i, v) if isinstance(v, list | tuple | dict | np.ndarray) else as_text(v)
+            for i, v in enumerate(values)
+        ]
     if table.spelling("prompt"):
         raise StepstoreError(f"{table.source} has both 'prompt' and 'messages'; keep one, or give a --template.")
     return [_messages(table, index, value) for index, value in enumerate(filled_column(table, "messages"))]

@@ -54,13 +54,15 @@ def _loop(share: Share) -> Loop:
     first = share.runs[0]
     widths = {name: run.specs[name].shape[-1] for run in share.runs for name in (*SITES, "edit") if name in run.specs}
     edit_layers = first.read("edit_layer").tolist() if "edit" in widths else []
-    settings = first.attrs["settings"]
+    settings, block_size = first.attrs["settings"], first.specs["n_steps"].chunks[0]
+    # Slots that no generation can fill would still take memory, and time in a compiled step.
+    batch_size = min(share.batch_size, len(share.blocks) * block_size * len(share.runs) * share.decoding.beams)
     return Loop(
         decoding=share.decoding,
         max_steps=settings["max_new_tokens"],
         longest_prompt=first.specs["input_ids"].shape[1],
-        batch_size=share.batch_size,
-        block_size=min(share.batch_size, first.specs["n_steps"].chunks[0]),
+        batch_size=batch_size,
+        block_size=min(batch_size, block_size),
         watch=Watch(widths, settings["layers"], edit_layers),
         logits=settings["logits"],
         operations=[operation for operations in share.operations for operation in operations],

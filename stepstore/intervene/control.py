@@ -6,9 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from stepstore.analyze.saving import check_json_path
 from stepstore.errors import StepstoreError, require_positive
 from stepstore.extract.inputs import Inputs
 from stepstore.extract.options import TEXT_ONLY, Compute, Decoding, Recording
+from stepstore.extract.plan import Plan
 from stepstore.extract.source import ModelLike, ModelSource
 from stepstore.intervene.controller import Controller, Steer
 from stepstore.intervene.sweeps import decoding_of, inputs_for, model_source, write_conditions
@@ -93,10 +95,13 @@ def control(
         raise StepstoreError(
             f"{targets.max():g} words do not fit {decoding.max_new_tokens} tokens; raise --max-new-tokens."
         )
-    if controller is None:
+    if controller is None:  # whatever can be refused is, before minutes are spent
         folder = reader.group.folder.parent if store is None else open_folder(store) / reader.group.folder.parent.name
         catalog.check_store(folder.parent)
         catalog.check_name("run", name)
+        Plan(reader.model, source.limits.context, inputs, decoding, recording)
+        if save is not None:
+            check_json_path(save)
         if (folder / name).size(records.COMPLETE) is not None:
             raise StepstoreError(f"{folder / name} exists; choose another --run, or give its saved --controller.")
         controller = _calibrate(reader, source, targets, replace(decoding, beams=1), _HELD_OUT_PROMPTS, 0, compute)

@@ -12,6 +12,7 @@ from stepstore.analyze.comparing import Runs, for_each, labelled
 from stepstore.errors import StepstoreError, require_positive
 from stepstore.extract.source import ModelLike, ModelSource
 from stepstore.intervene.metrics import text_metrics
+from stepstore.intervene.sweeps import factor_name
 from stepstore.store.columns import fold
 from stepstore.store.run import RunLike, RunReader, reader_of
 
@@ -82,14 +83,19 @@ def evaluate(
             differences = (values - base_values)[values.columns]
             tests = {name: paired_bootstrap(column.to_numpy(), resamples, seed) for name, column in differences.items()}
             table = table.join(pd.DataFrame(tests).T)
-        factors = {edit.get("factor") for edit in run.group.attrs["edits"]}
-        factor = factors.pop() if len(factors) == 1 else None
         result = xr.Dataset(
             {name: ("metric", column.to_numpy()) for name, column in table.items()}, {"metric": list(table.index)}
         )
-        return labelled(result.assign(factor=np.nan if factor is None else factor), run, "evaluate")
+        return labelled(result.assign(factor=_factor(run)), run, "evaluate")
 
     return for_each(runs, analyse)
+
+
+def _factor(run: RunReader) -> float:
+    """The one factor of a run's edits; of several, the one that its name ends with."""
+    factors = {edit["factor"] for edit in run.group.attrs["edits"] if "factor" in edit}
+    named = [factor for factor in factors if run.group.folder.name.endswith(factor_name("", factor))]
+    return float(next(iter(factors if len(factors) == 1 else named), np.nan))
 
 
 def word_diff(before: str, after: str) -> str:

@@ -1,5 +1,6 @@
 """Human evaluation: a blind, shuffled sheet to fill in, and the table that the filled sheets give."""
 
+import hashlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -42,7 +43,9 @@ def rating_sheet(
             )
         )
     items = pd.concat(frames).iloc[random.permutation(len(chosen) * len(readers))]
-    items.insert(0, "item", np.arange(1, len(items) + 1))
+    # The sheet's own mark in every item keeps it from being read with another sheet's key.
+    mark = hashlib.sha256(items.to_json(orient="values").encode()).hexdigest()[:6]
+    items.insert(0, "item", [f"s{mark}-{number}" for number in range(1, len(items) + 1)])
     sheet = items[["item", "source", "text"]].assign(**dict.fromkeys(CRITERIA, ""))
     write_table([items[["item", "run", "prompt"]]], key_path)
     if path.suffix.lower() == ".csv":
@@ -61,13 +64,13 @@ def _write_workbook(sheet: pd.DataFrame, path: Path) -> None:
     book = Workbook()
     page = book.worksheets[0]
     page.append(list(sheet.columns))
-    for item, *texts in sheet[["item", "source", "text"]].itertuples(index=False):
+    for number, (item, *texts) in enumerate(sheet[["item", "source", "text"]].to_numpy(), 2):
         page.append([item, *(ILLEGAL_CHARACTERS_RE.sub(" ", str(text)) for text in texts)])
         for column in (2, 3):
-            cell = page.cell(item + 1, column)
+            cell = page.cell(number, column)
             cell.data_type, cell.number_format = "s", "@"  # or text that starts with = would be a formula
             cell.alignment = Alignment(wrap_text=True, vertical="top")
-    for letter, width in zip("BCDE", (70, 70, 16, 16), strict=True):
+    for letter, width in zip("ABCDE", (14, 70, 70, 16, 16), strict=True):
         page.column_dimensions[letter].width = width
     scale = DataValidation(type="whole", formula1="1", formula2="5", showErrorMessage=True, error="Rate from 1 to 5.")
     scale.add(f"D2:E{len(sheet) + 1}")
@@ -109,7 +112,7 @@ def read_ratings(
 def _ratings(table: Table, items: dict[str, dict[str, object]]) -> Iterator[dict[str, object]]:
     columns = [[str(value or "").strip() for value in table.column(name)] for name in ("item", *CRITERIA)]
     for index, (item, *cells) in enumerate(zip(*columns, strict=True)):
-        if (entry := items.get(item.removesuffix(".0"))) is None:
+        if (entry := items.get(item)) is None:
             raise StepstoreError(f"{table.where(index)}, has the item {item!r}, which the key lacks; use its own key.")
         for criterion, cell in zip(CRITERIA, cells, strict=True):
             if cell and cell.removesuffix(".0") not in list("12345"):

@@ -10,9 +10,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from stepstore.analyze.lengths import length_grid
 from stepstore.errors import StepstoreError
-from stepstore.store.columns import as_numbers
 from stepstore.store.rows import read_rows
 from stepstore.store.run import RunLike, reader_of
 
@@ -200,32 +198,5 @@ def plot_sweep(result: xr.Dataset, metrics: Sequence[str] | None = None) -> "Fig
             else:
                 ax.errorbar(part["factor"], part["mean"], part["se"], marker="o", markersize=3, capsize=2, label=name)
         ax.set(xlabel="factor", ylabel=_METRICS.get(metric, metric))
-    _legend(figure)
-    return figure
-
-
-@_styled
-def plot_length_errors(panels: dict[str, dict[str, RunLike]], *, target: str) -> "Figure":
-    """Box plots of words written minus words asked for, by target: `{panel title: {series: run}}`."""
-    figure, axes = _panels(len(panels), columns=1, width=9, sharey=True)
-    for ax, (title, series) in zip(axes, panels.items(), strict=True):
-        for index, (label, run) in enumerate(series.items()):
-            reader = reader_of(run)
-            asked = as_numbers(reader.column(target), target)
-            errors, levels = length_grid(reader, "words")[:, -1] - asked, np.unique(asked)
-            boxes = ax.boxplot(
-                [errors[asked == level] for level in levels],
-                positions=levels + 0.8 * ((index + 0.5) / len(series) - 0.5),
-                widths=0.7 / len(series),
-                patch_artist=True,
-                manage_ticks=False,
-                boxprops={"facecolor": _COLOURS[index % len(_COLOURS)], "alpha": 0.8},
-                medianprops={"color": "black"},
-                flierprops={"markersize": 2},
-            )
-            boxes["boxes"][0].set_label(label)
-        ax.axhline(0, color="0.6", linewidth=0.8, zorder=0)
-        ax.set(title=title, xlabel="words asked for", ylabel="words written minus asked")
-        _whole_ticks(ax.xaxis)
     _legend(figure)
     return figure

@@ -168,12 +168,14 @@ class BlockWriter:
         self._cleared.result()
         objects = {key: entry for future in self._written for key, entry in future.result().items()}
         folder = self._run.folder
-        if not self._is_overtaken():
-            for name, values in self._small.items():
-                if name == "n_steps":
-                    folder.sync(objects)
-                spec = self._run.specs[name]
-                objects |= put_object(folder, spec, (self._block, 0)[: values.ndim], [spec.encode_chunk(values)])
-            folder.sync([self._run.specs["n_steps"].key((self._block,))])
-            commit = {"n_steps": self._n_steps.tolist(), "objects": objects}
-            records.write_record(folder, records.commit_key(self._block), commit)
+        # A rival that began this block meanwhile has cleared these tiles, and will commit its own.
+        if self._is_overtaken() or any(folder.size(key) != entry["size"] for key, entry in objects.items()):
+            return
+        for name, values in self._small.items():
+            if name == "n_steps":
+                folder.sync(objects)
+            spec = self._run.specs[name]
+            objects |= put_object(folder, spec, (self._block, 0)[: values.ndim], [spec.encode_chunk(values)])
+        folder.sync([self._run.specs["n_steps"].key((self._block,))])
+        commit = {"n_steps": self._n_steps.tolist(), "objects": objects}
+        records.write_record(folder, records.commit_key(self._block), commit)

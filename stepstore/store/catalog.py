@@ -27,15 +27,18 @@ def check_store(store: Folder) -> None:
         raise StepstoreError(f"{store} is a {kind or 'foreign Zarr'} folder; give the top folder of a store.")
 
 
-def members(folder: Folder) -> list[Folder]:
-    """The finished groups directly inside a store or model folder."""
+def children(folder: Folder) -> list[Folder]:
     if folder.listable:
         names = folder.children()
     else:
         listed = (records.read_group_metadata(folder) or {}).get("consolidated_metadata") or {}
         names = sorted(name for name in listed.get("metadata", {}) if "/" not in name)
-    visible = [folder / name for name in names if not name.startswith(".")]
-    return [child for child in visible if child.size(records.METADATA) is not None]
+    return [folder / name for name in names if not name.startswith(".")]
+
+
+def members(folder: Folder) -> list[Folder]:
+    """The finished groups directly inside a store or model folder."""
+    return [child for child in children(folder) if child.size(records.METADATA) is not None]
 
 
 def find_groups(folder: Folder) -> list[Folder]:

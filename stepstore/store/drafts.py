@@ -12,8 +12,15 @@ from pathlib import Path
 from stepstore.errors import StepstoreError
 from stepstore.store import records
 from stepstore.store.folders import Folder, LocalFolder
+from stepstore.store.locations import Location
 
 Put = Callable[[str, Iterable[bytes]], None]
+
+
+def local_path(path: Location) -> Path:
+    if "://" in str(path):
+        raise StepstoreError(f"{path} is a URL, and results are written to this machine; give a local path.")
+    return Path(path).expanduser()
 
 
 @contextmanager
@@ -35,7 +42,7 @@ def draft_path(path: Path) -> Iterator[Path]:
 class _Shared:
     put: Put
     withheld: dict[str, bytes] = field(default_factory=dict)
-    sizes: list[int] = field(default_factory=list)
+    sizes: dict[str, int] = field(default_factory=dict)
 
 
 class DraftFolder(Folder):
@@ -59,7 +66,7 @@ class DraftFolder(Folder):
 
     def size(self, key: str) -> int | None:
         data = self.get(key)
-        return None if data is None else len(data)
+        return self._shared.sizes.get(self._prefix + key) if data is None else len(data)
 
     def walk(self, prefix: str = "") -> list[str]:
         keys = [key for key in list(self._shared.withheld) if key.startswith(self._prefix + prefix)]
@@ -71,7 +78,7 @@ class DraftFolder(Folder):
         else:
             data = b"".join(parts)
             self._shared.put(self._prefix + key, [data])
-            self._shared.sizes.append(len(data))
+            self._shared.sizes[self._prefix + key] = len(data)
 
     def delete(self, key: str) -> None:
         """A draft starts empty, so there is nothing to clear."""
@@ -81,7 +88,7 @@ class DraftFolder(Folder):
 
     @property
     def bytes_written(self) -> int:
-        return sum(self._shared.sizes)
+        return sum(self._shared.sizes.values())
 
     def publish(self) -> None:
         for key in sorted(self._shared.withheld, key=lambda key: -key.count("/")):

@@ -1,5 +1,6 @@
 """Folders on S3-compatible storage, on static HTTP servers and on the Hugging Face Hub."""
 
+import os
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -16,6 +17,7 @@ from stepstore.errors import StepstoreError, first_line
 from stepstore.store.folders import Folder
 
 SCHEMES = ("s3", "http", "https", "hf")
+_first_user: dict[str, int] = {}
 _RETRIES: Any = {
     "max_retries": 8,
     "retry_timeout": timedelta(minutes=3),
@@ -24,7 +26,9 @@ _RETRIES: Any = {
 
 
 @lru_cache(maxsize=32)
-def _connect(origin: str) -> S3Store | HTTPStore:
+def _connect(origin: str, process: int) -> S3Store | HTTPStore:
+    if _first_user.setdefault("process", process) != process:  # obstore would hang, as its threads are gone
+        raise StepstoreError("A forked process cannot reach a URL; start it with multiprocessing_context='spawn'.")
     options: Any = {"allow_http": True, "timeout": timedelta(minutes=10)}
     if origin.startswith("s3://"):
         return S3Store(origin.removeprefix("s3://"), client_options=options, retry_config=_RETRIES)
@@ -65,7 +69,7 @@ class RemoteFolder(Folder):
     @contextmanager
     def _client(self, key: str) -> Iterator[S3Store | HTTPStore]:
         try:
-            yield _connect(self._origin)
+            yield _connect(self._origin, os.getpid())
         except exceptions.BaseError as error:
             remedy = "check the address and your credentials, then try again"
             if isinstance(error, exceptions.NotSupportedError):

@@ -44,7 +44,7 @@ def verify(path: Location, *, repair: bool = False, progress: bool = True) -> Ve
     folders = catalog.find_groups(top)
     needed = {str(f.parent): f.parent / catalog.WEIGHTS for f in folders}
     folders = list({str(folder): folder for folder in (*needed.values(), *folders)}.values())
-    damage, unfinished = list(_headless_runs(top)), []
+    damage, unfinished = list(_headless_groups(top)), []
     for folder in folders:
         if folder.size(records.METADATA) is None:
             damage.append(Damage(str(folder), f"{folder}/{records.METADATA} is missing"))
@@ -69,13 +69,17 @@ def _fault(error: DamagedStoreError) -> str:
     return str(error).rpartition("; ")[0]
 
 
-def _headless_runs(top: Folder) -> Iterator[Damage]:
-    """Runs that lost their metadata, and so are found by no listing of groups."""
-    kind = records.kind_of(top)
-    models = catalog.members(top) if kind == "store" else [top] if kind == "model" else []
-    for folder in [model / name for model in models if model.listable for name in model.children()]:
-        if folder.size(records.METADATA) is None and folder.walk(records.COMMITS):
-            yield Damage(str(folder), f"{folder}/{records.METADATA} is missing", repairable=False)
+def _headless_groups(folder: Folder) -> Iterator[Damage]:
+    """Models and runs that lost their metadata, and so are found by no listing of groups."""
+    try:
+        kind = records.kind_of(folder)
+    except DamagedStoreError:
+        return  # reported when it is opened
+    for child in catalog.children(folder) if kind in ("store", "model") else ():
+        if child.size(records.METADATA) is not None:
+            yield from _headless_groups(child)
+        elif child.name != catalog.WEIGHTS and (not child.listable or any(records.COMMITS in k for k in child.walk())):
+            yield Damage(str(child), f"{child}/{records.METADATA} is missing", repairable=False)
 
 
 def _object_fault(group: Group, spec: ArraySpec, index: Index) -> str | None:

@@ -1,1 +1,1 @@
-"""Recipes over the public API: the demo, the papers' prompt sets and studies, and fine-tuning."""
+"""Recipes over the public API: the demo, and the papers' prompt sets."""

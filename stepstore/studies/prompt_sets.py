@@ -37,13 +37,13 @@ _STYLES = ("tuned", "base")
 def prompt_set(
     task: str, data: Location | None = None, *, limit: int | None = None, max_words: int = 9
 ) -> pd.DataFrame:
-    """One of the papers' prompt sets, ready for `extract`. docs/studies.md says what data each task takes."""
+    """One of the papers' prompt sets, ready for `extract`. docs/extraction.md says what data each task takes."""
     require_choice("task", task, TASKS)
     require_positive(limit=limit, max_words=max_words)
     if task == "word-count":
         return pd.DataFrame(_word_count(data, max_words)).iloc[:limit]
     if data is None:
-        raise StepstoreError(f"The task {task} needs a data file; give its path (see docs/studies.md).")
+        raise StepstoreError(f"The task {task} needs a data file; give its path (see docs/extraction.md).")
     if task == "story":
         return pd.DataFrame(_stories(data, limit))
     if task == "translation":

@@ -1,0 +1,83 @@
+import os
+import shutil
+from types import SimpleNamespace
+
+import pytest
+import tiny
+import torch
+from helpers import record
+
+import stepstore as ss
+from stepstore.cli import main
+from stepstore.store.folders import LocalFolder
+
+if "PYTEST_XDIST_WORKER" in os.environ:  # threads that spin beside another test process slow both tenfold
+    torch.set_num_threads(1)
+    os.environ["OMP_NUM_THREADS"] = "1"
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="session")
+def model_folder(tmp_path_factory):
+    return tiny.save(tmp_path_factory.mktemp("models") / "tiny")
+
+
+@pytest.fixture(scope="session")
+def prompt_rows():
+    return [
+        {"prompt": f"{prompt} {i}", "n": 1 + i % 3, "group": "ab"[i % 2], "source": "a b c d", "reference": "a dog"}
+        for i, prompt in enumerate(tiny.PROMPTS * 3)
+    ]
+
+
+@pytest.fixture(scope="session")
+def run(tmp_path_factory, model_folder, prompt_rows):
+    """21 prompts in blocks of 4, with every default array. Tests must not change it."""
+    return record(tmp_path_factory.mktemp("shared") / "store", model_folder, prompt_rows, max_new_tokens=20)
+
+
+@pytest.fixture
+def own_run(run, tmp_path):
+    """A copy of `run` in `tmp_path / "store"`."""
+    shutil.copytree(run.path.removesuffix("/tiny/main"), tmp_path / "store")
+    return ss.open_run(tmp_path / "store/tiny/main")
+
+
+@pytest.fixture
+def cli(capsys, tmp_path, monkeypatch):
+    """Run a command in `tmp_path`. It must succeed, or with `fails` print that in a one-line error."""
+    monkeypatch.chdir(tmp_path)
+
+    def invoke(*args, fails=None, status=None):
+        capsys.readouterr()
+        code = 0
+        try:
+            main(list(map(str, args)))
+        except SystemExit as stop:
+            code = stop.code
+        out, err = capsys.readouterr()
+        if fails is None:
+            assert code == (status or 0), err
+        else:
+            assert code and fails in err and len(err.strip().splitlines()) == 1, err
+        return SimpleNamespace(out=out, err=err)
+
+    return invoke
+
+
+@pytest.fixture
+def reads(monkeypatch):
+    """The (path, bytes) of every read from a local store."""
+    log, get = [], LocalFolder.get
+
+    def logged(self, key, span=None):
+        data = get(self, key, span)
+        log.append((f"{self}/{key}", len(data or b"")))
+        return data
+
+    monkeypatch.setattr(LocalFolder, "get", logged)
+    return log

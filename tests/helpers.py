@@ -1,0 +1,71 @@
+"""Short ways to make runs, and independent answers to compare them with."""
+
+import sys
+from dataclasses import fields
+
+import numpy as np
+import tiny
+import torch
+
+import stepstore as ss
+
+COMMAND = [sys.executable, "-m", "stepstore"]
+QUIET = ss.Compute(batch_size=4, progress=False)
+
+
+def record(store, model, prompts=tiny.PROMPTS, **options):
+    """`extract`, with the options of its groups given flat."""
+    options = {"max_new_tokens": 12, "batch_size": 4, "progress": False, "chat": False, **options}
+    groups = {
+        name: group(**{field.name: options.pop(field.name) for field in fields(group) if field.name in options})
+        for name, group in (("decoding", ss.Decoding), ("recording", ss.Recording), ("compute", ss.Compute))
+    }
+    if isinstance(model, torch.nn.Module):
+        options.setdefault("tokenizer", tiny.tokenizer())
+    return ss.extract(prompts, store, model=model, **groups, **options)
+
+
+def lists(array):
+    """Each prompt's ids, without the padding."""
+    return [row[row >= 0].tolist() for row in np.asarray(array)]
+
+
+def texts(run):
+    return list(zip(lists(run["input_ids"]), lists(run["token"]), strict=True))
+
+
+@torch.inference_mode()
+def plain_pass(model, ids, tokens):
+    """One unpadded, uncached pass: the logits, and the stream entering each layer, at the positions of the steps."""
+    out = model(torch.tensor([ids + tokens[:-1]]), use_cache=False, output_hidden_states=True)
+    steps = slice(len(ids) - 1, None)
+    return out.logits[0, steps].float().numpy(), torch.cat(out.hidden_states[:-1])[:, steps].float().numpy()
+
+
+def generated(model, ids, max_new_tokens=12, **options):
+    prompt = torch.tensor([ids])
+    out = model.generate(prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=max_new_tokens, **options)
+    return out[0, len(ids) :].tolist()
+
+
+def assert_matches_plain_passes(run, model, tolerance=1e-4):
+    stored = run.dataset.compute()
+    for prompt, (ids, tokens) in enumerate(texts(run)):
+        logits, entering = plain_pass(model, ids, tokens)
+        steps = stored.isel(prompt=prompt, step=slice(len(tokens)))
+        streams = np.concatenate([steps["embed"].to_numpy()[:, None], steps["resid_post"][:, :-1]], axis=1)
+        np.testing.assert_allclose(steps["logits"], logits, atol=tolerance * np.abs(logits).max())
+        np.testing.assert_allclose(streams, entering.swapaxes(0, 1), atol=tolerance * np.abs(entering).max())
+
+
+def assert_same_run(run, expected, tolerance=1e-4):
+    assert set(run.dataset.data_vars) == set(expected.dataset.data_vars)
+    for name, values in expected.dataset.compute().data_vars.items():
+        if values.dtype.kind == "f":
+            np.testing.assert_allclose(run[name], values, atol=tolerance, err_msg=name)
+        else:
+            np.testing.assert_array_equal(run[name], values, err_msg=name)
+
+
+def hook_count(model):
+    return sum(len(part._forward_hooks) + len(part._forward_pre_hooks) for part in model.modules())

@@ -1,0 +1,50 @@
+"""The package as it is installed elsewhere."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import tiny
+
+ROOT = Path(__file__).parents[1]
+WITHOUT_MODEL_EXTRA = """
+import importlib.machinery as machinery, sys
+find, hidden = machinery.PathFinder.find_spec, {"torch", "transformers", "peft", "accelerate", "bitsandbytes"}
+machinery.PathFinder.find_spec = lambda name, *args, **kwargs: None if name in hidden else find(name, *args, **kwargs)
+from stepstore.cli import main
+for command in ("info", "dla --heads", "cwa --target n", "probe", "units --site mlp_out", "evaluate", "probe --kind mlp"):
+    main([*command.split(), sys.argv[1]])
+"""
+
+
+@pytest.fixture(scope="module")
+def installed(tmp_path_factory):
+    """Runs Python outside the checkout, with the package installed from a wheel ahead of any other copy."""
+    folder = tmp_path_factory.mktemp("installed")
+    shutil.copytree(ROOT / "stepstore", folder / "source/stepstore")
+    for name in ("setup.cfg", "pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, folder / "source")
+    subprocess.run(
+        [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", "site", "./source"],
+        cwd=folder,
+        check=True,
+    )
+    environment = {**os.environ, "PYTHONPATH": str(folder / "site")}
+    return folder, lambda *args: subprocess.run(
+        [sys.executable, *args], cwd=folder, env=environment, capture_output=True, text=True
+    )
+
+
+def test_the_demo(installed, tmp_path):
+    folder, python = installed
+    done = python("-m", "stepstore", "demo", "--model", tiny.save(tmp_path / "tiny"))
+    assert done.returncode == 0 and "5. Scaling" in done.stdout, done.stderr
+    assert {"probes.png", "cwa.png", "store"} <= {path.name for path in (folder / "stepstore-demo").iterdir()}
+
+
+def test_analyses_need_no_torch(installed, run):
+    done = installed[1]("-c", WITHOUT_MODEL_EXTRA, run.path)
+    assert "rouge_l" in done.stdout and done.stderr.endswith("pip install '.[model]'\n"), done.stderr
