@@ -37,7 +37,7 @@ def generation_options(job):
 
 
 def in_batches(job, tokenizer, capture):
-    """Sort by length, pad on the left, and save each batch's valid rows. `capture` gives (prompt, step, ...) tensors."""
+    """Sort by length, pad, and save each batch's valid rows. `capture` gives (prompt, step, ...) tensors."""
 
     def run(prompts, folder):
         chats = [[{"role": "user", "content": prompt}] for prompt in prompts for _ in range(job.repeats)]

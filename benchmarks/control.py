@@ -100,13 +100,11 @@ def main(args):
         recording=recording,
     )
     if not saved.exists():
-        controller, seconds = timed(ss.calibrate, learning, TARGETS, model=model)
+        controller, seconds = timed(ss.calibrate, learning, TARGETS, model=model, held_out=args.held_out)
         controller.save(saved)
         print(f"Calibrated in {seconds:.0f} s.")
     controller = ss.Controller.load(saved)
-    print(
-        f"Layer {controller.direction.layer}, push {controller.push:.2f}, lead {controller.lead:.2f}, hold {controller.hold:.2f}"
-    )
+    print("Layer, push, lead, hold:", controller.direction.layer, controller.push, controller.lead, controller.hold)
     test = ss.prompt_set("priming", args.test)
     test = test[test["source"].str.split().str.len() >= 22].head(args.sentences)
     plain = ss.extract(test, args.store, model=model, run="plain", recording=ss.Recording(sites=(), logits="none"))
@@ -120,6 +118,12 @@ def main(args):
     steered("targets", grid)
     report_run("unsteered, targets", plain, grid, len(TARGETS))
     steered("gold-length", gold)
+    if controller.opening is not None:
+        report_run(
+            "the opening alone, gold-length",
+            ss.intervene(plain, ss.Add(controller.opening, steps="0"), name="opening", model=model),
+            gold,
+        )
     report_run("unsteered, gold-length", plain, gold)
     natural = plain.table()["words"].to_numpy()
     longer = test.assign(asked=natural + np.resize([5, 10], len(test)))[natural < 35]
@@ -135,6 +139,7 @@ if __name__ == "__main__":
     parser.add_argument("store")
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--learn", type=int, default=400, help="how many pairs to learn from")
+    parser.add_argument("--held-out", type=int, default=48, help="how many of those to calibrate on")
     parser.add_argument("--sentences", type=int, default=100)
     parser.add_argument("--no-baselines", action="store_true")
     main(parser.parse_args())

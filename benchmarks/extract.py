@@ -22,7 +22,7 @@ def compare(args, contenders, **workload):
     row("Tool", "Batch", "Load (s)", "Seconds", "Tokens/s", "Peak MB", "Same tokens")
     best = {}
     for contender in contenders:
-        for batch in args.batch_sizes:
+        for batch in args.our_batch_sizes if contender.startswith("stepstore") else args.batch_sizes:
             result = measure(args, contender, batch, **workload)
             best[contender] = max(best.get(contender, result), result, key=lambda each: each["rate"])
             same = result["tokens"] == best["stepstore"]["tokens"] if "repeats" not in workload else "sampled"
@@ -47,6 +47,7 @@ if __name__ == "__main__":
     parser.add_argument("--peers", help="the python of an environment that has nnsight and transformer_lens")
     parser.add_argument("--parts", nargs="+", default=["speed", "repeats", "memory"])
     parser.add_argument("--batch-sizes", nargs="+", type=int, default=[16, 32, 64])
+    parser.add_argument("--our-batch-sizes", nargs="+", type=int, default=[32, 64])
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--random-8b", action="store_true", help="random bfloat16 weights of Llama-3-8B's shape")

@@ -245,6 +245,10 @@ def _below_header(path: Path, rows: Iterator[tuple[int, list[str]]], needs: Need
                 f"{path}, row {number}, has more cells than the header has names; "
                 "quote text that holds the separator, or name the column."
             )
+        if len(cells) == 1 < len(named):
+            raise StepstoreError(
+                f"{path}, row {number}, has one cell only; quote text with line breaks, or remove the row."
+            )
         pairs = itertools.zip_longest(header, cells, fillvalue="")
         yield number, {name: cell for name, cell in pairs if name.strip()}
 

@@ -1,5 +1,8 @@
 """Edits in the decode loop and on the user's own model, against hand-written hooks."""
 
+from dataclasses import replace
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import tiny
@@ -8,6 +11,8 @@ from helpers import QUIET, assert_same_run, generated, hook_count, lists, plain_
 
 import stepstore as ss
 from stepstore.extract.tap import Tap
+from stepstore.intervene import calibration
+from stepstore.store.run import reader_of
 
 VECTOR = np.linspace(-1, 2, 32, dtype=np.float32)
 UNIT = torch.tensor(VECTOR / np.linalg.norm(VECTOR))
@@ -163,7 +168,7 @@ def test_other_weights_are_refused(run, tmp_path):
 
 def test_a_controller_steers_by_the_words_left(own_run, tmp_path):
     direction = ss.Direction("resid_post", 0, VECTOR)
-    ss.Controller(direction, push=2, lead=2, hold=0.5).save(tmp_path / "c.json")
+    ss.Controller(direction, push=2, lead=2, hold=0.5, opening=direction).save(tmp_path / "c.json")
     prompts = [{"prompt": prompt, "n": 1 + i % 4} for i, prompt in enumerate(tiny.PROMPTS)]
     controller = ss.Controller.load(tmp_path / "c.json")
     steered = ss.control(own_run, prompts, target="n", name="c", controller=controller, **EVERYTHING).dataset.compute()
@@ -174,6 +179,7 @@ def test_a_controller_steers_by_the_words_left(own_run, tmp_path):
             strengths.add(strength := np.interp(left, [-1.6, 2], [4, -0.5]))
             np.testing.assert_allclose(steered["edit"][prompt, step, 0], strength * VECTOR, atol=1e-4)
     assert len(strengths) > 2
+    np.testing.assert_allclose(steered["edit"][:, 0, 0], np.tile(VECTOR, (len(prompts), 1)), atol=1e-4)
 
 
 def test_calibration_saves_a_controller_that_gives_the_same_texts(own_run, cli, tmp_path):
@@ -184,3 +190,17 @@ def test_calibration_saves_a_controller_that_gives_the_same_texts(own_run, cli, 
     cli("control", own_run.path, "p.csv", "--target", "n", "--run", "b", "--controller", "c.json")
     assert_same_run(ss.open_run("store/tiny/b"), ss.open_run("store/tiny/a"))
     assert ss.Controller.load("c.json").calibration["prompts"] == 10
+
+
+def test_references_give_an_opening_towards_the_texts_that_match_them(tmp_path):
+    rows = [
+        {"prompt": f"{'AB'[i % 2]}{i}", "text": ("a dog", "b cat")[i % 2] + " runs fast .", "reference": "a dog"}
+        for i in range(8)
+    ]
+    run = record(tmp_path, tiny.build(), rows, replay="text")
+    better = {"cost": 0, "rouge_l": 1}
+    bench = SimpleNamespace(targets=np.array([2]), inputs=rows, score=lambda c, _: [replace(c[0], calibration=better)])
+    plain = ss.Controller(ss.Direction("resid_post", 1, VECTOR), 1, 1, 0, calibration={"cost": 0, "rouge_l": 0})
+    first = run["resid_post"].to_numpy()[:, 0, 1]
+    opening = calibration._with_opening(plain, bench, reader_of(run)).opening
+    np.testing.assert_allclose(opening.vector, first[::2].mean(0) - first[1::2].mean(0), atol=1e-5)

@@ -23,7 +23,8 @@ FROZEN = Path(__file__).with_name("format_1.zip")
 def test_plain_xarray_reads_the_same_without_stepstore(run):
     xr.testing.assert_equal(xr.open_zarr(run.path).compute(), run.dataset.compute())
     xr.testing.assert_equal(xr.open_zarr(Path(run.path).with_name("weights")).compute(), run.weights.compute())
-    code = f"import sys, xarray; sys.modules['stepstore'] = None; print(xarray.open_zarr({run.path!r}).mlp_out.max().values)"
+    code = "import sys, xarray; sys.modules['stepstore'] = None\n"
+    code += f"print(xarray.open_zarr({run.path!r}).mlp_out.max().values)"
     printed = subprocess.run([sys.executable, "-W", "error", "-c", code], capture_output=True, text=True, check=True)
     assert np.float32(printed.stdout) == run["mlp_out"].max()
 
@@ -127,6 +128,8 @@ def test_selecting_prompts(run):
     chosen = run.where("N >= 2", "group=a")
     assert chosen.table().equals(table[(table["n"] >= 2) & (table["group"] == "a")])
     xr.testing.assert_allclose(ss.dla(chosen)["mlp"], ss.dla(run)["mlp"].sel(prompt=chosen.table().index.to_numpy()))
+    with pytest.raises(ss.StepstoreError, match="where a number is needed"):
+        run.where("group>=5")
     assert "<table" in run._repr_html_()
     with pytest.raises(ss.StepstoreError, match="No prompt"):
         run.where("group=__import__('os')")

@@ -2,8 +2,8 @@
 
 import json
 from pathlib import Path
+from unittest.mock import Mock
 
-import httpx2
 import numpy as np
 import peft
 import pytest
@@ -63,9 +63,7 @@ def test_adapters(tmp_path, model_folder, dora):
 
 
 def test_a_model_that_accelerate_has_split(tmp_path, model_folder, run):
-    places = {
-        name: "cpu" for name in ("model.embed_tokens", "model.layers.0", "model.norm", "model.rotary_emb", "lm_head")
-    }
+    places = dict.fromkeys(("model.embed_tokens", "model.layers.0", "model.norm", "model.rotary_emb", "lm_head"), "cpu")
     options = {"device_map": places | {"model.layers.1": "disk"}, "offload_folder": tmp_path / "offload"}
     split = record(tmp_path / "s", transformers.AutoModelForCausalLM.from_pretrained(model_folder, **options))
     assert_matches_plain_passes(split, tiny.build())
@@ -119,8 +117,7 @@ def test_remote_code_runs_only_on_the_flag_and_never_for_a_store(cli, tmp_path, 
 
 def test_a_gated_model_says_how_to_log_in(monkeypatch):
     def refuse(*_, **__):
-        response = httpx2.Response(401, request=httpx2.Request("GET", "http://127.0.0.1/"))
-        raise OSError("gated") from GatedRepoError("401", response=response)
+        raise OSError("gated") from GatedRepoError("401", response=Mock(headers={}))
 
     monkeypatch.setattr(transformers.AutoConfig, "from_pretrained", refuse)
     with pytest.raises(ss.StepstoreError, match=r"accept its terms.*hf auth login"):

@@ -15,7 +15,7 @@ import importlib.machinery as machinery, sys
 find, hidden = machinery.PathFinder.find_spec, {"torch", "transformers", "peft", "accelerate", "bitsandbytes"}
 machinery.PathFinder.find_spec = lambda name, *args, **kwargs: None if name in hidden else find(name, *args, **kwargs)
 from stepstore.cli import main
-for command in ("info", "dla --heads", "cwa --target n", "probe", "units --site mlp_out", "evaluate", "probe --kind mlp"):
+for command in ("info", "dla --heads", "cwa --target n", "probe", "units --site embed", "evaluate", "probe --kind mlp"):
     main([*command.split(), sys.argv[1]])
 """
 

@@ -60,6 +60,7 @@ def test_every_form_gives_the_same_prompts(tmp_path, name):
         ("a.csv", b'prompt,n\n"open,1\nnext,2\n', "row 2, has broken quoting"),
         ("a.csv", b"prompt,n\nfine,1\n ,2\n", "row 3, has an empty 'prompt'"),
         ("a.csv", b"kind,text\nprompt,Write\nother,Read\n", "row 1 looks like a header too"),
+        ("a.csv", b"n,prompt\n1,two\nlines\n", "row 3, has one cell only"),
         ("a.csv", b"prompt,Prompt\na,b\n", "twice"),
         ("a.csv", b"text\nhello\n", "no column 'prompt' or 'messages', only text"),
         ("a.csv", "prompt\nok\ncafé\n".encode("cp1252"), "row 3, is not UTF-8"),

@@ -13,7 +13,7 @@ from stepstore.store.rows import Rows, read_rows
 from stepstore.store.run import RunReader
 
 Token = int | str
-"""An id; `"chosen"` for each step's own token; `"end"` for the end token that the run used most; or the exact text of one token."""
+"""An id, one token's exact text, `"chosen"` for each step's own, or `"end"` for the run's commonest end token."""
 
 
 def resolve_token(run: RunReader, token: Token) -> int | None:

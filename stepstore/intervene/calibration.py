@@ -17,6 +17,8 @@ from stepstore.extract.options import Decoding
 from stepstore.extract.unstored import generate_unstored
 from stepstore.intervene.controller import Controller, Steer
 from stepstore.intervene.edits import Scope, resolve
+from stepstore.intervene.evaluation import default_column
+from stepstore.intervene.metrics import parse_references, rouge_l
 from stepstore.progress import progress_bar
 from stepstore.store.run import RunReader
 from stepstore.text import count_words, ends_a_sentence
@@ -25,6 +27,7 @@ SITE = "resid_post"
 _NEAR_STEPS, _FAR_STEPS = 3, 12
 _SCREENED_LAYERS, _SCREENED_PUSHES, _SCREENING_PROMPTS = 6, (2.0, 4.0), 24
 _REFINEMENTS = 3
+_OPENING_GAINS = (1.0, 2.0, 4.0)
 # The cost is the length error as a share of the target, plus these for each unfinished text and each lost nat.
 _UNFINISHED_COST, _DISFLUENCY_COST = 0.5, 0.25
 
@@ -40,6 +43,7 @@ class _Bench:
     natural_logprob: float
     """Per token, of the unsteered texts."""
     wants_stops: bool
+    references: list[list[str]] | None
     batch_size: int | None
 
     def score(self, candidates: Sequence[Controller], n_prompts: int) -> list[Controller]:
@@ -68,7 +72,10 @@ class _Bench:
         )
         lost = max(0.0, self.natural_logprob - logprob)
         cost = error / targets.mean() + _UNFINISHED_COST * (1 - finished) + _DISFLUENCY_COST * lost
-        return {"prompts": len(texts), "mae": error, "finished": finished, "nats_lost": lost, "cost": float(cost)}
+        results = {"prompts": len(texts), "mae": error, "finished": finished, "nats_lost": lost, "cost": float(cost)}
+        if self.references:
+            results["rouge_l"] = float(rouge_l([g.text for g in texts], self.references[: len(texts)]).mean())
+        return results
 
 
 def split_prompts(run: RunReader, n_held_out: int, seed: int) -> tuple[RunReader, RunReader]:
@@ -125,14 +132,16 @@ def search(
     spread = np.quantile(list(targets), (np.arange(n_prompts) * 0.618034 + 0.5) % 1, method="inverted_cdf")
     wants_stops = np.mean([ends_a_sentence(text) for text in learning.read("completion")]) > 0.5
     natural = float(np.nanmean(held_out.read("token_logprob")))
-    bench = _Bench(model, decoding, Inputs.of_run(held_out), spread, natural, bool(wants_stops), batch_size)
+    bench = _Bench(
+        model, decoding, Inputs.of_run(held_out), spread, natural, bool(wants_stops), _references(held_out), batch_size
+    )
     layers = list(directions)
     screened = {layers[round(share * (len(layers) - 1))] for share in np.linspace(0.3, 0.9, _SCREENED_LAYERS)}
     lead = max(2.0, float(spread.mean()) / 3)
     candidates = [
         Controller(directions[layer], push, lead, 0.5) for layer in sorted(screened) for push in _SCREENED_PUSHES
     ]
-    with progress_bar("Calibrating", 1 + _REFINEMENTS, show=progress) as advance:
+    with progress_bar("Calibrating", 2 + _REFINEMENTS, show=progress) as advance:
         best = bench.score(candidates, _SCREENING_PROMPTS)[0]
         advance(1)
         reach, tried = 1.0, {_settings(best)}
@@ -146,7 +155,31 @@ def search(
                 reach /= 2
             best, candidates = leaders[0], []
             advance(1)
+        best = _with_opening(best, bench, learning)
+        advance(1)
     return best
+
+
+def _references(run: RunReader) -> list[list[str]] | None:
+    column = default_column(run, None, "reference")
+    return None if column is None else [parse_references(str(value)) for value in run.column(column)]
+
+
+def _with_opening(best: Controller, bench: _Bench, run: RunReader) -> Controller:
+    """A preamble that a long text can afford takes all of a short one. References tell which texts have one."""
+    if (references := _references(run)) is None:
+        return best
+    n_words, layer = round(bench.targets.mean()), best.direction.layer
+    scores = rouge_l([" ".join(text.split()[:n_words]) for text in run.read("completion")], references)
+    sides = [
+        run.narrowed(run.prompts[is_side]).rows("0") for is_side in (scores > scores.mean(), scores < scores.mean())
+    ]
+    if not all(sides):
+        return best
+    direct, slow = dask.compute(*(lazy_mean(run, SITE, layer, rows) for rows in sides))
+    openings = [replace(best.direction, vector=gain * (direct - slow)) for gain in _OPENING_GAINS]
+    scored = bench.score([replace(best, opening=opening) for opening in openings], len(bench.inputs))
+    return min([best, *scored], key=lambda each: each.calibration["cost"] - each.calibration["rouge_l"])
 
 
 def _settings(controller: Controller) -> tuple[float, ...]:

@@ -10,7 +10,7 @@ from stepstore.analyze.directions import Direction
 from stepstore.analyze.saving import loading_json, save_json
 from stepstore.errors import StepstoreError
 from stepstore.extract.operations import Operation, Positions
-from stepstore.intervene.edits import AlongDirection, Scope
+from stepstore.intervene.edits import Add, AlongDirection, Scope
 from stepstore.store.arrays import Json
 from stepstore.store.locations import Location
 from stepstore.text import count_words
@@ -30,6 +30,8 @@ class Controller:
     """How many words before the target the strength starts to rise."""
     hold: float
     """The multiple that is subtracted until then, which keeps a text going."""
+    opening: Direction | None = None
+    """Added at step 0 alone, towards texts that come to the point within their first words."""
     calibration: Json = field(default_factory=dict)
     """How it did on the held-out prompts."""
 
@@ -48,7 +50,8 @@ class Controller:
     @classmethod
     def load(cls, path: Location) -> "Controller":
         with loading_json(path, "controller") as fields:
-            return cls(Direction(**fields.pop("direction")), **fields)
+            opening = fields.pop("opening", None)
+            return cls(Direction(**fields.pop("direction")), opening=opening and Direction(**opening), **fields)
 
 
 @dataclass(frozen=True)
@@ -63,6 +66,8 @@ class Steer(AlongDirection):
         gains = {name: float(getattr(self.controller, name)) for name in ("push", "lead", "hold")}
         operand = partial(_steering, self.controller, self.targets)
         yield self._at(site, layer, "add", operand, **gains, target=self.column, vector=vector.tolist())
+        if self.controller.opening is not None:
+            yield from Add(self.controller.opening, steps="0")._resolve(scope)
 
 
 def _steering(controller: Controller, targets: np.ndarray, at: Positions) -> np.ndarray:

@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import pandas as pd
@@ -56,14 +56,21 @@ def _delta_cr(texts: np.ndarray, golds: Sequence[str], sources: np.ndarray) -> n
     return np.asarray((text - gold) / source)
 
 
-def _overlap(texts: np.ndarray, references: list[list[str]]) -> dict[str, np.ndarray]:
+def rouge_l(texts: Iterable[str], references: Iterable[list[str]]) -> np.ndarray:
     from rouge_score.rouge_scorer import RougeScorer
     from rouge_score.tokenizers import DefaultTokenizer
+
+    rouge = RougeScorer(["rougeL"], tokenizer=DefaultTokenizer(use_stemmer=True))
+    return np.array(
+        [rouge.score_multi(gold, text)["rougeL"].fmeasure for text, gold in zip(texts, references, strict=True)]
+    )
+
+
+def _overlap(texts: np.ndarray, references: list[list[str]]) -> dict[str, np.ndarray]:
     from sacrebleu.metrics.bleu import BLEU
 
     pairs = list(zip(texts, references, strict=True))
-    rouge = RougeScorer(["rougeL"], tokenizer=DefaultTokenizer(use_stemmer=True))
-    scores = {"rouge_l": np.array([rouge.score_multi(gold, text)["rougeL"].fmeasure for text, gold in pairs])}
+    scores = {"rouge_l": rouge_l(texts, references)}
     for order in (1, 2):
         bleu = BLEU(max_ngram_order=order, effective_order=True)
         scores[f"bleu_{order}"] = np.array([bleu.sentence_score(text, gold).score / 100 for text, gold in pairs])

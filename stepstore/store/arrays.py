@@ -8,11 +8,12 @@ import itertools
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import google_crc32c
 import numpy as np
-from numcodecs import Blosc, VLenUTF8
+from numcodecs import Blosc, VLenUTF8, blosc
 
 Index = tuple[int, ...]
 Json = dict[str, Any]
@@ -54,7 +55,7 @@ class ArraySpec:
     chunks: Index
     shards: Index | None = None
 
-    @property
+    @cached_property
     def dtype(self) -> np.dtype:
         return np.dtype(object if self.data_type == "string" else self.data_type)
 
@@ -67,7 +68,7 @@ class ArraySpec:
         """The region that one stored object covers: a shard or, without sharding, a chunk."""
         return self.shards or self.chunks
 
-    @property
+    @cached_property
     def chunks_per_object(self) -> Index:
         return tuple(outer // inner for outer, inner in zip(self.object_shape, self.chunks, strict=True))
 
@@ -88,7 +89,7 @@ class ArraySpec:
         return seal(Blosc(shuffle=Blosc.SHUFFLE, **_BLOSC).encode(plain))
 
     def decode_chunk(self, sealed: bytes) -> np.ndarray:
-        plain = Blosc().decode(memoryview(sealed)[:-4])
+        plain = blosc.decompress(memoryview(sealed)[:-4])
         values = VLenUTF8().decode(plain) if self.data_type == "string" else np.frombuffer(plain, self.dtype)
         return np.reshape(values, self.chunks)
 
@@ -97,10 +98,10 @@ class ArraySpec:
 
     def metadata(self) -> Json:
         is_text = self.data_type == "string"
-        blosc = {**_BLOSC, "shuffle": "shuffle", "typesize": 1 if is_text else self.dtype.itemsize}
+        options = {**_BLOSC, "shuffle": "shuffle", "typesize": 1 if is_text else self.dtype.itemsize}
         codecs: list[Json] = [
             {"name": "vlen-utf8", "configuration": {}} if is_text else _LITTLE_ENDIAN,
-            {"name": "blosc", "configuration": blosc},
+            {"name": "blosc", "configuration": options},
             {"name": "crc32c"},
         ]
         if self.shards:

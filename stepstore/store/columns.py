@@ -37,7 +37,9 @@ def as_numbers(values: np.ndarray, name: str) -> np.ndarray:
     numbers = pd.to_numeric(pd.Series(values), errors="coerce").to_numpy(float)
     if not np.isfinite(numbers).all():
         bad = values[~np.isfinite(numbers)].tolist()[0]
-        raise StepstoreError(f"Column {name!r} holds {bad!r} where a number is needed; use another, or --where.")
+        raise StepstoreError(
+            f"Column {name!r} holds {bad!r} where a number is needed; mend it, or leave those prompts out."
+        )
     return numbers
 
 
@@ -53,6 +55,8 @@ def matches(condition: str, column: Callable[[str], np.ndarray]) -> np.ndarray:
             return np.asarray(compare(values, float(text)))
         except ValueError:
             raise StepstoreError(f"Column {name!r} holds numbers, and {text!r} is none; give a number.") from None
+    if parts[2][0] in "<>" and re.fullmatch(r"-?[\d.]+", text):  # as text, "12" would sort before "5"
+        return np.asarray(compare(as_numbers(values, name), pd.to_numeric(text, errors="coerce")))
     if values.dtype == bool:
         return np.asarray(compare(values, text.lower() in ("true", "1", "yes")))
     return np.asarray(compare(values, text), bool)

@@ -92,11 +92,10 @@ class LocalFolder(Folder):
 
     def get(self, key: str, span: tuple[int, int] | None = None) -> bytes | None:
         try:
-            with open(f"{self.location}/{key}", "rb") as file:
+            with open(f"{self.location}/{key}", "rb", buffering=0) as file:
                 if span is None:
-                    return file.read()
-                file.seek(span[0])
-                return file.read(span[1] - span[0])
+                    return file.readall()
+                return os.pread(file.fileno(), span[1] - span[0], span[0])
         except (FileNotFoundError, NotADirectoryError):
             return None
 

@@ -100,6 +100,7 @@ class Group:
             }
         except (KeyError, TypeError, ValueError) as error:
             raise damaged(folder, records.METADATA, f"is not what stepstore wrote ({error})") from error
+        self._fixed_names = {key.partition("/")[0] for key in self.fixed_objects}
         self.commit = lru_cache(maxsize=128)(self._read_commit)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -107,7 +108,7 @@ class Group:
 
     def is_fixed(self, spec: ArraySpec) -> bool:
         """Whether the array was written with the group, and not block by block."""
-        return spec.key((0,) * len(spec.shape)) in self.fixed_objects
+        return spec.name in self._fixed_names
 
     def _read_commit(self, block: int) -> Json:
         commit = records.read_record(self.folder, records.commit_key(block))
@@ -117,9 +118,10 @@ class Group:
 
     def _listing(self, spec: ArraySpec, index: Index) -> Json:
         objects = self.fixed_objects if self.is_fixed(spec) else self.commit(index[0])["objects"]
-        if spec.key(index) not in objects:
+        listing: Json | None = objects.get(spec.key(index))
+        if listing is None:
             raise damaged(self.folder, spec.key(index), "is not in its block's commit")
-        return dict(objects[spec.key(index)])
+        return listing
 
     def _checked(self, key: str, data: bytes | None, size: int, checksum: int | None = None) -> bytes:
         if data is None:
@@ -144,7 +146,9 @@ class Group:
     def chunk(self, spec: ArraySpec, chunk_index: Index) -> np.ndarray:
         """Read, check and decode one chunk, fetching no other part of its shard."""
         index, inner = zip(*map(divmod, chunk_index, spec.chunks_per_object), strict=True)
-        position = int(np.ravel_multi_index(inner, spec.chunks_per_object))
+        position = 0
+        for within, count in zip(inner, spec.chunks_per_object, strict=True):
+            position = position * count + within
         return spec.decode_chunk(self._sealed_chunk(spec, index, position, partial(self.folder.get, spec.key(index))))
 
     def whole_object(self, spec: ArraySpec, index: Index) -> list[bytes]:
