@@ -10,8 +10,6 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface
 
-IMPLEMENTATION = "stepstore_packed"
-
 
 class PrefillDone(Exception):  # noqa: N818 - not an error
     """Ends a pass that only fills the cache, once the last layer has its keys and values."""
@@ -149,4 +147,14 @@ def _packed_attention(
     return options["packed_pass"].attend(module.layer_idx, query, key, value, **options), None
 
 
-AttentionInterface.register(IMPLEMENTATION, _packed_attention)
+def _without_softcap(*args: Any, **options: Any) -> tuple[Tensor, None]:
+    return _packed_attention(*args, **options | {"softcap": None})
+
+
+def replacement_for(implementation: str) -> str:
+    # Older transformers lets SDPA drop a soft cap silently, and a run must equal the model as it was loaded.
+    return "stepstore_uncapped" if implementation == "sdpa" else "stepstore_packed"
+
+
+AttentionInterface.register(replacement_for("eager"), _packed_attention)
+AttentionInterface.register(replacement_for("sdpa"), _without_softcap)

@@ -12,7 +12,7 @@ from torch import Tensor
 from transformers import DynamicCache
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
-from stepstore.extract.attention import IMPLEMENTATION, Pass, PrefillDone, SlotCache, Span
+from stepstore.extract.attention import Pass, PrefillDone, SlotCache, Span, replacement_for
 from stepstore.extract.engine import Engine
 from stepstore.extract.generation import Generation
 from stepstore.extract.tap import Captured, Feed, Tap
@@ -72,7 +72,8 @@ class PackedEngine(Engine):
     @contextmanager
     def running(self) -> Iterator[None]:
         config = self._module.config.get_text_config()
-        original, config._attn_implementation = config._attn_implementation, IMPLEMENTATION
+        original = config._attn_implementation
+        config._attn_implementation = replacement_for(original)
         try:
             with super().running():
                 yield
