@@ -1,5 +1,7 @@
 """DLA, the logit lens and CWA, against NumPy on the model's own weights."""
 
+import weakref
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -7,9 +9,12 @@ import tiny
 import torch
 import xarray as xr
 from helpers import record
+from synthetic import write_run
 
 import stepstore as ss
+from stepstore.analyze import attribution
 from stepstore.analyze.lengths import lengths_by_step
+from stepstore.store.layout import Tile
 from stepstore.text import count_words
 
 
@@ -167,3 +172,23 @@ def test_what_cwa_compares(own_run):
     difference = ss.cwa(edited, target="col_n", baseline=own_run)
     assert difference["edit"][0].compute() == pytest.approx(ss.cwa(edited, target="n")["edit"][:, 0].mean().compute())
     assert ss.cwa(own_run, target="n", by=["prompt_text", "repeat"])["count"].sum() == 21
+
+
+@pytest.mark.parametrize("by", [None, "n"])
+def test_few_parts_of_a_large_run_are_held_at_once(tmp_path, monkeypatch, by):
+    shape = {"width": 4, "layers": 3, "sites": ("attn_out", "mlp_out"), "tile": Tile(1, 4)}
+    run = write_run(
+        tmp_path / "m/r", [4] * 40, lambda _, p, s: np.ones((len(p), 3, 4)), columns={"n": [2] * 40}, **shape
+    )
+    alive, most, readout = weakref.WeakValueDictionary(), [], attribution.readout
+
+    def counted(*args):
+        alive[len(most)] = state = readout(*args)
+        most.append(len(alive))
+        return state
+
+    monkeypatch.setattr("stepstore.analyze.graphs._PART_BYTES", 64)
+    monkeypatch.setattr(attribution, "readout", counted)
+    with pytest.warns(UserWarning, match="lacks embed"):
+        ss.cwa(run, target="n", by=by).compute(num_workers=2)
+    assert len(most) == 40 and max(most) <= 8

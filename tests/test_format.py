@@ -111,6 +111,18 @@ def test_analyses_are_lazy_and_read_only_their_layer(run, reads):
     assert 0.4 < sum(size for _, size in activation_reads()) / on_disk < 0.6
 
 
+def test_no_analysis_reads_a_chunk_twice(run, reads):
+    for result in (
+        ss.dla(run),
+        ss.cwa(run, target="n", by="group"),
+        ss.probe(run),
+        ss.units(run, site="mlp_out", kind="mlp"),
+    ):
+        reads.clear()
+        result.compute()
+        assert sum(path.endswith("mlp_out/c/0/0/0/0") for path, _ in reads) == 2 * 2  # two layers, each with the index
+
+
 def test_a_million_chunks_open_from_a_few_reads(tmp_path, reads):
     """Only the metadata of the large run is real, which is all that opening may touch."""
     write_run(tmp_path / "m/r", np.full(64, 2), lambda _, p, s: np.zeros((len(p), 1, 576)), width=576, tile=Tile(32, 8))

@@ -66,7 +66,7 @@ def units(
         ranked = lazy_array(_rank, errors, width, seed, shape=(4, len(layers), width))
         names = ("r2", "rank", "rank_low", "rank_high")
         result = xr.Dataset({name: (("layer", "unit"), values) for name, values in zip(names, ranked, strict=True)})
-        result["top30_mean"] = ("layer", lazy_array(_top_mean, ranked[0], 30, shape=(len(layers),)))
+        result["top30_mean"] = ("layer", ranked[0].map_blocks(_top_mean, 30, drop_axis=1, dtype=float))
         result = result.assign_coords(layer=layers, unit=range(width), site=site)
         return labelled(result, run, "units", kind=kind, target=target, split=split, n_rows=len(sample.rows))
 

@@ -1,10 +1,12 @@
 """Cumulative weighted attribution (CWA): DLA signed by whether each step respects a target length."""
 
+import math
 import os
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+import dask.array as da
 import numpy as np
 import pandas as pd
 import xarray as xr
@@ -158,17 +160,23 @@ def _summarise(result: xr.Dataset, baseline: xr.Dataset | None, by: list[str], r
     levels = [sorted({key[axis] for key in groups}) for axis in range(len(by))]
     cells = [tuple(level.index(value) for level, value in zip(levels, key, strict=True)) for key in groups]
     shape = tuple(map(len, levels))
-    members = once(
-        [(cell, groups[key], base_groups and base_groups[key]) for cell, key in zip(cells, groups, strict=True)]
+    members = [(cell, groups[key], base_groups and base_groups[key]) for cell, key in zip(cells, groups, strict=True)]
+    names = [name for name in result.data_vars if baseline is None or name in baseline]
+    # All components go through one task, or Dask would read the activations again for each.
+    sides = [
+        da.concatenate([da.asarray(side[name].data).reshape(side.sizes["prompt"], -1) for name in names], axis=1)
+        for side in ([result] if baseline is None else [result, baseline])
+    ]
+    size = (3, *shape, sides[0].shape[1])
+    estimates = lazy_array(
+        _estimates, da.concatenate(sides), len(sides[0]), once(members), size, resamples, seed, shape=size
     )
-    summary = xr.Dataset(coords=dict(zip(dims, levels, strict=True)), attrs=result.attrs)
-    for name, values in result.data_vars.items():
-        if baseline is None or name in baseline:
-            other = None if baseline is None else baseline[name].data
-            size = (3, *shape, *values.shape[1:])
-            estimates = lazy_array(_estimates, values.data, other, members, size, resamples, seed, shape=size)
-            for suffix, estimate in zip(("", "_low", "_high"), estimates, strict=True):
-                summary[f"{name}{suffix}"] = ((*dims, *values.dims[1:]), estimate)
+    summary, start = xr.Dataset(coords=dict(zip(dims, levels, strict=True)), attrs=result.attrs), 0
+    for name in names:
+        trailing = result[name].shape[1:]
+        own = estimates[..., start : (start := start + math.prod(trailing))].reshape(3, *shape, *trailing)
+        for suffix, estimate in zip(("", "_low", "_high"), own, strict=True):
+            summary[f"{name}{suffix}"] = ((*dims, *result[name].dims[1:]), estimate)
     count, cut_off = np.zeros(shape, np.int64), np.full(shape, np.nan)
     for cell, positions in zip(cells, groups.values(), strict=True):
         count[cell], cut_off[cell] = len(positions), result["cut_off"].to_numpy()[positions].mean()
@@ -177,19 +185,13 @@ def _summarise(result: xr.Dataset, baseline: xr.Dataset | None, by: list[str], r
 
 
 def _estimates(
-    values: np.ndarray,
-    baseline: np.ndarray | None,
-    groups: list[Any],
-    shape: tuple[int, ...],
-    resamples: int,
-    seed: int,
+    values: np.ndarray, n_own: int, groups: list[Any], shape: tuple[int, ...], resamples: int, seed: int
 ) -> np.ndarray:
-    """(mean, low, high) by group."""
+    """(mean, low, high) by group, from (prompt, component) values. Prompts after the run's own are the baseline's."""
     out = np.full(shape, np.nan)
     for cell, members, base_members in groups:
-        sides = [(1, values[members])] + ([] if baseline is None else [(-1, baseline[base_members])])
-        flat = [(sign, side.reshape(len(side), -1).astype(np.float64)) for sign, side in sides]
-        mean = sum(sign * side.mean(axis=0) for sign, side in flat)
-        resampled = sum(sign * resampled_means(side, resamples, seed) for sign, side in flat)
-        out[:, *cell] = np.vstack([mean, np.percentile(resampled, INTERVAL, axis=0)]).reshape(3, *values.shape[1:])
+        sides = [values[members]] + ([] if base_members is None else [-values[n_own + base_members]])
+        mean = sum(side.mean(axis=0, dtype=np.float64) for side in sides)
+        resampled = sum(resampled_means(side, resamples, seed) for side in sides)
+        out[:, *cell] = np.vstack([mean, np.percentile(resampled, INTERVAL, axis=0)])
     return out

@@ -148,7 +148,8 @@ def _packed_attention(
 
 
 def _without_softcap(*args: Any, **options: Any) -> tuple[Tensor, None]:
-    return _packed_attention(*args, **options | {"softcap": None})
+    options["softcap"] = None
+    return _packed_attention(*args, **options)
 
 
 def replacement_for(implementation: str) -> str:
