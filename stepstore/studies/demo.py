@@ -14,6 +14,7 @@ from stepstore.extract.api import extract
 from stepstore.extract.options import Decoding
 from stepstore.extract.source import load_model
 from stepstore.intervene.edits import Scale
+from stepstore.intervene.evaluation import evaluate
 from stepstore.intervene.sweeps import factor_name, sweep
 from stepstore.report.figures import plot_cwa, plot_probe
 
@@ -52,5 +53,6 @@ def run_demo(folder: Path, model_id: str, say: Callable[[str], object]) -> None:
     edited = sweep(run, conditions, model=model)
     say(f"5. Scaling the best 10 changes the mean length from {texts['words'].mean():.1f} words")
     for name, result in edited.items():
-        say(f"   to {result.table()['words'].mean():.1f} at a factor of {name.rpartition('x')[2]}")
+        means = evaluate(result)["mean"].to_series()
+        say(f"   to {means['words']:.1f} at a factor of {name.rpartition('x')[2]}, where {means['looping']:.0%} loop")
     say(f"Figures: {folder / 'probes.png'}, {folder / 'cwa.png'}")
