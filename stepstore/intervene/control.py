@@ -13,11 +13,11 @@ from stepstore.extract.options import TEXT_ONLY, Compute, Decoding, Recording
 from stepstore.extract.plan import Plan
 from stepstore.extract.source import ModelLike, ModelSource
 from stepstore.intervene.controller import Controller, Steer
-from stepstore.intervene.sweeps import decoding_of, inputs_for, model_source, write_conditions
+from stepstore.intervene.sweeps import decoding_of, inputs_for, model_folder, model_source, write_conditions
 from stepstore.store import catalog, records
 from stepstore.store.columns import as_numbers, find_column
 from stepstore.store.layout import COLUMN_PREFIX
-from stepstore.store.locations import Location, open_folder
+from stepstore.store.locations import Location
 from stepstore.store.run import Run, RunLike, RunReader, reader_of
 from stepstore.tables import TableLike
 
@@ -96,7 +96,7 @@ def control(
             f"{targets.max():g} words do not fit {decoding.max_new_tokens} tokens; raise --max-new-tokens."
         )
     if controller is None:  # whatever can be refused is, before minutes are spent
-        folder = reader.group.folder.parent if store is None else open_folder(store) / reader.group.folder.parent.name
+        folder = model_folder(reader, store)
         catalog.check_store(folder.parent)
         catalog.check_name("run", name)
         Plan(reader.model, source.limits.context, inputs, decoding, recording)

@@ -147,7 +147,7 @@ class Patch(_OnTargets):
             if run.site_width(site, run.pick_place(site, layer)) != len(mask):
                 raise StepstoreError(f"{site} of {run} has another width than this model's; patch from a like model.")
             source = {
-                "run": f"{run.group.folder.parent.name}/{run.group.folder.name}",
+                "run": run.full_name,
                 "prompts": run.settings["prompts"],
             }
             values = partial(_stored_values, run, site, run.layer_index(site, layer), mask)

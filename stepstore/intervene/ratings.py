@@ -36,7 +36,7 @@ def rating_sheet(
     frames = []
     for run in readers:
         require_same_prompts(run, first)
-        name = f"{run.group.folder.parent.name}/{run.group.folder.name}"
+        name = run.full_name
         frames.append(
             pd.DataFrame(
                 {"run": name, "prompt": first.prompts[chosen], "source": shown, "text": run.read("completion")[chosen]}

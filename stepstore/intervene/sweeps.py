@@ -12,6 +12,7 @@ from stepstore.extract.options import TEXT_ONLY, Compute, Decoding, ModelSpec, R
 from stepstore.extract.prompts import read_prompts
 from stepstore.extract.source import ModelLike, ModelSource
 from stepstore.intervene.edits import Edit, Edits, Scale, Scope, resolve
+from stepstore.store.folders import Folder
 from stepstore.store.locations import Location, open_folder
 from stepstore.store.run import Run, RunLike, RunReader, reader_of
 from stepstore.tables import TableLike
@@ -46,6 +47,12 @@ def inputs_for(run: RunReader, source: ModelSource, prompts: TableLike | None, t
     return encode(table, source.tokenizer, source.limits, run.settings["chat"])
 
 
+def model_folder(run: RunReader, store: Location | None) -> Folder:
+    """Where new runs of a run's model go: beside it, or under the same name in another store."""
+    own = run.group.folder.parent
+    return own if store is None else open_folder(store) / own.name
+
+
 def write_conditions(
     run: RunReader,
     source: ModelSource,
@@ -61,8 +68,7 @@ def write_conditions(
     if not conditions:
         raise StepstoreError("There is no condition to run; give at least one.")
     resolved = [resolve(name, edits, Scope(run.model, run, len(inputs))) for name, edits in conditions.items()]
-    folder = run.group.folder.parent
-    folder = folder if store is None else open_folder(store) / folder.name
+    folder = model_folder(run, store)
     runs = run_job(
         source, inputs, folder, resolved, decoding or decoding_of(Run(run)), recording, compute, run.group.attrs
     )
@@ -112,10 +118,18 @@ def intervene(
     compute: Compute = Compute(),
 ) -> Run:
     """Generate again with edits, and write the run `name`. The options are those of `sweep`."""
-    reader = reader_of(run)
-    source = model_source(reader, model, tokenizer)
-    inputs = inputs_for(reader, source, prompts, template)
-    return write_conditions(reader, source, inputs, {name: edits}, store, decoding, recording, compute)[name]
+    return sweep(
+        run,
+        {name: edits},
+        prompts=prompts,
+        template=template,
+        model=model,
+        tokenizer=tokenizer,
+        store=store,
+        decoding=decoding,
+        recording=recording,
+        compute=compute,
+    )[name]
 
 
 def factor_name(name: str, factor: float) -> str:

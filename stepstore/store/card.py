@@ -21,7 +21,7 @@ def _verbatim(text: str) -> str:
 
 
 def data_card(subsets: Sequence[Subset], size: int | None, *, hdf5: bool = False) -> str:
-    names = [f"{subset.run.group.folder.parent.name}/{subset.run.group.folder.name}" for subset in subsets]
+    names = [subset.run.full_name for subset in subsets]
     path = json.dumps(f"STORE/{names[0]}")
     loading = f"import xarray\nrun = xarray.open_zarr({path})\n\nimport stepstore\nrun = stepstore.open_run({path})"
     if hdf5:

@@ -120,6 +120,11 @@ class RunReader:
         return other
 
     @property
+    def full_name(self) -> str:
+        """`MODEL/RUN`."""
+        return f"{self.group.folder.parent.name}/{self.group.folder.name}"
+
+    @property
     def is_whole(self) -> bool:
         return len(self.prompts) == len(self.committed)
 
