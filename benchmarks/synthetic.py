@@ -3,7 +3,7 @@
 import numpy as np
 
 from stepstore import open_run
-from stepstore.store import writer
+from stepstore.store import catalog, writer
 from stepstore.store.blocks import BlockWriter, WriterPool, count_blocks
 from stepstore.store.layout import PER_STEP, RunLayout, Tile
 from stepstore.store.locations import open_folder
@@ -47,6 +47,7 @@ def write_run(path, n_steps, values, *, width, layers=1, sites=("attn_out",), vo
         for block in range(count_blocks(run)):
             _write_block(BlockWriter(run, block, pool), n_steps, tile.steps, values, sites, vocab)
     writer.finish_run(run)
+    catalog.refresh(run.folder.parent)
     return open_run(path)
 
 

@@ -20,30 +20,40 @@ from stepstore.analyze.weighted import cwa
 from stepstore.errors import DamagedStoreError, StepstoreError
 from stepstore.extract.api import estimate, extract
 from stepstore.extract.options import Compute, Decoding, ModelSpec, Recording
+from stepstore.extract.plan import Estimate
 from stepstore.extract.source import LoadedModel, load_model
 from stepstore.intervene.control import calibrate, control
 from stepstore.intervene.controller import Controller
 from stepstore.intervene.edits import Add, Edit, Mean, Patch, Project, Scale, Zero
-from stepstore.intervene.evaluation import evaluate, word_diff
+from stepstore.intervene.evaluation import evaluate
 from stepstore.intervene.hooks import editing
 from stepstore.intervene.ratings import rating_sheet, read_ratings
 from stepstore.intervene.sweeps import decoding_of, intervene, model_spec_of, scaling_conditions, sweep
-from stepstore.report.figures import plot_cwa, plot_cwa_map, plot_probe, plot_sweep, plot_units
+from stepstore.report.figures import plot_cwa, plot_cwa_map, plot_probe, plot_units
+from stepstore.report.page import write_report
+from stepstore.report.text_figures import plot_changes, plot_length_errors, plot_mae, plot_sweep
 from stepstore.store.export import export
 from stepstore.store.overview import info
 from stepstore.store.run import Run, open_run
-from stepstore.store.verify import verify
+from stepstore.store.verify import Damage, Verification, verify
+from stepstore.studies.finetuning import Training, finetune
+from stepstore.studies.length_units import LengthUnitsStudy
 from stepstore.studies.prompt_sets import prompt_set
+from stepstore.studies.word_count import WordCountStudy
+from stepstore.text import word_diff
 
 __version__ = version("stepstore")
 __all__ = [
     "Add",
     "Compute",
     "Controller",
+    "Damage",
     "DamagedStoreError",
     "Decoding",
     "Direction",
     "Edit",
+    "Estimate",
+    "LengthUnitsStudy",
     "LoadedModel",
     "Mean",
     "ModelSpec",
@@ -56,6 +66,9 @@ __all__ = [
     "Scale",
     "StepstoreError",
     "Target",
+    "Training",
+    "Verification",
+    "WordCountStudy",
     "Zero",
     "calibrate",
     "control",
@@ -68,6 +81,7 @@ __all__ = [
     "evaluate",
     "export",
     "extract",
+    "finetune",
     "fit_probe",
     "info",
     "intervene",
@@ -78,8 +92,11 @@ __all__ = [
     "most_active",
     "open_run",
     "overlap",
+    "plot_changes",
     "plot_cwa",
     "plot_cwa_map",
+    "plot_length_errors",
+    "plot_mae",
     "plot_probe",
     "plot_sweep",
     "plot_units",
@@ -96,4 +113,5 @@ __all__ = [
     "units",
     "verify",
     "word_diff",
+    "write_report",
 ]

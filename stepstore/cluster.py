@@ -10,15 +10,13 @@ from typing import Any
 import distributed
 from dask.system import CPU_COUNT
 
-from stepstore.errors import StepstoreError, first_line, require_positive
+from stepstore.errors import StepstoreError, first_line, require_one_cluster
 
 
 @contextmanager
 def connect(workers: int | None, scheduler: str | None) -> Iterator[Any]:
     """Yield a client of `scheduler`, or of `workers` local processes that listen on the loopback address only."""
-    require_positive(workers=workers)
-    if workers and scheduler:
-        raise StepstoreError("Both --workers and --scheduler are given; keep one.")
+    require_one_cluster(workers, scheduler)
     with ExitStack() as stack:
         address: Any = scheduler
         if workers:

@@ -23,6 +23,18 @@ def require_positive(**options: int | None) -> None:
             raise StepstoreError(f"--{name.replace('_', '-')} is {value}; give 1 or more.")
 
 
+def require_device(device: str, n_gpus: int, *others: str) -> None:
+    known = ["cpu", *["cuda"][:n_gpus], *(f"cuda:{index}" for index in range(n_gpus)), *others]
+    if device not in known:
+        raise StepstoreError(f"No device {device!r} here; use one of: {', '.join(known)}.")
+
+
+def require_one_cluster(workers: int | None, scheduler: str | None) -> None:
+    require_positive(workers=workers)
+    if workers and scheduler:
+        raise StepstoreError("Both --workers and --scheduler are given; keep one.")
+
+
 def require_model_extra(purpose: str) -> None:
     if not all(importlib.util.find_spec(name) for name in ("torch", "transformers")):
         raise StepstoreError(

@@ -11,6 +11,11 @@ from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
 Advance = Callable[[int], None]
 
 
+def announce(step: str, *, show: bool = True) -> None:
+    if show:
+        Console(stderr=True).out(step, highlight=False)
+
+
 @contextmanager
 def progress_bar(label: str, total: int, *, done: int = 0, show: bool = True) -> Iterator[Advance]:
     """Yield a function that advances the bar."""

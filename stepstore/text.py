@@ -1,4 +1,11 @@
-"""How text is counted, and how sizes are written."""
+"""How text is counted and compared, and how values are written."""
+
+import difflib
+import json
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import pandas as pd
 
 
 def count_words(text: str) -> int:
@@ -9,6 +16,50 @@ def count_words(text: str) -> int:
 def ends_a_sentence(text: str) -> bool:
     """Whether a sentence stop comes last, but for closing quotes, brackets and spaces."""
     return text.rstrip(" \t\r\n\"')]*\u201d\u2019\u00bb").endswith(tuple(".!?\u3002"))
+
+
+def word_changes(before: str, after: str) -> Iterator[tuple[str, str]]:
+    """Stretches of words, each `kept`, `dropped` or `added`."""
+    old, new = before.split(), after.split()
+    for tag, i, j, k, m in difflib.SequenceMatcher(None, old, new, autojunk=False).get_opcodes():
+        if j > i:
+            yield "kept" if tag == "equal" else "dropped", " ".join(old[i:j])
+        if m > k and tag != "equal":
+            yield "added", " ".join(new[k:m])
+
+
+def word_diff(before: str, after: str) -> str:
+    """`after`, with the words that it dropped as `[-old-]` and those that it added as `{+new+}`."""
+    marks = {"kept": "{}", "dropped": "[-{}-]", "added": "{{+{}+}}"}
+    return " ".join(marks[change].format(words) for change, words in word_changes(before, after))
+
+
+def ranges(numbers: Iterable[int]) -> str:
+    """`0-3, 7` for 0, 1, 2, 3 and 7."""
+    spans: list[list[int]] = []
+    for number in sorted(set(numbers)):
+        if spans and spans[-1][1] == number - 1:
+            spans[-1][1] = number
+        else:
+            spans.append([number, number])
+    return ", ".join(str(first) if first == last else f"{first}-{last}" for first, last in spans)
+
+
+def format_cell(value: Any) -> str:
+    if pd.isna(value):
+        return ""
+    return f"{value:.3f}" if isinstance(value, float) else str(value)
+
+
+def format_settings(settings: Mapping[str, Any]) -> str:
+    """A run's decoding and template settings, where they are set."""
+    hidden = ("sites", "layers", "logits", "prompts")
+    shown = {key: value for key, value in settings.items() if value not in (None, []) and key not in hidden}
+    return ", ".join(f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in shown.items())
+
+
+def format_edit(edit: Mapping[str, Any]) -> str:
+    return ", ".join(f"{key}={value}" for key, value in edit.items() if key != "vector" and value is not None)
 
 
 def format_bytes(size: float) -> str:

@@ -25,9 +25,9 @@ RUN = "store/tiny/main"
             "cwa --target N --by group,n --sign equation",
             "group n component layer value low high count cut_off fingerprint",
         ),
-        ("lengths --target n --by group", "group count mean std min q25 median q75 max mae cut_off"),
+        ("lengths --target n --by group", "group count mean std min q25 median q75 max mae se mae_se cut_off"),
         ("probe --steps 1: --max-rows 99 --sites embed,mlp_out", "site layer r2 r2_shuffled alpha r2_position"),
-        ("units --site attn_out --layer 1", "site layer unit r2 rank rank_low rank_high model"),
+        ("units --site attn_out --layer 1", "site layer unit r2 rank rank_low rank_high r2_low r2_high model"),
         ("evaluate --target n", "model run metric mean se count factor"),
     ],
 )

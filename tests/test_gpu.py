@@ -27,6 +27,15 @@ def test_one_worker_for_each_gpu(tmp_path, model_folder):
     assert_matches_plain_passes(record(tmp_path, model_folder, workers=torch.cuda.device_count()), tiny.build(), 1e-3)
 
 
+def test_fine_tuning_equals_the_cpu(tmp_path, model_folder):
+    pairs = [{"prompt": prompt, "completion": "The dog"} for prompt in tiny.PROMPTS]
+    losses = []
+    for device in ("cpu", "cuda"):
+        folder = ss.finetune(pairs, tmp_path / device, model=ss.ModelSpec(model_folder, device=device))
+        losses.append(np.loadtxt(folder / "losses.csv", delimiter=",", skiprows=1))
+    np.testing.assert_allclose(*losses, rtol=1e-3)
+
+
 def test_mlp_probes_equal_the_cpu(run):
     on_gpu, on_cpu = (ss.probe(run, kind="mlp", layers=[1], device=device)["r2"] for device in ("cuda", "cpu"))
     np.testing.assert_allclose(on_gpu, on_cpu, atol=0.05)

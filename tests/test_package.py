@@ -15,7 +15,8 @@ import importlib.machinery as machinery, sys
 find, hidden = machinery.PathFinder.find_spec, {"torch", "transformers", "peft", "accelerate", "bitsandbytes"}
 machinery.PathFinder.find_spec = lambda name, *args, **kwargs: None if name in hidden else find(name, *args, **kwargs)
 from stepstore.cli import main
-for command in ("info", "dla --heads", "cwa --target n", "probe", "units --site embed", "evaluate", "probe --kind mlp"):
+commands = "info", "dla --heads", "cwa --target n", "probe", "units --site embed", "evaluate", "report"
+for command in (*commands, "probe --kind mlp"):
     main([*command.split(), sys.argv[1]])
 """
 
@@ -42,9 +43,11 @@ def test_the_demo(installed, tmp_path):
     folder, python = installed
     done = python("-m", "stepstore", "demo", "--model", tiny.save(tmp_path / "tiny"))
     assert done.returncode == 0 and "5. Scaling" in done.stdout, done.stderr
-    assert {"probes.png", "cwa.png", "store"} <= {path.name for path in (folder / "stepstore-demo").iterdir()}
+    page = (folder / "stepstore-demo/report.html").read_text("utf-8")
+    assert "CWA by layer and head" in page and "function showMap" in page and "Left out" not in page
 
 
 def test_analyses_need_no_torch(installed, run):
     done = installed[1]("-c", WITHOUT_MODEL_EXTRA, run.path)
-    assert "rouge_l" in done.stdout and done.stderr.endswith("pip install '.[model]'\n"), done.stderr
+    assert "rouge_l" in done.stdout and "Wrote report.html" in done.stdout, done.stderr
+    assert done.stderr.endswith("pip install '.[model]'\n"), done.stderr

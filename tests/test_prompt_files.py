@@ -132,4 +132,4 @@ def test_other_prompt_sets(tmp_path):
     shorter, longer = ss.prompt_set("translation", tmp_path / "news.en")["prompt"]
     assert "2 tokens without 2 tokens" in shorter and "2 tokens with 1 additional" in longer
     (tmp_path / "s.csv").write_text("InputSentence1,InputSentence2,InputSentence3,InputSentence4\nA.,B.,C.,D.\n")
-    assert "Story:\nA. B. C. D.\n" in ss.prompt_set("story", tmp_path / "s.csv")["prompt"][0]
+    assert "Story:\n1) A.\n2) B.\n3) C.\n4) D.\n" in ss.prompt_set("story", tmp_path / "s.csv")["prompt"][0]

@@ -15,6 +15,10 @@ from stepstore.store.run import RunReader
 LENGTH_UNITS = ("words", "characters", "tokens")
 SignRule = Callable[[np.ndarray, float, bool], np.ndarray]
 """`rule(length after each step, target, whether the last step is an end token)` gives each step's sign."""
+_RESULT_NAMES = (
+    "prompt step layer head unit model run fingerprint component value low high count cut_off "
+    "mean std min q25 median q75 max mae se mae_se embed attn attn_bias mlp edit bias softcap remainder"
+)
 _WORD_FROM_ITS_FIRST_LETTER = re.compile(r"[^\W_]\S*")
 
 
@@ -60,24 +64,38 @@ def as_names(by: str | Sequence[str]) -> list[str]:
 
 def group_dimension(column: str) -> str:
     """A column's name as a dimension of a result, which keeps clear of the result's own names."""
-    taken = "prompt step layer head unit model run component value low high count mean std min max mae attn mlp bias"
-    return f"col_{column}" if column in taken.split() else column
+    return f"col_{column}" if column in _RESULT_NAMES.split() else column
 
 
-def length_error(runs: Runs, *, target: str, by: str | Sequence[str] = (), unit: str = "words") -> xr.Dataset:
+def length_errors(run: RunReader, target: str, unit: str) -> pd.Series:
+    return pd.Series(length_grid(run, unit)[:, -1] - as_numbers(run.column(target), target))
+
+
+def _within_whiskers(errors: pd.Series) -> pd.Series:
+    low, high = errors.quantile([0.25, 0.75])
+    return errors.between(low - 1.5 * (high - low), high + 1.5 * (high - low))
+
+
+def length_error(
+    runs: Runs, *, target: str, by: str | Sequence[str] = (), unit: str = "words", outliers: bool = True
+) -> xr.Dataset:
     """Describe generated length minus the column `target`, for each group of prompts. Reads only small arrays.
 
-    Gives `count`, `mean`, `std`, `min`, `q25`, `median`, `q75`, `max`, `mae`, and the share `cut_off` by the limit.
+    Gives `count`, `mean`, `std`, `min`, `q25`, `median`, `q75`, `max`, `mae`, the standard errors `se` and `mae_se`,
+    and the share `cut_off` by the limit. `outliers=False` leaves out what lies past a group's box-plot whiskers.
     """
 
     def analyse(run: RunReader) -> xr.Dataset:
-        error = pd.Series(length_grid(run, unit)[:, -1] - as_numbers(run.column(target), target))
+        error, cut_off = length_errors(run, target, unit), pd.Series(run.read("finish_reason") == "length")
         keys = [pd.Series(run.column(name), name=group_dimension(name)) for name in as_names(by)]
         groups = keys or [pd.Series(0, error.index, name="all")]
-        table = error.groupby(groups).describe().rename(columns={"25%": "q25", "50%": "median", "75%": "q75"})
-        table["mae"] = error.abs().groupby(groups).mean()
-        table["cut_off"] = pd.Series(run.read("finish_reason") == "length").groupby(groups).mean()
-        result = table.to_xarray()
+        if not outliers:
+            kept = error.groupby(groups, dropna=False).transform(_within_whiskers)
+            error, cut_off = error[kept], cut_off[kept]
+        signed, absolute = error.groupby(groups), error.abs().groupby(groups)
+        table = signed.describe().rename(columns={"25%": "q25", "50%": "median", "75%": "q75"})
+        table = table.assign(mae=absolute.mean(), se=signed.sem(), mae_se=absolute.sem())
+        result = table.assign(cut_off=cut_off.groupby(groups).mean()).to_xarray()
         return labelled(result if keys else result.squeeze(drop=True), run, "length_error", target=target, unit=unit)
 
     return for_each(runs, analyse)

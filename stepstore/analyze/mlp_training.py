@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from stepstore.analyze.resources import WhileAnyTaskRuns
-from stepstore.errors import StepstoreError
+from stepstore.errors import require_device
 
 HIDDEN, DROPOUT, LEARNING_RATE, MAX_EPOCHS = 100, 0.1, 1e-3, 1000
 
@@ -36,11 +36,7 @@ class Trained:
 
 
 def check_device(device: str) -> None:
-    kind, _, index = device.partition(":")
-    if device != "cpu" and not (
-        kind == "cuda" and (index or "0").isdigit() and int(index or 0) < torch.cuda.device_count()
-    ):
-        raise StepstoreError(f"No device {device!r} here; use cpu, or cuda where there is a GPU.")
+    require_device(device, torch.cuda.device_count())
 
 
 @contextmanager

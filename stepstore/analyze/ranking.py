@@ -1,7 +1,7 @@
 """Ranking single units by how well each predicts a target."""
 
-import itertools
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import dask
@@ -20,6 +20,7 @@ from stepstore.store.run import RunLike, RunReader, reader_of
 
 UNIT_KINDS = ("binned", "mlp")
 _RESAMPLES = 200
+_SCORES = ("r2", "r2_low", "r2_high", "rank", "rank_low", "rank_high")
 _UNITS_AT_ONCE = {"cpu": 64, "cuda": 4096}
 
 
@@ -39,8 +40,8 @@ def units(
 ) -> xr.Dataset:
     """Score every unit of some layers (all by default) alone, lazily: `r2` and `rank` are (layer, unit).
 
-    Ranks count from 1 over all those layers. `rank_low` and `rank_high` bound a rank over 95% of resamples of the
-    held-out prompts, and `top30_mean` is each layer's mean R² of its 30 best units.
+    Ranks count from 1 over all those layers. `r2_low`, `r2_high`, `rank_low` and `rank_high` bound them over 95% of
+    resamples of the held-out prompts, and `top30_mean` is each layer's mean R² of its 30 best units.
 
     Args:
         kind: `binned` is cross-validated over all rows. `mlp` is the paper's probe, with a tenth held out.
@@ -63,9 +64,8 @@ def units(
         else:
             sample = sample.fitting_in_memory(width)
             errors = [_mlp_errors(source, once(sample), range(seed, seed + seeds), device) for source in sources]
-        ranked = lazy_array(_rank, errors, width, seed, shape=(4, len(layers), width))
-        names = ("r2", "rank", "rank_low", "rank_high")
-        result = xr.Dataset({name: (("layer", "unit"), values) for name, values in zip(names, ranked, strict=True)})
+        ranked = lazy_array(_rank, errors, width, seed, shape=(len(_SCORES), len(layers), width))
+        result = xr.Dataset({name: (("layer", "unit"), values) for name, values in zip(_SCORES, ranked, strict=True)})
         result["top30_mean"] = ("layer", ranked[0].map_blocks(_top_mean, 30, drop_axis=1, dtype=float))
         result = result.assign_coords(layer=layers, unit=range(width), site=site)
         return labelled(result, run, "units", kind=kind, target=target, split=split, n_rows=len(sample.rows))
@@ -100,12 +100,13 @@ def _ranks(scores: np.ndarray) -> np.ndarray:
 
 def _rank(errors: list[np.ndarray], width: int, seed: int) -> np.ndarray:
     by_unit, baseline = np.vstack([layer[:-1] for layer in errors]), errors[0][-1]
-    counts = itertools.chain.from_iterable(resampled_counts(len(baseline), _RESAMPLES, seed))
-    resampled = np.stack([_ranks(-(by_unit @ weights)) for weights in counts])
+    counts = np.vstack(list(resampled_counts(len(baseline), _RESAMPLES, seed)))
+    resampled = 1 - counts @ by_unit.T / (counts @ baseline)[:, None].clip(np.finfo(np.float32).tiny)
     r2 = 1 - by_unit.sum(axis=1) / baseline.sum()
-    out = np.full((4, len(errors), width), np.nan)
+    out = np.full((len(_SCORES), len(errors), width), np.nan)
     exists = np.arange(width) < np.array([len(layer) - 1 for layer in errors])[:, None]
-    out[:, exists] = np.vstack([r2, _ranks(r2), np.percentile(resampled, INTERVAL, axis=0, method="nearest")])
+    bounds = partial(np.percentile, q=INTERVAL, axis=0, method="nearest")
+    out[:, exists] = np.vstack([r2, bounds(resampled), _ranks(r2), bounds(list(map(_ranks, resampled)))])
     return out
 
 
@@ -120,11 +121,9 @@ def most_active(run: RunLike, *, site: str, layer: int, unit: int, k: int = 10) 
     layer, rows = reader.pick_place(site, layer), reader.rows()
     if not 0 <= unit < (width := reader.site_width(site, layer)):
         raise StepstoreError(f"{site} has no unit {unit}; use 0 to {width - 1}.")
-    values = np.zeros(len(rows), np.float32)
+    values, index = np.zeros(len(rows), np.float32), reader.layer_index(site, layer)
     for batch in rows.batches(BATCH_BYTES):
-        values[batch] = read_rows(reader.group, site, rows[batch], reader.layer_index(site, layer), np.array([unit]))[
-            :, 0
-        ]
+        values[batch] = read_rows(reader.group, site, rows[batch], index, np.array([unit]))[:, 0]
     best = np.argsort(-np.abs(values), kind="stable")[:k]
     rows, chosen = rows[best], reader.narrowed(np.unique(rows.prompt[best]))
     texts, ends = chosen.at(chosen.read("completion"), rows), chosen.at(chosen.read("char_end"), rows)

@@ -49,11 +49,10 @@ def _table(result: xr.Dataset, analysis: str) -> pd.DataFrame:
         table = _components(result, analysis)
     elif analysis == "units":
         flat = result.reset_coords([name for name in ("site", "fingerprint") if name in result.coords])
-        table = _frame(flat[["r2", "rank", "rank_low", "rank_high", "site", "fingerprint"]]).dropna(subset="r2")
+        scores = ["r2", "rank", "rank_low", "rank_high", "r2_low", "r2_high"]
+        table = _frame(flat[[*scores, "site", "fingerprint"]]).dropna(subset="r2")
         runs = [dim for dim in ("model", "run") if dim in result.dims]
-        table = table.sort_values([*runs, "rank"])[
-            [*runs, "site", "layer", "unit", "r2", "rank", "rank_low", "rank_high", "fingerprint"]
-        ]
+        table = table.sort_values([*runs, "rank"])[[*runs, "site", "layer", "unit", *scores, "fingerprint"]]
         table = table.rename(columns={"model": "model_name", "fingerprint": "model"})
     else:
         shown = result.drop_vars(["fingerprint", "held_out"], errors="ignore")

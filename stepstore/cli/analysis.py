@@ -120,6 +120,7 @@ def cwa(runs: tuple[str, ...], mean: bool, by: list[str], baseline: str | None, 
 @click.command()
 @runs_argument
 @length_options
+@click.option("--outliers/--no-outliers", default=True, help="Keep what lies past a group's box-plot whiskers.")
 @analysis_options
 def lengths(runs: tuple[str, ...], **options: Any) -> None:
     """Statistics of the generated length minus a target, and its MAE."""

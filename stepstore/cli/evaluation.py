@@ -7,11 +7,12 @@ import xarray as xr
 
 import stepstore as ss
 from stepstore.analyze.outputs import check_output, write_table
+from stepstore.analyze.paired import require_same_prompts
 from stepstore.cli import options as shared
 from stepstore.cli.analysis import runs_argument
 from stepstore.cli.computing import deliver, take_runs
 from stepstore.cli.printing import say, say_table
-from stepstore.errors import StepstoreError
+from stepstore.store.run import reader_of
 
 source_option = click.option("--source", metavar="COLUMN", help="The source texts; by default the column source.")
 
@@ -47,11 +48,9 @@ def evaluate(runs: tuple[str, ...], baseline: str | None, plot: str | None, **op
 @click.option("--prompt", type=shared.INTEGERS, help="By default the first ten whose texts differ.")
 def diff(run: str, baseline: str, prompt: list[int] | None) -> None:
     """Show word by word how RUN's texts differ from a baseline's: [-dropped-] {+added+}."""
-    after, before = (
-        ss.open_run(path).select(prompt).table() if prompt else ss.open_run(path).table() for path in (run, baseline)
-    )
-    if not after["prompt_text"].equals(before["prompt_text"]):
-        raise StepstoreError(f"{run} and {baseline} have different prompts; compare like runs.")
+    runs = [ss.open_run(path).select(prompt) if prompt else ss.open_run(path) for path in (run, baseline)]
+    require_same_prompts(*map(reader_of, runs))
+    after, before = (each.table() for each in runs)
     numbers = prompt or after.index[after["completion"] != before["completion"]][:10].tolist()
     for number in numbers:
         old, new = before["completion"][number], after["completion"][number]

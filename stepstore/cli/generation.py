@@ -18,15 +18,14 @@ from stepstore.studies.prompt_sets import TASKS
 @click.option("--model", required=True, metavar="ID_OR_DIR", help="A Hugging Face model id or a folder.")
 @click.option("--model-name", help="Its name in the store; by default the last part of its id.")
 @click.option("--run", default="main", help="The run's name.")
-@shared.template_options
-@click.option("--chat/--no-chat", default=None, help="Use the chat template; by default, if there is one.")
-@click.option("--limit", type=int, help="Use only the first N rows.")
+@shared.prompt_options
 @click.option("--repeats", default=1, help="Generations for each prompt.")
 @click.option("--replay", metavar="COLUMN", help="Record these completions, as text or ids, without generating.")
 @click.option("--replay-end/--no-replay-end", default=True, help="Close a replayed completion with an end token.")
 @shared.decoding_options
 @shared.recording_options
 @shared.model_options
+@click.option("--adapter", help="A LoRA adapter's folder or id.")
 @shared.compute_options
 @click.option("--dry-run", is_flag=True, help="Print the expected size and file count; load no weights.")
 def extract(

@@ -12,7 +12,7 @@ from stepstore.cli.options import INTEGERS, NUMBERS, Options, take
 from stepstore.cli.printing import say, say_lengths
 from stepstore.errors import StepstoreError
 from stepstore.extract.options import TEXT_ONLY
-from stepstore.intervene.sweeps import factor_name
+from stepstore.store.catalog import factor_name
 from stepstore.store.layout import resolve_layers
 
 regeneration_options = shared.together(

@@ -76,15 +76,20 @@ template_options = together(
         "--template-file", type=click.Path(exists=True, dir_okay=False, path_type=Path), help="The same, from a file."
     ),
 )
+prompt_options = together(
+    template_options,
+    click.option("--chat/--no-chat", default=None, help="Use the chat template; by default, if there is one."),
+    click.option("--limit", type=int, help="Use only the first N rows."),
+)
+device_option = click.option("--device", help="cpu, cuda, cuda:N, or auto to split the model over all GPUs.")
 device_options = together(
-    click.option("--device", help="cpu, cuda, cuda:N, or auto to split the model over all GPUs."),
+    device_option,
     click.option("--trust-remote-code", is_flag=True, help="Run code that comes with the model."),
 )
 model_options = together(
     click.option("--revision", help="A branch, tag or commit of the model."),
     click.option("--dtype", type=choice(DTYPES), help="By default float32 on a CPU, the checkpoint's on a GPU."),
     click.option("--quantize", type=choice(QUANTIZATIONS), help="Quantise with bitsandbytes."),
-    click.option("--adapter", help="A LoRA adapter's folder or id."),
     device_options,
 )
 decoding_options = together(

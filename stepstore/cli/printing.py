@@ -1,12 +1,13 @@
 """Text for the terminal."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 
 import click
 import pandas as pd
 
 from stepstore.store.run import Run
+from stepstore.text import format_cell
 
 
 def printable(text: str, *, one_line: bool = False) -> str:
@@ -20,26 +21,10 @@ def say(text: str = "") -> None:
 
 
 def say_table(table: pd.DataFrame, *, most: int | None = None) -> None:
-    def cell(value: object) -> str:
-        if value is pd.NA or value != value:
-            return ""
-        return f"{value:.3f}" if isinstance(value, float) else printable(str(value), one_line=True)
-
-    shown = table.iloc[:most].astype(object).map(cell)
+    shown = table.iloc[:most].astype(object).map(lambda value: printable(format_cell(value), one_line=True))
     say(shown.to_string(index=False) if len(shown) else "(nothing)")
     if len(shown) < len(table):
         say(f"... and {len(table) - len(shown):,} more rows; --out writes them all.")
-
-
-def ranges(numbers: Iterable[int]) -> str:
-    """`0-3, 7` for 0, 1, 2, 3 and 7."""
-    spans: list[list[int]] = []
-    for number in sorted(set(numbers)):
-        if spans and spans[-1][1] == number - 1:
-            spans[-1][1] = number
-        else:
-            spans.append([number, number])
-    return ", ".join(str(first) if first == last else f"{first}-{last}" for first, last in spans)
 
 
 def say_lengths(runs: Mapping[str, Run], baseline: Run | None) -> None:

@@ -1,7 +1,6 @@
 """`info`, `show`, `verify` and `export`."""
 
 import itertools
-import json
 from typing import Any
 
 import click
@@ -9,8 +8,9 @@ import pandas as pd
 
 import stepstore as ss
 from stepstore.cli import options as shared
-from stepstore.cli.printing import ranges, say, say_table
+from stepstore.cli.printing import say, say_table
 from stepstore.store.weights import describe_model
+from stepstore.text import format_edit, format_settings, ranges
 
 
 @click.command()
@@ -31,15 +31,11 @@ def info(path: str) -> None:
 
 
 def _describe(run: ss.Run) -> None:
-    attrs, hidden = run.attrs, ("sites", "layers", "logits", "prompts")
-    settings = {key: value for key, value in attrs["settings"].items() if value not in (None, []) and key not in hidden}
+    attrs = run.attrs
     say(f"\nModel: {describe_model(attrs['model'])}")
-    say("Settings: " + ", ".join(f"{key}={json.dumps(value)}" for key, value in settings.items()))
+    say(f"Settings: {format_settings(attrs['settings'])}")
     for edit in attrs["edits"]:
-        say(
-            "Edit: "
-            + ", ".join(f"{key}={value}" for key, value in edit.items() if key != "vector" and value is not None)
-        )
+        say(f"Edit: {format_edit(edit)}")
     say("Arrays:")
     for name, array in run.dataset.data_vars.items():
         say(f"  {name:<14} ({', '.join(f'{dim}: {size}' for dim, size in array.sizes.items())})")

@@ -65,9 +65,8 @@ class _Cluster:
             while blocks and len(running) < n_workers:
                 size = min(per_task, math.ceil(len(blocks) / n_workers))
                 part = share.narrowed([blocks.popleft() for _ in range(size)])
-                running[self._submit(generate_share, part, check_claims=_stop_if_abandoned)] = len(part.prompts) * len(
-                    part.runs
-                )
+                future = self._submit(generate_share, part, check_claims=_stop_if_abandoned)
+                running[future] = len(part.prompts) * len(part.runs)
             with suppress(TimeoutError):
                 distributed.wait(list(running), timeout=1, return_when="FIRST_COMPLETED")
             for future in [future for future in running if future.done()]:

@@ -64,11 +64,10 @@ class Inputs:
     @classmethod
     def of_run(cls, run: RunReader) -> "Inputs":
         """The selected prompts of a stored run, exactly as its model saw them."""
-        names = ["prompt_text", "repeat", *(COLUMN_PREFIX + name for name in run.user_columns)]
         settings = {key: run.settings[key] for key in ("template", "chat", "replay", "replay_end")}
         completions = [row[row >= 0].tolist() for row in run.read("token")] if settings["replay"] else None
         ids = [row[row >= 0] for row in run.read("input_ids")]
-        return cls(ids, {name: run.read(name) for name in names}, settings, completions)
+        return cls(ids, run.read_given(), settings, completions)
 
 
 @dataclass(frozen=True)

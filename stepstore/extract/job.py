@@ -69,6 +69,7 @@ def run_job(
             host.call(work.store_weights, model_folder)
         weights.check_binding(model_folder, identity)
         runs = [_open_or_create(*each, plan, batch_size) for each in zip(folders, attrs, conditions, strict=True)]
+        catalog.refresh(model_folder)  # once for all conditions, since it reads every run of the model
         shares = _shares(runs, conditions, plan, batch_size, compute.compile)
         total, left = len(inputs) * len(runs), sum(len(share.prompts) * len(share.runs) for share in shares)
         label = f"Generating {conditions[0].name if len(runs) == 1 else f'{len(runs)} runs'}"
@@ -77,6 +78,7 @@ def run_job(
                 host.generate(share, advance, lambda: [check() for check in checks])
             for run in runs:
                 writer.finish_run(run)
+        catalog.refresh(model_folder)
     return [Run(RunReader(run)) for run in runs]
 
 

@@ -1,6 +1,7 @@
 """Loading a model, its config and its tokenizer through transformers, with errors that say what to do."""
 
 import importlib.util
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,7 +12,7 @@ import transformers
 from huggingface_hub import try_to_load_from_cache
 from huggingface_hub.errors import GatedRepoError, RevisionNotFoundError
 
-from stepstore.errors import StepstoreError, first_line
+from stepstore.errors import StepstoreError, first_line, require_device
 from stepstore.extract.inputs import Limits
 from stepstore.extract.options import ModelSpec
 from stepstore.store.arrays import Json
@@ -101,11 +102,7 @@ def limits_of(config: Any) -> Limits:
 def resolve_device(device: str | None) -> str:
     if device is None or (device == "auto" and not torch.cuda.is_available()):
         return "cuda" if torch.cuda.is_available() else "cpu"
-    kind, _, index = device.partition(":")
-    is_gpu = kind == "cuda" and (index or "0").isdigit() and int(index or 0) < torch.cuda.device_count()
-    if device not in ("cpu", "auto") and not is_gpu:
-        gpus = [f"cuda:{i}" for i in range(torch.cuda.device_count())]
-        raise StepstoreError(f"No device {device!r} here; use one of: {', '.join(['cpu', *gpus, 'auto'])}.")
+    require_device(device, torch.cuda.device_count(), "auto")
     return device
 
 
@@ -151,5 +148,7 @@ def _quantization(bits: str, dtype: torch.dtype) -> Any:
     if importlib.util.find_spec("bitsandbytes") is None:
         raise StepstoreError("--quantize needs bitsandbytes; install it: pip install bitsandbytes")
     if bits == "8bit":
+        # It would say at every product that it casts its input to float16.
+        logging.getLogger("bitsandbytes.autograd._functions").setLevel(logging.ERROR)
         return transformers.BitsAndBytesConfig(load_in_8bit=True)
     return transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype)

@@ -52,7 +52,7 @@ class Model:
         self.module, self.tokenizer = unwrapped(module), tokenizer
         module, config = self.module, self.module.config.get_text_config()
         self.device = torch.device("cpu") if module.device.type == "meta" else module.device
-        self.end_tokens = _end_tokens(module, tokenizer)
+        self.end_tokens = find_end_tokens(module, tokenizer)
         self.identity = _identity(module, spec)
         self._is_rounded = bool(self.identity["quantize"]) or module.dtype != torch.float32
         with evaluating(module):
@@ -128,7 +128,7 @@ class Model:
         return 1 << (max(1, int(fitting)).bit_length() - 1)
 
 
-def _end_tokens(module: Any, tokenizer: Any) -> list[int]:
+def find_end_tokens(module: Any, tokenizer: Any) -> list[int]:
     """The checkpoint's end tokens, with the tokenizer's own first."""
     found = getattr(getattr(module, "generation_config", None), "eos_token_id", None)
     found = tokenizer.eos_token_id if found is None else found

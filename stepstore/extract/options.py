@@ -3,11 +3,11 @@
 import math
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
-from stepstore.errors import StepstoreError, require_choice, require_positive
+from stepstore.errors import StepstoreError, require_choice, require_one_cluster, require_positive
 from stepstore.store.layout import DEFAULT_SITES, resolve_sites
 
 DTYPES = ("float32", "bfloat16", "float16")
@@ -19,6 +19,10 @@ MAX_NEW_TOKENS = 131_072
 def id_or_absolute_path(name: str | os.PathLike[str]) -> str:
     path = Path(name).expanduser()
     return os.path.abspath(path) if os.fspath(name) and path.is_dir() else os.fspath(name)
+
+
+def name_in_store(model_id: str | os.PathLike[str]) -> str:
+    return "-".join(os.path.basename(str(model_id).rstrip("/")).split()).strip("._")
 
 
 @dataclass(frozen=True)
@@ -47,6 +51,11 @@ class ModelSpec:
             require_choice("dtype", self.dtype, DTYPES)
         if self.quantize is not None:
             require_choice("quantisation", self.quantize, QUANTIZATIONS)
+
+
+def as_spec(model: str | os.PathLike[str] | ModelSpec, device: str | None = None) -> ModelSpec:
+    spec = model if isinstance(model, ModelSpec) else ModelSpec(model)
+    return replace(spec, device=device or spec.device)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -124,6 +133,5 @@ class Compute:
     progress: bool = True
 
     def __post_init__(self) -> None:
-        require_positive(batch_size=self.batch_size, workers=self.workers)
-        if self.workers and self.scheduler:
-            raise StepstoreError("Both --workers and --scheduler are given; keep one.")
+        require_positive(batch_size=self.batch_size)
+        require_one_cluster(self.workers, self.scheduler)

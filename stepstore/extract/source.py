@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, Union
 
 from stepstore.errors import StepstoreError, require_model_extra
 from stepstore.extract.inputs import Limits
-from stepstore.extract.options import ModelSpec
+from stepstore.extract.options import ModelSpec, as_spec, name_in_store
 from stepstore.store.arrays import Json
 
 if TYPE_CHECKING:
@@ -47,7 +47,7 @@ class ModelSource:
             self.model = model._model
             self._module, tokenizer = self.model.module, self.model.tokenizer
         elif isinstance(model, str | os.PathLike | ModelSpec):
-            self.spec = model if isinstance(model, ModelSpec) else ModelSpec(model)
+            self.spec = as_spec(model)
         elif tokenizer is None:
             raise StepstoreError("A model that is loaded already needs its tokenizer; pass tokenizer= as well.")
         else:
@@ -61,8 +61,7 @@ class ModelSource:
 
     @property
     def default_name(self) -> str:
-        known_as = str(self.spec.id if self.spec else self._config.name_or_path)
-        return "-".join(os.path.basename(known_as.rstrip("/")).split()).strip("._") or self._config.model_type
+        return name_in_store(self.spec.id if self.spec else self._config.name_or_path) or self._config.model_type
 
     @cached_property
     def model(self) -> "Model":

@@ -18,6 +18,5 @@ def generate_unstored(
     max_steps = max(len(g.forced or ()) for g in generations) or decoding.max_new_tokens or DEFAULT_NEW_TOKENS
     operations = list(dict.fromkeys(operation for generation in generations for operation in generation.operations))
     batch_size = batch_size or model.fitting_batch(longest + max_steps, 0)
-    Decoder(model, Loop(decoding, max_steps, longest, batch_size, operations=operations), lambda _: None).run(
-        generations
-    )
+    loop = Loop(decoding, max_steps, longest, batch_size, operations=operations)
+    Decoder(model, loop, lambda _: None).run(generations)

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from stepstore.analyze.directions import Direction, lazy_mean
+from stepstore.analyze.metrics import default_column, parse_references, rouge_l
 from stepstore.analyze.samples import row_values
 from stepstore.errors import StepstoreError
 from stepstore.extract.generation import Generation
@@ -17,8 +18,6 @@ from stepstore.extract.options import Decoding
 from stepstore.extract.unstored import generate_unstored
 from stepstore.intervene.controller import Controller, Steer
 from stepstore.intervene.edits import Scope, resolve
-from stepstore.intervene.evaluation import default_column
-from stepstore.intervene.metrics import parse_references, rouge_l
 from stepstore.progress import progress_bar
 from stepstore.store.run import RunReader
 from stepstore.text import count_words, ends_a_sentence

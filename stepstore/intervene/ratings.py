@@ -7,9 +7,10 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
+from stepstore.analyze.metrics import default_column
 from stepstore.analyze.outputs import check_output, write_table
+from stepstore.analyze.paired import paired_bootstrap, require_same_prompts
 from stepstore.errors import StepstoreError, require_choice, require_positive
-from stepstore.intervene.evaluation import default_column, paired_bootstrap, require_same_prompts
 from stepstore.store.drafts import draft_path
 from stepstore.store.locations import Location
 from stepstore.store.run import RunLike, reader_of

@@ -12,6 +12,7 @@ from stepstore.extract.options import TEXT_ONLY, Compute, Decoding, ModelSpec, R
 from stepstore.extract.prompts import read_prompts
 from stepstore.extract.source import ModelLike, ModelSource
 from stepstore.intervene.edits import Edit, Edits, Scale, Scope, resolve
+from stepstore.store.catalog import factor_name
 from stepstore.store.folders import Folder
 from stepstore.store.locations import Location, open_folder
 from stepstore.store.run import Run, RunLike, RunReader, reader_of
@@ -130,10 +131,6 @@ def intervene(
         recording=recording,
         compute=compute,
     )[name]
-
-
-def factor_name(name: str, factor: float) -> str:
-    return f"{name}_x{float(factor) + 0.0!r}".removesuffix(".0")
 
 
 def scaling_conditions(

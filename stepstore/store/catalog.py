@@ -18,6 +18,10 @@ def check_name(what: str, name: str) -> None:
         )
 
 
+def factor_name(name: str, factor: float) -> str:
+    return f"{name}_x{float(factor) + 0.0!r}".removesuffix(".0")
+
+
 def check_store(store: Folder) -> None:
     """Refuse a place where a store cannot be written."""
     store.require_writable()

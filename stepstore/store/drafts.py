@@ -23,6 +23,12 @@ def local_path(path: Location) -> Path:
     return Path(path).expanduser()
 
 
+def require_own_folder(folder: Path, mark: str) -> None:
+    """Refuse a folder that holds other things than an earlier attempt, which is known by the file `mark`."""
+    if folder.is_file() or (any(folder.glob("[!.]*")) and not (folder / mark).exists()):
+        raise StepstoreError(f"{folder} holds something else; choose a new or empty folder as --out.")
+
+
 @contextmanager
 def draft_path(path: Path) -> Iterator[Path]:
     """Yield a hidden path beside `path`. The file or folder made there replaces `path` on success."""

@@ -60,6 +60,8 @@ def export(
                 folder = subset.run.group.folder
                 _copy_weights(subset.run.weights, draft / folder.parent.name / catalog.WEIGHTS)
                 _copy_run(subset, draft / folder.parent.name / folder.name, advance)
+            for name in {subset.run.group.folder.parent.name for subset in subsets}:
+                catalog.refresh(draft / name)
             draft.put("README.md", [data_card(subsets, draft.bytes_written).encode()])
 
 

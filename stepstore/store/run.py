@@ -184,6 +184,11 @@ class RunReader:
         """Read a small array for the selected prompts."""
         return ArrayView(self.group, name, self.block_steps)[self.prompts]
 
+    def read_given(self) -> dict[str, np.ndarray]:
+        """What was given for each selected prompt: its text, its repeat and the user's columns."""
+        names = ["prompt_text", "repeat", *(COLUMN_PREFIX + name for name in self.user_columns)]
+        return {name: self.read(name) for name in names}
+
     def at(self, per_prompt: np.ndarray, rows: Rows) -> np.ndarray:
         """Spread (prompt) or (prompt, step) values of the selected prompts over rows."""
         position = np.searchsorted(self.prompts, rows.prompt)

@@ -51,8 +51,7 @@ class Subset:
     @property
     def inputs(self) -> RunInputs:
         run = self.run
-        names = ["prompt_text", "repeat", "n_input", *(COLUMN_PREFIX + name for name in run.user_columns)]
-        per_prompt = {name: run.read(name) for name in names}
+        per_prompt = run.read_given() | {"n_input": run.read("n_input")}
         if not run.is_whole:
             per_prompt.setdefault(f"{COLUMN_PREFIX}original_prompt", run.prompts)
         longest = slice(0, int(per_prompt["n_input"].max()))

@@ -106,9 +106,8 @@ def _listed_metadata(group: Group, name: str) -> Json:
 
 def _is_same_json(data: bytes | None, expected: Json) -> bool:
     try:
-        return data is not None and ArraySpec.from_metadata("a", json.loads(data)) == ArraySpec.from_metadata(
-            "a", expected
-        )
+        found, wanted = (ArraySpec.from_metadata("a", each) for each in (json.loads(data or b""), expected))
+        return found == wanted
     except (ValueError, KeyError, TypeError):
         return False
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from stepstore.errors import DamagedStoreError, StepstoreError
-from stepstore.store import catalog, records
+from stepstore.store import records
 from stepstore.store.arrays import ArraySpec, Json, checksum, grid
 from stepstore.store.blocks import block_prompts, count_blocks
 from stepstore.store.folders import Folder
@@ -53,7 +53,6 @@ def create_run(folder: Folder, attrs: Json, layout: RunLayout, inputs: RunInputs
         raise DamagedStoreError(f"{folder} has committed blocks but no {records.METADATA}; restore it or move the run.")
     by_block = [(spec, None) for spec in (*layout.tiled_specs(), *layout.small_specs())]
     create_group(folder, "run", attrs, [*fixed_contents(layout, inputs), *by_block])
-    catalog.refresh(folder.parent)
     return open_group(folder)
 
 
@@ -104,4 +103,3 @@ def finish_run(run: Group) -> None:
         raise StepstoreError(f"{run.folder} lacks {(~committed).sum()} prompts; run the same command again.")
     if run.folder.size(records.COMPLETE) is None:
         records.write_record(run.folder, records.COMPLETE, {"n_steps": n_steps.tolist()})
-    catalog.refresh(run.folder.parent)

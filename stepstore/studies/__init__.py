@@ -1,1 +1,1 @@
-"""Recipes over the public API: the demo, and the papers' prompt sets."""
+"""Recipes over the public API: the demo, the two papers, their prompt sets, and fine-tuning."""

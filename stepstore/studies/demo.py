@@ -1,22 +1,9 @@
-"""The whole loop on a small real model: extract, attribute, probe, rank units and scale them."""
+"""The whole loop on a small real model: extract, attribute, probe, rank units, scale them, and report."""
 
 from collections.abc import Callable
 from pathlib import Path
 
-from stepstore.analyze.attribution import dla
-from stepstore.analyze.lengths import length_error
-from stepstore.analyze.probes import probe
-from stepstore.analyze.ranking import units
-from stepstore.analyze.targets import top_components, top_units
-from stepstore.analyze.tidy import to_table
-from stepstore.analyze.weighted import cwa
-from stepstore.extract.api import extract
-from stepstore.extract.options import Decoding
-from stepstore.extract.source import load_model
-from stepstore.intervene.edits import Scale
-from stepstore.intervene.evaluation import evaluate
-from stepstore.intervene.sweeps import factor_name, sweep
-from stepstore.report.figures import plot_cwa, plot_probe
+import stepstore as ss
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _TEMPLATE = "Sentence:\n{text}\nThe same sentence, shortened to {words_wanted} words, would be:\n"
@@ -24,35 +11,35 @@ _TARGET = "words_wanted"
 
 
 def run_demo(folder: Path, model_id: str, say: Callable[[str], object]) -> None:
-    model = load_model(model_id)
+    model = ss.load_model(model_id)
     sentences = Path(__file__).with_name("demo_sentences.jsonl")
-    run = extract(sentences, folder / "store", model=model, template=_TEMPLATE, decoding=Decoding(max_new_tokens=48))
-    texts, errors = run.table(), length_error(run, target=_TARGET)
+    run = ss.extract(
+        sentences, folder / "store", model=model, template=_TEMPLATE, decoding=ss.Decoding(max_new_tokens=48)
+    )
+    texts, errors = run.table(), ss.length_error(run, target=_TARGET)
     say(f"1. Stored {texts['n_steps'].sum():,} steps of {len(run)} prompts in {run.path}")
     say(f"   Asked for {texts[_TARGET][0]} words, the model wrote: {texts['completion'][0]!r}")
     say(f"   It misses the requested length by {float(errors['mae']):.1f} words on average.")
 
-    attribution = dla(run, heads=True).compute()
+    attribution = ss.dla(run, heads=True).compute()
     remainder = float(abs(attribution["remainder"]).max())
     say(f"2. Heads, MLPs and the embedding add up to every logit within {remainder:.0e}.")
-    (head,) = top_components(cwa(attribution, target=_TARGET, heads=True), 1)
+    (head,) = ss.top_components(ss.cwa(attribution, target=_TARGET, heads=True), 1)
     say(f"   The head with the highest CWA is head {(head.heads or [0])[0]} of layer {head.layer}.")
-    plot_cwa(cwa(attribution, target=_TARGET, by=_TARGET)).savefig(folder / "cwa.png")
 
-    scores = probe(run).compute()
-    best = to_table(scores).nlargest(1, "r2").iloc[0]
+    scores = ss.probe(run).compute()
+    best = ss.to_table(scores).nlargest(1, "r2").iloc[0]
     say(f"3. A ridge probe reads the step best from {best['site']} of layer {best['layer']}: R² {best['r2']:.2f}")
     say(f"   (position alone {best['r2_position']:.2f}, shuffled labels {best['r2_shuffled']:.2f}).")
-    plot_probe(scores).savefig(folder / "probes.png")
 
-    ranking = units(run, site="attn_out", layer=1).compute()
-    leaders = ", ".join(f"{row.unit} (R² {row.r2:.2f})" for row in to_table(ranking).head(3).itertuples())
+    ranking = ss.units(run, site="attn_out", layer=1).compute()
+    leaders = ", ".join(f"{row.unit} (R² {row.r2:.2f})" for row in ss.to_table(ranking).head(3).itertuples())
     say(f"4. The units of attn_out in layer 1 that follow the step best: {leaders}.")
 
-    conditions = {factor_name("top10", factor): Scale(top_units(ranking, 10), factor) for factor in (-5, 5)}
-    edited = sweep(run, conditions, model=model)
+    conditions = {f"top10_x{factor}": ss.Scale(ss.top_units(ranking, 10), factor) for factor in (-5, 5)}
+    edited = ss.sweep(run, conditions, model=model)
     say(f"5. Scaling the best 10 changes the mean length from {texts['words'].mean():.1f} words")
     for name, result in edited.items():
-        means = evaluate(result)["mean"].to_series()
+        means = ss.evaluate(result)["mean"].to_series()
         say(f"   to {means['words']:.1f} at a factor of {name.rpartition('x')[2]}, where {means['looping']:.0%} loop")
-    say(f"Figures: {folder / 'probes.png'}, {folder / 'cwa.png'}")
+    say(f"6. Open the report: {ss.write_report(folder / 'store', folder / 'report.html', target=_TARGET)}")

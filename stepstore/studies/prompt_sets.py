@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pandas as pd
 
+from stepstore.analyze.metrics import parse_references
 from stepstore.errors import StepstoreError, first_line, require_choice, require_positive
 from stepstore.extract.prompts import as_text, fill_template, filled_column, template_fields
-from stepstore.intervene.metrics import parse_references
 from stepstore.store.locations import Location
 from stepstore.tables import Record, read_table, read_text
 
@@ -92,7 +92,8 @@ def _stories(data: Location, limit: int | None) -> Iterator[Record]:
         right = as_text(record.get(table.spelling("AnswerRightEnding") or "")).strip()
         ending = as_text(record.get(table.spelling(f"RandomFifthSentenceQuiz{right}") or ""))
         gold = {"reference": ending, "keep": len(ending.split())} if ending else {}
-        yield {"prompt": fill_template(_STORY, {"source": source}), "source": source, **gold}
+        listed = "\n".join(f"{number}) {as_text(sentence)}" for number, sentence in enumerate(sentences, 1))
+        yield {"prompt": fill_template(_STORY, {"source": listed}), "source": source, **gold}
 
 
 def _word_count(data: Location | None, max_words: int) -> Iterator[Record]:

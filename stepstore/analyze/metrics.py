@@ -2,28 +2,32 @@
 
 import json
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 import pandas as pd
 
 from stepstore.errors import StepstoreError
-from stepstore.extract.generation import Generation
-from stepstore.extract.options import Decoding
-from stepstore.extract.source import ModelSource
-from stepstore.store.columns import as_numbers
+from stepstore.store.columns import as_numbers, fold
 from stepstore.store.run import RunReader
 from stepstore.text import count_words, ends_a_sentence
 
 _LOOP_TOKENS, _LOOP_REPEATS = 4, 4
+Judge = Callable[[np.ndarray], np.ndarray]
+"""Gives each text's perplexity."""
+
+
+def default_column(run: RunReader, given: str | None, name: str) -> str | None:
+    return given or (name if fold(name) in map(fold, run.user_columns) else None)
 
 
 def text_metrics(
-    run: RunReader, source: str | None, reference: str | None, target: str | None, judge: ModelSource | None
+    run: RunReader, source: str | None, reference: str | None, target: str | None, judge: Judge | None
 ) -> pd.DataFrame:
     texts, reasons = run.read("completion"), run.read("finish_reason")
     words = np.array([count_words(text) for text in texts], float)
     metrics = {"words": words}
+    source, reference = default_column(run, source, "source"), default_column(run, reference, "reference")
     if target:
         metrics["mae"] = np.abs(words - as_numbers(run.column(target), target))
     if reference:
@@ -32,7 +36,7 @@ def text_metrics(
             metrics["delta_cr"] = _delta_cr(texts, [first for first, *_ in references], run.column(source))
         metrics |= _overlap(texts, references)
     if judge:
-        metrics["perplexity"] = _perplexity(texts, judge)
+        metrics["perplexity"] = judge(texts)
     metrics["finished"] = np.array([ends_a_sentence(text) for text in texts]) & (reasons == "eos")
     metrics["cut_off"] = reasons == "length"
     metrics["looping"] = np.array([_loops(tokens[tokens >= 0].tolist()) for tokens in run.read("token")])
@@ -75,18 +79,6 @@ def _overlap(texts: np.ndarray, references: list[list[str]]) -> dict[str, np.nda
         bleu = BLEU(max_ngram_order=order, effective_order=True)
         scores[f"bleu_{order}"] = np.array([bleu.sentence_score(text, gold).score / 100 for text, gold in pairs])
     return scores | {"bleu": (scores["bleu_1"] + scores["bleu_2"]) / 2}
-
-
-def _perplexity(texts: np.ndarray, judge: ModelSource) -> np.ndarray:
-    """Of each text alone after the start token; NaN for an empty one."""
-    from stepstore.extract.unstored import generate_unstored
-
-    tokenizer = judge.tokenizer
-    start = tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id
-    ids = [tokenizer(text.strip(), add_special_tokens=False)["input_ids"][: judge.limits.context] for text in texts]
-    replays = [Generation(index, [start], forced=tokens) for index, tokens in enumerate(ids)]
-    generate_unstored(judge.model, [replay for replay in replays if replay.forced], Decoding())
-    return np.exp([-replay.logprob / len(replay.tokens) if replay.tokens else np.nan for replay in replays])
 
 
 def _loops(tokens: list[int]) -> bool:

@@ -1,0 +1,66 @@
+"""Comparing runs' texts: means with standard errors, and paired bootstraps against a baseline."""
+
+from collections.abc import Callable
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from stepstore.analyze.comparing import Runs, for_each, labelled
+from stepstore.errors import StepstoreError
+from stepstore.store.catalog import factor_name
+from stepstore.store.run import RunLike, RunReader, reader_of
+
+
+def paired_bootstrap(differences: np.ndarray, resamples: int, seed: int) -> dict[str, float]:
+    """The mean difference, its 95% percentile interval, and the two-sided p-value of no difference."""
+    from scipy import stats
+
+    known = differences[~np.isnan(differences)]
+    if len(known) < 2:
+        return {"diff": known.mean() if len(known) else np.nan, "diff_low": np.nan, "diff_high": np.nan, "p": np.nan}
+    batch, random = max(1, 2_000_000 // len(known)), np.random.default_rng(seed)
+    result = stats.bootstrap([known], np.mean, n_resamples=resamples, batch=batch, method="percentile", rng=random)
+    means, (low, high) = result.bootstrap_distribution, result.confidence_interval
+    tail = (min((means <= 0).sum(), (means >= 0).sum()) + 1) / (resamples + 1)
+    return {"diff": known.mean(), "diff_low": low, "diff_high": high, "p": min(1.0, 2 * tail)}
+
+
+def require_same_prompts(run: RunReader, baseline: RunReader) -> None:
+    if not np.array_equal(run.read("prompt_text"), baseline.read("prompt_text")):
+        raise StepstoreError(
+            f"{run} and {baseline} have different prompts, so they cannot be paired; compare like runs."
+        )
+
+
+def compare_texts(
+    runs: Runs,
+    measure: Callable[[RunReader], pd.DataFrame],
+    baseline: RunLike | None = None,
+    resamples: int = 10_000,
+    seed: int = 0,
+) -> xr.Dataset:
+    base = None if baseline is None else reader_of(baseline)
+    base_values = None if base is None else measure(base)
+
+    def analyse(run: RunReader) -> xr.Dataset:
+        values = measure(run)
+        table = pd.DataFrame({"mean": values.mean(), "se": values.sem(), "count": values.count()})
+        if base is not None and base_values is not None:
+            require_same_prompts(run, base)
+            differences = (values - base_values)[values.columns]
+            tests = {name: paired_bootstrap(column.to_numpy(), resamples, seed) for name, column in differences.items()}
+            table = table.join(pd.DataFrame(tests).T)
+        result = xr.Dataset(
+            {name: ("metric", column.to_numpy()) for name, column in table.items()}, {"metric": list(table.index)}
+        )
+        return labelled(result.assign(factor=_factor(run)), run, "evaluate")
+
+    return for_each(runs, analyse)
+
+
+def _factor(run: RunReader) -> float:
+    """The one factor of a run's edits; of several, the one that its name ends with."""
+    factors = {edit["factor"] for edit in run.group.attrs["edits"] if "factor" in edit}
+    named = [factor for factor in factors if run.group.folder.name.endswith(factor_name("", factor))]
+    return float(next(iter(factors if len(factors) == 1 else named), np.nan))

@@ -1,0 +1,80 @@
+"""What all figures share: their style, panels and legend. None of it touches pyplot's state."""
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from functools import wraps
+from typing import TYPE_CHECKING, Any, ParamSpec
+
+import xarray as xr
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+P = ParamSpec("P")
+# Okabe and Ito's colours, which colour-blind readers can tell apart.
+COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
+
+
+def styled(draw: Callable[P, "Figure"]) -> Callable[P, "Figure"]:
+    @wraps(draw)
+    def in_style(*args: P.args, **kwargs: P.kwargs) -> "Figure":
+        import matplotlib
+        from cycler import cycler
+
+        style: Any = {
+            "text.parse_math": False,  # labels hold users' text
+            "axes.prop_cycle": cycler(linestyle=["-", "--", ":"]) * cycler(color=COLOURS),
+            "axes.spines.top": False,
+            "axes.spines.right": False,
+            "axes.titlesize": "medium",
+            "legend.frameon": False,
+            "legend.fontsize": "small",
+        }
+        with matplotlib.rc_context(style):
+            return draw(*args, **kwargs)
+
+    return in_style
+
+
+def new_panels(count: int, columns: int = 3, width: float = 4.6, **shared: Any) -> tuple["Figure", list[Any]]:
+    from stepstore.report.notebook import NotebookFigure
+
+    columns = min(columns, count)
+    rows = -(-count // columns)
+    figure = NotebookFigure((max(6.8, width * columns), 0.6 + 3.2 * rows), dpi=120, layout="constrained")
+    axes = list(figure.subplots(rows, columns, squeeze=False, **shared).flat)
+    for unused in axes[count:]:
+        unused.remove()
+    return figure, axes[:count]
+
+
+def add_legend(figure: "Figure", columns: int = 4) -> None:
+    entries = {
+        label: handle for ax in figure.axes for handle, label in zip(*ax.get_legend_handles_labels(), strict=True)
+    }
+    if entries:
+        figure.legend(entries.values(), entries.keys(), loc="outside lower center", ncols=columns)
+
+
+def whole_ticks(*axes: Any) -> None:
+    for axis in axes:
+        axis.get_major_locator().set_params(integer=True)
+
+
+def labelled_parts(result: xr.Dataset, name: str, keep: Sequence[str]) -> Iterator[tuple[str, xr.Dataset]]:
+    """The labelled parts of a result along every dimension of one variable but those kept, where it has values."""
+    dims = [str(dim) for dim in result[name].dims if dim not in keep]
+    for values in itertools.product(*(result[dim].to_numpy().tolist() for dim in dims)):
+        part = result.sel(dict(zip(dims, values, strict=True)))
+        if part[name].notnull().any():
+            shown = [(dim, value) for dim, value in zip(dims, values, strict=True) if result.sizes[dim] > 1]
+            yield (
+                ", ".join(str(v) if d in ("model", "run") else f"{d.removeprefix('col_')} {v}" for d, v in shown),
+                part,
+            )
+
+
+def draw_line(ax: Any, x: Any, y: Any, low: Any, high: Any, label: str | None) -> None:
+    (line,) = ax.plot(x, y, marker="o", markersize=3, label=label)
+    if low is not None:
+        ax.fill_between(x, low, high, color=line.get_color(), alpha=0.18, linewidth=0)

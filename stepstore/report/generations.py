@@ -1,0 +1,157 @@
+"""The generations that a report shows, token by token, as many as fit its size."""
+
+import base64
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from jinja2.utils import htmlsafe_json_dumps
+
+from stepstore.analyze.attribution import dla
+from stepstore.analyze.graphs import BATCH_BYTES
+from stepstore.analyze.lengths import lengths_by_step, prose_signs
+from stepstore.progress import progress_bar
+from stepstore.report.sections import shortened
+from stepstore.report.subjects import Subject
+from stepstore.store.arrays import Json
+from stepstore.store.columns import as_numbers
+from stepstore.store.rows import read_rows
+from stepstore.store.run import Run, RunReader
+from stepstore.text import count_words, format_cell, word_changes
+
+MOST_STEPS = 512
+_MOST_GENERATIONS = 1000
+_ALTERNATIVES = 5
+_GRID_VALUES = 16 << 20
+_FULL_SCALE, _ABSENT = 32767, -32768
+
+
+def as_json(value: Any) -> str:
+    """Safe inside a script element, and ASCII, so that its length is its size."""
+    return str(htmlsafe_json_dumps(value, separators=(",", ":"), allow_nan=False))
+
+
+def map_rows(subject: Subject) -> list[str]:
+    """The components of one layer in the DLA map."""
+    if not subject.has_dla:
+        return []
+    heads = [f"head {head}" for head in range(max(subject.reader.model["n_heads"]))]
+    return [*(heads if subject.has_heads else ["attention"]), "MLP"]
+
+
+def sample_generations(
+    subjects: Sequence[Subject], baselines: Mapping[Subject, Subject], budget: int, progress: bool
+) -> list[list[Json]]:
+    """For each run, generations in the order of their prompts. Together they take at most `budget` bytes as JSON."""
+    guesses = [_guessed_sizes(subject) for subject in subjects]
+    sampled = []
+    with progress_bar("Reading generations", len(subjects), show=progress) as advance:
+        for subject, count in zip(subjects, _fitting_counts(guesses, budget), strict=True):
+            chosen = subject.shuffled()[:count]
+            described = _describe(subject, np.sort(chosen), baselines.get(subject)) if count else {}
+            sampled.append([described[prompt] for prompt in chosen])
+            advance(1)
+    counts = _fitting_counts([[len(as_json(each)) + 1 for each in run] for run in sampled], budget)
+    return [sorted(run[:count], key=lambda each: each["prompt"]) for run, count in zip(sampled, counts, strict=True)]
+
+
+def _fitting_counts(sizes: Sequence[Sequence[int]], budget: int) -> list[int]:
+    """The runs take turns to add their next generation, until one does not fit."""
+    counts = [0] * len(sizes)
+    for _, run, size in sorted((turn, run, size) for run, own in enumerate(sizes) for turn, size in enumerate(own)):
+        if (budget := budget - size) < 0:
+            break
+        counts[run] += 1
+    return counts
+
+
+def _guessed_sizes(subject: Subject) -> list[int]:
+    """On the low side. They spare the work for what cannot fit."""
+    run = subject.reader
+    per_step = 20 + 2.67 * len(map_rows(subject)) * len(run.layers) + 60 * (run.settings["logits"] != "none")
+    n_steps = run.n_steps[np.searchsorted(run.prompts, subject.shuffled()[:_MOST_GENERATIONS])]
+    return list(200 + (per_step * n_steps.clip(max=MOST_STEPS)).astype(int))
+
+
+def _describe(subject: Subject, prompts: np.ndarray, baseline: Subject | None) -> dict[int, Json]:
+    run = subject.reader.narrowed(prompts)
+    vocabulary, small = run.weights.read("token_text"), ("token", "char_end", "token_logprob", "token_logit")
+    tokens, char_ends, logprobs, logits = (run.read(name)[:, :MOST_STEPS] for name in small)
+    texts, asked, reasons = (run.read(name) for name in ("completion", "prompt_text", "finish_reason"))
+    columns = {name: run.column(name) for name in run.user_columns}
+    targets = as_numbers(run.column(subject.target), subject.target) if subject.target else None
+    before = baseline.reader.narrowed(prompts).read("completion") if baseline else None
+    described = {}
+    for row, (prompt, n_steps, text) in enumerate(zip(prompts.tolist(), run.n_steps.tolist(), texts, strict=True)):
+        shown = slice(min(n_steps, MOST_STEPS))
+        ends = char_ends[row, shown].tolist()
+        pieces = [text[start:end] for start, end in zip([0, *ends], ends, strict=False)]
+        described[prompt] = entry = {
+            "prompt": prompt,
+            "asked": shortened(asked[row]),
+            "text": shortened(text),
+            "reason": reasons[row],
+            "steps": n_steps,
+            "words": count_words(text),
+            "columns": [[name, shortened(format_cell(values[row]), 300)] for name, values in columns.items()],
+            "pieces": pieces,
+            # An end token, or part of a character, adds nothing to the text.
+            "silent": {step: vocabulary[tokens[row, step]] for step, piece in enumerate(pieces) if not piece},
+            "p": _rounded(np.exp(logprobs[row, shown]), 4),
+            "logit": _rounded(logits[row, shown], 2),
+        }
+        if targets is not None and n_steps:
+            ended = reasons[row] == "eos" and n_steps <= MOST_STEPS
+            signs = prose_signs(lengths_by_step(text, np.array(ends), ended, "words"), targets[row], ended)
+            entry |= {"target": targets[row], "signs": signs.astype(int).tolist()}
+        if before is not None:
+            entry["changes"] = list(word_changes(shortened(before[row]), shortened(text)))
+    for prompt, alternatives in _alternatives(run, vocabulary):
+        described[prompt].setdefault("alternatives", []).append(alternatives)
+    for prompt, attribution in _attributions(subject, run):
+        described[prompt] |= attribution
+    return described
+
+
+def _rounded(values: np.ndarray, digits: int) -> list[float]:
+    return list(values.astype(float).round(digits).tolist())
+
+
+def _alternatives(run: RunReader, vocabulary: np.ndarray) -> Iterator[tuple[int, list[tuple[str, float, bool]]]]:
+    """Step by step: the likeliest tokens' texts and probabilities, and whether each was chosen."""
+    if run.settings["logits"] == "none":
+        return
+    rows, is_full = run.rows(slice(0, MOST_STEPS)), "logits" in run.group.specs
+    totals = run.at(run.read("token_logit") - run.read("token_logprob"), rows)
+    chosen = run.at(run.read("token"), rows)
+    for batch in rows.batches(max(1, BATCH_BYTES // (4 * len(vocabulary))) if is_full else len(rows)):
+        logits = read_rows(run.group, "logits" if is_full else "top_logit", rows[batch])
+        ids = None if is_full else read_rows(run.group, "top_token", rows[batch])
+        for row, (prompt, total, own) in enumerate(zip(rows.prompt[batch], totals[batch], chosen[batch], strict=True)):
+            count = min(_ALTERNATIVES, logits.shape[1])
+            best = np.argpartition(-logits[row], count - 1)[:count]
+            best = best[np.argsort(-logits[row, best])]
+            tokens = best if ids is None else ids[row, best]
+            shares = _rounded(np.exp(logits[row, best] - total), 4)
+            yield prompt, list(zip(vocabulary[tokens], shares, (tokens == own).tolist(), strict=True))
+
+
+def _attributions(subject: Subject, run: RunReader) -> Iterator[tuple[int, Json]]:
+    """DLA as (step, layer, row of the map) in 16-bit integers, which `scale` turns into logits."""
+    if not subject.has_dla:
+        return
+    per_prompt = run.settings["max_new_tokens"] * len(run.layers) * len(map_rows(subject))
+    for prompts in np.array_split(
+        run.prompts, min(len(run.prompts), 1 + len(run.prompts) * per_prompt // _GRID_VALUES)
+    ):
+        part = run.narrowed(prompts)
+        result: xr.Dataset = dla(Run(part), heads=subject.has_heads, layers=run.layers)[["attn", "mlp"]].compute()
+        attn, mlp = result["attn"].to_numpy(), result["mlp"].to_numpy()[..., None]
+        grid = np.concatenate([attn if subject.has_heads else attn[..., None], mlp], axis=3)
+        for prompt, n_steps, values in zip(prompts, part.n_steps, grid, strict=True):
+            values = values[: min(n_steps, MOST_STEPS)]
+            is_known = np.isfinite(values)
+            scale = float(np.abs(values[is_known]).max(initial=0)) / _FULL_SCALE or 1.0
+            packed = np.where(is_known, np.round(values / scale), _ABSENT).astype("<i2")
+            yield prompt, {"dla": base64.b64encode(packed.tobytes()).decode(), "scale": scale}

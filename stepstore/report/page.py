@@ -1,0 +1,139 @@
+"""`write_report`: one HTML page that needs nothing else."""
+
+import base64
+import hashlib
+from collections.abc import Sequence
+from dataclasses import replace
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from stepstore.analyze.outputs import check_output
+from stepstore.errors import StepstoreError
+from stepstore.report.analyses import analyse
+from stepstore.report.generations import MOST_STEPS, as_json, map_rows, sample_generations
+from stepstore.report.sections import Item, Section
+from stepstore.report.study import MANIFEST, read_study
+from stepstore.report.subjects import Subject, comparable, facts, with_targets
+from stepstore.store import catalog, records
+from stepstore.store.arrays import Json
+from stepstore.store.drafts import draft_path
+from stepstore.store.locations import Location, open_folder
+from stepstore.store.run import Run, RunLike, RunReader, open_run, reader_of
+from stepstore.store.writer import open_group
+
+MAX_BYTES = 19_500_000
+_SHARE_OF_SECTIONS = 0.6
+_ASSETS = Path(__file__).with_name("assets")
+
+
+def write_report(
+    source: RunLike,
+    out: Location,
+    *,
+    target: str | None = None,
+    where: Sequence[str] = (),
+    partial: bool = False,
+    progress: bool = True,
+) -> Path:
+    """Read a store, a model, a run or a study's folder, and write a page under 20 MB that works offline.
+
+    Args:
+        target: The column of requested lengths in words, for signs and CWA. By default `n`, `keep` or `target`.
+        where: Conditions on the prompts, as for `Run.where`. A study's own figures stay as they are.
+        partial: Include the committed prompts of unfinished runs.
+    """
+    path = check_output(out, (".html", ".htm"))
+    study = None if isinstance(source, Run) else Path(source).expanduser()
+    if study is not None and (study / MANIFEST).is_file():
+        (title, sections), source = read_study(study), study / "store"
+    else:
+        title, sections = source.name if isinstance(source, Run) else open_folder(source).name, None
+    readers, notes = _open_runs(source, partial)
+    subjects = with_targets([reader_of(Run(run).where(*where)) for run in readers], target)
+    sweeps = comparable(subjects)
+    page = _Page(title, subjects, sweeps, notes, is_study=sections is not None)
+    page.add(analyse(subjects, sweeps, progress) if sections is None else sections)
+
+    # The counts in the text can only grow by a few digits once generations are added.
+    budget = MAX_BYTES - len(page.render([[] for _ in subjects])) - 10 * len(subjects)
+    if budget < 0:
+        raise StepstoreError(f"{len(subjects):,} runs do not fit one page; report on one model or run.")
+    baselines = {subject: first for first, *others in sweeps for subject in others}
+    html = page.render(sample_generations(subjects, baselines, budget, progress))
+    with draft_path(path) as draft:
+        draft.write_bytes(html)
+    return path
+
+
+def _open_runs(source: RunLike, partial: bool) -> tuple[list[RunReader], list[str]]:
+    """The runs, and a note about those that are left out."""
+    if isinstance(source, Run):
+        return [reader_of(source)], []
+    if records.kind_of(open_folder(source)) == "run":
+        return [reader_of(open_run(source, partial=partial))], []
+    found = [RunReader(open_group(folder)) for folder in catalog.find_runs(open_folder(source))]
+    usable = [run for run in found if run.is_whole or (partial and len(run.prompts))]
+    if not usable:
+        raise StepstoreError(f"{source} has no finished run; resume one, or pass --partial.")
+    left_out = ", ".join(run.full_name for run in found if run not in usable)
+    return usable, [f"Unfinished runs are left out: {left_out}."] if left_out else []
+
+
+class _Page:
+    def __init__(
+        self, title: str, subjects: list[Subject], sweeps: list[list[Subject]], notes: list[str], *, is_study: bool
+    ) -> None:
+        environment = jinja2.Environment(
+            loader=jinja2.FileSystemLoader(_ASSETS), autoescape=True, trim_blocks=True, lstrip_blocks=True
+        )
+        self._template = environment.get_template("page.html")
+        self._render_item = environment.get_template("item.html").render
+        self._subjects, self._sections = subjects, list[Section]()
+        self._sweeps = [[subjects.index(subject) for subject in group] for group in sweeps]
+        script = (_ASSETS / "page.js").read_text("utf-8")
+        self._fixed: dict[str, Any] = {
+            "title": title,
+            "notes": notes,
+            "is_study": is_study,
+            "has_sweeps": bool(sweeps),
+            "version": version("stepstore"),
+            "most_steps": MOST_STEPS,
+            "style": (_ASSETS / "page.css").read_text("utf-8"),
+            "script": script,
+            "script_hash": base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+        }
+
+    def add(self, sections: Sequence[Section]) -> None:
+        """Keep room for the generations: figures and tables past their share are named, but not shown."""
+        room = _SHARE_OF_SECTIONS * MAX_BYTES
+        for section in sections:
+            items = []
+            for item in section.items:
+                size = len(self._render_item(item=item).encode())
+                items.append(item if size <= room else Item(f"Left out for size: {item.caption}"))
+                room -= size if size <= room else 0
+            self._sections.append(replace(section, items=items))
+
+    def render(self, generations: Sequence[list[Json]]) -> bytes:
+        runs = [
+            {
+                "name": subject.reader.full_name,
+                "total": len(subject.reader.prompts),
+                "steps": int(subject.reader.n_steps.sum()),
+                "layers": subject.reader.layers,
+                "rows": map_rows(subject),
+                "generations": shown,
+            }
+            for subject, shown in zip(self._subjects, generations, strict=True)
+        ]
+        return self._template.render(
+            **self._fixed,
+            sections=self._sections,
+            runs=list(zip(runs, map(facts, self._subjects), strict=True)),
+            shown=sum(map(len, generations)),
+            total=sum(len(subject.reader.prompts) for subject in self._subjects),
+            data=as_json({"runs": runs, "sweeps": self._sweeps}),
+        ).encode()

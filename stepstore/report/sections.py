@@ -1,0 +1,55 @@
+"""The figures, tables and notes of a report, ready for its template."""
+
+import base64
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+import pandas as pd
+
+from stepstore.text import format_cell
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_MOST_ROWS = 1000
+_MOST_CHARACTERS = 4000
+
+
+def shortened(text: str, most: int = _MOST_CHARACTERS) -> str:
+    return text if len(text) <= most else f"{text[:most]} [… {len(text) - most:,} more characters]"
+
+
+@dataclass(frozen=True)
+class Item:
+    """A caption, with an image, with a table, or alone as a note."""
+
+    caption: str
+    image: str = ""
+    """A PNG in base64."""
+    header: list[str] = field(default_factory=list)
+    is_numeric: list[bool] = field(default_factory=list)
+    rows: list[list[str]] = field(default_factory=list)
+
+    @classmethod
+    def of_png(cls, caption: str, png: bytes) -> "Item":
+        return cls(caption, base64.b64encode(png).decode())
+
+    @classmethod
+    def of_figure(cls, caption: str, figure: "Figure") -> "Item":
+        from stepstore.report.notebook import as_png
+
+        return cls.of_png(caption, as_png(figure))
+
+    @classmethod
+    def of_table(cls, caption: str, table: pd.DataFrame) -> "Item":
+        if len(table) > _MOST_ROWS:
+            caption += f" These are the first {_MOST_ROWS:,} of {len(table):,} rows."
+        rows = [[shortened(format_cell(value)) for value in row] for row in table.head(_MOST_ROWS).to_numpy(object)]
+        is_numeric = [dtype.kind in "iuf" for dtype in table.dtypes]
+        return cls(caption, header=list(map(str, table.columns)), is_numeric=is_numeric, rows=rows)
+
+
+@dataclass(frozen=True)
+class Section:
+    title: str
+    items: list[Item]

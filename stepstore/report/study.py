@@ -1,0 +1,31 @@
+"""The sections of a study's report, from the figures and tables that its folder lists."""
+
+from pathlib import Path
+
+import pandas as pd
+
+from stepstore.analyze.saving import loading_json
+from stepstore.errors import StepstoreError
+from stepstore.report.sections import Item, Section
+
+MANIFEST = "study.json"
+
+
+def read_study(folder: Path) -> tuple[str, list[Section]]:
+    with loading_json(folder / MANIFEST, "study") as study:
+        sections = [
+            Section(section["title"], [_item(folder, **item) for item in section["items"]])
+            for section in study["sections"]
+        ]
+        return f"{study['title']} ({study['size']} size)", sections
+
+
+def _item(folder: Path, kind: str, name: str, caption: str) -> Item:
+    file = f"figures/{name}.png" if kind == "figure" else f"tables/{name}.csv"
+    # The folder may be a stranger's, and the report is made to be passed on.
+    if not (folder / file).resolve().is_relative_to(folder.resolve()) or not (folder / file).is_file():
+        raise StepstoreError(f"{folder} does not hold {file}; run the study's command again.")
+    if kind == "figure":
+        return Item.of_png(caption, (folder / file).read_bytes())
+    table = pd.read_csv(folder / file, keep_default_na=False, na_values=[""], dtype_backend="numpy_nullable")
+    return Item.of_table(f"{caption} [{file}]", table)

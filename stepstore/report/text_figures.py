@@ -1,0 +1,122 @@
+"""Figures of what a model wrote: length errors, and how edits change its texts."""
+
+import itertools
+import re
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+import xarray as xr
+
+from stepstore.analyze.lengths import length_errors
+from stepstore.errors import StepstoreError, require_choice
+from stepstore.report.drawing import COLOURS, add_legend, draw_line, labelled_parts, new_panels, styled
+from stepstore.store.columns import as_numbers
+from stepstore.store.run import RunLike, reader_of
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_METRICS = {
+    "words": "words",
+    "mae": "length error (words)",
+    "delta_cr": "delta CR",
+    "rouge_l": "ROUGE-L",
+    "bleu": "mean of BLEU-1 and -2",
+    "perplexity": "perplexity",
+    "cut_off": "share cut off",
+    "looping": "share looping",
+}
+
+
+_STANDARD_ERRORS_IN_95_PERCENT = 1.96
+
+
+@styled
+def plot_length_errors(runs: Mapping[str, RunLike], *, target: str) -> "Figure":
+    """Box plots of words written minus words asked for: for each value of the column `target`, a box for each run."""
+    readers = {label: reader_of(run) for label, run in runs.items()}
+    asked = {label: as_numbers(run.column(target), target) for label, run in readers.items()}
+    levels, width = np.unique(np.concatenate(list(asked.values()))), 0.8 / len(runs)
+    figure, (ax,) = new_panels(1, width=10.4)
+    for index, ((label, run), colour) in enumerate(zip(readers.items(), itertools.cycle(COLOURS))):
+        errors = length_errors(run, target, "words")
+        ax.boxplot(
+            [errors[asked[label] == level] for level in levels],
+            positions=np.arange(len(levels)) - 0.4 + (index + 0.5) * width,
+            widths=0.8 * width,
+            label=label,
+            patch_artist=True,
+            boxprops={"facecolor": colour, "alpha": 0.75, "linewidth": 0.6},
+            medianprops={"color": "black"},
+            flierprops={"markersize": 2.5, "markeredgecolor": colour},
+        )
+    shown = slice(None, None, -(-len(levels) // 25))
+    ax.set_xticks(range(len(levels))[shown], [f"{level:g}" for level in levels[shown]])
+    ax.axhline(0, color="0.7", linewidth=0.8, zorder=0)
+    ax.set(xlabel=f"words asked for ({target})", ylabel="words written minus asked for")
+    add_legend(figure)
+    return figure
+
+
+@styled
+def plot_mae(result: xr.Dataset, *, across: str, lines: str | None = None) -> "Figure":
+    """The MAE from `length_error` against one of its `by` columns, with 95% intervals.
+
+    Each value of the column `lines` gets a line, and each value of any other a panel.
+    """
+    kept = [across, *filter(None, [lines])]
+    for name in kept:
+        require_choice("column of the result", name, list(result.dims))
+    parts = list(labelled_parts(result, "mae", kept))
+    figure, axes = new_panels(len(parts), width=5.2, sharey=True)
+    for ax, (title, part) in zip(axes, parts, strict=True):
+        for label, row in labelled_parts(part, "mae", [across]):
+            margin = _STANDARD_ERRORS_IN_95_PERCENT * row["mae_se"]
+            draw_line(ax, row[across], row["mae"], (row["mae"] - margin).clip(0), row["mae"] + margin, label or None)
+        ax.set(title=title, xlabel=across, ylabel=f"MAE ({result.attrs['unit']})")
+    add_legend(figure)
+    return figure
+
+
+@styled
+def plot_changes(result: xr.Dataset, *, metric: str = "words") -> "Figure":
+    """Each run's change from the baseline of `evaluate` in one metric, with its 95% interval."""
+    if "diff" not in result:
+        raise StepstoreError("The result has no baseline to differ from; compute evaluate with baseline=.")
+    require_choice("metric", metric, result["metric"].to_numpy().tolist())
+    parts = list(labelled_parts(result.sel(metric=metric), "diff", []))
+    figure, (ax,) = new_panels(1, width=8)
+    figure.set_figheight(1.2 + 0.28 * len(parts))
+    for row, (_, part) in enumerate(parts):
+        ax.hlines(row, part["diff_low"], part["diff_high"], color=COLOURS[0])
+        ax.plot(part["diff"], row, "o", color=COLOURS[0])
+    ax.set_yticks(range(len(parts)), [label or part["run"].item() for label, part in parts])
+    ax.axvline(0, color="0.7", linewidth=0.8, zorder=0)
+    ax.set(xlabel=f"change in {_METRICS.get(metric, metric)}", ylabel="run", ylim=(len(parts) - 0.5, -0.5))
+    return figure
+
+
+@styled
+def plot_sweep(result: xr.Dataset, *, metrics: Sequence[str] | None = None) -> "Figure":
+    """Metrics from `evaluate` against the factor, with standard errors: a line for each set of units.
+
+    A run without a factor is a horizontal line, in a band of its standard error.
+    """
+    table = result[["mean", "se", "factor"]].to_dataframe().reset_index().dropna(subset="mean")
+    shown = [name for name in metrics or _METRICS if name in set(table["metric"])]
+    prefix = table["model"] + " " if table["model"].nunique() > 1 else ""
+    table["series"] = prefix + table["run"].map(lambda name: re.sub(r"_x-?[\d.e+-]+$", "", name))
+    figure, axes = new_panels(len(shown), columns=2 if len(shown) == 4 else 3, width=4)
+    for ax, metric in zip(axes, shown, strict=True):
+        styles = itertools.cycle(["--", ":", "-."])
+        for name, part in table[table["metric"] == metric].sort_values("factor").groupby("series"):
+            if part["factor"].isna().all():
+                mean, error = part[["mean", "se"]].fillna(0).iloc[0]
+                ax.axhline(mean, color="0.3", linestyle=next(styles), label=name)
+                ax.axhspan(mean - error, mean + error, color="0.5", alpha=0.15, linewidth=0)
+            else:
+                ax.errorbar(part["factor"], part["mean"], part["se"], marker="o", markersize=3, capsize=2, label=name)
+        ax.set(xlabel="factor", ylabel=_METRICS.get(metric, metric))
+    add_legend(figure)
+    return figure

@@ -1,0 +1,152 @@
+"""The training loop of a LoRA adapter. A step depends only on the state before it, so resuming changes nothing."""
+
+import inspect
+import math
+import pickle
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import peft
+import torch
+from torch import Tensor
+
+from stepstore.analyze.outputs import write_table
+from stepstore.errors import StepstoreError, first_line
+from stepstore.extract import loading
+from stepstore.extract.inputs import Inputs
+from stepstore.extract.model import find_end_tokens
+from stepstore.extract.options import ModelSpec
+from stepstore.progress import progress_bar
+from stepstore.store.drafts import draft_path
+from stepstore.store.folders import LocalFolder
+
+_CHECKPOINT = "checkpoint.pt"
+_PASS_TOKENS = {"cpu": 512, "cuda": 4096}
+_NO_LOSS = -100
+Pair = tuple[list[int], list[int]]
+
+
+class Trainer:
+    def __init__(
+        self,
+        spec: ModelSpec,
+        tokenizer: Any,
+        inputs: Inputs,
+        *,
+        epochs: int,
+        batch_size: int,
+        learning_rate: float,
+        rank: int,
+        seed: int,
+    ) -> None:
+        module = loading.load_module(spec)
+        completions = inputs.closed_by(find_end_tokens(module, tokenizer)).completions or ()
+        self._pairs: list[Pair] = [(ids.tolist(), done) for ids, done in zip(inputs.ids, completions, strict=True)]
+        orders = [np.random.default_rng([seed, epoch]).permutation(len(inputs)) for epoch in range(epochs)]
+        self._batches = [order[i : i + batch_size] for order in orders for i in range(0, len(order), batch_size)]
+        self._peak_rate, self._seed, self._device = learning_rate, seed, module.device
+        self._can_skip_logits = "logits_to_keep" in inspect.signature(module.forward).parameters
+        if self._device.type == "cuda":
+            module.gradient_checkpointing_enable({"use_reentrant": False})
+        config = peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear", task_type="CAUSAL_LM")
+        with torch.random.fork_rng():
+            torch.manual_seed(seed)
+            self._model = peft.get_peft_model(module, config).train()
+        self._weights = [weight for weight in self._model.parameters() if weight.requires_grad]
+        self._optimiser = torch.optim.AdamW(self._weights, weight_decay=0.0)
+        self._losses: list[float] = []
+
+    def train(self, folder: Path, checkpoint_steps: int, progress: bool) -> None:
+        if (folder / _CHECKPOINT).exists():
+            self._restore(folder / _CHECKPOINT)
+        total, done = len(self._batches), len(self._losses)
+        with progress_bar("Fine-tuning", total, done=done, show=progress) as advance, torch.random.fork_rng():
+            for step in range(done, total):
+                self._losses.append(self._step(step))
+                if len(self._losses) % checkpoint_steps == 0:
+                    self._save_checkpoint(folder)
+                advance(1)
+        self._save_adapter(folder)
+
+    def _step(self, step: int) -> float:
+        torch.manual_seed((self._seed << 32) + step)  # for the model's own dropout
+        pairs, total = [self._pairs[index] for index in self._batches[step]], len(self._batches)
+        warm_up, n_tokens = math.ceil(total / 10), sum(len(completion) for _, completion in pairs)
+        share = min((step + 1) / warm_up, (total - step) / (total - warm_up + 1))
+        self._optimiser.param_groups[0]["lr"] = self._peak_rate * share
+        self._optimiser.zero_grad()
+        loss = 0.0
+        try:
+            for part in self._passes(pairs):
+                part_loss = self._summed_loss(part) / n_tokens
+                part_loss.backward()
+                loss += part_loss.item()
+        except (RuntimeError, MemoryError) as error:
+            if loading.is_out_of_memory(error):
+                raise StepstoreError("Out of memory; pass --quantize 4bit or --device auto.") from error
+            raise
+        if not torch.nn.utils.clip_grad_norm_(self._weights, 1.0).isfinite():
+            raise StepstoreError(f"Step {step + 1} overflowed; lower --learning-rate, or use --dtype bfloat16.")
+        self._optimiser.step()
+        return loss
+
+    def _passes(self, pairs: list[Pair]) -> Iterator[list[Pair]]:
+        """Pairs of like length, few enough to bound the memory of a pass."""
+        left = sorted(pairs, key=lambda pair: -sum(map(len, pair)))
+        while left:
+            count = max(1, _PASS_TOKENS[self._device.type] // sum(map(len, left[0])))
+            yield left[:count]
+            left = left[count:]
+
+    def _summed_loss(self, pairs: list[Pair]) -> Tensor:
+        # Padded on the left, all completions end together, and only their positions need logits.
+        ids = _left_padded([prompt + completion[:-1] for prompt, completion in pairs], -1).to(self._device)
+        labels = _left_padded([completion for _, completion in pairs], _NO_LOSS)
+        mask, kept = (ids >= 0).long(), labels.shape[1]
+        logits = self._model(
+            input_ids=ids.clamp(min=0),
+            attention_mask=mask,
+            position_ids=(mask.cumsum(1) - 1).clamp(min=0),
+            use_cache=False,
+            **({"logits_to_keep": kept} if self._can_skip_logits else {}),
+        ).logits[:, -kept:]
+        return torch.nn.functional.cross_entropy(
+            logits.flatten(0, 1).float(), labels.flatten().to(logits.device), ignore_index=_NO_LOSS, reduction="sum"
+        )
+
+    def _save_checkpoint(self, folder: Path) -> None:
+        state = {"weights": self._weights, "optimiser": self._optimiser.state_dict(), "losses": self._losses}
+        with draft_path(folder / _CHECKPOINT) as draft:
+            torch.save(state, draft)
+        self._save_losses(folder)
+
+    def _save_losses(self, folder: Path) -> None:
+        steps = range(1, len(self._losses) + 1)
+        write_table([pd.DataFrame({"step": steps, "loss": self._losses})], folder / "losses.csv")
+
+    def _restore(self, path: Path) -> None:
+        try:
+            state = torch.load(path, map_location="cpu", weights_only=True)
+            for weight, saved in zip(self._weights, state["weights"], strict=True):
+                weight.data.copy_(saved.data)
+            self._optimiser.load_state_dict(state["optimiser"])
+            self._losses = state["losses"]
+        except (RuntimeError, OSError, EOFError, KeyError, ValueError, pickle.UnpicklingError) as error:
+            raise StepstoreError(f"{path} is damaged ({first_line(error)}); remove it to train anew.") from error
+
+    def _save_adapter(self, folder: Path) -> None:
+        self._save_losses(folder)
+        with tempfile.TemporaryDirectory() as scratch:
+            self._model.save_pretrained(scratch, save_embedding_layers=False)
+            for name in ("adapter_model.safetensors", "adapter_config.json"):  # nothing loads without the second
+                LocalFolder(folder).put_durably(name, Path(scratch, name).read_bytes())
+        (folder / _CHECKPOINT).unlink(missing_ok=True)
+
+
+def _left_padded(rows: list[list[int]], padding: int) -> Tensor:
+    width = max(map(len, rows))
+    return torch.tensor([[padding] * (width - len(row)) + row for row in rows])

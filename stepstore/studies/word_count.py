@@ -1,0 +1,170 @@
+"""Rocchetti and Ferrara's study of word-count control, and the causal test that they left for later."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import pandas as pd
+import xarray as xr
+
+import stepstore as ss
+from stepstore.errors import require_choice, require_positive
+from stepstore.extract.options import Compute, as_spec
+from stepstore.store.locations import Location
+from stepstore.studies.workspace import SIZES, Job, Subject, Workspace, cost_of
+
+
+@dataclass(frozen=True)
+class _Size:
+    repeats: int
+    causal_repeats: int
+    random_sets: int
+    base: str = "HuggingFaceTB/SmolLM2-135M"
+    tuned: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+_SIZES = {
+    "small": _Size(8, 3, 2),
+    "medium": _Size(20, 6, 3),
+    "paper": _Size(20, 20, 5, "meta-llama/Llama-3.1-8B", "meta-llama/Llama-3.1-8B-Instruct"),
+}
+_SHOWN_FROM = 3
+_SHOWN = f"n>={_SHOWN_FROM}"
+_EDITED = {"heads": 8, "sublayers": 2}
+_FACTORS = (0, 2)
+
+
+@dataclass(frozen=True, kw_only=True)
+class WordCountStudy:
+    """Ask a base and an instruction-tuned model for N words, and find the components that help or hinder."""
+
+    size: str = "small"
+    """`small`, `medium` or `paper`; docs/studies.md lists what each runs."""
+    base: Location | ss.ModelSpec | None = None
+    """By default SmolLM2-135M, or at the paper's size Llama 3.1 8B."""
+    tuned: Location | ss.ModelSpec | None = None
+    templates: Location | None = None
+    """A JSON file of languages and their templates, in place of the paper's English and Italian."""
+    max_words: int = 9
+    repeats: int | None = None
+    """Samples of each prompt, in place of the size's."""
+    temperature: float = 1.0
+    max_new_tokens: int | None = None
+    """By default 64, or four for each of `max_words` if that is more."""
+    seed: int = 0
+    device: str | None = None
+
+    def __post_init__(self) -> None:
+        require_choice("size", self.size, SIZES)
+        require_positive(repeats=self.repeats, max_new_tokens=self.max_new_tokens)
+        if self.max_words < _SHOWN_FROM:
+            raise ss.StepstoreError(f"--max-words is {self.max_words}; give {_SHOWN_FROM} or more.")
+
+    def cost(self) -> pd.DataFrame:
+        """Each job's tokens and bytes, if every generation runs to the limit. Loads no weights."""
+        return cost_of(self._jobs().values())
+
+    def run(self, out: Location, *, compute: Compute = Compute()) -> Path:
+        """Do what is not yet done in the folder `out`, and return the path of its report."""
+        jobs = self._jobs()
+        work = Workspace(out, "Word-count control", self.size, jobs.values(), compute)
+        causal = jobs.pop("tuned/causal")
+        runs = {key: work.extract(job) for key, job in jobs.items()}
+        _length_errors(work, runs)
+        attributions = {
+            name: work.result(f"dla-{name}", ss.dla, runs[f"{name}/matched"], heads=True, norm="none")
+            for name in ("base", "tuned")
+        }
+        _attribution(work, attributions)
+        _causal_test(work, causal, runs["tuned/matched"], attributions["tuned"], _SIZES[self.size].random_sets)
+        return work.report()
+
+    def _jobs(self) -> dict[str, Job]:
+        size, prompts = _SIZES[self.size], ss.prompt_set("word-count", self.templates, max_words=self.max_words)
+        limit = self.max_new_tokens or max(64, 4 * self.max_words)
+        sampling = ss.Decoding(temperature=self.temperature, max_new_tokens=limit, seed=self.seed)
+        for_cwa = ss.Recording(sites=["head_out", "mlp_out"], logits=5)
+        base = Subject("base", as_spec(self.base or size.base, self.device), chat=False)
+        tuned = Subject("tuned", as_spec(self.tuned or size.tuned, self.device))
+
+        def rows(condition: str, repeats: int = self.repeats or size.repeats) -> pd.DataFrame:
+            chosen = prompts.query(condition)
+            return chosen.loc[chosen.index.repeat(repeats)]
+
+        jobs = []
+        for model in (base, tuned):
+            jobs.append(Job(model, "matched", rows(f"style == '{model.name}' and matched"), sampling, for_cwa))
+            jobs.append(Job(model, "mismatched", rows(f"style == '{model.name}' and not matched"), sampling))
+        # Other samples than those that named the components.
+        fresh = rows(f"style == 'tuned' and matched and {_SHOWN}", size.causal_repeats)
+        n_runs = 1 + len(_EDITED) * len(_FACTORS) * (1 + size.random_sets)
+        jobs.append(Job(tuned, "causal", fresh, replace(sampling, seed=self.seed + 1), runs=n_runs))
+        return {job.key: job for job in jobs}
+
+
+def _length_errors(work: Workspace, runs: dict[str, ss.Run]) -> None:
+    work.section("Length errors")
+    shown = {key: run.where(_SHOWN) for key, run in runs.items()}
+    languages = shown["base/matched"].table()["language"].unique()
+    for name, keys in {
+        "matched": ("base/matched", "tuned/matched"),
+        "mismatched": ("base/mismatched", "tuned/mismatched"),
+        "mixed": ("base/matched", "tuned/mismatched"),
+    }.items():
+        boxes = {f"{key}, {each}": shown[key].where(f"language={each}") for key in keys for each in languages}
+        work.figure(f"errors-{name}", f"Figure 2: {name} templates.", ss.plot_length_errors(boxes, target="n"))
+    statistics = ss.length_error(list(shown.values()), target="n", by="language")
+    work.table("errors", f"Table 1: words written minus asked for, from N = {_SHOWN_FROM}.", ss.to_table(statistics))
+    by_n = ss.length_error(list(runs.values()), target="n", by=["language", "n"])
+    work.table("errors-by-n", "The same for every N.", ss.to_table(by_n))
+    mae = ss.length_error(shown["tuned/matched"], target="n", by=["language", "template", "n"], outliers=False)
+    caption = "Figure 3: the tuned model's MAE without outliers, with 95% intervals."
+    work.figure("mae", caption, ss.plot_mae(mae, across="n", lines="template"))
+    work.table("mae", "The numbers of Figure 3.", ss.to_table(mae))
+
+
+def _attribution(work: Workspace, attributions: dict[str, xr.Dataset]) -> None:
+    work.section("Cumulative weighted attribution")
+    by_layer = ss.cwa(list(attributions.values()), target="n", by="language", where=[_SHOWN]).compute()
+    work.figure("cwa", "Figure 4: CWA by layer on matched templates, with 95% intervals.", ss.plot_cwa(by_layer))
+    work.table("cwa", "The numbers of Figure 4.", _tidy(by_layer))
+    by_n = ss.cwa(attributions["tuned"], target="n", by=["language", "n"]).compute()
+    shown = by_n.sel(n=slice(_SHOWN_FROM, None))
+    work.figure("cwa-by-n", "Figure 5: the tuned model's CWA by layer and N.", ss.plot_cwa_map(shown, across="n"))
+    work.table("cwa-by-n", "The numbers of Figure 5, for every N.", _tidy(by_n))
+
+    deep = [
+        each.tail(layer=-(-each.sizes["layer"] // 4)).mean("layer", keepdims=True, keep_attrs=True)
+        for each in attributions.values()
+    ]
+    for name, by in (("cwa-deep", ["language"]), ("cwa-deep-by-n", ["language", "n"])):
+        table = _tidy(ss.cwa(deep, target="n", by=by, where=[_SHOWN])).drop(columns="layer")
+        work.table(name, f"Mean CWA of the last quarter of the layers, by {' and '.join(by)}.", table)
+
+
+def _tidy(cwa: xr.Dataset) -> pd.DataFrame:
+    return ss.to_table(cwa).drop(columns="fingerprint")
+
+
+def _causal_test(work: Workspace, job: Job, run: ss.Run, attribution: xr.Dataset, random_sets: int) -> None:
+    work.section("Causal test")
+    conditions: dict[str, list[ss.Edit]] = {"unedited": []}
+    named = []
+    for kind, most in _EDITED.items():
+        scores = ss.cwa(attribution, target="n", by=[], heads=kind == "heads", where=[_SHOWN]).compute()
+        k = min(most, scores["attn"].size // 2 or 1)
+        sets = {"top": ss.top_components(scores, k)}
+        sets |= {f"random{i + 1}": ss.top_components(scores, k, pick="random", seed=i) for i in range(random_sets)}
+        for factor in _FACTORS:
+            conditions |= {f"{kind}_{name}_x{factor}": [ss.Scale(sets[name], factor, steps="0:")] for name in sets}
+        named += [(f"{kind}_{name}", t.site, t.layer, t.heads and t.heads[0]) for name in sets for t in sets[name]]
+    baseline, *edited = work.sweep(job, run, conditions).values()
+
+    changes = ss.evaluate(edited, baseline=baseline, target="n")
+    caption = "The tuned model's MAE when its components of highest CWA, or random ones, are suppressed or doubled."
+    work.figure("causal", f"{caption} With 95% intervals.", ss.plot_changes(changes, metric="mae"))
+    table = ss.to_table(changes.sel(metric=["mae", "cut_off", "looping"])).drop(columns=["model", "factor"])
+    work.table("causal", "The same, with the shares of broken texts.", table)
+    components = pd.DataFrame(named, columns=["set", "site", "layer", "head"]).astype({"head": "Int64"})
+    work.table("causal-components", "The components that were scaled.", components)

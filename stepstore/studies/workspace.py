@@ -1,0 +1,186 @@
+"""A study's folder, in which every step is done once: runs, adapters, results, tables, figures and the report."""
+
+import gc
+import hashlib
+import json
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import pandas as pd
+import xarray as xr
+
+from stepstore.analyze.array_files import open_arrays
+from stepstore.analyze.outputs import save, write_table
+from stepstore.analyze.saving import loading_json, save_json
+from stepstore.errors import StepstoreError
+from stepstore.extract.api import estimate, extract
+from stepstore.extract.options import TEXT_ONLY, Compute, Decoding, ModelSpec, Recording
+from stepstore.extract.source import LoadedModel, load_model
+from stepstore.intervene.edits import Edits
+from stepstore.intervene.sweeps import sweep
+from stepstore.progress import announce
+from stepstore.report.page import write_report
+from stepstore.report.study import MANIFEST
+from stepstore.store import records
+from stepstore.store.drafts import draft_path, local_path, require_own_folder
+from stepstore.store.locations import Location
+from stepstore.store.run import Run, open_run
+from stepstore.studies.finetuning import Training, finetune
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+SIZES = ("small", "medium", "paper")
+
+
+@dataclass(frozen=True, eq=False)
+class Subject:
+    """A model under its name in the store. One with `pairs` is fine-tuned on them before it is first used."""
+
+    name: str
+    spec: ModelSpec
+    chat: bool | None = None
+    pairs: pd.DataFrame | None = None
+    training: Training = field(default_factory=Training)
+
+
+@dataclass(frozen=True, eq=False)
+class Job:
+    """One run, or the several runs of a sweep."""
+
+    subject: Subject
+    name: str
+    prompts: pd.DataFrame
+    decoding: Decoding = field(default_factory=Decoding)
+    recording: Recording = TEXT_ONLY
+    runs: int = 1
+
+    @property
+    def key(self) -> str:
+        return f"{self.subject.name}/{self.name}"
+
+    def digest(self) -> str:
+        subject, spec = self.subject, self.subject.spec
+        tables = [table.to_dict("list") for table in (self.prompts, subject.pairs) if table is not None]
+        options = [asdict(each) for each in (self.decoding, self.recording, subject.training)]
+        facts = spec.id, spec.revision, spec.dtype, spec.quantize, spec.adapter, subject.chat, self.runs
+        return hashlib.sha256(json.dumps([*facts, *options, *tables]).encode()).hexdigest()
+
+
+def cost_of(jobs: Iterable[Job]) -> pd.DataFrame:
+    """Tokens and bytes if every generation runs to the limit. Reads configs and tokenizers, and no weights."""
+    rows: list[tuple[Any, ...]] = []
+    seen: set[str] = set()
+    for job in jobs:
+        subject = job.subject
+        model: dict[str, Any] = {"model": subject.spec, "chat": subject.chat}
+        one = estimate(job.prompts, decoding=job.decoding, recording=job.recording, **model)
+        if subject.name not in seen:
+            seen.add(subject.name)
+            rows.append((subject.name, "(weights)", 0, 0, 0, one.weight_bytes))
+            if subject.pairs is not None:
+                learnt = estimate(subject.pairs, replay="completion", recording=TEXT_ONLY, **model)
+                rows.append((subject.name, "(fine-tuning)", 0, learnt.input_tokens + learnt.steps, 0, 0))
+        steps = job.runs * one.steps * (1 if job.decoding.beams == 1 else job.decoding.beams + 1)
+        rows.append((subject.name, job.name, job.runs * one.prompts, one.input_tokens, steps, job.runs * one.bytes))
+    return pd.DataFrame(rows, columns=["model", "job", "texts", "input_tokens", "new_tokens", "bytes"])
+
+
+class Workspace:
+    def __init__(self, out: Location, title: str, size: str, jobs: Iterable[Job], compute: Compute) -> None:
+        self._folder, self._compute = local_path(out).absolute(), compute
+        self._loaded: dict[str, LoadedModel] = {}
+        self._manifest: dict[str, Any] = {"title": title, "size": size, "jobs": {}, "sections": []}
+        require_own_folder(self._folder, MANIFEST)
+        self._bind(list(jobs))
+
+    def _bind(self, jobs: list[Job]) -> None:
+        """Finished work is reused unseen, so the folder is tied to what it was made from. New jobs may be added."""
+        wanted, bound = {job.key: job.digest() for job in jobs}, {}
+        if (self._folder / MANIFEST).exists():
+            with loading_json(self._folder / MANIFEST, "study") as saved:
+                bound = dict(saved["jobs"])
+                changed = [name for name in ("title", "size") if saved[name] != self._manifest[name]]
+            changed += [f"input for {key}" for key in bound if wanted.get(key) not in (None, bound[key])]
+            if changed:
+                raise StepstoreError(
+                    f"{self._folder} holds a study with another {changed[0]}; repeat its options, or change --out."
+                )
+        cost_of(job for job in jobs if job.key not in bound)  # a wrong model or prompt fails here, and binds nothing
+        self._manifest["jobs"] = bound | wanted
+        self._save_manifest()
+
+    def _save_manifest(self) -> None:
+        save_json(self._folder / MANIFEST, "study", self._manifest)
+
+    def model(self, subject: Subject) -> LoadedModel | ModelSpec:
+        """One model at a time is held in memory. Workers load their own."""
+        if subject.name in self._loaded:
+            return self._loaded[subject.name]
+        self._loaded.clear()
+        gc.collect()
+        spec = subject.spec
+        if subject.pairs is not None:
+            folder, shown = self._folder / "adapters" / subject.name, self._compute.progress
+            adapter = finetune(
+                subject.pairs, folder, model=spec, chat=subject.chat, training=subject.training, progress=shown
+            )
+            spec = replace(spec, adapter=adapter)
+        if self._compute.workers or self._compute.scheduler:
+            return spec
+        return self._loaded.setdefault(subject.name, load_model(spec))
+
+    def _finished(self, subject: Subject, name: str) -> Run | None:
+        path = self._folder / "store" / subject.name / name
+        return open_run(path) if (path / records.COMPLETE).exists() else None
+
+    def extract(self, job: Job) -> Run:
+        return self._finished(job.subject, job.name) or extract(
+            job.prompts,
+            self._folder / "store",
+            model=self.model(job.subject),
+            model_name=job.subject.name,
+            run=job.name,
+            chat=job.subject.chat,
+            decoding=job.decoding,
+            recording=job.recording,
+            compute=self._compute,
+        )
+
+    def sweep(self, job: Job, like: Run, conditions: Mapping[str, Edits]) -> dict[str, Run]:
+        finished = {name: run for name in conditions if (run := self._finished(job.subject, name))}
+        if len(finished) == len(conditions):
+            return finished
+        announce(f"Sweeping {job.key}", show=self._compute.progress)
+        model = self.model(job.subject)
+        return sweep(like, conditions, prompts=job.prompts, decoding=job.decoding, model=model, compute=self._compute)
+
+    def result(self, name: str, analyse: Callable[..., xr.Dataset], *args: Any, **options: Any) -> xr.Dataset:
+        """`analyse(*args, **options)`, computed once and kept in `results/NAME.zarr`."""
+        path = self._folder / "results" / f"{name}.zarr"
+        if not path.exists():
+            announce(f"Computing {name}", show=self._compute.progress)
+            save(analyse(*args, **options), path)
+        return open_arrays(path).compute()
+
+    def section(self, title: str) -> None:
+        self._manifest["sections"].append({"title": title, "items": []})
+
+    def table(self, name: str, caption: str, table: pd.DataFrame) -> None:
+        write_table([table], self._folder / "tables" / f"{name}.csv")
+        self._list("table", name, caption)
+
+    def figure(self, name: str, caption: str, figure: "Figure") -> None:
+        with draft_path(self._folder / "figures" / f"{name}.png") as draft:
+            figure.savefig(draft)
+        self._list("figure", name, caption)
+
+    def _list(self, kind: str, name: str, caption: str) -> None:
+        self._manifest["sections"][-1]["items"].append({"kind": kind, "name": name, "caption": caption})
+        self._save_manifest()
+
+    def report(self) -> Path:
+        self._loaded.clear()
+        return write_report(self._folder, self._folder / "report.html", progress=self._compute.progress)

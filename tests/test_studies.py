@@ -1,0 +1,179 @@
+"""The two studies from prompts to report on tiny models, with their tables checked against the stored runs."""
+
+import json
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import tiny
+from helpers import lists
+
+import stepstore as ss
+from stepstore.analyze import mlp_training
+from stepstore.extract import loading
+from stepstore.studies import length_units, word_count
+
+QUIET = ss.Compute(progress=False)
+TEMPLATES = {
+    "de": {"tuned": ["Schreib {n} Wörter.", "{n} Wörter, bitte."], "base": ["{n} Wörter:"]},
+    "fr": {"tuned": ["Écris {n} mots."], "base": ["{n} mots :"]},
+}
+
+
+def forbid_models(monkeypatch):
+    monkeypatch.setattr(loading, "load_module", lambda spec: pytest.fail(f"{spec.id} was loaded"))
+
+
+def table(folder, name):
+    return pd.read_csv(folder / f"tables/{name}.csv")
+
+
+@pytest.fixture(scope="module")
+def counted(tmp_path_factory, model_folder):
+    folder = tmp_path_factory.mktemp("word-count")
+    (folder / "templates.json").write_text(json.dumps(TEMPLATES))
+    models = {"base": model_folder, "tuned": tiny.save(folder / "tuned", seed=1)}
+    study = ss.WordCountStudy(**models, templates=folder / "templates.json", max_words=11, repeats=2, max_new_tokens=24)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(word_count._SIZES, "small", word_count._Size(8, 1, 1))
+        assert study.run(folder / "out", compute=QUIET) == folder / "out/report.html"
+        yield study, folder / "out"
+
+
+def test_word_count_runs_what_the_paper_does(counted):
+    study, out = counted
+    runs = ss.info(out / "store").set_index(["model", "run"])
+    recorded = {key: set(sites) for key, sites in runs["sites"].items() if sites}
+    assert recorded == {(name, "matched"): {"mlp_out", "head_out"} for name in ("base", "tuned")}
+    base, tuned = (ss.open_run(out / "store" / name / "mismatched") for name in ("base", "tuned"))
+    assert [run.attrs["settings"]["chat"] for run in (base, tuned)] == [False, True]
+    assert "Schreib 11 Wörter." in set(base.table()["prompt_text"]) and tuned.table()["prompt_text"][0] == "0 Wörter:"
+    cost = study.cost()
+    assert cost["texts"].sum() == runs["prompts"].sum() and cost["new_tokens"].sum() == 24 * runs["prompts"].sum()
+
+
+def test_word_count_tables(counted):
+    _, out = counted
+    run = ss.open_run(out / "store/tuned/matched").where("n>=3", "language=de")
+    texts = run.table()
+    row = table(out, "errors").query("model == 'tuned' and run == 'matched' and language == 'de'").iloc[0]
+    errors = texts["words"] - texts["n"]
+    assert [row["mean"], row["mae"], row["count"]] == pytest.approx([errors.mean(), errors.abs().mean(), 2 * 2 * 9])
+
+    # Equation 4 for the last MLP, from the stored outputs and the bare unembedding.
+    unembed, outputs, values = run.weights["unembed"].to_numpy(), run["mlp_out"].to_numpy()[:, :, -1], []
+    for output, tokens, ends, text in zip(
+        outputs, lists(run["token"]), lists(run["char_end"]), texts.itertuples(), strict=True
+    ):
+        words = [sum(any(c.isalnum() for c in word) for word in text.completion[:end].split()) for end in ends]
+        signs = np.where(np.array(words) <= text.n, 1, -1)
+        signs[-1] = -1 if text.finish_reason == "eos" and words[-1] < text.n else signs[-1]
+        values.append(np.mean(signs * (output[: len(tokens)] * unembed[tokens]).sum(1)))
+    for name, layer in (("cwa", " and layer == 1"), ("cwa-deep", "")):
+        row = table(out, name).query(f"model == 'tuned' and language == 'de' and component == 'mlp'{layer}").iloc[0]
+        assert row["value"] == pytest.approx(np.mean(values), rel=1e-4) and row["low"] < row["value"] < row["high"]
+
+
+def test_the_causal_test_edits_the_heads_of_highest_cwa(counted):
+    _, out = counted
+    scores = ss.cwa(out / "store/tuned/matched", target="n", heads=True, norm="none", where=["n>=3"])
+    best = scores["attn"].mean("prompt").to_series().nlargest(4).index
+    edited, plain = (ss.open_run(out / "store/tuned" / name) for name in ("heads_top_x0", "unedited"))
+    assert {(edit["layer"], *edit["heads"]) for edit in edited.attrs["edits"]} == set(best)
+    after, before = ((run.table()["words"] - run.table()["n"]).abs().mean() for run in (edited, plain))
+    row = table(out, "causal").query("run == 'heads_top_x0' and metric == 'mae'").iloc[0]
+    assert row["diff"] == pytest.approx(after - before) and plain.attrs["settings"]["seed"] == 1
+
+
+def test_a_study_resumes_and_refuses_other_options(counted, tmp_path, monkeypatch):
+    study, finished = counted
+    out = shutil.copytree(finished, tmp_path / "moved")
+    shutil.rmtree(out / "tables")
+    shutil.rmtree(out / "results/dla-base.zarr")
+    forbid_models(monkeypatch)
+    study.run(out, compute=QUIET)
+    pd.testing.assert_frame_equal(table(out, "cwa"), table(finished, "cwa"))
+    assert "Figure 5" in (out / "report.html").read_text("utf-8")
+    for change, message in ({"seed": 5}, "input for base/matched"), ({"size": "medium"}, "another size"):
+        with pytest.raises(ss.StepstoreError, match=message):
+            replace(study, **change).run(out)
+
+
+def test_a_report_takes_nothing_from_outside_a_study(counted, tmp_path):
+    out = shutil.copytree(counted[1], tmp_path / "study")
+    (tmp_path / "private.csv").write_text("a\n1\n")
+    (out / "study.json").write_text((out / "study.json").read_text().replace('"errors-by-n"', '"../../private"'))
+    with pytest.raises(ss.StepstoreError, match="does not hold"):
+        ss.write_report(out, tmp_path / "report.html")
+
+
+def write_pairs(count):
+    rows = [{"text": f"The dog {i} runs fast .", "summaries": [" ".join(["dog"] * (1 + i % 3))]} for i in range(count)]
+    Path("pairs.json").write_text(json.dumps(rows))
+
+
+def test_length_units(cli, tmp_path, monkeypatch):
+    small = length_units._Size(12, 16, (3, (1, 2), (5,)), (2, (2,), (-5,)), 2, 2)
+    monkeypatch.setitem(length_units._SIZES, "small", small)
+    monkeypatch.setattr(mlp_training, "MAX_EPOCHS", 10)
+    write_pairs(30)
+    model = tiny.save(tmp_path / "wide", hidden_size=64, intermediate_size=64, max_position_embeddings=512)
+    command = ["study", "length-units", "--data", "pairs.json", "--model", model, "--max-new-tokens", "8"]
+    command += ["--translation", "pairs.json", "--stories", Path(__file__).with_name("stories.csv")]
+    assert "report.html" in cli(*command).out
+    out = tmp_path / "length-units"
+    runs = ss.info(out / "store")
+    assert set(runs["model"]) == {"wide", "wide-lora", "wide-8bit", "wide-4bit"}
+    assert len(pd.read_csv(out / "adapters/wide-lora/losses.csv")) == 2
+    assert ss.open_run(out / "store/wide-4bit/priming").attrs["model"]["quantize"] == "4bit"
+
+    papers_way = {"kind": "mlp", "split": "row", "steps": "1:"}
+    probed = ss.probe(out / "store/wide-lora/length", sites=["mlp_out"], layers=[1], seeds=2, **papers_way)
+    row = table(out, "wide-probe-ends").query("run == 'wide-lora/length' and layer == 1").iloc[0]
+    assert row["mlp_out"] == pytest.approx(probed["r2"].compute().item(), abs=1e-4)
+
+    best = table(out, "wide-units").query("rank <= 2").groupby("run")["unit"].agg(sorted)
+    for name, ranked_on, setting, value in (
+        ("wide/story-greedy_top2_x-5", "wide/priming", "temperature", 0),
+        ("wide/translation-greedy_top2_x-5", "wide/priming", "beams", 1),
+        ("wide/length-greedy_top2_x-5", "wide/length", "beams", 1),
+        ("wide-lora/priming-beam3_top2_x-5", "wide-lora/priming", "beams", 3),
+        ("wide-lora/priming-sampled_top2_x-5", "wide-lora/priming", "top_k", 10),
+    ):
+        attrs = ss.open_run(out / "store" / name).attrs
+        (edit,) = attrs["edits"]
+        assert (edit["site"], edit["layer"], edit["start"], edit["factor"]) == ("attn_out", 1, 1, -5)
+        assert edit["units"] == best[ranked_on] and attrs["settings"][setting] == value
+    assert {"delta_cr", "rouge_l", "bleu", "perplexity"} <= set(table(out, "wide-scaling")["metric"])
+
+    forbid_models(monkeypatch)
+    before = table(out, "wide-scaling")
+    cli(*command)
+    pd.testing.assert_frame_equal(table(out, "wide-scaling"), before)
+
+
+def test_fine_tuning_never_sees_a_studied_sentence(tmp_path, monkeypatch, model_folder):
+    monkeypatch.chdir(tmp_path)
+    write_pairs(12)
+    (design,) = ss.LengthUnitsStudy(data="pairs.json", train="pairs.json", models=model_folder, limit=9)._designs()
+    expected = [ss.prompt_set(task, "pairs.json")["prompt"][9 + i] for i, task in enumerate(length_units.TASKS)]
+    assert design.tuned.pairs["prompt"].tolist() == expected
+
+
+def test_dry_runs_and_mistakes_write_nothing(cli, model_folder, monkeypatch):
+    forbid_models(monkeypatch)
+    write_pairs(20)
+    pair = ["study", "word-count", "--base", model_folder, "--tuned", model_folder]
+    assert "1200" in cli(*pair, "--size", "paper", "--dry-run").out  # 2 languages, 3 templates, 10 N, 20 repeats
+    units = ["study", "length-units", "--data", "pairs.json", "--model", model_folder]
+    assert "(fine-tuning)" in cli(*units, "--size", "paper", "--limit", "10", "--dry-run").out
+    cli(*units, fails="No sentence is left to fine-tune on")
+    cli(*units, "--limit", "10", "--stories", "pairs.json", fails="InputSentence1")
+    cli(*units, "--limit", "10", "--model", model_folder, fails="same name")
+    cli(*pair, "--tuned", "./absent", fails="Cannot load the model")
+    cli(*pair, "--max-words", "2", fails="give 3 or more")
+    cli(*pair, "--out", ".", fails="holds something else")
+    assert [path.name for path in Path().iterdir()] == ["pairs.json"]
