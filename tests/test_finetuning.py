@@ -87,6 +87,8 @@ def test_of_several_references_the_first_is_learnt(tmp_path, model_folder):
     listed = [{"prompt": pair["prompt"], "reference": [pair["completion"], "other"]} for pair in PAIRS]
     folders = [ss.finetune(rows, tmp_path / name, model=model_folder) for name, rows in (("a", PAIRS), ("b", listed))]
     assert losses(folders[0]) == losses(folders[1])
+    as_json = [{"prompt": row["prompt"], "completion": json.dumps(row["reference"])} for row in listed]
+    assert losses(ss.finetune(as_json, tmp_path / "c", model=model_folder)) != losses(folders[0])
 
 
 def test_mistakes(cli, model_folder):
@@ -100,6 +102,8 @@ def test_mistakes(cli, model_folder):
     finetune(PAIRS, "--learning-rate", "nan", fails="--learning-rate")
     finetune(PAIRS, out=model_folder, fails="holds something else")
     assert not Path("adapter").exists()
+    diverging = ["--model", model_folder, "--out", "adapter", "--learning-rate", "1e30", "--epochs", "9"]
+    assert "lower --learning-rate" in cli("finetune", "pairs.json", *diverging, status=1).err
     finetune(PAIRS)
     finetune(PAIRS[1:], "--rank", "2", fails="other settings (rank, pairs)")
     Path("adapter/adapter_config.json").unlink()

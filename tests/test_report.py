@@ -156,9 +156,17 @@ def test_runs_that_hold_little(browser, tmp_path, model_folder):
         assert page.text_content("#token") == "This generation has no steps."
 
 
+def test_a_selection_is_named(browser, store, tmp_path):
+    path = ss.write_report(store, tmp_path / "some.html", where=["n=1", "words>=0"], progress=False)
+    with opened(browser, path) as page:
+        assert "Only prompts with n=1 and words>=0" in page.inner_text("header")
+        assert page.locator("#list button").count() == 3 * 7
+
+
 def test_mistakes(own_run, cli, tmp_path):
     cli("report", "nowhere", fails="No stepstore data")
     cli("report", "store", "--out", "report.pdf", fails="Unknown kind of output")
+    cli("report", "store", "--where", "n=9", fails="loosen the condition")
     cli("report", "store", "--target", "nope", fails="no column 'nope'")
     cli("report", "store", "--target", "group", fails="where a number is needed")
     (tmp_path / "store/tiny/main/resid_mid/c/0/0/0/0").unlink()

@@ -14,9 +14,12 @@ from helpers import lists
 import stepstore as ss
 from stepstore.analyze import mlp_training
 from stepstore.extract import loading
+from stepstore.store.folders import LocalFolder
 from stepstore.studies import length_units, word_count
+from stepstore.studies.workspace import Workspace
 
 QUIET = ss.Compute(progress=False)
+STORIES = Path(__file__).with_name("stories.csv")
 TEMPLATES = {
     "de": {"tuned": ["Schreib {n} Wörter.", "{n} Wörter, bitte."], "base": ["{n} Wörter:"]},
     "fr": {"tuned": ["Écris {n} mots."], "base": ["{n} mots :"]},
@@ -59,7 +62,7 @@ def test_word_count_tables(counted):
     _, out = counted
     run = ss.open_run(out / "store/tuned/matched").where("n>=3", "language=de")
     texts = run.table()
-    row = table(out, "errors").query("model == 'tuned' and run == 'matched' and language == 'de'").iloc[0]
+    row = table(out, "errors-matched").query("model == 'tuned' and run == 'matched' and language == 'de'").iloc[0]
     errors = texts["words"] - texts["n"]
     assert [row["mean"], row["mae"], row["count"]] == pytest.approx([errors.mean(), errors.abs().mean(), 2 * 2 * 9])
 
@@ -102,6 +105,25 @@ def test_a_study_resumes_and_refuses_other_options(counted, tmp_path, monkeypatc
             replace(study, **change).run(out)
 
 
+def test_a_result_is_kept_only_for_the_same_runs_and_options(own_run, tmp_path):
+    work, calls = Workspace(tmp_path / "study", "", "small", [], QUIET), []
+
+    def analyse(run, **options):
+        calls.append(len(run))
+        return ss.length_error(run, **options)
+
+    for run, unit in ((own_run, "words"), (own_run, "words"), (own_run, "tokens"), (own_run.where("n=1"), "tokens")):
+        assert work.result("errors", analyse, run, target="n", unit=unit)["count"] == len(run)
+    assert calls == [21, 21, 7]
+
+
+def test_a_study_that_made_nothing_can_change(counted, tmp_path, monkeypatch):
+    monkeypatch.setattr(LocalFolder, "free_bytes", lambda _: 0)
+    for repeats in (2, 1):
+        with pytest.raises(ss.StepstoreError, match="disk space"):
+            replace(counted[0], repeats=repeats).run(tmp_path / "study")
+
+
 def test_a_report_takes_nothing_from_outside_a_study(counted, tmp_path):
     out = shutil.copytree(counted[1], tmp_path / "study")
     (tmp_path / "private.csv").write_text("a\n1\n")
@@ -122,7 +144,7 @@ def test_length_units(cli, tmp_path, monkeypatch):
     write_pairs(30)
     model = tiny.save(tmp_path / "wide", hidden_size=64, intermediate_size=64, max_position_embeddings=512)
     command = ["study", "length-units", "--data", "pairs.json", "--model", model, "--max-new-tokens", "8"]
-    command += ["--translation", "pairs.json", "--stories", Path(__file__).with_name("stories.csv")]
+    command += ["--translation", "pairs.json", "--stories", STORIES]
     assert "report.html" in cli(*command).out
     out = tmp_path / "length-units"
     runs = ss.info(out / "store")
@@ -159,11 +181,11 @@ def test_fine_tuning_never_sees_a_studied_sentence(tmp_path, monkeypatch, model_
     monkeypatch.chdir(tmp_path)
     write_pairs(12)
     (design,) = ss.LengthUnitsStudy(data="pairs.json", train="pairs.json", models=model_folder, limit=9)._designs()
-    expected = [ss.prompt_set(task, "pairs.json")["prompt"][9 + i] for i, task in enumerate(length_units.TASKS)]
+    expected = [ss.prompt_set(task, "pairs.json")["prompt"][9 + i] for i, task in enumerate(length_units.SUMMARY_TASKS)]
     assert design.tuned.pairs["prompt"].tolist() == expected
 
 
-def test_dry_runs_and_mistakes_write_nothing(cli, model_folder, monkeypatch):
+def test_dry_runs_and_mistakes_write_nothing(cli, model_folder, monkeypatch, tmp_path_factory):
     forbid_models(monkeypatch)
     write_pairs(20)
     pair = ["study", "word-count", "--base", model_folder, "--tuned", model_folder]
@@ -173,6 +195,26 @@ def test_dry_runs_and_mistakes_write_nothing(cli, model_folder, monkeypatch):
     cli(*units, fails="No sentence is left to fine-tune on")
     cli(*units, "--limit", "10", "--stories", "pairs.json", fails="InputSentence1")
     cli(*units, "--limit", "10", "--model", model_folder, fails="same name")
+    cli(
+        *units,
+        "--limit",
+        "10",
+        "--model",
+        shutil.copytree(model_folder, tmp_path_factory.mktemp("m") / "tiny-lora"),
+        fails="same name",
+    )
+    cli(
+        *units,
+        "--limit",
+        "10",
+        "--stories",
+        STORIES,
+        "--judge",
+        "./absent",
+        "--max-new-tokens",
+        "1",
+        fails="Cannot load",
+    )
     cli(*pair, "--tuned", "./absent", fails="Cannot load the model")
     cli(*pair, "--max-words", "2", fails="give 3 or more")
     cli(*pair, "--out", ".", fails="holds something else")

@@ -55,6 +55,11 @@ def as_spreadsheet_text(table: pd.DataFrame) -> pd.DataFrame:
     return pd.DataFrame({guarded(name): texts.get(name, column) for name, column in table.items()})
 
 
+def without_spreadsheet_guard(value: Any) -> Any:
+    is_guarded = isinstance(value, str) and value.startswith("'") and value[1:].lstrip(" ").startswith(_FORMULA_STARTS)
+    return value[1:] if is_guarded else value
+
+
 def write_table(pieces: Iterable[pd.DataFrame], path: Location) -> None:
     path = check_output(path, TABLE_KINDS)
     with draft_path(path) as draft:

@@ -81,17 +81,16 @@ prompt_options = together(
     click.option("--chat/--no-chat", default=None, help="Use the chat template; by default, if there is one."),
     click.option("--limit", type=int, help="Use only the first N rows."),
 )
-device_option = click.option("--device", help="cpu, cuda, cuda:N, or auto to split the model over all GPUs.")
 device_options = together(
-    device_option,
+    click.option("--device", help="cpu, cuda, cuda:N, or auto to split the model over all GPUs."),
     click.option("--trust-remote-code", is_flag=True, help="Run code that comes with the model."),
 )
-model_options = together(
-    click.option("--revision", help="A branch, tag or commit of the model."),
+loading_options = together(
     click.option("--dtype", type=choice(DTYPES), help="By default float32 on a CPU, the checkpoint's on a GPU."),
     click.option("--quantize", type=choice(QUANTIZATIONS), help="Quantise with bitsandbytes."),
     device_options,
 )
+model_options = together(click.option("--revision", help="A branch, tag or commit of the model."), loading_options)
 decoding_options = together(
     click.option("--max-new-tokens", type=int, help="The most steps of a generation; 64 for a new run."),
     click.option("--temperature", type=float, help="Sample at this temperature; 0 is greedy."),

@@ -11,7 +11,7 @@ from stepstore.cli import options as shared
 from stepstore.cli.options import Options, take
 from stepstore.cli.printing import say, say_table
 from stepstore.studies.demo import MODEL, run_demo
-from stepstore.studies.workspace import SIZES
+from stepstore.studies.study import SIZES, Study
 from stepstore.text import format_bytes
 
 
@@ -32,13 +32,14 @@ study_options = shared.together(
     click.option("--out", metavar="DIR", help="The study's folder; by default named after the study."),
     click.option("--size", type=shared.choice(SIZES), default="small", help="small suits a CPU, and paper a GPU."),
     click.option("--max-new-tokens", type=int, help="The most steps of a generation; 64 unless more are needed."),
-    shared.device_option,
+    click.option("--seed", default=0, help="Of the sampling, and of any training."),
+    shared.loading_options,
     shared.compute_options,
     click.option("--dry-run", is_flag=True, help="Print the cost in tokens and bytes; load no weights."),
 )
 
 
-def _run_study(kind: type[ss.WordCountStudy | ss.LengthUnitsStudy], name: str, options: Options) -> None:
+def _run_study(kind: type[Study], name: str, options: Options) -> None:
     chosen = kind(**take(options, kind))
     if not options["dry_run"]:
         say(f"Wrote {chosen.run(options['out'] or name, compute=ss.Compute(**take(options, ss.Compute)))}")
@@ -58,7 +59,6 @@ def _run_study(kind: type[ss.WordCountStudy | ss.LengthUnitsStudy], name: str, o
 @click.option("--max-words", default=9, help="The largest N.")
 @click.option("--repeats", type=int, help="Samples of each prompt; by default the size's.")
 @click.option("--temperature", default=1.0)
-@click.option("--seed", default=0, help="Of the sampling.")
 @study_options
 def word_count(**options: Any) -> None:
     """Rocchetti and Ferrara: word-count control in a base and a tuned model, by CWA, with a causal test."""
@@ -73,6 +73,7 @@ def word_count(**options: Any) -> None:
 @click.option("--stories", metavar="FILE", help="A table in the form of ROCStories, for the transfer to stories.")
 @click.option("--judge", metavar="ID_OR_DIR", help="The model that gives the stories' perplexity.")
 @click.option("--limit", type=int, help="The most sentences to study; by default the size's.")
+@click.option("--precisions/--no-precisions", default=True, help="Probe the two other precisions too.")
 @study_options
 def length_units(**options: Any) -> None:
     """Moon et al.: probes, length units and their scaling, before and after fine-tuning."""
@@ -103,7 +104,7 @@ def finetune(pairs: str, model: str, out: str, **options: Any) -> None:
 @click.command()
 @click.argument("path")
 @click.option("--out", default="report.html", metavar="FILE", help="The page to write.")
-@click.option("--target", metavar="COLUMN", help="The requested numbers of words; by default n, keep or target.")
+@click.option("--target", metavar="COLUMN", help="The requested numbers of words; by default n or keep.")
 @shared.selection_options
 def report(path: str, out: str, **options: Any) -> None:
     """Write one page, which works offline, about a store, a model, a run or a study."""

@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 from typing import Literal
 
@@ -31,6 +31,7 @@ class ModelSpec:
 
     id: str | os.PathLike[str]
     """A Hugging Face model id or a folder."""
+    _: KW_ONLY
     revision: str | None = None
     dtype: str | None = None
     """float32, bfloat16 or float16. By default float32 on a CPU, and the checkpoint's own on a GPU."""
@@ -53,9 +54,8 @@ class ModelSpec:
             require_choice("quantisation", self.quantize, QUANTIZATIONS)
 
 
-def as_spec(model: str | os.PathLike[str] | ModelSpec, device: str | None = None) -> ModelSpec:
-    spec = model if isinstance(model, ModelSpec) else ModelSpec(model)
-    return replace(spec, device=device or spec.device)
+def as_spec(model: str | os.PathLike[str] | ModelSpec) -> ModelSpec:
+    return model if isinstance(model, ModelSpec) else ModelSpec(model)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -22,7 +22,7 @@ from stepstore.tables import TableLike
 def model_spec_of(run: RunLike) -> ModelSpec:
     """The model that a run was made with. It never trusts remote code, whatever the store says."""
     model = reader_of(run).model
-    return ModelSpec(model["id"], model["revision"], model["dtype"], None, model["quantize"], model["adapter"])
+    return ModelSpec(model["id"], **{name: model[name] for name in ("revision", "dtype", "quantize", "adapter")})
 
 
 def decoding_of(run: RunLike) -> Decoding:

@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 import numpy as np
-import xarray as xr
 
 from stepstore.analyze.attribution import dla
 from stepstore.analyze.metrics import text_metrics
@@ -17,7 +16,7 @@ from stepstore.errors import DamagedStoreError, StepstoreError
 from stepstore.progress import progress_bar
 from stepstore.report.figures import plot_cwa, plot_cwa_map, plot_probe, plot_units
 from stepstore.report.sections import Item, Section
-from stepstore.report.subjects import Subject
+from stepstore.report.shown import ShownRun
 from stepstore.report.text_figures import plot_changes, plot_sweep
 from stepstore.store.run import Run, reader_of
 
@@ -25,15 +24,16 @@ _MOST_RUNS, _MOST_SWEEPS = 8, 24
 _GRID_STEPS = 16_384  # prompts times the token limit
 _NARROW, _LAYERS_IF_WIDE = 1024, 6  # a ridge probe's cost grows with the cube of the width
 _MOST_TARGETS = 40
+_MOST_CHANGES = 60  # past which only the table is legible
 
 
-def analyse(subjects: Sequence[Subject], sweeps: Sequence[Sequence[Subject]], progress: bool) -> list[Section]:
-    recorded = sorted((each for each in subjects if each.reader.sites), key=lambda each: each.is_edited)
+def analyse(shown_runs: Sequence[ShownRun], sweeps: Sequence[Sequence[ShownRun]], progress: bool) -> list[Section]:
+    recorded = sorted((each for each in shown_runs if each.reader.sites), key=lambda each: each.is_edited)
     work: list[tuple[str, Callable[[], Iterator[Item]]]] = []
-    for subject in recorded[:_MOST_RUNS]:
-        work.append((f"Probes and units: {subject.reader.full_name}", partial(_probes, subject)))
-        if subject.has_dla:
-            work.append((f"CWA: {subject.reader.full_name}", partial(_cwa, subject)))
+    for shown_run in recorded[:_MOST_RUNS]:
+        work.append((f"Probes and units: {shown_run.reader.full_name}", partial(_probes, shown_run)))
+        if shown_run.has_dla:
+            work.append((f"CWA: {shown_run.reader.full_name}", partial(_cwa, shown_run)))
     work += [(f"Edits of {group[0].reader.full_name}", partial(_sweep, group)) for group in sweeps[:_MOST_SWEEPS]]
     sections = []
     with progress_bar("Analysing", len(work), show=progress and bool(work)) as advance:
@@ -55,14 +55,14 @@ def _or_reason(items: Iterator[Item]) -> Iterator[Item]:
         yield Item(f"Left out: {error}")
 
 
-def _sample(subject: Subject) -> tuple[Run, str]:
-    run = subject.sample(max(16, _GRID_STEPS // subject.reader.settings["max_new_tokens"]))
-    total = len(subject.reader.prompts)
+def _sample(shown_run: ShownRun) -> tuple[Run, str]:
+    run = shown_run.sample(max(16, _GRID_STEPS // shown_run.reader.settings["max_new_tokens"]))
+    total = len(shown_run.reader.prompts)
     return run, f"From {'all' if len(run) == total else f'a random {len(run):,} of'} {total:,} generations."
 
 
-def _probes(subject: Subject) -> Iterator[Item]:
-    (run, source), reader = _sample(subject), subject.reader
+def _probes(shown_run: ShownRun) -> Iterator[Item]:
+    (run, source), reader = _sample(shown_run), shown_run.reader
     layers = reader.layers
     if reader.model["width"] > _NARROW:
         layers = sorted({*layers[:2], *np.quantile(layers, np.linspace(0, 1, _LAYERS_IF_WIDE), method="nearest")})
@@ -79,25 +79,24 @@ def _probes(subject: Subject) -> Iterator[Item]:
         yield Item.of_table("The ten best, with 95% intervals.", to_table(ranking).drop(columns="model").head(10))
 
 
-def _cwa(subject: Subject) -> Iterator[Item]:
-    if (target := subject.target) is None:
+def _cwa(shown_run: ShownRun) -> Iterator[Item]:
+    if (target := shown_run.target) is None:
         raise StepstoreError("CWA needs each prompt's requested length; name its column in --target.")
-    run, source = _sample(subject)
-    attribution = dla(run, heads=subject.has_heads, layers=subject.reader.layers).compute()
+    run, source = _sample(shown_run)
+    attribution = dla(run, heads=shown_run.has_heads, layers=shown_run.reader.layers).compute()
     overall = partial(cwa, attribution, target=target)
     yield Item.of_figure(f"CWA against {target}, with 95% intervals. {source}", plot_cwa(overall(by=[])))
-    if subject.has_heads:
+    if shown_run.has_heads:
         yield Item.of_figure("CWA by layer and head.", plot_cwa_map(overall(by=[], heads=True)))
-    if 1 < len(np.unique(reader_of(run).column(target))) <= _MOST_TARGETS:
-        by_target: xr.Dataset = overall(by=target)
-        yield Item.of_figure(
-            f"CWA by layer and {target}.", plot_cwa_map(by_target, across=str(by_target["mlp"].dims[0]))
-        )
+    if (n_targets := len(np.unique(reader_of(run).column(target)))) > _MOST_TARGETS:
+        raise StepstoreError(f"the map by {target}, which has over {_MOST_TARGETS} values.")
+    if n_targets > 1:
+        yield Item.of_figure(f"CWA by layer and {target}.", plot_cwa_map(overall(by=target), across=target))
 
 
-def _sweep(group: Sequence[Subject]) -> Iterator[Item]:
+def _sweep(group: Sequence[ShownRun]) -> Iterator[Item]:
     first, source = _sample(group[0])
-    runs = [subject.sample(len(first)) for subject in group]
+    runs = [shown_run.sample(len(first)) for shown_run in group]
     measure = partial(text_metrics, source=None, reference=None, target=group[0].target, judge=None)
     scores = compare_texts(runs, measure, first, resamples=2000)
     metrics = [
@@ -106,5 +105,6 @@ def _sweep(group: Sequence[Subject]) -> Iterator[Item]:
     if scores["factor"].notnull().any():
         yield Item.of_figure(f"By factor, with standard errors. {source}", plot_sweep(scores, metrics=metrics))
     caption = f"The change in length from {first.name}, with 95% intervals. {source}"
-    yield Item.of_figure(caption, plot_changes(scores.isel(run=slice(1, 61))))
-    yield Item.of_table("Every metric.", to_table(scores.sel(metric=metrics)).drop(columns=["model", "factor"]))
+    if len(runs) <= _MOST_CHANGES:
+        yield Item.of_figure(caption, plot_changes(scores.isel(run=slice(1, None))))
+    yield Item.of_table("Every run and metric.", to_table(scores.sel(metric=metrics)).drop(columns=["model", "factor"]))

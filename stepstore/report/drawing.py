@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, Any, ParamSpec
 
 import xarray as xr
 
+from stepstore.analyze.lengths import group_dimension
+
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
@@ -54,6 +56,11 @@ def add_legend(figure: "Figure", columns: int = 4) -> None:
     }
     if entries:
         figure.legend(entries.values(), entries.keys(), loc="outside lower center", ncols=columns)
+
+
+def dimension_of(result: xr.Dataset, column: str) -> str:
+    """What a column that the result was grouped by is called there."""
+    return group_dimension(column) if group_dimension(column) in result.dims else column
 
 
 def whole_ticks(*axes: Any) -> None:

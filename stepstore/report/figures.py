@@ -7,7 +7,15 @@ import pandas as pd
 import xarray as xr
 
 from stepstore.errors import StepstoreError
-from stepstore.report.drawing import add_legend, draw_line, labelled_parts, new_panels, styled, whole_ticks
+from stepstore.report.drawing import (
+    add_legend,
+    dimension_of,
+    draw_line,
+    labelled_parts,
+    new_panels,
+    styled,
+    whole_ticks,
+)
 from stepstore.store.rows import read_rows
 from stepstore.store.run import RunLike, reader_of
 
@@ -61,7 +69,7 @@ def plot_cwa(result: xr.Dataset) -> "Figure":
 @styled
 def plot_cwa_map(result: xr.Dataset, *, across: str = "head") -> "Figure":
     """CWA as heat maps of layer by head, or by one of the columns that it was grouped by."""
-    if across not in result.dims:
+    if (across := dimension_of(result, across)) not in result.dims:
         raise StepstoreError(f"The result has no dimension {across!r}; compute cwa with heads=True or by={across!r}.")
     result = result.compute()
     result = result[["attn", "mlp"]].mean("prompt") if "prompt" in result.dims else result

@@ -13,7 +13,7 @@ from stepstore.analyze.graphs import BATCH_BYTES
 from stepstore.analyze.lengths import lengths_by_step, prose_signs
 from stepstore.progress import progress_bar
 from stepstore.report.sections import shortened
-from stepstore.report.subjects import Subject
+from stepstore.report.shown import ShownRun
 from stepstore.store.arrays import Json
 from stepstore.store.columns import as_numbers
 from stepstore.store.rows import read_rows
@@ -32,24 +32,24 @@ def as_json(value: Any) -> str:
     return str(htmlsafe_json_dumps(value, separators=(",", ":"), allow_nan=False))
 
 
-def map_rows(subject: Subject) -> list[str]:
+def map_rows(shown_run: ShownRun) -> list[str]:
     """The components of one layer in the DLA map."""
-    if not subject.has_dla:
+    if not shown_run.has_dla:
         return []
-    heads = [f"head {head}" for head in range(max(subject.reader.model["n_heads"]))]
-    return [*(heads if subject.has_heads else ["attention"]), "MLP"]
+    heads = [f"head {head}" for head in range(max(shown_run.reader.model["n_heads"]))]
+    return [*(heads if shown_run.has_heads else ["attention"]), "MLP"]
 
 
 def sample_generations(
-    subjects: Sequence[Subject], baselines: Mapping[Subject, Subject], budget: int, progress: bool
+    shown_runs: Sequence[ShownRun], baselines: Mapping[ShownRun, ShownRun], budget: int, progress: bool
 ) -> list[list[Json]]:
     """For each run, generations in the order of their prompts. Together they take at most `budget` bytes as JSON."""
-    guesses = [_guessed_sizes(subject) for subject in subjects]
+    guesses = [_guessed_sizes(shown_run) for shown_run in shown_runs]
     sampled = []
-    with progress_bar("Reading generations", len(subjects), show=progress) as advance:
-        for subject, count in zip(subjects, _fitting_counts(guesses, budget), strict=True):
-            chosen = subject.shuffled()[:count]
-            described = _describe(subject, np.sort(chosen), baselines.get(subject)) if count else {}
+    with progress_bar("Reading generations", len(shown_runs), show=progress) as advance:
+        for shown_run, count in zip(shown_runs, _fitting_counts(guesses, budget), strict=True):
+            chosen = shown_run.shuffled()[:count]
+            described = _describe(shown_run, np.sort(chosen), baselines.get(shown_run)) if count else {}
             sampled.append([described[prompt] for prompt in chosen])
             advance(1)
     counts = _fitting_counts([[len(as_json(each)) + 1 for each in run] for run in sampled], budget)
@@ -66,21 +66,21 @@ def _fitting_counts(sizes: Sequence[Sequence[int]], budget: int) -> list[int]:
     return counts
 
 
-def _guessed_sizes(subject: Subject) -> list[int]:
+def _guessed_sizes(shown_run: ShownRun) -> list[int]:
     """On the low side. They spare the work for what cannot fit."""
-    run = subject.reader
-    per_step = 20 + 2.67 * len(map_rows(subject)) * len(run.layers) + 60 * (run.settings["logits"] != "none")
-    n_steps = run.n_steps[np.searchsorted(run.prompts, subject.shuffled()[:_MOST_GENERATIONS])]
+    run = shown_run.reader
+    per_step = 20 + 2.67 * len(map_rows(shown_run)) * len(run.layers) + 60 * (run.settings["logits"] != "none")
+    n_steps = run.n_steps[np.searchsorted(run.prompts, shown_run.shuffled()[:_MOST_GENERATIONS])]
     return list(200 + (per_step * n_steps.clip(max=MOST_STEPS)).astype(int))
 
 
-def _describe(subject: Subject, prompts: np.ndarray, baseline: Subject | None) -> dict[int, Json]:
-    run = subject.reader.narrowed(prompts)
+def _describe(shown_run: ShownRun, prompts: np.ndarray, baseline: ShownRun | None) -> dict[int, Json]:
+    run = shown_run.reader.narrowed(prompts)
     vocabulary, small = run.weights.read("token_text"), ("token", "char_end", "token_logprob", "token_logit")
     tokens, char_ends, logprobs, logits = (run.read(name)[:, :MOST_STEPS] for name in small)
     texts, asked, reasons = (run.read(name) for name in ("completion", "prompt_text", "finish_reason"))
     columns = {name: run.column(name) for name in run.user_columns}
-    targets = as_numbers(run.column(subject.target), subject.target) if subject.target else None
+    targets = as_numbers(run.column(shown_run.target), shown_run.target) if shown_run.target else None
     before = baseline.reader.narrowed(prompts).read("completion") if baseline else None
     described = {}
     for row, (prompt, n_steps, text) in enumerate(zip(prompts.tolist(), run.n_steps.tolist(), texts, strict=True)):
@@ -109,7 +109,7 @@ def _describe(subject: Subject, prompts: np.ndarray, baseline: Subject | None) -
             entry["changes"] = list(word_changes(shortened(before[row]), shortened(text)))
     for prompt, alternatives in _alternatives(run, vocabulary):
         described[prompt].setdefault("alternatives", []).append(alternatives)
-    for prompt, attribution in _attributions(subject, run):
+    for prompt, attribution in _attributions(shown_run, run):
         described[prompt] |= attribution
     return described
 
@@ -137,18 +137,18 @@ def _alternatives(run: RunReader, vocabulary: np.ndarray) -> Iterator[tuple[int,
             yield prompt, list(zip(vocabulary[tokens], shares, (tokens == own).tolist(), strict=True))
 
 
-def _attributions(subject: Subject, run: RunReader) -> Iterator[tuple[int, Json]]:
+def _attributions(shown_run: ShownRun, run: RunReader) -> Iterator[tuple[int, Json]]:
     """DLA as (step, layer, row of the map) in 16-bit integers, which `scale` turns into logits."""
-    if not subject.has_dla:
+    if not shown_run.has_dla:
         return
-    per_prompt = run.settings["max_new_tokens"] * len(run.layers) * len(map_rows(subject))
+    per_prompt = run.settings["max_new_tokens"] * len(run.layers) * len(map_rows(shown_run))
     for prompts in np.array_split(
         run.prompts, min(len(run.prompts), 1 + len(run.prompts) * per_prompt // _GRID_VALUES)
     ):
         part = run.narrowed(prompts)
-        result: xr.Dataset = dla(Run(part), heads=subject.has_heads, layers=run.layers)[["attn", "mlp"]].compute()
+        result: xr.Dataset = dla(Run(part), heads=shown_run.has_heads, layers=run.layers)[["attn", "mlp"]].compute()
         attn, mlp = result["attn"].to_numpy(), result["mlp"].to_numpy()[..., None]
-        grid = np.concatenate([attn if subject.has_heads else attn[..., None], mlp], axis=3)
+        grid = np.concatenate([attn if shown_run.has_heads else attn[..., None], mlp], axis=3)
         for prompt, n_steps, values in zip(prompts, part.n_steps, grid, strict=True):
             values = values[: min(n_steps, MOST_STEPS)]
             is_known = np.isfinite(values)

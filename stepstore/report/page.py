@@ -11,12 +11,12 @@ from typing import Any
 import jinja2
 
 from stepstore.analyze.outputs import check_output
-from stepstore.errors import StepstoreError
+from stepstore.errors import DamagedStoreError, StepstoreError
 from stepstore.report.analyses import analyse
 from stepstore.report.generations import MOST_STEPS, as_json, map_rows, sample_generations
 from stepstore.report.sections import Item, Section
+from stepstore.report.shown import ShownRun, comparable, facts, with_targets
 from stepstore.report.study import MANIFEST, read_study
-from stepstore.report.subjects import Subject, comparable, facts, with_targets
 from stepstore.store import catalog, records
 from stepstore.store.arrays import Json
 from stepstore.store.drafts import draft_path
@@ -41,7 +41,7 @@ def write_report(
     """Read a store, a model, a run or a study's folder, and write a page under 20 MB that works offline.
 
     Args:
-        target: The column of requested lengths in words, for signs and CWA. By default `n`, `keep` or `target`.
+        target: The column of requested lengths in words, for signs and CWA. By default `n` or `keep`.
         where: Conditions on the prompts, as for `Run.where`. A study's own figures stay as they are.
         partial: Include the committed prompts of unfinished runs.
     """
@@ -52,17 +52,21 @@ def write_report(
     else:
         title, sections = source.name if isinstance(source, Run) else open_folder(source).name, None
     readers, notes = _open_runs(source, partial)
-    subjects = with_targets([reader_of(Run(run).where(*where)) for run in readers], target)
-    sweeps = comparable(subjects)
-    page = _Page(title, subjects, sweeps, notes, is_study=sections is not None)
-    page.add(analyse(subjects, sweeps, progress) if sections is None else sections)
+    for run in (run for run in readers if not run.is_whole):
+        notes.append(f"Only {len(run.prompts):,} of the {len(run.committed):,} prompts of {run.full_name} are used.")
+    if where:
+        readers = _selected(readers, where, notes)
+    shown_runs = with_targets(readers, target)
+    sweeps = comparable(shown_runs)
+    page = _Page(title, shown_runs, sweeps, notes, is_study=sections is not None)
+    page.add(analyse(shown_runs, sweeps, progress) if sections is None else sections)
 
     # The counts in the text can only grow by a few digits once generations are added.
-    budget = MAX_BYTES - len(page.render([[] for _ in subjects])) - 10 * len(subjects)
+    budget = MAX_BYTES - len(page.render([[] for _ in shown_runs])) - 10 * len(shown_runs)
     if budget < 0:
-        raise StepstoreError(f"{len(subjects):,} runs do not fit one page; report on one model or run.")
-    baselines = {subject: first for first, *others in sweeps for subject in others}
-    html = page.render(sample_generations(subjects, baselines, budget, progress))
+        raise StepstoreError(f"{len(shown_runs):,} runs do not fit one page; report on one model or run.")
+    baselines = {shown_run: first for first, *others in sweeps for shown_run in others}
+    html = page.render(sample_generations(shown_runs, baselines, budget, progress))
     with draft_path(path) as draft:
         draft.write_bytes(html)
     return path
@@ -82,17 +86,33 @@ def _open_runs(source: RunLike, partial: bool) -> tuple[list[RunReader], list[st
     return usable, [f"Unfinished runs are left out: {left_out}."] if left_out else []
 
 
+def _selected(runs: list[RunReader], where: Sequence[str], notes: list[str]) -> list[RunReader]:
+    """Runs that lack the column, or any such prompt, are left out, unless all do."""
+    kept, refusals = [], []
+    for run in runs:
+        try:
+            kept.append(reader_of(Run(run).where(*where)))
+        except DamagedStoreError:
+            raise
+        except StepstoreError as error:
+            refusals.append(error)
+    if not kept:
+        raise refusals[0]
+    notes.append(f"Only prompts with {' and '.join(where)} are used, from {len(kept)} of {len(runs)} runs.")
+    return kept
+
+
 class _Page:
     def __init__(
-        self, title: str, subjects: list[Subject], sweeps: list[list[Subject]], notes: list[str], *, is_study: bool
+        self, title: str, shown_runs: list[ShownRun], sweeps: list[list[ShownRun]], notes: list[str], *, is_study: bool
     ) -> None:
         environment = jinja2.Environment(
             loader=jinja2.FileSystemLoader(_ASSETS), autoescape=True, trim_blocks=True, lstrip_blocks=True
         )
         self._template = environment.get_template("page.html")
         self._render_item = environment.get_template("item.html").render
-        self._subjects, self._sections = subjects, list[Section]()
-        self._sweeps = [[subjects.index(subject) for subject in group] for group in sweeps]
+        self._subjects, self._sections = shown_runs, list[Section]()
+        self._sweeps = [[shown_runs.index(shown_run) for shown_run in group] for group in sweeps]
         script = (_ASSETS / "page.js").read_text("utf-8")
         self._fixed: dict[str, Any] = {
             "title": title,
@@ -120,20 +140,20 @@ class _Page:
     def render(self, generations: Sequence[list[Json]]) -> bytes:
         runs = [
             {
-                "name": subject.reader.full_name,
-                "total": len(subject.reader.prompts),
-                "steps": int(subject.reader.n_steps.sum()),
-                "layers": subject.reader.layers,
-                "rows": map_rows(subject),
+                "name": shown_run.reader.full_name,
+                "total": len(shown_run.reader.prompts),
+                "steps": int(shown_run.reader.n_steps.sum()),
+                "layers": shown_run.reader.layers,
+                "rows": map_rows(shown_run),
                 "generations": shown,
             }
-            for subject, shown in zip(self._subjects, generations, strict=True)
+            for shown_run, shown in zip(self._subjects, generations, strict=True)
         ]
         return self._template.render(
             **self._fixed,
             sections=self._sections,
             runs=list(zip(runs, map(facts, self._subjects), strict=True)),
             shown=sum(map(len, generations)),
-            total=sum(len(subject.reader.prompts) for subject in self._subjects),
+            total=sum(len(shown_run.reader.prompts) for shown_run in self._subjects),
             data=as_json({"runs": runs, "sweeps": self._sweeps}),
         ).encode()

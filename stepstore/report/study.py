@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pandas as pd
 
+from stepstore.analyze.outputs import without_spreadsheet_guard
 from stepstore.analyze.saving import loading_json
 from stepstore.errors import StepstoreError
 from stepstore.report.sections import Item, Section
@@ -17,7 +18,8 @@ def read_study(folder: Path) -> tuple[str, list[Section]]:
             Section(section["title"], [_item(folder, **item) for item in section["items"]])
             for section in study["sections"]
         ]
-        return f"{study['title']} ({study['size']} size)", sections
+        state = "" if study["finished"] else ", unfinished"
+        return f"{study['title']} ({study['size']} size{state})", sections
 
 
 def _item(folder: Path, kind: str, name: str, caption: str) -> Item:
@@ -28,4 +30,4 @@ def _item(folder: Path, kind: str, name: str, caption: str) -> Item:
     if kind == "figure":
         return Item.of_png(caption, (folder / file).read_bytes())
     table = pd.read_csv(folder / file, keep_default_na=False, na_values=[""], dtype_backend="numpy_nullable")
-    return Item.of_table(f"{caption} [{file}]", table)
+    return Item.of_table(f"{caption} [{file}]", table.map(without_spreadsheet_guard).astype(table.dtypes))

@@ -1,6 +1,7 @@
 """Figures of what a model wrote: length errors, and how edits change its texts."""
 
 import itertools
+import os
 import re
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
@@ -8,11 +9,12 @@ from typing import TYPE_CHECKING
 import numpy as np
 import xarray as xr
 
+from stepstore.analyze.comparing import Runs
 from stepstore.analyze.lengths import length_errors
 from stepstore.errors import StepstoreError, require_choice
-from stepstore.report.drawing import COLOURS, add_legend, draw_line, labelled_parts, new_panels, styled
+from stepstore.report.drawing import COLOURS, add_legend, dimension_of, draw_line, labelled_parts, new_panels, styled
 from stepstore.store.columns import as_numbers
-from stepstore.store.run import RunLike, reader_of
+from stepstore.store.run import Run, RunLike, reader_of
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -33,8 +35,17 @@ _STANDARD_ERRORS_IN_95_PERCENT = 1.96
 
 
 @styled
-def plot_length_errors(runs: Mapping[str, RunLike], *, target: str) -> "Figure":
-    """Box plots of words written minus words asked for: for each value of the column `target`, a box for each run."""
+def plot_length_errors(runs: Runs | Mapping[str, RunLike], *, target: str) -> "Figure":
+    """Box plots of words written minus words asked for: for each value of the column `target`, a box for each run.
+
+    A mapping gives the runs their labels.
+    """
+    if not isinstance(runs, Mapping):
+        runs = {
+            reader_of(run).full_name: run for run in ([runs] if isinstance(runs, Run | str | os.PathLike) else runs)
+        }
+    if not runs:
+        raise StepstoreError("The list of runs is empty; give at least one.")
     readers = {label: reader_of(run) for label, run in runs.items()}
     asked = {label: as_numbers(run.column(target), target) for label, run in readers.items()}
     levels, width = np.unique(np.concatenate(list(asked.values()))), 0.8 / len(runs)
@@ -65,7 +76,8 @@ def plot_mae(result: xr.Dataset, *, across: str, lines: str | None = None) -> "F
 
     Each value of the column `lines` gets a line, and each value of any other a panel.
     """
-    kept = [across, *filter(None, [lines])]
+    kept = [dimension_of(result, column) for column in (across, lines) if column]
+    across = kept[0]
     for name in kept:
         require_choice("column of the result", name, list(result.dims))
     parts = list(labelled_parts(result, "mae", kept))
@@ -104,7 +116,9 @@ def plot_sweep(result: xr.Dataset, *, metrics: Sequence[str] | None = None) -> "
     A run without a factor is a horizontal line, in a band of its standard error.
     """
     table = result[["mean", "se", "factor"]].to_dataframe().reset_index().dropna(subset="mean")
-    shown = [name for name in metrics or _METRICS if name in set(table["metric"])]
+    for name in metrics or ():
+        require_choice("metric", name, result["metric"].to_numpy().tolist())
+    shown = metrics or [name for name in _METRICS if name in set(table["metric"])]
     prefix = table["model"] + " " if table["model"].nunique() > 1 else ""
     table["series"] = prefix + table["run"].map(lambda name: re.sub(r"_x-?[\d.e+-]+$", "", name))
     figure, axes = new_panels(len(shown), columns=2 if len(shown) == 4 else 3, width=4)
@@ -116,7 +130,12 @@ def plot_sweep(result: xr.Dataset, *, metrics: Sequence[str] | None = None) -> "
                 ax.axhline(mean, color="0.3", linestyle=next(styles), label=name)
                 ax.axhspan(mean - error, mean + error, color="0.5", alpha=0.15, linewidth=0)
             else:
-                ax.errorbar(part["factor"], part["mean"], part["se"], marker="o", markersize=3, capsize=2, label=name)
+                points = part[["factor", "mean", "se"]].to_numpy()
+                # A line from -5 to 5 would claim values for 0 and 1, which may lie far off it.
+                gaps = np.flatnonzero((points[:-1, 0] < 0) & (points[1:, 0] > 1)) + 1
+                ax.errorbar(*np.insert(points, gaps, np.nan, axis=0).T, marker="o", markersize=4, capsize=2, label=name)
         ax.set(xlabel="factor", ylabel=_METRICS.get(metric, metric))
+        if metric in ("cut_off", "looping"):
+            ax.set_ylim(-0.03, 1.03)
     add_legend(figure)
     return figure

@@ -14,12 +14,14 @@ from stepstore.extract.options import ModelSpec, as_spec
 from stepstore.extract.prompts import as_text, filled_column, read_prompts
 from stepstore.extract.source import ModelSource
 from stepstore.store.claims import claim
+from stepstore.store.columns import fold
 from stepstore.store.drafts import local_path, require_own_folder
 from stepstore.store.folders import LocalFolder
 from stepstore.store.locations import Location
 from stepstore.tables import TableLike
 
 _SETTINGS = "training.json"
+_CHECKPOINT = "checkpoint.pt"
 _WRITTEN_LAST = "adapter_config.json"
 
 
@@ -62,7 +64,7 @@ def finetune(
     Args:
         pairs: Prompts as for `extract`, with a column of completions.
         model: An id, a folder or a `ModelSpec`. With `quantize="4bit"` this is QLoRA.
-        completion: The column; by default `completion` or else `reference`. Of a list of texts, the first is used.
+        completion: The column; by default `completion` or else `reference`. Of several references, the first is used.
         checkpoint_steps: Save the state after every so many steps.
     """
     require_positive(checkpoint_steps=checkpoint_steps)
@@ -77,6 +79,7 @@ def finetune(
         **asdict(training),
         "model": spec.id,
         "revision": spec.revision,
+        "dtype": spec.dtype,
         "quantize": spec.quantize,
         "pairs": hashlib.sha256(texts.encode()).hexdigest(),
     }
@@ -87,7 +90,7 @@ def finetune(
 
             trainer = Trainer(spec, source.tokenizer, inputs, **asdict(training))
             save_json(folder / _SETTINGS, "training", settings)
-            trainer.train(folder, checkpoint_steps, progress)
+            trainer.train(folder, folder / _CHECKPOINT, checkpoint_steps, progress)
     return folder
 
 
@@ -106,7 +109,8 @@ def _read_pairs(
     if column is None:
         raise StepstoreError(f"{table.source} has no column 'completion'; name the one to learn in --completion.")
     for record, value in zip(table.records, filled_column(table, column), strict=True):
-        record[table.spelling(column) or column] = parse_references(as_text(value))[0]
+        if fold(column) == "reference" or not isinstance(value, str):  # other text may be JSON that is to be learnt
+            record[table.spelling(column) or column] = parse_references(as_text(value))[0]
     inputs = encode(prompts, source.tokenizer, source.limits, chat, replay=column)
     for index, (ids, completion) in enumerate(zip(inputs.ids, inputs.completions or (), strict=True)):
         if not completion:
@@ -120,7 +124,7 @@ def _read_pairs(
 
 
 def _require_same(folder: Path, settings: dict[str, object]) -> None:
-    if (folder / _SETTINGS).exists():
+    if (folder / _CHECKPOINT).exists() or (folder / _WRITTEN_LAST).exists():
         with loading_json(folder / _SETTINGS, "training") as saved:
             changed = [name for name, value in settings.items() if saved[name] != value]
         if changed:

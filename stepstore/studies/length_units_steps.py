@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -14,10 +14,10 @@ import xarray as xr
 import stepstore as ss
 from stepstore.studies.workspace import Job, Subject, Workspace
 
-TASKS = ("no-constraint", "length", "priming")
-PICKS = ("top", "smallest")
+SUMMARY_TASKS = ("no-constraint", "length", "priming")
 _METRICS = {"translation": ["delta_cr", "bleu"], "story": ["words", "perplexity"]}
 _CASES = 3
+_PAPERS_WAY = {"kind": "mlp", "split": "row", "steps": "1:"}
 
 
 @dataclass(frozen=True)
@@ -43,10 +43,6 @@ class Design:
         return [*self.extractions, *(scaling.job for scaling in self.scalings)]
 
 
-def _papers_way(run: ss.Run) -> dict[str, Any]:
-    return {"kind": "mlp", "split": "row", "steps": "1:", "device": run.attrs["compute"]["device"]}
-
-
 def _stacked(results: dict[str, xr.Dataset]) -> pd.DataFrame:
     tables = {key: ss.to_table(result).drop(columns="model", errors="ignore") for key, result in results.items()}
     return pd.concat(tables, names=["run"]).reset_index(level=0).reset_index(drop=True)
@@ -56,26 +52,25 @@ def fine_tuning(work: Workspace, design: Design, runs: dict[str, ss.Run]) -> Non
     name = design.plain.name
     work.section(f"{name}: fine-tuning")
     tables = []
-    for task in TASKS:
+    for task in SUMMARY_TASKS:
         before, after = runs[f"{name}/{task}"], runs[f"{design.tuned.name}/{task}"]
-        scores = ss.evaluate([before, after], baseline=before, target="keep")
-        tables.append(ss.to_table(scores.sel(metric=["delta_cr", "mae", "rouge_l"])).drop(columns="factor"))
+        scores = ss.evaluate([before, after], baseline=before)
+        tables.append(ss.to_table(scores.sel(metric=["words", "delta_cr", "rouge_l"])).drop(columns="factor"))
     work.table(f"{name}-fine-tuning", "Before and after fine-tuning, on held-out sentences.", pd.concat(tables))
 
 
-def probes(work: Workspace, design: Design, runs: dict[str, ss.Run], n_layers: int | None, seeds: int) -> None:
+def probes(work: Workspace, design: Design, runs: dict[str, ss.Run], n_layers: int | None, **seeding: int) -> None:
     name = design.plain.name
     work.section(f"{name}: probes")
-    plain = [runs[f"{name}/{task}"] for task in TASKS]
+    plain = [runs[f"{name}/{task}"] for task in SUMMARY_TASKS]
     last = plain[0].attrs["model"]["n_layers"] - 1
     spread = None if n_layers is None else sorted({1, *np.linspace(0, last, n_layers).round().astype(int).tolist()})
+    probe = partial(ss.probe, device=design.plain.device)
     scores = {
-        key: work.result(
-            f"probes/{key}", ss.probe, run, layers=spread if run in plain else None, seeds=seeds, **_papers_way(run)
-        )
+        key: work.result(f"probes/{key}", probe, run, layers=spread if run in plain else None, **_PAPERS_WAY, **seeding)
         for key, run in runs.items()
     }
-    grid = xr.concat([scores[f"{name}/{task}"].drop_dims(["prompt", "step"]) for task in TASKS], "run")
+    grid = xr.concat([scores[f"{name}/{task}"].drop_dims(["prompt", "step"]) for task in SUMMARY_TASKS], "run")
     caption = "Figure 1: R² by layer, site and prompt, with standard errors over seeds."
     work.figure(f"{name}-probes", caption, ss.plot_probe(grid))
     table = _stacked(scores)
@@ -90,14 +85,12 @@ def probes(work: Workspace, design: Design, runs: dict[str, ss.Run], n_layers: i
     work.table(f"{name}-ridge", "The numbers of that check.", ss.to_table(ridge))
 
 
-def units(work: Workspace, design: Design, runs: dict[str, ss.Run]) -> dict[str, xr.Dataset]:
+def units(work: Workspace, design: Design, runs: dict[str, ss.Run], **seeding: int) -> dict[str, xr.Dataset]:
     name = design.plain.name
     work.section(f"{name}: single units")
-    keys = [f"{subject.name}/{task}" for subject in (design.plain, design.tuned) for task in TASKS]
-    rankings = {
-        key: work.result(f"units/{key}", ss.units, runs[key], site="attn_out", layer=1, **_papers_way(runs[key]))
-        for key in keys
-    }
+    keys = [f"{subject.name}/{task}" for subject in (design.plain, design.tuned) for task in SUMMARY_TASKS]
+    rank = partial(ss.units, site="attn_out", layer=1, device=design.plain.device)
+    rankings = {key: work.result(f"units/{key}", rank, runs[key], **_PAPERS_WAY, **seeding) for key in keys}
     table = _stacked(rankings).query("rank <= 5")
     table["top30_mean"] = [rankings[key]["top30_mean"].item() for key in table["run"]]
     work.table(f"{name}-units", "Table 4: the five best units of attn_out in layer 1, and the mean of 30.", table)
@@ -119,16 +112,13 @@ def scaling(work: Workspace, design: Design, runs: dict[str, ss.Run], rankings: 
     for each in design.scalings:
         job, label = each.job, each.job.key.replace("/", "-")
         # Translation and stories take over the units that summaries named.
-        ranked_on = f"{job.subject.name}/{each.task if each.task in TASKS else 'priming'}"
-        conditions: dict[str, list[ss.Edit]] = {f"{job.name}_unedited": []}
-        for k, pick, factor in itertools.product(each.top, PICKS, each.factors):
-            targets = ss.top_units(rankings[ranked_on], k, pick=pick)
-            conditions[f"{job.name}_{pick}{k}_x{factor}"] = [ss.Scale(targets, factor)]
+        ranked_on = f"{job.subject.name}/{each.task if each.task in SUMMARY_TASKS else 'priming'}"
+        with_random = ss.scaling_conditions(job.name, rankings[ranked_on], each.factors, top=each.top)
+        conditions = {name: edits for name, edits in with_random.items() if "_random" not in name}
         written = list(work.sweep(job, runs[ranked_on], conditions).values())
 
         judge = design.judge if each.task == "story" else None
-        judged_by = f"-{judge.name}" if judge else ""
-        scores = work.result(f"scaling/{job.key}{judged_by}", _scores, work, judge, written)
+        scores = work.result(f"scaling/{job.key}", partial(_scores, work), written, judge=judge)
         metrics = [*_METRICS.get(each.task, ["delta_cr", "rouge_l"]), "cut_off"]
         caption = f"{job.key}: scaling the best and the weakest units, with standard errors (Figures 2 to 7)."
         work.figure(label, caption, ss.plot_sweep(scores, metrics=metrics))
@@ -139,7 +129,7 @@ def scaling(work: Workspace, design: Design, runs: dict[str, ss.Run], rankings: 
     work.table(f"{design.plain.name}-scaling", caption, pd.concat(tables))
 
 
-def _scores(work: Workspace, judge: Subject | None, runs: list[ss.Run]) -> xr.Dataset:
+def _scores(work: Workspace, runs: list[ss.Run], judge: Subject | None) -> xr.Dataset:
     return ss.evaluate(runs, baseline=runs[0], judge=work.model(judge) if judge else None)
 
 

@@ -24,7 +24,6 @@ from stepstore.progress import progress_bar
 from stepstore.store.drafts import draft_path
 from stepstore.store.folders import LocalFolder
 
-_CHECKPOINT = "checkpoint.pt"
 _PASS_TOKENS = {"cpu": 512, "cuda": 4096}
 _NO_LOSS = -100
 Pair = tuple[list[int], list[int]]
@@ -51,7 +50,9 @@ class Trainer:
         self._peak_rate, self._seed, self._device = learning_rate, seed, module.device
         self._can_skip_logits = "logits_to_keep" in inspect.signature(module.forward).parameters
         if self._device.type == "cuda":
-            module.gradient_checkpointing_enable({"use_reentrant": False})
+            # Renamed within the releases of transformers that are supported.
+            enable = getattr(module, "activation_checkpointing_enable", module.gradient_checkpointing_enable)
+            enable({"use_reentrant": False})
         config = peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear", task_type="CAUSAL_LM")
         with torch.random.fork_rng():
             torch.manual_seed(seed)
@@ -60,17 +61,19 @@ class Trainer:
         self._optimiser = torch.optim.AdamW(self._weights, weight_decay=0.0)
         self._losses: list[float] = []
 
-    def train(self, folder: Path, checkpoint_steps: int, progress: bool) -> None:
-        if (folder / _CHECKPOINT).exists():
-            self._restore(folder / _CHECKPOINT)
+    def train(self, folder: Path, checkpoint: Path, checkpoint_steps: int, progress: bool) -> None:
+        if checkpoint.exists():
+            self._restore(checkpoint)
         total, done = len(self._batches), len(self._losses)
         with progress_bar("Fine-tuning", total, done=done, show=progress) as advance, torch.random.fork_rng():
             for step in range(done, total):
                 self._losses.append(self._step(step))
                 if len(self._losses) % checkpoint_steps == 0:
-                    self._save_checkpoint(folder)
+                    self._save_checkpoint(checkpoint)
+                    self._save_losses(folder)
                 advance(1)
         self._save_adapter(folder)
+        checkpoint.unlink(missing_ok=True)
 
     def _step(self, step: int) -> float:
         torch.manual_seed((self._seed << 32) + step)  # for the model's own dropout
@@ -118,11 +121,10 @@ class Trainer:
             logits.flatten(0, 1).float(), labels.flatten().to(logits.device), ignore_index=_NO_LOSS, reduction="sum"
         )
 
-    def _save_checkpoint(self, folder: Path) -> None:
+    def _save_checkpoint(self, checkpoint: Path) -> None:
         state = {"weights": self._weights, "optimiser": self._optimiser.state_dict(), "losses": self._losses}
-        with draft_path(folder / _CHECKPOINT) as draft:
+        with draft_path(checkpoint) as draft:
             torch.save(state, draft)
-        self._save_losses(folder)
 
     def _save_losses(self, folder: Path) -> None:
         steps = range(1, len(self._losses) + 1)
@@ -144,7 +146,6 @@ class Trainer:
             self._model.save_pretrained(scratch, save_embedding_layers=False)
             for name in ("adapter_model.safetensors", "adapter_config.json"):  # nothing loads without the second
                 LocalFolder(folder).put_durably(name, Path(scratch, name).read_bytes())
-        (folder / _CHECKPOINT).unlink(missing_ok=True)
 
 
 def _left_padded(rows: list[list[int]], padding: int) -> Tensor:

@@ -9,10 +9,11 @@ import pandas as pd
 import xarray as xr
 
 import stepstore as ss
-from stepstore.errors import require_choice, require_positive
-from stepstore.extract.options import Compute, as_spec
+from stepstore.errors import require_positive
+from stepstore.extract.options import Compute
 from stepstore.store.locations import Location
-from stepstore.studies.workspace import SIZES, Job, Subject, Workspace, cost_of
+from stepstore.studies.study import Study
+from stepstore.studies.workspace import Job, Subject, Workspace, cost_of
 
 
 @dataclass(frozen=True)
@@ -36,11 +37,9 @@ _FACTORS = (0, 2)
 
 
 @dataclass(frozen=True, kw_only=True)
-class WordCountStudy:
+class WordCountStudy(Study):
     """Ask a base and an instruction-tuned model for N words, and find the components that help or hinder."""
 
-    size: str = "small"
-    """`small`, `medium` or `paper`; docs/studies.md lists what each runs."""
     base: Location | ss.ModelSpec | None = None
     """By default SmolLM2-135M, or at the paper's size Llama 3.1 8B."""
     tuned: Location | ss.ModelSpec | None = None
@@ -50,23 +49,17 @@ class WordCountStudy:
     repeats: int | None = None
     """Samples of each prompt, in place of the size's."""
     temperature: float = 1.0
-    max_new_tokens: int | None = None
-    """By default 64, or four for each of `max_words` if that is more."""
-    seed: int = 0
-    device: str | None = None
 
     def __post_init__(self) -> None:
-        require_choice("size", self.size, SIZES)
-        require_positive(repeats=self.repeats, max_new_tokens=self.max_new_tokens)
+        super().__post_init__()
+        require_positive(repeats=self.repeats)
         if self.max_words < _SHOWN_FROM:
             raise ss.StepstoreError(f"--max-words is {self.max_words}; give {_SHOWN_FROM} or more.")
 
     def cost(self) -> pd.DataFrame:
-        """Each job's tokens and bytes, if every generation runs to the limit. Loads no weights."""
         return cost_of(self._jobs().values())
 
     def run(self, out: Location, *, compute: Compute = Compute()) -> Path:
-        """Do what is not yet done in the folder `out`, and return the path of its report."""
         jobs = self._jobs()
         work = Workspace(out, "Word-count control", self.size, jobs.values(), compute)
         causal = jobs.pop("tuned/causal")
@@ -85,8 +78,8 @@ class WordCountStudy:
         limit = self.max_new_tokens or max(64, 4 * self.max_words)
         sampling = ss.Decoding(temperature=self.temperature, max_new_tokens=limit, seed=self.seed)
         for_cwa = ss.Recording(sites=["head_out", "mlp_out"], logits=5)
-        base = Subject("base", as_spec(self.base or size.base, self.device), chat=False)
-        tuned = Subject("tuned", as_spec(self.tuned or size.tuned, self.device))
+        base = Subject("base", self._spec(self.base or size.base), chat=False)
+        tuned = Subject("tuned", self._spec(self.tuned or size.tuned))
 
         def rows(condition: str, repeats: int = self.repeats or size.repeats) -> pd.DataFrame:
             chosen = prompts.query(condition)
@@ -114,10 +107,14 @@ def _length_errors(work: Workspace, runs: dict[str, ss.Run]) -> None:
     }.items():
         boxes = {f"{key}, {each}": shown[key].where(f"language={each}") for key in keys for each in languages}
         work.figure(f"errors-{name}", f"Figure 2: {name} templates.", ss.plot_length_errors(boxes, target="n"))
-    statistics = ss.length_error(list(shown.values()), target="n", by="language")
-    work.table("errors", f"Table 1: words written minus asked for, from N = {_SHOWN_FROM}.", ss.to_table(statistics))
+    for kind, caption in (
+        ("matched", "Table 1: words written minus asked for."),
+        ("mismatched", "The same, mismatched."),
+    ):
+        statistics = ss.length_error([shown[f"base/{kind}"], shown[f"tuned/{kind}"]], target="n", by="language")
+        work.table(f"errors-{kind}", caption, ss.to_table(statistics))
     by_n = ss.length_error(list(runs.values()), target="n", by=["language", "n"])
-    work.table("errors-by-n", "The same for every N.", ss.to_table(by_n))
+    work.table("errors-by-n", f"By N, also below {_SHOWN_FROM}, where the rest starts.", ss.to_table(by_n))
     mae = ss.length_error(shown["tuned/matched"], target="n", by=["language", "template", "n"], outliers=False)
     caption = "Figure 3: the tuned model's MAE without outliers, with 95% intervals."
     work.figure("mae", caption, ss.plot_mae(mae, across="n", lines="template"))

@@ -26,13 +26,13 @@ from stepstore.report.study import MANIFEST
 from stepstore.store import records
 from stepstore.store.drafts import draft_path, local_path, require_own_folder
 from stepstore.store.locations import Location
-from stepstore.store.run import Run, open_run
+from stepstore.store.run import Run, open_run, reader_of
 from stepstore.studies.finetuning import Training, finetune
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-SIZES = ("small", "medium", "paper")
+_HELD_IN_MEMORY = 256 << 20
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,6 +44,13 @@ class Subject:
     chat: bool | None = None
     pairs: pd.DataFrame | None = None
     training: Training = field(default_factory=Training)
+
+    @property
+    def device(self) -> str:
+        """The one device on which its probes are trained."""
+        from stepstore.extract.loading import resolve_device
+
+        return resolve_device(self.spec.device).replace("auto", "cuda")
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,7 +73,11 @@ class Job:
         tables = [table.to_dict("list") for table in (self.prompts, subject.pairs) if table is not None]
         options = [asdict(each) for each in (self.decoding, self.recording, subject.training)]
         facts = spec.id, spec.revision, spec.dtype, spec.quantize, spec.adapter, subject.chat, self.runs
-        return hashlib.sha256(json.dumps([*facts, *options, *tables]).encode()).hexdigest()
+        return _digest([*facts, *options, *tables])
+
+
+def _digest(facts: object) -> str:
+    return hashlib.sha256(json.dumps(facts, default=repr).encode()).hexdigest()
 
 
 def cost_of(jobs: Iterable[Job]) -> pd.DataFrame:
@@ -81,7 +92,7 @@ def cost_of(jobs: Iterable[Job]) -> pd.DataFrame:
             seen.add(subject.name)
             rows.append((subject.name, "(weights)", 0, 0, 0, one.weight_bytes))
             if subject.pairs is not None:
-                learnt = estimate(subject.pairs, replay="completion", recording=TEXT_ONLY, **model)
+                learnt = estimate(subject.pairs, replay="reference", recording=TEXT_ONLY, **model)
                 rows.append((subject.name, "(fine-tuning)", 0, learnt.input_tokens + learnt.steps, 0, 0))
         steps = job.runs * one.steps * (1 if job.decoding.beams == 1 else job.decoding.beams + 1)
         rows.append((subject.name, job.name, job.runs * one.prompts, one.input_tokens, steps, job.runs * one.bytes))
@@ -92,16 +103,17 @@ class Workspace:
     def __init__(self, out: Location, title: str, size: str, jobs: Iterable[Job], compute: Compute) -> None:
         self._folder, self._compute = local_path(out).absolute(), compute
         self._loaded: dict[str, LoadedModel] = {}
-        self._manifest: dict[str, Any] = {"title": title, "size": size, "jobs": {}, "sections": []}
+        self._manifest: dict[str, Any] = {"title": title, "size": size, "sections": [], "finished": False}
         require_own_folder(self._folder, MANIFEST)
         self._bind(list(jobs))
 
     def _bind(self, jobs: list[Job]) -> None:
         """Finished work is reused unseen, so the folder is tied to what it was made from. New jobs may be added."""
         wanted, bound = {job.key: job.digest() for job in jobs}, {}
-        if (self._folder / MANIFEST).exists():
+        if (self._folder / MANIFEST).exists() and (self._folder / "store").exists():
             with loading_json(self._folder / MANIFEST, "study") as saved:
-                bound = dict(saved["jobs"])
+                begun = {folder.name for folder in (self._folder / "store").iterdir()}
+                bound = {key: digest for key, digest in saved["jobs"].items() if key.partition("/")[0] in begun}
                 changed = [name for name in ("title", "size") if saved[name] != self._manifest[name]]
             changed += [f"input for {key}" for key in bound if wanted.get(key) not in (None, bound[key])]
             if changed:
@@ -157,13 +169,19 @@ class Workspace:
         model = self.model(job.subject)
         return sweep(like, conditions, prompts=job.prompts, decoding=job.decoding, model=model, compute=self._compute)
 
-    def result(self, name: str, analyse: Callable[..., xr.Dataset], *args: Any, **options: Any) -> xr.Dataset:
-        """`analyse(*args, **options)`, computed once and kept in `results/NAME.zarr`."""
+    def result(
+        self, name: str, analyse: Callable[..., xr.Dataset], runs: Run | list[Run], **options: Any
+    ) -> xr.Dataset:
+        """`analyse(runs, **options)`, kept in `results/NAME.zarr` while those runs and options stay the same."""
         path = self._folder / "results" / f"{name}.zarr"
-        if not path.exists():
+        readers = [reader_of(run) for run in (runs if isinstance(runs, list) else [runs])]
+        made_from = _digest([options, *((run.group.attrs, run.read("completion").tolist()) for run in readers)])
+        kept = open_arrays(path) if path.exists() else None
+        if kept is None or kept.attrs.get("made_from") != made_from:
             announce(f"Computing {name}", show=self._compute.progress)
-            save(analyse(*args, **options), path)
-        return open_arrays(path).compute()
+            save(analyse(runs, **options).assign_attrs(made_from=made_from), path)
+            kept = open_arrays(path)
+        return kept.compute() if kept.nbytes < _HELD_IN_MEMORY else kept
 
     def section(self, title: str) -> None:
         self._manifest["sections"].append({"title": title, "items": []})
@@ -183,4 +201,6 @@ class Workspace:
 
     def report(self) -> Path:
         self._loaded.clear()
+        self._manifest["finished"] = True
+        self._save_manifest()
         return write_report(self._folder, self._folder / "report.html", progress=self._compute.progress)

@@ -14,12 +14,12 @@ from stepstore.store.columns import as_numbers
 from stepstore.store.run import Run, RunReader
 from stepstore.text import format_edit, format_settings, ranges
 
-_USUAL_TARGETS = ("n", "keep", "target")
+_USUAL_TARGETS = ("n", "keep")
 _RECORDING = ("sites", "layers", "logits")
 
 
 @dataclass(frozen=True, eq=False)
-class Subject:
+class ShownRun:
     reader: RunReader
     target: str | None
     """The column of requested lengths in words."""
@@ -46,14 +46,14 @@ class Subject:
         return Run(self.reader.narrowed(np.sort(self.shuffled()[:count])))
 
 
-def with_targets(readers: Sequence[RunReader], target: str | None) -> list[Subject]:
+def with_targets(readers: Sequence[RunReader], target: str | None) -> list[ShownRun]:
     if target is None:
-        return [Subject(run, next(filter(None, (_numeric(run, n) for n in _USUAL_TARGETS)), None)) for run in readers]
-    subjects = [Subject(run, _numeric(run, target)) for run in readers]
-    if not any(subject.target for subject in subjects):
+        return [ShownRun(run, next(filter(None, (_numeric(run, n) for n in _USUAL_TARGETS)), None)) for run in readers]
+    shown_runs = [ShownRun(run, _numeric(run, target)) for run in readers]
+    if not any(shown_run.target for shown_run in shown_runs):
         as_numbers(readers[0].column(target), target)  # says what is wrong with it
         raise StepstoreError(f"{target!r} is no column of the prompts; name one of theirs as --target.")
-    return subjects
+    return shown_runs
 
 
 def _numeric(run: RunReader, name: str) -> str | None:
@@ -62,18 +62,18 @@ def _numeric(run: RunReader, name: str) -> str | None:
     return column if is_numeric else None
 
 
-def comparable(subjects: Sequence[Subject]) -> list[list[Subject]]:
+def comparable(shown_runs: Sequence[ShownRun]) -> list[list[ShownRun]]:
     """Runs that differ only in their edits, with the unedited ones first."""
-    groups: dict[object, list[Subject]] = {}
-    for subject in sorted(subjects, key=lambda subject: subject.is_edited):
-        run = subject.reader
+    groups: dict[object, list[ShownRun]] = {}
+    for shown_run in sorted(shown_runs, key=lambda shown_run: shown_run.is_edited):
+        run = shown_run.reader
         settings = json.dumps({key: value for key, value in run.settings.items() if key not in _RECORDING})
-        groups.setdefault((run.group.folder.parent.name, settings, run.prompts.tobytes()), []).append(subject)
+        groups.setdefault((run.group.folder.parent.name, settings, run.prompts.tobytes()), []).append(shown_run)
     return [group for group in groups.values() if len(group) > 1 and group[-1].is_edited]
 
 
-def facts(subject: Subject) -> dict[str, str]:
-    run = subject.reader
+def facts(shown_run: ShownRun) -> dict[str, str]:
+    run = shown_run.reader
     model = ", ".join(str(run.model[key]) for key in ("id", "dtype", "quantize", "adapter") if run.model[key])
     recorded = f"{', '.join(run.sites)} of layers {ranges(run.layers)}" if run.sites else "no activations"
     return {
