@@ -14,7 +14,7 @@ test: $(VENV)/installed browser
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/pytest -n 2 --dist loadfile
+	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
 
 # The report's tests drive Chromium. Off Debian, install it yourself, or name another in CHROMIUM.
 browser:
@@ -22,5 +22,5 @@ browser:
 
 $(VENV)/installed: setup.cfg constraints.txt
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[model,dev]'
+	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '.[model,dev]'
 	touch $@

@@ -16,6 +16,11 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # threads that spin beside another test
     os.environ["OMP_NUM_THREADS"] = "1"
 
 
+def pytest_collection_modifyitems(items):
+    """The longest file goes first, so that no worker is left with it at the end."""
+    items.sort(key=lambda item: item.path.name != "test_studies.py")
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")

@@ -1,24 +1,75 @@
-"""The docs' Python examples run, on a tiny model in place of the real one, and the reference is whole."""
+"""The docs' examples run, on a tiny model in place of the real ones, and the reference is whole."""
 
 import re
+import shlex
+import shutil
 from pathlib import Path
 
+import pandas as pd
 import pytest
+import tiny
 
 import stepstore as ss
-from stepstore.cli import cli
+from stepstore.cli import cli as commands
 
 ROOT = Path(__file__).parents[1]
+PAGES = {path.name: path.read_text("utf-8") for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
+REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
-@pytest.mark.parametrize(("page", "figures"), [("README.md", 0), ("docs/tutorial.md", 5)])
-def test_examples(page, figures, model_folder, tmp_path, monkeypatch, capsys):
+def blocks(page, language):
+    return "\n".join(re.findall(rf"```{language}\n(.*?)```", PAGES[page], flags=re.DOTALL))
+
+
+@pytest.fixture(scope="module")
+def stand_in(tmp_path_factory):
+    return tiny.save(tmp_path_factory.mktemp("docs") / Path(REAL_MODEL).name, max_position_embeddings=512)
+
+
+@pytest.fixture
+def data(tmp_path, monkeypatch):
+    """The files that the examples name."""
     monkeypatch.chdir(tmp_path)
-    code = "\n".join(re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), flags=re.DOTALL))
-    exec(code.replace("HuggingFaceTB/SmolLM2-135M-Instruct", model_folder), {})
-    assert capsys.readouterr().out and len(list(tmp_path.glob("*.png"))) == figures
+    pairs = pd.DataFrame({"text": [f"The dog {i} runs" for i in range(140)], "summaries": "a " * 10})
+    pairs[:8].to_csv("pairs.csv", index=False)
+    for name, rows in (("pairs", pairs[:12]), ("google_test", pairs[:12]), ("google_valid", pairs[12:20])):
+        rows.to_json(f"{name}.jsonl", orient="records", lines=True)
+    ss.prompt_set("priming", "pairs.jsonl").to_json("prompts.jsonl", orient="records", lines=True)
+    for language in ("en", "de"):
+        Path(f"newstest2016.{language}").write_text("a b\n")
+    shutil.copy(ROOT / "tests/stories.csv", ".")
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")])
+def test_python_examples(page, stand_in, data, capsys):
+    code = blocks(page, "python")
+    exec(code.replace(REAL_MODEL, stand_in), {})
+    written = re.findall(r'"(\w+\.(?:png|html))"', code)
+    assert capsys.readouterr().out and all(Path(name).stat().st_size > 10_000 for name in written)
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if "\nstepstore " in "\n" + blocks(page, "sh")])
+def test_shell_examples(page, stand_in, data, cli):
+    run = ""
+    for line in blocks(page, "sh").replace("\\\n", "").replace(REAL_MODEL, stand_in).splitlines():
+        run = line.removeprefix("RUN=") if line.startswith("RUN=") else run
+        if line.startswith("stepstore "):
+            # Whole studies and clusters have tests of their own.
+            args = shlex.split(line.replace("$RUN", run).replace("--workers 4", ""), comments=True)[1:]
+            if args[0] == "study":
+                args += ["--model", stand_in] if "--data" in args else ["--base", stand_in, "--tuned", stand_in]
+            assert cli(*args, *["--dry-run"] * (args[0] == "study" or "--scheduler" in args)).out, line
 
 
 def test_the_reference_names_everything_public():
-    named = set(re.findall(r"`([\w-]+)`", (ROOT / "docs/reference.md").read_text("utf-8")))
-    assert {*ss.__all__, *cli.commands} <= named
+    named = set(re.findall(r"`([\w-]+)`", PAGES["reference.md"]))
+    assert {*ss.__all__, *commands.commands} <= named
+
+
+def test_links_lead_somewhere():
+    for page, text in PAGES.items():
+        for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
+            path = (ROOT if page == "README.md" else ROOT / "docs") / (file or page)
+            headings = re.findall(r"^#+ (.*)", PAGES.get(path.name, ""), flags=re.MULTILINE)
+            anchors = [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+            assert path.exists() and anchor in ["", *anchors], (page, file, anchor)

@@ -17,16 +17,12 @@ def parameters(name, function):
 def python_surface():
     for name in ss.__all__:
         value = getattr(ss, name)
-        yield from parameters(name, value) if inspect.isfunction(value) or dataclasses.is_dataclass(value) else [name]
-        for member, each in vars(value).items() if inspect.isclass(value) else ():
-            if inspect.isroutine(each) and (not member.startswith("_") or (name, member) == ("RowBatches", "__init__")):
-                yield from (
-                    parameters(f"{name}.{member}", getattr(value, member))
-                    if callable(getattr(value, member))
-                    else [f"{name}.{member}"]
-                )
-            elif isinstance(each, property):
-                yield f"{name}.{member}"
+        is_called = inspect.isfunction(value) or dataclasses.is_dataclass(value) or value is ss.RowBatches
+        yield from parameters(name, value) if is_called else [name]
+        if inspect.isclass(value) and not issubclass(value, Exception):
+            for member, each in inspect.getmembers(value):
+                if not member.startswith("_") and member not in getattr(value, "__dataclass_fields__", ()):
+                    yield from parameters(f"{name}.{member}", each) if callable(each) else [f"{name}.{member}"]
 
 
 def command_surface(command, path):

@@ -116,8 +116,8 @@ def plot_sweep(result: xr.Dataset, *, metrics: Sequence[str] | None = None) -> "
     A run without a factor is a horizontal line, in a band of its standard error.
     """
     table = result[["mean", "se", "factor"]].to_dataframe().reset_index().dropna(subset="mean")
-    for name in metrics or ():
-        require_choice("metric", name, result["metric"].to_numpy().tolist())
+    for wanted in metrics or ():
+        require_choice("metric", wanted, result["metric"].to_numpy().tolist())
     shown = metrics or [name for name in _METRICS if name in set(table["metric"])]
     prefix = table["model"] + " " if table["model"].nunique() > 1 else ""
     table["series"] = prefix + table["run"].map(lambda name: re.sub(r"_x-?[\d.e+-]+$", "", name))

@@ -37,6 +37,8 @@ function paint(target, share, [positive, negative] = HEAT) {
   return target;
 }
 
+const hasOneModel = new Set(runs.map((run) => run.name.split("/")[0])).size === 1;
+const shortName = (run) => (hasOneModel ? run.name.split("/")[1] : run.name);
 const signed = (value) => `${value < 0 ? "−" : "+"}${Math.abs(value).toFixed(2)}`;
 const percent = (share) => `${(100 * share).toFixed(1)}%`;
 const largest = (values) => Math.max(1e-9, ...values.map((value) => Math.abs(value) || 0));
@@ -62,7 +64,7 @@ function listEntry(run, generation) {
     press(byId("list"), entry);
     showGeneration(run, generation);
   };
-  const name = byId("run").value === "" && runs.length > 1 ? ` · ${run.name}` : "";
+  const name = byId("run").value === "" && runs.length > 1 ? ` · ${shortName(run)}` : "";
   const entry = button(
     generation === view.generation,
     open,
@@ -180,12 +182,12 @@ function showMap() {
   const values = rows.map((_, row) => layers.map((_, layer) => attribution(view.step, layer, row)));
   // Late MLPs are so large that one scale for all would leave every head white.
   const limits = [largest(values.slice(0, -1).flat()), largest(values.at(-1))];
-  byId("map").style.gridTemplateColumns = `max-content repeat(${layers.length}, minmax(0.8rem, 2.5rem))`;
+  byId("map").style.gridTemplateColumns = `max-content repeat(${layers.length}, minmax(0, 2.5rem))`;
   rows.forEach((name, row) => {
     const cells = values[row].map((value, layer) => mapCell([layer, row], value, limits[Number(name === "MLP")]));
     byId("map").append(element("span", "row", name), ...cells);
   });
-  const every = Math.ceil(layers.length / 16);
+  const every = Math.ceil(layers.length / 10);
   const labels = layers.map((layer, index) => element("span", "layer", index % every ? "" : String(layer)));
   byId("map").append(element("span", "row", "layer"), ...labels);
   byId("map-note").textContent =
