@@ -111,7 +111,7 @@ class _Page:
         )
         self._template = environment.get_template("page.html")
         self._render_item = environment.get_template("item.html").render
-        self._subjects, self._sections = shown_runs, list[Section]()
+        self._runs, self._sections = shown_runs, list[Section]()
         self._sweeps = [[shown_runs.index(shown_run) for shown_run in group] for group in sweeps]
         script = (_ASSETS / "page.js").read_text("utf-8")
         self._fixed: dict[str, Any] = {
@@ -147,13 +147,13 @@ class _Page:
                 "rows": map_rows(shown_run),
                 "generations": shown,
             }
-            for shown_run, shown in zip(self._subjects, generations, strict=True)
+            for shown_run, shown in zip(self._runs, generations, strict=True)
         ]
         return self._template.render(
             **self._fixed,
             sections=self._sections,
-            runs=list(zip(runs, map(facts, self._subjects), strict=True)),
+            runs=list(zip(runs, map(facts, self._runs), strict=True)),
             shown=sum(map(len, generations)),
-            total=sum(len(shown_run.reader.prompts) for shown_run in self._subjects),
+            total=sum(len(shown_run.reader.prompts) for shown_run in self._runs),
             data=as_json({"runs": runs, "sweeps": self._sweeps}),
         ).encode()

@@ -123,7 +123,7 @@ def plot_sweep(result: xr.Dataset, *, metrics: Sequence[str] | None = None) -> "
     table["series"] = prefix + table["run"].map(lambda name: re.sub(r"_x-?[\d.e+-]+$", "", name))
     figure, axes = new_panels(len(shown), columns=2 if len(shown) == 4 else 3, width=4)
     for ax, metric in zip(axes, shown, strict=True):
-        styles = itertools.cycle(["--", ":", "-."])
+        styles, markers = itertools.cycle(["--", ":", "-."]), itertools.cycle("os^Dv")
         for name, part in table[table["metric"] == metric].sort_values("factor").groupby("series"):
             if part["factor"].isna().all():
                 mean, error = part[["mean", "se"]].fillna(0).iloc[0]
@@ -133,7 +133,8 @@ def plot_sweep(result: xr.Dataset, *, metrics: Sequence[str] | None = None) -> "
                 points = part[["factor", "mean", "se"]].to_numpy()
                 # A line from -5 to 5 would claim values for 0 and 1, which may lie far off it.
                 gaps = np.flatnonzero((points[:-1, 0] < 0) & (points[1:, 0] > 1)) + 1
-                ax.errorbar(*np.insert(points, gaps, np.nan, axis=0).T, marker="o", markersize=4, capsize=2, label=name)
+                broken = np.insert(points, gaps, np.nan, axis=0)
+                ax.errorbar(*broken.T, marker=next(markers), fillstyle="none", capsize=2, label=name)
         ax.set(xlabel="factor", ylabel=_METRICS.get(metric, metric))
         if metric in ("cut_off", "looping"):
             ax.set_ylim(-0.03, 1.03)

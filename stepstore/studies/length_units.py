@@ -14,9 +14,10 @@ from stepstore.errors import require_positive
 from stepstore.extract.options import Compute, name_in_store
 from stepstore.store.locations import Location
 from stepstore.studies import length_units_steps as steps
+from stepstore.studies.jobs import Job, Subject, cost_of
 from stepstore.studies.length_units_steps import SUMMARY_TASKS, Design, Scaling
 from stepstore.studies.study import Study
-from stepstore.studies.workspace import Job, Subject, Workspace, cost_of
+from stepstore.studies.workspace import Workspace
 
 
 @dataclass(frozen=True)

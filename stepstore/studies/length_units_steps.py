@@ -12,7 +12,8 @@ import pandas as pd
 import xarray as xr
 
 import stepstore as ss
-from stepstore.studies.workspace import Job, Subject, Workspace
+from stepstore.studies.jobs import Job, Subject
+from stepstore.studies.workspace import Workspace
 
 SUMMARY_TASKS = ("no-constraint", "length", "priming")
 _METRICS = {"translation": ["delta_cr", "bleu"], "story": ["words", "perplexity"]}

@@ -12,8 +12,9 @@ import stepstore as ss
 from stepstore.errors import require_positive
 from stepstore.extract.options import Compute
 from stepstore.store.locations import Location
+from stepstore.studies.jobs import Job, Subject, cost_of
 from stepstore.studies.study import Study
-from stepstore.studies.workspace import Job, Subject, Workspace, cost_of
+from stepstore.studies.workspace import Workspace
 
 
 @dataclass(frozen=True)
@@ -114,7 +115,7 @@ def _length_errors(work: Workspace, runs: dict[str, ss.Run]) -> None:
         statistics = ss.length_error([shown[f"base/{kind}"], shown[f"tuned/{kind}"]], target="n", by="language")
         work.table(f"errors-{kind}", caption, ss.to_table(statistics))
     by_n = ss.length_error(list(runs.values()), target="n", by=["language", "n"])
-    work.table("errors-by-n", f"By N, also below {_SHOWN_FROM}, where the rest starts.", ss.to_table(by_n))
+    work.table("errors-by-n", f"By N. The figures and the other tables start at N = {_SHOWN_FROM}.", ss.to_table(by_n))
     mae = ss.length_error(shown["tuned/matched"], target="n", by=["language", "template", "n"], outliers=False)
     caption = "Figure 3: the tuned model's MAE without outliers, with 95% intervals."
     work.figure("mae", caption, ss.plot_mae(mae, across="n", lines="template"))

@@ -1,10 +1,8 @@
 """A study's folder, in which every step is done once: runs, adapters, results, tables, figures and the report."""
 
 import gc
-import hashlib
-import json
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,8 +13,8 @@ from stepstore.analyze.array_files import open_arrays
 from stepstore.analyze.outputs import save, write_table
 from stepstore.analyze.saving import loading_json, save_json
 from stepstore.errors import StepstoreError
-from stepstore.extract.api import estimate, extract
-from stepstore.extract.options import TEXT_ONLY, Compute, Decoding, ModelSpec, Recording
+from stepstore.extract.api import extract
+from stepstore.extract.options import Compute, ModelSpec
 from stepstore.extract.source import LoadedModel, load_model
 from stepstore.intervene.edits import Edits
 from stepstore.intervene.sweeps import sweep
@@ -27,76 +25,13 @@ from stepstore.store import records
 from stepstore.store.drafts import draft_path, local_path, require_own_folder
 from stepstore.store.locations import Location
 from stepstore.store.run import Run, open_run, reader_of
-from stepstore.studies.finetuning import Training, finetune
+from stepstore.studies.finetuning import finetune
+from stepstore.studies.jobs import Job, Subject, cost_of, digest_of
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _HELD_IN_MEMORY = 256 << 20
-
-
-@dataclass(frozen=True, eq=False)
-class Subject:
-    """A model under its name in the store. One with `pairs` is fine-tuned on them before it is first used."""
-
-    name: str
-    spec: ModelSpec
-    chat: bool | None = None
-    pairs: pd.DataFrame | None = None
-    training: Training = field(default_factory=Training)
-
-    @property
-    def device(self) -> str:
-        """The one device on which its probes are trained."""
-        from stepstore.extract.loading import resolve_device
-
-        return resolve_device(self.spec.device).replace("auto", "cuda")
-
-
-@dataclass(frozen=True, eq=False)
-class Job:
-    """One run, or the several runs of a sweep."""
-
-    subject: Subject
-    name: str
-    prompts: pd.DataFrame
-    decoding: Decoding = field(default_factory=Decoding)
-    recording: Recording = TEXT_ONLY
-    runs: int = 1
-
-    @property
-    def key(self) -> str:
-        return f"{self.subject.name}/{self.name}"
-
-    def digest(self) -> str:
-        subject, spec = self.subject, self.subject.spec
-        tables = [table.to_dict("list") for table in (self.prompts, subject.pairs) if table is not None]
-        options = [asdict(each) for each in (self.decoding, self.recording, subject.training)]
-        facts = spec.id, spec.revision, spec.dtype, spec.quantize, spec.adapter, subject.chat, self.runs
-        return _digest([*facts, *options, *tables])
-
-
-def _digest(facts: object) -> str:
-    return hashlib.sha256(json.dumps(facts, default=repr).encode()).hexdigest()
-
-
-def cost_of(jobs: Iterable[Job]) -> pd.DataFrame:
-    """Tokens and bytes if every generation runs to the limit. Reads configs and tokenizers, and no weights."""
-    rows: list[tuple[Any, ...]] = []
-    seen: set[str] = set()
-    for job in jobs:
-        subject = job.subject
-        model: dict[str, Any] = {"model": subject.spec, "chat": subject.chat}
-        one = estimate(job.prompts, decoding=job.decoding, recording=job.recording, **model)
-        if subject.name not in seen:
-            seen.add(subject.name)
-            rows.append((subject.name, "(weights)", 0, 0, 0, one.weight_bytes))
-            if subject.pairs is not None:
-                learnt = estimate(subject.pairs, replay="reference", recording=TEXT_ONLY, **model)
-                rows.append((subject.name, "(fine-tuning)", 0, learnt.input_tokens + learnt.steps, 0, 0))
-        steps = job.runs * one.steps * (1 if job.decoding.beams == 1 else job.decoding.beams + 1)
-        rows.append((subject.name, job.name, job.runs * one.prompts, one.input_tokens, steps, job.runs * one.bytes))
-    return pd.DataFrame(rows, columns=["model", "job", "texts", "input_tokens", "new_tokens", "bytes"])
 
 
 class Workspace:
@@ -175,7 +110,7 @@ class Workspace:
         """`analyse(runs, **options)`, kept in `results/NAME.zarr` while those runs and options stay the same."""
         path = self._folder / "results" / f"{name}.zarr"
         readers = [reader_of(run) for run in (runs if isinstance(runs, list) else [runs])]
-        made_from = _digest([options, *((run.group.attrs, run.read("completion").tolist()) for run in readers)])
+        made_from = digest_of([options, *((run.group.attrs, run.read("completion").tolist()) for run in readers)])
         kept = open_arrays(path) if path.exists() else None
         if kept is None or kept.attrs.get("made_from") != made_from:
             announce(f"Computing {name}", show=self._compute.progress)

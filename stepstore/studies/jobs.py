@@ -1,0 +1,77 @@
+"""What a study will generate, and what that costs."""
+
+import hashlib
+import json
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import pandas as pd
+
+from stepstore.extract.api import estimate
+from stepstore.extract.options import TEXT_ONLY, Decoding, ModelSpec, Recording
+from stepstore.studies.finetuning import Training
+
+
+@dataclass(frozen=True, eq=False)
+class Subject:
+    """A model under its name in the store. One with `pairs` is fine-tuned on them before it is first used."""
+
+    name: str
+    spec: ModelSpec
+    chat: bool | None = None
+    pairs: pd.DataFrame | None = None
+    training: Training = field(default_factory=Training)
+
+    @property
+    def device(self) -> str:
+        """The one device on which its probes are trained."""
+        from stepstore.extract.loading import resolve_device
+
+        return resolve_device(self.spec.device).replace("auto", "cuda")
+
+
+@dataclass(frozen=True, eq=False)
+class Job:
+    """One run, or the several runs of a sweep."""
+
+    subject: Subject
+    name: str
+    prompts: pd.DataFrame
+    decoding: Decoding = field(default_factory=Decoding)
+    recording: Recording = TEXT_ONLY
+    runs: int = 1
+
+    @property
+    def key(self) -> str:
+        return f"{self.subject.name}/{self.name}"
+
+    def digest(self) -> str:
+        subject, spec = self.subject, self.subject.spec
+        tables = [table.to_dict("list") for table in (self.prompts, subject.pairs) if table is not None]
+        options = [asdict(each) for each in (self.decoding, self.recording, subject.training)]
+        facts = spec.id, spec.revision, spec.dtype, spec.quantize, spec.adapter, subject.chat, self.runs
+        return digest_of([*facts, *options, *tables])
+
+
+def digest_of(facts: object) -> str:
+    return hashlib.sha256(json.dumps(facts, default=repr).encode()).hexdigest()
+
+
+def cost_of(jobs: Iterable[Job]) -> pd.DataFrame:
+    """Tokens and bytes if every generation runs to the limit. Reads configs and tokenizers, and no weights."""
+    rows: list[tuple[Any, ...]] = []
+    seen: set[str] = set()
+    for job in jobs:
+        subject = job.subject
+        model: dict[str, Any] = {"model": subject.spec, "chat": subject.chat}
+        one = estimate(job.prompts, decoding=job.decoding, recording=job.recording, **model)
+        if subject.name not in seen:
+            seen.add(subject.name)
+            rows.append((subject.name, "(weights)", 0, 0, 0, one.weight_bytes))
+            if subject.pairs is not None:
+                learnt = estimate(subject.pairs, replay="reference", recording=TEXT_ONLY, **model)
+                rows.append((subject.name, "(fine-tuning)", 0, learnt.input_tokens + learnt.steps, 0, 0))
+        steps = job.runs * one.steps * (1 if job.decoding.beams == 1 else job.decoding.beams + 1)
+        rows.append((subject.name, job.name, job.runs * one.prompts, one.input_tokens, steps, job.runs * one.bytes))
+    return pd.DataFrame(rows, columns=["model", "job", "texts", "input_tokens", "new_tokens", "bytes"])
