@@ -49,7 +49,10 @@ def test_a_killed_process_resumes(tmp_path, model_folder, uninterrupted, cli, st
     Path("p.json").write_text(json.dumps(tiny.PROMPTS))
     options = "--no-chat --temperature 1 --repeats 30 --max-new-tokens 24 --sites mlp_out --logits none --batch-size 4"
     command = ["extract", "p.json", "store", "--model", model_folder, *options.split()]
+    # A test run that a shell put in the background ignores Ctrl-C, and so would its child.
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     process = subprocess.Popen([*COMMAND, *command], stderr=subprocess.PIPE, text=True)
+    signal.signal(signal.SIGINT, previous)
     try:
         wait_for_commits("store", 4)
         process.send_signal(signal.SIGSTOP)
