@@ -6,10 +6,11 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cache
 
 from dask.system import CPU_COUNT
-from distributed.system import MEMORY_LIMIT
 from threadpoolctl import ThreadpoolController
 
-MEMORY_BUDGET = min(MEMORY_LIMIT // 2, CPU_COUNT * (512 << 20))
+from stepstore.machine import total_memory
+
+MEMORY_BUDGET = min(total_memory() // 2, CPU_COUNT * (512 << 20))
 
 
 class WhileAnyTaskRuns:
