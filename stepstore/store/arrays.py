@@ -15,6 +15,8 @@ import google_crc32c
 import numpy as np
 from numcodecs import Blosc, VLenUTF8, blosc
 
+from stepstore.store import planes
+
 Index = tuple[int, ...]
 Json = dict[str, Any]
 
@@ -72,6 +74,11 @@ class ArraySpec:
     def chunks_per_object(self) -> Index:
         return tuple(outer // inner for outer, inner in zip(self.object_shape, self.chunks, strict=True))
 
+    @property
+    def tile_shape(self) -> Index:
+        """One tile of an array of activations, as the codec takes it: (chunk, prompt, step, unit)."""
+        return math.prod(self.chunks_per_object), *self.chunks[:2], self.chunks[-1]
+
     def key(self, index: Index) -> str:
         return "/".join([self.name, "c", *map(str, index)])
 
@@ -79,11 +86,18 @@ class ArraySpec:
         return np.full(shape, self.fill, self.dtype)
 
     def encode_chunk(self, values: np.ndarray) -> bytes:
-        """Encode one chunk. Values that stop short of its edge are padded."""
+        """Encode one chunk. Values that stop short of its edge are padded.
+
+        A whole chunk of a float32 array may also be given as `planes.BFLOAT16_BITS`.
+        """
         if values.shape != self.chunks:
             padded = self.blank(self.chunks)
             padded[tuple(map(slice, values.shape))] = values
             values = padded
+        if self.data_type == "float32" and values.size >= planes.FEWEST_VALUES:
+            return seal(planes.blosc_frame(values))
+        if values.dtype == planes.BFLOAT16_BITS:
+            values = (values.astype(np.uint32) << 16).view(np.float32)
         values = np.ascontiguousarray(values, self.dtype)
         plain = VLenUTF8().encode(values) if self.data_type == "string" else values
         return seal(Blosc(shuffle=Blosc.SHUFFLE, **_BLOSC).encode(plain))
