@@ -56,13 +56,15 @@ def _write_block(out, n_steps, tile_steps, values, sites, vocab):
         cells = [(p, s) for p in out.prompts for s in range(start, min(start + tile_steps, n_steps[p]))]
         prompt, step = np.array(cells).T
         arrays = {site: np.asarray(values(site, prompt, step), np.float32) for site in sites}
-        arrays |= dict.fromkeys(PER_STEP, np.ones(len(cells))) | {"token": (7919 * prompt + 104729 * step) % vocab}
-        out.add(arrays, np.arange(len(cells)), prompt, step)
-        out.flush_tiles(before=np.inf)
+        out.put_rows(arrays, prompt, step)
     for prompt in out.prompts:
-        words = n_steps[prompt] - 1
-        out.end(prompt, " w" * words, [*range(2, 2 * words + 1, 2), 2 * words], "eos")
-    out.flush()
+        words, step = n_steps[prompt] - 1, np.arange(n_steps[prompt])
+        small = dict.fromkeys(PER_STEP, np.ones(len(step))) | {
+            "token": (7919 * prompt + 104729 * step) % vocab,
+            "char_end": np.minimum(2 * step + 2, 2 * words),
+        }
+        out.end(prompt, small | {"completion": " w" * words, "finish_reason": "eos", "n_steps": len(step)})
+    out.commit()
 
 
 def _weights(model):

@@ -9,7 +9,7 @@ from helpers import QUIET, assert_matches_plain_passes, assert_same_run, generat
 from scipy import stats
 
 import stepstore as ss
-from stepstore.extract import decode
+from stepstore.extract import memory
 from stepstore.extract.generation import Ending, Generation
 from stepstore.extract.packed import PackedEngine
 from stepstore.extract.padded import PaddedEngine
@@ -103,7 +103,7 @@ def test_replaying_a_run_gives_it_again(tmp_path, family, monkeypatch):
     run = record(tmp_path, model, temperature=1.0)
     rows = [{"prompt": prompt, "ids": ids} for prompt, ids in zip(tiny.PROMPTS, lists(run["token"]), strict=True)]
     for name, budget in (("whole", 1 << 28), ("pieces", 30_000)):
-        monkeypatch.setattr(decode, "_REPLAY_PASS_BYTES", budget)
+        monkeypatch.setattr(memory, "_REPLAY_PASS_BYTES", budget)
         again = record(tmp_path, model, rows, run=name, replay="ids", replay_end=False)
         for array in ("token", "resid_post", "logits", "char_end"):
             np.testing.assert_allclose(again[array], run[array], atol=1e-4)

@@ -119,14 +119,14 @@ def test_data_is_synced_before_its_commit(tmp_path, monkeypatch):
 def attempt(path, n_steps, value, *, finish, midway=lambda: None):
     with WriterPool(1, 4) as pool:
         block = BlockWriter(writer.open_group(open_folder(path)), 0, pool)
-        values = {"attn_out": np.full((n_steps, 1, 4), value), **dict.fromkeys(PER_STEP, np.ones(n_steps))}
-        block.add(values, np.arange(n_steps), np.zeros(n_steps, int), np.arange(n_steps))
-        block.flush()
+        for steps in np.split(np.arange(n_steps), range(2, n_steps, 2)):
+            block.put_rows({"attn_out": np.full((len(steps), 1, 4), value)}, 0 * steps, steps)
         block.wait_for_tiles()
         midway()
         if finish:
-            block.end(0, "", [], "eos")
-        block.flush()
+            ending = {"completion": "", "finish_reason": "eos", "n_steps": n_steps}
+            block.end(0, dict.fromkeys(PER_STEP, np.ones(n_steps)) | ending)
+            block.commit()
 
 
 def test_a_shorter_redo_leaves_nothing_and_a_late_writer_changes_nothing(tmp_path):

@@ -1,5 +1,6 @@
 """Finding a model's sites by its structure: which modules' outputs add up to the residual stream."""
 
+import functools
 import itertools
 from collections import Counter
 from contextlib import ExitStack
@@ -90,6 +91,8 @@ class Anatomy:
     multiplier: float
     final_norm: nn.Module
     unembedding: nn.Module
+    dtype: torch.dtype
+    """The narrowest type that holds every site exactly. Some 16-bit models keep their stream in float32."""
 
     def sizes(self) -> dict[str, Any]:
         """As a run's `model` attribute has them."""
@@ -115,7 +118,14 @@ def find_anatomy(module: Any, trace: Trace) -> Anatomy:
         raise unsupported("no final norm and unembedding follow its last layer")
     if not _same(trace.calls[norms[0]].output, trace.calls[unembedding].input):
         raise unsupported("something stands between its final norm and its unembedding")
-    return Anatomy(layers, final.shape[1], multiplier, norms[0], unembedding)
+    return Anatomy(layers, final.shape[1], multiplier, norms[0], unembedding, _site_dtype(layers, trace))
+
+
+def _site_dtype(layers: list[Layer], trace: Trace) -> torch.dtype:
+    parts = [part for each in layers for part in (each.block, each.attention, each.mlp, each.projection)]
+    parts += [layer.down_projection for layer in layers if layer.down_projection]
+    seen = [values for part in parts for values in (trace.calls[part].input, trace.calls[part].output)]
+    return functools.reduce(torch.promote_types, [values.dtype for values in seen if values is not None])
 
 
 def _same(a: Tensor | None, b: Tensor | None) -> bool:

@@ -1,57 +1,64 @@
-"""The packed engine with decode steps of one fixed shape, compiled with their edits and capture."""
+"""The packed engine with its decode steps compiled, together with their edits and recording."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch._dynamo.exc import TorchDynamoException
 
-from stepstore.extract.attention import Pass, Span
+from stepstore.errors import StepstoreError, first_line
+from stepstore.extract.attention import Kernel, Pass, compiled_pass
+from stepstore.extract.devices import upload
+from stepstore.extract.generation import Feed
+from stepstore.extract.loading import is_out_of_memory
 from stepstore.extract.packed import PackedEngine
-from stepstore.extract.tap import Captured, Feed, Tap
+from stepstore.extract.recorder import Captured
+from stepstore.extract.tap import Tap
 
 
 class CompiledEngine(PackedEngine):
-    """Every tensor that the graph touches keeps its address, as CUDA graphs require, and is updated in place."""
+    """A step always has `batch_size` rows, so one graph serves the whole job. Attention runs outside the graph.
 
-    def __init__(self, module: Any, tap: Tap, batch_size: int, capacity: int) -> None:
-        super().__init__(module, tap, batch_size, capacity)
-        self._inputs = torch.zeros(2, batch_size, dtype=torch.long, device=tap.device)  # ids, positions
-        self._buffers = tap.new_buffers(batch_size)
-        self._operands = tap.new_operands([], batch_size, keep_idle=True)
-        self._step: Any = None
+    Every tensor that the graph touches keeps its address, as CUDA graphs require, and is updated in place.
+    """
 
-    def _compile(self) -> None:
+    def __init__(self, module: Any, tap: Tap, kernel: Kernel, batch_size: int) -> None:
+        super().__init__(module, tap, kernel)
+        self._inputs = torch.zeros(2, batch_size, dtype=torch.long, device=tap.device)
+        self._buffers = tap.recorder.new_buffers(batch_size)
+        self._operands = tap.editor.operands_for([], batch_size, keep_idle=True)
+        self._compiled_run: Any = None
+
+    def _compile(self) -> Any:
         operands = [operand for at_site in self._operands.values() for _, operand in at_site]
-        for tensor in (self._inputs, *self._buffers.values(), *operands, *self._cache.tensors()):
+        for tensor in (self._inputs, *self._buffers.values(), *operands):
             torch._dynamo.mark_static_address(tensor)
         torch.compiler.reset()  # a graph from an earlier run would ignore this run's hooks
-        mode = "reduce-overhead" if self._tap.device.type == "cuda" else None
-        self._step = torch.compile(self._static_step, mode=mode, dynamic=False)
+        # Fused kernels would skip the rounding between 16-bit operations, and compute on other values than we record.
+        options: Any = {"emulate_precision_casts": True, "triton.cudagraphs": self._tap.device.type == "cuda"}
+        return torch.compile(self._run, dynamic=False, options=options)
 
-    def _static_step(self) -> Tensor:
-        ids, position = self._inputs[0], self._inputs[1]
-        everything = slice(0, len(ids))
-        spans = [Span(everything, self._cache.capacity, everything)]
-        slot = torch.arange(len(ids), device=ids.device)
-        return self._run(ids, position, Pass(self._cache, slot, position, spans, is_prefill=False))
-
-    def advance(self, counts: Sequence[int]) -> Captured:
-        if max(counts) > 1 or not self._cache.layers:  # a replay; or nothing has shown the cache's shape yet
-            return super().advance(counts)
-        if self._step is None:
-            self._compile()
-        n_active, n_slots = len(self.active), self._inputs.shape[1]
-        # Idle slots compute position 0 of token 0, which the next prompt overwrites.
-        inputs = [(g.fed(g.position, 1)[0], g.position) for g in self.active] + [(0, 0)] * (n_slots - n_active)
-        self._inputs.copy_(torch.tensor(inputs).T)
-        feeds = [Feed(generation, generation.position, 1, slot) for slot, generation in enumerate(self.active)]
-        for place, fresh in self._tap.new_operands(feeds, n_slots, keep_idle=True).items():
+    def _step(self, feeds: Sequence[Feed]) -> Captured:
+        if any(feed.count > 1 for feed in feeds):  # a replay takes many steps in a pass, and gains little
+            return super()._step(feeds)
+        self._compiled_run = self._compiled_run or self._compile()
+        n_rows, tap = self._inputs.shape[1], self._tap
+        idle = [0] * (n_rows - len(feeds))
+        ids = [feed.generation.fed(feed.start, 1)[0] for feed in feeds]
+        self._inputs.copy_(upload([ids + idle, [feed.start for feed in feeds] + idle], tap.device))
+        for place, fresh in tap.editor.operands_for(feeds, n_rows, keep_idle=True).items():
             for (_, operand), (_, values) in zip(self._operands[place], fresh, strict=True):
                 operand.copy_(values)
-        if "edit" in self._buffers:
-            self._buffers["edit"].zero_()
-        self._tap.buffers, self._tap.operands = self._buffers, self._operands
+        tap.editor.operands = self._operands
+        tap.recorder.begin(self._buffers)
         torch.compiler.cudagraph_mark_step_begin()
-        logits = self._step()
-        return {name: values[:n_active].clone() for name, values in {**self._buffers, "logits": logits}.items()}
+        previous = compiled_pass.set(Pass(self._cache, self._kernel, feeds, self._windows, is_prefill=False))
+        try:
+            logits = self._compiled_run(self._inputs)
+        except TorchDynamoException as error:
+            if is_out_of_memory(error):
+                raise
+            raise StepstoreError(f"Compiling failed ({first_line(error)}); leave out --compile.") from error
+        finally:
+            compiled_pass.reset(previous)
+        return {name: values[: len(feeds)] for name, values in {**self._buffers, "logits": logits}.items()}

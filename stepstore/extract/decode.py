@@ -1,10 +1,8 @@
-"""The decode loop: keep the batch full, run a step, hand it to the writers."""
+"""The decode loop: keep the batch full, run a step, and hand it to a sink."""
 
 import gc
-import itertools
 import logging
-from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,78 +11,82 @@ from torch import Tensor
 
 from stepstore.errors import StepstoreError
 from stepstore.extract.beams import find_winners
+from stepstore.extract.devices import upload
 from stepstore.extract.engine import Engine
-from stepstore.extract.generation import Ending, Generation
+from stepstore.extract.generation import Ending, Feed, side_by_side
 from stepstore.extract.loading import is_out_of_memory
+from stepstore.extract.memory import MemoryPlan
 from stepstore.extract.model import Model
 from stepstore.extract.operations import Operation
 from stepstore.extract.options import Decoding
-from stepstore.extract.sampling import choose_tokens
-from stepstore.extract.tap import Captured, Tap, Watch
-from stepstore.extract.transfer import HostTransfer
-from stepstore.store.blocks import BlockWriter
+from stepstore.extract.recorder import FINAL_STREAM, Captured, Watch
+from stepstore.extract.sampling import RepetitionPenalty, choose_tokens
+from stepstore.extract.scheduler import Cohort, Scheduler
+from stepstore.extract.sink import SCORES, Sink, Steps
+from stepstore.extract.tap import Tap
 
-_REPLAY_PASS_BYTES = 256 << 20
+OUT_OF_MEMORY_WHILE_WRITING = "Out of memory while writing; lower --batch-size, and run the command again."
 log = logging.getLogger("stepstore")
 
 
 @dataclass(frozen=True)
 class Loop:
-    """Everything about a decode loop but its model and its prompts."""
+    """Everything about a decode loop but its model, its prompts and its sink."""
 
     decoding: Decoding
     max_steps: int
-    longest_prompt: int
     batch_size: int
-    block_size: int = 1
-    """Generations join the batch in multiples of this, so that those of one tile advance together."""
+    step_values: int = 0
+    """How many values are recorded at each step."""
     watch: Watch = Watch()  # noqa: RUF009 - frozen
     logits: int | str = "none"
     operations: Sequence[Operation] = ()
     compile: bool = False
 
 
-class Decoder:
-    def __init__(self, model: Model, loop: Loop, after_step: Callable[[list[Generation]], object]) -> None:
-        """`after_step` is given the generations that have just ended."""
-        self._model, self._loop, self._after_step = model, loop, after_step
+def decode(model: Model, loop: Loop, cohorts: Iterable[Cohort], sink: Sink) -> None:
+    """Run generations to their ends, and hand every step to the sink. They are all replays, or none is."""
+    with model.generating():
+        _Decoder(model, loop, cohorts, sink).run()
+
+
+class _Decoder:
+    def __init__(self, model: Model, loop: Loop, cohorts: Iterable[Cohort], sink: Sink) -> None:
+        self._model, self._loop, self._sink = model, loop, sink
         self._ending = Ending(model.tokenizer, model.end_tokens, loop.max_steps, loop.decoding.stop)
-        self._transfer = HostTransfer(model.device)
-        self._end_tokens = torch.tensor(model.end_tokens, dtype=torch.long, device=model.device)
-        self._batch_size = loop.batch_size
-        self._can_retry = True
-        self._waiting: deque[Generation] = deque()
-        self._started: list[Generation] = []
-        row_bytes = 4 * (sum(loop.watch.widths.values()) * max(1, len(loop.watch.layers)) + model.identity["vocab"])
-        budget = _REPLAY_PASS_BYTES
-        if model.device.type == "cuda":
-            budget = max(budget, min(4 << 30, torch.cuda.mem_get_info(model.device)[0] // 8))
-        self._replay_rows = budget // row_bytes
+        self._end_tokens = upload(model.end_tokens, model.device, torch.long)
+        memory = MemoryPlan(model, loop.step_values)
+        self._replay_rows = memory.replay_rows()
+        cache_tokens = memory.cache_tokens(loop.batch_size)
+        self._scheduler = Scheduler(cohorts, loop.batch_size, cache_tokens, loop.max_steps, sink.most_lead)
+        self._n_running = loop.batch_size
+        self._is_handing_over = False
 
-    def run(self, generations: Iterable[Generation]) -> None:
-        source = iter(generations)
-        with self._model.generating():
-            while not self._attempt(source):
-                self._halve_batch()
+    def run(self) -> None:
+        while not self._attempt():
+            # Generations keep their tokens and the sink its steps. Only the cache is computed again.
+            self._scheduler.batch_size = self._n_running = self._n_running // 2
+            log.warning("Out of memory; going on with a batch of %d.", self._n_running)
+            gc.collect()
+            torch.cuda.empty_cache()
 
-    def _attempt(self, source: Iterator[Generation]) -> bool:
+    def _attempt(self) -> bool:
         """Generate until nothing is left, or until memory runs out."""
         loop = self._loop
         try:
             tap = Tap(self._model.anatomy, self._model.device, loop.watch, loop.operations)
-            slots = max(self._batch_size, loop.decoding.beams)
-            engine = self._model.engine(tap, slots, loop.longest_prompt + loop.max_steps, compiled=loop.compile)
+            rows = max(self._scheduler.batch_size, loop.decoding.beams)
+            engine = self._model.engine(tap, compiled_rows=rows if loop.compile else None)
+            penalty = RepetitionPenalty(loop.decoding.repetition_penalty)
             with engine.running():
-                while self._refill(engine, source):
-                    self._step(engine)
+                while self._fill(engine):
+                    self._step(engine, penalty)
         except (RuntimeError, MemoryError, OSError) as error:
             if not is_out_of_memory(error):
                 raise
-            if not self._can_retry:
-                raise StepstoreError(
-                    "Out of memory while writing; lower --batch-size, and run the command again."
-                ) from error
-            if self._batch_size == 1:
+            if self._is_handing_over or self._scheduler.is_reading:  # going on would leave a hole
+                raise StepstoreError(OUT_OF_MEMORY_WHILE_WRITING) from error
+            if self._n_running == 1:
                 raise StepstoreError(
                     "Out of memory with one prompt at a time; lower --max-new-tokens, or pass --quantize or "
                     "--device auto."
@@ -92,95 +94,71 @@ class Decoder:
             return False
         return True
 
-    def _halve_batch(self) -> None:
-        # Generations keep their tokens and the writers their steps. Only the cache is computed again.
-        self._waiting.extendleft(reversed([generation for generation in self._started if not generation.finish_reason]))
-        self._started = []
-        self._batch_size //= 2
-        log.warning("Out of memory; going on with a batch of %d.", self._batch_size)
-        gc.collect()
-        torch.cuda.empty_cache()
-
-    def _refill(self, engine: Engine, source: Iterator[Generation]) -> bool:
-        free, block = self._batch_size - len(engine.active), self._loop.block_size
-        has_room = engine.can_refill and self._loop.decoding.beams == 1 and free >= max(block, self._batch_size // 4)
-        if has_room or not engine.active:
-            room = free // block * block or free
-            self._can_retry = False  # an error that passes through the source ends it
-            self._waiting.extend(itertools.islice(source, max(0, room - len(self._waiting))))
-            self._can_retry = True
-            joining = [self._waiting.popleft() for _ in range(min(room, len(self._waiting)))]
-            self._started = [*engine.active, *joining]
-            if self._loop.decoding.beams > 1:
-                self._search(engine, [generation for generation in joining if generation.forced is None])
-            if joining:
-                engine.admit(joining)
+    def _fill(self, engine: Engine) -> bool:
+        decoding = self._loop.decoding
+        joining = self._scheduler.update(engine, can_refill=engine.can_refill and decoding.beams == 1)
+        self._n_running = len(engine.active) + len(joining)
+        while decoding.beams > 1 and (unsearched := [g for g in joining if g.forced is None]):
+            at_once = max(1, self._scheduler.batch_size // decoding.beams)
+            find_winners(engine, unsearched[:at_once], decoding, self._ending, self._scheduler.fits)
+        if joining:
+            engine.admit(joining)
         return bool(engine.active)
 
-    def _search(self, engine: Engine, generations: list[Generation]) -> None:
-        at_once = max(1, self._batch_size // self._loop.decoding.beams)
-        for start in range(0, len(generations), at_once):
-            find_winners(engine, generations[start : start + at_once], self._loop.decoding, self._ending)
-
-    def _step(self, engine: Engine) -> None:
-        active = engine.active
-        window = max(1, self._replay_rows // len(active))
-        counts = [1 if g.forced is None else min(window, len(g.forced) - len(g.tokens)) for g in active]
-        captured = engine.advance(counts)
-        logits = captured.pop("logits").to(self._model.device)
+    def _step(self, engine: Engine, penalty: RepetitionPenalty) -> None:
+        active, device = engine.active, self._model.device
+        feeds = self._next_feeds(engine)
+        captured = engine.advance([feed.count for feed in feeds])
+        raw_logits = captured.pop("logits").to(device)
+        logits = raw_logits.float()
         if active[0].forced is None:
-            tokens = choose_tokens(logits, active, self._loop.decoding)
+            tokens = choose_tokens(penalty.apply(logits, active), active, self._loop.decoding)
         else:
-            given = [token for g, n in zip(active, counts, strict=True) for token in g.fed(g.position + 1, n)]
-            tokens = torch.tensor(given, device=logits.device)
-        summary = self._summarise(logits, tokens, captured.pop("final"))
-        values, ready = self._transfer.start(captured | self._kept_logits(logits))
-        values |= dict(zip(summary, torch.stack(list(summary.values())).cpu().numpy(), strict=True))
-        values["token"] = tokens.cpu().numpy()
-        self._can_retry = False  # until every writer has this step, going on would leave a hole
-        self._accept(active, counts, values, ready)
-        self._can_retry = True
-        self._after_step([generation for generation in active if generation.finish_reason])
-        engine.drop_finished()
+            tokens = upload([token for f in feeds for token in f.generation.fed(f.start + 1, f.count)], device)
+        scores = self._scores(logits, tokens, captured.pop(FINAL_STREAM))
+        captured |= self._kept_logits(raw_logits)
+        self._sink.reserve(captured, len(active))
+        # This is the step's one wait for the device. The sink starts its large copies only afterwards.
+        results = torch.stack([*(scores[name] for name in SCORES), tokens.float()], dim=1).cpu().numpy()
+        self._is_handing_over = True
+        self._accept(feeds, results)
+        self._sink.add(Steps(feeds, captured, results[:, :-1]))
+        self._is_handing_over = False
 
-    def _summarise(self, logits: Tensor, tokens: Tensor, final: Tensor) -> Captured:
-        total, chosen = logits.logsumexp(-1), logits.gather(1, tokens[:, None])[:, 0]
+    def _next_feeds(self, engine: Engine) -> list[Feed]:
+        """One position of each generation, or many where the tokens are known already."""
+        active = engine.active
+        if active[0].forced is None:
+            return side_by_side((generation, generation.position, 1) for generation in active)
+        most = min(max(1, self._replay_rows // len(active)), engine.longest_feed([g.position for g in active]))
+        for generation in active:
+            generation.read_ahead(most, self._ending)
+        return side_by_side((g, g.position, min(most, len(g.forced or ()) - len(g.tokens))) for g in active)
+
+    def _scores(self, logits: Tensor, tokens: Tensor, final_stream: Tensor) -> Captured:
+        logprobs = logits.log_softmax(-1)
         return {
-            "token_logit": chosen,
-            "token_logprob": chosen - total,
-            "end_prob": (logits[:, self._end_tokens] - total[:, None]).exp().sum(-1),
-            "norm_scale": self._model.readout.norm.divisor(final),
+            "token_logit": logits.gather(1, tokens[:, None])[:, 0],
+            "token_logprob": logprobs.gather(1, tokens[:, None])[:, 0],
+            "end_prob": logprobs.index_select(1, self._end_tokens).exp().sum(-1),
+            "norm_scale": self._model.readout.norm.divisor(final_stream.float()),
         }
 
     def _kept_logits(self, logits: Tensor) -> Captured:
         if isinstance(self._loop.logits, str):
             return {"logits": logits} if self._loop.logits == "full" else {}
         best = logits.topk(self._loop.logits)
-        return {"top_logit": best.values, "top_token": best.indices}
+        return {"top_logit": best.values, "top_token": best.indices.int()}
 
-    def _accept(
-        self, active: list[Generation], counts: list[int], values: dict[str, np.ndarray], ready: Callable[[], object]
-    ) -> None:
-        is_finite = np.isfinite(values["token_logprob"]) & np.isfinite(values["norm_scale"])
-        accepted: dict[BlockWriter, list[tuple[int, int, int]]] = defaultdict(list)
-        for generation, first, count in zip(active, itertools.accumulate(counts, initial=0), counts, strict=False):
-            for row in range(first, first + count):
+    def _accept(self, feeds: Sequence[Feed], results: np.ndarray) -> None:
+        """Give the generations their tokens. Each row of `results` has the `SCORES` and then the token."""
+        is_finite = np.isfinite(results).all(axis=1).tolist()
+        logprobs, tokens = results[:, SCORES.index("token_logprob")].tolist(), results[:, -1].astype(int).tolist()
+        for feed in feeds:
+            generation = feed.generation
+            for row in range(feed.offset, feed.offset + feed.count):
                 if not is_finite[row]:
                     generation.finish("nonfinite", self._ending)
                     break
-                if generation.writer:
-                    accepted[generation.writer].append((row, generation.prompt, len(generation.tokens)))
-                generation.logprob += float(values["token_logprob"][row])
-                generation.accept(int(values["token"][row]), self._ending)
-            if generation.writer and generation.finish_reason:
-                accepted[generation.writer] += []
-                generation.writer.end(generation.prompt, generation.text, generation.char_end, generation.finish_reason)
-        for writer, steps in accepted.items():
-            if steps:
-                rows, prompts, step = np.array(steps).T
-                writer.add(values, rows, prompts, step, ready)
-            writer.flush()
-        # torch's CPU threads spin while they wait for each other, so compressing beside them is slower than between.
-        if self._model.device.type == "cpu":
-            for writer in accepted:
-                writer.wait_for_tiles()
+                generation.logprob += logprobs[row]
+                generation.accept(tokens[row], self._ending)

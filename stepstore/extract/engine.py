@@ -1,4 +1,4 @@
-"""What the decode loop asks of the code that runs the model and owns its key-value cache."""
+"""What the decode loop asks of the code that runs the model and owns its KV cache."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
@@ -6,7 +6,18 @@ from contextlib import contextmanager
 from typing import Any
 
 from stepstore.extract.generation import Generation
-from stepstore.extract.tap import Captured, Tap
+from stepstore.extract.recorder import Captured
+from stepstore.extract.tap import Tap
+
+LONGEST_FEED = 512
+"""The most positions of one generation in a forward pass."""
+
+
+def query_group_size(config: Any) -> int:
+    """How many attention heads share one head of keys and values."""
+    text = config.get_text_config()
+    key_heads = getattr(text, "num_key_value_heads", None)
+    return int(text.num_attention_heads // key_heads) if key_heads else 1
 
 
 class Engine(ABC):
@@ -20,13 +31,26 @@ class Engine(ABC):
 
     def __init__(self, module: Any, tap: Tap) -> None:
         self._module, self._tap = module, tap
+        # A mask has a cell for each query and key. With a bound on them, a long text costs no memory but its cache.
+        self._mask_cells = (1 << 21 if tap.device.type == "cpu" else 1 << 26) // query_group_size(module.config)
         self.active: list[Generation] = []
-        """In the engine's own order, which `admit` and `drop_finished` may change."""
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        with self._tap.attached():
-            yield
+        """Attach the hooks for a while, and afterwards free the cache."""
+        try:
+            with self._tap.attached():
+                yield
+        finally:
+            self.keep([])
+
+    def longest_feed(self, lengths: Sequence[int]) -> int:
+        """How many further positions a pass may take of each of some texts with these lengths."""
+        return min(LONGEST_FEED, max(16 // len(lengths), 1, self._mask_cells // (sum(lengths) + LONGEST_FEED)))
+
+    @abstractmethod
+    def cached_tokens(self, lengths: Sequence[int]) -> int:
+        """The size of a cache that holds texts of these lengths."""
 
     @abstractmethod
     def admit(self, generations: Sequence[Generation]) -> None:
@@ -34,10 +58,14 @@ class Engine(ABC):
 
     @abstractmethod
     def advance(self, counts: Sequence[int]) -> Captured:
-        """Run the next positions of each active generation. Rows of the result follow `active`, then the step."""
+        """Run the next positions of each active generation, and return the logits and what was recorded.
+
+        Rows follow `active`, then the step. The next pass may overwrite them.
+        """
 
     @abstractmethod
-    def drop_finished(self) -> None: ...
+    def keep(self, generations: Sequence[Generation]) -> None:
+        """Drop all active generations but these, which are in the same order."""
 
     @abstractmethod
     def branch(self, parents: Sequence[int], children: Sequence[Generation]) -> None:

@@ -2,10 +2,17 @@
 
 import hashlib
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from accelerate.utils import align_module_device
 from torch import Tensor, nn
+
+from stepstore.machine import usable_cores
+
+_SAMPLED_VALUES = 256
+_remembered: WeakKeyDictionary[nn.Module, tuple[object, str]] = WeakKeyDictionary()
 
 
 def _digest(tensor: Tensor) -> bytes:
@@ -21,15 +28,35 @@ def _module_digest(part: nn.Module) -> bytes:
         scales = [getattr(getattr(weight, "quant_state", None), "absmax", None), getattr(weight, "SCB", None)]
         scales.append(getattr(getattr(part, "state", None), "SCB", None))
         digests = [_digest(tensor) for tensor in (*tensors, *[s for s in scales if s is not None][:1])]
-    if hasattr(part, "lora_A"):
-        lora = vars(part)
-        digests.append(repr((list(lora["scaling"].values()), lora["_disable_adapters"])).encode())
-        digests.append(repr([name in part.active_adapters for name in lora["scaling"]]).encode())  # type: ignore[operator]
-    return b"".join(digests)
+    return b"".join(digests) + _adapter_state(part)
+
+
+def _adapter_state(part: Any) -> bytes:
+    if not hasattr(part, "lora_A"):
+        return b""
+    active = [name in part.active_adapters for name in part.scaling]
+    return (repr((list(part.scaling.values()), part._disable_adapters)) + repr(active)).encode()
 
 
 def fingerprint(module: nn.Module) -> str:
     """Hash the values in order. Names are left out, since transformers renames weights between releases."""
     is_offloaded = any(parameter.is_meta for parameter in module.parameters())
-    with ThreadPoolExecutor(1 if is_offloaded else torch.get_num_threads()) as pool:
+    with ThreadPoolExecutor(1 if is_offloaded else min(8, usable_cores())) as pool:
         return hashlib.sha256(b"".join(pool.map(_module_digest, module.modules()))).hexdigest()
+
+
+def remembered_fingerprint(module: nn.Module) -> str:
+    """The fingerprint, computed again only when the weights seem to have changed. It is never written to a store."""
+    signs = [*map(_signs_of_change, module.parameters()), *map(_adapter_state, module.modules())]
+    if module not in _remembered or _remembered[module][0] != signs:
+        _remembered[module] = signs, fingerprint(module)
+    return _remembered[module][1]
+
+
+def _signs_of_change(parameter: Tensor) -> object:
+    if parameter.is_meta:
+        return None
+    # torch counts changes in place, but not those made through `.data`, which a sample of the values shows.
+    values = parameter.data.reshape(-1)
+    sample = values[:: len(values) // _SAMPLED_VALUES | 1].clone(memory_format=torch.contiguous_format)
+    return parameter.data_ptr(), None if parameter.is_inference() else parameter._version, _digest(sample)

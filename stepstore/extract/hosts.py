@@ -11,6 +11,7 @@ from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
 import distributed
 import torch
 
+from stepstore import machine
 from stepstore.cluster import connect
 from stepstore.errors import StepstoreError
 from stepstore.extract.model import Model
@@ -44,11 +45,11 @@ class _ThisProcess:
 
 
 class _Cluster:
-    def __init__(self, client: Any, spec: ModelSpec, is_ours: bool) -> None:
-        self._client, self._spec, self._is_ours = client, spec, is_ours
+    def __init__(self, client: Any, spec: ModelSpec, local_workers: int) -> None:
+        self._client, self._spec, self._local_workers = client, spec, local_workers
 
     def _submit(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        return self._client.submit(_Task(self._spec, self._is_ours, function, args, kwargs).run, pure=False)
+        return self._client.submit(_Task(self._spec, self._local_workers, function, args, kwargs).run, pure=False)
 
     def call(self, function: Callable[Concatenate[Model, P], R], /, *args: P.args, **kwargs: P.kwargs) -> R:
         result: R = self._submit(function, *args, **kwargs).result()
@@ -82,13 +83,18 @@ _one_task_at_a_time = threading.Lock()
 class _Task:
     """A call that needs the worker's model. One opaque object, so that Dask does not search its arguments."""
 
-    def __init__(self, spec: ModelSpec, is_ours: bool, function: Callable[..., Any], args: Any, kwargs: Any) -> None:
-        self._spec, self._is_ours, self._function, self._args, self._kwargs = spec, is_ours, function, args, kwargs
+    def __init__(
+        self, spec: ModelSpec, local_workers: int, function: Callable[..., Any], args: Any, kwargs: Any
+    ) -> None:
+        """`local_workers` is how many workers we started on this host, or 0 on the user's own cluster."""
+        self._spec, self._local_workers = spec, local_workers
+        self._function, self._args, self._kwargs = function, args, kwargs
 
     def run(self) -> Any:
         worker, spec = distributed.get_worker(), self._spec
         torch.set_num_threads(worker.state.nthreads)
-        if self._is_ours and spec.device in (None, "cuda") and torch.cuda.is_available():
+        machine.share_among(self._local_workers or 1)
+        if self._local_workers and spec.device in (None, "cuda") and torch.cuda.is_available():
             spec = replace(spec, device=f"cuda:{int(str(worker.name)) % torch.cuda.device_count()}")
         with _one_task_at_a_time:
             if self._spec not in _resident:
@@ -118,7 +124,7 @@ def open_host(source: ModelSource, compute: Compute) -> Iterator[Host]:
         raise StepstoreError("Workers load the model and tokenizer themselves; give its id, folder or ModelSpec.")
     with connect(compute.workers, compute.scheduler) as client:
         try:
-            yield _Cluster(client, source.spec, is_ours=bool(compute.workers))
+            yield _Cluster(client, source.spec, compute.workers or 0)
         finally:
             # The folder may hold other weights by the next job.
             with suppress(OSError):

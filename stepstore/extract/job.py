@@ -43,9 +43,7 @@ def run_job(
     # A first plan, from the config alone, finds most mistakes before the weights are loaded.
     draft = Plan(source.outline, source.limits.context, inputs, decoding, recording)
     with open_host(source, compute) as host, ExitStack() as claims:
-        identity, device, fitting = host.call(
-            work.describe, inputs.longest + draft.max_steps, 4 * draft.values_per_step
-        )
+        identity, device, fitting = host.call(work.describe, draft.values_per_step)
         if like is not None:
             check_same_model(identity, like["model"])
             if like["compute"]["device"] == device:  # the same batches give the same rounding

@@ -4,32 +4,37 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import psutil
 import torch
 
 from stepstore.errors import StepstoreError, first_line
 from stepstore.extract import loading, prepack
 from stepstore.extract.anatomy import PROBE_TOKENS, find_anatomy, is_adapted, trace_forward, unsupported
+from stepstore.extract.attention import Kernel
 from stepstore.extract.compiled import CompiledEngine
+from stepstore.extract.devices import chosen_attention_backends, device_of
 from stepstore.extract.engine import Engine
 from stepstore.extract.fingerprint import fingerprint
+from stepstore.extract.flash_attention import FlashKernel, flash_attention_works
 from stepstore.extract.generation import Generation
+from stepstore.extract.masked_attention import MaskedKernel
 from stepstore.extract.options import ModelSpec, id_or_absolute_path
 from stepstore.extract.packed import PackedEngine, attention_windows
 from stepstore.extract.padded import PaddedEngine
 from stepstore.extract.readout import Readout, agrees
-from stepstore.extract.tap import Tap, Watch
+from stepstore.extract.recorder import Watch
+from stepstore.extract.tap import Tap
 from stepstore.store.arrays import Json
 from stepstore.store.weights import Weights
 
 
 @contextmanager
 def evaluating(module: Any) -> Iterator[None]:
-    """Turn dropout and gradients off for a while."""
+    """For a while, turn dropout and gradients off, and use our choice of attention backends."""
     modes = {part: part.training for part in module.modules()}
     module.eval()
     try:
-        with torch.inference_mode(), torch.cuda.device(module.device if module.device.type == "cuda" else -1):
+        gpu = module.device if module.device.type == "cuda" else -1
+        with torch.inference_mode(), torch.cuda.device(gpu), chosen_attention_backends():
             yield
     finally:
         for part, was_training in modes.items():
@@ -51,7 +56,7 @@ class Model:
         """`spec` says that the module was loaded for this object alone, which may then rearrange its weights."""
         self.module, self.tokenizer = unwrapped(module), tokenizer
         module, config = self.module, self.module.config.get_text_config()
-        self.device = torch.device("cpu") if module.device.type == "meta" else module.device
+        self.device = device_of(module)
         self.end_tokens = find_end_tokens(module, tokenizer)
         self.identity = _identity(module, spec)
         self._is_rounded = bool(self.identity["quantize"]) or module.dtype != torch.float32
@@ -66,17 +71,26 @@ class Model:
                 still_read |= {part for part in module.modules() if is_adapted(part)}  # DoRA reads its base weight
                 still_read = {inner for part in still_read for inner in part.modules()}
                 prepack.pack_in_place([part for part in self._called if part not in still_read])
-            self.is_packed = self._choose_engine()
+            self.kernel = self._choose_kernel()
         self.identity |= {**self.anatomy.sizes(), "vocab": self._trace.logits.shape[1], "end_tokens": self.end_tokens}
 
-    def _choose_engine(self) -> bool:
-        """Whether the packed engine reproduces the plain forward pass. If not, the padded one must."""
+    @property
+    def is_packed(self) -> bool:
+        return self.kernel is not None
+
+    def _choose_kernel(self) -> Kernel | None:
+        """The fastest attention with which the packed engine reproduces a plain pass, or None for the padded engine."""
         tap = Tap(self.anatomy, self.device, Watch(), ())
-        if attention_windows(self.module.config) and not self._fault(PackedEngine(self.module, tap, 2, PROBE_TOKENS)):
-            return True
+        kernels: list[Kernel] = []
+        if attention_windows(self.module.config):
+            kernels += [FlashKernel()] if flash_attention_works(self.device, self.module.dtype) else []
+            kernels.append(MaskedKernel(self.device))
+        for kernel in kernels:
+            if not self._fault(PackedEngine(self.module, tap, kernel)):
+                return kernel
         if fault := self._fault(PaddedEngine(self.module, tap)):
             raise unsupported(f"batched, cached decoding {fault}")
-        return False
+        return None
 
     def _fault(self, engine: Engine) -> str | None:
         ids = self._trace.ids
@@ -85,7 +99,7 @@ class Model:
             with engine.running():
                 engine.admit(generations)
                 for _ in range(2):
-                    logits = engine.advance([1, 1])["logits"].cpu()
+                    logits = engine.advance([1, 1])["logits"].float().cpu()
                     expected = self._trace.logits[[generation.position for generation in engine.active]]
                     if not agrees(logits, expected, 0.15 if self._is_rounded else 1e-3):
                         return "differs from a plain forward pass"
@@ -99,10 +113,12 @@ class Model:
             return f"fails ({first_line(error)})"
         return None
 
-    def engine(self, tap: Tap, batch_size: int, capacity: int, *, compiled: bool = False) -> Engine:
-        if self.is_packed:
-            return (CompiledEngine if compiled else PackedEngine)(self.module, tap, batch_size, capacity)
-        return PaddedEngine(self.module, tap)
+    def engine(self, tap: Tap, *, compiled_rows: int | None = None) -> Engine:
+        if self.kernel is None:
+            return PaddedEngine(self.module, tap)
+        if compiled_rows:
+            return CompiledEngine(self.module, tap, self.kernel, compiled_rows)
+        return PackedEngine(self.module, tap, self.kernel)
 
     @contextmanager
     def generating(self) -> Iterator[None]:
@@ -111,21 +127,6 @@ class Model:
 
     def weights(self) -> Weights:
         return self.readout.weights(self.identity, self.tokenizer)
-
-    def fitting_batch(self, capacity: int, recorded_bytes: int) -> int:
-        """The largest useful batch whose cache and recordings fit in about half of the free memory."""
-        config = self.module.config.get_text_config()
-        key_heads = getattr(config, "num_key_value_heads", None)
-        share = key_heads / config.num_attention_heads if key_heads else 1
-        cache = 2 * share * sum(self.identity["head_units"]) * self.module.dtype.itemsize * capacity
-        each = cache + 8 * 4 * self.identity["vocab"] + 3 * recorded_bytes
-        host = psutil.virtual_memory().available / 2
-        if self.device.type == "cuda":
-            torch.cuda.empty_cache()  # or an earlier job's cache would count as used
-            fitting = min(256, 0.6 * torch.cuda.mem_get_info(self.device)[0] / each, host / (32 * recorded_bytes + 1))
-        else:
-            fitting = min(64, host / (each + 16 * recorded_bytes))
-        return 1 << (max(1, int(fitting)).bit_length() - 1)
 
 
 def find_end_tokens(module: Any, tokenizer: Any) -> list[int]:

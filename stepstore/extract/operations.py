@@ -1,6 +1,6 @@
 """Edits in the form that the decode loop applies: one of four operations, at one place, on a range of steps."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
@@ -19,8 +19,8 @@ class Positions:
     prompt: np.ndarray
     step: np.ndarray
     """0 at the last prompt position, and negative before it."""
-    text_before: Callable[[], Sequence[str]]
-    """For each, the completion that was written before its step."""
+    words_before: Callable[[], np.ndarray]
+    """For each, the number of words that were written before its step."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,24 +1,24 @@
 """The fast engine: no padding, shared prefixes, and a batch that generations join and leave at any step."""
 
-import itertools
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
-import numpy as np
-import torch
 from torch import Tensor
 from transformers import DynamicCache
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
-from stepstore.extract.attention import Pass, PrefillDone, SlotCache, Span, replacement_for
-from stepstore.extract.engine import Engine
-from stepstore.extract.generation import Generation
-from stepstore.extract.tap import Captured, Feed, Tap
+from stepstore.extract.attention import Kernel, Pass, PrefillDone, replacement_for
+from stepstore.extract.devices import upload
+from stepstore.extract.engine import LONGEST_FEED, Engine
+from stepstore.extract.generation import Feed, Generation, side_by_side
+from stepstore.extract.kv_cache import KVCache, Span
+from stepstore.extract.prefixes import branches, shared_length
+from stepstore.extract.recorder import Captured
+from stepstore.extract.tap import Tap
 
-_TOKENS_WORTH_A_PASS = 48
-_LONGEST_FEED = 512  # bounds the attention mask of a long prompt
+_HEADROOM = 64  # the steps that generations can take before the cache must be laid out anew
+_SPARE = "spare"  # owns a copy of the latest prompt's keys and values, for later prompts that begin like it
 
 
 def attention_windows(config: Any) -> list[int | None] | None:
@@ -30,44 +30,18 @@ def attention_windows(config: Any) -> list[int | None] | None:
     return [getattr(layer, "sliding_window", None) for layer in layers]
 
 
-def _shared_length(*sequences: list[int]) -> int:
-    # The first and the last in sorted order differ soonest.
-    first, last = min(sequences), max(sequences)
-    return next((i for i, (a, b) in enumerate(zip(first, last, strict=False)) if a != b), len(first))
-
-
-def _grouped(slots: Iterable[int], key: Callable[[int], Any]) -> dict[Any, list[int]]:
-    groups = defaultdict(list)
-    for slot in slots:
-        groups[key(slot)].append(slot)
-    return groups
-
-
-def _branches(ids: dict[int, list[int]], cached: dict[int, int]) -> list[tuple[list[int], int]]:
-    """Groups of slots that agree beyond what they have cached, and how far; none if a pass would cost more."""
-    unread = [slot for slot in ids if cached[slot] < len(ids[slot])]
-    groups = _grouped(unread, lambda slot: tuple(ids[slot][: cached[slot] + 1])).values()
-    branches = [(slots, _shared_length(*(ids[slot] for slot in slots))) for slots in groups if len(slots) > 1]
-    # A short step down the tree can lead to a long shared stretch, so count all that neighbours have in common.
-    ordered = sorted(unread, key=ids.__getitem__)
-    saving = sum(max(0, _shared_length(ids[a], ids[b]) - cached[b]) for a, b in itertools.pairwise(ordered))
-    has_twins = any(ids[a] == ids[b] for a, b in itertools.pairwise(ordered))
-    return branches if has_twins or saving >= _TOKENS_WORTH_A_PASS else []
-
-
 class PackedEngine(Engine):
-    """Active generations fill the first slots. The last slot keeps the latest prompt, for later ones to copy."""
+    """Runs the tokens of all generations as one sequence, and keeps them apart inside attention."""
 
     can_refill = True
 
-    def __init__(self, module: Any, tap: Tap, batch_size: int, capacity: int) -> None:
+    def __init__(self, module: Any, tap: Tap, kernel: Kernel) -> None:
         super().__init__(module, tap)
-        self._cache = SlotCache(batch_size + 1, capacity, attention_windows(module.config) or [])
-        self._spare_slot = batch_size
+        self._kernel, self._cache = kernel, KVCache()
+        self._windows = attention_windows(module.config) or []
         self._spare_ids: list[int] = []
-        # A CPU pays for every padded position and a GPU for every call.
-        is_cpu = tap.device.type == "cpu"
-        self._span_slots, self._prefill_tokens = (8, 512) if is_cpu else (batch_size, 8192)
+        self._has_gaps = False
+        self._prefill_tokens = 512 if tap.device.type == "cpu" else 8192
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -79,92 +53,84 @@ class PackedEngine(Engine):
                 yield
         finally:
             config._attn_implementation = original
+            self._cache, self._spare_ids = KVCache(), []
+
+    def longest_feed(self, lengths: Sequence[int]) -> int:
+        return super().longest_feed(lengths) if self._kernel.builds_masks else LONGEST_FEED
+
+    def cached_tokens(self, lengths: Sequence[int]) -> int:
+        return int(self._kernel.cache_overhead * (sum(lengths) + _HEADROOM * len(lengths))) + len(self._spare_ids)
 
     def admit(self, generations: Sequence[Generation]) -> None:
-        first = len(self.active)
-        # Longest first: neighbours then have like lengths, and short generations fill the slots that fall free.
-        self.active += sorted(generations, key=lambda generation: -generation.position)
-        ids = {slot: self.active[slot].shareable for slot in range(first, len(self.active))}
-        cached = {slot: _shared_length(ids[slot], self._spare_ids) for slot in ids}
-        for length, slots in _grouped(ids, cached.get).items():
-            self._spread(self._spare_slot, slots, length)
+        ids = {generation: generation.shareable for generation in generations}
+        cached = {generation: shared_length(ids[generation], self._spare_ids) for generation in ids}
+        contents = self._contents() | {generation: (_SPARE, length) for generation, length in cached.items()}
+        self.active = [*self.active, *generations]
+        self._spare_ids = ids[generations[-1]]
+        self._arrange(contents | {_SPARE: (_SPARE, 0)})
         # Down the tree of common prefixes: one member of each branch reads it, and the others copy.
-        while branches := _branches(ids, cached):
-            self._prefill(cached, {slots[0]: length for slots, length in branches})
-            for slots, length in branches:
-                self._spread(slots[0], slots[1:], length)
-                cached |= dict.fromkeys(slots, length)
-        self._prefill(cached, {slot: self.active[slot].position for slot in ids})
-        self._spare_ids = generations[-1].shareable
-        self._spread(self.active.index(generations[-1]), [self._spare_slot], len(self._spare_ids))
+        while found := branches(ids, cached):
+            self._prefill(cached, {members[0]: length for members, length in found})
+            self._cache.copy([(members[0], other, length) for members, length in found for other in members[1:]])
+            cached |= {member: length for members, length in found for member in members}
+        self._prefill(cached, {generation: generation.position for generation in generations})
+        self._cache.copy([(generations[-1], _SPARE, len(self._spare_ids))])
 
-    def _spread(self, source: int, targets: list[int], length: int) -> None:
-        self._cache.copy([source] * len(targets), targets, length)
+    def _contents(self) -> dict[Hashable, tuple[Hashable, int]]:
+        """What the cache holds now, in the form that keeps it through `KVCache.arrange`."""
+        return {_SPARE: (_SPARE, len(self._spare_ids))} | {g: (g, g.position) for g in self.active}
 
-    def _prefill(self, cached: dict[int, int], wanted: dict[int, int]) -> None:
-        """Fill slots up to the wanted lengths, in passes of bounded size."""
-        while behind := sorted(slot for slot, length in wanted.items() if cached[slot] < length):
-            pieces: dict[int, range] = {}
-            for slot in behind:
-                pieces[slot] = range(cached[slot], min(wanted[slot], cached[slot] + _LONGEST_FEED))
-                if sum(map(len, pieces.values())) >= self._prefill_tokens:
+    def _arrange(self, contents: Mapping[Hashable, tuple[Hashable, int]], ahead: int = 1) -> None:
+        """Lay the cache out for the active generations, with room for at least `ahead` more positions of each."""
+        lengths: dict[Hashable, int] = {generation: generation.position + 1 for generation in self.active}
+        spans = self._kernel.spans(lengths, {owner: n + ahead - 1 + _HEADROOM for owner, n in lengths.items()})
+        self._cache.arrange([*spans, Span([_SPARE], len(self._spare_ids))], contents)
+        self._has_gaps = False
+
+    def _prefill(self, cached: dict[Generation, int], wanted: Mapping[Generation, int]) -> None:
+        """Fill the cache up to the wanted lengths, in passes of bounded size."""
+        while behind := [generation for generation, length in wanted.items() if cached[generation] < length]:
+            pieces, n_tokens, n_cells = [], 0, 0
+            for generation in behind:
+                start = cached[generation]
+                count = min(wanted[generation] - start, self.longest_feed([start]))
+                pieces.append((generation, start, count))
+                cached[generation] += count
+                n_tokens, n_cells = n_tokens + count, n_cells + count * (start + count)
+                if n_tokens >= self._prefill_tokens or (self._kernel.builds_masks and n_cells >= self._mask_cells):
                     break
             with suppress(PrefillDone):
-                self._forward(pieces, record=False)
-            cached |= {slot: positions.stop for slot, positions in pieces.items()}
+                self._forward(side_by_side(pieces), record=False)
 
     def advance(self, counts: Sequence[int]) -> Captured:
-        pieces = {slot: range(g.position, g.position + counts[slot]) for slot, g in enumerate(self.active)}
-        logits = self._forward(pieces, record=True)
-        return {**self._tap.buffers, "logits": logits}
+        feeds = side_by_side((g, g.position, count) for g, count in zip(self.active, counts, strict=True))
+        is_full = any(feed.stop > self._cache.capacity[feed.generation] for feed in feeds)
+        if is_full or (self._has_gaps and self._kernel.is_wasteful(self._cache, {f.generation: f.stop for f in feeds})):
+            self._arrange(self._contents(), ahead=max(counts))
+        return self._step(feeds)
 
-    def _forward(self, pieces: dict[int, range], *, record: bool) -> Tensor:
-        """Run some positions of some slots."""
-        tokens: list[tuple[int, int, int]] = []
-        feeds: dict[int, Feed] = {}
-        neighbours: list[list[int]] = []
-        for slot, positions in pieces.items():
-            feeds[slot] = feed = Feed(self.active[slot], positions.start, len(positions), len(tokens))
-            tokens += zip(feed.generation.fed(feed.start, feed.count), positions, itertools.repeat(slot))
-            if slot - 1 not in pieces or len(neighbours[-1]) == self._span_slots:
-                neighbours.append([])
-            neighbours[-1].append(slot)
-        spans = [self._span(slots[0], [feeds[slot] for slot in slots]) for slots in neighbours]
-        ids, position, slot_of = torch.tensor(tokens).T.contiguous().to(self._tap.device)
-        self._tap.begin(list(feeds.values()), len(tokens), record=record)
-        return self._run(ids, position, Pass(self._cache, slot_of, position, spans, is_prefill=not record))
+    def _step(self, feeds: Sequence[Feed]) -> Captured:
+        logits = self._forward(feeds, record=True)
+        return {**self._tap.recorder.buffers, "logits": logits}
 
-    def _run(self, ids: Tensor, position: Tensor, packed_pass: Pass) -> Tensor:
-        output = self._module(
-            input_ids=ids[None], position_ids=position[None], use_cache=False, packed_pass=packed_pass
-        )
-        logits: Tensor = output.logits[0].float()
-        return logits
+    def _forward(self, feeds: Sequence[Feed], *, record: bool) -> Tensor:
+        ids = [token for feed in feeds for token in feed.generation.fed(feed.start, feed.count)]
+        positions = [position for feed in feeds for position in range(feed.start, feed.stop)]
+        self._tap.begin(feeds, len(ids), record=record)
+        attention = Pass(self._cache, self._kernel, feeds, self._windows, is_prefill=not record)
+        return self._run(upload([ids, positions], self._tap.device), packed_pass=attention)
 
-    def _span(self, first_slot: int, feeds: Sequence[Feed]) -> Span:
-        slots = slice(first_slot, first_slot + len(feeds))
-        length = max(feed.start + feed.count for feed in feeds)
-        tokens = slice(feeds[0].offset, feeds[-1].offset + feeds[-1].count)
-        if all(feed.count == 1 for feed in feeds):
-            return Span(slots, length, tokens)
-        offsets, counts = np.array([(feed.offset, feed.count) for feed in feeds]).T[:, :, None]
-        within = np.arange(counts.max())
-        queries = offsets + np.minimum(within, counts - 1)
-        real = np.flatnonzero(within < counts)
-        return Span(slots, length, tokens, *(torch.from_numpy(x).to(self._tap.device) for x in (queries, real)))
+    def _run(self, inputs: Tensor, **options: Any) -> Tensor:
+        """Map a row of ids and a row of positions to (token, vocab) logits."""
+        logits: Tensor = self._module(input_ids=inputs[:1], position_ids=inputs[1:], use_cache=False, **options).logits
+        return logits[0]
 
-    def drop_finished(self) -> None:
-        for slot, generation in enumerate(self.active):
-            if generation.finish_reason == "nonfinite":  # a mask hides stale numbers, but not a stale NaN
-                self._cache.wipe(slot)
-                self._spare_ids = []
-        running = [slot for slot, generation in enumerate(self.active) if not generation.finish_reason]
-        movers = [slot for slot in running if slot >= len(running)]
-        parents = [movers.pop(0) if g.finish_reason else slot for slot, g in enumerate(self.active[: len(running)])]
-        self.branch(parents, [self.active[slot] for slot in parents])
+    def keep(self, generations: Sequence[Generation]) -> None:
+        self._has_gaps |= len(generations) < len(self.active)
+        self.active = list(generations)
 
     def branch(self, parents: Sequence[int], children: Sequence[Generation]) -> None:
-        moved = [slot for slot, parent in enumerate(parents) if parent != slot]
-        length = max((children[slot].position for slot in moved), default=0)
-        self._cache.copy([parents[slot] for slot in moved], moved, length)
+        contents: dict[Hashable, tuple[Hashable, int]] = {_SPARE: (_SPARE, len(self._spare_ids))}
+        contents |= {child: (self.active[row], child.position) for row, child in zip(parents, children, strict=True)}
         self.active = list(children)
+        self._arrange(contents)

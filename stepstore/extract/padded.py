@@ -4,13 +4,17 @@ import inspect
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from transformers import DynamicCache
 
+from stepstore.extract.devices import upload
 from stepstore.extract.engine import Engine
-from stepstore.extract.generation import Generation
-from stepstore.extract.tap import Captured, Feed, Tap
+from stepstore.extract.generation import Feed, Generation
+from stepstore.extract.kv_cache import ranges
+from stepstore.extract.recorder import Captured
+from stepstore.extract.tap import Tap
 
 
 def cache_argument(module: Any) -> str:
@@ -28,14 +32,28 @@ class PaddedEngine(Engine):
         self._cache: Any = None
         self._mask = torch.empty(0)
 
+    def cached_tokens(self, lengths: Sequence[int]) -> int:
+        return len(lengths) * max(lengths, default=0)
+
+    def longest_feed(self, lengths: Sequence[int]) -> int:
+        return super().longest_feed([max(lengths)] * len(lengths))
+
     def admit(self, generations: Sequence[Generation]) -> None:
         keys = [tuple(g.shareable) if len(g.shareable) == g.position else g for g in generations]
         distinct = dict(zip(keys, generations, strict=True))
         self._cache = DynamicCache(config=self._module.config)
         self._mask = torch.zeros(len(distinct), 0, dtype=torch.long, device=self._tap.device)
-        if width := max(generation.position for generation in generations):
-            feeds = [Feed(g, 0, g.position, (row + 1) * width - g.position) for row, g in enumerate(distinct.values())]
+        lengths = [generation.position for generation in distinct.values()]
+        # All padding goes in the first pass: layers with a recurrent state ignore the mask in later ones.
+        behind, width = max(lengths), max(lengths) - min(lengths)
+        while width := min(behind, width + self.longest_feed(lengths)):
+            feeds = []
+            for row, generation in enumerate(distinct.values()):
+                start = max(0, generation.position - behind)
+                count = generation.position - behind + width - start
+                feeds.append(Feed(generation, start, count, (row + 1) * width - count))
             self._forward(feeds, width, record=False)
+            behind, width = behind - width, 0
         rows = {key: row for row, key in enumerate(distinct)}
         self.branch([rows[key] for key in keys], generations)
 
@@ -46,18 +64,17 @@ class PaddedEngine(Engine):
             Feed(g, g.position, n, row * width) for row, (g, n) in enumerate(zip(self.active, counts, strict=True))
         ]
         logits = self._forward(feeds, width, record=True)
-        captured = {**self._tap.buffers, "logits": logits.flatten(0, 1).float()}
+        captured = {**self._tap.recorder.buffers, "logits": logits.flatten(0, 1)}
         if min(counts) == width:
             return captured
-        real = self._mask[:, -width:].flatten().bool()
-        return {name: values[real] for name, values in captured.items()}
+        real = upload(ranges([feed.offset for feed in feeds], counts), self._tap.device)
+        return {name: values[real.to(values.device)] for name, values in captured.items()}
 
     def _forward(self, feeds: Sequence[Feed], width: int, *, record: bool) -> Tensor:
-        ids = torch.full((len(feeds) * width,), -1)
+        padded = np.full(len(feeds) * width, -1)
         for feed in feeds:
-            fed = feed.generation.fed(feed.start, feed.count)
-            ids[feed.offset : feed.offset + feed.count] = torch.tensor(fed, dtype=torch.long)
-        ids = ids.view(-1, width).to(self._tap.device)
+            padded[feed.rows] = feed.generation.fed(feed.start, feed.count)
+        ids = upload(padded.reshape(-1, width), self._tap.device)
         self._mask = torch.cat([self._mask, (ids >= 0).long()], dim=1)
         self._tap.begin(feeds, ids.numel(), record=record)
         options = {self._cache_argument: self._cache}
@@ -69,16 +86,16 @@ class PaddedEngine(Engine):
         ).logits
         return logits
 
-    def drop_finished(self) -> None:
-        kept = [row for row, generation in enumerate(self.active) if not generation.finish_reason]
-        self.branch(kept, [self.active[row] for row in kept])
+    def keep(self, generations: Sequence[Generation]) -> None:
+        rows = {generation: row for row, generation in enumerate(self.active)}
+        self.branch([rows[generation] for generation in generations], generations)
 
     def branch(self, parents: Sequence[int], children: Sequence[Generation]) -> None:
         self.active = list(children)
         if not parents:
             self._cache = None
         elif list(parents) != list(range(len(self._mask))):
-            index = torch.tensor(parents, device=self._mask.device)
+            index = upload(parents, self._mask.device)
             self._mask = self._mask[index]
             if self._mask.shape[1]:
                 self._cache.reorder_cache(index)

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from stepstore.extract.anatomy import Anatomy, Layer, Trace, unsupported
+from stepstore.extract.devices import device_of
 from stepstore.store.arrays import Json
 from stepstore.store.group import Source
 from stepstore.store.weights import Weights
@@ -34,14 +35,9 @@ class Norm:
         return self._centred(x) / self.divisor(x)[:, None] * self.gain + self.bias
 
 
-def _device_of(part: nn.Module) -> torch.device:
-    device = next((parameter.device for parameter in part.parameters()), torch.device("cpu"))
-    return torch.device("cpu") if device.type == "meta" else device  # accelerate moves inputs to offloaded modules
-
-
 def _call(part: nn.Module, x: Tensor, dtype: torch.dtype) -> Tensor:
     with torch.inference_mode():
-        output: Tensor = part(x[None].to(_device_of(part), dtype))
+        output: Tensor = part(x[None].to(device_of(part), dtype))
     return output[0].float().cpu()
 
 

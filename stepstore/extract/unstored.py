@@ -2,10 +2,12 @@
 
 from collections.abc import Sequence
 
-from stepstore.extract.decode import Decoder, Loop
+from stepstore.extract.decode import Loop, decode
 from stepstore.extract.generation import Generation
+from stepstore.extract.memory import MemoryPlan
 from stepstore.extract.model import Model
 from stepstore.extract.options import DEFAULT_NEW_TOKENS, Decoding
+from stepstore.extract.sink import Sink
 
 
 def generate_unstored(
@@ -14,9 +16,7 @@ def generate_unstored(
     """Run the generations to their ends, in place. They are all replays, or none is."""
     if not generations:
         return
-    longest = max(len(generation.input_ids) for generation in generations)
     max_steps = max(len(g.forced or ()) for g in generations) or decoding.max_new_tokens or DEFAULT_NEW_TOKENS
     operations = list(dict.fromkeys(operation for generation in generations for operation in generation.operations))
-    batch_size = batch_size or model.fitting_batch(longest + max_steps, 0)
-    loop = Loop(decoding, max_steps, longest, batch_size, operations=operations)
-    Decoder(model, loop, lambda _: None).run(generations)
+    loop = Loop(decoding, max_steps, batch_size or MemoryPlan(model, 0).batch_size(), operations=operations)
+    decode(model, loop, ([generation] for generation in generations), Sink())

@@ -1,32 +1,33 @@
 """What runs beside the model, in this process or on a worker."""
 
+import math
 from collections.abc import Callable, Iterator
-from dataclasses import replace
-
-import torch
 
 from stepstore.errors import StepstoreError
-from stepstore.extract.decode import Decoder, Loop
+from stepstore.extract.decode import OUT_OF_MEMORY_WHILE_WRITING, Loop, decode
 from stepstore.extract.generation import Generation
-from stepstore.extract.model import Model
+from stepstore.extract.memory import MemoryPlan, writer_pool_size
+from stepstore.extract.model import Model, evaluating
+from stepstore.extract.recorder import Watch
+from stepstore.extract.scheduler import Cohort
 from stepstore.extract.shares import Share
-from stepstore.extract.tap import Watch
+from stepstore.extract.store_sink import StoreSink
 from stepstore.progress import Advance
 from stepstore.store import records
 from stepstore.store.arrays import Json
-from stepstore.store.blocks import BlockWriter, WriterPool, block_prompts
+from stepstore.store.blocks import WriterPool, block_prompts
 from stepstore.store.folders import Folder
-from stepstore.store.layout import SITES, is_tiled
+from stepstore.store.layout import SITES, is_tiled, tile_of
 from stepstore.store.weights import write_weights
 
 
-def describe(model: Model, capacity: int, step_bytes: int) -> tuple[Json, str, int]:
+def describe(model: Model, step_values: int) -> tuple[Json, str, int]:
     """The model's identity, its device, and the batch size that suits it there."""
-    return model.identity, model.device.type, model.fitting_batch(capacity, step_bytes)
+    return model.identity, model.device.type, MemoryPlan(model, step_values).batch_size()
 
 
 def store_weights(model: Model, model_folder: Folder) -> None:
-    with model.generating():
+    with evaluating(model.module):
         write_weights(model_folder, model.weights())
 
 
@@ -39,30 +40,33 @@ def generate_share(
             f"A worker's weights are not those of {first.folder}; give all the same model and --dtype."
         )
     loop = _loop(share)
-    threads = min(16, torch.get_num_threads()) + 1  # one may be waiting for the disk
-    arrays = sum(map(is_tiled, first.specs.values())) + 1
-    with WriterPool(threads, backlog=max(threads, arrays * -(-loop.batch_size // loop.block_size))) as pool:
+    tile_sizes = [math.prod(spec.tile_shape) for spec in first.specs.values() if is_tiled(spec)]
+    n_blocks = math.ceil(loop.batch_size / tile_of(first.specs).prompts)
+    largest_tile = max(tile_sizes, default=0) * model.anatomy.dtype.itemsize
 
-        def after_step(finished: list[Generation]) -> None:
-            advance(len(finished))
-            check_claims()
+    def after_step(n_finished: int) -> None:
+        advance(n_finished)
+        check_claims()
 
-        Decoder(model, loop, after_step).run(_generations(share, pool))
+    try:
+        with WriterPool(*writer_pool_size(largest_tile, (len(tile_sizes) + 1) * n_blocks)) as pool:
+            sink = StoreSink(first, model.device, loop.batch_size, pool, after_step)
+            decode(model, loop, _cohorts(share, sink), sink)
+    except MemoryError as error:  # in a writer thread, after the last step
+        raise StepstoreError(OUT_OF_MEMORY_WHILE_WRITING) from error
 
 
 def _loop(share: Share) -> Loop:
     first = share.runs[0]
-    widths = {name: run.specs[name].shape[-1] for run in share.runs for name in (*SITES, "edit") if name in run.specs}
+    widths = {name: first.specs[name].shape[-1] for name in (*SITES, "edit") if name in first.specs}
     edit_layers = first.read("edit_layer").tolist() if "edit" in widths else []
-    settings, block_size = first.attrs["settings"], first.specs["n_steps"].chunks[0]
-    # Slots that no generation can fill would still take memory, and time in a compiled step.
-    batch_size = min(share.batch_size, len(share.blocks) * block_size * len(share.runs) * share.decoding.beams)
+    settings = first.attrs["settings"]
     return Loop(
         decoding=share.decoding,
         max_steps=settings["max_new_tokens"],
-        longest_prompt=first.specs["input_ids"].shape[1],
-        batch_size=batch_size,
-        block_size=min(batch_size, block_size),
+        # Rows that no generation can fill would still take time in a compiled step.
+        batch_size=min(share.batch_size, len(share.prompts) * len(share.runs) * share.decoding.beams),
+        step_values=sum(math.prod(spec.shape[2:]) for spec in first.specs.values() if is_tiled(spec)),
         watch=Watch(widths, settings["layers"], edit_layers),
         logits=settings["logits"],
         operations=[operation for operations in share.operations for operation in operations],
@@ -70,23 +74,20 @@ def _loop(share: Share) -> Loop:
     )
 
 
-def _generations(share: Share, pool: WriterPool) -> Iterator[Generation]:
+def _cohorts(share: Share, sink: StoreSink) -> Iterator[Cohort]:
+    """The share's generations, a block's worth at a time. This way the prompts of one tile advance together."""
     first = share.runs[0]
     for block in share.blocks:
         prompts = block_prompts(first, block)
-        bare = [
-            Generation(prompt, ids[ids >= 0].tolist(), int(repeat), forced=share.completions.get(prompt))
-            for prompt, ids, repeat in zip(
-                prompts, first.read("input_ids", prompts), first.read("repeat", prompts), strict=True
-            )
-        ]
-        by_run = [
-            [replace(g, operations=operations, writer=writer, tokens=[], char_end=[]) for g in bare]
-            for run, operations in zip(share.runs, share.operations, strict=True)
-            if run.folder.size(records.commit_key(block)) is None
-            for writer in [BlockWriter(run, block, pool)]
-        ]
-        # A prompt's conditions go side by side and share its prefill, unless that would keep many tiles open.
-        groups = by_run if any(map(is_tiled, first.specs.values())) else zip(*by_run, strict=True)
-        for group in groups:
-            yield from group
+        ids = [row[row >= 0].tolist() for row in first.read("input_ids", prompts)]
+        given = list(zip(prompts, ids, first.read("repeat", prompts).tolist(), strict=True))
+        by_run = []
+        for run, operations in zip(share.runs, share.operations, strict=True):
+            if run.folder.size(records.commit_key(block)) is None:
+                by_run.append([Generation(*each, operations, share.completions.get(each[0])) for each in given])
+                sink.open_block(run, block, by_run[-1])
+        if any(map(is_tiled, first.specs.values())):
+            yield from by_run
+        else:  # With no tiles to complete, a prompt's conditions go side by side and share its prefill.
+            mixed = [generation for conditions in zip(*by_run, strict=True) for generation in conditions]
+            yield from (mixed[start : start + len(prompts)] for start in range(0, len(mixed), len(prompts)))

@@ -13,7 +13,6 @@ from stepstore.extract.operations import Operation, Positions
 from stepstore.intervene.edits import Add, AlongDirection, Scope
 from stepstore.store.arrays import Json
 from stepstore.store.locations import Location
-from stepstore.text import count_words
 
 _MOST_PUSHES = 2.0
 
@@ -71,5 +70,5 @@ class Steer(AlongDirection):
 
 
 def _steering(controller: Controller, targets: np.ndarray, at: Positions) -> np.ndarray:
-    words_left = targets[at.prompt] - np.array([count_words(text) for text in at.text_before()])
+    words_left = targets[at.prompt] - at.words_before()
     return np.outer(controller.strength(words_left), controller.direction.vector)

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -30,9 +30,13 @@ class Scope:
     model: Json
     run: RunReader | None = None
     n_prompts: int | None = None
+    hash_weights: Callable[[], str] | None = None
+    """Gives the fingerprint where `model` has none. It is slow, so it is called only for an edit that has one too."""
 
     def check_fingerprint(self, fingerprint: str | None, what: str) -> None:
-        if fingerprint not in (None, self.model["fingerprint"]):
+        if fingerprint is None:
+            return
+        if fingerprint != (self.hash_weights() if self.hash_weights else self.model["fingerprint"]):
             raise StepstoreError(f"The {what} comes from another model's weights; compute it from a run of this model.")
 
     def locate(self, site: str, layer: int) -> tuple[int, int]:

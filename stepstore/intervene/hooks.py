@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from stepstore.errors import require_model_extra
-from stepstore.extract.generation import Generation
+from stepstore.extract.generation import Feed, Generation
 from stepstore.intervene.edits import Edits, Scope, resolve
 
 if TYPE_CHECKING:
@@ -21,15 +21,18 @@ def editing(model: "nn.Module", edits: Edits, *, prompt_length: int | None = Non
     """
     require_model_extra("Editing a model")
     from stepstore.extract.anatomy import find_anatomy, trace_forward
-    from stepstore.extract.fingerprint import fingerprint
+    from stepstore.extract.devices import device_of
+    from stepstore.extract.editor import Editor
+    from stepstore.extract.fingerprint import remembered_fingerprint
+    from stepstore.extract.hooks import attached
     from stepstore.extract.model import evaluating, unwrapped
-    from stepstore.extract.tap import Feed, Tap, Watch
 
     module = unwrapped(model)
     with evaluating(module):
         anatomy = find_anatomy(module, trace_forward(module, module.config.get_text_config().vocab_size))
-    operations = resolve("", edits, Scope({**anatomy.sizes(), "fingerprint": fingerprint(module)})).operations
-    tap, sequence = Tap(anatomy, module.device, Watch(), operations), _SequenceTracker(prompt_length)
+    scope = Scope(anatomy.sizes(), hash_weights=lambda: remembered_fingerprint(module))
+    operations = resolve("", edits, scope).operations
+    editor, sequence = Editor(anatomy, device_of(module), operations), _SequenceTracker(prompt_length)
 
     def before_pass(_: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         inputs = next(x for x in (*args[:1], kwargs.get("input_ids"), kwargs.get("inputs_embeds")) if x is not None)
@@ -37,10 +40,11 @@ def editing(model: "nn.Module", edits: Edits, *, prompt_length: int | None = Non
         (n_rows, width), start = inputs.shape[:2], 0 if cache is None else int(cache.get_seq_length())
         prompt = [0] * sequence.prompt_length(inputs, start, is_cached=cache is not None)
         feeds = [Feed(Generation(row, prompt, 0, operations), start, width, row * width) for row in range(n_rows)]
-        tap.begin(feeds, n_rows * width, record=False)
+        editor.operands = editor.operands_for(feeds, n_rows * width)
 
     # On the decoder, since peft calls the outer module's forward() past its hooks.
-    with module.get_decoder().register_forward_pre_hook(before_pass, with_kwargs=True), tap.attached():
+    decoder = module.get_decoder()
+    with decoder.register_forward_pre_hook(before_pass, with_kwargs=True), attached(anatomy, editor.hooks()):
         yield
 
 

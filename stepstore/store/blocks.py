@@ -1,10 +1,9 @@
 """Writing one block of prompts: its tiles as the steps advance, and its commit last."""
 
+import itertools
 import threading
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -66,85 +65,42 @@ class WriterPool:
             future.result()
 
 
-@dataclass(frozen=True)
-class _Piece:
-    """Rows of one forward pass that fall in one tile. It shares the pass's array; nothing is copied until a flush."""
-
-    values: np.ndarray
-    rows: np.ndarray
-    prompts: np.ndarray
-    steps: np.ndarray
-    ready: Callable[[], object]
-
-
-def _encode(spec: ArraySpec, pieces: list[_Piece]) -> Iterator[bytes]:
-    for piece in pieces:
-        piece.ready()
-    scratch = spec.blank(spec.chunks)  # every chunk of a tile has the same valid cells, so it is blanked once
+def _laid_out(spec: ArraySpec, rows: np.ndarray, prompts: np.ndarray, steps: np.ndarray) -> Iterator[np.ndarray]:
+    """The chunks of a tile, from its valid (row, [layer,] unit) values and each row's place in the tile."""
     for index in arrays.grid(spec.object_shape[2:], spec.chunks[2:]):
         columns: Any = arrays.region(index, spec.chunks[2:])
-        for piece in pieces:
-            values = piece.values[piece.rows, *columns]
-            scratch[piece.prompts, piece.steps, ..., : values.shape[-1]] = values
-        yield spec.encode_chunk(scratch[..., : values.shape[-1]])
+        chunk, values = spec.blank(spec.chunks), rows[:, *columns]
+        chunk[prompts, steps, ..., : values.shape[-1]] = values
+        yield chunk
 
 
 class BlockWriter:
-    """Takes each prompt's steps in order, and the prompts in any order."""
+    """Writes one block: give it each tile once and the end of each prompt, in any order, and then commit."""
 
     def __init__(self, run: Group, block: int, pool: WriterPool) -> None:
         self._run, self._block, self._pool = run, block, pool
         self.prompts = block_prompts(run, block)
-        specs = block_specs(run)
-        self._tiled = [spec for spec in specs if is_tiled(spec)]
-        self._small = {spec.name: spec.blank(spec.chunks) for spec in specs if not is_tiled(spec)}
-        self._tile_steps = (self._tiled or [run.specs["token"]])[0].chunks[1]
-        self._n_steps = self._small["n_steps"][: len(self.prompts)]
-        self._running = np.ones(len(self.prompts), bool)
-        self._pieces: dict[int, dict[str, list[_Piece]]] = defaultdict(lambda: defaultdict(list))
+        self._ends: dict[int, Mapping[str, Any]] = {}
         self._written: list[Future[Json]] = []
         self._cleared = pool.submit(self._clear)
 
-    def add(
-        self,
-        values: Mapping[str, np.ndarray],
-        rows: np.ndarray,
-        prompts: np.ndarray,
-        steps: np.ndarray,
-        ready: Callable[[], object] = lambda: None,
-    ) -> None:
-        """Record `values[name][rows]` at these prompts and steps. `ready` returns once the values may be read."""
-        local = prompts - self.prompts.start
-        np.maximum.at(self._n_steps, local, steps + 1)
-        for name in self._small.keys() & values.keys():
-            self._small[name][local, steps] = values[name][rows]
-        tiles, within = np.divmod(steps, self._tile_steps)
-        for tile in np.unique(tiles).tolist():
-            here = tiles == tile
-            for spec in self._tiled:
-                piece = _Piece(values[spec.name], rows[here], local[here], within[here], ready)
-                self._pieces[tile][spec.name].append(piece)
+    def put_tile(self, spec: ArraySpec, tile: int, chunks: Iterable[np.ndarray]) -> None:
+        """Write a tile from its whole chunks. A writer thread iterates over them, so they may be made lazily."""
+        self._written.append(self._pool.submit(self._write_tile, spec, tile, chunks))
 
-    def end(self, prompt: int, completion: str, char_end: list[int], finish_reason: str) -> None:
-        local = prompt - self.prompts.start
-        self._small["completion"][local] = completion
-        self._small["char_end"][local, : len(char_end)] = char_end
-        self._small["finish_reason"][local] = finish_reason
-        self._running[local] = False
+    def put_rows(self, values: Mapping[str, np.ndarray], prompts: np.ndarray, steps: np.ndarray) -> None:
+        """Write one tile of some arrays, from the (row, [layer,] unit) values at all of its valid prompts and steps."""
+        for name, rows in values.items():
+            spec = self._run.specs[name]
+            tiles, within = np.divmod(steps, spec.chunks[1])
+            self.put_tile(spec, int(tiles[0]), _laid_out(spec, rows, prompts - self.prompts.start, within))
 
-    def flush(self) -> None:
-        """Hand over the tiles that every prompt has left, and the commit once all have ended."""
-        if self._running.any():
-            self.flush_tiles(before=self._n_steps[self._running].min())
-        else:
-            self.flush_tiles(before=np.inf)
-            self._pool.submit(self._commit)
+    def end(self, prompt: int, values: Mapping[str, Any]) -> None:
+        """Take a prompt's part of the small arrays: a value for each of `PER_PROMPT`, and a vector for `PER_STEP`."""
+        self._ends[prompt] = values
 
-    def flush_tiles(self, before: float) -> None:
-        """Hand over the tiles held so far that lie wholly before a step. Nothing may be added to them afterwards."""
-        for tile in sorted(tile for tile in self._pieces if (tile + 1) * self._tile_steps <= before):
-            pieces = self._pieces.pop(tile)
-            self._written += [self._pool.submit(self._write_tile, s, tile, pieces.pop(s.name)) for s in self._tiled]
+    def commit(self) -> None:
+        self._pool.submit(self._commit)
 
     def wait_for_tiles(self) -> None:
         wait([future for future in self._written if not future.done()])
@@ -157,11 +113,19 @@ class BlockWriter:
         if not self._is_overtaken():
             clear_block(self._run, self._block)
 
-    def _write_tile(self, spec: ArraySpec, tile: int, pieces: list[_Piece]) -> Json:
+    def _write_tile(self, spec: ArraySpec, tile: int, chunks: Iterable[np.ndarray]) -> Json:
         self._cleared.result()
         if self._is_overtaken():
             return {}
-        return put_object(self._run.folder, spec, (self._block, tile, 0, 0)[: len(spec.dims)], _encode(spec, pieces))
+        encoded = (spec.encode_chunk(chunk.reshape(spec.chunks)) for chunk in chunks)
+        return put_object(self._run.folder, spec, (self._block, tile, 0, 0)[: len(spec.dims)], encoded)
+
+    def _small_chunk(self, spec: ArraySpec) -> bytes:
+        chunk = spec.blank(spec.chunks)
+        for row, prompt in enumerate(self.prompts):
+            values = self._ends[prompt][spec.name]
+            chunk[(row, slice(len(values))) if "step" in spec.dims else row] = values
+        return spec.encode_chunk(chunk)
 
     def _commit(self) -> None:
         # The pool is first in, first out, so every job waited for here is already running or done.
@@ -171,11 +135,10 @@ class BlockWriter:
         # A rival that began this block meanwhile has cleared these tiles, and will commit its own.
         if self._is_overtaken() or any(folder.size(key) != entry["size"] for key, entry in objects.items()):
             return
-        for name, values in self._small.items():
-            if name == "n_steps":
+        for spec in itertools.filterfalse(is_tiled, block_specs(self._run)):
+            if spec.name == "n_steps":
                 folder.sync(objects)
-            spec = self._run.specs[name]
-            objects |= put_object(folder, spec, (self._block, 0)[: values.ndim], [spec.encode_chunk(values)])
+            objects |= put_object(folder, spec, (self._block, 0)[: len(spec.dims)], [self._small_chunk(spec)])
         folder.sync([self._run.specs["n_steps"].key((self._block,))])
-        commit = {"n_steps": self._n_steps.tolist(), "objects": objects}
+        commit = {"n_steps": [int(self._ends[prompt]["n_steps"]) for prompt in self.prompts], "objects": objects}
         records.write_record(folder, records.commit_key(self._block), commit)

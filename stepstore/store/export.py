@@ -13,7 +13,7 @@ from stepstore.store.drafts import draft_path, draft_store, require_unused
 from stepstore.store.folders import Folder, LocalFolder
 from stepstore.store.group import Group, put_object
 from stepstore.store.hdf5 import write_hdf5
-from stepstore.store.layout import PER_STEP
+from stepstore.store.layout import PER_PROMPT, PER_STEP
 from stepstore.store.locations import Location, open_folder
 from stepstore.store.run import Run, RunLike, open_run, reader_of
 from stepstore.store.subset import Subset
@@ -93,13 +93,11 @@ def _copy_run(subset: Subset, target: Folder, advance: Advance) -> None:
     with WriterPool(threads=4, backlog=8) as pool:
         for number, (start, block) in enumerate(subset.blocks()):
             run, out = block.run, BlockWriter(copy, number, pool)
-            small = {name: run.read(name) for name in (*PER_STEP, "completion", "finish_reason")}
             for rows, values in block.tiles():
-                values |= {name: run.at(small[name], rows) for name in PER_STEP}
-                out.add(values, np.arange(len(rows)), start + np.searchsorted(run.prompts, rows.prompt), rows.step)
-                out.flush_tiles(before=np.inf)
-            for index, (text, reason) in enumerate(zip(small["completion"], small["finish_reason"], strict=True)):
-                out.end(start + index, text, [], reason)
-            out.flush()
+                out.put_rows(values, start + np.searchsorted(run.prompts, rows.prompt), rows.step)
+            small = {name: run.read(name) for name in (*PER_STEP, *PER_PROMPT)}
+            for index, prompt in enumerate(out.prompts):
+                out.end(prompt, {name: values[index] for name, values in small.items()})
+            out.commit()
             advance(len(run.prompts))
     records.write_record(target, records.COMPLETE, {"n_steps": subset.run.n_steps.tolist()})

@@ -88,6 +88,11 @@ def is_tiled(spec: ArraySpec) -> bool:
     return len(spec.dims) > 2
 
 
+def tile_of(specs: Mapping[str, ArraySpec]) -> Tile:
+    """The tile of a run with these arrays. Without activations, it spans all steps."""
+    return Tile(*next(filter(is_tiled, specs.values()), specs["token"]).chunks[:2])
+
+
 def site_width(model: Json, site: str, layer: int) -> int:
     """From a run's `model` attribute. Where layers differ, an array is as wide as the widest and padded with 0."""
     own = {"head_out": "head_units", "mlp_hidden": "neurons"}.get(site)

@@ -7,7 +7,7 @@ import numpy as np
 
 from stepstore.errors import StepstoreError
 from stepstore.store.group import Group, group_by, map_requests
-from stepstore.store.layout import is_tiled
+from stepstore.store.layout import tile_of
 
 
 @dataclass(frozen=True)
@@ -29,8 +29,8 @@ class Rows:
     @classmethod
     def at(cls, run: Group, prompt: np.ndarray, step: np.ndarray) -> "Rows":
         """Some steps, in the order given. `batches` needs the order of `of`."""
-        spec = next(filter(is_tiled, run.specs.values()), run.specs["token"])
-        return cls(prompt, step, prompt // spec.chunks[0] * spec.shape[1] + step // spec.chunks[1])
+        tile = tile_of(run.specs)
+        return cls(prompt, step, prompt // tile.prompts * run.specs["token"].shape[1] + step // tile.steps)
 
     def __len__(self) -> int:
         return len(self.prompt)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from stepstore.store.arrays import Json
-from stepstore.store.layout import COLUMN_PREFIX, SITES, RunLayout, Tile, is_tiled, resolve_sites
+from stepstore.store.layout import COLUMN_PREFIX, SITES, RunLayout, Tile, resolve_sites, tile_of
 from stepstore.store.rows import Rows, read_rows
 from stepstore.store.run import RunReader
 from stepstore.store.writer import RunInputs
@@ -27,11 +27,11 @@ class Subset:
         if "edit" in specs and "mlp_out" in names:
             names.append("edit")
         names += [name for name in _LOGITS if logits and name in specs]
-        block, steps = next(filter(is_tiled, specs.values()), specs["token"]).chunks[:2]
+        tile = tile_of(specs)
         layout = RunLayout(
             n_prompts=len(run.prompts),
             max_steps=specs["token"].shape[1],
-            tile=Tile(min(block, len(run.prompts)), steps),
+            tile=Tile(min(tile.prompts, len(run.prompts)), tile.steps),
             widths={name: specs[name].shape[-1] for name in names},
             layers=run.pick_layers(layers),
             edit_layers=run.group.read("edit_layer").tolist() if "edit" in names else [],

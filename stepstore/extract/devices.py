@@ -1,0 +1,66 @@
+"""Moving values to and from a device without needless waits, and other things that differ between devices."""
+
+import math
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from stepstore import machine
+
+CPU = torch.device("cpu")
+
+
+def device_of(part: nn.Module) -> torch.device:
+    """Where a module computes. accelerate moves the inputs of an offloaded module itself, so that counts as the CPU."""
+    device = next((parameter.device for parameter in part.parameters()), CPU)
+    return CPU if device.type == "meta" else device
+
+
+def upload(values: np.ndarray | Sequence[Any], device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
+    """Copy host values to a device. A plain `.to()` would first wait for all the work that is queued on a GPU."""
+    tensor = torch.as_tensor(values, dtype=dtype)
+    if device.type != "cuda":
+        return tensor.to(device)
+    pinned = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True).copy_(tensor)
+    return pinned.to(device, non_blocking=True)
+
+
+def as_numpy(tensor: Tensor) -> np.ndarray:
+    """View a host tensor as an array, with bfloat16 values as their bits."""
+    return (tensor.view(torch.uint16) if tensor.dtype == torch.bfloat16 else tensor).numpy()
+
+
+def allocate(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """`torch.empty` for large buffers. On a CPU it goes through NumPy, whose huge pages spare most page faults."""
+    if device.type != "cpu":
+        return torch.empty(shape, dtype=dtype, device=device)
+    return torch.from_numpy(np.empty(math.prod(shape) * dtype.itemsize, np.uint8)).view(dtype).view(*shape)
+
+
+def free_bytes(device: torch.device) -> int:
+    if device.type != "cuda":  # Apple's GPUs share the host's memory
+        return machine.free_memory()
+    torch.cuda.empty_cache()  # or what torch holds in reserve would count as used
+    return int(torch.cuda.mem_get_info(device)[0])
+
+
+def require_room(n_bytes: int, device: torch.device) -> None:
+    """Raise before the host's memory runs out, since Linux would kill the process instead. A GPU raises by itself."""
+    if device.type != "cuda" and n_bytes > machine.free_memory():
+        raise MemoryError(f"{n_bytes:,} more bytes are needed")
+
+
+def bucket(length: int, smallest: int = 16, per_doubling: int = 4) -> int:
+    """Round a length up to one of few values, so that a device meets few shapes: 16, 32, ..., 128, 160, 192, ..."""
+    step = max(smallest, (1 << (length - 1).bit_length()) // (2 * per_doubling))
+    return -(-length // step) * step
+
+
+def chosen_attention_backends() -> AbstractContextManager[Any]:
+    """Keep attention off cuDNN. PyTorch prefers it on Hopper, but it builds a plan for every new shape."""
+    return sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])

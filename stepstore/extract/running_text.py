@@ -1,0 +1,52 @@
+"""The text of a generation as it grows, at a cost for each token that does not depend on the text's length."""
+
+import copy
+from collections.abc import Callable
+
+from stepstore.text import count_words
+
+_UNFINISHED_CHARACTER = "\ufffd"
+_LONGEST_WINDOW, _CUT_WINDOW = 32, 8
+
+
+class RunningText:
+    """A token's text depends on its neighbours, so each is decoded together with a short window of earlier tokens."""
+
+    def __init__(self) -> None:
+        self.pieces: list[str] = []
+        """For each step, the characters that its token completed."""
+        self._window: tuple[int, ...] = ()
+        self._n_settled = 0  # how many of the window's tokens are there only as context
+        self._n_shown = 0  # how many characters of the window's text are in `pieces`
+        self._word_counts = [0]
+        self._last_word = ""
+
+    def add(self, token: int, decode: Callable[[tuple[int, ...]], str]) -> None:
+        window = (*self._window, token)
+        text = decode(window)
+        # More bytes may still turn trailing replacement characters into text, but not all those of a long run.
+        is_long = len(window) > _LONGEST_WINDOW
+        whole = text.removesuffix(_UNFINISHED_CHARACTER) if is_long else text.rstrip(_UNFINISHED_CHARACTER)
+        piece = whole[self._n_shown :]
+        self.pieces.append(piece)
+        if whole == text and piece:
+            self._window = window[self._n_settled :]
+            self._n_settled, self._n_shown = len(self._window), len(decode(self._window))
+        elif is_long:
+            self._window = window[-_CUT_WINDOW:]
+            self._n_settled, self._n_shown = 0, len(decode(self._window)) - (len(text) - len(whole))
+        elif whole != text or not text:  # any other token is a special one, which adds nothing and is left out
+            self._window, self._n_shown = window, self._n_shown + len(piece)
+
+    def words_before(self, step: int) -> int:
+        for piece in self.pieces[len(self._word_counts) - 1 : max(0, step)]:
+            # A piece can continue the last word, so that word is counted again with it.
+            tail = self._last_word + piece
+            self._word_counts.append(self._word_counts[-1] - count_words(self._last_word) + count_words(tail))
+            self._last_word = tail.split()[-1] if tail[-1:].strip() else ""
+        return self._word_counts[max(0, min(step, len(self.pieces)))]
+
+    def fork(self) -> "RunningText":
+        twin = copy.copy(self)
+        twin.pieces, twin._word_counts = self.pieces.copy(), self._word_counts.copy()
+        return twin
