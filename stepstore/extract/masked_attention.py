@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from stepstore.extract.attention import Attend, Kernel, Scoring
@@ -16,6 +17,7 @@ from stepstore.extract.kv_cache import Indices, KVCache, Span, ranges
 
 _SHORT_TEXT = 64  # Up to this length a call costs more than the keys that it reads in vain.
 _QUERY_COUNTS = (1, 64, 256, 512)
+_FEWEST_CPU_QUERIES = 4  # With fewer, the CPU kernel is slower: three times, for one query in bfloat16.
 
 
 @dataclass(frozen=True)
@@ -142,7 +144,11 @@ def _segments(cached: Tensor, call: _Call, n_keys: int) -> Tensor:
 def _attend(query: Tensor, keys: Tensor, values: Tensor, mask: Tensor, group: int, scoring: Scoring) -> Tensor:
     scale, softcap = scoring.scale, scoring.softcap
     if softcap is None and scoring.sinks is None:
-        return torch.nn.functional.scaled_dot_product_attention(query, keys, values, attn_mask=mask, scale=scale)
+        n_queries = query.shape[2]
+        if n_queries < _FEWEST_CPU_QUERIES and query.device.type == "cpu":
+            query = F.pad(query, (0, 0, 0, _FEWEST_CPU_QUERIES - n_queries))
+            mask = mask if mask.shape[2] == 1 else F.pad(mask, (0, 0, 0, _FEWEST_CPU_QUERIES - n_queries))
+        return F.scaled_dot_product_attention(query, keys, values, attn_mask=mask, scale=scale)[:, :, :n_queries]
     scores = query @ keys.transpose(2, 3) * (scale or query.shape[-1] ** -0.5)
     scores = (scores if softcap is None else softcap * torch.tanh(scores / softcap)) + mask
     if scoring.sinks is not None:
