@@ -22,6 +22,10 @@ class RunningText:
         self._last_word = ""
 
     def add(self, token: int, decode: Callable[[tuple[int, ...]], str]) -> None:
+        # A special token would only push the context out of the window. Twice, since a lone space can be stripped.
+        if not decode((token, token)):
+            self.pieces.append("")
+            return
         window = (*self._window, token)
         text = decode(window)
         # More bytes may still turn trailing replacement characters into text, but not all those of a long run.
@@ -35,7 +39,7 @@ class RunningText:
         elif is_long:
             self._window = window[-_CUT_WINDOW:]
             self._n_settled, self._n_shown = 0, len(decode(self._window)) - (len(text) - len(whole))
-        elif whole != text or not text:  # any other token is a special one, which adds nothing and is left out
+        else:
             self._window, self._n_shown = window, self._n_shown + len(piece)
 
     def words_before(self, step: int) -> int:
