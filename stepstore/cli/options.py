@@ -82,7 +82,7 @@ prompt_options = together(
     click.option("--limit", type=int, help="Use only the first N rows."),
 )
 device_options = together(
-    click.option("--device", help="cpu, cuda, cuda:N, or auto to split the model over all GPUs."),
+    click.option("--device", help="cpu, cuda, cuda:N, mps (untested), or auto to split the model over all GPUs."),
     click.option("--trust-remote-code", is_flag=True, help="Run code that comes with the model."),
 )
 loading_options = together(

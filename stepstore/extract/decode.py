@@ -11,7 +11,7 @@ from torch import Tensor
 
 from stepstore.errors import StepstoreError
 from stepstore.extract.beams import find_winners
-from stepstore.extract.devices import upload
+from stepstore.extract.devices import return_freed_memory, upload
 from stepstore.extract.engine import Engine
 from stepstore.extract.generation import Ending, Feed, side_by_side
 from stepstore.extract.loading import is_out_of_memory
@@ -46,8 +46,12 @@ class Loop:
 
 def decode(model: Model, loop: Loop, cohorts: Iterable[Cohort], sink: Sink) -> None:
     """Run generations to their ends, and hand every step to the sink. They are all replays, or none is."""
-    with model.generating():
-        _Decoder(model, loop, cohorts, sink).run()
+    try:
+        with model.generating():
+            _Decoder(model, loop, cohorts, sink).run()
+    finally:
+        sink.release()
+        return_freed_memory()
 
 
 class _Decoder:
@@ -68,7 +72,7 @@ class _Decoder:
             self._scheduler.batch_size = self._n_running = self._n_running // 2
             log.warning("Out of memory; going on with a batch of %d.", self._n_running)
             gc.collect()
-            torch.cuda.empty_cache()
+            return_freed_memory()
 
     def _attempt(self) -> bool:
         """Generate until nothing is left, or until memory runs out."""

@@ -1,6 +1,8 @@
 """Moving values to and from a device without needless waits, and other things that differ between devices."""
 
+import ctypes
 import math
+import platform
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any
@@ -47,6 +49,13 @@ def free_bytes(device: torch.device) -> int:
         return machine.free_memory()
     torch.cuda.empty_cache()  # or what torch holds in reserve would count as used
     return int(torch.cuda.mem_get_info(device)[0])
+
+
+def return_freed_memory() -> None:
+    """Give other programs the memory that torch and glibc hold on to after its tensors have gone."""
+    torch.cuda.empty_cache()
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def require_room(n_bytes: int, device: torch.device) -> None:

@@ -102,7 +102,7 @@ def limits_of(config: Any) -> Limits:
 def resolve_device(device: str | None) -> str:
     if device is None or (device == "auto" and not torch.cuda.is_available()):
         return "cuda" if torch.cuda.is_available() else "cpu"
-    require_device(device, torch.cuda.device_count(), "auto")
+    require_device(device, torch.cuda.device_count(), "auto", *["mps"] * torch.backends.mps.is_available())
     return device
 
 
@@ -115,6 +115,8 @@ def resolve_dtype(spec: ModelSpec, config: Any) -> str:
 
 def load_module(spec: ModelSpec) -> Any:
     device = resolve_device(spec.device)
+    if device == "mps":
+        logging.getLogger("stepstore").warning("--device mps is untested; compare a few texts with --device cpu.")
     config = load_config(spec)
     dtype = getattr(torch, resolve_dtype(spec, config))
     options = {"dtype": dtype, "device_map": device, "output_loading_info": True, **_source(spec)}

@@ -36,7 +36,7 @@ class ModelSpec:
     dtype: str | None = None
     """float32, bfloat16 or float16. By default float32 on a CPU, and the checkpoint's own on a GPU."""
     device: str | None = None
-    """cpu, cuda, cuda:1, or auto to split the model over all GPUs. By default the first GPU, if there is one."""
+    """cpu, cuda, cuda:1, mps (untested), or auto to split the model over all GPUs. By default the first CUDA GPU."""
     quantize: str | None = None
     """4bit or 8bit, through bitsandbytes."""
     adapter: str | os.PathLike[str] | None = None

@@ -1,8 +1,6 @@
 """Linear layers on a CPU, with weights laid out once for oneDNN: up to twice as fast at small batches."""
 
-import ctypes
 import itertools
-import platform
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -11,6 +9,7 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor, nn
 
+from stepstore.extract.devices import return_freed_memory
 from stepstore.machine import free_memory
 
 _LIKELY_ROWS = 64
@@ -71,12 +70,6 @@ def _pack(part: nn.Linear) -> None:
     part.forward = _PackedLinear(part.weight, part.bias)  # type: ignore[assignment]
 
 
-def _tidy_heap() -> None:
-    """Have glibc give back the holes that the plain weights left."""
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)
-
-
 def pack_in_place(parts: Collection[nn.Module]) -> None:
     """Pack for good and free the plain weights, in a model that nobody else holds."""
     for part in _packable(parts):
@@ -84,7 +77,7 @@ def pack_in_place(parts: Collection[nn.Module]) -> None:
         # Keeps the shape for code that asks, and poisons any that would compute with it.
         poison = torch.tensor(torch.nan, dtype=part.weight.dtype).expand(part.weight.shape)
         part.weight = nn.Parameter(poison, requires_grad=False)
-    _tidy_heap()
+    return_freed_memory()
 
 
 @contextmanager

@@ -36,3 +36,6 @@ class Sink:
 
     def add(self, steps: Steps) -> None:
         """Take the steps. This is called once for each, so an error here ends the job."""
+
+    def release(self) -> None:
+        """Free what `reserve` allocated. No more steps will come."""

@@ -76,6 +76,9 @@ class StoreSink(Sink):
                 block.writer.wait_for_tiles()
         self._after_step(sum(bool(feed.generation.finish_reason) for feed in steps.feeds))
 
+    def release(self) -> None:
+        self._buffer = None
+
     def _flush(self, block: _Block) -> None:
         running = [member for member in block.members if not member.generation.finish_reason]
         while any(m.rows for m in block.members) and all(len(m.rows) >= self._tile.steps for m in running):

@@ -28,7 +28,8 @@ class Subject:
         """The one device on which its probes are trained."""
         from stepstore.extract.loading import resolve_device
 
-        return resolve_device(self.spec.device).replace("auto", "cuda")
+        device = resolve_device(self.spec.device)
+        return {"auto": "cuda", "mps": "cpu"}.get(device, device)
 
 
 @dataclass(frozen=True, eq=False)

@@ -17,6 +17,7 @@ from torch import Tensor
 from stepstore.analyze.outputs import write_table
 from stepstore.errors import StepstoreError, first_line
 from stepstore.extract import loading
+from stepstore.extract.devices import bucket, chosen_attention_backends, upload
 from stepstore.extract.inputs import Inputs
 from stepstore.extract.model import find_end_tokens
 from stepstore.extract.options import ModelSpec
@@ -24,7 +25,7 @@ from stepstore.progress import progress_bar
 from stepstore.store.drafts import draft_path
 from stepstore.store.folders import LocalFolder
 
-_PASS_TOKENS = {"cpu": 512, "cuda": 4096}
+_PASS_TOKENS = {"cpu": 512, "mps": 1024, "cuda": 4096}
 _NO_LOSS = -100
 Pair = tuple[list[int], list[int]]
 
@@ -82,33 +83,42 @@ class Trainer:
         share = min((step + 1) / warm_up, (total - step) / (total - warm_up + 1))
         self._optimiser.param_groups[0]["lr"] = self._peak_rate * share
         self._optimiser.zero_grad()
-        loss = 0.0
+        losses = []
         try:
-            for part in self._passes(pairs):
-                part_loss = self._summed_loss(part) / n_tokens
-                part_loss.backward()
-                loss += part_loss.item()
+            # The backward pass is inside too, since with checkpointing it runs attention again.
+            with chosen_attention_backends():
+                for part in self._passes(pairs):
+                    part_loss = self._summed_loss(part) / n_tokens
+                    part_loss.backward()
+                    losses.append(part_loss.detach())
         except (RuntimeError, MemoryError) as error:
             if loading.is_out_of_memory(error):
                 raise StepstoreError("Out of memory; pass --quantize 4bit or --device auto.") from error
             raise
-        if not torch.nn.utils.clip_grad_norm_(self._weights, 1.0).isfinite():
+        norm = torch.nn.utils.clip_grad_norm_(self._weights, 1.0).to(losses[0].device)
+        gradient_norm, *part_losses = torch.stack([norm, *losses]).tolist()
+        if not math.isfinite(gradient_norm):
             raise StepstoreError(f"Step {step + 1} overflowed; lower --learning-rate, or use --dtype bfloat16.")
         self._optimiser.step()
-        return loss
+        return float(sum(part_losses))
 
     def _passes(self, pairs: list[Pair]) -> Iterator[list[Pair]]:
         """Pairs of like length, few enough to bound the memory of a pass."""
         left = sorted(pairs, key=lambda pair: -sum(map(len, pair)))
         while left:
-            count = max(1, _PASS_TOKENS[self._device.type] // sum(map(len, left[0])))
+            count = max(1, _PASS_TOKENS[self._device.type] // self._padded_width(sum(map(len, left[0]))))
             yield left[:count]
             left = left[count:]
 
+    def _padded_width(self, length: int) -> int:
+        """A GPU is kept to few shapes. A CPU would only pay for the padding."""
+        return length if self._device.type == "cpu" else bucket(length)
+
     def _summed_loss(self, pairs: list[Pair]) -> Tensor:
         # Padded on the left, all completions end together, and only their positions need logits.
-        ids = _left_padded([prompt + completion[:-1] for prompt, completion in pairs], -1).to(self._device)
-        labels = _left_padded([completion for _, completion in pairs], _NO_LOSS)
+        texts, completions = [prompt + completion[:-1] for prompt, completion in pairs], [pair[1] for pair in pairs]
+        ids = upload(_left_padded(texts, -1, self._padded_width(max(map(len, texts)))), self._device)
+        labels = _left_padded(completions, _NO_LOSS, max(map(len, completions)))
         mask, kept = (ids >= 0).long(), labels.shape[1]
         logits = self._model(
             input_ids=ids.clamp(min=0),
@@ -118,7 +128,7 @@ class Trainer:
             **({"logits_to_keep": kept} if self._can_skip_logits else {}),
         ).logits[:, -kept:]
         return torch.nn.functional.cross_entropy(
-            logits.flatten(0, 1).float(), labels.flatten().to(logits.device), ignore_index=_NO_LOSS, reduction="sum"
+            logits.flatten(0, 1).float(), upload(labels.ravel(), logits.device), ignore_index=_NO_LOSS, reduction="sum"
         )
 
     def _save_checkpoint(self, checkpoint: Path) -> None:
@@ -148,6 +158,5 @@ class Trainer:
                 LocalFolder(folder).put_durably(name, Path(scratch, name).read_bytes())
 
 
-def _left_padded(rows: list[list[int]], padding: int) -> Tensor:
-    width = max(map(len, rows))
-    return torch.tensor([[padding] * (width - len(row)) + row for row in rows])
+def _left_padded(rows: list[list[int]], padding: int, width: int) -> np.ndarray:
+    return np.array([[padding] * (width - len(row)) + row for row in rows], np.int64)
