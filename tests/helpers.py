@@ -67,5 +67,22 @@ def assert_same_run(run, expected, tolerance=1e-4):
             np.testing.assert_array_equal(run[name], values, err_msg=name)
 
 
+def assert_stream_adds_up_in_bfloat16(run):
+    """The stored stream is the bfloat16 sum of its stored terms, bit for bit."""
+    stored = {name: torch.tensor(values.to_numpy()) for name, values in run.dataset.items() if values.ndim > 2}
+    stream = stored["embed"].bfloat16()
+    for layer in range(run.dataset.sizes["layer"]):
+        for term, total in (("attn_out", "resid_mid"), ("mlp_out", "resid_post")):
+            np.testing.assert_array_equal(stored[term][:, :, layer].bfloat16().float(), stored[term][:, :, layer])
+            stream = stream + stored[term][:, :, layer].bfloat16()
+            np.testing.assert_array_equal(stored[total][:, :, layer], stream.float())
+
+
+def replay_rows(run):
+    """Prompts for `replay="ids"` that give the run's texts again."""
+    prompts = run["prompt_text"].to_numpy()
+    return [{"prompt": prompt, "ids": ids} for prompt, ids in zip(prompts, lists(run["token"]), strict=True)]
+
+
 def hook_count(model):
     return sum(len(part._forward_hooks) + len(part._forward_pre_hooks) for part in model.modules())

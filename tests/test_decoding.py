@@ -5,7 +5,7 @@ import pytest
 import tiny
 import torch
 import transformers
-from helpers import QUIET, assert_matches_plain_passes, assert_same_run, generated, lists, record, texts
+from helpers import assert_matches_plain_passes, assert_same_run, generated, lists, record, replay_rows, texts
 from scipy import stats
 
 import stepstore as ss
@@ -101,10 +101,9 @@ def test_a_stop_string_ends_at_the_step_that_completes_it(tmp_path):
 def test_replaying_a_run_gives_it_again(tmp_path, family, monkeypatch):
     model = tiny.build(family)
     run = record(tmp_path, model, temperature=1.0)
-    rows = [{"prompt": prompt, "ids": ids} for prompt, ids in zip(tiny.PROMPTS, lists(run["token"]), strict=True)]
     for name, budget in (("whole", 1 << 28), ("pieces", 30_000)):
         monkeypatch.setattr(memory, "_REPLAY_PASS_BYTES", budget)
-        again = record(tmp_path, model, rows, run=name, replay="ids", replay_end=False)
+        again = record(tmp_path, model, replay_rows(run), run=name, replay="ids", replay_end=False)
         for array in ("token", "resid_post", "logits", "char_end"):
             np.testing.assert_allclose(again[array], run[array], atol=1e-4)
 
@@ -152,26 +151,6 @@ def test_running_out_of_memory_halves_the_batch_and_loses_no_step(tmp_path, monk
     monkeypatch.setattr(engine, "advance", limited)
     assert_same_run(record(tmp_path, model, **options), expected)
     assert sum(rows) == expected["n_steps"].sum()
-
-
-def test_a_compiled_step_captures_and_edits(tmp_path, monkeypatch):
-    graphs, compile_ = [], torch.compile
-
-    def backend(graph, _):
-        graphs.append(graph)
-        return graph
-
-    monkeypatch.setattr(
-        torch, "compile", lambda step, **_: compile_(step, backend=backend, fullgraph=True, dynamic=False)
-    )
-    model = ss.load_model(tiny.build(), tiny.tokenizer())
-    run = record(tmp_path, model)
-    assert_same_run(record(tmp_path, model, run="compiled", compile=True), run)
-    edits = [ss.Scale(ss.Target("resid_post", 0, [1, 2]), 3, steps="2:"), ss.Zero(ss.Target("head_out", 1, heads=[0]))]
-    options = {"model": model, "recording": ss.Recording()}
-    compiled = ss.intervene(run, edits, name="a", compute=ss.Compute(batch_size=4, compile=True), **options)
-    assert_same_run(compiled, ss.intervene(run, edits, name="b", compute=QUIET, **options))
-    assert len(graphs) == 2
 
 
 def test_a_special_token_as_the_stop_string():

@@ -10,6 +10,7 @@ import torch
 from helpers import QUIET, assert_same_run, generated, hook_count, lists, plain_pass, record, texts
 
 import stepstore as ss
+from stepstore.extract import fingerprint
 from stepstore.extract.tap import Tap
 from stepstore.intervene import calibration
 from stepstore.store.run import reader_of
@@ -96,6 +97,21 @@ def test_editing_leaves_no_hook_behind():
     assert hook_count(model) == hooks and generated(model, [1, 2, 3]) == expected
 
 
+def test_editing_hashes_the_weights_once_and_again_when_they_change(run, monkeypatch):
+    model, hashed, hash_weights = tiny.build(), [], fingerprint.fingerprint
+    monkeypatch.setattr(fingerprint, "fingerprint", lambda module: (hashed.append(1), hash_weights(module))[1])
+    bound = ss.Add(ss.Direction("resid_post", 0, VECTOR, run.attrs["model"]["fingerprint"]), 1)
+    for edit, n_hashes in ((ss.Zero(ss.Target("mlp_out", 0)), 0), (bound, 1), (bound, 1)):
+        with ss.editing(model, edit):
+            assert len(hashed) == n_hashes
+    for change in (lambda weight: weight[3, 5].add_(1), lambda weight: weight.data.mul_(2)):
+        model = tiny.build()
+        with ss.editing(model, bound):
+            change(model.lm_head.weight)
+        with pytest.raises(ss.StepstoreError, match="direction"), ss.editing(model, bound):
+            pass
+
+
 def test_mean_and_patch(own_run, tmp_path, model_folder, prompt_rows):
     donor = record(tmp_path / "store", model_folder, prompt_rows[::-1], run="donor", max_new_tokens=20)
     edits = [ss.Mean(ss.Target("attn_out", 0, [2])), ss.Patch(ss.Target("resid_post", 1), donor, steps="0:")]
@@ -166,12 +182,14 @@ def test_other_weights_are_refused(run, tmp_path):
         ss.intervene(run, [], name="x", store=tmp_path, model=tiny.build(seed=1), tokenizer=tiny.tokenizer())
 
 
-def test_a_controller_steers_by_the_words_left(own_run, tmp_path):
+@pytest.mark.parametrize("beams", [1, 2])
+def test_a_controller_steers_by_the_words_left(own_run, tmp_path, beams):
     direction = ss.Direction("resid_post", 0, VECTOR)
     ss.Controller(direction, push=2, lead=2, hold=0.5, opening=direction).save(tmp_path / "c.json")
     prompts = [{"prompt": prompt, "n": 1 + i % 4} for i, prompt in enumerate(tiny.PROMPTS)]
     controller = ss.Controller.load(tmp_path / "c.json")
-    steered = ss.control(own_run, prompts, target="n", name="c", controller=controller, **EVERYTHING).dataset.compute()
+    options = {"controller": controller, "decoding": ss.Decoding(beams=beams, max_new_tokens=20), **EVERYTHING}
+    steered = ss.control(own_run, prompts, target="n", name="c", **options).dataset.compute()
     strengths = set()
     for prompt, text in enumerate(steered["completion"].to_numpy()):
         for step in range(1, int(steered["n_steps"][prompt])):

@@ -1,41 +1,148 @@
-"""What only a CUDA device can show."""
+"""Results on a GPU. Most tests run twice: on a pretend device anywhere, and on a real one where there is one."""
 
+from contextlib import nullcontext
+
+import accelerate
 import numpy as np
 import pytest
 import tiny
 import torch
-from helpers import assert_matches_plain_passes, assert_same_run, record
+from helpers import (
+    assert_matches_plain_passes,
+    assert_same_run,
+    assert_stream_adds_up_in_bfloat16,
+    lists,
+    record,
+    replay_rows,
+)
+from pretend_cuda import pretend_gpu
 
 import stepstore as ss
+from stepstore.extract.flash_attention import FlashKernel
 
-pytestmark = pytest.mark.gpu
+EDITS = [
+    ss.Scale(ss.Target("attn_out", 1, [3]), 5),
+    ss.Zero(ss.Target("head_out", 0, heads=[1]), steps="2:"),
+    ss.Scale(ss.Target("resid_mid", 0, [1, 2]), 2),
+]
+LONG_PROMPTS = [*tiny.PROMPTS, "The dog runs fast. " * 12, "abc" * 50]
+
+
+@pytest.fixture(params=["pretend", pytest.param("real", marks=pytest.mark.gpu)])
+def gpu(request):
+    """Call it for a context in which there is a GPU."""
+    return pretend_gpu if request.param == "pretend" else nullcontext
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
-def test_capture_equals_the_cpu(tmp_path, family):
-    assert_matches_plain_passes(record(tmp_path, tiny.build(family).cuda(), temperature=1.0), tiny.build(family), 1e-3)
+def test_capture_equals_the_cpu(tmp_path, gpu, family):
+    with gpu():
+        run = record(tmp_path, tiny.build(family).to("cuda"), temperature=1.0)
+    assert run.attrs["compute"]["device"] == "cuda"
+    assert_matches_plain_passes(run, tiny.build(family), 1e-3)
 
 
-def test_cuda_graphs_capture_and_edit(tmp_path, model_folder):
-    run = record(tmp_path, ss.ModelSpec(model_folder, device="cuda"))
-    edit, options = ss.Scale(ss.Target("attn_out", 1, [3]), 5), {"recording": ss.Recording()}
-    compiled = ss.intervene(run, edit, name="graphs", compute=ss.Compute(compile=True), **options)
-    assert_same_run(compiled, ss.intervene(run, edit, name="eager", **options), 1e-3)
+@pytest.mark.parametrize(
+    ("family", "dtype", "is_flash"),
+    [
+        ("llama", torch.bfloat16, True),
+        ("mistral", torch.bfloat16, True),
+        ("gpt2", torch.float16, True),
+        ("qwen3", torch.bfloat16, False),  # Its tiny heads have 12 units, which flash attention refuses.
+    ],
+)
+def test_16_bit_capture_equals_float32_within_rounding(tmp_path, gpu, family, is_flash, dtype):
+    with gpu():
+        model = ss.load_model(tiny.build(family).to("cuda", dtype), tiny.tokenizer())
+        run = record(tmp_path, model, LONG_PROMPTS, temperature=1.0, max_new_tokens=80)
+    assert isinstance(model._model.kernel, FlashKernel) == is_flash
+    assert_matches_plain_passes(run, tiny.build(family).to(dtype).float(), 12 * torch.finfo(dtype).eps)
+    if dtype == torch.bfloat16:
+        assert_stream_adds_up_in_bfloat16(run)
 
 
+@pytest.mark.parametrize("family", ["mistral", "lfm2"])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"temperature": 1.1, "top_p": 0.9, "top_k": 40, "repetition_penalty": 1.3, "repeats": 2, "logits": 5},
+        {"beams": 3, "repetition_penalty": 1.2},
+    ],
+    ids=["sampling", "beams"],
+)
+def test_decoding_and_replay_equal_the_cpu(tmp_path, gpu, family, options):
+    expected = record(tmp_path / "cpu", tiny.build(family), LONG_PROMPTS, **options)
+    with gpu():
+        model = ss.load_model(tiny.build(family).to("cuda"), tiny.tokenizer())
+        run = record(tmp_path / "cuda", model, LONG_PROMPTS, **options)
+        replayed = record(tmp_path / "replayed", model, replay_rows(run), replay="ids", replay_end=False)
+    assert_same_run(run, expected, 2e-3)
+    np.testing.assert_allclose(replayed["resid_post"], expected["resid_post"], atol=2e-3)
+
+
+def test_edits_equal_the_cpu(own_run, gpu):
+    edits = [*EDITS, ss.Patch(ss.Target("mlp_out", 0, [4, 5]), own_run, steps="0:3")]
+    expected = ss.intervene(own_run, edits, name="cpu", recording=ss.Recording())
+    with gpu():
+        model = ss.load_model(tiny.build().to("cuda"), tiny.tokenizer())
+        run = ss.intervene(own_run, edits, name="cuda", model=model, recording=ss.Recording())
+    assert lists(run["token"]) != lists(own_run["token"])
+    assert_same_run(run, expected, 2e-3)
+
+
+def test_fine_tuning_equals_the_cpu(tmp_path, model_folder, gpu):
+    pairs = [{"prompt": prompt, "completion": "The dog"} for prompt in tiny.PROMPTS]
+
+    def losses(device):
+        options = {"model": ss.ModelSpec(model_folder, device=device), "training": ss.Training(batch_size=3)}
+        return np.loadtxt(ss.finetune(pairs, tmp_path / device, **options) / "losses.csv", delimiter=",", skiprows=1)
+
+    expected = losses("cpu")
+    with gpu():
+        np.testing.assert_allclose(losses("cuda"), expected, rtol=1e-3)
+
+
+def test_mlp_probes_equal_the_cpu(run, gpu):
+    options = {"kind": "mlp", "sites": ["mlp_out"], "layers": [1]}
+    expected = ss.probe(run, **options)["r2"].compute()
+    with gpu():
+        np.testing.assert_allclose(ss.probe(run, device="cuda", **options)["r2"].compute(), expected, atol=0.05)
+
+
+def test_a_model_split_over_two_gpus(own_run, gpu):
+    if gpu is nullcontext and torch.cuda.device_count() < 2:
+        pytest.skip("needs two CUDA devices")
+    places = {"model.embed_tokens": 0, "model.rotary_emb": 0, "model.layers.0": 0}
+    places |= {"model.layers.1": 1, "model.norm": 1, "lm_head": 1}
+    expected = ss.intervene(own_run, EDITS, name="cpu", recording=ss.Recording())
+    with pretend_gpu([60e9, 60e9]) if gpu is pretend_gpu else gpu():
+        model = ss.load_model(accelerate.dispatch_model(tiny.build(), places), tiny.tokenizer())
+        run = ss.intervene(own_run, EDITS, name="split", model=model, recording=ss.Recording())
+    assert model._model.is_packed
+    assert_same_run(run, expected, 2e-3)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_cuda_graphs_capture_and_edit(tmp_path, model_folder, dtype):
+    run = record(tmp_path, ss.ModelSpec(model_folder, device="cuda", dtype=dtype))
+    options = {"recording": ss.Recording()}
+    compiled = ss.intervene(run, EDITS[:2], name="graphs", compute=ss.Compute(compile=True), **options)
+    if dtype == "float32":
+        assert_same_run(compiled, ss.intervene(run, EDITS[:2], name="eager", **options), 2e-3)
+    else:
+        assert_stream_adds_up_in_bfloat16(compiled)
+
+
+@pytest.mark.gpu
 def test_one_worker_for_each_gpu(tmp_path, model_folder):
     assert_matches_plain_passes(record(tmp_path, model_folder, workers=torch.cuda.device_count()), tiny.build(), 1e-3)
 
 
-def test_fine_tuning_equals_the_cpu(tmp_path, model_folder):
-    pairs = [{"prompt": prompt, "completion": "The dog"} for prompt in tiny.PROMPTS]
-    losses = []
-    for device in ("cpu", "cuda"):
-        folder = ss.finetune(pairs, tmp_path / device, model=ss.ModelSpec(model_folder, device=device))
-        losses.append(np.loadtxt(folder / "losses.csv", delimiter=",", skiprows=1))
-    np.testing.assert_allclose(*losses, rtol=1e-3)
-
-
-def test_mlp_probes_equal_the_cpu(run):
-    on_gpu, on_cpu = (ss.probe(run, kind="mlp", layers=[1], device=device)["r2"] for device in ("cuda", "cpu"))
-    np.testing.assert_allclose(on_gpu, on_cpu, atol=0.05)
+@pytest.mark.gpu
+def test_the_memory_of_a_job_is_free_afterwards(tmp_path):
+    model = ss.load_model(tiny.build(end_tokens=[], head_dim=256).to("cuda"), tiny.tokenizer())
+    before = torch.cuda.memory_reserved()
+    torch.cuda.reset_peak_memory_stats()
+    record(tmp_path, model, LONG_PROMPTS, repeats=28, batch_size=256, sites=["mlp_out"])
+    assert torch.cuda.memory_reserved() - before < (torch.cuda.max_memory_reserved() - before) / 4

@@ -1,0 +1,147 @@
+"""What would slow a GPU down or fill its memory, counted on a pretend one."""
+
+import numpy as np
+import pytest
+import tiny
+import torch
+from helpers import record, replay_rows
+from pretend_cuda import pretend_gpu
+
+import stepstore as ss
+from stepstore import machine
+from stepstore.analyze.mlp_training import Member, train
+from stepstore.extract import work
+from stepstore.extract.generation import Generation
+from stepstore.extract.memory import MemoryPlan
+from stepstore.extract.packed import PackedEngine
+from stepstore.extract.unstored import generate_unstored
+
+EDITS = [ss.Scale(ss.Target("attn_out", 1, [3]), 5), ss.Zero(ss.Target("resid_post", 0, [1]), steps="2:")]
+
+
+@pytest.fixture
+def passes(monkeypatch):
+    """For each decode step of the packed engine, how many keys each of its generations needs."""
+    lengths, advance = [], PackedEngine.advance
+
+    def logged(engine, counts):
+        lengths.append([generation.position + 1 for generation in engine.active])
+        return advance(engine, counts)
+
+    monkeypatch.setattr(PackedEngine, "advance", logged)
+    return lengths
+
+
+def on_gpu(*args, dtype=torch.bfloat16, **changes):
+    return ss.load_model(tiny.build(*args, **changes).to("cuda", dtype), tiny.tokenizer())
+
+
+def counted_while_decoding(gpu, passes, monkeypatch):
+    """Leave out loading and storing the weights, which wait for the device as they like."""
+    decode = work.decode
+    monkeypatch.setattr(work, "decode", lambda *args: (gpu.count_anew(), passes.clear(), decode(*args)))
+
+
+def test_the_pretend_device_notices_mistakes():
+    with pretend_gpu() as gpu:
+        values = torch.ones(3).to("cuda")
+        with pytest.raises(RuntimeError, match="same device"):
+            values + torch.ones(3)
+        with pytest.raises(TypeError, match="NumPy"):
+            values[1:].numpy()
+        assert values[[0, 1]].sum().item() == 2 and values[values > 0].cpu().numpy().sum() == 3
+    assert gpu.counts.waits == {"upload": 1, "indexing": 2, "item": 1, "download": 1}
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=["flash", "masked"])
+@pytest.mark.parametrize("job", ["greedy", "sampled", "edited", "replayed", "beams"])
+def test_one_small_wait_a_step(tmp_path, passes, monkeypatch, job, dtype):
+    with pretend_gpu() as gpu:
+        model = on_gpu("mistral", dtype=dtype)
+        counted_while_decoding(gpu, passes, monkeypatch)
+        options = {
+            "sampled": {"top_p": 0.9, "top_k": 50, "repetition_penalty": 1.2, "logits": 5},
+            "beams": {"beams": 2, "repetition_penalty": 1.2},
+        }
+        run = record(tmp_path, model, **options.get(job, {}))
+        if job == "edited":
+            edits = [*EDITS, ss.Patch(ss.Target("mlp_out", 0), run, steps="0:2")]
+            run = ss.intervene(run, edits, name="edited", model=model, recording=ss.Recording())
+        if job == "replayed":
+            run = record(tmp_path, model, replay_rows(run), run="again", replay="ids", replay_end=False)
+    assert gpu.counts.waits.total() == len(passes) > 0, gpu.counts.waits
+    assert not gpu.counts.cudnn_calls
+    if job != "beams":  # Only five numbers of each step are waited for, and none of its activations.
+        assert gpu.counts.bytes_waited_for == 5 * 4 * run["n_steps"].sum()
+
+
+@pytest.mark.parametrize("has_flash", [True, False], ids=["flash", "masked"])
+def test_few_attention_shapes_and_few_keys_read_in_vain(passes, has_flash):
+    random = np.random.default_rng(0)
+    generations = [Generation(i, random.integers(256, size=random.integers(30, 2001)).tolist()) for i in range(400)]
+    with pretend_gpu(has_flash=has_flash) as gpu:
+        model = on_gpu(num_hidden_layers=1, hidden_size=16, num_attention_heads=2, end_tokens=[5, 6])
+        counts, gpu.skips_attention = gpu.count_anew(), True
+        passes.clear()
+        generate_unstored(model._model, generations, ss.Decoding(max_new_tokens=256, temperature=5.0))
+    assert max(map(len, passes)) == 256 and 0.1 < np.mean([len(g.tokens) == 256 for g in generations]) < 0.9
+    assert 0 < len(counts.attention_shapes) <= 200
+    assert 1 <= counts.keys_read / sum(map(sum, passes)) <= 1.3
+
+
+def test_pinned_memory_is_bounded_and_16_bit(tmp_path, passes, monkeypatch):
+    with pretend_gpu() as gpu:
+        model = on_gpu(hidden_size=256, end_tokens=[])
+        counted_while_decoding(gpu, passes, monkeypatch)
+        monkeypatch.setattr(machine, "free_memory", lambda: 8 << 20)
+        monkeypatch.setattr(machine, "usable_cores", lambda: 64)
+        record(tmp_path, model, repeats=20, max_new_tokens=24, batch_size=128, temperature=1.0, logits="none")
+    tile = 32 * 8 * 2 * 256 * 2  # prompts, steps, layers, units and bytes
+    assert tile <= gpu.counts.most_pinned <= (8 << 20) / 4 + tile
+    assert gpu.counts.pinned == 0
+
+
+def test_the_token_limit_changes_neither_batch_nor_memory_and_all_is_freed(tmp_path, passes, monkeypatch):
+    held = {}
+    with pretend_gpu([30e6]) as gpu:
+        model = on_gpu(max_position_embeddings=40_000, end_tokens=list(range(128)))
+        counted_while_decoding(gpu, passes, monkeypatch)
+        for limit in (64, 32_768):
+            options = {"max_new_tokens": limit, "batch_size": None, "temperature": 5.0, "check_space": False}
+            record(tmp_path, model, run=str(limit), repeats=40, **options)
+            held[limit] = gpu.counts.most_on_device, list(passes)
+            assert gpu.counts.on_device == 0
+    assert held[64] == held[32_768] and len(passes[0]) == 256
+
+
+def test_the_cache_of_a_split_model_counts_every_gpu():
+    def cache_tokens(free_bytes, second_layer):
+        with pretend_gpu(free_bytes):
+            model = on_gpu()._model
+            model.anatomy.layers[1].block.to(second_layer)
+            return MemoryPlan(model, 0).cache_tokens(batch_size=1)
+
+    alone = cache_tokens([1e9], "cuda:0")
+    assert alone == pytest.approx(0.8 * 1e9 / (2 * 2 * 16 * 2), rel=0.01)  # layers, keys and values, units and bytes
+    assert cache_tokens([1e9, 1e9], "cuda:1") == pytest.approx(2 * alone, rel=0.01)
+    assert cache_tokens([1e9, 1e8], "cuda:1") == pytest.approx(alone / 5, rel=0.01)
+
+
+def test_fine_tuning_meets_few_shapes_and_no_cudnn(tmp_path, model_folder):
+    pairs = [{"prompt": "x" * length, "completion": "The dog"} for length in range(5, 101)]
+    with pretend_gpu() as gpu:
+        options = {"model": ss.ModelSpec(model_folder, device="cuda"), "training": ss.Training(batch_size=4, epochs=1)}
+        ss.finetune(pairs, tmp_path / "adapter", progress=False, **options)
+    assert 1 < len(gpu.counts.attention_shapes) <= 7 and not gpu.counts.cudnn_calls
+    assert gpu.counts.waits["tolist"] == 24 and not gpu.counts.waits["item"]
+
+
+def test_mlp_probes_wait_for_epochs_and_not_for_batches():
+    waits, random = [], np.random.default_rng(0)
+    inputs, targets = random.normal(size=(1, 400, 5)).astype(np.float32), random.normal(size=(1, 400))
+    for batch_size in (4, 300):
+        with pretend_gpu() as gpu:
+            options = {"batch_size": batch_size, "patience": 0, "device": "cuda"}
+            train(inputs, targets, np.arange(400) >= 300, [Member(0, 0, 0)], **options)
+        waits.append(gpu.counts.waits.total())
+    assert waits[0] == waits[1] < 30
