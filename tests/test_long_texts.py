@@ -135,6 +135,6 @@ def test_writers_follow_the_cores_and_the_memory_but_not_omp_num_threads(monkeyp
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     monkeypatch.setattr(machine, "CPU_COUNT", 16)
     monkeypatch.setattr(machine, "free_memory", lambda: 100e9)
-    assert writer_pool_size(16 << 20, 200) == (17, 217)
+    assert writer_pool_size(16 << 20, 200) == (16, 216)
     monkeypatch.setattr(machine, "free_memory", lambda: 1 << 30)
     assert writer_pool_size(16 << 20, 200) == (7, 7)

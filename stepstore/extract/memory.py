@@ -60,7 +60,7 @@ def writer_pool_size(tile_bytes: int, tiles_at_once: int) -> tuple[int, int]:
 
     A whole batch completes its tiles in the same step. If all of them can wait, the GPU goes on at once.
     """
-    threads = min(32, machine.usable_cores() + 1)  # one may be waiting for the disk
+    threads = min(32, max(2, machine.usable_cores()))  # at least two, since one may be waiting for the disk
     affordable = machine.free_memory() // 4 // (2 * tile_bytes + 1)  # torch rounds pinned memory up to a power of two
     backlog = max(1, min(affordable, threads + tiles_at_once))
     return min(threads, backlog), backlog

@@ -8,7 +8,7 @@ import itertools
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import Any
 
 import google_crc32c
@@ -27,8 +27,10 @@ _LITTLE_ENDIAN = {"name": "bytes", "configuration": {"endian": "little"}}
 _FILLS: Json = {"float32": math.nan, "float64": math.nan, "int32": -1, "int64": -1, "bool": False, "string": ""}
 
 
-def seal(data: bytes) -> bytes:
-    return data + int(google_crc32c.value(data)).to_bytes(4, "little")
+def seal(*parts: Any) -> bytes:
+    """Join bytes or byte arrays, and add their checksum. They are copied only once, since a copy holds the GIL."""
+    crc = reduce(google_crc32c.extend, parts, 0)
+    return b"".join([*parts, int(crc).to_bytes(4, "little")])
 
 
 def is_sealed(data: bytes) -> bool:
@@ -95,7 +97,7 @@ class ArraySpec:
             padded[tuple(map(slice, values.shape))] = values
             values = padded
         if self.data_type == "float32" and values.size >= planes.FEWEST_VALUES:
-            return seal(planes.blosc_frame(values))
+            return seal(*planes.blosc_frame(values))
         if values.dtype == planes.BFLOAT16_BITS:
             values = (values.astype(np.uint32) << 16).view(np.float32)
         values = np.ascontiguousarray(values, self.dtype)

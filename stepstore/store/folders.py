@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from stepstore.errors import StepstoreError
+from stepstore.store import page_cache
 
 
 class Folder(ABC):
@@ -70,12 +71,6 @@ class Folder(ABC):
             raise StepstoreError(f"{self} is read-only; write to a local folder or an s3:// URL (--store).")
 
 
-def _start_writeback(descriptor: int) -> None:
-    """Start the disk's work without waiting for it, so that a later sync finds little left to do."""
-    if hasattr(os, "posix_fadvise"):
-        os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
-
-
 class LocalFolder(Folder):
     writable = True
 
@@ -114,7 +109,7 @@ class LocalFolder(Folder):
         return sorted(path.name for path in self.path.glob("*") if path.is_dir())
 
     def put(self, key: str, parts: Iterable[bytes]) -> None:
-        self._write(key, parts, _start_writeback)
+        self._write(key, parts, page_cache.let_go)
 
     def put_durably(self, key: str, data: bytes) -> None:
         self._write(key, [data], os.fsync)
@@ -129,7 +124,9 @@ class LocalFolder(Folder):
                 file.writelines(parts)
                 file.flush()
                 settle(file.fileno())
+                size = file.tell()
             draft.replace(path)
+            page_cache.note_written(path, size)
         finally:
             draft.unlink(missing_ok=True)
 

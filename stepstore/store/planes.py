@@ -18,6 +18,7 @@ if sys.version_info >= (3, 14):
 else:
     from backports import zstd
 
+Bytes = bytes | np.ndarray
 BFLOAT16_BITS = np.dtype(np.uint16)
 """NumPy has no bfloat16, so such values travel as their bits."""
 FEWEST_VALUES = 128
@@ -49,8 +50,8 @@ class _Compressors(threading.local):
 _compressors = _Compressors()
 
 
-def blosc_frame(values: np.ndarray) -> bytes:
-    """Compress float32, float16 or `BFLOAT16_BITS` values into a frame that decodes to the same numbers as float32."""
+def blosc_frame(values: np.ndarray) -> list[Bytes]:
+    """The parts of a frame that decodes to these float32, float16 or `BFLOAT16_BITS` values, as float32."""
     if values.dtype == BFLOAT16_BITS:  # a bfloat16 is the upper half of a float32
         streams = [_zero_stream(values.size)] * 2 + _streams(values)
     else:
@@ -59,23 +60,23 @@ def blosc_frame(values: np.ndarray) -> bytes:
     plain_size, frame_size = 4 * values.size, _HEADER.size + sum(map(len, parts))
     # Format and codec versions, flags, bytes a value, plain size, block size, frame size, and where the block starts.
     header = _HEADER.pack(2, 1, _SHUFFLED_SPLIT_ZSTD, 4, plain_size, plain_size, frame_size, _HEADER.size)
-    return b"".join([header, *parts])
+    return [header, *parts]
 
 
-def _streams(values: np.ndarray) -> list[bytes]:
+def _streams(values: np.ndarray) -> list[Bytes]:
     bits = values.reshape(-1).view(f"u{values.itemsize}")
     # Shifting and narrowing is vectorised, and several times faster than copying every fourth byte.
     return [_compress((bits >> 8 * byte if byte else bits).astype(np.uint8)) for byte in range(values.itemsize)]
 
 
-def _compress(plane: np.ndarray) -> bytes:
+def _compress(plane: np.ndarray) -> Bytes:
     is_skewed = np.bincount(plane[:_SAMPLE_BYTES]).max() > _SAMPLE_BYTES // 32
     compressor = _compressors.for_skewed if is_skewed else _compressors.for_noise
     stream = compressor.compress(plane.data, compressor.FLUSH_FRAME)
     # Blosc takes a stream that is exactly as long as its plane for the plane itself.
-    return stream if len(stream) < len(plane) else plane.tobytes()
+    return stream if len(stream) < len(plane) else plane
 
 
 @lru_cache(maxsize=64)
-def _zero_stream(size: int) -> bytes:
+def _zero_stream(size: int) -> Bytes:
     return _compress(np.zeros(size, np.uint8))
