@@ -4,7 +4,7 @@ BIN = $(VENV)/bin
 SUDO = $(if $(filter 0,$(shell id -u)),,sudo)
 export CHROMIUM ?= chromium
 
-.PHONY: browser demo test
+.PHONY: browser demo gpu test
 
 demo: $(VENV)/installed
 	$(BIN)/stepstore demo
@@ -15,6 +15,16 @@ test: $(VENV)/installed browser
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
+
+# This installs nothing, since a cluster's nodes are often offline. It uses the venv if there is one, and else PYTHON.
+# The two time limits add up to 8 minutes. The benchmark runs even after a failed test, as GPU time is scarce.
+gpu: GPU_PYTHON = $(if $(wildcard $(VENV)/installed),$(BIN)/python,$(PYTHON))
+gpu: export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
+gpu: export HF_HUB_OFFLINE = 1
+gpu:
+	@test -d stepstore.egg-info || $(GPU_PYTHON) -c 'import setuptools; setuptools.setup()' --quiet egg_info
+	timeout --foreground -s INT 170 $(GPU_PYTHON) -um pytest -v --tb=short -m gpu tests/test_gpu.py; tests=$$?; \
+	timeout --foreground -s INT 300 $(GPU_PYTHON) -u benchmarks/gpu.py $(GPU_OPTIONS) && exit $$tests
 
 # The report's tests drive Chromium. Off Debian, install it yourself, or name another in CHROMIUM.
 browser:

@@ -22,6 +22,10 @@ def peak_megabytes():
     return int(line.split()[1]) * 1024 / 1e6
 
 
+def stored_bytes(folder):
+    return sum(path.stat().st_size for path in Path(folder).rglob("*") if path.is_file())
+
+
 def in_new_process(python, script, *args):
     """Run a script alone, so that its peak memory is its own, and return the JSON on its last line."""
     done = subprocess.run([python, str(script), *map(str, args)], capture_output=True, text=True)

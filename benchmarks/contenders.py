@@ -1,10 +1,11 @@
-"""One timed extraction by one tool, for extract.py. It also runs in the peers' environment, without stepstore."""
+"""One timed extraction by one tool, for extract.py and gpu.py. It also runs where only the peers are installed."""
 
 import json
 import sys
 import tempfile
 import time
 from collections import defaultdict
+from contextlib import ExitStack
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -12,23 +13,9 @@ import torch
 import transformers
 from common import FOUR_SITES, peak_megabytes
 
-LLAMA_3_8B = {
-    "hidden_size": 4096,
-    "intermediate_size": 14336,
-    "num_hidden_layers": 32,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "vocab_size": 128256,
-    "max_position_embeddings": 8192,
-}
-
 
 def plain_model(job):
-    if not job.random_8b:
-        return transformers.AutoModelForCausalLM.from_pretrained(job.model, dtype=torch.float32, device_map=job.device)
-    with torch.device(job.device):
-        config = transformers.LlamaConfig(**LLAMA_3_8B)
-        return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+    return transformers.AutoModelForCausalLM.from_pretrained(job.model, dtype=job.dtype, device_map=job.device)
 
 
 def generation_options(job):
@@ -36,12 +23,18 @@ def generation_options(job):
     return {"max_new_tokens": job.steps, **sampling}
 
 
+def encode(tokenizer, prompts):
+    if not tokenizer.chat_template:
+        return tokenizer(prompts)["input_ids"]
+    chats = [[{"role": "user", "content": prompt}] for prompt in prompts]
+    return tokenizer.apply_chat_template(chats, add_generation_prompt=True, return_dict=False)
+
+
 def in_batches(job, tokenizer, capture):
     """Sort by length, pad, and save each batch's valid rows. `capture` gives (prompt, step, ...) tensors."""
 
     def run(prompts, folder):
-        chats = [[{"role": "user", "content": prompt}] for prompt in prompts for _ in range(job.repeats)]
-        ids = tokenizer.apply_chat_template(chats, add_generation_prompt=True, return_dict=False)
+        ids = encode(tokenizer, [prompt for prompt in prompts for _ in range(job.repeats)])
         order, tokens = sorted(range(len(ids)), key=lambda i: -len(ids[i])), [None] * len(ids)
         for start in range(0, len(ids), job.batch):
             members = order[start : start + job.batch]
@@ -72,20 +65,28 @@ def bare_generate(job, tokenizer):
     return in_batches(job, tokenizer, capture)
 
 
-def hooked_generate(job, tokenizer):
-    model, seen = plain_model(job), defaultdict(list)
-    for index, block in enumerate(model.model.layers):
+def hooked_generate(job, tokenizer, model=None, layers=None):
+    """It records four sites of some layers, or of all layers together with the logits."""
+    model, has_logits = model or plain_model(job), layers is None
+    layers, seen = layers or range(len(model.model.layers)), defaultdict(list)
+
+    def attach(index):
+        block = model.model.layers[index]
         for site, part in (("attn_out", block.self_attn.o_proj), ("mlp_out", block.mlp), ("resid_post", block)):
-            part.register_forward_hook(lambda _, __, y, key=(site, index): seen[key].append(y[:, -1].clone()))
-        block.post_attention_layernorm.register_forward_pre_hook(
-            lambda _, x, key=("resid_mid", index): seen[key].append(x[0][:, -1].clone())
+            yield part.register_forward_hook(lambda _, __, y, site=site: seen[site, index].append(y[:, -1].clone()))
+        yield block.post_attention_layernorm.register_forward_pre_hook(
+            lambda _, x: seen["resid_mid", index].append(x[0][:, -1].clone())
         )
 
     def capture(ids, mask):
-        options = {"output_logits": True, "return_dict_in_generate": True, **generation_options(job)}
-        out, layers = model.generate(ids, attention_mask=mask, **options), range(len(model.model.layers))
+        options = {"output_logits": has_logits, "return_dict_in_generate": True, **generation_options(job)}
+        with ExitStack() as hooks:
+            for handle in (handle for index in layers for handle in attach(index)):
+                hooks.enter_context(handle)
+            out = model.generate(ids, attention_mask=mask, **options)
         arrays = {site: by_step_and_layer(seen.pop((site, layer)) for layer in layers) for site in FOUR_SITES}
-        return {**arrays, "logits": torch.stack(out.logits, 1), "token": out.sequences[:, ids.shape[1] :]}
+        arrays |= {"logits": torch.stack(out.logits, 1)} if has_logits else {}
+        return {**arrays, "token": out.sequences[:, ids.shape[1] :]}
 
     return in_batches(job, tokenizer, capture)
 
@@ -93,7 +94,8 @@ def hooked_generate(job, tokenizer):
 def nnsight_cache(job, tokenizer):
     from nnsight import TransformersModel
 
-    model = TransformersModel(job.model, task="text-generation", dtype=torch.float32, device=job.device, dispatch=True)
+    dtype = getattr(torch, job.dtype)
+    model = TransformersModel(job.model, task="text-generation", dtype=dtype, device=job.device, dispatch=True)
     blocks = list(model.model.layers)
     sources = {
         "attn_out": [b.self_attn.o_proj for b in blocks],
@@ -120,7 +122,7 @@ def nnsight_cache(job, tokenizer):
 def transformer_lens(job, tokenizer):
     from transformer_lens.model_bridge import TransformerBridge
 
-    model = TransformerBridge.boot_transformers(job.model, device=job.device, dtype=torch.float32).eval()
+    model = TransformerBridge.boot_transformers(job.model, device=job.device, dtype=getattr(torch, job.dtype)).eval()
     names = {site: [f"blocks.{layer}.hook_{site}" for layer in range(model.cfg.n_layers)] for site in FOUR_SITES}
 
     def capture(ids, mask):
@@ -143,8 +145,7 @@ def transformer_lens(job, tokenizer):
 def with_stepstore(job, tokenizer, *, record=True, compiled=False):
     import stepstore as ss
 
-    spec = ss.ModelSpec(job.model, dtype="float32", device=job.device)
-    model = ss.load_model(plain_model(job), tokenizer) if job.random_8b else ss.load_model(spec)
+    model = ss.load_model(ss.ModelSpec(job.model, dtype=job.dtype, device=job.device))
     options = {
         "decoding": ss.Decoding(max_new_tokens=job.steps, temperature=float(job.repeats > 1)),
         "recording": ss.Recording(sites=FOUR_SITES) if record else ss.Recording(sites=(), logits="none"),

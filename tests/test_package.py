@@ -1,6 +1,7 @@
 """The package as it is installed elsewhere."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -51,3 +52,12 @@ def test_analyses_need_no_torch(installed, run):
     done = installed[1]("-c", WITHOUT_MODEL_EXTRA, run.path)
     assert "rouge_l" in done.stdout and "Wrote report.html" in done.stdout, done.stderr
     assert done.stderr.endswith("pip install '.[model]'\n"), done.stderr
+
+
+def test_make_gpu_runs_at_a_toy_size_and_cleans_up(tmp_path):
+    options = [f"GPU_PYTHON={sys.executable}", f"GPU_OPTIONS=--folder {tmp_path}"]
+    without_gpu = os.environ | {"CUDA_VISIBLE_DEVICES": "", "MAKEFLAGS": ""}
+    done = subprocess.run(["make", "gpu", *options], cwd=ROOT, env=without_gpu, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    ratios = re.findall(r": ([\d.]+) \(the target", done.stdout)
+    assert len(ratios) == 4 and "skipped" in done.stdout and not list(tmp_path.iterdir())
