@@ -17,14 +17,15 @@ test: $(VENV)/installed browser
 	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
 
 # This installs nothing, since a cluster's nodes are often offline. It uses the venv if there is one, and else PYTHON.
-# The two time limits add up to 8 minutes. The benchmark runs even after a failed test, as GPU time is scarce.
+# All of it ends within 8 minutes. The benchmark runs even after a failed test, as GPU time is scarce.
 gpu: GPU_PYTHON = $(if $(wildcard $(VENV)/installed),$(BIN)/python,$(PYTHON))
 gpu: export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
 gpu: export HF_HUB_OFFLINE = 1
 gpu:
 	@test -d stepstore.egg-info || $(GPU_PYTHON) -c 'import setuptools; setuptools.setup()' --quiet egg_info
+	end=$$(($$(date +%s) + 470)); \
 	timeout --foreground -s INT 170 $(GPU_PYTHON) -um pytest -v --tb=short -m gpu tests/test_gpu.py; tests=$$?; \
-	timeout --foreground -s INT 300 $(GPU_PYTHON) -u benchmarks/gpu.py $(GPU_OPTIONS) && exit $$tests
+	timeout --foreground -s INT $$((end - $$(date +%s))) $(GPU_PYTHON) -u benchmarks/gpu.py $(GPU_OPTIONS) && exit $$tests
 
 # The report's tests drive Chromium. Off Debian, install it yourself, or name another in CHROMIUM.
 browser:

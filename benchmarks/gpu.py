@@ -1,6 +1,7 @@
 """Bulk extraction on random weights of Llama-3-8B's shape, or without a GPU on a toy. See docs/benchmarks.md."""
 
 import argparse
+import logging
 import os
 import shutil
 import tempfile
@@ -54,6 +55,7 @@ class Bench:
         self._tokenizer = number_tokenizer(self._module.config.vocab_size)
         self._prompts = random_prompts(size.prompts, *size.prompt_tokens, len(self._tokenizer))
         self._model = ss.load_model(self._module, self._tokenizer)
+        print("Attention:", type(self._model._model.kernel).__name__, flush=True)
         self.middle_layer = self._module.config.num_hidden_layers // 2
         self._extract(8, ss.Recording(), steps=9)  # This stores the weights and warms the device up.
 
@@ -73,13 +75,16 @@ class Bench:
     def ours(self, name, count, recording, compile=False):
         return self._report(name, count, *self._extract(count, recording, self._size.steps, compile))
 
-    def theirs(self, name, count, batch, layers=None):
+    def theirs(self, name, batch, layers=None):
+        """Sort all prompts by length, and run the two batches that lie a quarter of the way from each end."""
+        by_length, first = sorted(self._prompts, key=len), len(self._prompts) // 4 - batch // 2
+        prompts = by_length[first:][:batch] + by_length[::-1][first:][:batch]
         job = SimpleNamespace(device=self._device, batch=batch, steps=self._size.steps, repeats=1)
         # generate() is spared cuDNN as well, whose plans for every new length would take most of its time.
         with tempfile.TemporaryDirectory(dir=self._scratch) as folder, chosen_attention_backends():
             run = hooked_generate(job, self._tokenizer, self._module, layers)
-            texts, seconds = timed(run, self._prompts[:count], Path(folder))
-            return self._report(name, count, sum(map(len, texts)), stored_bytes(folder), seconds)
+            texts, seconds = timed(run, prompts, Path(folder))
+            return self._report(name, len(prompts), sum(map(len, texts)), stored_bytes(folder), seconds)
 
     def _report(self, name, count, n_tokens, n_bytes, seconds):
         peak = "-"
@@ -106,14 +111,14 @@ def main(size, device, scratch, compile):
     of_one_layer = ss.Recording(sites=FOUR_SITES, layers=layer, logits="none")
     one_layer = bench.ours("one layer", size.prompts, of_one_layer)
     show("One layer against nothing", one_layer.tokens / nothing.tokens, 0.9)
-    hooked = bench.theirs("generate() with hooks, one layer", 2 * batch, batch, layer)
-    show("One layer against generate() with hooks", one_layer.tokens / hooked.tokens, 5)
     room = min(_MOST_BYTES, disk * _MOST_SECONDS_OF_WRITING, shutil.disk_usage(scratch).free / 2)
     count = bench.prompts_within(room, ss.Recording())
     everything = bench.ours("everything", count, ss.Recording())
     show("Everything against the disk's speed", everything.bytes / disk, 0.8)
-    # It holds a batch's recordings on the device and does not compress them, so it gets half the batch and prompts.
-    hooked = bench.theirs("generate() with hooks, everything", max(1, count // 2), batch // 2)
+    hooked = bench.theirs("generate() with hooks, one layer", batch, layer)
+    show("One layer against generate() with hooks", one_layer.tokens / hooked.tokens, 5)
+    # It holds a batch's recordings on the device and does not compress them, so its batches are smaller.
+    hooked = bench.theirs("generate() with hooks, everything", max(1, min(batch // 2, count // 3)))
     show("Everything against generate() with hooks", everything.tokens / hooked.tokens, 5)
     if compile:
         bench.ours("one layer, with compiling included", size.prompts, of_one_layer, compile=True)
@@ -125,6 +130,8 @@ if __name__ == "__main__":
     parser.add_argument("--toy", action="store_true", help="use the toy size on a GPU too")
     parser.add_argument("--compile", action="store_true", help="also measure --compile, which takes minutes more")
     args = parser.parse_args()
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("stepstore").setLevel(logging.INFO)  # It says why a faster attention was not chosen.
     has_gpu = torch.cuda.is_available()
     with tempfile.TemporaryDirectory(prefix="gpu-benchmark-", dir=args.folder) as folder:
         main(FULL if has_gpu and not args.toy else TOY, "cuda" if has_gpu else "cpu", Path(folder), args.compile)

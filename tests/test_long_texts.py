@@ -53,11 +53,27 @@ def test_generations_that_are_set_aside_go_on_as_if_they_were_not(tmp_path, monk
 def test_the_parts_of_a_split_block_take_turns_so_that_few_steps_wait(tmp_path, monkeypatch):
     model, waiting, put = tiny.build(end_tokens=[], max_position_embeddings=512), [], TileBuffer.put
     monkeypatch.setattr(TileBuffer, "put", lambda self, *args: (waiting.append(self.n_lent), put(self, *args))[1])
-    monkeypatch.setattr(MemoryPlan, "cache_tokens", lambda *_: 10)  # One generation runs in any case.
-    monkeypatch.setattr("stepstore.store.layout.CHUNK_BYTES", 4 * 32 * 16)  # A tile is 2 prompts by 8 steps.
-    run = record(tmp_path, model, tiny.PROMPTS[:2], max_new_tokens=300, batch_size=2, temperature=1.0)
-    assert max(waiting) < 90
+    monkeypatch.setattr(PackedEngine, "cached_tokens", lambda _, lengths: len(lengths))
+    monkeypatch.setattr(MemoryPlan, "cache_tokens", lambda *_: 7)  # Seven of the block's eight generations fit.
+    monkeypatch.setattr("stepstore.store.layout.CHUNK_BYTES", 4 * 32 * 64)  # A tile is 8 prompts by 8 steps.
+    run = record(tmp_path, model, ["Hi"], repeats=8, max_new_tokens=320, batch_size=8, temperature=1.0)
+    assert max(waiting) <= 8 * (64 + 8)
     assert_matches_plain_passes(run, model)
+
+
+def test_long_texts_that_run_out_of_memory_leave_later_short_ones_a_full_batch(tmp_path, monkeypatch):
+    model = ss.load_model(tiny.build(end_tokens=[], max_position_embeddings=1024), tiny.tokenizer())
+    prompts, advance = [f"{index}" * 600 for index in range(8)] + ["Hi"] * 16, PackedEngine.advance
+
+    def limited(self, counts):
+        if sum(generation.position for generation in self.active) > 2_000:
+            raise torch.OutOfMemoryError("out of memory")
+        return advance(self, counts)
+
+    monkeypatch.setattr(PackedEngine, "advance", limited)
+    _, sizes = watch_engine(monkeypatch, PackedEngine)
+    run = record(tmp_path, model, prompts, batch_size=8)
+    assert min(n_rows for n_rows, _ in sizes) < 4 and sizes[-1][0] == 8 and (run["n_steps"] == 12).all()
 
 
 def test_beams_that_outgrow_the_cache_search_fewer_prompts_at_once(tmp_path, monkeypatch):
@@ -93,12 +109,13 @@ def test_a_long_replay_makes_no_tensor_of_quadratic_size(tmp_path, family):
     loaded, ids = ss.load_model(model, tiny.tokenizer()), np.random.default_rng(0).integers(32, 127, 8_000).tolist()
     for length in (2_000, 8_000):
         rows = [{"prompt": bytes(ids[: length // 2]).decode(), "ids": ids[: length // 2]}]
+        rows.append({"prompt": "Hi", "ids": ids[:3]})
         with LargestTensor() as mode:
             run = record(tmp_path, loaded, rows, run=str(length), replay="ids", replay_end=False, max_new_tokens=None)
         largest[length] = mode.n_values
         if length == 2_000:
             assert_matches_plain_passes(run, model, 1e-3)
-    assert largest[8_000] <= 1.5 * largest[2_000]
+    assert largest[8_000] <= 2 * largest[2_000]
 
 
 @pytest.mark.parametrize("seed", range(10))

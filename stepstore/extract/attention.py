@@ -36,6 +36,8 @@ class Kernel(ABC):
     cache_overhead = 1.0
     """The positions that its layout takes, for each one that generations ask for."""
     builds_masks = False
+    shortest_useful_feed = 1
+    """See `Engine.shortest_useful_feed`."""
 
     def spans(self, lengths: Mapping[Hashable, int], capacities: Mapping[Hashable, int]) -> list[Span]:
         """Lay out generations that attend to so many keys next, and need room for so many."""

@@ -59,20 +59,29 @@ class _Decoder:
         self._model, self._loop, self._sink = model, loop, sink
         self._ending = Ending(model.tokenizer, model.end_tokens, loop.max_steps, loop.decoding.stop)
         self._end_tokens = upload(model.end_tokens, model.device, torch.long)
-        memory = MemoryPlan(model, loop.step_values)
-        self._replay_rows = memory.replay_rows()
-        cache_tokens = memory.cache_tokens(loop.batch_size)
+        self._memory = MemoryPlan(model, loop.step_values)
+        self._replay_rows = self._memory.replay_rows()
+        cache_tokens = self._memory.cache_tokens(loop.batch_size)
         self._scheduler = Scheduler(cohorts, loop.batch_size, cache_tokens, loop.max_steps, sink.most_lead)
-        self._n_running = loop.batch_size
+        self._n_running, self._n_cached = loop.batch_size, 0
         self._is_handing_over = False
 
     def run(self) -> None:
         while not self._attempt():
             # Generations keep their tokens and the sink its steps. Only the cache is computed again.
-            self._scheduler.batch_size = self._n_running = self._n_running // 2
-            log.warning("Out of memory; going on with a batch of %d.", self._n_running)
+            self._ask_for_less_memory()
             gc.collect()
             return_freed_memory()
+
+    def _ask_for_less_memory(self) -> None:
+        """Shrink whichever took more, so that a few long texts do not leave a small batch for all later ones."""
+        if self._memory.is_mostly_cache(self._n_running, self._n_cached):
+            self._scheduler.cache_tokens = min(self._n_cached, self._scheduler.cache_tokens) * 3 // 4
+            log.warning("Out of memory; going on with a KV cache of %d tokens.", self._scheduler.cache_tokens)
+        else:
+            self._scheduler.batch_size = self._n_running // 2
+            log.warning("Out of memory; going on with a batch of %d.", self._scheduler.batch_size)
+        self._n_running, self._n_cached = self._scheduler.batch_size, 0
 
     def _attempt(self) -> bool:
         """Generate until nothing is left, or until memory runs out."""
@@ -101,7 +110,8 @@ class _Decoder:
     def _fill(self, engine: Engine) -> bool:
         decoding = self._loop.decoding
         joining = self._scheduler.update(engine, can_refill=engine.can_refill and decoding.beams == 1)
-        self._n_running = len(engine.active) + len(joining)
+        lengths = [generation.position + 1 for generation in (*engine.active, *joining)]
+        self._n_running, self._n_cached = len(lengths), engine.cached_tokens(lengths)
         while decoding.beams > 1 and (unsearched := [g for g in joining if g.forced is None]):
             at_once = max(1, self._scheduler.batch_size // decoding.beams)
             find_winners(engine, unsearched[:at_once], decoding, self._ending, self._scheduler.fits)
@@ -135,6 +145,7 @@ class _Decoder:
         if active[0].forced is None:
             return side_by_side((generation, generation.position, 1) for generation in active)
         most = min(max(1, self._replay_rows // len(active)), engine.longest_feed([g.position for g in active]))
+        most = most if most >= engine.shortest_useful_feed else 1
         for generation in active:
             generation.read_ahead(most, self._ending)
         return side_by_side((g, g.position, min(most, len(g.forced or ()) - len(g.tokens))) for g in active)

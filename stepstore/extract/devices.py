@@ -54,6 +54,8 @@ def free_bytes(device: torch.device) -> int:
 def return_freed_memory() -> None:
     """Give other programs the memory that torch and glibc hold on to after its tensors have gone."""
     torch.cuda.empty_cache()
+    if torch.cuda.is_initialized() and hasattr(torch._C, "_host_emptyCache"):  # Pinned memory has no public call.
+        torch._C._host_emptyCache()
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
 

@@ -28,6 +28,8 @@ class Engine(ABC):
 
     can_refill: bool
     """Whether generations can join a batch that is under way."""
+    shortest_useful_feed = 1
+    """A replay that could feed fewer positions of each generation is faster with one at a time."""
 
     def __init__(self, module: Any, tap: Tap) -> None:
         self._module, self._tap = module, tap
@@ -47,6 +49,10 @@ class Engine(ABC):
     def longest_feed(self, lengths: Sequence[int]) -> int:
         """How many further positions a pass may take of each of some texts with these lengths."""
         return min(LONGEST_FEED, max(16 // len(lengths), 1, self._mask_cells // (sum(lengths) + LONGEST_FEED)))
+
+    def can_read_together(self, generations: Sequence[Generation]) -> bool:
+        """Whether `admit` can take all of these in passes of bounded size."""
+        return True
 
     @abstractmethod
     def cached_tokens(self, lengths: Sequence[int]) -> int:

@@ -1,5 +1,6 @@
 """PyTorch's variable-length flash attention, for 16-bit models on CUDA: one call a layer, and no key read in vain."""
 
+import logging
 from collections.abc import Sequence
 from functools import partial
 
@@ -7,12 +8,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from stepstore.errors import first_line
 from stepstore.extract.attention import Attend, Kernel, Scoring
 from stepstore.extract.devices import bucket, upload
 from stepstore.extract.generation import Feed, Generation, side_by_side
 from stepstore.extract.kv_cache import Indices, KVCache, Span
 from stepstore.extract.masked_attention import MaskedKernel
 from stepstore.extract.readout import agrees
+
+log = logging.getLogger("stepstore")
 
 
 class FlashKernel(Kernel):
@@ -76,7 +80,8 @@ def flash_attention_works(device: torch.device, dtype: torch.dtype) -> bool:
             expected = MaskedKernel(device).prepare(cache, feeds)(*arguments)
             try:
                 if not agrees(FlashKernel().prepare(cache, feeds)(*arguments).float(), expected, 0.02):
-                    return False
-            except (RuntimeError, TypeError, AttributeError):
+                    raise RuntimeError("it differs from masked attention")
+            except (RuntimeError, TypeError, AttributeError) as error:
+                log.warning("Flash attention is not used (%s); masked attention is slower.", first_line(error))
                 return False
     return True

@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -76,6 +77,12 @@ class KVCache:
         for pair in self._layers.values():
             for which, old in enumerate(pair):  # one at a time, so that only one tensor exists twice
                 pair[which] = torch.index_select(old, 1, index.on(old.device), out=self._new_like(old))
+
+    def hand_over(self, new_owners: Mapping[Any, Hashable]) -> None:
+        """Give some owners' segments, with their contents, to others."""
+        self.start = {new_owners.get(owner, owner): start for owner, start in self.start.items()}
+        self.capacity = {new_owners.get(owner, owner): size for owner, size in self.capacity.items()}
+        self.spans = [Span([new_owners.get(o, o) for o in span.owners], span.capacity) for span in self.spans]
 
     def copy(self, copies: Sequence[tuple[Hashable, Hashable, int]]) -> None:
         """For each source, target and length, copy the beginning of the source's segment into the target's."""

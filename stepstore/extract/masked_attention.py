@@ -42,6 +42,8 @@ class MaskedKernel(Kernel):
         # A CPU pays for every padded position. A GPU pays more for every call, and is kept to few shapes.
         self._is_bucketed = device.type != "cpu"
         self._planned_waste, self._tolerated_waste = (0.2, 0.3) if self._is_bucketed else (0.1, 0.25)
+        # Generations with several queries each take a call of their own.
+        self.shortest_useful_feed = 32 if self._is_bucketed else 1
 
     def rounded(self, length: int) -> int:
         return bucket(length) if self._is_bucketed else length

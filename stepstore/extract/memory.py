@@ -10,6 +10,7 @@ from stepstore.extract.engine import query_group_size
 from stepstore.extract.model import Model
 
 _REPLAY_PASS_BYTES = 256 << 20
+_BATCH_SHARE, _REPLAY_SHARE = 1 / 3, 1 / 8  # of the usable memory, at most
 _COPIES_OF_LOGITS = 8  # in float32, which sampling needs for a moment
 _COPIES_OF_A_STEP = 18  # a tile of 8 steps that is being filled, another on its way out, and the pass's own buffers
 
@@ -32,19 +33,26 @@ class MemoryPlan:
     def batch_size(self) -> int:
         """The largest useful batch. It does not depend on the texts' lengths: the scheduler follows those."""
         largest = 256 if self._model.device.type == "cuda" else 64
-        fitting = min(largest, self._usable[self._model.device] / 3 / self._row_bytes)
+        fitting = min(largest, _BATCH_SHARE * self._usable[self._model.device] / self._row_bytes)
         return 1 << (max(1, int(fitting)).bit_length() - 1)
 
     def cache_tokens(self, batch_size: int) -> int:
         """How many tokens the KV cache may hold. In a model that is split over GPUs, the fullest one decides."""
         usable, first = dict(self._usable), self._model.device
+        # The cache keeps half in any case, even if the user has asked for a larger batch than fits.
         usable[first] -= min(usable[first] / 2, batch_size * self._row_bytes)
         return int(min(usable[device] / n_bytes for device, n_bytes in self._token_bytes.items()))
 
     def replay_rows(self) -> int:
         """How many steps one pass of a replay may take in all."""
         most = _REPLAY_PASS_BYTES * (16 if self._model.device.type == "cuda" else 1)
-        return int(min(most, self._usable[self._model.device] / 8) // (2 * self._step_bytes + 3 * self._logit_bytes))
+        # A step is in the recorder's buffers and the sink's, and its logits exist raw, widened and normalised.
+        step_bytes = 2 * self._step_bytes + 3 * self._logit_bytes
+        return int(min(most, _REPLAY_SHARE * self._usable[self._model.device]) // step_bytes)
+
+    def is_mostly_cache(self, n_generations: int, n_cached: int) -> bool:
+        """Whether a batch with so many cached tokens takes more memory for them than for its steps."""
+        return n_cached * self._token_bytes.total() > n_generations * self._row_bytes
 
 
 def _cache_bytes_per_token(model: Model) -> Counter[torch.device]:

@@ -1,5 +1,6 @@
 """A loaded model whose sites are known and checked."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -25,6 +26,8 @@ from stepstore.extract.recorder import Watch
 from stepstore.extract.tap import Tap
 from stepstore.store.arrays import Json
 from stepstore.store.weights import Weights
+
+log = logging.getLogger("stepstore")
 
 
 @contextmanager
@@ -86,8 +89,9 @@ class Model:
             kernels += [FlashKernel()] if flash_attention_works(self.device, self.module.dtype) else []
             kernels.append(MaskedKernel(self.device))
         for kernel in kernels:
-            if not self._fault(PackedEngine(self.module, tap, kernel)):
+            if not (fault := self._fault(PackedEngine(self.module, tap, kernel))):
                 return kernel
+            log.info("%s is not used, since with it decoding %s.", type(kernel).__name__, fault)
         if fault := self._fault(PaddedEngine(self.module, tap)):
             raise unsupported(f"batched, cached decoding {fault}")
         return None

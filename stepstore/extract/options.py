@@ -121,7 +121,7 @@ class Compute:
     """How the work is carried out. None of it is part of a run's identity, so it may change on resuming."""
 
     batch_size: int | None = None
-    """Prompts generated at once. By default chosen from free memory; halved when that runs out."""
+    """Prompts generated at once. By default chosen from free memory; lowered when that runs out."""
     workers: int | None = None
     """Start this many local worker processes, each with its own GPU where there are GPUs."""
     scheduler: str | None = None

@@ -38,6 +38,7 @@ class PackedEngine(Engine):
     def __init__(self, module: Any, tap: Tap, kernel: Kernel) -> None:
         super().__init__(module, tap)
         self._kernel, self._cache = kernel, KVCache()
+        self.shortest_useful_feed = kernel.shortest_useful_feed
         self._windows = attention_windows(module.config) or []
         self._spare_ids: list[int] = []
         self._has_gaps = False
@@ -130,7 +131,17 @@ class PackedEngine(Engine):
         self.active = list(generations)
 
     def branch(self, parents: Sequence[int], children: Sequence[Generation]) -> None:
+        before, self.active = self.active, list(children)
+        parent_of = {child: before[row] for row, child in zip(parents, children, strict=True)}
+        # One child of each parent inherits its segment. The others take those of the childless, and need a copy.
+        heirs = {parent: child for child, parent in parent_of.items()}
+        others = [child for child in children if heirs[parent_of[child]] is not child]
+        taken = dict(zip([each for each in before if each not in heirs], others, strict=False))
+        if len(children) == len(before) and all(
+            new.position <= self._cache.capacity[old] for old, new in taken.items()
+        ):
+            self._cache.hand_over({**heirs, **taken})
+            self._cache.copy([(heirs[parent_of[child]], child, child.position) for child in others])
+            return
         contents: dict[Hashable, tuple[Hashable, int]] = {_SPARE: (_SPARE, len(self._spare_ids))}
-        contents |= {child: (self.active[row], child.position) for row, child in zip(parents, children, strict=True)}
-        self.active = list(children)
-        self._arrange(contents)
+        self._arrange(contents | {child: (parent, child.position) for child, parent in parent_of.items()})

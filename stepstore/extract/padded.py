@@ -38,6 +38,12 @@ class PaddedEngine(Engine):
     def longest_feed(self, lengths: Sequence[int]) -> int:
         return super().longest_feed([max(lengths)] * len(lengths))
 
+    def can_read_together(self, generations: Sequence[Generation]) -> bool:
+        # The first pass is as wide as the lengths differ, and its mask grows with the square of that.
+        lengths = [generation.position for generation in generations]
+        most_cells = 1 << 24 if self._tap.device.type == "cpu" else 1 << 28
+        return len(lengths) * (max(lengths) - min(lengths)) ** 2 <= most_cells
+
     def admit(self, generations: Sequence[Generation]) -> None:
         keys = [tuple(g.shareable) if len(g.shareable) == g.position else g for g in generations]
         distinct = dict(zip(keys, generations, strict=True))

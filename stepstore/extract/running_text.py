@@ -22,8 +22,8 @@ class RunningText:
         self._last_word = ""
 
     def add(self, token: int, decode: Callable[[tuple[int, ...]], str]) -> None:
-        # A special token would only push the context out of the window. Twice, since a lone space can be stripped.
-        if not decode((token, token)):
+        is_special = not decode((token, token))  # Alone, a space can decode to nothing too.
+        if is_special:  # It adds no text, and would only push the context out of the window.
             self.pieces.append("")
             return
         window = (*self._window, token)

@@ -9,7 +9,7 @@ from stepstore.extract.generation import Generation
 Cohort = list[Generation]
 """Generations that join and leave the batch together where they can, such as those of one block of a store."""
 
-_LOOKAHEAD = 256
+_LOOKAHEAD = 256  # A generation joins only if the cache has room for this many more of its steps.
 
 
 class Scheduler:
@@ -23,7 +23,7 @@ class Scheduler:
         self, cohorts: Iterable[Cohort], batch_size: int, cache_tokens: int, max_steps: int, most_lead: int | None
     ) -> None:
         self._source, self._queue = iter(cohorts), list[Cohort]()
-        self.batch_size, self._cache_tokens = batch_size, cache_tokens
+        self.batch_size, self.cache_tokens = batch_size, cache_tokens
         self._max_steps, self._most_lead = max_steps, most_lead
         self._largest_cohort = 1
         self.is_reading = False
@@ -46,14 +46,14 @@ class Scheduler:
         return self._front(engine, active, self._length_soon, most=self.batch_size)[len(active) :]
 
     def fits(self, engine: Engine, generations: Sequence[Generation]) -> bool:
-        return engine.cached_tokens([_length_now(generation) for generation in generations]) <= self._cache_tokens
+        return engine.cached_tokens([_length_now(generation) for generation in generations]) <= self.cache_tokens
 
     def _is_too_far_ahead(self, active: Sequence[Generation]) -> bool:
         """Whether the running part of a split cohort should give the other part a turn."""
         waiting = self._queue[0][len(active) :] if active else []
         if not waiting or self._most_lead is None:
             return False
-        return min(len(g.tokens) for g in active) - min(len(g.tokens) for g in waiting) >= self._most_lead
+        return max(len(g.tokens) for g in active) - min(len(g.tokens) for g in waiting) >= self._most_lead
 
     def _length_soon(self, generation: Generation) -> int:
         """Admitting by this length leaves room to grow, so that a generation is not set aside right after joining."""
@@ -71,7 +71,8 @@ class Scheduler:
             if seen <= len(active):
                 continue
             lengths += map(length, unit)
-            if chosen and (seen > most or engine.cached_tokens(lengths) > self._cache_tokens):
+            has_room = seen <= most and engine.cached_tokens(lengths) <= self.cache_tokens
+            if chosen and not (has_room and engine.can_read_together([*chosen, *unit])):
                 break
             chosen += unit
             if seen == most:

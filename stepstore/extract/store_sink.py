@@ -43,7 +43,9 @@ class StoreSink(Sink):
         self._tile, self._device, self._pool, self._after_step = tile_of(like.specs), device, pool, after_step
         self._buffer = TileBuffer(specs, device) if specs else None
         self._open: dict[Generation, tuple[_Block, _Unwritten]] = {}
-        if specs:  # The steps of a lead wait in the tile buffer, and this many take no more room than a full batch's.
+        # A generation's steps wait in the tile buffer for the slowest of its block. With this limit, those of a block
+        # take about as much room as a full batch's tiles.
+        if specs:
             self.most_lead = max(64, batch_size * self._tile.steps // self._tile.prompts)
 
     def open_block(self, run: Group, block: int, generations: Sequence[Generation]) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 
 from stepstore.errors import StepstoreError
 from stepstore.extract.decode import OUT_OF_MEMORY_WHILE_WRITING, Loop, decode
+from stepstore.extract.devices import return_freed_memory
 from stepstore.extract.generation import Generation
 from stepstore.extract.memory import MemoryPlan, writer_pool_size
 from stepstore.extract.model import Model, evaluating
@@ -48,12 +49,15 @@ def generate_share(
         advance(n_finished)
         check_claims()
 
+    n_writes = (len(tile_sizes) + 1) * n_blocks  # For each block, a tile of every array and the commit.
     try:
-        with WriterPool(*writer_pool_size(largest_tile, (len(tile_sizes) + 1) * n_blocks)) as pool:
+        with WriterPool(*writer_pool_size(largest_tile, n_writes)) as pool:
             sink = StoreSink(first, model.device, loop.batch_size, pool, after_step)
             decode(model, loop, _cohorts(share, sink), sink)
     except MemoryError as error:  # in a writer thread, after the last step
         raise StepstoreError(OUT_OF_MEMORY_WHILE_WRITING) from error
+    finally:
+        return_freed_memory()  # The writers held pinned tiles until now.
 
 
 def _loop(share: Share) -> Loop:

@@ -96,7 +96,7 @@ class ArraySpec:
             padded = self.blank(self.chunks)
             padded[tuple(map(slice, values.shape))] = values
             values = padded
-        if self.data_type == "float32" and values.size >= planes.FEWEST_VALUES:
+        if self.data_type == "float32" and values.size in planes.CHUNK_SIZES:
             return seal(*planes.blosc_frame(values))
         if values.dtype == planes.BFLOAT16_BITS:
             values = (values.astype(np.uint32) << 16).view(np.float32)

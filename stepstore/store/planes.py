@@ -21,8 +21,8 @@ else:
 Bytes = bytes | np.ndarray
 BFLOAT16_BITS = np.dtype(np.uint16)
 """NumPy has no bfloat16, so such values travel as their bits."""
-FEWEST_VALUES = 128
-"""Blosc's decoder does not expect split planes in a smaller chunk."""
+CHUNK_SIZES = range(128, 1 << 27)
+"""Blosc's decoder expects no split planes in a chunk of fewer values, and refuses a much larger one as one block."""
 
 _SHUFFLED_SPLIT_ZSTD = 0x01 | 4 << 5
 _HEADER = struct.Struct("<BBBBiiii")
