@@ -18,7 +18,7 @@ SHAPES = {
 def random_llama(shape, device="cpu"):
     """It seldom chooses its end token, so nearly every text runs to the token limit."""
     sizes = dict(zip(_FIELDS, SHAPES[shape], strict=True))
-    config = transformers.LlamaConfig(**sizes, max_position_embeddings=8192, bos_token_id=None, eos_token_id=0)
+    config = transformers.LlamaConfig(**sizes, max_position_embeddings=32768, bos_token_id=None, eos_token_id=0)
     torch.manual_seed(0)
     with torch.device(device):
         return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval().requires_grad_(False)

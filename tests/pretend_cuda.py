@@ -137,6 +137,8 @@ class _Mode(TorchFunctionMode):
             return function(*args, **kwargs)
         if name in ("numpy", "__array__"):
             raise TypeError(f"can't convert a tensor on {device} to NumPy")
+        if name == "histc":  # Only CUDA has it for integers.
+            args = (args[0].float(), *args[1:])
         if name in READS:
             self._gpu.wait(name, args[0].nbytes)
         function = {"scaled_dot_product_attention": self._masked, "_flash_attention_forward": self._flash}.get(

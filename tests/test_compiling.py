@@ -37,7 +37,7 @@ def test_one_graph_edits_and_records_with_packed_weights(tmp_path, graphs):
 
 def test_compiled_bfloat16_stores_the_numbers_that_the_model_adds_up(tmp_path, graphs):
     run = record(tmp_path, tiny.build().bfloat16(), compile=True)
-    assert graphs() == 1
+    assert graphs() == (torch.__version__ >= "2.13")
     assert_stream_adds_up_in_bfloat16(run)
     assert_matches_plain_passes(run, tiny.build().bfloat16().float(), 0.1)
 

@@ -16,6 +16,11 @@ from stepstore.extract.recorder import Captured
 from stepstore.extract.tap import Tap
 
 
+def can_compile_exactly(device: torch.device, dtype: torch.dtype) -> bool:
+    """An older compiler for CPUs leaves out the rounding between 16-bit operations even when it is asked for."""
+    return device.type != "cpu" or dtype.itemsize > 2 or torch.__version__ >= "2.13"
+
+
 class CompiledEngine(PackedEngine):
     """A step always has `batch_size` rows, so one graph serves the whole job. Attention runs outside the graph.
 

@@ -48,7 +48,8 @@ class Engine(ABC):
 
     def longest_feed(self, lengths: Sequence[int]) -> int:
         """How many further positions a pass may take of each of some texts with these lengths."""
-        return min(LONGEST_FEED, max(16 // len(lengths), 1, self._mask_cells // (sum(lengths) + LONGEST_FEED)))
+        most = min(LONGEST_FEED, max(16 // len(lengths), 1, self._mask_cells // (sum(lengths) + LONGEST_FEED)))
+        return 1 << (most.bit_length() - 1)  # A power of two, since oneDNN keeps code for every size that it meets.
 
     def can_read_together(self, generations: Sequence[Generation]) -> bool:
         """Whether `admit` can take all of these in passes of bounded size."""

@@ -11,7 +11,7 @@ from stepstore.errors import StepstoreError, first_line
 from stepstore.extract import loading, prepack
 from stepstore.extract.anatomy import PROBE_TOKENS, find_anatomy, is_adapted, trace_forward, unsupported
 from stepstore.extract.attention import Kernel
-from stepstore.extract.compiled import CompiledEngine
+from stepstore.extract.compiled import CompiledEngine, can_compile_exactly
 from stepstore.extract.devices import chosen_attention_backends, device_of
 from stepstore.extract.engine import Engine
 from stepstore.extract.fingerprint import fingerprint
@@ -120,8 +120,10 @@ class Model:
     def engine(self, tap: Tap, *, compiled_rows: int | None = None) -> Engine:
         if self.kernel is None:
             return PaddedEngine(self.module, tap)
-        if compiled_rows:
+        if compiled_rows and can_compile_exactly(self.device, self.module.dtype):
             return CompiledEngine(self.module, tap, self.kernel, compiled_rows)
+        if compiled_rows:
+            log.warning("Going on without --compile, which in 16 bits on a CPU is exact only from torch 2.13 on.")
         return PackedEngine(self.module, tap, self.kernel)
 
     @contextmanager

@@ -94,7 +94,7 @@ class PackedEngine(Engine):
             pieces, n_tokens, n_cells = [], 0, 0
             for generation in behind:
                 start = cached[generation]
-                count = min(wanted[generation] - start, self.longest_feed([start]))
+                count = min(wanted[generation] - start, self.longest_feed([start]), self._prefill_tokens - n_tokens)
                 pieces.append((generation, start, count))
                 cached[generation] += count
                 n_tokens, n_cells = n_tokens + count, n_cells + count * (start + count)
