@@ -76,6 +76,26 @@ def test_long_texts_that_run_out_of_memory_leave_later_short_ones_a_full_batch(t
     assert min(n_rows for n_rows, _ in sizes) < 4 and sizes[-1][0] == 8 and (run["n_steps"] == 12).all()
 
 
+def test_a_passing_shortage_of_memory_does_not_slow_the_rest_of_the_job(tmp_path, monkeypatch):
+    model = ss.load_model(tiny.build(end_tokens=[], max_position_embeddings=1024), tiny.tokenizer())
+    failures, advance = [torch.OutOfMemoryError("out of memory")], PackedEngine.advance
+
+    def failing_once(self, counts):
+        if failures:
+            raise failures.pop()
+        return advance(self, counts)
+
+    monkeypatch.setattr(PackedEngine, "advance", failing_once)
+    _, sizes = watch_engine(monkeypatch, PackedEngine)
+    record(tmp_path, model, [f"{index:<600}" for index in range(40)], batch_size=8)
+    assert sizes[1][0] < 8 and sizes[-1][0] == 8
+
+
+def test_a_prompt_longer_than_the_budget_runs_alone(tmp_path, monkeypatch):
+    monkeypatch.setattr(MemoryPlan, "cache_tokens", lambda *_: 100)
+    assert_matches_plain_passes(record(tmp_path, tiny.build(), ["x" * 150, "y"]), tiny.build())
+
+
 def test_beams_that_outgrow_the_cache_search_fewer_prompts_at_once(tmp_path, monkeypatch):
     model, options = ss.load_model(tiny.build(), tiny.tokenizer()), {"beams": 3, "batch_size": 16}
     expected = record(tmp_path, model, run="expected", **options)

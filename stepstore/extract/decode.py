@@ -26,6 +26,8 @@ from stepstore.extract.sink import SCORES, Sink, Steps
 from stepstore.extract.tap import Tap
 
 OUT_OF_MEMORY_WHILE_WRITING = "Out of memory while writing; lower --batch-size, and run the command again."
+_FIRST_PATIENCE = 32
+"""The steps after which a lowered cache budget is restored. They double whenever memory runs out."""
 log = logging.getLogger("stepstore")
 
 
@@ -61,8 +63,9 @@ class _Decoder:
         self._end_tokens = upload(model.end_tokens, model.device, torch.long)
         self._memory = MemoryPlan(model, loop.step_values)
         self._replay_rows = self._memory.replay_rows()
-        cache_tokens = self._memory.cache_tokens(loop.batch_size)
-        self._scheduler = Scheduler(cohorts, loop.batch_size, cache_tokens, loop.max_steps, sink.most_lead)
+        self._planned_cache = self._memory.cache_tokens(loop.batch_size)
+        self._scheduler = Scheduler(cohorts, loop.batch_size, self._planned_cache, loop.max_steps, sink.most_lead)
+        self._patience = _FIRST_PATIENCE
         self._n_running, self._n_cached = loop.batch_size, 0
         self._is_handing_over = False
 
@@ -70,6 +73,7 @@ class _Decoder:
         while not self._attempt():
             # Generations keep their tokens and the sink its steps. Only the cache is computed again.
             self._ask_for_less_memory()
+            self._patience *= 2
             gc.collect()
             return_freed_memory()
 
@@ -92,8 +96,11 @@ class _Decoder:
             engine = self._model.engine(tap, compiled_rows=rows if loop.compile else None)
             penalty = RepetitionPenalty(loop.decoding.repetition_penalty)
             with engine.running():
+                n_steps = 0
                 while self._fill(engine):
                     self._step(engine, penalty)
+                    if (n_steps := n_steps + 1) == self._patience:  # A shortage of memory may have passed by now.
+                        self._scheduler.cache_tokens = self._planned_cache
         except (RuntimeError, MemoryError, OSError) as error:
             if not is_out_of_memory(error):
                 raise
@@ -101,8 +108,8 @@ class _Decoder:
                 raise StepstoreError(OUT_OF_MEMORY_WHILE_WRITING) from error
             if self._n_running == 1:
                 raise StepstoreError(
-                    "Out of memory with one prompt at a time; lower --max-new-tokens, or pass --quantize or "
-                    "--device auto."
+                    "Out of memory with one prompt at a time; lower --max-new-tokens or --beams, or pass --quantize "
+                    "or --device auto."
                 ) from error
             return False
         return True

@@ -19,6 +19,7 @@ from stepstore.extract.tap import Tap
 
 _HEADROOM = 64  # the steps that generations can take before the cache must be laid out anew
 _SPARE = "spare"  # owns a copy of the latest prompt's keys and values, for later prompts that begin like it
+_LONGEST_SPARE = 2048  # so that one long prompt does not take twice its room
 
 
 def attention_windows(config: Any) -> list[int | None] | None:
@@ -67,7 +68,7 @@ class PackedEngine(Engine):
         cached = {generation: shared_length(ids[generation], self._spare_ids) for generation in ids}
         contents = self._contents() | {generation: (_SPARE, length) for generation, length in cached.items()}
         self.active = [*self.active, *generations]
-        self._spare_ids = ids[generations[-1]]
+        self._spare_ids = ids[generations[-1]][:_LONGEST_SPARE]
         self._arrange(contents | {_SPARE: (_SPARE, 0)})
         # Down the tree of common prefixes: one member of each branch reads it, and the others copy.
         while found := branches(ids, cached):

@@ -36,7 +36,7 @@ class Scheduler:
         if self._is_too_far_ahead(active):
             self._queue[0].sort(key=lambda generation: len(generation.tokens))
             active = []
-        elif not self.fits(engine, active):
+        elif active and not self.fits(engine, active):
             active = self._front(engine, [], _length_now, most=len(active))
         engine.keep(active)
         # A prefill pass has a fixed cost, so generations join only when there is room for a good many.
