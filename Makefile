@@ -9,6 +9,8 @@ export CHROMIUM ?= chromium
 demo: $(VENV)/installed
 	$(BIN)/stepstore demo
 
+# Many tests start Python anew, which takes three times as long if it may not keep its bytecode.
+test: export PYTHONDONTWRITEBYTECODE =
 test: $(VENV)/installed browser
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .

@@ -134,3 +134,19 @@ def test_a_dry_run_needs_no_weights_and_counts_the_files(tmp_path):
     )
     assert expected.steps == sum(len(tokens) for _, tokens in texts(run)) and abs(expected.files - len(files)) <= 2
     assert 0.7 < expected.bytes / sum(path.stat().st_size for path in files) < 1.3
+
+
+def test_mps_is_accepted_only_where_it_exists_and_is_called_untested(model_folder, monkeypatch, caplog):
+    spec, asked = ss.ModelSpec(model_folder, device="mps"), []
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: False)
+    with pytest.raises(ss.StepstoreError, match="No device 'mps' here"):
+        ss.load_model(spec)
+
+    def load_on_the_cpu(_, device_map, **__):
+        asked.append(device_map)
+        return tiny.build(), {"missing_keys": []}
+
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
+    monkeypatch.setattr(transformers.AutoModelForCausalLM, "from_pretrained", load_on_the_cpu)
+    ss.load_model(spec)
+    assert asked == ["mps"] and "mps is untested" in caplog.text

@@ -15,7 +15,7 @@ from stepstore.store.layout import PER_PROMPT, PER_STEP, STREAM_SITES, RunLayout
 from stepstore.text import format_bytes
 
 # Compressed sizes of real activations, from benchmarks/store.py.
-_BYTES_PER_VALUE = {"float32": 3.4, "bfloat16": 1.45, "float16": 1.85}
+_BYTES_PER_VALUE = {"float32": 3.4, "bfloat16": 1.4, "float16": 1.75}
 
 
 @dataclass(frozen=True)
