@@ -135,7 +135,7 @@ def test_a_long_replay_makes_no_tensor_of_quadratic_size(tmp_path, family):
         largest[length] = mode.n_values
         if length == 2_000:
             assert_matches_plain_passes(run, model, 1e-3)
-    assert largest[8_000] <= 2 * largest[2_000]
+    assert largest[8_000] <= 1.5 * largest[2_000]
 
 
 @pytest.mark.parametrize("seed", range(10))
