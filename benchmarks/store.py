@@ -14,9 +14,9 @@ from common import FOUR_SITES, row, timed
 from synthetic import write_run
 
 import stepstore as ss
-from stepstore.store.layout import is_tiled
-from stepstore.store.rows import read_rows
-from stepstore.store.run import reader_of
+from stepstore.store.format.layout import is_tiled
+from stepstore.store.reading.rows import read_rows
+from stepstore.store.reading.run import reader_of
 
 CORES = os.cpu_count()
 

@@ -3,11 +3,12 @@
 import numpy as np
 
 from stepstore import open_run
-from stepstore.store import catalog, writer
-from stepstore.store.blocks import BlockWriter, WriterPool, count_blocks
-from stepstore.store.layout import PER_STEP, RunLayout, Tile
-from stepstore.store.locations import open_folder
-from stepstore.store.weights import Weights, write_weights
+from stepstore.store.folders.locations import open_folder
+from stepstore.store.format import catalog
+from stepstore.store.format.layout import PER_STEP, RunLayout, Tile
+from stepstore.store.writing import run_writer
+from stepstore.store.writing.blocks import BlockWriter, WriterPool, count_blocks
+from stepstore.store.writing.weights import Weights, write_weights
 
 
 def write_run(path, n_steps, values, *, width, layers=1, sites=("attn_out",), vocab=16, columns=None, tile=None):
@@ -40,13 +41,13 @@ def write_run(path, n_steps, values, *, width, layers=1, sites=("attn_out",), vo
         "prompts": "",
     }
     attrs = {"model": model, "settings": settings, "edits": [], "libraries": {}}
-    run = writer.create_run(
-        folder, attrs, layout, writer.RunInputs(per_prompt, np.ones((n_prompts, 7), np.int32).__getitem__)
+    run = run_writer.create_run(
+        folder, attrs, layout, run_writer.RunInputs(per_prompt, np.ones((n_prompts, 7), np.int32).__getitem__)
     )
     with WriterPool(threads=3, backlog=4) as pool:
         for block in range(count_blocks(run)):
             _write_block(BlockWriter(run, block, pool), n_steps, tile.steps, values, sites, vocab)
-    writer.finish_run(run)
+    run_writer.finish_run(run)
     catalog.refresh(run.folder.parent)
     return open_run(path)
 

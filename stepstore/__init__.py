@@ -32,9 +32,9 @@ from stepstore.intervene.sweeps import decoding_of, intervene, model_spec_of, sc
 from stepstore.report.figures import plot_cwa, plot_cwa_map, plot_probe, plot_units
 from stepstore.report.page import write_report
 from stepstore.report.text_figures import plot_changes, plot_length_errors, plot_mae, plot_sweep
-from stepstore.store.export import export
-from stepstore.store.overview import info
-from stepstore.store.run import Run, open_run
+from stepstore.store.copying.export import export
+from stepstore.store.reading.overview import info
+from stepstore.store.reading.run import Run, open_run
 from stepstore.store.verify import Damage, Verification, verify
 from stepstore.studies.finetuning import Training, finetune
 from stepstore.studies.length_units import LengthUnitsStudy

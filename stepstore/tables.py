@@ -14,8 +14,8 @@ import pandas as pd
 import pyarrow
 import pyarrow.parquet
 
+from stepstore.columns import fold
 from stepstore.errors import StepstoreError, first_line, require_choice, require_positive
-from stepstore.store.columns import fold
 
 MAX_FILE_BYTES = 1 << 30
 MAX_ROWS = 1_000_000

@@ -14,7 +14,7 @@ from synthetic import write_run
 import stepstore as ss
 from stepstore.analyze import attribution
 from stepstore.analyze.lengths import lengths_by_step
-from stepstore.store.layout import Tile
+from stepstore.store.format.layout import Tile
 from stepstore.text import count_words
 
 

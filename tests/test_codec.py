@@ -9,7 +9,7 @@ import zarr
 from helpers import record
 from numcodecs import Blosc
 
-from stepstore.store.arrays import ArraySpec
+from stepstore.store.format.arrays import ArraySpec
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
 

@@ -13,7 +13,7 @@ import stepstore as ss
 from stepstore.extract import fingerprint
 from stepstore.extract.tap import Tap
 from stepstore.intervene import calibration
-from stepstore.store.run import reader_of
+from stepstore.store.reading.run import reader_of
 
 VECTOR = np.linspace(-1, 2, 32, dtype=np.float32)
 UNIT = torch.tensor(VECTOR / np.linalg.norm(VECTOR))

@@ -15,7 +15,7 @@ from helpers import record
 from synthetic import write_run
 
 import stepstore as ss
-from stepstore.store.layout import Tile
+from stepstore.store.format.layout import Tile
 
 FROZEN = Path(__file__).with_name("format_1.zip")
 

@@ -55,7 +55,7 @@ def test_the_parts_of_a_split_block_take_turns_so_that_few_steps_wait(tmp_path, 
     monkeypatch.setattr(TileBuffer, "put", lambda self, *args: (waiting.append(self.n_lent), put(self, *args))[1])
     monkeypatch.setattr(PackedEngine, "cached_tokens", lambda _, lengths: len(lengths))
     monkeypatch.setattr(MemoryPlan, "cache_tokens", lambda *_: 7)  # Seven of the block's eight generations fit.
-    monkeypatch.setattr("stepstore.store.layout.CHUNK_BYTES", 4 * 32 * 64)  # A tile is 8 prompts by 8 steps.
+    monkeypatch.setattr("stepstore.store.format.layout.CHUNK_BYTES", 4 * 32 * 64)  # A tile is 8 prompts by 8 steps.
     run = record(tmp_path, model, ["Hi"], repeats=8, max_new_tokens=320, batch_size=8, temperature=1.0)
     assert max(waiting) <= 8 * (64 + 8)
     assert_matches_plain_passes(run, model)

@@ -14,8 +14,8 @@ from synthetic import write_run
 
 import stepstore as ss
 from stepstore.analyze.samples import row_values
-from stepstore.store.layout import Tile
-from stepstore.store.run import reader_of
+from stepstore.store.format.layout import Tile
+from stepstore.store.reading.run import reader_of
 
 LINEAR, U_SHAPED, CONSTANT, CLASS = 3, 7, 5, 9
 

@@ -13,7 +13,7 @@ from scipy.special import softmax
 
 import stepstore as ss
 from stepstore.report import page as report_page
-from stepstore.store import records
+from stepstore.store.format import records
 
 MARKUP = '</script><!--<img src=x onerror="window.ran=1"><script>window.ran=1</script>{{ 7 * 7 }} &amp; $\\frac$'
 FLAGS = "--disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-component-update"

@@ -20,8 +20,8 @@ from moto.server import ThreadedMotoServer
 from synthetic import write_run
 
 import stepstore as ss
-from stepstore.store import claims
-from stepstore.store.locations import open_folder
+from stepstore.store.folders.locations import open_folder
+from stepstore.store.writing import claims
 
 
 class StaticFiles(http.server.BaseHTTPRequestHandler):

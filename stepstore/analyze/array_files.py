@@ -12,9 +12,9 @@ import xarray as xr
 from zarr.codecs import Crc32cCodec, ZstdCodec
 
 from stepstore.errors import DamagedStoreError, StepstoreError, first_line
-from stepstore.store import records
-from stepstore.store.arrays import grid
-from stepstore.store.locations import Location, open_folder
+from stepstore.store.folders.locations import Location, open_folder
+from stepstore.store.format import records
+from stepstore.store.format.arrays import grid
 
 ARRAY_KINDS = {".zarr": "zarr", ".h5": "h5netcdf"}
 _CHUNK_PROMPTS = 256

@@ -14,9 +14,9 @@ from stepstore.analyze.graphs import once, over_parts, split_into_parts
 from stepstore.analyze.resources import task_resources
 from stepstore.analyze.tokens import Readout, Token, readout, resolve_token, soft_capped
 from stepstore.errors import StepstoreError, require_choice
-from stepstore.store.layout import COLUMN_PREFIX
-from stepstore.store.rows import read_rows
-from stepstore.store.run import RunReader
+from stepstore.store.format.layout import COLUMN_PREFIX
+from stepstore.store.reading.rows import read_rows
+from stepstore.store.reading.run import RunReader
 
 NORMS = ("final", "none")
 COMPONENTS = ("embed", "attn", "attn_bias", "mlp", "edit", "bias", "softcap", "remainder")

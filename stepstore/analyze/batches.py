@@ -8,9 +8,9 @@ from collections.abc import Iterator
 import numpy as np
 
 from stepstore.errors import require_positive
-from stepstore.store.group import group_by
-from stepstore.store.rows import read_rows
-from stepstore.store.run import RunLike, reader_of
+from stepstore.store.format.group import group_by
+from stepstore.store.reading.rows import read_rows
+from stepstore.store.reading.run import RunLike, reader_of
 
 
 class RowBatches:

@@ -10,13 +10,13 @@ import numpy as np
 from stepstore.analyze.graphs import BATCH_BYTES, once
 from stepstore.analyze.samples import row_values
 from stepstore.analyze.saving import loading_json, save_json
+from stepstore.columns import matches
 from stepstore.errors import StepstoreError, require_choice
-from stepstore.store.columns import matches
-from stepstore.store.group import Group
-from stepstore.store.layout import SITES
-from stepstore.store.locations import Location
-from stepstore.store.rows import Rows, read_rows
-from stepstore.store.run import RunLike, RunReader, reader_of
+from stepstore.store.folders.locations import Location
+from stepstore.store.format.group import Group
+from stepstore.store.format.layout import SITES
+from stepstore.store.reading.rows import Rows, read_rows
+from stepstore.store.reading.run import RunLike, RunReader, reader_of
 
 
 @dataclass(frozen=True, eq=False)

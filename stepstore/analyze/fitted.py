@@ -14,11 +14,11 @@ from stepstore.analyze.probes import KINDS, Method
 from stepstore.analyze.ridge import fit_ridge
 from stepstore.analyze.samples import Features, row_values
 from stepstore.analyze.saving import loading_json, save_json
+from stepstore.columns import as_numbers
 from stepstore.errors import StepstoreError, require_choice
-from stepstore.store.columns import as_numbers
-from stepstore.store.locations import Location
-from stepstore.store.rows import read_rows
-from stepstore.store.run import RunLike, reader_of
+from stepstore.store.folders.locations import Location
+from stepstore.store.reading.rows import read_rows
+from stepstore.store.reading.run import RunLike, reader_of
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,9 +8,9 @@ import pandas as pd
 import xarray as xr
 
 from stepstore.analyze.comparing import Runs, for_each, labelled
+from stepstore.columns import as_numbers
 from stepstore.errors import require_choice
-from stepstore.store.columns import as_numbers
-from stepstore.store.run import RunReader
+from stepstore.store.reading.run import RunReader
 
 LENGTH_UNITS = ("words", "characters", "tokens")
 SignRule = Callable[[np.ndarray, float, bool], np.ndarray]

@@ -11,8 +11,8 @@ from stepstore.analyze.comparing import Runs, for_each, labelled
 from stepstore.analyze.graphs import BATCH_BYTES, once, over_parts, split_into_parts
 from stepstore.analyze.resources import task_resources
 from stepstore.analyze.tokens import Readout, Token, readout, resolve_token, soft_capped, through_final_norm
-from stepstore.store.group import Group
-from stepstore.store.run import RunReader
+from stepstore.store.format.group import Group
+from stepstore.store.reading.run import RunReader
 
 
 def logit_lens(

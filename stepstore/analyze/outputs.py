@@ -13,8 +13,8 @@ import xarray as xr
 from stepstore.analyze.array_files import write_arrays
 from stepstore.analyze.tidy import table_pieces
 from stepstore.errors import StepstoreError, require_choice
-from stepstore.store.drafts import draft_path, local_path
-from stepstore.store.locations import Location
+from stepstore.store.folders.drafts import draft_path, local_path
+from stepstore.store.folders.locations import Location
 
 RESULT_KINDS = (".csv", ".parquet", ".h5", ".zarr")
 TABLE_KINDS = (".csv", ".parquet", ".jsonl")

@@ -8,8 +8,8 @@ import xarray as xr
 
 from stepstore.analyze.comparing import Runs, for_each, labelled
 from stepstore.errors import StepstoreError
-from stepstore.store.catalog import factor_name
-from stepstore.store.run import RunLike, RunReader, reader_of
+from stepstore.store.format.catalog import factor_name
+from stepstore.store.reading.run import RunLike, RunReader, reader_of
 
 
 def paired_bootstrap(differences: np.ndarray, resamples: int, seed: int) -> dict[str, float]:

@@ -16,8 +16,8 @@ from stepstore.analyze.resources import task_resources
 from stepstore.analyze.ridge import MATRICES_HELD, fit_ridge
 from stepstore.analyze.samples import Features, Sample, draw_sample
 from stepstore.errors import StepstoreError, require_choice, require_positive
-from stepstore.store.layout import resolve_sites
-from stepstore.store.run import RunReader
+from stepstore.store.format.layout import resolve_sites
+from stepstore.store.reading.run import RunReader
 
 KINDS = ("ridge", "mlp", "logistic")
 PAPER_SITES = ("attn_out", "resid_mid", "mlp_out", "resid_post")

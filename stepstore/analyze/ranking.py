@@ -15,8 +15,8 @@ from stepstore.analyze.comparing import Runs, for_each, labelled
 from stepstore.analyze.graphs import BATCH_BYTES, lazy_array, once
 from stepstore.analyze.samples import Features, Sample, draw_sample
 from stepstore.errors import StepstoreError, require_choice, require_positive
-from stepstore.store.rows import read_rows
-from stepstore.store.run import RunLike, RunReader, reader_of
+from stepstore.store.reading.rows import read_rows
+from stepstore.store.reading.run import RunLike, RunReader, reader_of
 
 UNIT_KINDS = ("binned", "mlp")
 _RESAMPLES = 200

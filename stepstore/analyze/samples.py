@@ -9,11 +9,11 @@ import pandas as pd
 
 from stepstore.analyze.graphs import BATCH_BYTES
 from stepstore.analyze.lengths import length_grid
+from stepstore.columns import as_numbers
 from stepstore.errors import StepstoreError, require_choice, require_positive
-from stepstore.store.columns import as_numbers
-from stepstore.store.group import Group
-from stepstore.store.rows import Rows, read_rows
-from stepstore.store.run import RunReader
+from stepstore.store.format.group import Group
+from stepstore.store.reading.rows import Rows, read_rows
+from stepstore.store.reading.run import RunReader
 
 SPLITS = ("prompt", "row")
 STEP_TARGETS = ("step", "remaining", "words", "position")

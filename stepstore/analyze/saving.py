@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from stepstore.errors import StepstoreError, first_line
-from stepstore.store.drafts import draft_path, local_path
-from stepstore.store.locations import Location
+from stepstore.store.folders.drafts import draft_path, local_path
+from stepstore.store.folders.locations import Location
 
 
 def check_json_path(path: Location) -> Path:

@@ -10,10 +10,10 @@ import xarray as xr
 
 from stepstore.analyze.array_files import is_array_file, open_arrays
 from stepstore.analyze.tidy import to_table
+from stepstore.columns import as_numbers
 from stepstore.errors import StepstoreError, require_choice, require_positive
-from stepstore.store.columns import as_numbers
-from stepstore.store.layout import SITES
-from stepstore.store.locations import Location
+from stepstore.store.folders.locations import Location
+from stepstore.store.format.layout import SITES
 from stepstore.tables import read_table
 
 PICKS = ("top", "smallest", "random")

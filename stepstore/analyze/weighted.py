@@ -17,10 +17,10 @@ from stepstore.analyze.bootstrap import INTERVAL, resampled_means
 from stepstore.analyze.comparing import side_by_side
 from stepstore.analyze.graphs import lazy_array, once
 from stepstore.analyze.lengths import LENGTH_UNITS, SIGN_RULES, SignRule, as_names, group_dimension, lengths_by_step
+from stepstore.columns import as_numbers, find_column, matches
 from stepstore.errors import StepstoreError, require_choice, require_positive
-from stepstore.store.columns import as_numbers, find_column, matches
-from stepstore.store.layout import COLUMN_PREFIX
-from stepstore.store.run import Run, RunLike, open_run
+from stepstore.store.format.layout import COLUMN_PREFIX
+from stepstore.store.reading.run import Run, RunLike, open_run
 
 Attributed = RunLike | xr.Dataset
 """A run; or its attribution, as the result of `dla` or the path of a `.zarr` or `.h5` file that holds one."""

@@ -12,7 +12,7 @@ from stepstore.cli import options as shared
 from stepstore.cli.analysis import runs_argument
 from stepstore.cli.computing import deliver, take_runs
 from stepstore.cli.printing import say, say_table
-from stepstore.store.run import reader_of
+from stepstore.store.reading.run import reader_of
 
 source_option = click.option("--source", metavar="COLUMN", help="The source texts; by default the column source.")
 

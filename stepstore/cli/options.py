@@ -9,7 +9,7 @@ import click
 
 from stepstore.errors import StepstoreError
 from stepstore.extract.options import DTYPES, QUANTIZATIONS
-from stepstore.store.run import Run, open_run
+from stepstore.store.reading.run import Run, open_run
 from stepstore.tables import read_text
 
 F = TypeVar("F", bound=Callable[..., Any])

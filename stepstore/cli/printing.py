@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import click
 import pandas as pd
 
-from stepstore.store.run import Run
+from stepstore.store.reading.run import Run
 from stepstore.text import format_cell
 
 

@@ -9,7 +9,7 @@ import pandas as pd
 import stepstore as ss
 from stepstore.cli import options as shared
 from stepstore.cli.printing import say, say_table
-from stepstore.store.weights import describe_model
+from stepstore.store.writing.weights import describe_model
 from stepstore.text import format_edit, format_settings, ranges
 
 

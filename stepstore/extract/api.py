@@ -7,9 +7,9 @@ from stepstore.extract.options import Compute, Decoding, Recording
 from stepstore.extract.plan import Condition, Estimate, Plan
 from stepstore.extract.prompts import read_prompts
 from stepstore.extract.source import ModelLike, ModelSource
-from stepstore.store import catalog
-from stepstore.store.locations import Location, open_folder
-from stepstore.store.run import Run
+from stepstore.store.folders.locations import Location, open_folder
+from stepstore.store.format import catalog
+from stepstore.store.reading.run import Run
 from stepstore.tables import TableLike
 
 

@@ -13,7 +13,7 @@ from stepstore.extract.devices import upload
 from stepstore.extract.generation import Feed
 from stepstore.extract.hooks import Hook
 from stepstore.extract.operations import NEUTRAL, Operation, Positions
-from stepstore.store.layout import site_width
+from stepstore.store.format.layout import site_width
 
 Operands = dict[tuple[str, int], list[tuple[str, Tensor]]]
 """For each site and layer, the kinds of its operations in order, each with a (token, unit) operand."""

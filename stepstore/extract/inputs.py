@@ -11,10 +11,10 @@ import numpy as np
 
 from stepstore.errors import StepstoreError, first_line
 from stepstore.extract.prompts import Messages, Prompts, as_text
-from stepstore.store.arrays import Json
-from stepstore.store.layout import COLUMN_PREFIX
-from stepstore.store.run import RunReader
-from stepstore.store.writer import RunInputs
+from stepstore.store.format.arrays import Json
+from stepstore.store.format.layout import COLUMN_PREFIX
+from stepstore.store.reading.run import RunReader
+from stepstore.store.writing.run_writer import RunInputs
 
 # No tokenizer averages this many characters a token, so a longer prompt is refused without being tokenised.
 _MOST_CHARACTERS_PER_TOKEN = 100

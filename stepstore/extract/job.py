@@ -14,12 +14,13 @@ from stepstore.extract.plan import Condition, Plan
 from stepstore.extract.shares import Share
 from stepstore.extract.source import ModelSource
 from stepstore.progress import progress_bar
-from stepstore.store import catalog, records, weights, writer
-from stepstore.store.arrays import Json
-from stepstore.store.claims import claim
-from stepstore.store.folders import Folder
-from stepstore.store.group import Group
-from stepstore.store.run import Run, RunReader
+from stepstore.store.folders.base import Folder
+from stepstore.store.format import catalog, records
+from stepstore.store.format.arrays import Json
+from stepstore.store.format.group import Group
+from stepstore.store.reading.run import Run, RunReader
+from stepstore.store.writing import run_writer, weights
+from stepstore.store.writing.claims import claim
 from stepstore.text import format_bytes
 
 _LIBRARIES = ("stepstore", "torch", "transformers", "tokenizers", "numcodecs")
@@ -62,7 +63,7 @@ def run_job(
         if compute.check_space:
             _check_space(plan, batch_size, model_folder, existing)
 
-        checks = [claims.enter_context(claim(folder, writer.CLAIM)) for folder in folders]
+        checks = [claims.enter_context(claim(folder, run_writer.CLAIM)) for folder in folders]
         if not weights.has_weights(model_folder):
             host.call(work.store_weights, model_folder)
         weights.check_binding(model_folder, identity)
@@ -75,7 +76,7 @@ def run_job(
             for share in shares:
                 host.generate(share, advance, lambda: [check() for check in checks])
             for run in runs:
-                writer.finish_run(run)
+                run_writer.finish_run(run)
         catalog.refresh(model_folder)
     return [Run(RunReader(run)) for run in runs]
 
@@ -92,7 +93,7 @@ def _resumable(folder: Folder, attrs: Json) -> Group | None:
     """The run at this folder, if there is one. One with other settings is refused."""
     if folder.size(records.METADATA) is None:
         return None
-    run = writer.open_group(folder)
+    run = run_writer.open_group(folder)
     old, new = ({**each["settings"], "edits": each["edits"]} for each in (run.attrs, json.loads(json.dumps(attrs))))
     for name in new:
         if old.get(name, new[name]) != new[name]:
@@ -104,7 +105,7 @@ def _resumable(folder: Folder, attrs: Json) -> Group | None:
 
 def _check_space(plan: Plan, batch_size: int, model_folder: Folder, existing: Sequence[Group | None]) -> None:
     estimate, free = plan.estimate(batch_size), model_folder.free_bytes()
-    left = sum(1 if run is None else 1 - writer.read_progress(run)[1].mean() for run in existing)
+    left = sum(1 if run is None else 1 - run_writer.read_progress(run)[1].mean() for run in existing)
     needed = left * estimate.bytes + (0 if weights.has_weights(model_folder) else estimate.weight_bytes)
     if free is not None and needed > free:
         raise StepstoreError(
@@ -117,8 +118,8 @@ def _open_or_create(folder: Folder, attrs: Json, condition: Condition, plan: Pla
     run = _resumable(folder, attrs)  # again, now that the claim is held
     layout, inputs = plan.layout(condition, batch_size), plan.inputs.for_store()
     if run is None:
-        return writer.create_run(folder, attrs, layout, inputs)
-    writer.restore_inputs(run, layout, inputs)
+        return run_writer.create_run(folder, attrs, layout, inputs)
+    run_writer.restore_inputs(run, layout, inputs)
     return run
 
 
@@ -127,7 +128,7 @@ def _shares(
 ) -> list[Share]:
     """The work that is left. Runs are generated together where their arrays and missing blocks are the same."""
     together: dict[tuple[object, ...], list[int]] = {}
-    missing = [writer.missing_blocks(run) for run in runs]
+    missing = [run_writer.missing_blocks(run) for run in runs]
     for index, run in enumerate(runs):
         edit_layers = conditions[index].edit_layers if "edit" in run.specs else []
         if missing[index]:

@@ -15,7 +15,7 @@ from huggingface_hub.errors import GatedRepoError, RevisionNotFoundError
 from stepstore.errors import StepstoreError, first_line, require_device
 from stepstore.extract.inputs import Limits
 from stepstore.extract.options import ModelSpec
-from stepstore.store.arrays import Json
+from stepstore.store.format.arrays import Json
 
 
 @contextmanager

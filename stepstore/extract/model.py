@@ -24,8 +24,8 @@ from stepstore.extract.padded import PaddedEngine
 from stepstore.extract.readout import Readout, agrees
 from stepstore.extract.recorder import Watch
 from stepstore.extract.tap import Tap
-from stepstore.store.arrays import Json
-from stepstore.store.weights import Weights
+from stepstore.store.format.arrays import Json
+from stepstore.store.writing.weights import Weights
 
 log = logging.getLogger("stepstore")
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Literal
 
 from stepstore.errors import StepstoreError, require_choice, require_one_cluster, require_positive
-from stepstore.store.layout import DEFAULT_SITES, resolve_sites
+from stepstore.store.format.layout import DEFAULT_SITES, resolve_sites
 
 DTYPES = ("float32", "bfloat16", "float16")
 QUANTIZATIONS = ("4bit", "8bit")

@@ -10,8 +10,16 @@ from stepstore.errors import StepstoreError
 from stepstore.extract.inputs import Inputs
 from stepstore.extract.operations import Operation
 from stepstore.extract.options import DEFAULT_NEW_TOKENS, Decoding, Recording
-from stepstore.store.arrays import Json
-from stepstore.store.layout import PER_PROMPT, PER_STEP, STREAM_SITES, RunLayout, Tile, resolve_layers, site_width
+from stepstore.store.format.arrays import Json
+from stepstore.store.format.layout import (
+    PER_PROMPT,
+    PER_STEP,
+    STREAM_SITES,
+    RunLayout,
+    Tile,
+    resolve_layers,
+    site_width,
+)
 from stepstore.text import format_bytes
 
 # Compressed sizes of real activations, from benchmarks/store.py.

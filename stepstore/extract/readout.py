@@ -11,9 +11,9 @@ from transformers.pytorch_utils import Conv1D
 
 from stepstore.extract.anatomy import Anatomy, Layer, Trace, unsupported
 from stepstore.extract.devices import device_of
-from stepstore.store.arrays import Json
-from stepstore.store.group import Source
-from stepstore.store.weights import Weights
+from stepstore.store.format.arrays import Json
+from stepstore.store.format.group import Source
+from stepstore.store.writing.weights import Weights
 
 _CHECKED_TOKENS = slice(0, 4096)
 

@@ -11,7 +11,7 @@ from stepstore.errors import StepstoreError
 from stepstore.extract.anatomy import Anatomy
 from stepstore.extract.devices import allocate
 from stepstore.extract.hooks import Hook
-from stepstore.store.layout import SITES, STREAM_SITES
+from stepstore.store.format.layout import SITES, STREAM_SITES
 
 Captured = dict[str, Tensor]
 """(token, layer, unit) or (token, unit) values, by the name of their array."""

@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 
 from stepstore.extract.operations import Operation
 from stepstore.extract.options import Decoding
-from stepstore.store.blocks import block_prompts
-from stepstore.store.group import Group
+from stepstore.store.format.group import Group
+from stepstore.store.writing.blocks import block_prompts
 
 
 @dataclass(frozen=True)

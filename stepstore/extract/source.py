@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Union
 from stepstore.errors import StepstoreError, require_model_extra
 from stepstore.extract.inputs import Limits
 from stepstore.extract.options import ModelSpec, as_spec, name_in_store
-from stepstore.store.arrays import Json
+from stepstore.store.format.arrays import Json
 
 if TYPE_CHECKING:
     from torch import nn

@@ -10,9 +10,9 @@ from stepstore.extract.generation import Generation
 from stepstore.extract.recorder import Captured
 from stepstore.extract.sink import SCORES, Sink, Steps
 from stepstore.extract.tile_buffer import PADDING, TileBuffer
-from stepstore.store.blocks import BlockWriter, WriterPool
-from stepstore.store.group import Group
-from stepstore.store.layout import is_tiled, tile_of
+from stepstore.store.format.group import Group
+from stepstore.store.format.layout import is_tiled, tile_of
+from stepstore.store.writing.blocks import BlockWriter, WriterPool
 
 
 @dataclass(eq=False)

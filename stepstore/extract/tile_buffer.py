@@ -8,7 +8,7 @@ from torch import Tensor
 
 from stepstore.extract.devices import allocate, as_numpy, require_room, upload
 from stepstore.extract.recorder import Captured
-from stepstore.store.arrays import ArraySpec
+from stepstore.store.format.arrays import ArraySpec
 
 PADDING = 0
 """The row that holds each array's fill value."""

@@ -14,12 +14,12 @@ from stepstore.extract.scheduler import Cohort
 from stepstore.extract.shares import Share
 from stepstore.extract.store_sink import StoreSink
 from stepstore.progress import Advance
-from stepstore.store import records
-from stepstore.store.arrays import Json
-from stepstore.store.blocks import WriterPool, block_prompts
-from stepstore.store.folders import Folder
-from stepstore.store.layout import SITES, is_tiled, tile_of
-from stepstore.store.weights import write_weights
+from stepstore.store.folders.base import Folder
+from stepstore.store.format import records
+from stepstore.store.format.arrays import Json
+from stepstore.store.format.layout import SITES, is_tiled, tile_of
+from stepstore.store.writing.blocks import WriterPool, block_prompts
+from stepstore.store.writing.weights import write_weights
 
 
 def describe(model: Model, step_values: int) -> tuple[Json, str, int]:

@@ -19,7 +19,7 @@ from stepstore.extract.unstored import generate_unstored
 from stepstore.intervene.controller import Controller, Steer
 from stepstore.intervene.edits import Scope, resolve
 from stepstore.progress import progress_bar
-from stepstore.store.run import RunReader
+from stepstore.store.reading.run import RunReader
 from stepstore.text import count_words, ends_a_sentence
 
 SITE = "resid_post"

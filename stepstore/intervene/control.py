@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from stepstore.analyze.saving import check_json_path
+from stepstore.columns import as_numbers, find_column
 from stepstore.errors import StepstoreError, require_positive
 from stepstore.extract.inputs import Inputs
 from stepstore.extract.options import TEXT_ONLY, Compute, Decoding, Recording
@@ -14,11 +15,10 @@ from stepstore.extract.plan import Plan
 from stepstore.extract.source import ModelLike, ModelSource
 from stepstore.intervene.controller import Controller, Steer
 from stepstore.intervene.sweeps import decoding_of, inputs_for, model_folder, model_source, write_conditions
-from stepstore.store import catalog, records
-from stepstore.store.columns import as_numbers, find_column
-from stepstore.store.layout import COLUMN_PREFIX
-from stepstore.store.locations import Location
-from stepstore.store.run import Run, RunLike, RunReader, reader_of
+from stepstore.store.folders.locations import Location
+from stepstore.store.format import catalog, records
+from stepstore.store.format.layout import COLUMN_PREFIX
+from stepstore.store.reading.run import Run, RunLike, RunReader, reader_of
 from stepstore.tables import TableLike
 
 _HELD_OUT_PROMPTS = 48

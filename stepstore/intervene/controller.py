@@ -11,8 +11,8 @@ from stepstore.analyze.saving import loading_json, save_json
 from stepstore.errors import StepstoreError
 from stepstore.extract.operations import Operation, Positions
 from stepstore.intervene.edits import Add, AlongDirection, Scope
-from stepstore.store.arrays import Json
-from stepstore.store.locations import Location
+from stepstore.store.folders.locations import Location
+from stepstore.store.format.arrays import Json
 
 _MOST_PUSHES = 2.0
 

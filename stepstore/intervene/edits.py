@@ -15,10 +15,10 @@ from stepstore.analyze.targets import Target
 from stepstore.errors import StepstoreError
 from stepstore.extract.operations import NEVER, PROMPT_START, Operation, Positions
 from stepstore.extract.plan import Condition
-from stepstore.store.arrays import Json
-from stepstore.store.layout import resolve_layers, site_width
-from stepstore.store.rows import Rows, parse_steps, read_rows
-from stepstore.store.run import RunLike, RunReader, reader_of
+from stepstore.store.format.arrays import Json
+from stepstore.store.format.layout import resolve_layers, site_width
+from stepstore.store.reading.rows import Rows, parse_steps, read_rows
+from stepstore.store.reading.run import RunLike, RunReader, reader_of
 
 _NAMED_STEPS = {"generated": (1, NEVER), "prompt": (PROMPT_START, 1), "all": (PROMPT_START, NEVER)}
 

@@ -13,7 +13,7 @@ from stepstore.errors import require_positive
 from stepstore.extract.generation import Generation
 from stepstore.extract.options import Decoding
 from stepstore.extract.source import ModelLike, ModelSource
-from stepstore.store.run import RunLike
+from stepstore.store.reading.run import RunLike
 
 
 def evaluate(

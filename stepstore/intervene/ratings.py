@@ -11,9 +11,9 @@ from stepstore.analyze.metrics import default_column
 from stepstore.analyze.outputs import check_output, write_table
 from stepstore.analyze.paired import paired_bootstrap, require_same_prompts
 from stepstore.errors import StepstoreError, require_choice, require_positive
-from stepstore.store.drafts import draft_path
-from stepstore.store.locations import Location
-from stepstore.store.run import RunLike, reader_of
+from stepstore.store.folders.drafts import draft_path
+from stepstore.store.folders.locations import Location
+from stepstore.store.reading.run import RunLike, reader_of
 from stepstore.tables import Table, read_table
 
 CRITERIA = ("conciseness", "informativeness")

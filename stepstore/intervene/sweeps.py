@@ -12,10 +12,10 @@ from stepstore.extract.options import TEXT_ONLY, Compute, Decoding, ModelSpec, R
 from stepstore.extract.prompts import read_prompts
 from stepstore.extract.source import ModelLike, ModelSource
 from stepstore.intervene.edits import Edit, Edits, Scale, Scope, resolve
-from stepstore.store.catalog import factor_name
-from stepstore.store.folders import Folder
-from stepstore.store.locations import Location, open_folder
-from stepstore.store.run import Run, RunLike, RunReader, reader_of
+from stepstore.store.folders.base import Folder
+from stepstore.store.folders.locations import Location, open_folder
+from stepstore.store.format.catalog import factor_name
+from stepstore.store.reading.run import Run, RunLike, RunReader, reader_of
 from stepstore.tables import TableLike
 
 

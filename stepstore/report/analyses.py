@@ -18,7 +18,7 @@ from stepstore.report.figures import plot_cwa, plot_cwa_map, plot_probe, plot_un
 from stepstore.report.sections import Item, Section
 from stepstore.report.shown import ShownRun
 from stepstore.report.text_figures import plot_changes, plot_sweep
-from stepstore.store.run import Run, reader_of
+from stepstore.store.reading.run import Run, reader_of
 
 _MOST_RUNS, _MOST_SWEEPS = 8, 24
 _GRID_STEPS = 16_384  # prompts times the token limit

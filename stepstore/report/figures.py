@@ -16,8 +16,8 @@ from stepstore.report.drawing import (
     styled,
     whole_ticks,
 )
-from stepstore.store.rows import read_rows
-from stepstore.store.run import RunLike, reader_of
+from stepstore.store.reading.rows import read_rows
+from stepstore.store.reading.run import RunLike, reader_of
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

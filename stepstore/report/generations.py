@@ -11,13 +11,13 @@ from jinja2.utils import htmlsafe_json_dumps
 from stepstore.analyze.attribution import dla
 from stepstore.analyze.graphs import BATCH_BYTES
 from stepstore.analyze.lengths import lengths_by_step, prose_signs
+from stepstore.columns import as_numbers
 from stepstore.progress import progress_bar
 from stepstore.report.sections import shortened
 from stepstore.report.shown import ShownRun
-from stepstore.store.arrays import Json
-from stepstore.store.columns import as_numbers
-from stepstore.store.rows import read_rows
-from stepstore.store.run import Run, RunReader
+from stepstore.store.format.arrays import Json
+from stepstore.store.reading.rows import read_rows
+from stepstore.store.reading.run import Run, RunReader
 from stepstore.text import count_words, format_cell, word_changes
 
 MOST_STEPS = 512

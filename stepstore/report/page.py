@@ -17,12 +17,12 @@ from stepstore.report.generations import MOST_STEPS, as_json, map_rows, sample_g
 from stepstore.report.sections import Item, Section
 from stepstore.report.shown import ShownRun, comparable, facts, with_targets
 from stepstore.report.study import MANIFEST, read_study
-from stepstore.store import catalog, records
-from stepstore.store.arrays import Json
-from stepstore.store.drafts import draft_path
-from stepstore.store.locations import Location, open_folder
-from stepstore.store.run import Run, RunLike, RunReader, open_run, reader_of
-from stepstore.store.writer import open_group
+from stepstore.store.folders.drafts import draft_path
+from stepstore.store.folders.locations import Location, open_folder
+from stepstore.store.format import catalog, records
+from stepstore.store.format.arrays import Json
+from stepstore.store.reading.run import Run, RunLike, RunReader, open_run, reader_of
+from stepstore.store.writing.run_writer import open_group
 
 MAX_BYTES = 19_500_000
 _SHARE_OF_SECTIONS = 0.6

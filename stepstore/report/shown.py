@@ -8,10 +8,10 @@ import numpy as np
 import pandas as pd
 
 from stepstore.analyze.metrics import default_column
+from stepstore.columns import as_numbers
 from stepstore.errors import StepstoreError
 from stepstore.report.sections import shortened
-from stepstore.store.columns import as_numbers
-from stepstore.store.run import Run, RunReader
+from stepstore.store.reading.run import Run, RunReader
 from stepstore.text import format_edit, format_settings, ranges
 
 _USUAL_TARGETS = ("n", "keep")

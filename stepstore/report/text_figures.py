@@ -11,10 +11,10 @@ import xarray as xr
 
 from stepstore.analyze.comparing import Runs
 from stepstore.analyze.lengths import length_errors
+from stepstore.columns import as_numbers
 from stepstore.errors import StepstoreError, require_choice
 from stepstore.report.drawing import COLOURS, add_legend, dimension_of, draw_line, labelled_parts, new_panels, styled
-from stepstore.store.columns import as_numbers
-from stepstore.store.run import Run, RunLike, reader_of
+from stepstore.store.reading.run import Run, RunLike, reader_of
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -7,14 +7,15 @@ from dataclasses import dataclass
 
 from stepstore.errors import DamagedStoreError
 from stepstore.progress import progress_bar
-from stepstore.store import arrays, catalog, records, weights, writer
-from stepstore.store.arrays import ArraySpec, Index, Json
-from stepstore.store.blocks import block_prompts, block_specs, clear_block, count_blocks
-from stepstore.store.claims import claim
-from stepstore.store.folders import Folder
-from stepstore.store.group import Group
-from stepstore.store.layout import is_tiled
-from stepstore.store.locations import Location, open_folder
+from stepstore.store.folders.base import Folder
+from stepstore.store.folders.locations import Location, open_folder
+from stepstore.store.format import arrays, catalog, records
+from stepstore.store.format.arrays import ArraySpec, Index, Json
+from stepstore.store.format.group import Group
+from stepstore.store.format.layout import is_tiled
+from stepstore.store.writing import run_writer, weights
+from stepstore.store.writing.blocks import block_prompts, block_specs, clear_block, count_blocks
+from stepstore.store.writing.claims import claim
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,7 @@ def verify(path: Location, *, repair: bool = False, progress: bool = True) -> Ve
             damage.append(Damage(str(folder), f"{folder}/{records.METADATA} is missing"))
             continue
         try:
-            group = writer.open_group(folder)
+            group = run_writer.open_group(folder)
         except DamagedStoreError as error:
             damage.append(Damage(str(folder), _fault(error), repairable=False))
             continue
@@ -153,7 +154,7 @@ def _block_faults(run: Group, block: int, mark: Json | None) -> Iterator[str]:
 def _repair(group: Group, damage: list[Damage]) -> None:
     folder = group.folder
     is_run = group.attrs["stepstore"] == "run"
-    with claim(folder, writer.CLAIM if is_run else weights.CLAIM):
+    with claim(folder, run_writer.CLAIM if is_run else weights.CLAIM):
         # Readers stop trusting the group before any of it is removed.
         mark = records.COMPLETE if is_run else records.METADATA
         folder.delete(mark)

@@ -8,16 +8,16 @@ from pathlib import Path
 
 from stepstore.analyze.metrics import parse_references
 from stepstore.analyze.saving import loading_json, save_json
+from stepstore.columns import fold
 from stepstore.errors import StepstoreError, require_positive
 from stepstore.extract.inputs import Inputs, encode
 from stepstore.extract.options import ModelSpec, as_spec
 from stepstore.extract.prompts import as_text, filled_column, read_prompts
 from stepstore.extract.source import ModelSource
-from stepstore.store.claims import claim
-from stepstore.store.columns import fold
-from stepstore.store.drafts import local_path, require_own_folder
-from stepstore.store.folders import LocalFolder
-from stepstore.store.locations import Location
+from stepstore.store.folders.base import LocalFolder
+from stepstore.store.folders.drafts import local_path, require_own_folder
+from stepstore.store.folders.locations import Location
+from stepstore.store.writing.claims import claim
 from stepstore.tables import TableLike
 
 _SETTINGS = "training.json"

@@ -12,7 +12,7 @@ import stepstore as ss
 from stepstore.analyze.probes import PAPER_SITES
 from stepstore.errors import require_positive
 from stepstore.extract.options import Compute, name_in_store
-from stepstore.store.locations import Location
+from stepstore.store.folders.locations import Location
 from stepstore.studies import length_units_steps as steps
 from stepstore.studies.jobs import Job, Subject, cost_of
 from stepstore.studies.length_units_steps import SUMMARY_TASKS, Design, Scaling

@@ -22,8 +22,8 @@ from stepstore.extract.inputs import Inputs
 from stepstore.extract.model import find_end_tokens
 from stepstore.extract.options import ModelSpec
 from stepstore.progress import progress_bar
-from stepstore.store.drafts import draft_path
-from stepstore.store.folders import LocalFolder
+from stepstore.store.folders.base import LocalFolder
+from stepstore.store.folders.drafts import draft_path
 
 _PASS_TOKENS = {"cpu": 512, "mps": 1024, "cuda": 4096}
 _NO_LOSS = -100

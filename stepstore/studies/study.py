@@ -8,7 +8,7 @@ import pandas as pd
 
 from stepstore.errors import require_choice, require_positive
 from stepstore.extract.options import Compute, ModelSpec, as_spec
-from stepstore.store.locations import Location
+from stepstore.store.folders.locations import Location
 
 SIZES = ("small", "medium", "paper")
 

@@ -11,7 +11,7 @@ import xarray as xr
 import stepstore as ss
 from stepstore.errors import require_positive
 from stepstore.extract.options import Compute
-from stepstore.store.locations import Location
+from stepstore.store.folders.locations import Location
 from stepstore.studies.jobs import Job, Subject, cost_of
 from stepstore.studies.study import Study
 from stepstore.studies.workspace import Workspace

@@ -21,10 +21,10 @@ from stepstore.intervene.sweeps import sweep
 from stepstore.progress import announce
 from stepstore.report.page import write_report
 from stepstore.report.study import MANIFEST
-from stepstore.store import records
-from stepstore.store.drafts import draft_path, local_path, require_own_folder
-from stepstore.store.locations import Location
-from stepstore.store.run import Run, open_run, reader_of
+from stepstore.store.folders.drafts import draft_path, local_path, require_own_folder
+from stepstore.store.folders.locations import Location
+from stepstore.store.format import records
+from stepstore.store.reading.run import Run, open_run, reader_of
 from stepstore.studies.finetuning import finetune
 from stepstore.studies.jobs import Job, Subject, cost_of, digest_of
 

@@ -6,17 +6,18 @@ import numpy as np
 
 from stepstore.errors import StepstoreError
 from stepstore.progress import Advance, progress_bar
-from stepstore.store import arrays, catalog, records, writer
-from stepstore.store.blocks import BlockWriter, WriterPool
-from stepstore.store.card import data_card
-from stepstore.store.drafts import draft_path, draft_store, require_unused
-from stepstore.store.folders import Folder, LocalFolder
-from stepstore.store.group import Group, put_object
-from stepstore.store.hdf5 import write_hdf5
-from stepstore.store.layout import PER_PROMPT, PER_STEP
-from stepstore.store.locations import Location, open_folder
-from stepstore.store.run import Run, RunLike, open_run, reader_of
-from stepstore.store.subset import Subset
+from stepstore.store.copying.data_card import data_card
+from stepstore.store.copying.hdf5 import write_hdf5
+from stepstore.store.copying.subset import Subset
+from stepstore.store.folders.base import Folder, LocalFolder
+from stepstore.store.folders.drafts import draft_path, draft_store, require_unused
+from stepstore.store.folders.locations import Location, open_folder
+from stepstore.store.format import arrays, catalog, records
+from stepstore.store.format.group import Group, put_object
+from stepstore.store.format.layout import PER_PROMPT, PER_STEP
+from stepstore.store.reading.run import Run, RunLike, open_run, reader_of
+from stepstore.store.writing import run_writer
+from stepstore.store.writing.blocks import BlockWriter, WriterPool
 
 
 def export(
@@ -89,7 +90,7 @@ def _copy_weights(weights: Group, target: Folder) -> None:
 
 
 def _copy_run(subset: Subset, target: Folder, advance: Advance) -> None:
-    copy = writer.create_run(target, subset.attrs, subset.layout, subset.inputs)
+    copy = run_writer.create_run(target, subset.attrs, subset.layout, subset.inputs)
     with WriterPool(threads=4, backlog=8) as pool:
         for number, (start, block) in enumerate(subset.blocks()):
             run, out = block.run, BlockWriter(copy, number, pool)

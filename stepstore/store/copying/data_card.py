@@ -4,7 +4,7 @@ import json
 import textwrap
 from collections.abc import Sequence
 
-from stepstore.store.subset import Subset
+from stepstore.store.copying.subset import Subset
 from stepstore.text import format_bytes
 
 _INTRODUCTION = """\

@@ -8,9 +8,9 @@ import dask.array as da
 import numpy as np
 import xarray as xr
 
-from stepstore.store.arrays import ArraySpec, Index
-from stepstore.store.group import Group
-from stepstore.store.layout import is_tiled
+from stepstore.store.format.arrays import ArraySpec, Index
+from stepstore.store.format.group import Group
+from stepstore.store.format.layout import is_tiled
 
 _TASK_BYTES = 32 << 20
 

@@ -7,8 +7,8 @@ from typing import Any
 import google_crc32c
 
 from stepstore.errors import DamagedStoreError, StepstoreError
-from stepstore.store.arrays import Json
-from stepstore.store.folders import Folder
+from stepstore.store.folders.base import Folder
+from stepstore.store.format.arrays import Json
 
 FORMAT_VERSION = 1
 METADATA = "zarr.json"

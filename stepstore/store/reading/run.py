@@ -8,17 +8,17 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from stepstore.columns import find_column, matches
 from stepstore.errors import StepstoreError, require_choice
-from stepstore.store import catalog, records
-from stepstore.store.arrays import Json
-from stepstore.store.columns import find_column, matches
-from stepstore.store.group import Group
-from stepstore.store.layout import COLUMN_PREFIX, SITES, resolve_layers, site_width
-from stepstore.store.lazy import ArrayView, lazy_dataset
-from stepstore.store.locations import Location, open_folder
-from stepstore.store.rows import Rows, parse_steps
-from stepstore.store.weights import open_weights
-from stepstore.store.writer import open_group, read_progress
+from stepstore.store.folders.locations import Location, open_folder
+from stepstore.store.format import catalog, records
+from stepstore.store.format.arrays import Json
+from stepstore.store.format.group import Group
+from stepstore.store.format.layout import COLUMN_PREFIX, SITES, resolve_layers, site_width
+from stepstore.store.reading.dataset import ArrayView, lazy_dataset
+from stepstore.store.reading.rows import Rows, parse_steps
+from stepstore.store.writing.run_writer import open_group, read_progress
+from stepstore.store.writing.weights import open_weights
 from stepstore.text import count_words
 
 _BUILT_IN_COLUMNS = ("prompt_text", "completion", "finish_reason", "n_steps", "n_input", "repeat")

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from stepstore.store import arrays, records
-from stepstore.store.arrays import ArraySpec, Json
-from stepstore.store.group import Group, put_object
-from stepstore.store.layout import is_tiled
+from stepstore.store.format import arrays, records
+from stepstore.store.format.arrays import ArraySpec, Json
+from stepstore.store.format.group import Group, put_object
+from stepstore.store.format.layout import is_tiled
 
 
 def block_specs(run: Group) -> list[ArraySpec]:

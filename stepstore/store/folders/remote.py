@@ -14,7 +14,7 @@ from obstore import exceptions
 from obstore.store import HTTPStore, S3Store
 
 from stepstore.errors import StepstoreError, first_line
-from stepstore.store.folders import Folder
+from stepstore.store.folders.base import Folder
 
 SCHEMES = ("s3", "http", "https", "hf")
 _first_user: dict[str, int] = {}

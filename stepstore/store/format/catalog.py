@@ -3,9 +3,9 @@
 import re
 
 from stepstore.errors import DamagedStoreError, StepstoreError
-from stepstore.store import records
-from stepstore.store.arrays import Json
-from stepstore.store.folders import Folder
+from stepstore.store.folders.base import Folder
+from stepstore.store.format import records
+from stepstore.store.format.arrays import Json
 
 WEIGHTS = "weights"
 

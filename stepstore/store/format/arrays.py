@@ -15,7 +15,7 @@ import google_crc32c
 import numpy as np
 from numcodecs import Blosc, VLenUTF8, blosc
 
-from stepstore.store import planes
+from stepstore.store.format import planes
 
 Index = tuple[int, ...]
 Json = dict[str, Any]

@@ -10,10 +10,10 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from stepstore.store import arrays, records
-from stepstore.store.arrays import ArraySpec, Index, Json
-from stepstore.store.folders import Folder, LocalFolder
-from stepstore.store.records import damaged
+from stepstore.store.folders.base import Folder, LocalFolder
+from stepstore.store.format import arrays, records
+from stepstore.store.format.arrays import ArraySpec, Index, Json
+from stepstore.store.format.records import damaged
 
 # An array's values, or a function that gives a slice of its first dimension when the whole is too large to hold.
 Source = np.ndarray | Callable[[slice], np.ndarray]

@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Any
 
 from stepstore.errors import DamagedStoreError, StepstoreError
-from stepstore.store.folders import Folder
+from stepstore.store.folders.base import Folder
 
 _HEADER_BYTES = 30  # of a member's local header, which ends with the lengths of its name and extra field
 

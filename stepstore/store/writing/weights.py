@@ -4,12 +4,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from stepstore.errors import DamagedStoreError, StepstoreError
-from stepstore.store import catalog, records
-from stepstore.store.arrays import ArraySpec, Json
-from stepstore.store.claims import claim
-from stepstore.store.folders import Folder
-from stepstore.store.group import Group, Source, create_group
-from stepstore.store.layout import CHUNK_BYTES
+from stepstore.store.folders.base import Folder
+from stepstore.store.format import catalog, records
+from stepstore.store.format.arrays import ArraySpec, Json
+from stepstore.store.format.group import Group, Source, create_group
+from stepstore.store.format.layout import CHUNK_BYTES
+from stepstore.store.writing.claims import claim
 
 CLAIM = "unembed/.claim"
 _ARRAYS = {

@@ -2,10 +2,10 @@
 
 import pandas as pd
 
-from stepstore.store import catalog
-from stepstore.store.locations import Location, open_folder
-from stepstore.store.run import RunReader
-from stepstore.store.writer import open_group
+from stepstore.store.folders.locations import Location, open_folder
+from stepstore.store.format import catalog
+from stepstore.store.reading.run import RunReader
+from stepstore.store.writing.run_writer import open_group
 
 _COLUMNS = ["model", "run", "prompts", "committed", "steps", "sites", "layers", "logits", "edits", "path"]
 

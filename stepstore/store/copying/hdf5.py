@@ -10,13 +10,13 @@ import h5py
 import numpy as np
 
 from stepstore.progress import Advance
-from stepstore.store import arrays, catalog
-from stepstore.store.arrays import ArraySpec, Json
-from stepstore.store.card import data_card
-from stepstore.store.group import Group
-from stepstore.store.layout import is_tiled
-from stepstore.store.subset import Subset
-from stepstore.store.writer import fixed_contents
+from stepstore.store.copying.data_card import data_card
+from stepstore.store.copying.subset import Subset
+from stepstore.store.format import arrays, catalog
+from stepstore.store.format.arrays import ArraySpec, Json
+from stepstore.store.format.group import Group
+from stepstore.store.format.layout import is_tiled
+from stepstore.store.writing.run_writer import fixed_contents
 
 
 def write_hdf5(path: Path, subsets: Sequence[Subset], advance: Advance) -> None:

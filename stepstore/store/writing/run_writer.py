@@ -6,12 +6,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from stepstore.errors import DamagedStoreError, StepstoreError
-from stepstore.store import records
-from stepstore.store.arrays import ArraySpec, Json, checksum, grid
-from stepstore.store.blocks import block_prompts, count_blocks
-from stepstore.store.folders import Folder
-from stepstore.store.group import Group, Source, create_group, encode_from, map_requests, put_object
-from stepstore.store.layout import CHUNK_BYTES, RunLayout
+from stepstore.store.folders.base import Folder
+from stepstore.store.format import records
+from stepstore.store.format.arrays import ArraySpec, Json, checksum, grid
+from stepstore.store.format.group import Group, Source, create_group, encode_from, map_requests, put_object
+from stepstore.store.format.layout import CHUNK_BYTES, RunLayout
+from stepstore.store.writing.blocks import block_prompts, count_blocks
 
 CLAIM = "n_steps/.claim"
 

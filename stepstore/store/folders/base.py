@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from stepstore.errors import StepstoreError
-from stepstore.store import page_cache
+from stepstore.store.folders import page_cache
 
 
 class Folder(ABC):

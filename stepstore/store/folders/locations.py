@@ -4,9 +4,9 @@ import os
 import re
 
 from stepstore.errors import require_choice
-from stepstore.store.folders import Folder, LocalFolder
-from stepstore.store.remote import SCHEMES, RemoteFolder
-from stepstore.store.zipped import Archive, ZipFolder
+from stepstore.store.folders.base import Folder, LocalFolder
+from stepstore.store.folders.remote import SCHEMES, RemoteFolder
+from stepstore.store.folders.zipped import Archive, ZipFolder
 
 Location = str | os.PathLike[str]
 

@@ -10,9 +10,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from stepstore.errors import StepstoreError
-from stepstore.store import records
-from stepstore.store.folders import Folder, LocalFolder
-from stepstore.store.locations import Location
+from stepstore.store.folders.base import Folder, LocalFolder
+from stepstore.store.folders.locations import Location
+from stepstore.store.format import records
 
 Put = Callable[[str, Iterable[bytes]], None]
 

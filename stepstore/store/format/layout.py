@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from stepstore.errors import StepstoreError, require_choice
-from stepstore.store.arrays import ArraySpec, Json
+from stepstore.store.format.arrays import ArraySpec, Json
 
 # Each site and the name of its last dimension. All but `embed` have a layer dimension too.
 SITES = {

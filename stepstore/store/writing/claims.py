@@ -14,8 +14,8 @@ import filelock
 import psutil
 
 from stepstore.errors import StepstoreError
-from stepstore.store.folders import Folder, LocalFolder
-from stepstore.store.remote import RemoteFolder
+from stepstore.store.folders.base import Folder, LocalFolder
+from stepstore.store.folders.remote import RemoteFolder
 
 HEARTBEAT_SECONDS = 3.0
 LEASE_SECONDS = 30.0

@@ -1,0 +1,1 @@
+"""What readers and writers agree on: arrays, chunks, checksums, commits and attributes."""

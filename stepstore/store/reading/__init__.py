@@ -1,0 +1,1 @@
+"""Opening a run, and reading its values as rows or as a lazy xarray Dataset."""
