@@ -16,7 +16,7 @@ from contenders import hooked_generate
 from shapes import number_tokenizer, random_llama, random_prompts
 
 import stepstore as ss
-from stepstore.extract.devices import chosen_attention_backends
+from stepstore.extraction.model.devices import chosen_attention_backends
 from stepstore.store.folders.base import LocalFolder
 
 _MOST_BYTES, _MOST_SECONDS_OF_WRITING = 30e9, 30

@@ -14,21 +14,21 @@ from stepstore.analyze.lens import logit_lens
 from stepstore.analyze.outputs import save
 from stepstore.analyze.probes import probe
 from stepstore.analyze.ranking import most_active, units
+from stepstore.analyze.ratings import rating_sheet, read_ratings
 from stepstore.analyze.targets import Target, overlap, top_components, top_units
 from stepstore.analyze.tidy import to_table
 from stepstore.analyze.weighted import cwa
 from stepstore.errors import DamagedStoreError, StepstoreError
-from stepstore.extract.api import estimate, extract
-from stepstore.extract.options import Compute, Decoding, ModelSpec, Recording
-from stepstore.extract.plan import Estimate
-from stepstore.extract.source import LoadedModel, load_model
-from stepstore.intervene.control import calibrate, control
-from stepstore.intervene.controller import Controller
-from stepstore.intervene.edits import Add, Edit, Mean, Patch, Project, Scale, Zero
-from stepstore.intervene.evaluation import evaluate
-from stepstore.intervene.hooks import editing
-from stepstore.intervene.ratings import rating_sheet, read_ratings
-from stepstore.intervene.sweeps import decoding_of, intervene, model_spec_of, scaling_conditions, sweep
+from stepstore.extraction.api import estimate, extract
+from stepstore.extraction.jobs.plan import Estimate
+from stepstore.extraction.options import Compute, Decoding, ModelSpec, Recording
+from stepstore.extraction.source import LoadedModel, load_model
+from stepstore.intervention.control import calibrate, control
+from stepstore.intervention.controller import Controller
+from stepstore.intervention.editing import editing
+from stepstore.intervention.edits import Add, Edit, Mean, Patch, Project, Scale, Zero
+from stepstore.intervention.evaluation import evaluate
+from stepstore.intervention.sweeps import decoding_of, intervene, model_spec_of, scaling_conditions, sweep
 from stepstore.report.figures import plot_cwa, plot_cwa_map, plot_probe, plot_units
 from stepstore.report.page import write_report
 from stepstore.report.text_figures import plot_changes, plot_length_errors, plot_mae, plot_sweep

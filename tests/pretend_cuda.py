@@ -18,7 +18,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from stepstore.extract import loading
+from stepstore.extraction.model import loading
 
 CPU = torch.device("cpu")
 # The host cannot go on from these before it has seen values that are on the device.

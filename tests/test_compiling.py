@@ -12,7 +12,7 @@ from helpers import (
 )
 
 import stepstore as ss
-from stepstore.extract import prepack
+from stepstore.extraction.model import onednn
 
 EDITS = [ss.Scale(ss.Target("resid_post", 0, [1, 2]), 3, steps="2:"), ss.Zero(ss.Target("head_out", 1, heads=[0]))]
 
@@ -47,7 +47,7 @@ def test_weights_stay_plain_where_the_private_operators_fail(tmp_path, model_fol
     def fail(*_):
         raise RuntimeError("no such operator")
 
-    monkeypatch.setattr(prepack, "_packing_works", prepack._packing_works.__wrapped__)
+    monkeypatch.setattr(onednn, "_packing_works", onednn._packing_works.__wrapped__)
     if broken:
         monkeypatch.setattr(torch.ops.mkldnn, broken, fail)
     model = ss.load_model(model_folder)

@@ -9,12 +9,12 @@ from helpers import assert_matches_plain_passes, assert_same_run, generated, lis
 from scipy import stats
 
 import stepstore as ss
-from stepstore.extract import memory
-from stepstore.extract.generation import Ending, Generation
-from stepstore.extract.packed import PackedEngine
-from stepstore.extract.padded import PaddedEngine
-from stepstore.extract.sampling import choose_tokens
-from stepstore.extract.tap import Tap
+from stepstore.extraction.decoding import memory
+from stepstore.extraction.decoding.sampling import choose_tokens
+from stepstore.extraction.engines.packed import PackedEngine
+from stepstore.extraction.engines.padded import PaddedEngine
+from stepstore.extraction.generations.generation import Ending, Generation
+from stepstore.extraction.hooks.model_hooks import Tap
 
 BOTH_ENGINES = pytest.mark.parametrize("family", ["gpt2", "lfm2"])
 

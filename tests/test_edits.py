@@ -10,9 +10,9 @@ import torch
 from helpers import QUIET, assert_same_run, generated, hook_count, lists, plain_pass, record, texts
 
 import stepstore as ss
-from stepstore.extract import fingerprint
-from stepstore.extract.tap import Tap
-from stepstore.intervene import calibration
+from stepstore.extraction.hooks.model_hooks import Tap
+from stepstore.extraction.model import fingerprint
+from stepstore.intervention import calibration
 from stepstore.store.reading.run import reader_of
 
 VECTOR = np.linspace(-1, 2, 32, dtype=np.float32)

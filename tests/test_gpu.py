@@ -18,7 +18,7 @@ from helpers import (
 from pretend_cuda import pretend_gpu
 
 import stepstore as ss
-from stepstore.extract.flash_attention import FlashKernel
+from stepstore.extraction.attention.flash import FlashKernel
 
 EDITS = [
     ss.Scale(ss.Target("attn_out", 1, [3]), 5),

@@ -10,11 +10,11 @@ from pretend_cuda import pretend_gpu
 import stepstore as ss
 from stepstore import machine
 from stepstore.analyze.mlp_training import Member, train
-from stepstore.extract import work
-from stepstore.extract.generation import Generation
-from stepstore.extract.memory import MemoryPlan
-from stepstore.extract.packed import PackedEngine
-from stepstore.extract.unstored import generate_unstored
+from stepstore.extraction.decoding.memory import MemoryPlan
+from stepstore.extraction.decoding.unstored import generate_unstored
+from stepstore.extraction.engines.packed import PackedEngine
+from stepstore.extraction.generations.generation import Generation
+from stepstore.extraction.jobs import worker
 
 EDITS = [ss.Scale(ss.Target("attn_out", 1, [3]), 5), ss.Zero(ss.Target("resid_post", 0, [1]), steps="2:")]
 
@@ -38,8 +38,8 @@ def on_gpu(*args, dtype=torch.bfloat16, **changes):
 
 def counted_while_decoding(gpu, passes, monkeypatch):
     """Leave out loading and storing the weights, which wait for the device as they like."""
-    decode = work.decode
-    monkeypatch.setattr(work, "decode", lambda *args: (gpu.count_anew(), passes.clear(), decode(*args)))
+    decode = worker.decode
+    monkeypatch.setattr(worker, "decode", lambda *args: (gpu.count_anew(), passes.clear(), decode(*args)))
 
 
 def test_the_pretend_device_notices_mistakes():

@@ -9,12 +9,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import stepstore as ss
 from stepstore import machine
-from stepstore.extract import sampling, scheduler
-from stepstore.extract.generation import Ending, Generation
-from stepstore.extract.memory import MemoryPlan, writer_pool_size
-from stepstore.extract.packed import PackedEngine
-from stepstore.extract.padded import PaddedEngine
-from stepstore.extract.tile_buffer import TileBuffer
+from stepstore.extraction.decoding import sampling, scheduler
+from stepstore.extraction.decoding.memory import MemoryPlan, writer_pool_size
+from stepstore.extraction.engines.packed import PackedEngine
+from stepstore.extraction.engines.padded import PaddedEngine
+from stepstore.extraction.generations.generation import Ending, Generation
+from stepstore.extraction.jobs.tile_buffer import TileBuffer
 from stepstore.text import count_words
 
 BOTH_ENGINES = pytest.mark.parametrize(("family", "engine"), [("llama", PackedEngine), ("lfm2", PaddedEngine)])

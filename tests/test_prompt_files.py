@@ -11,7 +11,7 @@ import tiny
 from helpers import record, texts
 
 import stepstore as ss
-from stepstore.extract.prompts import read_prompts
+from stepstore.extraction.prompts.reading import read_prompts
 
 TEXTS = ["NA", "null", "007", 'Grüße, {name}; "quoted"', "two\nlines", "=1+1"]
 ROWS = [{"prompt": text, "n": n, "id": f"0{n}"} for n, text in enumerate(TEXTS)]

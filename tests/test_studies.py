@@ -13,7 +13,7 @@ from helpers import lists
 
 import stepstore as ss
 from stepstore.analyze import mlp_training
-from stepstore.extract import loading
+from stepstore.extraction.model import loading
 from stepstore.store.folders.base import LocalFolder
 from stepstore.studies import length_units, word_count
 from stepstore.studies.workspace import Workspace

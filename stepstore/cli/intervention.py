@@ -11,7 +11,7 @@ from stepstore.cli import options as shared
 from stepstore.cli.options import INTEGERS, NUMBERS, Options, take
 from stepstore.cli.printing import say, say_lengths
 from stepstore.errors import StepstoreError
-from stepstore.extract.options import TEXT_ONLY
+from stepstore.extraction.options import TEXT_ONLY
 from stepstore.store.format.catalog import factor_name
 from stepstore.store.format.layout import resolve_layers
 

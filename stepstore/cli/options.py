@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import click
 
 from stepstore.errors import StepstoreError
-from stepstore.extract.options import DTYPES, QUANTIZATIONS
+from stepstore.extraction.options import DTYPES, QUANTIZATIONS
 from stepstore.store.reading.run import Run, open_run
 from stepstore.tables import read_text
 

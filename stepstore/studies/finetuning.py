@@ -10,10 +10,10 @@ from stepstore.analyze.metrics import parse_references
 from stepstore.analyze.saving import loading_json, save_json
 from stepstore.columns import fold
 from stepstore.errors import StepstoreError, require_positive
-from stepstore.extract.inputs import Inputs, encode
-from stepstore.extract.options import ModelSpec, as_spec
-from stepstore.extract.prompts import as_text, filled_column, read_prompts
-from stepstore.extract.source import ModelSource
+from stepstore.extraction.options import ModelSpec, as_spec
+from stepstore.extraction.prompts.reading import as_text, filled_column, read_prompts
+from stepstore.extraction.prompts.tokenizing import Inputs, encode
+from stepstore.extraction.source import ModelSource
 from stepstore.store.folders.base import LocalFolder
 from stepstore.store.folders.drafts import local_path, require_own_folder
 from stepstore.store.folders.locations import Location

@@ -8,8 +8,8 @@ from typing import Any
 
 import pandas as pd
 
-from stepstore.extract.api import estimate
-from stepstore.extract.options import TEXT_ONLY, Decoding, ModelSpec, Recording
+from stepstore.extraction.api import estimate
+from stepstore.extraction.options import TEXT_ONLY, Decoding, ModelSpec, Recording
 from stepstore.studies.finetuning import Training
 
 
@@ -26,7 +26,7 @@ class Subject:
     @property
     def device(self) -> str:
         """The one device on which its probes are trained."""
-        from stepstore.extract.loading import resolve_device
+        from stepstore.extraction.model.loading import resolve_device
 
         device = resolve_device(self.spec.device)
         return {"auto": "cuda", "mps": "cpu"}.get(device, device)

@@ -11,7 +11,7 @@ import pandas as pd
 import stepstore as ss
 from stepstore.analyze.probes import PAPER_SITES
 from stepstore.errors import require_positive
-from stepstore.extract.options import Compute, name_in_store
+from stepstore.extraction.options import Compute, name_in_store
 from stepstore.store.folders.locations import Location
 from stepstore.studies import length_units_steps as steps
 from stepstore.studies.jobs import Job, Subject, cost_of

@@ -16,11 +16,11 @@ from torch import Tensor
 
 from stepstore.analyze.outputs import write_table
 from stepstore.errors import StepstoreError, first_line
-from stepstore.extract import loading
-from stepstore.extract.devices import bucket, chosen_attention_backends, upload
-from stepstore.extract.inputs import Inputs
-from stepstore.extract.model import find_end_tokens
-from stepstore.extract.options import ModelSpec
+from stepstore.extraction.engines.runner import find_end_tokens
+from stepstore.extraction.model import loading
+from stepstore.extraction.model.devices import bucket, chosen_attention_backends, upload
+from stepstore.extraction.options import ModelSpec
+from stepstore.extraction.prompts.tokenizing import Inputs
 from stepstore.progress import progress_bar
 from stepstore.store.folders.base import LocalFolder
 from stepstore.store.folders.drafts import draft_path

@@ -9,7 +9,7 @@ import pandas as pd
 
 from stepstore.analyze.metrics import parse_references
 from stepstore.errors import StepstoreError, first_line, require_choice, require_positive
-from stepstore.extract.prompts import as_text, fill_template, filled_column, template_fields
+from stepstore.extraction.prompts.reading import as_text, fill_template, filled_column, template_fields
 from stepstore.store.folders.locations import Location
 from stepstore.tables import Record, read_table, read_text
 

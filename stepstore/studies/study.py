@@ -7,7 +7,7 @@ from pathlib import Path
 import pandas as pd
 
 from stepstore.errors import require_choice, require_positive
-from stepstore.extract.options import Compute, ModelSpec, as_spec
+from stepstore.extraction.options import Compute, ModelSpec, as_spec
 from stepstore.store.folders.locations import Location
 
 SIZES = ("small", "medium", "paper")

@@ -10,7 +10,7 @@ import xarray as xr
 
 import stepstore as ss
 from stepstore.errors import require_positive
-from stepstore.extract.options import Compute
+from stepstore.extraction.options import Compute
 from stepstore.store.folders.locations import Location
 from stepstore.studies.jobs import Job, Subject, cost_of
 from stepstore.studies.study import Study

@@ -13,11 +13,11 @@ from stepstore.analyze.array_files import open_arrays
 from stepstore.analyze.outputs import save, write_table
 from stepstore.analyze.saving import loading_json, save_json
 from stepstore.errors import StepstoreError
-from stepstore.extract.api import extract
-from stepstore.extract.options import Compute, ModelSpec
-from stepstore.extract.source import LoadedModel, load_model
-from stepstore.intervene.edits import Edits
-from stepstore.intervene.sweeps import sweep
+from stepstore.extraction.api import extract
+from stepstore.extraction.options import Compute, ModelSpec
+from stepstore.extraction.source import LoadedModel, load_model
+from stepstore.intervention.edits import Edits
+from stepstore.intervention.sweeps import sweep
 from stepstore.progress import announce
 from stepstore.report.page import write_report
 from stepstore.report.study import MANIFEST

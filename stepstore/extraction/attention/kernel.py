@@ -1,0 +1,127 @@
+"""The attention function that the packed engine gives to transformers, and what it asks of an attention kernel."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AttentionInterface
+
+from stepstore.extraction.attention.kv_cache import Indices, KVCache, Span, ranges
+from stepstore.extraction.generations.generation import Feed
+
+
+@dataclass(frozen=True)
+class Scoring:
+    """How one layer scores a query against the keys."""
+
+    window: int | None = None
+    """How many positions a query sees, its own included."""
+    scale: float | None = None
+    softcap: float | None = None
+    sinks: Tensor | None = None
+    """For each head, the score of a key that takes attention and gives nothing."""
+
+
+Attend = Callable[[Tensor, Tensor, Tensor, Scoring], Tensor]
+"""Maps (token, head, unit) queries, and a layer's whole cache of keys and of values, to (token, head, unit)."""
+
+
+class Kernel(ABC):
+    """A way to compute attention over the KV cache, and the layout of the cache that suits it."""
+
+    cache_overhead = 1.0
+    """The positions that its layout takes, for each one that generations ask for."""
+    builds_masks = False
+    shortest_useful_feed = 1
+    """See `Engine.shortest_useful_feed`."""
+
+    def spans(self, lengths: Mapping[Hashable, int], capacities: Mapping[Hashable, int]) -> list[Span]:
+        """Lay out generations that attend to so many keys next, and need room for so many."""
+        return [Span([owner], capacity) for owner, capacity in capacities.items()]
+
+    def is_wasteful(self, cache: KVCache, lengths: Mapping[Hashable, int]) -> bool:
+        """Whether so many generations have left that the cache is worth laying out anew."""
+        return False
+
+    @abstractmethod
+    def prepare(self, cache: KVCache, feeds: Sequence[Feed]) -> Attend:
+        """Work out once what all layers of a forward pass share."""
+
+
+class PrefillDone(Exception):  # noqa: N818 - not an error
+    """Ends a pass that only fills the cache, once the last layer has its keys and values."""
+
+
+class Pass:
+    """The attention of one forward pass, whose tokens belong to many generations."""
+
+    def __init__(
+        self, cache: KVCache, kernel: Kernel, feeds: Sequence[Feed], windows: Sequence[int | None], is_prefill: bool
+    ) -> None:
+        self._cache, self._windows, self._is_prefill = cache, windows, is_prefill
+        self._attend = kernel.prepare(cache, feeds)
+        starts = [cache.start[feed.generation] + feed.start for feed in feeds]
+        self._positions = Indices(ranges(starts, [feed.count for feed in feeds]))
+        self.n_tokens = feeds[-1].rows.stop
+
+    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, *scoring: Any) -> Tensor:
+        """Map (head, token, unit) queries, keys and values to (token, head, unit)."""
+        keys, values = self._cache.write(layer, self._positions, key, value)
+        if self._is_prefill and layer == len(self._windows) - 1:
+            raise PrefillDone
+        return self._attend(query.transpose(0, 1), keys, values, Scoring(self._windows[layer], *scoring))
+
+
+compiled_pass: ContextVar[Pass] = ContextVar("compiled_pass")
+"""The pass of a compiled step, whose graph can hand an operator only tensors and numbers."""
+
+
+# The compiler does not look inside this operator, so its graph holds whatever the lengths and the cache's size are.
+@torch.library.custom_op("stepstore::attend", mutates_args=(), tags=[torch.Tag.cudagraph_unsafe])
+def _opaque_attend(
+    layer: int,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    scale: float | None,
+    softcap: float | None,
+    sinks: Tensor | None,
+) -> Tensor:
+    current = compiled_pass.get()
+    real = slice(current.n_tokens)  # a compiled step is padded to its batch size
+    output = query.new_zeros(query.shape[1], query.shape[0], value.shape[2])
+    output[real] = current.attend(layer, query[:, real], key[:, real], value[:, real], scale, softcap, sinks)
+    return output
+
+
+@_opaque_attend.register_fake
+def _(layer: int, query: Tensor, key: Tensor, value: Tensor, *scoring: Any) -> Tensor:
+    return query.new_empty(query.shape[1], query.shape[0], value.shape[2])
+
+
+def _packed_attention(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **options: Any
+) -> tuple[Tensor, None]:
+    if attention_mask is not None or options.get("position_bias") is not None:
+        raise ValueError("the model builds an attention mask or bias of its own")
+    attend = options["packed_pass"].attend if "packed_pass" in options else _opaque_attend
+    scoring = (options.get(name) for name in ("scaling", "softcap", "s_aux"))
+    return attend(module.layer_idx, query[0], key[0], value[0], *scoring)[None], None
+
+
+def _without_softcap(*args: Any, **options: Any) -> tuple[Tensor, None]:
+    options["softcap"] = None
+    return _packed_attention(*args, **options)
+
+
+def replacement_for(implementation: str) -> str:
+    # Older transformers lets SDPA drop a soft cap silently, and a run must equal the model as it was loaded.
+    return "stepstore_uncapped" if implementation == "sdpa" else "stepstore_packed"
+
+
+AttentionInterface.register(replacement_for("eager"), _packed_attention)
+AttentionInterface.register(replacement_for("sdpa"), _without_softcap)

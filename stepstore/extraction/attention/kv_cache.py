@@ -1,0 +1,113 @@
+"""The KV cache of the packed engine. Its size follows the tokens in use, and not the token limit."""
+
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from stepstore.extraction.model.devices import allocate, bucket, require_room, upload
+
+_ZERO = 0  # This position belongs to nobody and stays zero, so unused positions can be gathered from it.
+
+
+@dataclass(frozen=True)
+class Span:
+    """Segments of equal capacity that lie next to each other, so that one view of the cache covers them all."""
+
+    owners: Sequence[Hashable]
+    capacity: int
+
+
+class Indices:
+    """Indices in the cache or in a pass, uploaded once to each device that asks for them."""
+
+    def __init__(self, values: np.ndarray) -> None:
+        self._values, self._uploaded = values, dict[torch.device, Tensor]()
+
+    def on(self, device: torch.device) -> Tensor:
+        if device not in self._uploaded:
+            self._uploaded[device] = upload(self._values, device)
+        return self._uploaded[device]
+
+
+def ranges(starts: Sequence[int], lengths: Sequence[int]) -> np.ndarray:
+    """The numbers of several ranges, one range after the other."""
+    counts = np.array(lengths, np.int64)
+    return np.repeat(np.array(starts, np.int64) - (counts.cumsum() - counts), counts) + np.arange(counts.sum())
+
+
+class KVCache:
+    """For each layer, keys and values as (head, position, unit). Each generation owns one segment of the positions.
+
+    A segment has a little room to grow. When one is full or generations join, `arrange` lays all of them out anew.
+    That costs about as much as the attention of two steps, and leaves no gaps to keep track of.
+    """
+
+    def __init__(self) -> None:
+        self.spans: Sequence[Span] = ()
+        self.start: dict[Hashable, int] = {}
+        self.capacity: dict[Hashable, int] = {}
+        self._size = 0
+        self._layers: dict[int, list[Tensor]] = {}
+
+    def arrange(self, spans: Sequence[Span], contents: Mapping[Hashable, tuple[Hashable, int]]) -> None:
+        """Give the owners in `spans` new segments, and free all others.
+
+        `contents` maps a new owner to an old one and a length: its segment begins with that much of the old one's.
+        """
+        self.capacity = {owner: span.capacity for span in spans for owner in span.owners}
+        starts = np.cumsum([_ZERO + 1, *self.capacity.values()]).tolist()
+        old_start, self.start = self.start, dict(zip(self.capacity, starts, strict=False))
+        # With few distinct sizes, a GPU's allocator can reuse the blocks that the old tensors leave.
+        old_size, self._size, self.spans = self._size, bucket(starts[-1], per_doubling=16), spans
+        if not self._layers:
+            return
+        first = self._layers[0][0]
+        require_room(self.n_bytes * (self._size - old_size) // old_size + 2 * first.nbytes, first.device)
+        kept = {owner: (source, length) for owner, (source, length) in contents.items() if length}
+        lengths = [length for _, length in kept.values()]
+        gathered = np.full(self._size, _ZERO)
+        gathered[ranges([self.start[owner] for owner in kept], lengths)] = ranges(
+            [old_start[source] for source, _ in kept.values()], lengths
+        )
+        index = Indices(gathered)
+        for pair in self._layers.values():
+            for which, old in enumerate(pair):  # one at a time, so that only one tensor exists twice
+                pair[which] = torch.index_select(old, 1, index.on(old.device), out=self._new_like(old))
+
+    def hand_over(self, new_owners: Mapping[Any, Hashable]) -> None:
+        """Give some owners' segments, with their contents, to others."""
+        self.start = {new_owners.get(owner, owner): start for owner, start in self.start.items()}
+        self.capacity = {new_owners.get(owner, owner): size for owner, size in self.capacity.items()}
+        self.spans = [Span([new_owners.get(o, o) for o in span.owners], span.capacity) for span in self.spans]
+
+    def copy(self, copies: Sequence[tuple[Hashable, Hashable, int]]) -> None:
+        """For each source, target and length, copy the beginning of the source's segment into the target's."""
+        lengths = [length for _, _, length in copies]
+        if not any(lengths):
+            return
+        sources, targets = (Indices(ranges([self.start[each[side]] for each in copies], lengths)) for side in (0, 1))
+        for tensor in self._tensors():
+            tensor.index_copy_(1, targets.on(tensor.device), tensor.index_select(1, sources.on(tensor.device)))
+
+    def write(self, layer: int, positions: Indices, key: Tensor, value: Tensor) -> list[Tensor]:
+        """Store (head, token, unit) keys and values, and return all of the layer's."""
+        if layer not in self._layers:
+            require_room(self._size * (key[:, 0].nbytes + value[:, 0].nbytes), key.device)
+            self._layers[layer] = [self._new_like(key).zero_(), self._new_like(value).zero_()]
+        for tensor, new in zip(self._layers[layer], (key, value), strict=True):
+            tensor.index_copy_(1, positions.on(tensor.device), new)
+        return self._layers[layer]
+
+    def _new_like(self, like: Tensor) -> Tensor:
+        return allocate((like.shape[0], self._size, like.shape[2]), like.dtype, like.device)
+
+    def _tensors(self) -> Iterator[Tensor]:
+        return (tensor for pair in self._layers.values() for tensor in pair)
+
+    @property
+    def n_bytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self._tensors())

@@ -1,0 +1,159 @@
+"""Attention with masks, for any device and precision. Generations of like length attend in one call."""
+
+import math
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from stepstore.extraction.attention.kernel import Attend, Kernel, Scoring
+from stepstore.extraction.attention.kv_cache import Indices, KVCache, Span, ranges
+from stepstore.extraction.generations.generation import Feed
+from stepstore.extraction.model.devices import bucket
+
+_SHORT_TEXT = 64  # Up to this length a call costs more than the keys that it reads in vain.
+_QUERY_COUNTS = (1, 64, 256, 512)
+_FEWEST_CPU_QUERIES = 4  # With fewer, the CPU kernel is slower: three times, for one query in bfloat16.
+
+
+@dataclass(frozen=True)
+class _Call:
+    """One call of attention, over neighbouring segments of the cache with the same number of queries in each."""
+
+    start: int
+    n_segments: int
+    capacity: int
+    first_position: int
+    """That of the earliest query."""
+    length: int
+    """How many keys of each segment the call reads, unless a sliding window hides the early ones."""
+    queries: slice
+
+
+class MaskedKernel(Kernel):
+    cache_overhead = 1.25
+    builds_masks = True
+
+    def __init__(self, device: torch.device) -> None:
+        # A CPU pays for every padded position. A GPU pays more for every call, and is kept to few shapes.
+        self._is_bucketed = device.type != "cpu"
+        self._planned_waste, self._tolerated_waste = (0.2, 0.3) if self._is_bucketed else (0.1, 0.25)
+        # Generations with several queries each take a call of their own.
+        self.shortest_useful_feed = 32 if self._is_bucketed else 1
+
+    def rounded(self, length: int) -> int:
+        return bucket(length) if self._is_bucketed else length
+
+    def spans(self, lengths: Mapping[Hashable, int], capacities: Mapping[Hashable, int]) -> list[Span]:
+        owners = sorted(lengths, key=lambda owner: -lengths[owner])
+        needed = [max(_SHORT_TEXT, lengths[owner]) for owner in owners]
+        allowed = self._planned_waste * sum(needed) / max(1, len(needed))
+        spans, first = [], 0
+        while first < len(owners):
+            # The largest power of two whose members, on average, read no more than `allowed` keys in vain.
+            count = 1 << (len(owners) - first).bit_length() - 1
+            while count > 1 and self.rounded(needed[first]) - sum(needed[first : first + count]) / count > allowed:
+                count //= 2
+            members, first = owners[first : first + count], first + count
+            spans.append(Span(members, self.rounded(max(capacities[owner] for owner in members))))
+        return spans
+
+    def is_wasteful(self, cache: KVCache, lengths: Mapping[Hashable, int]) -> bool:
+        read = sum(len(span.owners) * self.rounded(max(lengths.get(o, 0) for o in span.owners)) for span in cache.spans)
+        return read > (1 + self._tolerated_waste) * sum(max(_SHORT_TEXT, length) for length in lengths.values())
+
+    def prepare(self, cache: KVCache, feeds: Sequence[Feed]) -> Attend:
+        if all(feed.count == 1 for feed in feeds):
+            feed_of: dict[Hashable, Feed] = {feed.generation: feed for feed in feeds}
+            groups = [(span.owners[0], [feed_of.get(owner) for owner in span.owners]) for span in cache.spans]
+        else:
+            groups = [(feed.generation, [feed]) for feed in feeds]
+        calls, n_queries, first_query = [], 0, dict[int, int]()
+        for first_owner, members in groups:
+            if fed := [feed for feed in members if feed]:
+                each = self._padded_count(fed[0].count)
+                first_query |= {feed.offset: n_queries + each * index for index, feed in enumerate(members) if feed}
+                start, capacity = cache.start[first_owner], cache.capacity[first_owner]
+                earliest, length = min(feed.start for feed in fed), self.rounded(max(feed.stop for feed in fed))
+                queries = slice(n_queries, n_queries := n_queries + each * len(members))
+                calls.append(_Call(start, len(members), capacity, earliest, length, queries))
+        counts = [feed.count for feed in feeds]
+        places = ranges([first_query[feed.offset] for feed in feeds], counts)
+        return _MaskedPass(self, calls, places, ranges([feed.start for feed in feeds], counts)).attend
+
+    def _padded_count(self, count: int) -> int:
+        return next(size for size in _QUERY_COUNTS if size >= count) if self._is_bucketed else count
+
+
+class _MaskedPass:
+    def __init__(self, kernel: MaskedKernel, calls: list[_Call], places: np.ndarray, positions: np.ndarray) -> None:
+        """`places` says where each token lies among the calls' queries, and `positions` where in its text."""
+        self._kernel, self._calls = kernel, calls
+        # The other queries are padding. They repeat token 0, and their results are dropped.
+        tokens = np.zeros(calls[-1].queries.stop, np.int64)
+        tokens[places] = np.arange(len(places))
+        query_positions = np.concatenate([np.full(c.queries.stop - c.queries.start, c.first_position) for c in calls])
+        query_positions[places] = positions
+        self._is_in_order = np.array_equal(tokens, np.arange(len(places)))
+        self._tokens, self._places, self._positions = Indices(tokens), Indices(places), Indices(query_positions)
+        self._masks: dict[tuple[Any, ...], Tensor] = {}
+
+    def attend(self, query: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
+        if not self._is_in_order:
+            query = query.index_select(0, self._tokens.on(query.device))
+        query = query.unflatten(1, (len(keys), -1))  # (query, key head, head within its group, unit)
+        output = torch.cat([self._call(call, query[call.queries], keys, values, scoring) for call in self._calls])
+        output = output.flatten(1, 2)
+        return output if self._is_in_order else output.index_select(0, self._places.on(query.device))
+
+    def _call(self, call: _Call, query: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
+        n_keys = call.length
+        if scoring.window is not None:
+            n_keys = min(n_keys, self._kernel.rounded(n_keys - call.first_position + scoring.window - 1))
+        visible = _segments(keys, call, n_keys), _segments(values, call, n_keys)
+        mask, group = self._mask(call, n_keys, scoring.window, query), query.shape[2]
+        if len(query) == call.n_segments:
+            return _attend(query, *visible, mask, group, scoring)
+        # The heads that share keys become extra queries, so that keys and values are never copied.
+        output = _attend(query.transpose(0, 1).flatten(1, 2)[None], *visible, mask, group, scoring)
+        return output[0].unflatten(1, (-1, group)).transpose(0, 1)
+
+    def _mask(self, call: _Call, n_keys: int, window: int | None, query: Tensor) -> Tensor:
+        key = (call.start, window, query.shape[2], query.device, query.dtype)
+        if key not in self._masks:
+            position = self._positions.on(query.device)[call.queries].view(call.n_segments, 1, -1, 1)
+            if position.shape[2] > 1:
+                position = position.expand(-1, -1, -1, query.shape[2]).reshape(1, 1, -1, 1)
+            key_position = torch.arange(call.length - n_keys, call.length, device=query.device)
+            hidden = key_position > position
+            if window is not None:
+                hidden |= key_position <= position - window
+            self._masks[key] = query.new_zeros(hidden.shape).masked_fill_(hidden, -math.inf)
+        return self._masks[key]
+
+
+def _segments(cached: Tensor, call: _Call, n_keys: int) -> Tensor:
+    """View the last keys or values that a call reads as (segment, head, position, unit)."""
+    n_heads, size, width = cached.shape
+    shape, strides = (call.n_segments, n_heads, n_keys, width), (call.capacity * width, size * width, width, 1)
+    return cached.as_strided(shape, strides, (call.start + call.length - n_keys) * width)
+
+
+def _attend(query: Tensor, keys: Tensor, values: Tensor, mask: Tensor, group: int, scoring: Scoring) -> Tensor:
+    scale, softcap = scoring.scale, scoring.softcap
+    if softcap is None and scoring.sinks is None:
+        n_queries = query.shape[2]
+        if n_queries < _FEWEST_CPU_QUERIES and query.device.type == "cpu":
+            query = F.pad(query, (0, 0, 0, _FEWEST_CPU_QUERIES - n_queries))
+            mask = mask if mask.shape[2] == 1 else F.pad(mask, (0, 0, 0, _FEWEST_CPU_QUERIES - n_queries))
+        return F.scaled_dot_product_attention(query, keys, values, attn_mask=mask, scale=scale)[:, :, :n_queries]
+    scores = query @ keys.transpose(2, 3) * (scale or query.shape[-1] ** -0.5)
+    scores = (scores if softcap is None else softcap * torch.tanh(scores / softcap)) + mask
+    if scoring.sinks is not None:
+        sinks = scoring.sinks.view(1, -1, group, 1).repeat(len(scores), 1, query.shape[2] // group, 1)
+        scores = torch.cat([scores, sinks.to(scores.dtype)], dim=-1)
+    return scores.softmax(-1, dtype=torch.float32)[..., : keys.shape[2]].to(values.dtype) @ values

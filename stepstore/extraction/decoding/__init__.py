@@ -1,0 +1,1 @@
+"""The decode loop: scheduling generations, choosing tokens and handing steps to a sink."""

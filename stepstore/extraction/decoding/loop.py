@@ -1,0 +1,186 @@
+"""The decode loop: keep the batch full, run a step, and hand it to a sink."""
+
+import gc
+import logging
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from stepstore.errors import StepstoreError
+from stepstore.extraction.decoding.beams import find_winners
+from stepstore.extraction.decoding.memory import MemoryPlan
+from stepstore.extraction.decoding.sampling import RepetitionPenalty, choose_tokens
+from stepstore.extraction.decoding.scheduler import Cohort, Scheduler
+from stepstore.extraction.decoding.sink import SCORES, Sink, Steps
+from stepstore.extraction.engines.base import Engine
+from stepstore.extraction.engines.runner import Model
+from stepstore.extraction.generations.generation import Ending, Feed, side_by_side
+from stepstore.extraction.hooks.model_hooks import Tap
+from stepstore.extraction.hooks.recorder import FINAL_STREAM, Captured, Watch
+from stepstore.extraction.model.devices import return_freed_memory, upload
+from stepstore.extraction.model.loading import is_out_of_memory
+from stepstore.extraction.operations import Operation
+from stepstore.extraction.options import Decoding
+
+OUT_OF_MEMORY_WHILE_WRITING = "Out of memory while writing; lower --batch-size, and run the command again."
+_FIRST_PATIENCE = 32
+"""The steps after which a lowered cache budget is restored. They double whenever memory runs out."""
+log = logging.getLogger("stepstore")
+
+
+@dataclass(frozen=True)
+class Loop:
+    """Everything about a decode loop but its model, its prompts and its sink."""
+
+    decoding: Decoding
+    max_steps: int
+    batch_size: int
+    step_values: int = 0
+    """How many values are recorded at each step."""
+    watch: Watch = Watch()  # noqa: RUF009 - frozen
+    logits: int | str = "none"
+    operations: Sequence[Operation] = ()
+    compile: bool = False
+
+
+def decode(model: Model, loop: Loop, cohorts: Iterable[Cohort], sink: Sink) -> None:
+    """Run generations to their ends, and hand every step to the sink. They are all replays, or none is."""
+    try:
+        with model.generating():
+            _Decoder(model, loop, cohorts, sink).run()
+    finally:
+        sink.release()
+        return_freed_memory()
+
+
+class _Decoder:
+    def __init__(self, model: Model, loop: Loop, cohorts: Iterable[Cohort], sink: Sink) -> None:
+        self._model, self._loop, self._sink = model, loop, sink
+        self._ending = Ending(model.tokenizer, model.end_tokens, loop.max_steps, loop.decoding.stop)
+        self._end_tokens = upload(model.end_tokens, model.device, torch.long)
+        self._memory = MemoryPlan(model, loop.step_values)
+        self._replay_rows = self._memory.replay_rows()
+        self._planned_cache = self._memory.cache_tokens(loop.batch_size)
+        self._scheduler = Scheduler(cohorts, loop.batch_size, self._planned_cache, loop.max_steps, sink.most_lead)
+        self._patience = _FIRST_PATIENCE
+        self._n_running, self._n_cached = loop.batch_size, 0
+        self._is_handing_over = False
+
+    def run(self) -> None:
+        while not self._attempt():
+            # Generations keep their tokens and the sink its steps. Only the cache is computed again.
+            self._ask_for_less_memory()
+            self._patience *= 2
+            gc.collect()
+            return_freed_memory()
+
+    def _ask_for_less_memory(self) -> None:
+        """Shrink whichever took more, so that a few long texts do not leave a small batch for all later ones."""
+        if self._memory.is_mostly_cache(self._n_running, self._n_cached):
+            self._scheduler.cache_tokens = min(self._n_cached, self._scheduler.cache_tokens) * 3 // 4
+            log.warning("Out of memory; going on with a KV cache of %d tokens.", self._scheduler.cache_tokens)
+        else:
+            self._scheduler.batch_size = self._n_running // 2
+            log.warning("Out of memory; going on with a batch of %d.", self._scheduler.batch_size)
+        self._n_running, self._n_cached = self._scheduler.batch_size, 0
+
+    def _attempt(self) -> bool:
+        """Generate until nothing is left, or until memory runs out."""
+        loop = self._loop
+        try:
+            tap = Tap(self._model.anatomy, self._model.device, loop.watch, loop.operations)
+            rows = max(self._scheduler.batch_size, loop.decoding.beams)
+            engine = self._model.engine(tap, compiled_rows=rows if loop.compile else None)
+            penalty = RepetitionPenalty(loop.decoding.repetition_penalty)
+            with engine.running():
+                n_steps = 0
+                while self._fill(engine):
+                    self._step(engine, penalty)
+                    if (n_steps := n_steps + 1) == self._patience:  # A shortage of memory may have passed by now.
+                        self._scheduler.cache_tokens = self._planned_cache
+        except (RuntimeError, MemoryError, OSError) as error:
+            if not is_out_of_memory(error):
+                raise
+            if self._is_handing_over or self._scheduler.is_reading:  # going on would leave a hole
+                raise StepstoreError(OUT_OF_MEMORY_WHILE_WRITING) from error
+            if self._n_running == 1:
+                raise StepstoreError(
+                    "Out of memory with one prompt at a time; lower --max-new-tokens or --beams, or pass --quantize "
+                    "or --device auto."
+                ) from error
+            return False
+        return True
+
+    def _fill(self, engine: Engine) -> bool:
+        decoding = self._loop.decoding
+        joining = self._scheduler.update(engine, can_refill=engine.can_refill and decoding.beams == 1)
+        lengths = [generation.position + 1 for generation in (*engine.active, *joining)]
+        self._n_running, self._n_cached = len(lengths), engine.cached_tokens(lengths)
+        while decoding.beams > 1 and (unsearched := [g for g in joining if g.forced is None]):
+            at_once = max(1, self._scheduler.batch_size // decoding.beams)
+            find_winners(engine, unsearched[:at_once], decoding, self._ending, self._scheduler.fits)
+        if joining:
+            engine.admit(joining)
+        return bool(engine.active)
+
+    def _step(self, engine: Engine, penalty: RepetitionPenalty) -> None:
+        active, device = engine.active, self._model.device
+        feeds = self._next_feeds(engine)
+        captured = engine.advance([feed.count for feed in feeds])
+        raw_logits = captured.pop("logits").to(device)
+        logits = raw_logits.float()
+        if active[0].forced is None:
+            tokens = choose_tokens(penalty.apply(logits, active), active, self._loop.decoding)
+        else:
+            tokens = upload([token for f in feeds for token in f.generation.fed(f.start + 1, f.count)], device)
+        scores = self._scores(logits, tokens, captured.pop(FINAL_STREAM))
+        captured |= self._kept_logits(raw_logits)
+        self._sink.reserve(captured, len(active))
+        # This is the step's one wait for the device. The sink starts its large copies only afterwards.
+        results = torch.stack([*(scores[name] for name in SCORES), tokens.float()], dim=1).cpu().numpy()
+        self._is_handing_over = True
+        self._accept(feeds, results)
+        self._sink.add(Steps(feeds, captured, results[:, :-1]))
+        self._is_handing_over = False
+
+    def _next_feeds(self, engine: Engine) -> list[Feed]:
+        """One position of each generation, or many where the tokens are known already."""
+        active = engine.active
+        if active[0].forced is None:
+            return side_by_side((generation, generation.position, 1) for generation in active)
+        most = min(max(1, self._replay_rows // len(active)), engine.longest_feed([g.position for g in active]))
+        most = most if most >= engine.shortest_useful_feed else 1
+        for generation in active:
+            generation.read_ahead(most, self._ending)
+        return side_by_side((g, g.position, min(most, len(g.forced or ()) - len(g.tokens))) for g in active)
+
+    def _scores(self, logits: Tensor, tokens: Tensor, final_stream: Tensor) -> Captured:
+        logprobs = logits.log_softmax(-1)
+        return {
+            "token_logit": logits.gather(1, tokens[:, None])[:, 0],
+            "token_logprob": logprobs.gather(1, tokens[:, None])[:, 0],
+            "end_prob": logprobs.index_select(1, self._end_tokens).exp().sum(-1),
+            "norm_scale": self._model.readout.norm.divisor(final_stream.float()),
+        }
+
+    def _kept_logits(self, logits: Tensor) -> Captured:
+        if isinstance(self._loop.logits, str):
+            return {"logits": logits} if self._loop.logits == "full" else {}
+        best = logits.topk(self._loop.logits)
+        return {"top_logit": best.values, "top_token": best.indices.int()}
+
+    def _accept(self, feeds: Sequence[Feed], results: np.ndarray) -> None:
+        """Give the generations their tokens. Each row of `results` has the `SCORES` and then the token."""
+        is_finite = np.isfinite(results).all(axis=1).tolist()
+        logprobs, tokens = results[:, SCORES.index("token_logprob")].tolist(), results[:, -1].astype(int).tolist()
+        for feed in feeds:
+            generation = feed.generation
+            for row in range(feed.offset, feed.offset + feed.count):
+                if not is_finite[row]:
+                    generation.finish("nonfinite", self._ending)
+                    break
+                generation.logprob += logprobs[row]
+                generation.accept(tokens[row], self._ending)

@@ -1,0 +1,92 @@
+"""From raw logits to the next tokens: repetition penalty, temperature, top-k, top-p and the draw."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from stepstore.extraction.generations.generation import Generation
+from stepstore.extraction.model.devices import upload
+from stepstore.extraction.options import Decoding
+
+_LIKELY_NUCLEUS = 1024
+
+
+class RepetitionPenalty:
+    """Keeps a table on the device of the tokens that each generation has seen, and adds only the newest to it."""
+
+    def __init__(self, penalty: float) -> None:
+        self._penalty = penalty
+        self._generations: list[Generation] = []
+        self._seen = torch.empty(0)  # (generation, vocab)
+
+    def apply(self, scores: Tensor, generations: Sequence[Generation]) -> Tensor:
+        """Penalise (generation, vocab) scores. Call this at every step, since it looks only at the latest tokens."""
+        if self._penalty == 1:
+            return scores
+        old_rows = {generation: row for row, generation in enumerate(self._generations)}
+        if list(generations) != self._generations:
+            blank = scores.new_zeros((1, scores.shape[1]), dtype=torch.bool)
+            table = torch.cat([self._seen, blank]) if self._generations else blank
+            self._seen = table[upload([old_rows.get(g, len(table) - 1) for g in generations], scores.device)]
+            self._generations = list(generations)
+        cells = [
+            row * scores.shape[1] + token
+            for row, g in enumerate(generations)
+            for token in (g.tokens[-1:] if g in old_rows else {*g.input_ids, *g.tokens})
+        ]
+        self._seen.view(-1).index_fill_(0, upload(cells, scores.device), True)
+        penalised = torch.where(scores < 0, scores * self._penalty, scores / self._penalty)
+        return torch.where(self._seen, penalised, scores)
+
+    def branch(self, parents: Sequence[int], children: Sequence[Generation]) -> None:
+        """Let beams inherit the rows of their parents."""
+        if self._generations:
+            self._seen = self._seen[upload(parents, self._seen.device, torch.long)]
+            self._generations = list(children)
+
+
+def choose_tokens(scores: Tensor, generations: Sequence[Generation], decoding: Decoding) -> Tensor:
+    """Map (generation, vocab) scores to a token for each generation, without waiting for the device."""
+    if decoding.effective_temperature == 0:
+        return scores.argmax(-1)
+    scores = (scores - scores.amax(-1, keepdim=True)) / max(decoding.effective_temperature, 1e-30)
+    if decoding.top_k is not None:
+        lowest = scores.topk(min(decoding.top_k, scores.shape[1])).values[:, -1:]
+        scores = scores.masked_fill(scores < lowest, -math.inf)
+    if decoding.top_p is not None and decoding.top_p < 1:
+        scores = scores.masked_fill(scores < _nucleus_floor(scores, decoding.top_p), -math.inf)
+    return _draw(scores, [generation.random(decoding.seed) for generation in generations])
+
+
+def _widest_float(device: torch.device) -> torch.dtype:
+    return torch.float32 if device.type == "mps" else torch.float64
+
+
+def _nucleus_floor(scores: Tensor, top_p: float) -> Tensor:
+    """The score of the last token in the smallest set whose probability reaches top_p."""
+    total, vocab = scores.logsumexp(-1, keepdim=True), scores.shape[1]
+    # A full sort is seldom needed, but on a GPU finding that out would mean a wait.
+    for size in (min(_LIKELY_NUCLEUS, vocab), vocab) if scores.device.type == "cpu" else (vocab,):
+        best = scores.topk(size).values
+        short = ((best - total).exp().cumsum(-1, dtype=_widest_float(scores.device)) < top_p).sum(-1, keepdim=True)
+        if size == vocab or short.max() < size:
+            break
+    return best.gather(1, short.clamp(max=size - 1))
+
+
+def _draw(scores: Tensor, randoms: Sequence[np.random.Generator]) -> Tensor:
+    """Gumbel-max twice: a group of tokens, then a token in it.
+
+    Inverting the cumulative distribution would let the rounding of a different batch change the token far more
+    often, and plain Gumbel-max needs a random number for every token of the vocabulary.
+    """
+    side = math.isqrt(scores.shape[1] - 1) + 1
+    square = torch.nn.functional.pad(scores, (0, side * side - scores.shape[1]), value=-math.inf).view(-1, side, side)
+    drawn = np.stack([random.gumbel(size=(2, side)) for random in randoms])
+    noise = upload(drawn, scores.device, _widest_float(scores.device))
+    group = (square.logsumexp(-1) + noise[:, 0]).argmax(-1)
+    member = (square[torch.arange(len(square), device=scores.device), group] + noise[:, 1]).argmax(-1)
+    return (group * side + member).clamp(max=scores.shape[1] - 1)

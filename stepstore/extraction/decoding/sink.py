@@ -1,0 +1,41 @@
+"""Where the decode loop hands its steps."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from stepstore.extraction.generations.generation import Feed
+from stepstore.extraction.hooks.recorder import Captured
+
+SCORES = ("token_logit", "token_logprob", "end_prob", "norm_scale")
+
+
+@dataclass(frozen=True)
+class Steps:
+    """The steps of one forward pass, after their generations have taken the tokens.
+
+    A generation that ended in this pass may have taken fewer steps than it was fed. Its other rows do not count.
+    """
+
+    feeds: Sequence[Feed]
+    captured: Captured
+    """Activations and logits with a row for each step, on the device. The next pass may overwrite them."""
+    scores: np.ndarray
+    """(row, score), in the order of `SCORES`."""
+
+
+class Sink:
+    """Receives every step of a decode loop. This one keeps nothing, for jobs that need only the generations' texts."""
+
+    most_lead: int | None = None
+    """How many steps a generation may get ahead of another that was queued together with it."""
+
+    def reserve(self, captured: Captured, n_generations: int) -> None:
+        """Allocate what `add` will need. If memory runs out here, the loop repeats the step with a smaller batch."""
+
+    def add(self, steps: Steps) -> None:
+        """Take the steps. This is called once for each, so an error here ends the job."""
+
+    def release(self) -> None:
+        """Free what `reserve` allocated. No more steps will come."""

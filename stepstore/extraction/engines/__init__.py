@@ -1,0 +1,1 @@
+"""Running forward passes over a batch of generations."""

@@ -1,0 +1,148 @@
+"""The fast engine: no padding, shared prefixes, and a batch that generations join and leave at any step."""
+
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from torch import Tensor
+from transformers import DynamicCache
+from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
+
+from stepstore.extraction.attention.kernel import Kernel, Pass, PrefillDone, replacement_for
+from stepstore.extraction.attention.kv_cache import KVCache, Span
+from stepstore.extraction.engines.base import LONGEST_FEED, Engine
+from stepstore.extraction.engines.prefixes import branches, shared_length
+from stepstore.extraction.generations.generation import Feed, Generation, side_by_side
+from stepstore.extraction.hooks.model_hooks import Tap
+from stepstore.extraction.hooks.recorder import Captured
+from stepstore.extraction.model.devices import upload
+
+_HEADROOM = 64  # the steps that generations can take before the cache must be laid out anew
+_SPARE = "spare"  # owns a copy of the latest prompt's keys and values, for later prompts that begin like it
+_LONGEST_SPARE = 2048  # so that one long prompt does not take twice its room
+
+
+def attention_windows(config: Any) -> list[int | None] | None:
+    """Each layer's sliding window; None for a model whose layers keep anything but plain keys and values."""
+    layers, text = DynamicCache(config=config).layers, config.get_text_config()
+    is_plain = all(type(layer) in (DynamicLayer, DynamicSlidingWindowLayer) for layer in layers)
+    if not is_plain or len(layers) != text.num_hidden_layers or getattr(text, "attention_chunk_size", None):
+        return None
+    return [getattr(layer, "sliding_window", None) for layer in layers]
+
+
+class PackedEngine(Engine):
+    """Runs the tokens of all generations as one sequence, and keeps them apart inside attention."""
+
+    can_refill = True
+
+    def __init__(self, module: Any, tap: Tap, kernel: Kernel) -> None:
+        super().__init__(module, tap)
+        self._kernel, self._cache = kernel, KVCache()
+        self.shortest_useful_feed = kernel.shortest_useful_feed
+        self._windows = attention_windows(module.config) or []
+        self._spare_ids: list[int] = []
+        self._has_gaps = False
+        self._prefill_tokens = 512 if tap.device.type == "cpu" else 8192
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        config = self._module.config.get_text_config()
+        original = config._attn_implementation
+        config._attn_implementation = replacement_for(original)
+        try:
+            with super().running():
+                yield
+        finally:
+            config._attn_implementation = original
+            self._cache, self._spare_ids = KVCache(), []
+
+    def longest_feed(self, lengths: Sequence[int]) -> int:
+        return super().longest_feed(lengths) if self._kernel.builds_masks else LONGEST_FEED
+
+    def cached_tokens(self, lengths: Sequence[int]) -> int:
+        return int(self._kernel.cache_overhead * (sum(lengths) + _HEADROOM * len(lengths))) + len(self._spare_ids)
+
+    def admit(self, generations: Sequence[Generation]) -> None:
+        ids = {generation: generation.shareable for generation in generations}
+        cached = {generation: shared_length(ids[generation], self._spare_ids) for generation in ids}
+        contents = self._contents() | {generation: (_SPARE, length) for generation, length in cached.items()}
+        self.active = [*self.active, *generations]
+        self._spare_ids = ids[generations[-1]][:_LONGEST_SPARE]
+        self._arrange(contents | {_SPARE: (_SPARE, 0)})
+        # Down the tree of common prefixes: one member of each branch reads it, and the others copy.
+        while found := branches(ids, cached):
+            self._prefill(cached, {members[0]: length for members, length in found})
+            self._cache.copy([(members[0], other, length) for members, length in found for other in members[1:]])
+            cached |= {member: length for members, length in found for member in members}
+        self._prefill(cached, {generation: generation.position for generation in generations})
+        self._cache.copy([(generations[-1], _SPARE, len(self._spare_ids))])
+
+    def _contents(self) -> dict[Hashable, tuple[Hashable, int]]:
+        """What the cache holds now, in the form that keeps it through `KVCache.arrange`."""
+        return {_SPARE: (_SPARE, len(self._spare_ids))} | {g: (g, g.position) for g in self.active}
+
+    def _arrange(self, contents: Mapping[Hashable, tuple[Hashable, int]], ahead: int = 1) -> None:
+        """Lay the cache out for the active generations, with room for at least `ahead` more positions of each."""
+        lengths: dict[Hashable, int] = {generation: generation.position + 1 for generation in self.active}
+        spans = self._kernel.spans(lengths, {owner: n + ahead - 1 + _HEADROOM for owner, n in lengths.items()})
+        self._cache.arrange([*spans, Span([_SPARE], len(self._spare_ids))], contents)
+        self._has_gaps = False
+
+    def _prefill(self, cached: dict[Generation, int], wanted: Mapping[Generation, int]) -> None:
+        """Fill the cache up to the wanted lengths, in passes of bounded size."""
+        while behind := [generation for generation, length in wanted.items() if cached[generation] < length]:
+            pieces, n_tokens, n_cells = [], 0, 0
+            for generation in behind:
+                start = cached[generation]
+                count = min(wanted[generation] - start, self.longest_feed([start]), self._prefill_tokens - n_tokens)
+                pieces.append((generation, start, count))
+                cached[generation] += count
+                n_tokens, n_cells = n_tokens + count, n_cells + count * (start + count)
+                if n_tokens >= self._prefill_tokens or (self._kernel.builds_masks and n_cells >= self._mask_cells):
+                    break
+            with suppress(PrefillDone):
+                self._forward(side_by_side(pieces), record=False)
+
+    def advance(self, counts: Sequence[int]) -> Captured:
+        feeds = side_by_side((g, g.position, count) for g, count in zip(self.active, counts, strict=True))
+        is_full = any(feed.stop > self._cache.capacity[feed.generation] for feed in feeds)
+        if is_full or (self._has_gaps and self._kernel.is_wasteful(self._cache, {f.generation: f.stop for f in feeds})):
+            self._arrange(self._contents(), ahead=max(counts))
+        return self._step(feeds)
+
+    def _step(self, feeds: Sequence[Feed]) -> Captured:
+        logits = self._forward(feeds, record=True)
+        return {**self._tap.recorder.buffers, "logits": logits}
+
+    def _forward(self, feeds: Sequence[Feed], *, record: bool) -> Tensor:
+        ids = [token for feed in feeds for token in feed.generation.fed(feed.start, feed.count)]
+        positions = [position for feed in feeds for position in range(feed.start, feed.stop)]
+        self._tap.begin(feeds, len(ids), record=record)
+        attention = Pass(self._cache, self._kernel, feeds, self._windows, is_prefill=not record)
+        return self._run(upload([ids, positions], self._tap.device), packed_pass=attention)
+
+    def _run(self, inputs: Tensor, **options: Any) -> Tensor:
+        """Map a row of ids and a row of positions to (token, vocab) logits."""
+        logits: Tensor = self._module(input_ids=inputs[:1], position_ids=inputs[1:], use_cache=False, **options).logits
+        return logits[0]
+
+    def keep(self, generations: Sequence[Generation]) -> None:
+        self._has_gaps |= len(generations) < len(self.active)
+        self.active = list(generations)
+
+    def branch(self, parents: Sequence[int], children: Sequence[Generation]) -> None:
+        before, self.active = self.active, list(children)
+        parent_of = {child: before[row] for row, child in zip(parents, children, strict=True)}
+        # One child of each parent inherits its segment. The others take those of the childless, and need a copy.
+        heirs = {parent: child for child, parent in parent_of.items()}
+        others = [child for child in children if heirs[parent_of[child]] is not child]
+        taken = dict(zip([each for each in before if each not in heirs], others, strict=False))
+        if len(children) == len(before) and all(
+            new.position <= self._cache.capacity[old] for old, new in taken.items()
+        ):
+            self._cache.hand_over({**heirs, **taken})
+            self._cache.copy([(heirs[parent_of[child]], child, child.position) for child in others])
+            return
+        contents: dict[Hashable, tuple[Hashable, int]] = {_SPARE: (_SPARE, len(self._spare_ids))}
+        self._arrange(contents | {child: (parent, child.position) for child, parent in parent_of.items()})

@@ -1,0 +1,107 @@
+"""The engine for any model: a left-padded batch on transformers' own cache."""
+
+import inspect
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import DynamicCache
+
+from stepstore.extraction.attention.kv_cache import ranges
+from stepstore.extraction.engines.base import Engine
+from stepstore.extraction.generations.generation import Feed, Generation
+from stepstore.extraction.hooks.model_hooks import Tap
+from stepstore.extraction.hooks.recorder import Captured
+from stepstore.extraction.model.devices import upload
+
+
+def cache_argument(module: Any) -> str:
+    """transformers renamed the argument within the releases that are supported."""
+    return "cache" if "cache" in inspect.signature(module.forward).parameters else "past_key_values"
+
+
+class PaddedEngine(Engine):
+    can_refill = False
+
+    def __init__(self, module: Any, tap: Tap) -> None:
+        super().__init__(module, tap)
+        self._cache_argument = cache_argument(module)
+        self._can_skip_logits = "logits_to_keep" in inspect.signature(module.forward).parameters
+        self._cache: Any = None
+        self._mask = torch.empty(0)
+
+    def cached_tokens(self, lengths: Sequence[int]) -> int:
+        return len(lengths) * max(lengths, default=0)
+
+    def longest_feed(self, lengths: Sequence[int]) -> int:
+        return super().longest_feed([max(lengths)] * len(lengths))
+
+    def can_read_together(self, generations: Sequence[Generation]) -> bool:
+        # The first pass is as wide as the lengths differ, and its mask grows with the square of that.
+        lengths = [generation.position for generation in generations]
+        most_cells = 1 << 24 if self._tap.device.type == "cpu" else 1 << 28
+        return len(lengths) * (max(lengths) - min(lengths)) ** 2 <= most_cells
+
+    def admit(self, generations: Sequence[Generation]) -> None:
+        keys = [tuple(g.shareable) if len(g.shareable) == g.position else g for g in generations]
+        distinct = dict(zip(keys, generations, strict=True))
+        self._cache = DynamicCache(config=self._module.config)
+        self._mask = torch.zeros(len(distinct), 0, dtype=torch.long, device=self._tap.device)
+        lengths = [generation.position for generation in distinct.values()]
+        # All padding goes in the first pass: layers with a recurrent state ignore the mask in later ones.
+        behind, width = max(lengths), max(lengths) - min(lengths)
+        while width := min(behind, width + self.longest_feed(lengths)):
+            feeds = []
+            for row, generation in enumerate(distinct.values()):
+                start = max(0, generation.position - behind)
+                count = generation.position - behind + width - start
+                feeds.append(Feed(generation, start, count, (row + 1) * width - count))
+            self._forward(feeds, width, record=False)
+            behind, width = behind - width, 0
+        rows = {key: row for row, key in enumerate(distinct)}
+        self.branch([rows[key] for key in keys], generations)
+
+    def advance(self, counts: Sequence[int]) -> Captured:
+        # Padding on the right is safe here: a generation that is fed less than the others ends with this pass.
+        width = max(counts)
+        feeds = [
+            Feed(g, g.position, n, row * width) for row, (g, n) in enumerate(zip(self.active, counts, strict=True))
+        ]
+        logits = self._forward(feeds, width, record=True)
+        captured = {**self._tap.recorder.buffers, "logits": logits.flatten(0, 1)}
+        if min(counts) == width:
+            return captured
+        real = upload(ranges([feed.offset for feed in feeds], counts), self._tap.device)
+        return {name: values[real.to(values.device)] for name, values in captured.items()}
+
+    def _forward(self, feeds: Sequence[Feed], width: int, *, record: bool) -> Tensor:
+        padded = np.full(len(feeds) * width, -1)
+        for feed in feeds:
+            padded[feed.rows] = feed.generation.fed(feed.start, feed.count)
+        ids = upload(padded.reshape(-1, width), self._tap.device)
+        self._mask = torch.cat([self._mask, (ids >= 0).long()], dim=1)
+        self._tap.begin(feeds, ids.numel(), record=record)
+        options = {self._cache_argument: self._cache}
+        if self._can_skip_logits and not record:
+            options["logits_to_keep"] = 1
+        positions = (self._mask.cumsum(1) - 1).clamp(min=0)[:, -width:]
+        logits: Tensor = self._module(
+            input_ids=ids.clamp(min=0), attention_mask=self._mask, position_ids=positions, use_cache=True, **options
+        ).logits
+        return logits
+
+    def keep(self, generations: Sequence[Generation]) -> None:
+        rows = {generation: row for row, generation in enumerate(self.active)}
+        self.branch([rows[generation] for generation in generations], generations)
+
+    def branch(self, parents: Sequence[int], children: Sequence[Generation]) -> None:
+        self.active = list(children)
+        if not parents:
+            self._cache = None
+        elif list(parents) != list(range(len(self._mask))):
+            index = upload(parents, self._mask.device)
+            self._mask = self._mask[index]
+            if self._mask.shape[1]:
+                self._cache.reorder_cache(index)

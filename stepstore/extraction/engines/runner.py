@@ -1,0 +1,159 @@
+"""A loaded model whose sites are known and checked."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from stepstore.errors import StepstoreError, first_line
+from stepstore.extraction.attention.flash import FlashKernel, flash_attention_works
+from stepstore.extraction.attention.kernel import Kernel
+from stepstore.extraction.attention.masked import MaskedKernel
+from stepstore.extraction.engines.base import Engine
+from stepstore.extraction.engines.compiled import CompiledEngine, can_compile_exactly
+from stepstore.extraction.engines.packed import PackedEngine, attention_windows
+from stepstore.extraction.engines.padded import PaddedEngine
+from stepstore.extraction.generations.generation import Generation
+from stepstore.extraction.hooks.model_hooks import Tap
+from stepstore.extraction.hooks.recorder import Watch
+from stepstore.extraction.model import loading, onednn
+from stepstore.extraction.model.anatomy import PROBE_TOKENS, find_anatomy, is_adapted, trace_forward, unsupported
+from stepstore.extraction.model.devices import chosen_attention_backends, device_of
+from stepstore.extraction.model.fingerprint import fingerprint
+from stepstore.extraction.model.readout import Readout, agrees
+from stepstore.extraction.options import ModelSpec, id_or_absolute_path
+from stepstore.store.format.arrays import Json
+from stepstore.store.writing.weights import Weights
+
+log = logging.getLogger("stepstore")
+
+
+@contextmanager
+def evaluating(module: Any) -> Iterator[None]:
+    """For a while, turn dropout and gradients off, and use our choice of attention backends."""
+    modes = {part: part.training for part in module.modules()}
+    module.eval()
+    try:
+        gpu = module.device if module.device.type == "cuda" else -1
+        with torch.inference_mode(), torch.cuda.device(gpu), chosen_attention_backends():
+            yield
+    finally:
+        for part, was_training in modes.items():
+            part.training = was_training
+
+
+def unwrapped(module: Any) -> Any:
+    """The transformers model inside a peft or torch.compile wrapper. LoRA layers live in that model itself."""
+    module = getattr(module, "_orig_mod", module)
+    if not hasattr(module, "get_base_model"):
+        return module
+    if module.active_peft_config.is_prompt_learning:
+        raise unsupported("its adapter adds virtual tokens")
+    return module.get_base_model()
+
+
+class Model:
+    def __init__(self, module: Any, tokenizer: Any, spec: ModelSpec | None = None) -> None:
+        """`spec` says that the module was loaded for this object alone, which may then rearrange its weights."""
+        self.module, self.tokenizer = unwrapped(module), tokenizer
+        module, config = self.module, self.module.config.get_text_config()
+        self.device = device_of(module)
+        self.end_tokens = find_end_tokens(module, tokenizer)
+        self.identity = _identity(module, spec)
+        self._is_rounded = bool(self.identity["quantize"]) or module.dtype != torch.float32
+        with evaluating(module):
+            self._trace = trace_forward(module, config.vocab_size)
+            self.anatomy = find_anatomy(module, self._trace)
+            self.readout = Readout(self.anatomy, config, module.dtype)
+            self.readout.check(self._trace, 0.05 if self._is_rounded else 1e-4)
+            self._called = list(self._trace.calls)
+            if spec is not None:
+                still_read = {self.anatomy.unembedding, *(layer.projection for layer in self.anatomy.layers)}
+                still_read |= {part for part in module.modules() if is_adapted(part)}  # DoRA reads its base weight
+                still_read = {inner for part in still_read for inner in part.modules()}
+                onednn.pack_in_place([part for part in self._called if part not in still_read])
+            self.kernel = self._choose_kernel()
+        self.identity |= {**self.anatomy.sizes(), "vocab": self._trace.logits.shape[1], "end_tokens": self.end_tokens}
+
+    @property
+    def is_packed(self) -> bool:
+        return self.kernel is not None
+
+    def _choose_kernel(self) -> Kernel | None:
+        """The fastest attention with which the packed engine reproduces a plain pass, or None for the padded engine."""
+        tap = Tap(self.anatomy, self.device, Watch(), ())
+        kernels: list[Kernel] = []
+        if attention_windows(self.module.config):
+            kernels += [FlashKernel()] if flash_attention_works(self.device, self.module.dtype) else []
+            kernels.append(MaskedKernel(self.device))
+        for kernel in kernels:
+            if not (fault := self._fault(PackedEngine(self.module, tap, kernel))):
+                return kernel
+            log.info("%s is not used, since with it decoding %s.", type(kernel).__name__, fault)
+        if fault := self._fault(PaddedEngine(self.module, tap)):
+            raise unsupported(f"batched, cached decoding {fault}")
+        return None
+
+    def _fault(self, engine: Engine) -> str | None:
+        ids = self._trace.ids
+        generations = [Generation(0, ids[:n], forced=ids[n:]) for n in (3, PROBE_TOKENS - 2)]
+        try:
+            with engine.running():
+                engine.admit(generations)
+                for _ in range(2):
+                    logits = engine.advance([1, 1])["logits"].float().cpu()
+                    expected = self._trace.logits[[generation.position for generation in engine.active]]
+                    if not agrees(logits, expected, 0.15 if self._is_rounded else 1e-3):
+                        return "differs from a plain forward pass"
+                    for generation in generations:
+                        generation.tokens.append(ids[generation.position + 1])
+        except Exception as error:  # a model that the engine does not suit may fail anywhere
+            if loading.is_out_of_memory(error):
+                raise StepstoreError(
+                    "The model leaves no memory to run in; pass --device auto or --quantize."
+                ) from error
+            return f"fails ({first_line(error)})"
+        return None
+
+    def engine(self, tap: Tap, *, compiled_rows: int | None = None) -> Engine:
+        if self.kernel is None:
+            return PaddedEngine(self.module, tap)
+        if compiled_rows and can_compile_exactly(self.device, self.module.dtype):
+            return CompiledEngine(self.module, tap, self.kernel, compiled_rows)
+        if compiled_rows:
+            log.warning("Going on without --compile, which in 16 bits on a CPU is exact only from torch 2.13 on.")
+        return PackedEngine(self.module, tap, self.kernel)
+
+    @contextmanager
+    def generating(self) -> Iterator[None]:
+        with evaluating(self.module), onednn.packed(self._called):
+            yield
+
+    def weights(self) -> Weights:
+        return self.readout.weights(self.identity, self.tokenizer)
+
+
+def find_end_tokens(module: Any, tokenizer: Any) -> list[int]:
+    """The checkpoint's end tokens, with the tokenizer's own first."""
+    found = getattr(getattr(module, "generation_config", None), "eos_token_id", None)
+    found = tokenizer.eos_token_id if found is None else found
+    ids = [] if found is None else [found] if isinstance(found, int) else list(found)
+    known = {token for token in ids if token < module.config.get_text_config().vocab_size}
+    return sorted(known, key=lambda token: (token != tokenizer.eos_token_id, token))
+
+
+def _identity(module: Any, spec: ModelSpec | None) -> Json:
+    if not hasattr(module, "get_output_embeddings") or module.get_output_embeddings() is None:
+        raise StepstoreError(f"{type(module).__name__} gives no logits; load it with AutoModelForCausalLM.")
+    quantize = next((bits for bits in ("4bit", "8bit") if getattr(module, f"is_loaded_in_{bits}", False)), None)
+    return {
+        "id": spec.id if spec else id_or_absolute_path(module.config.name_or_path),
+        "revision": loading.cached_commit(spec) if spec else None,
+        "adapter": spec.adapter if spec else None,
+        "dtype": str(module.dtype).removeprefix("torch."),
+        "quantize": quantize,
+        "architecture": module.config.model_type,
+        "fingerprint": fingerprint(module),
+    }

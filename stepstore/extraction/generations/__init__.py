@@ -1,0 +1,1 @@
+"""The state of one text while it is being generated."""

@@ -1,0 +1,1 @@
+"""The forward hooks that record activations and apply edits."""

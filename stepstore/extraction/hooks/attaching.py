@@ -1,0 +1,95 @@
+"""Hooks on a model's sites. Editing and recording are both written as such hooks."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+
+from stepstore.extraction.model.anatomy import Anatomy, main_tensor
+
+Visit = Callable[[Tensor], Tensor | None]
+_FORWARD_ORDER = ("embed", "head_out", "attn_out", "resid_mid", "mlp_hidden", "mlp_out", "resid_post")
+
+
+@dataclass(frozen=True)
+class Hook:
+    site: str
+    layer: int
+    visit: Visit
+    """Is given the site's values in each forward pass, and returns others to use in their place, or None."""
+
+
+@contextmanager
+def attached(anatomy: Anatomy, hooks: Iterable[Hook]) -> Iterator[None]:
+    """Attach hooks for a while. Those of one site and layer run in the order given."""
+    with ExitStack() as stack:
+        # Two sites can share a module, whose hooks run in the order in which they were registered.
+        for hook in sorted(hooks, key=lambda hook: _FORWARD_ORDER.index(hook.site)):
+            for handle in _register(anatomy, hook):
+                stack.enter_context(handle)
+        yield
+
+
+def _register(anatomy: Anatomy, hook: Hook) -> Iterator[RemovableHandle]:
+    layer, visit, multiplier = anatomy.layers[hook.layer], hook.visit, anatomy.multiplier
+    inputs = {"embed": layer.block, "head_out": layer.projection, "mlp_hidden": layer.down_projection}
+    if part := inputs.get(hook.site):
+        yield _on_input(part, visit)
+    elif hook.site == "resid_post":
+        yield _on_output(layer.block, visit)
+    elif hook.site == "resid_mid":
+        stream = _MiddleStream(visit, multiplier)
+        yield _on_input(layer.block, stream.remember)
+        yield _on_output(layer.attention, stream.visit)
+    else:
+        sublayer = {"attn_out": layer.attention, "mlp_out": layer.mlp}[hook.site]
+        yield _on_output(sublayer, visit if multiplier == 1 else partial(_visit_term, visit, multiplier))
+
+
+def _on_input(part: nn.Module, visit: Visit) -> RemovableHandle:
+    def hook(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any] | None:
+        changed = visit(args[0] if args else kwargs["hidden_states"])
+        if changed is None:
+            return None
+        return ((changed, *args[1:]), kwargs) if args else (args, {**kwargs, "hidden_states": changed})
+
+    return part.register_forward_pre_hook(hook, with_kwargs=True)
+
+
+def _on_output(part: nn.Module, visit: Visit) -> RemovableHandle:
+    def hook(_: nn.Module, __: object, output: Any) -> Any:
+        changed = visit(main_tensor(output))
+        return (changed, *output[1:]) if changed is not None and isinstance(output, tuple | list) else changed
+
+    return part.register_forward_hook(hook)
+
+
+def _visit_term(visit: Visit, multiplier: float, output: Tensor) -> Tensor | None:
+    """Visit what the block will add to the stream, in a model that first multiplies a sublayer's output."""
+    term = output * multiplier
+    changed = visit(term)
+    return None if changed is None else torch.where(changed == term, output, changed / multiplier)
+
+
+class _MiddleStream:
+    """No module receives `resid_mid` in every model, so it is computed here, and changed through the attention term."""
+
+    def __init__(self, visit: Visit, multiplier: float) -> None:
+        self._visit, self._multiplier = visit, multiplier
+        self._entering: Any = None
+
+    def remember(self, stream: Tensor) -> None:
+        self._entering = stream
+
+    def visit(self, output: Tensor) -> Tensor | None:
+        entering, self._entering = self._entering.to(output.device).view(output.shape), None
+        middle = entering + (output if self._multiplier == 1 else output * self._multiplier)
+        changed = self._visit(middle)
+        if changed is None:
+            return None
+        return torch.where(changed == middle, output, (changed - entering) / self._multiplier)

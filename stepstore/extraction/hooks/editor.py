@@ -1,0 +1,94 @@
+"""The hooks that apply edits in a forward pass. They never wait for the device."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from stepstore.extraction.generations.generation import Feed
+from stepstore.extraction.hooks.attaching import Hook
+from stepstore.extraction.model.anatomy import Anatomy
+from stepstore.extraction.model.devices import upload
+from stepstore.extraction.operations import NEUTRAL, Operation, Positions
+from stepstore.store.format.layout import site_width
+
+Operands = dict[tuple[str, int], list[tuple[str, Tensor]]]
+"""For each site and layer, the kinds of its operations in order, each with a (token, unit) operand."""
+
+
+class Editor:
+    def __init__(self, anatomy: Anatomy, device: torch.device, operations: Sequence[Operation]) -> None:
+        self._device, self._operations, self._sizes = device, operations, anatomy.sizes()
+        self._constants = {
+            operation: upload(operation.operand[: self._width(operation)], device, torch.float32)
+            for operation in operations
+            if not callable(operation.operand)
+        }
+        self.operands: Operands = {}
+        """What the next forward pass applies."""
+
+    def hooks(self) -> list[Hook]:
+        places = dict.fromkeys((operation.site, operation.layer) for operation in self._operations)
+        return [Hook(*place, partial(self._edit, place)) for place in places]
+
+    def _edit(self, place: tuple[str, int], x: Tensor) -> Tensor | None:
+        if place not in self.operands:
+            return None
+        for kind, operand in self.operands[place]:
+            x = _apply(kind, x, operand.to(x.device).view(x.shape)).to(x.dtype)
+        return x
+
+    def operands_for(self, feeds: Sequence[Feed], n_tokens: int, *, keep_idle: bool = False) -> Operands:
+        """Operands that are neutral wherever their operation does not apply.
+
+        An operation that applies to no token is left out, unless `keep_idle` is set.
+        """
+        touched: dict[Operation, list[Feed]] = defaultdict(list)
+        for feed in feeds:
+            for operation in feed.generation.operations:
+                skipped = max(0, operation.start - feed.first_step)
+                if (count := min(feed.count, operation.stop - feed.first_step) - skipped) > 0:
+                    touched[operation].append(Feed(feed.generation, feed.start + skipped, count, feed.offset + skipped))
+        operands: Operands = defaultdict(list)
+        for operation in self._operations:
+            if touched[operation] or keep_idle:
+                operand = self._operand(operation, touched[operation], n_tokens)
+                operands[operation.site, operation.layer].append((operation.kind, operand))
+        return dict(operands)
+
+    def _width(self, operation: Operation) -> int:
+        return site_width(self._sizes, operation.site, operation.layer)
+
+    def _operand(self, operation: Operation, feeds: Sequence[Feed], n_tokens: int) -> Tensor:
+        applies = np.zeros(n_tokens, bool)
+        for feed in feeds:
+            applies[feed.rows] = True
+        if not callable(operation.operand):
+            mask = upload(applies, self._device)[:, None]
+            return torch.where(mask, self._constants[operation], NEUTRAL[operation.kind])
+        operand = np.full((n_tokens, self._width(operation)), NEUTRAL[operation.kind], np.float32)
+        if feeds:
+            operand[applies] = operation.operand(_positions(feeds))[:, : operand.shape[1]]
+        return upload(operand, self._device)
+
+
+def _positions(feeds: Sequence[Feed]) -> Positions:
+    tokens = [(feed.generation, feed.first_step + index) for feed in feeds for index in range(feed.count)]
+    return Positions(
+        prompt=np.array([generation.prompt for generation, _ in tokens]),
+        step=np.array([step for _, step in tokens]),
+        words_before=lambda: np.array([generation.running_text.words_before(step) for generation, step in tokens]),
+    )
+
+
+def _apply(kind: str, x: Tensor, operand: Tensor) -> Tensor:
+    if kind == "multiply":
+        return x * operand
+    if kind == "add":
+        return x + operand
+    if kind == "replace":
+        return torch.where(operand.isnan(), x, operand)
+    return x - (x * operand).sum(-1, keepdim=True) * operand

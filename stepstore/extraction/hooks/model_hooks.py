@@ -1,0 +1,32 @@
+"""The editor and the recorder of one decode loop, as an engine uses them."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+
+from stepstore.extraction.generations.generation import Feed
+from stepstore.extraction.hooks.attaching import attached
+from stepstore.extraction.hooks.editor import Editor
+from stepstore.extraction.hooks.recorder import Recorder, Watch
+from stepstore.extraction.model.anatomy import Anatomy
+from stepstore.extraction.operations import Operation
+
+
+class Tap:
+    def __init__(self, anatomy: Anatomy, device: torch.device, watch: Watch, operations: Sequence[Operation]) -> None:
+        self._anatomy, self.device = anatomy, device
+        self.editor, self.recorder = Editor(anatomy, device, operations), Recorder(anatomy, device, watch)
+
+    def begin(self, feeds: Sequence[Feed], n_tokens: int, *, record: bool) -> None:
+        """Get ready for a forward pass over these feeds, which have `n_tokens` rows with any padding."""
+        self.recorder.begin(self.recorder.reused_buffers(n_tokens) if record else {})
+        self.editor.operands = self.editor.operands_for(feeds, n_tokens)
+
+    @contextmanager
+    def attached(self) -> Iterator[None]:
+        try:
+            with attached(self._anatomy, self.recorder.hooks_around(self.editor.hooks())):
+                yield
+        finally:
+            self.recorder.release()

@@ -1,0 +1,32 @@
+"""The piece of a job that one process generates."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from stepstore.extraction.operations import Operation
+from stepstore.extraction.options import Decoding
+from stepstore.store.format.group import Group
+from stepstore.store.writing.blocks import block_prompts
+
+
+@dataclass(frozen=True)
+class Share:
+    """Some blocks of runs that have the same prompts, arrays and tiles. Prompts are read from the store."""
+
+    runs: Sequence[Group]
+    operations: Sequence[Sequence[Operation]]
+    """For each run."""
+    blocks: Sequence[int]
+    completions: Mapping[int, list[int]]
+    """For each prompt of a replay."""
+    decoding: Decoding
+    batch_size: int
+    compile: bool
+
+    @property
+    def prompts(self) -> list[int]:
+        return [prompt for block in self.blocks for prompt in block_prompts(self.runs[0], block)]
+
+    def narrowed(self, blocks: Sequence[int]) -> "Share":
+        share = replace(self, blocks=blocks)
+        return replace(share, completions={p: self.completions[p] for p in share.prompts if p in self.completions})

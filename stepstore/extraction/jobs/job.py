@@ -1,0 +1,148 @@
+"""A job from start to finish: check everything, claim the runs, generate what is missing, mark them complete."""
+
+import json
+from collections.abc import Sequence
+from contextlib import ExitStack
+from importlib.metadata import version
+
+from stepstore.errors import StepstoreError
+from stepstore.extraction.jobs import worker
+from stepstore.extraction.jobs.assignment import Share
+from stepstore.extraction.jobs.hosts import open_host
+from stepstore.extraction.jobs.plan import Condition, Plan
+from stepstore.extraction.options import Compute, Decoding, Recording
+from stepstore.extraction.prompts.tokenizing import Inputs
+from stepstore.extraction.source import ModelSource
+from stepstore.progress import progress_bar
+from stepstore.store.folders.base import Folder
+from stepstore.store.format import catalog, records
+from stepstore.store.format.arrays import Json
+from stepstore.store.format.group import Group
+from stepstore.store.reading.run import Run, RunReader
+from stepstore.store.writing import run_writer, weights
+from stepstore.store.writing.claims import claim
+from stepstore.text import format_bytes
+
+_LIBRARIES = ("stepstore", "torch", "transformers", "tokenizers", "numcodecs")
+
+
+def run_job(
+    source: ModelSource,
+    inputs: Inputs,
+    model_folder: Folder,
+    conditions: Sequence[Condition],
+    decoding: Decoding,
+    recording: Recording,
+    compute: Compute,
+    like: Json | None = None,
+) -> list[Run]:
+    """Write one run for each condition. `like` is the attributes of a run whose model this must be."""
+    catalog.check_store(model_folder.parent)
+    for condition in conditions:
+        catalog.check_name("run", condition.name)
+    folders = [model_folder / condition.name for condition in conditions]
+    # A first plan, from the config alone, finds most mistakes before the weights are loaded.
+    draft = Plan(source.outline, source.limits.context, inputs, decoding, recording)
+    with open_host(source, compute) as host, ExitStack() as claims:
+        identity, device, fitting = host.call(worker.describe, draft.values_per_step)
+        if like is not None:
+            check_same_model(identity, like["model"])
+            if like["compute"]["device"] == device:  # the same batches give the same rounding
+                fitting = like["compute"]["batch_size"]
+        plan = Plan(identity, source.limits.context, inputs, decoding, recording)
+        batch_size = compute.batch_size or fitting
+        shared = {
+            "model": identity,
+            "settings": plan.settings(),
+            "compute": {"device": device, "batch_size": batch_size},
+            "libraries": {name: version(name) for name in _LIBRARIES},
+        }
+        attrs = [{**shared, "edits": list(condition.edits)} for condition in conditions]
+        weights.check_binding(model_folder, identity)
+        existing = list(map(_resumable, folders, attrs))
+        if compute.check_space:
+            _check_space(plan, batch_size, model_folder, existing)
+
+        checks = [claims.enter_context(claim(folder, run_writer.CLAIM)) for folder in folders]
+        if not weights.has_weights(model_folder):
+            host.call(worker.store_weights, model_folder)
+        weights.check_binding(model_folder, identity)
+        runs = [_open_or_create(*each, plan, batch_size) for each in zip(folders, attrs, conditions, strict=True)]
+        catalog.refresh(model_folder)  # once for all conditions, since it reads every run of the model
+        shares = _shares(runs, conditions, plan, batch_size, compute.compile)
+        total, left = len(inputs) * len(runs), sum(len(share.prompts) * len(share.runs) for share in shares)
+        label = f"Generating {conditions[0].name if len(runs) == 1 else f'{len(runs)} runs'}"
+        with progress_bar(label, total, done=total - left, show=compute.progress) as advance:
+            for share in shares:
+                host.generate(share, advance, lambda: [check() for check in checks])
+            for run in runs:
+                run_writer.finish_run(run)
+        catalog.refresh(model_folder)
+    return [Run(RunReader(run)) for run in runs]
+
+
+def check_same_model(identity: Json, expected: Json) -> None:
+    if identity["fingerprint"] != expected["fingerprint"]:
+        raise StepstoreError(
+            f"The run was made with {weights.describe_model(expected)}, not {weights.describe_model(identity)}; "
+            "give the same weights as --model."
+        )
+
+
+def _resumable(folder: Folder, attrs: Json) -> Group | None:
+    """The run at this folder, if there is one. One with other settings is refused."""
+    if folder.size(records.METADATA) is None:
+        return None
+    run = run_writer.open_group(folder)
+    old, new = ({**each["settings"], "edits": each["edits"]} for each in (run.attrs, json.loads(json.dumps(attrs))))
+    for name in new:
+        if old.get(name, new[name]) != new[name]:
+            change = f"{name} {old[name]!r}, not {new[name]!r}"
+            change = f"other {name}" if name in ("prompts", "edits") or len(change) > 200 else change
+            raise StepstoreError(f"{folder} exists with {change}; choose another --run, or repeat its settings.")
+    return run
+
+
+def _check_space(plan: Plan, batch_size: int, model_folder: Folder, existing: Sequence[Group | None]) -> None:
+    estimate, free = plan.estimate(batch_size), model_folder.free_bytes()
+    left = sum(1 if run is None else 1 - run_writer.read_progress(run)[1].mean() for run in existing)
+    needed = left * estimate.bytes + (0 if weights.has_weights(model_folder) else estimate.weight_bytes)
+    if free is not None and needed > free:
+        raise StepstoreError(
+            f"This job needs up to {format_bytes(needed)} of disk space, and {format_bytes(free)} is free; shrink it "
+            "with --sites, --layers, --logits, --limit or --max-new-tokens, or pass --no-space-check."
+        )
+
+
+def _open_or_create(folder: Folder, attrs: Json, condition: Condition, plan: Plan, batch_size: int) -> Group:
+    run = _resumable(folder, attrs)  # again, now that the claim is held
+    layout, inputs = plan.layout(condition, batch_size), plan.inputs.for_store()
+    if run is None:
+        return run_writer.create_run(folder, attrs, layout, inputs)
+    run_writer.restore_inputs(run, layout, inputs)
+    return run
+
+
+def _shares(
+    runs: Sequence[Group], conditions: Sequence[Condition], plan: Plan, batch_size: int, compile: bool
+) -> list[Share]:
+    """The work that is left. Runs are generated together where their arrays and missing blocks are the same."""
+    together: dict[tuple[object, ...], list[int]] = {}
+    missing = [run_writer.missing_blocks(run) for run in runs]
+    for index, run in enumerate(runs):
+        edit_layers = conditions[index].edit_layers if "edit" in run.specs else []
+        if missing[index]:
+            together.setdefault((*run.specs.values(), tuple(edit_layers), tuple(missing[index])), []).append(index)
+    completions = {prompt: ids[: plan.max_steps] for prompt, ids in enumerate(plan.inputs.completions or ())}
+    return [
+        Share(
+            runs=[runs[index] for index in indices],
+            operations=[conditions[index].operations for index in indices],
+            blocks=missing[indices[0]],
+            completions=completions,
+            decoding=plan.decoding,
+            batch_size=batch_size,
+            compile=compile,
+        )
+        for indices in together.values()
+    ]

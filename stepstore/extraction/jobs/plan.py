@@ -1,0 +1,138 @@
+"""What a job will write, worked out from the model's sizes alone."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+
+import numpy as np
+
+from stepstore.errors import StepstoreError
+from stepstore.extraction.operations import Operation
+from stepstore.extraction.options import DEFAULT_NEW_TOKENS, Decoding, Recording
+from stepstore.extraction.prompts.tokenizing import Inputs
+from stepstore.store.format.arrays import Json
+from stepstore.store.format.layout import (
+    PER_PROMPT,
+    PER_STEP,
+    STREAM_SITES,
+    RunLayout,
+    Tile,
+    resolve_layers,
+    site_width,
+)
+from stepstore.text import format_bytes
+
+# Compressed sizes of real activations, from benchmarks/store.py.
+_BYTES_PER_VALUE = {"float32": 3.4, "bfloat16": 1.4, "float16": 1.75}
+
+
+@dataclass(frozen=True)
+class Condition:
+    """One of the runs that a job writes together. They differ only in their edits."""
+
+    name: str
+    edits: Sequence[Json] = ()
+    operations: Sequence[Operation] = ()
+
+    @property
+    def edit_layers(self) -> list[int]:
+        return sorted({operation.layer for operation in self.operations if operation.site in STREAM_SITES})
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """A run's cost if every generation goes on to the token limit. Most end sooner, and cost less in proportion."""
+
+    prompts: int
+    input_tokens: int
+    steps: int
+    bytes: int
+    files: int
+    weight_bytes: int
+    """Written once for each model of a store, and not counted in `bytes`."""
+
+    def __str__(self) -> str:
+        return (
+            f"{self.prompts:,} prompts with {self.input_tokens:,} input tokens; at the token limit {self.steps:,} "
+            f"steps, about {format_bytes(self.bytes)} in {self.files:,} files, "
+            f"plus {format_bytes(self.weight_bytes)} of weights."
+        )
+
+
+class Plan:
+    def __init__(self, model: Json, context: int | None, inputs: Inputs, decoding: Decoding, recording: Recording):
+        self.model, self.decoding, self.recording = model, decoding, recording
+        self.inputs = inputs.closed_by(model["end_tokens"])
+        self.layers = resolve_layers(recording.layers, model["n_layers"])
+        if self.inputs.completions is None:
+            self.max_steps = decoding.max_new_tokens or DEFAULT_NEW_TOKENS
+            self.steps = np.full(len(inputs), self.max_steps)
+        else:
+            if decoding.effective_temperature or decoding.beams > 1 or decoding.stop:
+                raise StepstoreError("--replay chooses no tokens; leave out the sampling, beam and stop options.")
+            lengths = np.array([len(completion) for completion in self.inputs.completions])
+            self.max_steps = decoding.max_new_tokens or int(lengths.max())
+            self.steps = np.minimum(lengths, self.max_steps)
+        self._check_context(context)
+        self.widths = self._widths()
+
+    def _check_context(self, context: int | None) -> None:
+        needed = np.array([len(ids) for ids in self.inputs.ids]) + self.steps - 1
+        if context and needed[worst := needed.argmax()] > context:
+            n_input = len(self.inputs.ids[worst])
+            raise StepstoreError(
+                f"Prompt {worst} is too long: its {n_input:,} tokens and {self.steps[worst]:,} new ones pass the "
+                f"model's limit of {context:,}; shorten it, or pass --max-new-tokens {context - n_input + 1}."
+            )
+
+    def _widths(self) -> dict[str, int]:
+        model, logits = self.model, self.recording.logits
+        if "mlp_hidden" in self.recording.sites and not all(model["neurons"][layer] for layer in self.layers):
+            raise StepstoreError("mlp_hidden needs a dense MLP, which a mixture of experts lacks; leave that site out.")
+        if isinstance(logits, int) and logits > model["vocab"]:
+            raise StepstoreError(f"--logits {logits} is more than the {model['vocab']:,} tokens; use --logits full.")
+        widths = {site: max(site_width(model, site, layer) for layer in self.layers) for site in self.recording.sites}
+        if isinstance(logits, int):
+            return widths | {"top_token": logits, "top_logit": logits}
+        return widths | ({"logits": model["vocab"]} if logits == "full" else {})
+
+    def layout(self, condition: Condition, batch_size: int) -> RunLayout:
+        # The tile does not depend on what is recorded, so runs that differ only in that are batched alike.
+        tile = Tile.choose(self.model["width"], len(self.inputs), self.max_steps, batch_size)
+        edit_layers = condition.edit_layers if "mlp_out" in self.widths else []
+        widths = self.widths | ({"edit": self.model["width"]} if edit_layers else {})
+        return RunLayout(len(self.inputs), self.max_steps, tile, widths, self.layers, edit_layers)
+
+    @property
+    def values_per_step(self) -> int:
+        return sum(math.prod(spec.shape[2:]) for spec in self.layout(Condition(""), 1).tiled_specs()) + len(PER_STEP)
+
+    def settings(self) -> Json:
+        return {
+            **asdict(self.decoding),
+            "max_new_tokens": self.max_steps,
+            "temperature": self.decoding.effective_temperature,
+            "stop": list(self.decoding.stop),
+            **self.inputs.settings,
+            "sites": list(self.recording.sites),
+            "layers": self.layers,
+            "logits": self.recording.logits,
+            "prompts": self.inputs.digest(),
+        }
+
+    def estimate(self, batch_size: int) -> Estimate:
+        model, layout = self.model, self.layout(Condition(""), batch_size)
+        longest = np.maximum.reduceat(self.steps, np.arange(0, len(self.steps), layout.tile.prompts))
+        tiles = int(np.ceil(longest / layout.tile.steps).sum())
+        small = len(PER_STEP) + len(PER_PROMPT)
+        fixed = 2 * (len(self.inputs.per_prompt) + 5) + len(layout.widths) + small + 3
+        density = _BYTES_PER_VALUE.get(model["dtype"], 4)
+        weights = model["width"] * (model["vocab"] + sum(model["head_units"]))
+        return Estimate(
+            prompts=len(self.inputs),
+            input_tokens=sum(map(len, self.inputs.ids)),
+            steps=int(self.steps.sum()),
+            bytes=int(int(self.steps.sum()) * self.values_per_step * density),
+            files=tiles * len(layout.widths) + len(longest) * (small + 1) + fixed,
+            weight_bytes=int(weights * density),
+        )

@@ -1,0 +1,109 @@
+"""The sink that writes steps into a store."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+
+from stepstore.extraction.decoding.sink import SCORES, Sink, Steps
+from stepstore.extraction.generations.generation import Generation
+from stepstore.extraction.hooks.recorder import Captured
+from stepstore.extraction.jobs.tile_buffer import PADDING, TileBuffer
+from stepstore.store.format.group import Group
+from stepstore.store.format.layout import is_tiled, tile_of
+from stepstore.store.writing.blocks import BlockWriter, WriterPool
+
+
+@dataclass(eq=False)
+class _Unwritten:
+    """What a generation has produced that its block's writer does not have yet."""
+
+    generation: Generation
+    rows: list[int] = field(default_factory=list)
+    """The rows of the tile buffer with its steps, from the start of the block's next tile."""
+    scores: bytearray = field(default_factory=bytearray)
+
+
+@dataclass(eq=False)
+class _Block:
+    writer: BlockWriter
+    members: list[_Unwritten]
+    next_tile: int = 0
+
+
+class StoreSink(Sink):
+    """Writes each tile as soon as all generations of its block have passed it, and commits a block when they end."""
+
+    def __init__(
+        self, like: Group, device: torch.device, batch_size: int, pool: WriterPool, after_step: Callable[[int], object]
+    ) -> None:
+        """All runs have the arrays of `like`. `after_step` is told how many generations have just ended."""
+        specs = [spec for spec in like.specs.values() if is_tiled(spec)]
+        self._tile, self._device, self._pool, self._after_step = tile_of(like.specs), device, pool, after_step
+        self._buffer = TileBuffer(specs, device) if specs else None
+        self._open: dict[Generation, tuple[_Block, _Unwritten]] = {}
+        # A generation's steps wait in the tile buffer for the slowest of its block. With this limit, those of a block
+        # take about as much room as a full batch's tiles.
+        if specs:
+            self.most_lead = max(64, batch_size * self._tile.steps // self._tile.prompts)
+
+    def open_block(self, run: Group, block: int, generations: Sequence[Generation]) -> None:
+        """Expect the steps of a block's generations, which are in the order of their prompts."""
+        opened = _Block(BlockWriter(run, block, self._pool), [_Unwritten(generation) for generation in generations])
+        self._open |= {member.generation: (opened, member) for member in opened.members}
+
+    def reserve(self, captured: Captured, n_generations: int) -> None:
+        if self._buffer:
+            n_rows = len(next(iter(captured.values())))
+            until_full = max(0, n_generations * (self._tile.steps - 1) - self._buffer.n_lent)
+            self._buffer.reserve(captured, needed=n_rows, expected=n_rows + until_full)
+
+    def add(self, steps: Steps) -> None:
+        rows = self._buffer.put(steps.captured, len(steps.scores)) if self._buffer else []
+        blocks: dict[_Block, None] = {}
+        for feed in steps.feeds:
+            block, member = self._open[feed.generation]
+            blocks[block] = None
+            end = feed.offset + len(feed.generation.tokens) - feed.first_step
+            member.scores += steps.scores[feed.offset : end].tobytes()
+            member.rows += rows[feed.offset : end]
+            if self._buffer and end < feed.rows.stop:
+                self._buffer.release(rows[end : feed.rows.stop])
+        for block in blocks:
+            self._flush(block)
+        # On a CPU the writers read the buffer itself. Running them beside torch's spinning threads was slower anyway.
+        if self._device.type == "cpu":
+            for block in blocks:
+                block.writer.wait_for_tiles()
+        self._after_step(sum(bool(feed.generation.finish_reason) for feed in steps.feeds))
+
+    def release(self) -> None:
+        self._buffer = None
+
+    def _flush(self, block: _Block) -> None:
+        running = [member for member in block.members if not member.generation.finish_reason]
+        while any(m.rows for m in block.members) and all(len(m.rows) >= self._tile.steps for m in running):
+            self._write_next_tile(block)
+        if running:
+            return
+        for member in block.members:
+            generation = member.generation
+            scores = np.frombuffer(member.scores, np.float32).reshape(-1, len(SCORES))
+            per_step = {"token": generation.tokens, "char_end": generation.char_ends()}
+            per_step |= dict(zip(SCORES, scores.T, strict=True))
+            ending = {"completion": generation.text, "finish_reason": generation.finish_reason, "n_steps": len(scores)}
+            block.writer.end(generation.prompt, per_step | ending)
+            del self._open[generation]
+        block.writer.commit()
+
+    def _write_next_tile(self, block: _Block) -> None:
+        assert self._buffer
+        rows = np.full((self._tile.prompts, self._tile.steps), PADDING)
+        for place, member in zip(rows, block.members, strict=False):
+            taken, member.rows = member.rows[: len(place)], member.rows[len(place) :]
+            place[: len(taken)] = taken
+        for spec, chunks in self._buffer.tiles(rows):
+            block.writer.put_tile(spec, block.next_tile, chunks)
+        self._buffer.release(rows[rows != PADDING].tolist())
+        block.next_tile += 1

@@ -1,0 +1,1 @@
+"""Loading a transformers model, finding its sites and measuring its weights."""

@@ -1,0 +1,97 @@
+"""Linear layers on a CPU, with weights laid out once for oneDNN: up to twice as fast at small batches."""
+
+import itertools
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from functools import cache
+from weakref import WeakValueDictionary
+
+import torch
+from torch import Tensor, nn
+
+from stepstore.extraction.model.devices import return_freed_memory
+from stepstore.machine import free_memory
+
+_LIKELY_ROWS = 64
+_keys = itertools.count()
+_by_key: WeakValueDictionary[int, "_PackedLinear"] = WeakValueDictionary()
+
+
+class _PackedLinear:
+    """Stands in for the `forward` of a linear layer."""
+
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+        self._weight, self._bias = torch.ops.mkldnn._reorder_linear_weight(weight.detach(), _LIKELY_ROWS), bias
+        self._key, self._n_outputs = next(_keys), len(weight)
+        _by_key[self._key] = self
+
+    def multiply(self, x: Tensor) -> Tensor:
+        output: Tensor = torch.ops.mkldnn._linear_pointwise(x, self._weight, self._bias, "none", [], "")
+        return output
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return _opaque_linear(x, self._key, self._n_outputs) if torch.compiler.is_compiling() else self.multiply(x)
+
+
+# Inductor cannot take a packed weight as an input, so a compiled graph names it by a number.
+@torch.library.custom_op("stepstore::packed_linear", mutates_args=())
+def _opaque_linear(x: Tensor, key: int, n_outputs: int) -> Tensor:
+    return _by_key[key].multiply(x).contiguous()
+
+
+@_opaque_linear.register_fake
+def _(x: Tensor, key: int, n_outputs: int) -> Tensor:
+    return x.new_empty(*x.shape[:-1], n_outputs)
+
+
+@cache
+def _packing_works(dtype: torch.dtype) -> bool:
+    """Try the operators once. They are private, and not every build or processor has them for every type."""
+    weight, x = torch.arange(2 * 32 * 32).view(2, 32, 32).remainder(3).to(dtype)
+    try:
+        return torch.equal(_PackedLinear(weight, x[0]).multiply(x[None]), nn.functional.linear(x[None], weight, x[0]))
+    except (RuntimeError, TypeError, AttributeError):
+        return False
+
+
+def _packable(parts: Collection[nn.Module]) -> list[nn.Linear]:
+    return [
+        part
+        for part in parts
+        if type(part) is nn.Linear
+        and "forward" not in vars(part)
+        and type(part.weight) is nn.Parameter
+        and part.weight.device.type == "cpu"
+        and _packing_works(part.weight.dtype)
+    ]
+
+
+def _pack(part: nn.Linear) -> None:
+    part.forward = _PackedLinear(part.weight, part.bias)  # type: ignore[assignment]
+
+
+def pack_in_place(parts: Collection[nn.Module]) -> None:
+    """Pack for good and free the plain weights, in a model that nobody else holds."""
+    for part in _packable(parts):
+        _pack(part)
+        # Keeps the shape for code that asks, and poisons any that would compute with it.
+        poison = torch.tensor(torch.nan, dtype=part.weight.dtype).expand(part.weight.shape)
+        part.weight = nn.Parameter(poison, requires_grad=False)
+    return_freed_memory()
+
+
+@contextmanager
+def packed(parts: Collection[nn.Module]) -> Iterator[None]:
+    """Use packed copies for a while, if there is memory to spare for them, and leave the model as it was."""
+    linears = _packable(parts)
+    if sum(part.weight.nbytes for part in linears) > free_memory() // 2:
+        linears = []
+    # Freeing one large block teaches glibc to keep smaller ones, where it would fault their pages in at every layer.
+    torch.empty(31 << 20, dtype=torch.uint8)
+    try:
+        for part in linears:
+            _pack(part)
+        yield
+    finally:
+        for part in linears:
+            vars(part).pop("forward", None)

@@ -1,0 +1,1 @@
+"""From a table of prompts to the token ids that the model sees."""

@@ -1,0 +1,71 @@
+"""The `model` argument of the public functions: an id, a spec, or a model that is loaded already."""
+
+import os
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Union
+
+from stepstore.errors import StepstoreError, require_model_extra
+from stepstore.extraction.options import ModelSpec, as_spec, name_in_store
+from stepstore.extraction.prompts.tokenizing import Limits
+from stepstore.store.format.arrays import Json
+
+if TYPE_CHECKING:
+    from torch import nn
+
+    from stepstore.extraction.engines.runner import Model
+
+
+class LoadedModel:
+    """A checked model in memory, to pass as `model=` to many calls. Get one from `load_model`."""
+
+    def __init__(self, model: "Model") -> None:
+        self._model = model
+
+    def __repr__(self) -> str:
+        identity = self._model.identity
+        return f"<LoadedModel {identity['id']}: {identity['dtype']} on {self._model.device}>"
+
+
+ModelLike = Union[str, os.PathLike[str], ModelSpec, LoadedModel, "nn.Module"]
+
+
+def load_model(model: ModelLike, tokenizer: Any = None) -> LoadedModel:
+    """Load a model by id, folder or `ModelSpec`, or take a transformers model with its tokenizer; and check it."""
+    return LoadedModel(ModelSource(model, tokenizer).model)
+
+
+class ModelSource:
+    """Answers what it can from the config and tokenizer, and loads weights only when `model` is asked for."""
+
+    def __init__(self, model: ModelLike, tokenizer: Any = None) -> None:
+        require_model_extra("Running a model")
+        from stepstore.extraction.model import loading
+
+        self.spec: ModelSpec | None = None
+        self._module: Any = None
+        if isinstance(model, LoadedModel):
+            self.model = model._model
+            self._module, tokenizer = self.model.module, self.model.tokenizer
+        elif isinstance(model, str | os.PathLike | ModelSpec):
+            self.spec = as_spec(model)
+        elif tokenizer is None:
+            raise StepstoreError("A model that is loaded already needs its tokenizer; pass tokenizer= as well.")
+        else:
+            self._module = model
+        self._config = loading.load_config(self.spec) if self.spec else self._module.config
+        self.has_own_tokenizer = tokenizer is None
+        self.tokenizer = loading.load_tokenizer(self.spec) if self.spec and tokenizer is None else tokenizer
+        self.limits: Limits = loading.limits_of(self._config)
+        dtype = loading.resolve_dtype(self.spec, self._config) if self.spec else str(self._module.dtype)
+        self.outline: Json = loading.outline(self._config, self.tokenizer, dtype.removeprefix("torch."))
+
+    @property
+    def default_name(self) -> str:
+        return name_in_store(self.spec.id if self.spec else self._config.name_or_path) or self._config.model_type
+
+    @cached_property
+    def model(self) -> "Model":
+        from stepstore.extraction.engines.runner import Model
+        from stepstore.extraction.model import loading
+
+        return Model(loading.load_module(self.spec) if self.spec else self._module, self.tokenizer, self.spec)

@@ -1,0 +1,185 @@
+"""Choosing a controller's layer and gains by generating for held-out prompts."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+
+import dask
+import numpy as np
+import pandas as pd
+
+from stepstore.analyze.directions import Direction, lazy_mean
+from stepstore.analyze.metrics import default_column, parse_references, rouge_l
+from stepstore.analyze.samples import row_values
+from stepstore.errors import StepstoreError
+from stepstore.extraction.decoding.unstored import generate_unstored
+from stepstore.extraction.engines.runner import Model
+from stepstore.extraction.generations.generation import Generation
+from stepstore.extraction.options import Decoding
+from stepstore.extraction.prompts.tokenizing import Inputs
+from stepstore.intervention.controller import Controller, Steer
+from stepstore.intervention.edits import Scope, resolve
+from stepstore.progress import progress_bar
+from stepstore.store.reading.run import RunReader
+from stepstore.text import count_words, ends_a_sentence
+
+SITE = "resid_post"
+_NEAR_STEPS, _FAR_STEPS = 3, 12
+_SCREENED_LAYERS, _SCREENED_PUSHES, _SCREENING_PROMPTS = 6, (2.0, 4.0), 24
+_REFINEMENTS = 3
+_OPENING_GAINS = (1.0, 2.0, 4.0)
+# The cost is the length error as a share of the target, plus these for each unfinished text and each lost nat.
+_UNFINISHED_COST, _DISFLUENCY_COST = 0.5, 0.25
+
+
+@dataclass(frozen=True)
+class _Bench:
+    """Held-out prompts, each with a target."""
+
+    model: Model
+    decoding: Decoding
+    inputs: Inputs
+    targets: np.ndarray
+    natural_logprob: float
+    """Per token, of the unsteered texts."""
+    wants_stops: bool
+    references: list[list[str]] | None
+    batch_size: int | None
+
+    def score(self, candidates: Sequence[Controller], n_prompts: int) -> list[Controller]:
+        """The candidates with their results, best first."""
+        scope, prompts = Scope(self.model.identity), range(min(n_prompts, len(self.inputs)))
+        conditions = [resolve("", Steer(c.direction, c, self.targets), scope).operations for c in candidates]
+        ids = [self.inputs.ids[prompt].tolist() for prompt in prompts]
+        steered = [[Generation(p, ids[p], 0, operations) for operations in conditions] for p in prompts]
+        generate_unstored(self.model, [g for row in steered for g in row], self.decoding, self.batch_size)
+        # Fluency is the unsteered model's own opinion of the text.
+        distinct = {(g.prompt, tuple(g.tokens)) for row in steered for g in row if g.tokens}
+        replays = {key: Generation(key[0], ids[key[0]], forced=list(key[1])) for key in sorted(distinct)}
+        generate_unstored(self.model, list(replays.values()), Decoding(), self.batch_size)
+        scored = []
+        for candidate, texts in zip(candidates, zip(*steered, strict=True), strict=True):
+            judged = [replays[g.prompt, tuple(g.tokens)] for g in texts if g.tokens]
+            logprob = sum(g.logprob for g in judged) / max(1, sum(len(g.tokens) for g in judged))
+            scored.append(replace(candidate, calibration=self._results(texts, logprob)))
+        return sorted(scored, key=lambda controller: controller.calibration["cost"])
+
+    def _results(self, texts: Sequence[Generation], logprob: float) -> dict[str, float]:
+        targets = self.targets[: len(texts)]
+        error = float(np.abs([count_words(g.text) for g in texts] - targets).mean())
+        finished = float(
+            np.mean([g.finish_reason == "eos" and (ends_a_sentence(g.text) or not self.wants_stops) for g in texts])
+        )
+        lost = max(0.0, self.natural_logprob - logprob)
+        cost = error / targets.mean() + _UNFINISHED_COST * (1 - finished) + _DISFLUENCY_COST * lost
+        results = {"prompts": len(texts), "mae": error, "finished": finished, "nats_lost": lost, "cost": float(cost)}
+        if self.references:
+            results["rouge_l"] = float(rouge_l([g.text for g in texts], self.references[: len(texts)]).mean())
+        return results
+
+
+def split_prompts(run: RunReader, n_held_out: int, seed: int) -> tuple[RunReader, RunReader]:
+    """Prompts to learn from, and one generation each of others to calibrate on."""
+    run.require(SITE)
+    groups = pd.factorize(run.read("prompt_text"))[0]
+    distinct, first = np.unique(groups, return_index=True)
+    held_out = np.random.default_rng(seed).permutation(distinct)[: min(n_held_out, len(distinct) // 2)]
+    learning = run.prompts[~np.isin(groups, held_out) & (run.read("finish_reason") == "eos")]
+    if len(held_out) < 2 or len(learning) < 2 or run.narrowed(learning).n_steps.max() <= _NEAR_STEPS + 1:
+        raise StepstoreError(
+            f"{run} has too few generations that end by themselves to learn from; extract more prompts, "
+            "or raise --max-new-tokens."
+        )
+    return run.narrowed(learning), run.narrowed(np.sort(run.prompts[first[held_out]]))
+
+
+def _directions(run: RunReader) -> dict[int, Direction]:
+    rows = run.rows()
+    remaining = row_values(run, rows, "remaining")
+    far_from = max(_NEAR_STEPS + 1, min(_FAR_STEPS, np.median(run.n_steps) // 2))
+    near, far = rows[(remaining >= 1) & (remaining <= _NEAR_STEPS)], rows[remaining >= far_from]
+    (means,) = dask.compute(
+        {layer: [lazy_mean(run, SITE, layer, part) for part in (near, far)] for layer in run.layers}
+    )
+    return {layer: Direction(SITE, layer, a - b, run.model["fingerprint"]) for layer, (a, b) in means.items()}
+
+
+def _neighbours(best: Controller, directions: dict[int, Direction], reach: float) -> list[Controller]:
+    layers = list(directions)
+    here, stride = layers.index(best.direction.layer), max(1, round(reach * len(layers) / 12))
+    others = [layers[index] for index in (here - stride, here + stride) if 0 <= index < len(layers)]
+    ratio = 1 + reach / 2
+    return [
+        *(replace(best, direction=directions[layer]) for layer in others),
+        *(replace(best, push=best.push * change) for change in (ratio, 1 / ratio)),
+        *(replace(best, lead=best.lead * change) for change in (ratio, 1 / ratio)),
+        *(replace(best, hold=hold) for hold in (best.hold + reach / 2, best.hold - reach / 2) if hold >= 0),
+    ]
+
+
+def search(
+    model: Model,
+    learning: RunReader,
+    held_out: RunReader,
+    targets: Iterable[float],
+    decoding: Decoding,
+    batch_size: int | None,
+    progress: bool,
+) -> Controller:
+    """Screen layers and strengths on a few prompts, then move one setting at a time on all of them."""
+    directions, n_prompts = _directions(learning), len(held_out.prompts)
+    # Spread over the quantiles in an order that leaves every leading part spread too.
+    spread = np.quantile(list(targets), (np.arange(n_prompts) * 0.618034 + 0.5) % 1, method="inverted_cdf")
+    wants_stops = np.mean([ends_a_sentence(text) for text in learning.read("completion")]) > 0.5
+    natural = float(np.nanmean(held_out.read("token_logprob")))
+    bench = _Bench(
+        model, decoding, Inputs.of_run(held_out), spread, natural, bool(wants_stops), _references(held_out), batch_size
+    )
+    layers = list(directions)
+    screened = {layers[round(share * (len(layers) - 1))] for share in np.linspace(0.3, 0.9, _SCREENED_LAYERS)}
+    lead = max(2.0, float(spread.mean()) / 3)
+    candidates = [
+        Controller(directions[layer], push, lead, 0.5) for layer in sorted(screened) for push in _SCREENED_PUSHES
+    ]
+    with progress_bar("Calibrating", 2 + _REFINEMENTS, show=progress) as advance:
+        best = bench.score(candidates, _SCREENING_PROMPTS)[0]
+        advance(1)
+        reach, tried = 1.0, {_settings(best)}
+        leaders: list[Controller] = []
+        candidates = [best]
+        for _ in range(_REFINEMENTS):
+            candidates += [c for c in _neighbours(best, directions, reach) if _settings(c) not in tried]
+            tried |= set(map(_settings, candidates))
+            leaders = sorted([*leaders, *bench.score(candidates, n_prompts)], key=lambda c: c.calibration["cost"])
+            if _settings(leaders[0]) == _settings(best):
+                reach /= 2
+            best, candidates = leaders[0], []
+            advance(1)
+        best = _with_opening(best, bench, learning)
+        advance(1)
+    return best
+
+
+def _references(run: RunReader) -> list[list[str]] | None:
+    column = default_column(run, None, "reference")
+    return None if column is None else [parse_references(str(value)) for value in run.column(column)]
+
+
+def _with_opening(best: Controller, bench: _Bench, run: RunReader) -> Controller:
+    """A preamble that a long text can afford takes all of a short one. References tell which texts have one."""
+    if (references := _references(run)) is None:
+        return best
+    n_words, layer = round(bench.targets.mean()), best.direction.layer
+    scores = rouge_l([" ".join(text.split()[:n_words]) for text in run.read("completion")], references)
+    sides = [
+        run.narrowed(run.prompts[is_side]).rows("0") for is_side in (scores > scores.mean(), scores < scores.mean())
+    ]
+    if not all(sides):
+        return best
+    direct, slow = dask.compute(*(lazy_mean(run, SITE, layer, rows) for rows in sides))
+    openings = [replace(best.direction, vector=gain * (direct - slow)) for gain in _OPENING_GAINS]
+    scored = bench.score([replace(best, opening=opening) for opening in openings], len(bench.inputs))
+    return min([best, *scored], key=lambda each: each.calibration["cost"] - each.calibration["rouge_l"])
+
+
+def _settings(controller: Controller) -> tuple[float, ...]:
+    return controller.direction.layer, *np.round([controller.push, controller.lead, controller.hold], 6)
