@@ -9,7 +9,7 @@ from common import MODEL, row, timed
 from rouge_score.rouge_scorer import RougeScorer
 
 import stepstore as ss
-from stepstore.analyze.metrics import parse_references
+from stepstore.analysis.text.metrics import parse_references
 from stepstore.studies.prompt_sets import SUMMARY_TEMPLATES
 from stepstore.text import count_words, ends_a_sentence
 

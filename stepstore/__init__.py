@@ -5,24 +5,25 @@ They are the whole public API; the modules behind them may change.
 
 from importlib.metadata import version
 
-from stepstore.analyze.attribution import dla
-from stepstore.analyze.batches import RowBatches
-from stepstore.analyze.directions import Direction, difference_of_means
-from stepstore.analyze.fitted import Probe, fit_probe
-from stepstore.analyze.lengths import length_error
-from stepstore.analyze.lens import logit_lens
-from stepstore.analyze.outputs import save
-from stepstore.analyze.probes import probe
-from stepstore.analyze.ranking import most_active, units
-from stepstore.analyze.ratings import rating_sheet, read_ratings
-from stepstore.analyze.targets import Target, overlap, top_components, top_units
-from stepstore.analyze.tidy import to_table
-from stepstore.analyze.weighted import cwa
+from stepstore.analysis.attribution.cwa import cwa
+from stepstore.analysis.attribution.dla import dla
+from stepstore.analysis.attribution.lens import logit_lens
+from stepstore.analysis.batches import RowBatches
+from stepstore.analysis.probes.directions import Direction, difference_of_means
+from stepstore.analysis.probes.fitted_probe import Probe, fit_probe
+from stepstore.analysis.probes.probe import probe
+from stepstore.analysis.probes.units import most_active, units
+from stepstore.analysis.results.outputs import save
+from stepstore.analysis.results.tidy import to_table
+from stepstore.analysis.targets import Target, overlap, top_components, top_units
+from stepstore.analysis.text.lengths import length_error
+from stepstore.analysis.text.ratings import rating_sheet, read_ratings
 from stepstore.errors import DamagedStoreError, StepstoreError
 from stepstore.extraction.api import estimate, extract
 from stepstore.extraction.jobs.plan import Estimate
 from stepstore.extraction.options import Compute, Decoding, ModelSpec, Recording
 from stepstore.extraction.source import LoadedModel, load_model
+from stepstore.finetuning.api import Training, finetune
 from stepstore.intervention.control import calibrate, control
 from stepstore.intervention.controller import Controller
 from stepstore.intervention.editing import editing
@@ -36,10 +37,9 @@ from stepstore.store.copying.export import export
 from stepstore.store.reading.overview import info
 from stepstore.store.reading.run import Run, open_run
 from stepstore.store.verify import Damage, Verification, verify
-from stepstore.studies.finetuning import Training, finetune
-from stepstore.studies.length_units import LengthUnitsStudy
 from stepstore.studies.prompt_sets import prompt_set
-from stepstore.studies.word_count import WordCountStudy
+from stepstore.studies.recipes.length_units import LengthUnitsStudy
+from stepstore.studies.recipes.word_count import WordCountStudy
 from stepstore.text import word_diff
 
 __version__ = version("stepstore")

@@ -12,14 +12,14 @@ from helpers import record
 from synthetic import write_run
 
 import stepstore as ss
-from stepstore.analyze import attribution
-from stepstore.analyze.lengths import lengths_by_step
+from stepstore.analysis.attribution import dla
+from stepstore.analysis.text.lengths import lengths_by_step
 from stepstore.store.format.layout import Tile
 from stepstore.text import count_words
 
 
 def test_terms_by_layer_head_and_unit(run, monkeypatch):
-    monkeypatch.setattr("stepstore.analyze.graphs._PART_BYTES", 8000)
+    monkeypatch.setattr("stepstore.analysis.common.graphs._PART_BYTES", 8000)
     model, stored = tiny.build(), run.dataset.compute()
     rows = model.lm_head.weight.numpy()[stored["token"]]
     final = stored["resid_post"].to_numpy()[:, :, -1]
@@ -180,15 +180,15 @@ def test_few_parts_of_a_large_run_are_held_at_once(tmp_path, monkeypatch, by):
     run = write_run(
         tmp_path / "m/r", [4] * 40, lambda _, p, s: np.ones((len(p), 3, 4)), columns={"n": [2] * 40}, **shape
     )
-    alive, most, readout = weakref.WeakValueDictionary(), [], attribution.readout
+    alive, most, readout = weakref.WeakValueDictionary(), [], dla.readout
 
     def counted(*args):
         alive[len(most)] = state = readout(*args)
         most.append(len(alive))
         return state
 
-    monkeypatch.setattr("stepstore.analyze.graphs._PART_BYTES", 64)
-    monkeypatch.setattr(attribution, "readout", counted)
+    monkeypatch.setattr("stepstore.analysis.common.graphs._PART_BYTES", 64)
+    monkeypatch.setattr(dla, "readout", counted)
     with pytest.warns(UserWarning, match="lacks embed"):
         ss.cwa(run, target="n", by=by).compute(num_workers=2)
     assert len(most) == 40 and max(most) <= 8

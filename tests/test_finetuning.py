@@ -13,7 +13,7 @@ from helpers import assert_matches_plain_passes, record
 from safetensors.torch import load_file
 
 import stepstore as ss
-from stepstore.studies import lora
+from stepstore.finetuning import lora
 
 ANSWERS = ["The dog runs", " a", "The cat .", " a", " fast fast fast", " b", "The dog"]
 PAIRS = [{"prompt": prompt, "completion": answer} for prompt, answer in zip(tiny.PROMPTS, ANSWERS, strict=True)]

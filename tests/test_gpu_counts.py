@@ -9,7 +9,7 @@ from pretend_cuda import pretend_gpu
 
 import stepstore as ss
 from stepstore import machine
-from stepstore.analyze.mlp_training import Member, train
+from stepstore.analysis.probes.mlp_training import Member, train
 from stepstore.extraction.decoding.memory import MemoryPlan
 from stepstore.extraction.decoding.unstored import generate_unstored
 from stepstore.extraction.engines.packed import PackedEngine

@@ -13,7 +13,7 @@ from sklearn.tree import DecisionTreeRegressor
 from synthetic import write_run
 
 import stepstore as ss
-from stepstore.analyze.samples import row_values
+from stepstore.analysis.probes.samples import row_values
 from stepstore.store.format.layout import Tile
 from stepstore.store.reading.run import reader_of
 
@@ -111,7 +111,7 @@ def test_batched_mlps_agree_with_plain_torch(planted):
 
 
 def test_a_layer_too_large_for_memory_is_subsampled_aloud(planted, monkeypatch):
-    monkeypatch.setattr("stepstore.analyze.samples.IN_MEMORY_BYTES", 100 * 4 * 12)
+    monkeypatch.setattr("stepstore.analysis.probes.samples.IN_MEMORY_BYTES", 100 * 4 * 12)
     with pytest.warns(UserWarning, match="using 100 at random"):
         assert ss.probe(planted, kind="mlp").attrs["n_rows"] == 100
 

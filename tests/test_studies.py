@@ -12,10 +12,10 @@ import tiny
 from helpers import lists
 
 import stepstore as ss
-from stepstore.analyze import mlp_training
+from stepstore.analysis.probes import mlp_training
 from stepstore.extraction.model import loading
 from stepstore.store.folders.base import LocalFolder
-from stepstore.studies import length_units, word_count
+from stepstore.studies.recipes import length_units, word_count
 from stepstore.studies.workspace import Workspace
 
 QUIET = ss.Compute(progress=False)

@@ -7,12 +7,12 @@ import click
 import xarray as xr
 
 import stepstore as ss
-from stepstore.analyze.array_files import is_array_file
-from stepstore.analyze.attribution import COMPONENTS, NORMS
-from stepstore.analyze.lengths import LENGTH_UNITS, SIGN_RULES
-from stepstore.analyze.probes import KINDS
-from stepstore.analyze.ranking import UNIT_KINDS
-from stepstore.analyze.samples import SPLITS
+from stepstore.analysis.attribution.dla import COMPONENTS, NORMS
+from stepstore.analysis.probes.probe import KINDS
+from stepstore.analysis.probes.samples import SPLITS
+from stepstore.analysis.probes.units import UNIT_KINDS
+from stepstore.analysis.results.array_files import is_array_file
+from stepstore.analysis.text.lengths import LENGTH_UNITS, SIGN_RULES
 from stepstore.cli import options as shared
 from stepstore.cli.computing import analysis_options, computing, deliver, take_runs
 from stepstore.cli.options import INTEGERS, NAMES, choice

@@ -11,7 +11,7 @@ from dask.callbacks import Callback
 from distributed.diagnostics.progressbar import TextProgressBar
 
 import stepstore as ss
-from stepstore.analyze.outputs import RESULT_KINDS, check_output
+from stepstore.analysis.results.outputs import RESULT_KINDS, check_output
 from stepstore.cli import options as shared
 from stepstore.cli.printing import say
 from stepstore.cluster import connect

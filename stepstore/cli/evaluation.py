@@ -6,8 +6,8 @@ import click
 import xarray as xr
 
 import stepstore as ss
-from stepstore.analyze.outputs import check_output, write_table
-from stepstore.analyze.paired import require_same_prompts
+from stepstore.analysis.results.outputs import check_output, write_table
+from stepstore.analysis.text.paired import require_same_prompts
 from stepstore.cli import options as shared
 from stepstore.cli.analysis import runs_argument
 from stepstore.cli.computing import deliver, take_runs

@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 import stepstore as ss
-from stepstore.analyze.outputs import write_table
+from stepstore.analysis.results.outputs import write_table
 from stepstore.cli import options as shared
 from stepstore.cli.options import take
 from stepstore.cli.printing import say

@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 import stepstore as ss
-from stepstore.analyze.targets import PICKS
+from stepstore.analysis.targets import PICKS
 from stepstore.cli import options as shared
 from stepstore.cli.options import INTEGERS, NUMBERS, Options, take
 from stepstore.cli.printing import say, say_lengths

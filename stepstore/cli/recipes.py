@@ -10,7 +10,7 @@ import stepstore as ss
 from stepstore.cli import options as shared
 from stepstore.cli.options import Options, take
 from stepstore.cli.printing import say, say_table
-from stepstore.studies.demo import MODEL, run_demo
+from stepstore.studies.recipes.demo import MODEL, run_demo
 from stepstore.studies.study import SIZES, Study
 from stepstore.text import format_bytes
 

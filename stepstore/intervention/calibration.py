@@ -7,9 +7,9 @@ import dask
 import numpy as np
 import pandas as pd
 
-from stepstore.analyze.directions import Direction, lazy_mean
-from stepstore.analyze.metrics import default_column, parse_references, rouge_l
-from stepstore.analyze.samples import row_values
+from stepstore.analysis.probes.directions import Direction, lazy_mean
+from stepstore.analysis.probes.samples import row_values
+from stepstore.analysis.text.metrics import default_column, parse_references, rouge_l
 from stepstore.errors import StepstoreError
 from stepstore.extraction.decoding.unstored import generate_unstored
 from stepstore.extraction.engines.runner import Model

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from stepstore.analyze.saving import check_json_path
+from stepstore.analysis.results.json_files import check_json_path
 from stepstore.columns import as_numbers, find_column
 from stepstore.errors import StepstoreError, require_positive
 from stepstore.extraction.jobs.plan import Plan

@@ -6,8 +6,8 @@ from functools import partial
 
 import numpy as np
 
-from stepstore.analyze.directions import Direction
-from stepstore.analyze.saving import loading_json, save_json
+from stepstore.analysis.probes.directions import Direction
+from stepstore.analysis.results.json_files import loading_json, save_json
 from stepstore.errors import StepstoreError
 from stepstore.extraction.operations import Operation, Positions
 from stepstore.intervention.edits import Add, AlongDirection, Scope

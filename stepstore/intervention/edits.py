@@ -10,8 +10,8 @@ from typing import Any
 import dask
 import numpy as np
 
-from stepstore.analyze.directions import Direction, lazy_mean
-from stepstore.analyze.targets import Target
+from stepstore.analysis.probes.directions import Direction, lazy_mean
+from stepstore.analysis.targets import Target
 from stepstore.errors import StepstoreError
 from stepstore.extraction.jobs.plan import Condition
 from stepstore.extraction.operations import NEVER, PROMPT_START, Operation, Positions

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from stepstore.analyze.comparing import Runs
-from stepstore.analyze.metrics import text_metrics
-from stepstore.analyze.paired import compare_texts
+from stepstore.analysis.common.comparing import Runs
+from stepstore.analysis.text.metrics import text_metrics
+from stepstore.analysis.text.paired import compare_texts
 from stepstore.errors import require_positive
 from stepstore.extraction.generations.generation import Generation
 from stepstore.extraction.options import Decoding

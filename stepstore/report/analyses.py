@@ -5,13 +5,13 @@ from functools import partial
 
 import numpy as np
 
-from stepstore.analyze.attribution import dla
-from stepstore.analyze.metrics import text_metrics
-from stepstore.analyze.paired import compare_texts
-from stepstore.analyze.probes import probe
-from stepstore.analyze.ranking import units
-from stepstore.analyze.tidy import to_table
-from stepstore.analyze.weighted import cwa
+from stepstore.analysis.attribution.cwa import cwa
+from stepstore.analysis.attribution.dla import dla
+from stepstore.analysis.probes.probe import probe
+from stepstore.analysis.probes.units import units
+from stepstore.analysis.results.tidy import to_table
+from stepstore.analysis.text.metrics import text_metrics
+from stepstore.analysis.text.paired import compare_texts
 from stepstore.errors import DamagedStoreError, StepstoreError
 from stepstore.progress import progress_bar
 from stepstore.report.figures import plot_cwa, plot_cwa_map, plot_probe, plot_units

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, ParamSpec
 
 import xarray as xr
 
-from stepstore.analyze.lengths import group_dimension
+from stepstore.analysis.text.lengths import group_dimension
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -8,9 +8,9 @@ import numpy as np
 import xarray as xr
 from jinja2.utils import htmlsafe_json_dumps
 
-from stepstore.analyze.attribution import dla
-from stepstore.analyze.graphs import BATCH_BYTES
-from stepstore.analyze.lengths import lengths_by_step, prose_signs
+from stepstore.analysis.attribution.dla import dla
+from stepstore.analysis.common.graphs import BATCH_BYTES
+from stepstore.analysis.text.lengths import lengths_by_step, prose_signs
 from stepstore.columns import as_numbers
 from stepstore.progress import progress_bar
 from stepstore.report.sections import shortened

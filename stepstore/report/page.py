@@ -10,7 +10,7 @@ from typing import Any
 
 import jinja2
 
-from stepstore.analyze.outputs import check_output
+from stepstore.analysis.results.outputs import check_output
 from stepstore.errors import DamagedStoreError, StepstoreError
 from stepstore.report.analyses import analyse
 from stepstore.report.generations import MOST_STEPS, as_json, map_rows, sample_generations

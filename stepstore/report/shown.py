@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from stepstore.analyze.metrics import default_column
+from stepstore.analysis.text.metrics import default_column
 from stepstore.columns import as_numbers
 from stepstore.errors import StepstoreError
 from stepstore.report.sections import shortened

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pandas as pd
 
-from stepstore.analyze.outputs import without_spreadsheet_guard
-from stepstore.analyze.saving import loading_json
+from stepstore.analysis.results.json_files import loading_json
+from stepstore.analysis.results.outputs import without_spreadsheet_guard
 from stepstore.errors import StepstoreError
 from stepstore.report.sections import Item, Section
 

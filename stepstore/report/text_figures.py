@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 import xarray as xr
 
-from stepstore.analyze.comparing import Runs
-from stepstore.analyze.lengths import length_errors
+from stepstore.analysis.common.comparing import Runs
+from stepstore.analysis.text.lengths import length_errors
 from stepstore.columns import as_numbers
 from stepstore.errors import StepstoreError, require_choice
 from stepstore.report.drawing import COLOURS, add_legend, dimension_of, draw_line, labelled_parts, new_panels, styled

@@ -10,7 +10,7 @@ import pandas as pd
 
 from stepstore.extraction.api import estimate
 from stepstore.extraction.options import TEXT_ONLY, Decoding, ModelSpec, Recording
-from stepstore.studies.finetuning import Training
+from stepstore.finetuning.api import Training
 
 
 @dataclass(frozen=True, eq=False)

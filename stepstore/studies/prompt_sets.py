@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from stepstore.analyze.metrics import parse_references
+from stepstore.analysis.text.metrics import parse_references
 from stepstore.errors import StepstoreError, first_line, require_choice, require_positive
 from stepstore.extraction.prompts.reading import as_text, fill_template, filled_column, template_fields
 from stepstore.store.folders.locations import Location

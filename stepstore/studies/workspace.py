@@ -9,13 +9,14 @@ from typing import TYPE_CHECKING, Any
 import pandas as pd
 import xarray as xr
 
-from stepstore.analyze.array_files import open_arrays
-from stepstore.analyze.outputs import save, write_table
-from stepstore.analyze.saving import loading_json, save_json
+from stepstore.analysis.results.array_files import open_arrays
+from stepstore.analysis.results.json_files import loading_json, save_json
+from stepstore.analysis.results.outputs import save, write_table
 from stepstore.errors import StepstoreError
 from stepstore.extraction.api import extract
 from stepstore.extraction.options import Compute, ModelSpec
 from stepstore.extraction.source import LoadedModel, load_model
+from stepstore.finetuning.api import finetune
 from stepstore.intervention.edits import Edits
 from stepstore.intervention.sweeps import sweep
 from stepstore.progress import announce
@@ -25,7 +26,6 @@ from stepstore.store.folders.drafts import draft_path, local_path, require_own_f
 from stepstore.store.folders.locations import Location
 from stepstore.store.format import records
 from stepstore.store.reading.run import Run, open_run, reader_of
-from stepstore.studies.finetuning import finetune
 from stepstore.studies.jobs import Job, Subject, cost_of, digest_of
 
 if TYPE_CHECKING:

@@ -7,13 +7,13 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from stepstore.analyze import estimators, mlp
-from stepstore.analyze.directions import Direction
-from stepstore.analyze.graphs import Part, once, over_parts, split_into_parts
-from stepstore.analyze.probes import KINDS, Method
-from stepstore.analyze.ridge import fit_ridge
-from stepstore.analyze.samples import Features, row_values
-from stepstore.analyze.saving import loading_json, save_json
+from stepstore.analysis.common.graphs import Part, once, over_parts, split_into_parts
+from stepstore.analysis.probes import estimators, mlp
+from stepstore.analysis.probes.directions import Direction
+from stepstore.analysis.probes.probe import KINDS, Method
+from stepstore.analysis.probes.ridge import fit_ridge
+from stepstore.analysis.probes.samples import Features, row_values
+from stepstore.analysis.results.json_files import loading_json, save_json
 from stepstore.columns import as_numbers
 from stepstore.errors import StepstoreError, require_choice
 from stepstore.store.folders.locations import Location

@@ -7,9 +7,9 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from stepstore.analyze.metrics import default_column
-from stepstore.analyze.outputs import check_output, write_table
-from stepstore.analyze.paired import paired_bootstrap, require_same_prompts
+from stepstore.analysis.results.outputs import check_output, write_table
+from stepstore.analysis.text.metrics import default_column
+from stepstore.analysis.text.paired import paired_bootstrap, require_same_prompts
 from stepstore.errors import StepstoreError, require_choice, require_positive
 from stepstore.store.folders.drafts import draft_path
 from stepstore.store.folders.locations import Location

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from stepstore.analyze.graphs import BATCH_BYTES, Part
+from stepstore.analysis.common.graphs import BATCH_BYTES, Part
 from stepstore.errors import StepstoreError
 from stepstore.store.format.group import Group
 from stepstore.store.reading.rows import Rows, read_rows

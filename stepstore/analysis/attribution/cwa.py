@@ -11,12 +11,19 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from stepstore.analyze.array_files import is_array_file, open_arrays
-from stepstore.analyze.attribution import COMPONENTS, dla
-from stepstore.analyze.bootstrap import INTERVAL, resampled_means
-from stepstore.analyze.comparing import side_by_side
-from stepstore.analyze.graphs import lazy_array, once
-from stepstore.analyze.lengths import LENGTH_UNITS, SIGN_RULES, SignRule, as_names, group_dimension, lengths_by_step
+from stepstore.analysis.attribution.dla import COMPONENTS, dla
+from stepstore.analysis.common.bootstrap import INTERVAL, resampled_means
+from stepstore.analysis.common.comparing import side_by_side
+from stepstore.analysis.common.graphs import lazy_array, once
+from stepstore.analysis.results.array_files import is_array_file, open_arrays
+from stepstore.analysis.text.lengths import (
+    LENGTH_UNITS,
+    SIGN_RULES,
+    SignRule,
+    as_names,
+    group_dimension,
+    lengths_by_step,
+)
 from stepstore.columns import as_numbers, find_column, matches
 from stepstore.errors import StepstoreError, require_choice, require_positive
 from stepstore.store.format.layout import COLUMN_PREFIX

@@ -9,13 +9,13 @@ from pathlib import Path
 import pandas as pd
 
 import stepstore as ss
-from stepstore.analyze.probes import PAPER_SITES
+from stepstore.analysis.probes.probe import PAPER_SITES
 from stepstore.errors import require_positive
 from stepstore.extraction.options import Compute, name_in_store
 from stepstore.store.folders.locations import Location
-from stepstore.studies import length_units_steps as steps
 from stepstore.studies.jobs import Job, Subject, cost_of
-from stepstore.studies.length_units_steps import SUMMARY_TASKS, Design, Scaling
+from stepstore.studies.recipes import length_units_steps as steps
+from stepstore.studies.recipes.length_units_steps import SUMMARY_TASKS, Design, Scaling
 from stepstore.studies.study import Study
 from stepstore.studies.workspace import Workspace
 

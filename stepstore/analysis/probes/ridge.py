@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import scipy.linalg
 
-from stepstore.analyze.samples import Features, Sample
+from stepstore.analysis.probes.samples import Features, Sample
 
 ALPHAS = np.logspace(-2, 8, 21)
 _VALIDATION_SHARE = 0.2

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from stepstore.analyze.samples import Features, Sample
+from stepstore.analysis.probes.samples import Features, Sample
 
 BINS = 32
 FOLDS = 20

@@ -7,10 +7,17 @@ import numpy as np
 import xarray as xr
 from scipy.special import logsumexp
 
-from stepstore.analyze.comparing import Runs, for_each, labelled
-from stepstore.analyze.graphs import BATCH_BYTES, once, over_parts, split_into_parts
-from stepstore.analyze.resources import task_resources
-from stepstore.analyze.tokens import Readout, Token, readout, resolve_token, soft_capped, through_final_norm
+from stepstore.analysis.attribution.tokens import (
+    Readout,
+    Token,
+    readout,
+    resolve_token,
+    soft_capped,
+    through_final_norm,
+)
+from stepstore.analysis.common.comparing import Runs, for_each, labelled
+from stepstore.analysis.common.graphs import BATCH_BYTES, once, over_parts, split_into_parts
+from stepstore.analysis.common.resources import task_resources
 from stepstore.store.format.group import Group
 from stepstore.store.reading.run import RunReader
 

@@ -8,8 +8,8 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from stepstore.analyze.array_files import is_array_file, open_arrays
-from stepstore.analyze.tidy import to_table
+from stepstore.analysis.results.array_files import is_array_file, open_arrays
+from stepstore.analysis.results.tidy import to_table
 from stepstore.columns import as_numbers
 from stepstore.errors import StepstoreError, require_choice, require_positive
 from stepstore.store.folders.locations import Location

@@ -9,10 +9,10 @@ import dask
 import numpy as np
 import xarray as xr
 
-from stepstore.analyze.comparing import Runs, for_each, labelled
-from stepstore.analyze.graphs import once, over_parts, split_into_parts
-from stepstore.analyze.resources import task_resources
-from stepstore.analyze.tokens import Readout, Token, readout, resolve_token, soft_capped
+from stepstore.analysis.attribution.tokens import Readout, Token, readout, resolve_token, soft_capped
+from stepstore.analysis.common.comparing import Runs, for_each, labelled
+from stepstore.analysis.common.graphs import once, over_parts, split_into_parts
+from stepstore.analysis.common.resources import task_resources
 from stepstore.errors import StepstoreError, require_choice
 from stepstore.store.format.layout import COLUMN_PREFIX
 from stepstore.store.reading.rows import read_rows

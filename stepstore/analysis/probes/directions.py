@@ -7,9 +7,9 @@ from functools import partial
 import dask
 import numpy as np
 
-from stepstore.analyze.graphs import BATCH_BYTES, once
-from stepstore.analyze.samples import row_values
-from stepstore.analyze.saving import loading_json, save_json
+from stepstore.analysis.common.graphs import BATCH_BYTES, once
+from stepstore.analysis.probes.samples import row_values
+from stepstore.analysis.results.json_files import loading_json, save_json
 from stepstore.columns import matches
 from stepstore.errors import StepstoreError, require_choice
 from stepstore.store.folders.locations import Location

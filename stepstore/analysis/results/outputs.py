@@ -10,8 +10,8 @@ import pyarrow
 import pyarrow.parquet
 import xarray as xr
 
-from stepstore.analyze.array_files import write_arrays
-from stepstore.analyze.tidy import table_pieces
+from stepstore.analysis.results.array_files import write_arrays
+from stepstore.analysis.results.tidy import table_pieces
 from stepstore.errors import StepstoreError, require_choice
 from stepstore.store.folders.drafts import draft_path, local_path
 from stepstore.store.folders.locations import Location

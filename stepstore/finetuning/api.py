@@ -6,8 +6,8 @@ import math
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from stepstore.analyze.metrics import parse_references
-from stepstore.analyze.saving import loading_json, save_json
+from stepstore.analysis.results.json_files import loading_json, save_json
+from stepstore.analysis.text.metrics import parse_references
 from stepstore.columns import fold
 from stepstore.errors import StepstoreError, require_positive
 from stepstore.extraction.options import ModelSpec, as_spec
@@ -86,7 +86,7 @@ def finetune(
     with claim(LocalFolder(folder), ".claim"):
         _require_same(folder, settings)
         if not (folder / _WRITTEN_LAST).exists():
-            from stepstore.studies.lora import Trainer
+            from stepstore.finetuning.lora import Trainer
 
             trainer = Trainer(spec, source.tokenizer, inputs, **asdict(training))
             save_json(folder / _SETTINGS, "training", settings)

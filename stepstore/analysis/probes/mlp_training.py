@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stepstore.analyze.resources import WhileAnyTaskRuns
+from stepstore.analysis.common.resources import WhileAnyTaskRuns
 from stepstore.errors import require_device
 
 HIDDEN, DROPOUT, LEARNING_RATE, MAX_EPOCHS = 100, 0.1, 1e-3, 1000

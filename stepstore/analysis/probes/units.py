@@ -9,11 +9,11 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from stepstore.analyze import binned, mlp
-from stepstore.analyze.bootstrap import INTERVAL, resampled_counts
-from stepstore.analyze.comparing import Runs, for_each, labelled
-from stepstore.analyze.graphs import BATCH_BYTES, lazy_array, once
-from stepstore.analyze.samples import Features, Sample, draw_sample
+from stepstore.analysis.common.bootstrap import INTERVAL, resampled_counts
+from stepstore.analysis.common.comparing import Runs, for_each, labelled
+from stepstore.analysis.common.graphs import BATCH_BYTES, lazy_array, once
+from stepstore.analysis.probes import binned, mlp
+from stepstore.analysis.probes.samples import Features, Sample, draw_sample
 from stepstore.errors import StepstoreError, require_choice, require_positive
 from stepstore.store.reading.rows import read_rows
 from stepstore.store.reading.run import RunLike, RunReader, reader_of

@@ -9,12 +9,12 @@ import dask.array as da
 import numpy as np
 import xarray as xr
 
-from stepstore.analyze import estimators, mlp
-from stepstore.analyze.comparing import Runs, for_each, labelled
-from stepstore.analyze.graphs import lazy_array, once
-from stepstore.analyze.resources import task_resources
-from stepstore.analyze.ridge import MATRICES_HELD, fit_ridge
-from stepstore.analyze.samples import Features, Sample, draw_sample
+from stepstore.analysis.common.comparing import Runs, for_each, labelled
+from stepstore.analysis.common.graphs import lazy_array, once
+from stepstore.analysis.common.resources import task_resources
+from stepstore.analysis.probes import estimators, mlp
+from stepstore.analysis.probes.ridge import MATRICES_HELD, fit_ridge
+from stepstore.analysis.probes.samples import Features, Sample, draw_sample
 from stepstore.errors import StepstoreError, require_choice, require_positive
 from stepstore.store.format.layout import resolve_sites
 from stepstore.store.reading.run import RunReader

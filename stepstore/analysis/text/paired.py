@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from stepstore.analyze.comparing import Runs, for_each, labelled
+from stepstore.analysis.common.comparing import Runs, for_each, labelled
 from stepstore.errors import StepstoreError
 from stepstore.store.format.catalog import factor_name
 from stepstore.store.reading.run import RunLike, RunReader, reader_of

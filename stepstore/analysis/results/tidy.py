@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from stepstore.analyze.attribution import COMPONENTS
+from stepstore.analysis.attribution.dla import COMPONENTS
 from stepstore.errors import StepstoreError
 
 _INTEGERS = ("prompt", "step", "layer", "head", "unit", "rank", "rank_low", "rank_high", "top_token", "count")

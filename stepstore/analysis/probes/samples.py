@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pandas as pd
 
-from stepstore.analyze.graphs import BATCH_BYTES
-from stepstore.analyze.lengths import length_grid
+from stepstore.analysis.common.graphs import BATCH_BYTES
+from stepstore.analysis.text.lengths import length_grid
 from stepstore.columns import as_numbers
 from stepstore.errors import StepstoreError, require_choice, require_positive
 from stepstore.store.format.group import Group

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from stepstore.analyze.samples import Sample
+from stepstore.analysis.probes.samples import Sample
 from stepstore.errors import StepstoreError
 
 

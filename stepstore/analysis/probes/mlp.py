@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from stepstore.analyze.resources import task_resources
-from stepstore.analyze.samples import Features, Sample
+from stepstore.analysis.common.resources import task_resources
+from stepstore.analysis.probes.samples import Features, Sample
 from stepstore.errors import require_model_extra
 
 _LAYER_SCHEDULE = {"batch_size": 32, "patience": 10}
@@ -14,7 +14,7 @@ _UNIT_SCHEDULE = {"batch_size": 64, "patience": 5}
 
 def require_trainer(device: str) -> None:
     require_model_extra("--kind mlp")
-    from stepstore.analyze.mlp_training import check_device
+    from stepstore.analysis.probes.mlp_training import check_device
 
     check_device(device)
 
@@ -34,7 +34,7 @@ def fit_layers(
     sources: Sequence[Features], sample: Sample, seeds: int, device: str, n_tasks: int
 ) -> tuple[np.ndarray, list[tuple[np.ndarray, np.ndarray]]]:
     """R² as (source, seed), with the shuffled control as one more seed; and the first probe's layers for raw inputs."""
-    from stepstore.analyze.mlp_training import Member, cpu_threads, train
+    from stepstore.analysis.probes.mlp_training import Member, cpu_threads, train
 
     width, held_out = sources[0].width, sample.held_out
     with task_resources(n_tasks, 6 * len(sources) * len(sample.rows) * width) as threads, cpu_threads(threads):
@@ -56,7 +56,7 @@ def fit_layers(
 
 def fit_units(inputs: np.ndarray, sample: Sample, seed: int, device: str, n_tasks: int) -> np.ndarray:
     """(row, unit) -> (unit, held-out row) squared errors of one probe for each unit."""
-    from stepstore.analyze.mlp_training import Member, cpu_threads, train
+    from stepstore.analysis.probes.mlp_training import Member, cpu_threads, train
 
     with task_resources(n_tasks, 8 * inputs.nbytes) as threads, cpu_threads(threads):
         inputs = inputs.copy()

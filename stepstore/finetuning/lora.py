@@ -14,7 +14,7 @@ import peft
 import torch
 from torch import Tensor
 
-from stepstore.analyze.outputs import write_table
+from stepstore.analysis.results.outputs import write_table
 from stepstore.errors import StepstoreError, first_line
 from stepstore.extraction.engines.runner import find_end_tokens
 from stepstore.extraction.model import loading

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from stepstore.analyze.comparing import Runs, for_each, labelled
+from stepstore.analysis.common.comparing import Runs, for_each, labelled
 from stepstore.columns import as_numbers
 from stepstore.errors import require_choice
 from stepstore.store.reading.run import RunReader

@@ -1,0 +1,1 @@
+"""Which components produce a logit: DLA, CWA and the logit lens."""

@@ -1,0 +1,1 @@
+"""What all analyses use: Dask graphs, limits on cores and memory, comparing runs, and the bootstrap."""

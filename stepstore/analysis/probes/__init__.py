@@ -1,0 +1,1 @@
+"""What activations predict: probes, unit rankings and directions."""

@@ -1,0 +1,1 @@
+"""Turning results into tables, and saving and loading them."""

@@ -1,0 +1,1 @@
+"""Measures of the generated texts: lengths, metrics and human ratings."""
