@@ -17,7 +17,7 @@ from shapes import number_tokenizer, random_llama, random_prompts
 
 import stepstore as ss
 from stepstore.extraction.model.devices import chosen_attention_backends
-from stepstore.store.folders.base import LocalFolder
+from stepstore.store.folders.local import LocalFolder
 
 _MOST_BYTES, _MOST_SECONDS_OF_WRITING = 30e9, 30
 

@@ -4,10 +4,11 @@ import numpy as np
 
 from stepstore import open_run
 from stepstore.store.folders.locations import open_folder
-from stepstore.store.format import catalog
+from stepstore.store.format.blocks import count_blocks
 from stepstore.store.format.layout import PER_STEP, RunLayout, Tile
 from stepstore.store.writing import run_writer
-from stepstore.store.writing.blocks import BlockWriter, WriterPool, count_blocks
+from stepstore.store.writing.blocks import BlockWriter, WriterPool
+from stepstore.store.writing.consolidating import consolidate
 from stepstore.store.writing.weights import Weights, write_weights
 
 
@@ -48,7 +49,7 @@ def write_run(path, n_steps, values, *, width, layers=1, sites=("attn_out",), vo
         for block in range(count_blocks(run)):
             _write_block(BlockWriter(run, block, pool), n_steps, tile.steps, values, sites, vocab)
     run_writer.finish_run(run)
-    catalog.refresh(run.folder.parent)
+    consolidate(run.folder.parent)
     return open_run(path)
 
 

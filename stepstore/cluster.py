@@ -8,9 +8,9 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import distributed
-from dask.system import CPU_COUNT
 
 from stepstore.errors import StepstoreError, first_line, require_one_cluster
+from stepstore.machine import usable_cores
 
 
 @contextmanager
@@ -23,7 +23,7 @@ def connect(workers: int | None, scheduler: str | None) -> Iterator[Any]:
             address = stack.enter_context(
                 distributed.LocalCluster(
                     n_workers=workers,
-                    threads_per_worker=max(1, CPU_COUNT // workers),
+                    threads_per_worker=max(1, usable_cores() // workers),
                     host="127.0.0.1",
                     dashboard_address=None,
                     scheduler_kwargs={"dashboard_address": "127.0.0.1:0", "dashboard": False},

@@ -9,7 +9,7 @@ from helpers import record
 
 import stepstore as ss
 from stepstore.cli import main
-from stepstore.store.folders.base import LocalFolder
+from stepstore.store.folders.local import LocalFolder
 
 if "PYTEST_XDIST_WORKER" in os.environ:  # threads that spin beside another test process slow both tenfold
     torch.set_num_threads(1)

@@ -19,10 +19,10 @@ from helpers import COMMAND, assert_same_run, lists, record
 from synthetic import write_run
 
 import stepstore as ss
-from stepstore.store.folders.base import LocalFolder
+from stepstore.store.folders.local import LocalFolder
 from stepstore.store.folders.locations import open_folder
+from stepstore.store.format.group import open_group
 from stepstore.store.format.layout import PER_STEP, Tile
-from stepstore.store.writing import run_writer
 from stepstore.store.writing.blocks import BlockWriter, WriterPool
 
 LONG_JOB = {"temperature": 1.0, "repeats": 30, "max_new_tokens": 24, "sites": ["mlp_out"], "logits": "none"}
@@ -118,7 +118,7 @@ def test_data_is_synced_before_its_commit(tmp_path, monkeypatch):
 
 def attempt(path, n_steps, value, *, finish, midway=lambda: None):
     with WriterPool(1, 4) as pool:
-        block = BlockWriter(run_writer.open_group(open_folder(path)), 0, pool)
+        block = BlockWriter(open_group(open_folder(path)), 0, pool)
         for steps in np.split(np.arange(n_steps), range(2, n_steps, 2)):
             block.put_rows({"attn_out": np.full((len(steps), 1, 4), value)}, 0 * steps, steps)
         block.wait_for_tiles()

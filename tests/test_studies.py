@@ -14,7 +14,7 @@ from helpers import lists
 import stepstore as ss
 from stepstore.analysis.probes import mlp_training
 from stepstore.extraction.model import loading
-from stepstore.store.folders.base import LocalFolder
+from stepstore.store.folders.local import LocalFolder
 from stepstore.studies.recipes import length_units, word_count
 from stepstore.studies.workspace import Workspace
 

@@ -7,11 +7,12 @@ import click
 import xarray as xr
 
 import stepstore as ss
-from stepstore.analysis.attribution.dla import COMPONENTS, NORMS
+from stepstore.analysis.attribution.dla import NORMS
 from stepstore.analysis.probes.probe import KINDS
 from stepstore.analysis.probes.samples import SPLITS
 from stepstore.analysis.probes.units import UNIT_KINDS
 from stepstore.analysis.results.array_files import is_array_file
+from stepstore.analysis.results.tidy import COMPONENTS
 from stepstore.analysis.text.lengths import LENGTH_UNITS, SIGN_RULES
 from stepstore.cli import options as shared
 from stepstore.cli.computing import analysis_options, computing, deliver, take_runs

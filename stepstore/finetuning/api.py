@@ -14,8 +14,8 @@ from stepstore.extraction.options import ModelSpec, as_spec
 from stepstore.extraction.prompts.reading import as_text, filled_column, read_prompts
 from stepstore.extraction.prompts.tokenizing import Inputs, encode
 from stepstore.extraction.source import ModelSource
-from stepstore.store.folders.base import LocalFolder
 from stepstore.store.folders.drafts import local_path, require_own_folder
+from stepstore.store.folders.local import LocalFolder
 from stepstore.store.folders.locations import Location
 from stepstore.store.writing.claims import claim
 from stepstore.tables import TableLike

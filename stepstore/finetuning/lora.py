@@ -22,8 +22,8 @@ from stepstore.extraction.model.devices import bucket, chosen_attention_backends
 from stepstore.extraction.options import ModelSpec
 from stepstore.extraction.prompts.tokenizing import Inputs
 from stepstore.progress import progress_bar
-from stepstore.store.folders.base import LocalFolder
 from stepstore.store.folders.drafts import draft_path
+from stepstore.store.folders.local import LocalFolder
 
 _PASS_TOKENS = {"cpu": 512, "mps": 1024, "cuda": 4096}
 _NO_LOSS = -100

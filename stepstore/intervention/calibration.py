@@ -19,7 +19,7 @@ from stepstore.extraction.prompts.tokenizing import Inputs
 from stepstore.intervention.controller import Controller, Steer
 from stepstore.intervention.edits import Scope, resolve
 from stepstore.progress import progress_bar
-from stepstore.store.reading.run import RunReader
+from stepstore.store.reading.reader import RunReader
 from stepstore.text import count_words, ends_a_sentence
 
 SITE = "resid_post"

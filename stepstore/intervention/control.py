@@ -18,7 +18,8 @@ from stepstore.intervention.sweeps import decoding_of, inputs_for, model_folder,
 from stepstore.store.folders.locations import Location
 from stepstore.store.format import catalog, records
 from stepstore.store.format.layout import COLUMN_PREFIX
-from stepstore.store.reading.run import Run, RunLike, RunReader, reader_of
+from stepstore.store.reading.reader import RunReader
+from stepstore.store.reading.run import Run, RunLike, reader_of
 from stepstore.tables import TableLike
 
 _HELD_OUT_PROMPTS = 48

@@ -17,8 +17,9 @@ from stepstore.extraction.jobs.plan import Condition
 from stepstore.extraction.operations import NEVER, PROMPT_START, Operation, Positions
 from stepstore.store.format.arrays import Json
 from stepstore.store.format.layout import resolve_layers, site_width
+from stepstore.store.reading.reader import RunReader
 from stepstore.store.reading.rows import Rows, parse_steps, read_rows
-from stepstore.store.reading.run import RunLike, RunReader, reader_of
+from stepstore.store.reading.run import RunLike, reader_of
 
 _NAMED_STEPS = {"generated": (1, NEVER), "prompt": (PROMPT_START, 1), "all": (PROMPT_START, NEVER)}
 

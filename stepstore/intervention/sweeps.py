@@ -15,7 +15,8 @@ from stepstore.intervention.edits import Edit, Edits, Scale, Scope, resolve
 from stepstore.store.folders.base import Folder
 from stepstore.store.folders.locations import Location, open_folder
 from stepstore.store.format.catalog import factor_name
-from stepstore.store.reading.run import Run, RunLike, RunReader, reader_of
+from stepstore.store.reading.reader import RunReader
+from stepstore.store.reading.run import Run, RunLike, reader_of
 from stepstore.tables import TableLike
 
 

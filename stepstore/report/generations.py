@@ -16,8 +16,9 @@ from stepstore.progress import progress_bar
 from stepstore.report.sections import shortened
 from stepstore.report.shown import ShownRun
 from stepstore.store.format.arrays import Json
+from stepstore.store.reading.reader import RunReader
 from stepstore.store.reading.rows import read_rows
-from stepstore.store.reading.run import Run, RunReader
+from stepstore.store.reading.run import Run
 from stepstore.text import count_words, format_cell, word_changes
 
 MOST_STEPS = 512

@@ -21,8 +21,9 @@ from stepstore.store.folders.drafts import draft_path
 from stepstore.store.folders.locations import Location, open_folder
 from stepstore.store.format import catalog, records
 from stepstore.store.format.arrays import Json
-from stepstore.store.reading.run import Run, RunLike, RunReader, open_run, reader_of
-from stepstore.store.writing.run_writer import open_group
+from stepstore.store.format.group import open_group
+from stepstore.store.reading.reader import RunReader
+from stepstore.store.reading.run import Run, RunLike, open_run, reader_of
 
 MAX_BYTES = 19_500_000
 _SHARE_OF_SECTIONS = 0.6

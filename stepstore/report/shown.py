@@ -11,7 +11,8 @@ from stepstore.analysis.text.metrics import default_column
 from stepstore.columns import as_numbers
 from stepstore.errors import StepstoreError
 from stepstore.report.sections import shortened
-from stepstore.store.reading.run import Run, RunReader
+from stepstore.store.reading.reader import RunReader
+from stepstore.store.reading.run import Run
 from stepstore.text import format_edit, format_settings, ranges
 
 _USUAL_TARGETS = ("n", "keep")

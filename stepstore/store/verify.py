@@ -11,10 +11,11 @@ from stepstore.store.folders.base import Folder
 from stepstore.store.folders.locations import Location, open_folder
 from stepstore.store.format import arrays, catalog, records
 from stepstore.store.format.arrays import ArraySpec, Index, Json
-from stepstore.store.format.group import Group
+from stepstore.store.format.blocks import block_prompts, block_specs, count_blocks
+from stepstore.store.format.group import Group, open_group
 from stepstore.store.format.layout import is_tiled
 from stepstore.store.writing import run_writer, weights
-from stepstore.store.writing.blocks import block_prompts, block_specs, clear_block, count_blocks
+from stepstore.store.writing.blocks import clear_block
 from stepstore.store.writing.claims import claim
 
 
@@ -51,7 +52,7 @@ def verify(path: Location, *, repair: bool = False, progress: bool = True) -> Ve
             damage.append(Damage(str(folder), f"{folder}/{records.METADATA} is missing"))
             continue
         try:
-            group = run_writer.open_group(folder)
+            group = open_group(folder)
         except DamagedStoreError as error:
             damage.append(Damage(str(folder), _fault(error), repairable=False))
             continue

@@ -11,11 +11,12 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from stepstore.analysis.attribution.dla import COMPONENTS, dla
+from stepstore.analysis.attribution.dla import dla
 from stepstore.analysis.common.bootstrap import INTERVAL, resampled_means
 from stepstore.analysis.common.comparing import side_by_side
 from stepstore.analysis.common.graphs import lazy_array, once
 from stepstore.analysis.results.array_files import is_array_file, open_arrays
+from stepstore.analysis.results.tidy import COMPONENTS
 from stepstore.analysis.text.lengths import (
     LENGTH_UNITS,
     SIGN_RULES,

@@ -15,11 +15,10 @@ from stepstore.analysis.common.graphs import once, over_parts, split_into_parts
 from stepstore.analysis.common.resources import task_resources
 from stepstore.errors import StepstoreError, require_choice
 from stepstore.store.format.layout import COLUMN_PREFIX
+from stepstore.store.reading.reader import RunReader
 from stepstore.store.reading.rows import read_rows
-from stepstore.store.reading.run import RunReader
 
 NORMS = ("final", "none")
-COMPONENTS = ("embed", "attn", "attn_bias", "mlp", "edit", "bias", "softcap", "remainder")
 _GRID = ("prompt", "step")
 _KEPT = (
     "token",

@@ -19,7 +19,7 @@ from stepstore.analysis.common.comparing import Runs, for_each, labelled
 from stepstore.analysis.common.graphs import BATCH_BYTES, once, over_parts, split_into_parts
 from stepstore.analysis.common.resources import task_resources
 from stepstore.store.format.group import Group
-from stepstore.store.reading.run import RunReader
+from stepstore.store.reading.reader import RunReader
 
 
 def logit_lens(

@@ -9,8 +9,8 @@ import numpy as np
 from stepstore.analysis.common.graphs import BATCH_BYTES, Part
 from stepstore.errors import StepstoreError
 from stepstore.store.format.group import Group
+from stepstore.store.reading.reader import RunReader
 from stepstore.store.reading.rows import Rows, read_rows
-from stepstore.store.reading.run import RunReader
 
 Token = int | str
 """An id, one token's exact text, `"chosen"` for each step's own, or `"end"` for the run's commonest end token."""

@@ -6,7 +6,8 @@ from collections.abc import Callable, Sequence
 import xarray as xr
 
 from stepstore.errors import StepstoreError
-from stepstore.store.reading.run import Run, RunLike, RunReader, reader_of
+from stepstore.store.reading.reader import RunReader
+from stepstore.store.reading.run import Run, RunLike, reader_of
 
 Runs = RunLike | Sequence[RunLike]
 

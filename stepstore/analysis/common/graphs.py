@@ -9,8 +9,8 @@ import dask
 import dask.array as da
 import numpy as np
 
+from stepstore.store.reading.reader import RunReader
 from stepstore.store.reading.rows import Rows
-from stepstore.store.reading.run import RunReader
 
 _PART_BYTES = 64 << 20
 BATCH_BYTES = 16 << 20

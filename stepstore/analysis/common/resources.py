@@ -5,12 +5,11 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cache
 
-from dask.system import CPU_COUNT
 from threadpoolctl import ThreadpoolController
 
-from stepstore.machine import total_memory
+from stepstore.machine import total_memory, usable_cores
 
-MEMORY_BUDGET = min(total_memory() // 2, CPU_COUNT * (512 << 20))
+MEMORY_BUDGET = min(total_memory() // 2, usable_cores() * (512 << 20))
 
 
 class WhileAnyTaskRuns:
@@ -47,7 +46,7 @@ def task_resources(n_tasks: int, n_bytes: int) -> Iterator[int]:
     Dask runs a task on each core whatever it needs, and each would start a BLAS thread for every core again.
     """
     global _reserved
-    threads = max(1, CPU_COUNT // max(1, min(n_tasks, MEMORY_BUDGET // max(1, n_bytes))))
+    threads = max(1, usable_cores() // max(1, min(n_tasks, MEMORY_BUDGET // max(1, n_bytes))))
     with _room:
         _room.wait_for(lambda: not _reserved or _reserved + n_bytes <= MEMORY_BUDGET)
         _reserved += n_bytes

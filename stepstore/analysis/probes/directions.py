@@ -15,8 +15,9 @@ from stepstore.errors import StepstoreError, require_choice
 from stepstore.store.folders.locations import Location
 from stepstore.store.format.group import Group
 from stepstore.store.format.layout import SITES
+from stepstore.store.reading.reader import RunReader
 from stepstore.store.reading.rows import Rows, read_rows
-from stepstore.store.reading.run import RunLike, RunReader, reader_of
+from stepstore.store.reading.run import RunLike, reader_of
 
 
 @dataclass(frozen=True, eq=False)

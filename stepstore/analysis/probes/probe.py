@@ -17,7 +17,7 @@ from stepstore.analysis.probes.ridge import MATRICES_HELD, fit_ridge
 from stepstore.analysis.probes.samples import Features, Sample, draw_sample
 from stepstore.errors import StepstoreError, require_choice, require_positive
 from stepstore.store.format.layout import resolve_sites
-from stepstore.store.reading.run import RunReader
+from stepstore.store.reading.reader import RunReader
 
 KINDS = ("ridge", "mlp", "logistic")
 PAPER_SITES = ("attn_out", "resid_mid", "mlp_out", "resid_post")

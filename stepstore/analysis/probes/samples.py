@@ -12,8 +12,8 @@ from stepstore.analysis.text.lengths import length_grid
 from stepstore.columns import as_numbers
 from stepstore.errors import StepstoreError, require_choice, require_positive
 from stepstore.store.format.group import Group
+from stepstore.store.reading.reader import RunReader
 from stepstore.store.reading.rows import Rows, read_rows
-from stepstore.store.reading.run import RunReader
 
 SPLITS = ("prompt", "row")
 STEP_TARGETS = ("step", "remaining", "words", "position")

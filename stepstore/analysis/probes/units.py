@@ -15,8 +15,9 @@ from stepstore.analysis.common.graphs import BATCH_BYTES, lazy_array, once
 from stepstore.analysis.probes import binned, mlp
 from stepstore.analysis.probes.samples import Features, Sample, draw_sample
 from stepstore.errors import StepstoreError, require_choice, require_positive
+from stepstore.store.reading.reader import RunReader
 from stepstore.store.reading.rows import read_rows
-from stepstore.store.reading.run import RunLike, RunReader, reader_of
+from stepstore.store.reading.run import RunLike, reader_of
 
 UNIT_KINDS = ("binned", "mlp")
 _RESAMPLES = 200

@@ -6,9 +6,10 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from stepstore.analysis.attribution.dla import COMPONENTS
 from stepstore.errors import StepstoreError
 
+COMPONENTS = ("embed", "attn", "attn_bias", "mlp", "edit", "bias", "softcap", "remainder")
+"""The variables of a DLA or CWA result, in the order of their table."""
 _INTEGERS = ("prompt", "step", "layer", "head", "unit", "rank", "rank_low", "rank_high", "top_token", "count")
 _PIECE_VALUES = 2_000_000
 

@@ -10,7 +10,7 @@ import xarray as xr
 from stepstore.analysis.common.comparing import Runs, for_each, labelled
 from stepstore.columns import as_numbers
 from stepstore.errors import require_choice
-from stepstore.store.reading.run import RunReader
+from stepstore.store.reading.reader import RunReader
 
 LENGTH_UNITS = ("words", "characters", "tokens")
 SignRule = Callable[[np.ndarray, float, bool], np.ndarray]

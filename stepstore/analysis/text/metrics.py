@@ -9,7 +9,7 @@ import pandas as pd
 
 from stepstore.columns import as_numbers, fold
 from stepstore.errors import StepstoreError
-from stepstore.store.reading.run import RunReader
+from stepstore.store.reading.reader import RunReader
 from stepstore.text import count_words, ends_a_sentence
 
 _LOOP_TOKENS, _LOOP_REPEATS = 4, 4

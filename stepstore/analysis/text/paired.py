@@ -9,7 +9,8 @@ import xarray as xr
 from stepstore.analysis.common.comparing import Runs, for_each, labelled
 from stepstore.errors import StepstoreError
 from stepstore.store.format.catalog import factor_name
-from stepstore.store.reading.run import RunLike, RunReader, reader_of
+from stepstore.store.reading.reader import RunReader
+from stepstore.store.reading.run import RunLike, reader_of
 
 
 def paired_bootstrap(differences: np.ndarray, resamples: int, seed: int) -> dict[str, float]:

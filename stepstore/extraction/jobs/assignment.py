@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 
 from stepstore.extraction.operations import Operation
 from stepstore.extraction.options import Decoding
+from stepstore.store.format.blocks import block_prompts
 from stepstore.store.format.group import Group
-from stepstore.store.writing.blocks import block_prompts
 
 
 @dataclass(frozen=True)

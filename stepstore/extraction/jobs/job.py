@@ -17,10 +17,13 @@ from stepstore.progress import progress_bar
 from stepstore.store.folders.base import Folder
 from stepstore.store.format import catalog, records
 from stepstore.store.format.arrays import Json
-from stepstore.store.format.group import Group
-from stepstore.store.reading.run import Run, RunReader
+from stepstore.store.format.blocks import missing_blocks, read_progress
+from stepstore.store.format.group import Group, open_group
+from stepstore.store.reading.reader import RunReader
+from stepstore.store.reading.run import Run
 from stepstore.store.writing import run_writer, weights
 from stepstore.store.writing.claims import claim
+from stepstore.store.writing.consolidating import consolidate
 from stepstore.text import format_bytes
 
 _LIBRARIES = ("stepstore", "torch", "transformers", "tokenizers", "numcodecs")
@@ -68,7 +71,7 @@ def run_job(
             host.call(worker.store_weights, model_folder)
         weights.check_binding(model_folder, identity)
         runs = [_open_or_create(*each, plan, batch_size) for each in zip(folders, attrs, conditions, strict=True)]
-        catalog.refresh(model_folder)  # once for all conditions, since it reads every run of the model
+        consolidate(model_folder)  # once for all conditions, since it reads every run of the model
         shares = _shares(runs, conditions, plan, batch_size, compute.compile)
         total, left = len(inputs) * len(runs), sum(len(share.prompts) * len(share.runs) for share in shares)
         label = f"Generating {conditions[0].name if len(runs) == 1 else f'{len(runs)} runs'}"
@@ -77,7 +80,7 @@ def run_job(
                 host.generate(share, advance, lambda: [check() for check in checks])
             for run in runs:
                 run_writer.finish_run(run)
-        catalog.refresh(model_folder)
+        consolidate(model_folder)
     return [Run(RunReader(run)) for run in runs]
 
 
@@ -93,7 +96,7 @@ def _resumable(folder: Folder, attrs: Json) -> Group | None:
     """The run at this folder, if there is one. One with other settings is refused."""
     if folder.size(records.METADATA) is None:
         return None
-    run = run_writer.open_group(folder)
+    run = open_group(folder)
     old, new = ({**each["settings"], "edits": each["edits"]} for each in (run.attrs, json.loads(json.dumps(attrs))))
     for name in new:
         if old.get(name, new[name]) != new[name]:
@@ -105,7 +108,7 @@ def _resumable(folder: Folder, attrs: Json) -> Group | None:
 
 def _check_space(plan: Plan, batch_size: int, model_folder: Folder, existing: Sequence[Group | None]) -> None:
     estimate, free = plan.estimate(batch_size), model_folder.free_bytes()
-    left = sum(1 if run is None else 1 - run_writer.read_progress(run)[1].mean() for run in existing)
+    left = sum(1 if run is None else 1 - read_progress(run)[1].mean() for run in existing)
     needed = left * estimate.bytes + (0 if weights.has_weights(model_folder) else estimate.weight_bytes)
     if free is not None and needed > free:
         raise StepstoreError(
@@ -128,7 +131,7 @@ def _shares(
 ) -> list[Share]:
     """The work that is left. Runs are generated together where their arrays and missing blocks are the same."""
     together: dict[tuple[object, ...], list[int]] = {}
-    missing = [run_writer.missing_blocks(run) for run in runs]
+    missing = [missing_blocks(run) for run in runs]
     for index, run in enumerate(runs):
         edit_layers = conditions[index].edit_layers if "edit" in run.specs else []
         if missing[index]:

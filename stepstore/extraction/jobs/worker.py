@@ -17,8 +17,9 @@ from stepstore.progress import Advance
 from stepstore.store.folders.base import Folder
 from stepstore.store.format import records
 from stepstore.store.format.arrays import Json
+from stepstore.store.format.blocks import block_prompts
 from stepstore.store.format.layout import SITES, is_tiled, tile_of
-from stepstore.store.writing.blocks import WriterPool, block_prompts
+from stepstore.store.writing.blocks import WriterPool
 from stepstore.store.writing.weights import write_weights
 
 

@@ -12,7 +12,7 @@ from transformers.pytorch_utils import Conv1D
 from stepstore.extraction.model.anatomy import Anatomy, Layer, Trace, unsupported
 from stepstore.extraction.model.devices import device_of
 from stepstore.store.format.arrays import Json
-from stepstore.store.format.group import Source
+from stepstore.store.writing.groups import Source
 from stepstore.store.writing.weights import Weights
 
 _CHECKED_TOKENS = slice(0, 4096)

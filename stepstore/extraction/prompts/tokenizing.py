@@ -13,7 +13,7 @@ from stepstore.errors import StepstoreError, first_line
 from stepstore.extraction.prompts.reading import Messages, Prompts, as_text
 from stepstore.store.format.arrays import Json
 from stepstore.store.format.layout import COLUMN_PREFIX
-from stepstore.store.reading.run import RunReader
+from stepstore.store.reading.reader import RunReader
 from stepstore.store.writing.run_writer import RunInputs
 
 # No tokenizer averages this many characters a token, so a longer prompt is refused without being tokenised.

@@ -7,17 +7,21 @@ import numpy as np
 from stepstore.errors import StepstoreError
 from stepstore.progress import Advance, progress_bar
 from stepstore.store.copying.data_card import data_card
+from stepstore.store.copying.draft_store import draft_store, require_unused
 from stepstore.store.copying.hdf5 import write_hdf5
 from stepstore.store.copying.subset import Subset
-from stepstore.store.folders.base import Folder, LocalFolder
-from stepstore.store.folders.drafts import draft_path, draft_store, require_unused
+from stepstore.store.folders.base import Folder
+from stepstore.store.folders.drafts import draft_path
+from stepstore.store.folders.local import LocalFolder
 from stepstore.store.folders.locations import Location, open_folder
 from stepstore.store.format import arrays, catalog, records
-from stepstore.store.format.group import Group, put_object
+from stepstore.store.format.group import Group
 from stepstore.store.format.layout import PER_PROMPT, PER_STEP
 from stepstore.store.reading.run import Run, RunLike, open_run, reader_of
 from stepstore.store.writing import run_writer
 from stepstore.store.writing.blocks import BlockWriter, WriterPool
+from stepstore.store.writing.consolidating import consolidate
+from stepstore.store.writing.groups import put_object
 
 
 def export(
@@ -62,7 +66,7 @@ def export(
                 _copy_weights(subset.run.weights, draft / folder.parent.name / catalog.WEIGHTS)
                 _copy_run(subset, draft / folder.parent.name / folder.name, advance)
             for name in {subset.run.group.folder.parent.name for subset in subsets}:
-                catalog.refresh(draft / name)
+                consolidate(draft / name)
             draft.put("README.md", [data_card(subsets, draft.bytes_written).encode()])
 
 

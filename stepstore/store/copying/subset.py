@@ -7,8 +7,8 @@ import numpy as np
 
 from stepstore.store.format.arrays import Json
 from stepstore.store.format.layout import COLUMN_PREFIX, SITES, RunLayout, Tile, resolve_sites, tile_of
+from stepstore.store.reading.reader import RunReader
 from stepstore.store.reading.rows import Rows, read_rows
-from stepstore.store.reading.run import RunReader
 from stepstore.store.writing.run_writer import RunInputs
 
 _LOGITS = ("logits", "top_token", "top_logit")

@@ -4,7 +4,8 @@ import os
 import re
 
 from stepstore.errors import require_choice
-from stepstore.store.folders.base import Folder, LocalFolder
+from stepstore.store.folders.base import Folder
+from stepstore.store.folders.local import LocalFolder
 from stepstore.store.folders.remote import SCHEMES, RemoteFolder
 from stepstore.store.folders.zipped import Archive, ZipFolder
 

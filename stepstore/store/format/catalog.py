@@ -1,11 +1,10 @@
-"""The groups above the runs: finding what a store holds, and keeping its consolidated metadata true."""
+"""Naming the models and runs of a store, and finding them."""
 
 import re
 
 from stepstore.errors import DamagedStoreError, StepstoreError
 from stepstore.store.folders.base import Folder
 from stepstore.store.format import records
-from stepstore.store.format.arrays import Json
 
 WEIGHTS = "weights"
 
@@ -64,30 +63,3 @@ def _groups_below(folder: Folder) -> list[Folder]:
 
 def find_runs(folder: Folder) -> list[Folder]:
     return [group for group in find_groups(folder) if group.name != WEIGHTS]
-
-
-def refresh(model: Folder) -> None:
-    """Bring the metadata of a model's folder and of its store up to date with what they hold."""
-    for folder, kind in ((model, "model"), (model.parent, "store")):
-        # A writer that was overtaken sees the newer groups on its second look, so no lock is needed.
-        while (wanted := _describe(folder, kind)) != (found := _current(folder)):
-            records.write_last(folder, records.METADATA, wanted)
-            if found is None:
-                folder.parent.sync([folder.name])
-
-
-def _current(folder: Folder) -> Json | None:
-    try:
-        return records.read_group_metadata(folder)
-    except DamagedStoreError:
-        return None
-
-
-def _describe(folder: Folder, kind: str) -> Json:
-    listed: Json = {}
-    for child in members(folder):
-        if metadata := _current(child):
-            below = metadata.get("consolidated_metadata") or {"metadata": {}}
-            listed[child.name] = records.group_metadata(metadata["attributes"]["stepstore"], metadata["attributes"], {})
-            listed |= {f"{child.name}/{name}": member for name, member in below["metadata"].items()}
-    return records.group_metadata(kind, (_current(folder) or {}).get("attributes", {}), listed)

@@ -2,86 +2,18 @@
 
 import itertools
 import math
-import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable
 from functools import lru_cache, partial
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
-from stepstore.store.folders.base import Folder, LocalFolder
+from stepstore.errors import StepstoreError
+from stepstore.store.folders.base import Folder
+from stepstore.store.folders.requests import map_requests
 from stepstore.store.format import arrays, records
 from stepstore.store.format.arrays import ArraySpec, Index, Json
 from stepstore.store.format.records import damaged
-
-# An array's values, or a function that gives a slice of its first dimension when the whole is too large to hold.
-Source = np.ndarray | Callable[[slice], np.ndarray]
-T = TypeVar("T")
-R = TypeVar("R")
-
-
-def map_requests(folder: Folder, function: Callable[[T], R], items: Iterable[T]) -> Iterable[R]:
-    """Map in order, overlapping the calls where each waits for a network."""
-    if isinstance(folder, LocalFolder):
-        yield from map(function, items)
-        return
-    remaining = iter(items)
-    with ThreadPoolExecutor(8) as pool:
-        while batch := list(itertools.islice(remaining, 32)):
-            yield from pool.map(function, batch)
-
-
-def put_object(folder: Folder, spec: ArraySpec, index: Index, chunks: Iterable[bytes]) -> Json:
-    """Write one shard or lone chunk as its chunks come, and return its entry for a commit."""
-    sizes, checksums = [], []
-
-    def parts() -> Iterator[bytes]:
-        for chunk in chunks:
-            sizes.append(len(chunk))
-            checksums.append(arrays.checksum(chunk))
-            yield chunk
-        if spec.shards:
-            yield arrays.shard_index(sizes)
-
-    folder.put(spec.key(index), parts())
-    size = sum(sizes) + (arrays.shard_index_bytes(len(sizes)) if spec.shards else 0)
-    return {spec.key(index): {"size": size, "crc32c": checksums}}
-
-
-def encode_from(source: Source, spec: ArraySpec, index: Index) -> list[bytes]:
-    first, *rest = arrays.region(index, spec.object_shape)
-    return spec.encode_object((source(first) if callable(source) else source[first])[:, *rest])
-
-
-def create_group(folder: Folder, kind: str, attrs: Json, contents: Sequence[tuple[ArraySpec, Source | None]]) -> None:
-    """Write arrays, then the metadata that makes them a group. Arrays without a source are left for blocks."""
-
-    def write(job: tuple[ArraySpec, Source, Index]) -> Json:
-        spec, source, index = job
-        return put_object(folder, spec, index, encode_from(source, spec, index))
-
-    if folder.size(records.METADATA) is None:
-        _clear_earlier_attempt(folder)
-    members = {spec.name: spec.metadata() for spec, _ in contents}
-    for name, metadata in members.items():
-        folder.put(f"{name}/{records.METADATA}", [records.dump(metadata)])
-    jobs = [
-        (spec, source, index)
-        for spec, source in contents
-        if source is not None
-        for index in arrays.grid(spec.shape, spec.object_shape)
-    ]
-    with ThreadPoolExecutor(4) as pool:
-        objects = {key: entry for written in pool.map(write, jobs) for key, entry in written.items()}
-    folder.sync([*objects, *(f"{name}/{records.METADATA}" for name in members)])
-    records.write_last(folder, records.METADATA, records.group_metadata(kind, {**attrs, "objects": objects}, members))
-
-
-def _clear_earlier_attempt(folder: Folder) -> None:
-    for key in folder.walk():
-        if re.fullmatch(r"[^/]+/(zarr\.json|c(/\d+)+)", key):
-            folder.delete(key)
 
 
 class Group:
@@ -195,3 +127,10 @@ def _outer(picks: list[np.ndarray]) -> tuple[Any, ...]:
     # Slices copy many times faster than index arrays, and NumPy needs ix_ only for two or more of those.
     runs = [slice(pick[0], pick[-1] + 1) if (np.diff(pick) == 1).all() else pick for pick in picks]
     return tuple(runs) if sum(not isinstance(run, slice) for run in runs) < 2 else np.ix_(*picks)
+
+
+def open_group(folder: Folder) -> Group:
+    metadata = records.read_group_metadata(folder)
+    if metadata is None:
+        raise StepstoreError(f"No stepstore data at {folder}; give STORE/MODEL/RUN.")
+    return Group(folder, metadata)

@@ -4,8 +4,8 @@ import pandas as pd
 
 from stepstore.store.folders.locations import Location, open_folder
 from stepstore.store.format import catalog
-from stepstore.store.reading.run import RunReader
-from stepstore.store.writing.run_writer import open_group
+from stepstore.store.format.group import open_group
+from stepstore.store.reading.reader import RunReader
 
 _COLUMNS = ["model", "run", "prompts", "committed", "steps", "sites", "layers", "logits", "edits", "path"]
 

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from stepstore.errors import StepstoreError
-from stepstore.store.format.group import Group, group_by, map_requests
+from stepstore.store.folders.requests import map_requests
+from stepstore.store.format.group import Group, group_by
 from stepstore.store.format.layout import tile_of
 
 

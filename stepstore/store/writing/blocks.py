@@ -10,23 +10,10 @@ import numpy as np
 
 from stepstore.store.format import arrays, records
 from stepstore.store.format.arrays import ArraySpec, Json
-from stepstore.store.format.group import Group, put_object
+from stepstore.store.format.blocks import block_prompts, block_specs
+from stepstore.store.format.group import Group
 from stepstore.store.format.layout import is_tiled
-
-
-def block_specs(run: Group) -> list[ArraySpec]:
-    """The arrays that blocks write, with n_steps last."""
-    return sorted((spec for spec in run.specs.values() if not run.is_fixed(spec)), key=lambda s: s.name == "n_steps")
-
-
-def block_prompts(run: Group, block: int) -> range:
-    spec = run.specs["n_steps"]
-    return range(block * spec.chunks[0], min((block + 1) * spec.chunks[0], spec.shape[0]))
-
-
-def count_blocks(run: Group) -> int:
-    spec = run.specs["n_steps"]
-    return -(-spec.shape[0] // spec.chunks[0])
+from stepstore.store.writing.groups import put_object
 
 
 def clear_block(run: Group, block: int) -> None:

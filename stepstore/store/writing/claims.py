@@ -14,7 +14,8 @@ import filelock
 import psutil
 
 from stepstore.errors import StepstoreError
-from stepstore.store.folders.base import Folder, LocalFolder
+from stepstore.store.folders.base import Folder
+from stepstore.store.folders.local import LocalFolder
 from stepstore.store.folders.remote import RemoteFolder
 
 HEARTBEAT_SECONDS = 3.0

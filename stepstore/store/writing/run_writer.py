@@ -9,9 +9,10 @@ from stepstore.errors import DamagedStoreError, StepstoreError
 from stepstore.store.folders.base import Folder
 from stepstore.store.format import records
 from stepstore.store.format.arrays import ArraySpec, Json, checksum, grid
-from stepstore.store.format.group import Group, Source, create_group, encode_from, map_requests, put_object
+from stepstore.store.format.blocks import read_progress
+from stepstore.store.format.group import Group, open_group
 from stepstore.store.format.layout import CHUNK_BYTES, RunLayout
-from stepstore.store.writing.blocks import block_prompts, count_blocks
+from stepstore.store.writing.groups import Source, create_group, encode_from, put_object
 
 CLAIM = "n_steps/.claim"
 
@@ -68,32 +69,6 @@ def restore_inputs(run: Group, layout: RunLayout, inputs: RunInputs) -> None:
                 if list(map(checksum, chunks)) != run.fixed_objects[spec.key(index)]["crc32c"]:
                     raise
                 run.folder.sync(put_object(run.folder, spec, index, chunks))
-
-
-def open_group(folder: Folder) -> Group:
-    metadata = records.read_group_metadata(folder)
-    if metadata is None:
-        raise StepstoreError(f"No stepstore data at {folder}; give STORE/MODEL/RUN.")
-    return Group(folder, metadata)
-
-
-def read_progress(run: Group) -> tuple[np.ndarray, np.ndarray]:
-    """Each prompt's number of steps, and whether it is committed."""
-    n_prompts = run.specs["n_steps"].shape[0]
-    if mark := records.read_record(run.folder, records.COMPLETE):
-        return np.array(mark["n_steps"], np.int32), np.ones(n_prompts, bool)
-    n_steps, committed = np.zeros(n_prompts, np.int32), np.zeros(n_prompts, bool)
-    keys = map(records.commit_key, range(count_blocks(run)))
-    for block, commit in enumerate(map_requests(run.folder, lambda key: records.read_record(run.folder, key), keys)):
-        if commit:
-            prompts = block_prompts(run, block)
-            n_steps[prompts], committed[prompts] = commit["n_steps"], True
-    return n_steps, committed
-
-
-def missing_blocks(run: Group) -> list[int]:
-    _, committed = read_progress(run)
-    return np.flatnonzero(~committed[:: run.specs["n_steps"].chunks[0]]).tolist()
 
 
 def finish_run(run: Group) -> None:

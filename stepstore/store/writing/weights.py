@@ -7,9 +7,9 @@ from stepstore.errors import DamagedStoreError, StepstoreError
 from stepstore.store.folders.base import Folder
 from stepstore.store.format import catalog, records
 from stepstore.store.format.arrays import ArraySpec, Json
-from stepstore.store.format.group import Group, Source, create_group
 from stepstore.store.format.layout import CHUNK_BYTES
 from stepstore.store.writing.claims import claim
+from stepstore.store.writing.groups import Source, create_group
 
 CLAIM = "unembed/.claim"
 _ARRAYS = {
@@ -76,14 +76,3 @@ def write_weights(model_folder: Folder, weights: Weights) -> None:
         if not has_weights(model_folder):
             contents = [(_spec(name, weights.sizes), source) for name, source in weights.sources.items()]
             create_group(folder, "weights", weights.attrs, contents)
-
-
-def open_weights(run: Group) -> Group:
-    folder = run.folder.parent / catalog.WEIGHTS
-    metadata = records.read_group_metadata(folder)
-    if metadata is None:
-        raise DamagedStoreError(f"{folder} is missing; copy it beside the run, or run the same extract command again.")
-    weights = Group(folder, metadata)
-    if weights.attrs["model"]["fingerprint"] != run.attrs["model"]["fingerprint"]:
-        raise StepstoreError(f"{folder} holds another model's weights than {run.folder}; move the run back.")
-    return weights

@@ -1,0 +1,16 @@
+"""Opening the weights that belong to a run."""
+
+from stepstore.errors import DamagedStoreError, StepstoreError
+from stepstore.store.format import catalog, records
+from stepstore.store.format.group import Group
+
+
+def open_weights(run: Group) -> Group:
+    folder = run.folder.parent / catalog.WEIGHTS
+    metadata = records.read_group_metadata(folder)
+    if metadata is None:
+        raise DamagedStoreError(f"{folder} is missing; copy it beside the run, or run the same extract command again.")
+    weights = Group(folder, metadata)
+    if weights.attrs["model"]["fingerprint"] != run.attrs["model"]["fingerprint"]:
+        raise StepstoreError(f"{folder} holds another model's weights than {run.folder}; move the run back.")
+    return weights
