@@ -15,7 +15,6 @@ from synthetic import write_run
 
 import stepstore as ss
 from stepstore.store.format.layout import is_tiled
-from stepstore.store.reading.rows import read_rows
 from stepstore.store.reading.run import reader_of
 
 CORES = os.cpu_count()
@@ -48,9 +47,9 @@ def one_layer(run, scratch):
     for start in range(0, len(run), 32):
         rows = reader.narrowed(reader.prompts[start : start + 32]).rows()
         batch = {
-            site: np.stack([read_rows(reader.group, site, rows, i) for i in reader.layers], 1) for site in FOUR_SITES
+            site: np.stack([reader.array_source(site, i).read(rows) for i in reader.layers], 1) for site in FOUR_SITES
         }
-        batch["logits"] = read_rows(reader.group, "logits", rows)
+        batch["logits"] = reader.array_source("logits").read(rows)
         files.append(scratch / f"{start}.pt")
         torch.save({name: torch.from_numpy(values) for name, values in batch.items()}, files[-1])
     theirs = best_of_three(lambda: torch.cat([torch.load(file)["resid_post"][:, 15].clone() for file in files]))
@@ -61,7 +60,7 @@ def one_layer(run, scratch):
 def against_the_codec(run, scratch):
     reader, site = reader_of(run), "resid_post"
     spec, rows = reader.group.specs[site], reader.rows()
-    values = np.stack([read_rows(reader.group, site, rows, layer) for layer in reader.layers], 1)
+    values = np.stack([reader.array_source(site, layer).read(rows) for layer in reader.layers], 1)
     per_chunk = spec.chunks[0] * spec.chunks[1]
     row("fill of the tiles", len(rows) / per_chunk / len(np.unique(rows.tile)))
     starts = range(0, len(rows) - per_chunk + 1, per_chunk)
@@ -83,7 +82,7 @@ def against_the_codec(run, scratch):
 
     writing = values.nbytes / best_of_three(write)
     scanning = values.nbytes / best_of_three(
-        in_threads, lambda i: len(read_rows(reader.group, site, rows, i)), reader.layers
+        in_threads, lambda i: len(reader.array_source(site, i).read(rows)), reader.layers
     )
     row(
         "writing durably: codec, stepstore (MB/s), ratio",

@@ -1,9 +1,12 @@
 """Runs with made-up activations and no model, for benchmarks at scale and for tests with planted answers."""
 
+from dataclasses import asdict
+
 import numpy as np
 
 from stepstore import open_run
 from stepstore.store.folders.locations import open_folder
+from stepstore.store.format.attributes import ModelIdentity, RunAttributes, RunSettings, WeightsAttributes
 from stepstore.store.format.blocks import count_blocks
 from stepstore.store.format.layout import PER_STEP, RunLayout, Tile
 from stepstore.store.writing import run_writer
@@ -16,15 +19,11 @@ def write_run(path, n_steps, values, *, width, layers=1, sites=("attn_out",), vo
     """`values(site, prompt, step)` gives (row, layer, unit). Every step writes the word `w`, and the last one ends."""
     folder, n_steps = open_folder(path), np.asarray(n_steps)
     n_prompts, max_steps = len(n_steps), int(n_steps.max())
-    sizes = {
-        "n_layers": layers,
-        "width": width,
-        "vocab": vocab,
-        "n_heads": [1] * layers,
-        "head_units": [width] * layers,
-    }
+    sizes = {"n_layers": layers, "width": width, "n_heads": [1] * layers, "head_units": [width] * layers}
     unnamed = dict.fromkeys(("revision", "adapter", "quantize"))
-    model = {"id": "synthetic", "dtype": "float32", "fingerprint": "synthetic", "end_tokens": [0], **unnamed, **sizes}
+    model = ModelIdentity(
+        id="synthetic", fingerprint="synthetic", dtype="float32", vocab=vocab, end_tokens=[0], **unnamed, **sizes
+    )
     write_weights(folder.parent, _weights(model))
     tile = tile or Tile.choose(width, n_prompts, max_steps, 64)
     layout = RunLayout(n_prompts, max_steps, tile, dict.fromkeys(sites, width), range(layers))
@@ -34,14 +33,10 @@ def write_run(path, n_steps, values, *, width, layers=1, sites=("attn_out",), vo
         "repeat": np.zeros(n_prompts, np.int32),
         **{f"col_{name}": np.asarray(column) for name, column in (columns or {}).items()},
     }
-    settings = {
-        "max_new_tokens": max_steps,
-        "sites": sites,
-        "layers": list(range(layers)),
-        "logits": "none",
-        "prompts": "",
-    }
-    attrs = {"model": model, "settings": settings, "edits": [], "libraries": {}}
+    settings = RunSettings(
+        max_new_tokens=max_steps, sites=list(sites), layers=list(range(layers)), logits="none", prompts=""
+    )
+    attrs = asdict(RunAttributes(model=model, settings=settings, edits=[], libraries={}))
     run = run_writer.create_run(
         folder, attrs, layout, run_writer.RunInputs(per_prompt, np.ones((n_prompts, 7), np.int32).__getitem__)
     )
@@ -70,7 +65,7 @@ def _write_block(out, n_steps, tile_steps, values, sites, vocab):
 
 
 def _weights(model):
-    width, vocab, layers = model["width"], model["vocab"], model["n_layers"]
+    width, vocab, layers = model.width, model.vocab, model.n_layers
     rows = np.random.default_rng(0).integers(-8, 8, (1024, width)).astype(np.float32)
     sources = {
         "unembed": lambda part: rows[np.arange(vocab)[part] % len(rows)],
@@ -81,5 +76,5 @@ def _weights(model):
         "out_proj": lambda _: np.eye(width, dtype=np.float32)[None],
         "out_bias": np.zeros((layers, width)),
     }
-    attrs = {"model": model, "norm": "rms", "norm_eps": 1e-5, "logit_scale": 1.0, "softcap": None}
+    attrs = WeightsAttributes(model=model, norm="rms", norm_eps=1e-5, logit_scale=1.0, softcap=None)
     return Weights(attrs, {"vocab": vocab, "unit": width, "head_unit": width, "layer": layers}, sources)

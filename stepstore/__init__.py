@@ -9,10 +9,11 @@ from stepstore.analysis.attribution.cwa import cwa
 from stepstore.analysis.attribution.dla import dla
 from stepstore.analysis.attribution.lens import logit_lens
 from stepstore.analysis.batches import RowBatches
+from stepstore.analysis.most_active import most_active
 from stepstore.analysis.probes.directions import Direction, difference_of_means
 from stepstore.analysis.probes.fitted_probe import Probe, fit_probe
 from stepstore.analysis.probes.probe import probe
-from stepstore.analysis.probes.units import most_active, units
+from stepstore.analysis.probes.units import units
 from stepstore.analysis.results.outputs import save
 from stepstore.analysis.results.tidy import to_table
 from stepstore.analysis.targets import Target, overlap, top_components, top_units

@@ -2,13 +2,16 @@
 
 import operator
 import re
-from collections.abc import Callable, Iterable
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 import pandas as pd
 
 from stepstore.errors import StepstoreError
 
+COLUMN_PREFIX = "col_"
+"""A user's column is stored as an array with this prefix, so that it cannot collide with an array of ours."""
 _COMPARISONS = {
     "<=": operator.le,
     ">=": operator.ge,
@@ -60,3 +63,48 @@ def matches(condition: str, column: Callable[[str], np.ndarray]) -> np.ndarray:
     if values.dtype == bool:
         return np.asarray(compare(values, text.lower() in ("true", "1", "yes")))
     return np.asarray(compare(values, text), bool)
+
+
+class PromptTable(ABC):
+    """Anything with one value for each prompt in named columns: a stored run, or an attribution that came from one.
+
+    Subclasses supply the arrays. Finding a column by the name that a user typed is the same for all of them.
+    """
+
+    @abstractmethod
+    def __len__(self) -> int:
+        """Return the number of prompts."""
+
+    @property
+    @abstractmethod
+    def user_columns(self) -> list[str]:
+        """The names of the columns that came with the user's prompts."""
+
+    @property
+    @abstractmethod
+    def built_in_columns(self) -> list[str]:
+        """The names of the columns that stepstore provides."""
+
+    @abstractmethod
+    def read(self, name: str) -> np.ndarray:
+        """Read a built-in column by its exact name, or a user's column by its name with `COLUMN_PREFIX`."""
+
+    @property
+    def column_names(self) -> list[str]:
+        return list(dict.fromkeys([*self.built_in_columns, *self.user_columns]))
+
+    def column(self, name: str) -> np.ndarray:
+        """Read the column that a user named. Their own column wins over a built-in one of the same name."""
+        if name.startswith(COLUMN_PREFIX) and name.removeprefix(COLUMN_PREFIX) in self.user_columns:
+            return self.read(name)
+        name = find_column(name, self.column_names, self)
+        return self.read(COLUMN_PREFIX + name if name in self.user_columns else name)
+
+    def meets(self, conditions: Sequence[str]) -> np.ndarray:
+        """Return for each prompt whether it meets all the conditions. It is an error if none does."""
+        kept = np.ones(len(self), bool)
+        for condition in conditions:
+            kept &= matches(condition, self.column)
+        if conditions and not kept.any():
+            raise StepstoreError(f"No prompt of {self} has {' and '.join(conditions)}; loosen the condition.")
+        return kept

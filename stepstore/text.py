@@ -1,7 +1,6 @@
 """How text is counted and compared, and how values are written."""
 
 import difflib
-import json
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -49,13 +48,6 @@ def format_cell(value: Any) -> str:
     if pd.isna(value):
         return ""
     return f"{value:.3f}" if isinstance(value, float) else str(value)
-
-
-def format_settings(settings: Mapping[str, Any]) -> str:
-    """A run's decoding and template settings, where they are set."""
-    hidden = ("sites", "layers", "logits", "prompts")
-    shown = {key: value for key, value in settings.items() if value not in (None, []) and key not in hidden}
-    return ", ".join(f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in shown.items())
 
 
 def format_edit(edit: Mapping[str, Any]) -> str:

@@ -14,7 +14,7 @@ from stepstore.extraction.decoding.sampling import choose_tokens
 from stepstore.extraction.engines.packed import PackedEngine
 from stepstore.extraction.engines.padded import PaddedEngine
 from stepstore.extraction.generations.generation import Ending, Generation
-from stepstore.extraction.hooks.model_hooks import Tap
+from stepstore.extraction.hooks.model_hooks import ModelHooks
 
 BOTH_ENGINES = pytest.mark.parametrize("family", ["gpt2", "lfm2"])
 
@@ -116,9 +116,11 @@ def test_a_character_split_over_tokens(tmp_path):
 
 
 def test_repeats_and_common_prefixes_are_read_once(tmp_path, monkeypatch):
-    model, fed, begin = ss.load_model(tiny.build(), tiny.tokenizer()), [], Tap.begin
+    model, fed, begin = ss.load_model(tiny.build(), tiny.tokenizer()), [], ModelHooks.begin
     monkeypatch.setattr(
-        Tap, "begin", lambda tap, feeds, n, record: (fed.append(n * (not record)), begin(tap, feeds, n, record=record))
+        ModelHooks,
+        "begin",
+        lambda hooks, feeds, n, record: (fed.append(n * (not record)), begin(hooks, feeds, n, record=record)),
     )
     run = record(tmp_path, model, ["x" * 60 + "first", "x" * 60 + "other"], repeats=7, temperature=1.0)
     assert sum(fed) == 61 + 2 * 4

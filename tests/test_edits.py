@@ -10,7 +10,7 @@ import torch
 from helpers import QUIET, assert_same_run, generated, hook_count, lists, plain_pass, record, texts
 
 import stepstore as ss
-from stepstore.extraction.hooks.model_hooks import Tap
+from stepstore.extraction.hooks.model_hooks import ModelHooks
 from stepstore.extraction.model import fingerprint
 from stepstore.intervention import calibration
 from stepstore.store.reading.run import reader_of
@@ -122,11 +122,13 @@ def test_mean_and_patch(own_run, tmp_path, model_folder, prompt_rows):
 
 
 def test_a_sweep_equals_its_conditions_alone_and_reads_each_prompt_once(own_run, monkeypatch):
-    model, fed, begin = ss.load_model(ss.model_spec_of(own_run)), [], Tap.begin
+    model, fed, begin = ss.load_model(ss.model_spec_of(own_run)), [], ModelHooks.begin
     ranking = ss.units(own_run, site="attn_out", layer=1).compute()
     conditions = ss.scaling_conditions("s", ranking, [-10, 0.5], top=[3])
     monkeypatch.setattr(
-        Tap, "begin", lambda tap, feeds, n, record: (fed.append(n * (not record)), begin(tap, feeds, n, record=record))
+        ModelHooks,
+        "begin",
+        lambda hooks, feeds, n, record: (fed.append(n * (not record)), begin(hooks, feeds, n, record=record)),
     )
     runs = ss.sweep(own_run, conditions, model=model, compute=ss.Compute(batch_size=16))
     assert sum(fed) <= own_run["n_input"].sum()

@@ -32,7 +32,7 @@ def attention_term(family, model):
 
 def test_capture(case):
     family, model, run = case
-    assert ss.load_model(model, tiny.tokenizer())._model.is_packed == (family not in PADDED)
+    assert (ss.load_model(model, tiny.tokenizer())._model.kernel is None) == (family in PADDED)
     assert_matches_plain_passes(run, model)
     assert [generated(model, ids) for ids, _ in texts(run)] == lists(run["token"])
     stored = run.dataset.compute()

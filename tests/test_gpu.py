@@ -118,7 +118,7 @@ def test_a_model_split_over_two_gpus(own_run, gpu):
     with pretend_gpu([60e9, 60e9]) if gpu is pretend_gpu else gpu():
         model = ss.load_model(accelerate.dispatch_model(tiny.build(), places), tiny.tokenizer())
         run = ss.intervene(own_run, EDITS, name="split", model=model, recording=ss.Recording())
-    assert model._model.is_packed
+    assert model._model.kernel is not None
     assert_same_run(run, expected, 2e-3)
 
 

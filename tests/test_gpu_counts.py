@@ -118,7 +118,7 @@ def test_the_cache_of_a_split_model_counts_every_gpu():
     def cache_tokens(free_bytes, second_layer):
         with pretend_gpu(free_bytes):
             model = on_gpu()._model
-            model.anatomy.layers[1].block.to(second_layer)
+            model.anatomy.layers[1].module.to(second_layer)
             return MemoryPlan(model, 0).cache_tokens(batch_size=1)
 
     alone = cache_tokens([1e9], "cuda:0")

@@ -9,7 +9,7 @@ import numpy as np
 
 from stepstore.errors import require_positive
 from stepstore.store.format.group import group_by
-from stepstore.store.reading.rows import read_rows
+from stepstore.store.reading.rows import Rows
 from stepstore.store.reading.run import RunLike, reader_of
 
 
@@ -35,10 +35,10 @@ class RowBatches:
     ) -> None:
         require_positive(batch_size=batch_size, buffer_bytes=buffer_bytes)
         reader = reader_of(run)
-        layer = reader.pick_place(site, layer)
-        self._group, self._site, self._index = reader.group, site, reader.layer_index(site, layer)
+        found, layer = reader.pick_place(site, layer)
+        self._source, self._width = reader.source(found, layer), found.array_width(reader.model, reader.layers)
         self._rows, self._batch_size, self._seed, self._epoch = reader.rows(steps), batch_size, seed, 0
-        self._buffer_batches = max(1, buffer_bytes // (4 * reader.group.specs[site].shape[-1] * batch_size))
+        self._buffer_batches = max(1, buffer_bytes // (4 * self._width * batch_size))
         self._be_a_torch_dataset()
 
     @staticmethod
@@ -54,6 +54,11 @@ class RowBatches:
     def set_epoch(self, epoch: int) -> None:
         self._epoch = epoch
 
+    def _read(self, rows: Rows) -> np.ndarray:
+        """Read rows, padded with 0 as in the store where another layer of the model has more units."""
+        values, missing = self._source.read(rows), self._width - self._source.width
+        return np.pad(values, ((0, 0), (0, missing))) if missing else values
+
     def __iter__(self) -> Iterator[dict[str, np.ndarray]]:
         data = sys.modules.get("torch.utils.data")
         worker = data.get_worker_info() if data else None
@@ -64,7 +69,7 @@ class RowBatches:
         size = self._buffer_batches * self._batch_size
         for start in range(0, len(order), size):
             rows = self._rows[order[start : start + size]]
-            values, shuffled = read_rows(self._group, self._site, rows, self._index), random.permutation(len(rows))
+            values, shuffled = self._read(rows), random.permutation(len(rows))
             for offset in range(0, len(rows), self._batch_size):
                 batch = shuffled[offset : offset + self._batch_size]
                 yield {"values": values[batch], "prompt": rows.prompt[batch], "step": rows.step[batch]}

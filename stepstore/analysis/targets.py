@@ -12,11 +12,12 @@ from stepstore.analysis.results.array_files import is_array_file, open_arrays
 from stepstore.analysis.results.tidy import to_table
 from stepstore.columns import as_numbers
 from stepstore.errors import StepstoreError, require_choice, require_positive
+from stepstore.sites import ATTN_OUT, HEAD_OUT, MLP_OUT, site_named
 from stepstore.store.folders.locations import Location
-from stepstore.store.format.layout import SITES
 from stepstore.tables import read_table
 
 PICKS = ("top", "smallest", "random")
+_SITE_OF_COMPONENT = {"attn": ATTN_OUT, "mlp": MLP_OUT}
 Result = xr.Dataset | pd.DataFrame | Location
 """A result of an analysis, its table, or a file that holds either."""
 
@@ -33,8 +34,8 @@ class Target:
     """Of the model that it was found in. An edit refuses any other."""
 
     def __post_init__(self) -> None:
-        require_choice("site", self.site, SITES)
-        if self.heads is not None and (self.site != "head_out" or self.units is not None):
+        site = site_named(self.site)
+        if self.heads is not None and (not site.has_heads or self.units is not None):
             raise StepstoreError(
                 "Heads are edited at the site head_out, and not together with units; change the target."
             )
@@ -124,7 +125,7 @@ def top_components(cwa: Result, k: int, *, pick: str = "top", seed: int = 0) -> 
     """
     table = _of_one_run(_as_table(cwa, ["component", "layer", "value"]))
     keys = ["component", "layer", *(["head"] if "head" in table else [])]
-    table = table[table["component"].isin(["attn"] if "head" in table else ["attn", "mlp"])]
+    table = table[table["component"].isin(["attn"] if "head" in table else list(_SITE_OF_COMPONENT))]
     fingerprint = table["fingerprint"].iloc[0] if "fingerprint" in table else None
     table = table.assign(
         value=as_numbers(table["value"].to_numpy(), "value"), **{key: _whole_numbers(table[key]) for key in keys[1:]}
@@ -132,5 +133,5 @@ def top_components(cwa: Result, k: int, *, pick: str = "top", seed: int = 0) -> 
     means = table.groupby(keys)[["value"]].mean().sort_values("value", ascending=False, kind="stable").reset_index()
     chosen = _pick(means, k, pick, seed).to_dict("records")
     if "head" in table:
-        return [Target("head_out", row["layer"], heads=(row["head"],), fingerprint=fingerprint) for row in chosen]
-    return [Target(f"{row['component']}_out", row["layer"], fingerprint=fingerprint) for row in chosen]
+        return [Target(HEAD_OUT.name, row["layer"], heads=(row["head"],), fingerprint=fingerprint) for row in chosen]
+    return [Target(_SITE_OF_COMPONENT[row["component"]].name, row["layer"], fingerprint=fingerprint) for row in chosen]

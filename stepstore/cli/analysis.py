@@ -8,9 +8,8 @@ import xarray as xr
 
 import stepstore as ss
 from stepstore.analysis.attribution.dla import NORMS
-from stepstore.analysis.probes.probe import KINDS
+from stepstore.analysis.probes.kinds import KINDS, UNIT_SCORERS
 from stepstore.analysis.probes.samples import SPLITS
-from stepstore.analysis.probes.units import UNIT_KINDS
 from stepstore.analysis.results.array_files import is_array_file
 from stepstore.analysis.results.tidy import COMPONENTS
 from stepstore.analysis.text.lengths import LENGTH_UNITS, SIGN_RULES
@@ -137,7 +136,9 @@ def _best_probes(result: xr.Dataset) -> None:
 
 @click.command()
 @runs_argument
-@click.option("--kind", type=choice(KINDS), default="ridge", help="mlp is the paper's probe; logistic is for classes.")
+@click.option(
+    "--kind", type=choice(list(KINDS)), default="ridge", help="mlp is the paper's probe; logistic is for classes."
+)
 @click.option("--sites", type=NAMES, help="By default the paper's four.")
 @layers_option
 @sample_options
@@ -163,7 +164,9 @@ def probe(runs: tuple[str, ...], save: str | None, **options: Any) -> None:
 @runs_argument
 @site_option
 @click.option("--layer", type=INTEGERS, help="One or more; by default all.")
-@click.option("--kind", type=choice(UNIT_KINDS), default="binned", help="mlp is the paper's probe, and far slower.")
+@click.option(
+    "--kind", type=choice(list(UNIT_SCORERS)), default="binned", help="mlp is the paper's probe, and far slower."
+)
 @sample_options
 @click.option("--seeds", default=1, help="MLPs for each unit.")
 @analysis_options

@@ -12,8 +12,8 @@ from stepstore.cli.options import INTEGERS, NUMBERS, Options, take
 from stepstore.cli.printing import say, say_lengths
 from stepstore.errors import StepstoreError
 from stepstore.extraction.options import TEXT_ONLY
+from stepstore.sites import resolve_layers
 from stepstore.store.format.catalog import factor_name
-from stepstore.store.format.layout import resolve_layers
 
 regeneration_options = shared.together(
     click.option("--run", "name", required=True, help="The new run's name."),

@@ -9,8 +9,8 @@ import pandas as pd
 import stepstore as ss
 from stepstore.cli import options as shared
 from stepstore.cli.printing import say, say_table
-from stepstore.store.writing.weights import describe_model
-from stepstore.text import format_edit, format_settings, ranges
+from stepstore.store.format.attributes import RunAttributes, from_json
+from stepstore.text import format_edit, ranges
 
 
 @click.command()
@@ -31,10 +31,10 @@ def info(path: str) -> None:
 
 
 def _describe(run: ss.Run) -> None:
-    attrs = run.attrs
-    say(f"\nModel: {describe_model(attrs['model'])}")
-    say(f"Settings: {format_settings(attrs['settings'])}")
-    for edit in attrs["edits"]:
+    attributes = from_json(RunAttributes, run.attrs)
+    say(f"\nModel: {attributes.model.describe()}")
+    say(f"Settings: {attributes.settings.describe()}")
+    for edit in attributes.edits:
         say(f"Edit: {format_edit(edit)}")
     say("Arrays:")
     for name, array in run.dataset.data_vars.items():

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Literal
 
 from stepstore.errors import StepstoreError, require_choice, require_one_cluster, require_positive
-from stepstore.store.format.layout import DEFAULT_SITES, resolve_sites
+from stepstore.sites import DEFAULT_SITES, resolve_sites
 
 DTYPES = ("float32", "bfloat16", "float16")
 QUANTIZATIONS = ("4bit", "8bit")
@@ -108,7 +108,7 @@ class Recording:
     """A number K keeps the K highest."""
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "sites", tuple(resolve_sites(self.sites)))
+        object.__setattr__(self, "sites", tuple(site.name for site in resolve_sites(self.sites)))
         if self.logits not in ("full", "none") and not (isinstance(self.logits, int) and self.logits > 0):
             raise StepstoreError(f"--logits is {self.logits!r}; give full, none or a positive number.")
 

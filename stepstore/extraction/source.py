@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any, Union
 from stepstore.errors import StepstoreError, require_model_extra
 from stepstore.extraction.options import ModelSpec, as_spec, name_in_store
 from stepstore.extraction.prompts.tokenizing import Limits
-from stepstore.store.format.arrays import Json
 
 if TYPE_CHECKING:
     from torch import nn
@@ -23,7 +22,7 @@ class LoadedModel:
 
     def __repr__(self) -> str:
         identity = self._model.identity
-        return f"<LoadedModel {identity['id']}: {identity['dtype']} on {self._model.device}>"
+        return f"<LoadedModel {identity.id}: {identity.dtype} on {self._model.device}>"
 
 
 ModelLike = Union[str, os.PathLike[str], ModelSpec, LoadedModel, "nn.Module"]
@@ -57,7 +56,7 @@ class ModelSource:
         self.tokenizer = loading.load_tokenizer(self.spec) if self.spec and tokenizer is None else tokenizer
         self.limits: Limits = loading.limits_of(self._config)
         dtype = loading.resolve_dtype(self.spec, self._config) if self.spec else str(self._module.dtype)
-        self.outline: Json = loading.outline(self._config, self.tokenizer, dtype.removeprefix("torch."))
+        self.outline = loading.outline(self._config, self.tokenizer, dtype.removeprefix("torch."))
 
     @property
     def default_name(self) -> str:

@@ -74,7 +74,7 @@ def finetune(
     require_own_folder(folder, _SETTINGS)
     source = ModelSource(spec)
     inputs = _read_pairs(pairs, source, completion, template, chat, limit)
-    texts = json.dumps([inputs.per_prompt["prompt_text"].tolist(), inputs.completions, inputs.settings["chat"]])
+    texts = json.dumps([inputs.per_prompt["prompt_text"].tolist(), inputs.completions, inputs.chat])
     settings = {
         **asdict(training),
         "model": spec.id,

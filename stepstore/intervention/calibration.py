@@ -19,10 +19,10 @@ from stepstore.extraction.prompts.tokenizing import Inputs
 from stepstore.intervention.controller import Controller, Steer
 from stepstore.intervention.edits import Scope, resolve
 from stepstore.progress import progress_bar
+from stepstore.sites import RESID_POST
 from stepstore.store.reading.reader import RunReader
 from stepstore.text import count_words, ends_a_sentence
 
-SITE = "resid_post"
 _NEAR_STEPS, _FAR_STEPS = 3, 12
 _SCREENED_LAYERS, _SCREENED_PUSHES, _SCREENING_PROMPTS = 6, (2.0, 4.0), 24
 _REFINEMENTS = 3
@@ -47,7 +47,7 @@ class _Bench:
 
     def score(self, candidates: Sequence[Controller], n_prompts: int) -> list[Controller]:
         """The candidates with their results, best first."""
-        scope, prompts = Scope(self.model.identity), range(min(n_prompts, len(self.inputs)))
+        scope, prompts = Scope.of(self.model.identity), range(min(n_prompts, len(self.inputs)))
         conditions = [resolve("", Steer(c.direction, c, self.targets), scope).operations for c in candidates]
         ids = [self.inputs.ids[prompt].tolist() for prompt in prompts]
         steered = [[Generation(p, ids[p], 0, operations) for operations in conditions] for p in prompts]
@@ -79,7 +79,7 @@ class _Bench:
 
 def split_prompts(run: RunReader, n_held_out: int, seed: int) -> tuple[RunReader, RunReader]:
     """Prompts to learn from, and one generation each of others to calibrate on."""
-    run.require(SITE)
+    run.require(RESID_POST)
     groups = pd.factorize(run.read("prompt_text"))[0]
     distinct, first = np.unique(groups, return_index=True)
     held_out = np.random.default_rng(seed).permutation(distinct)[: min(n_held_out, len(distinct) // 2)]
@@ -98,9 +98,9 @@ def _directions(run: RunReader) -> dict[int, Direction]:
     far_from = max(_NEAR_STEPS + 1, min(_FAR_STEPS, np.median(run.n_steps) // 2))
     near, far = rows[(remaining >= 1) & (remaining <= _NEAR_STEPS)], rows[remaining >= far_from]
     (means,) = dask.compute(
-        {layer: [lazy_mean(run, SITE, layer, part) for part in (near, far)] for layer in run.layers}
+        {layer: [lazy_mean(run.source(RESID_POST, layer), part) for part in (near, far)] for layer in run.layers}
     )
-    return {layer: Direction(SITE, layer, a - b, run.model["fingerprint"]) for layer, (a, b) in means.items()}
+    return {layer: Direction(RESID_POST.name, layer, a - b, run.model.fingerprint) for layer, (a, b) in means.items()}
 
 
 def _neighbours(best: Controller, directions: dict[int, Direction], reach: float) -> list[Controller]:
@@ -175,7 +175,7 @@ def _with_opening(best: Controller, bench: _Bench, run: RunReader) -> Controller
     ]
     if not all(sides):
         return best
-    direct, slow = dask.compute(*(lazy_mean(run, SITE, layer, rows) for rows in sides))
+    direct, slow = dask.compute(*(lazy_mean(run.source(RESID_POST, layer), rows) for rows in sides))
     openings = [replace(best.direction, vector=gain * (direct - slow)) for gain in _OPENING_GAINS]
     scored = bench.score([replace(best, opening=opening) for opening in openings], len(bench.inputs))
     return min([best, *scored], key=lambda each: each.calibration["cost"] - each.calibration["rouge_l"])

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from stepstore.analysis.results.json_files import check_json_path
-from stepstore.columns import as_numbers, find_column
+from stepstore.columns import COLUMN_PREFIX, as_numbers, find_column
 from stepstore.errors import StepstoreError, require_positive
 from stepstore.extraction.jobs.plan import Plan
 from stepstore.extraction.options import TEXT_ONLY, Compute, Decoding, Recording
@@ -17,7 +17,6 @@ from stepstore.intervention.controller import Controller, Steer
 from stepstore.intervention.sweeps import decoding_of, inputs_for, model_folder, model_source, write_conditions
 from stepstore.store.folders.locations import Location
 from stepstore.store.format import catalog, records
-from stepstore.store.format.layout import COLUMN_PREFIX
 from stepstore.store.reading.reader import RunReader
 from stepstore.store.reading.run import Run, RunLike, reader_of
 from stepstore.tables import TableLike

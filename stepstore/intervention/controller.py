@@ -12,7 +12,7 @@ from stepstore.errors import StepstoreError
 from stepstore.extraction.operations import Operation, Positions
 from stepstore.intervention.edits import Add, AlongDirection, Scope
 from stepstore.store.folders.locations import Location
-from stepstore.store.format.arrays import Json
+from stepstore.store.format.attributes import Json
 
 _MOST_PUSHES = 2.0
 

@@ -30,7 +30,7 @@ def editing(model: "nn.Module", edits: Edits, *, prompt_length: int | None = Non
     module = unwrapped(model)
     with evaluating(module):
         anatomy = find_anatomy(module, trace_forward(module, module.config.get_text_config().vocab_size))
-    scope = Scope(anatomy.sizes(), hash_weights=lambda: remembered_fingerprint(module))
+    scope = Scope(anatomy.sizes(), lambda: remembered_fingerprint(module))
     operations = resolve("", edits, scope).operations
     editor, sequence = Editor(anatomy, device_of(module), operations), _SequenceTracker(prompt_length)
 

@@ -15,11 +15,12 @@ from stepstore.analysis.targets import Target
 from stepstore.errors import StepstoreError
 from stepstore.extraction.jobs.plan import Condition
 from stepstore.extraction.operations import NEVER, PROMPT_START, Operation, Positions
-from stepstore.store.format.arrays import Json
-from stepstore.store.format.layout import resolve_layers, site_width
+from stepstore.sites import ModelSizes, Site, resolve_layers, site_named
+from stepstore.store.format.attributes import Json, ModelIdentity
 from stepstore.store.reading.reader import RunReader
-from stepstore.store.reading.rows import Rows, parse_steps, read_rows
+from stepstore.store.reading.rows import Rows, parse_steps
 from stepstore.store.reading.run import RunLike, reader_of
+from stepstore.store.reading.sources import RowSource
 
 _NAMED_STEPS = {"generated": (1, NEVER), "prompt": (PROMPT_START, 1), "all": (PROMPT_START, NEVER)}
 
@@ -28,24 +29,27 @@ _NAMED_STEPS = {"generated": (1, NEVER), "prompt": (PROMPT_START, 1), "all": (PR
 class Scope:
     """What edits are about to be applied to."""
 
-    model: Json
+    model: ModelSizes
+    fingerprint: Callable[[], str]
+    """Returns the model's fingerprint. That can be slow, so it is called only for an edit that has one too."""
     run: RunReader | None = None
     n_prompts: int | None = None
-    hash_weights: Callable[[], str] | None = None
-    """Gives the fingerprint where `model` has none. It is slow, so it is called only for an edit that has one too."""
+
+    @classmethod
+    def of(cls, model: ModelIdentity, run: RunReader | None = None, n_prompts: int | None = None) -> "Scope":
+        return cls(model, lambda: model.fingerprint, run, n_prompts)
 
     def check_fingerprint(self, fingerprint: str | None, what: str) -> None:
-        if fingerprint is None:
-            return
-        if fingerprint != (self.hash_weights() if self.hash_weights else self.model["fingerprint"]):
+        if fingerprint is not None and fingerprint != self.fingerprint():
             raise StepstoreError(f"The {what} comes from another model's weights; compute it from a run of this model.")
 
-    def locate(self, site: str, layer: int) -> tuple[int, int]:
-        """The true layer number, and the site's width there."""
-        layer = 0 if site == "embed" else resolve_layers(layer, self.model["n_layers"])[0]
-        if not (width := site_width(self.model, site, layer)):
-            raise StepstoreError(f"Layer {layer} has no {site}, being a mixture of experts; edit mlp_out.")
-        return layer, width
+    def locate(self, site_name: str, layer: int) -> tuple[Site, int, int]:
+        """Return the site, the layer's number counted from 0, and the site's width in that layer."""
+        site = site_named(site_name)
+        layer = resolve_layers(layer, self.model.n_layers)[0] if site.has_layers else 0
+        if not (width := site.width(self.model, layer)):
+            raise StepstoreError(f"Layer {layer} has no {site.name}, being a mixture of experts; edit mlp_out.")
+        return site, layer, width
 
 
 @dataclass(frozen=True)
@@ -59,11 +63,11 @@ class Edit(ABC):
     def _resolve(self, scope: Scope) -> Iterator[tuple[Json, Operation]]:
         """For each place that it changes: what the run records about it, and the operation."""
 
-    def _at(self, site: str, layer: int, kind: Any, operand: Any, **details: Any) -> tuple[Json, Operation]:
+    def _at(self, site: Site, layer: int, kind: Any, operand: Any, **details: Any) -> tuple[Json, Operation]:
         named = _NAMED_STEPS.get(self.steps) if isinstance(self.steps, str) else None
         start, stop = named or parse_steps(self.steps)
         steps = {"start": None if start == PROMPT_START else start, "stop": None if stop == NEVER else stop}
-        record = {"kind": type(self).__name__.lower(), "site": site, "layer": layer, **steps, **details}
+        record = {"kind": type(self).__name__.lower(), "site": site.name, "layer": layer, **steps, **details}
         return record, Operation(site, layer, kind, operand, start, stop or NEVER)
 
 
@@ -77,22 +81,22 @@ def _check_finite(what: str, value: float) -> float:
 class _OnTargets(Edit):
     target: Target | Sequence[Target]
 
-    def _places(self, scope: Scope) -> Iterator[tuple[str, int, np.ndarray, Json]]:
+    def _places(self, scope: Scope) -> Iterator[tuple[Site, int, np.ndarray, Json]]:
         """Each target's site, layer, mask of units, and the units or heads as they were given."""
         targets = [self.target] if isinstance(self.target, Target) else self.target
         if not targets:
             raise StepstoreError("The edit has no target; give at least one.")
         for target in targets:
             scope.check_fingerprint(target.fingerprint, "ranking")
-            layer, width = scope.locate(target.site, target.layer)
+            site, layer, width = scope.locate(target.site, target.layer)
             what, chosen = ("unit", target.units) if target.heads is None else ("head", target.heads)
-            count = width if target.heads is None else scope.model["n_heads"][layer]
+            count = width if target.heads is None else scope.model.n_heads[layer]
             indices = list(range(count)) if chosen is None else sorted({int(index) for index in chosen})
             if not indices or indices[0] < 0 or indices[-1] >= count:
                 wrong = next((f"{what} {i}" for i in indices if not 0 <= i < count), f"{what} selected")
                 raise StepstoreError(f"{target.site} of layer {layer} has no {wrong}; use 0 to {count - 1}.")
             mask = np.isin(np.arange(count), indices).repeat(width // count)
-            yield target.site, layer, mask, {} if chosen is None else {f"{what}s": indices}
+            yield site, layer, mask, {} if chosen is None else {f"{what}s": indices}
 
 
 @dataclass(frozen=True)
@@ -126,9 +130,9 @@ class Mean(_OnTargets):
         run = scope.run if self.run is None else reader_of(self.run)
         if run is None:
             raise StepstoreError("Mean needs the run to average over; pass it as run=.")
-        scope.check_fingerprint(run.model["fingerprint"], "mean")
+        scope.check_fingerprint(run.model.fingerprint, "mean")
         for site, layer, mask, chosen in self._places(scope):
-            (mean,) = dask.compute(lazy_mean(run, site, run.pick_place(site, layer), run.rows()))
+            (mean,) = dask.compute(lazy_mean(run.source(*run.pick_place(site.name, layer)), run.rows()))
             vector = mean[mask].astype(np.float32).tolist()
             yield self._at(site, layer, "replace", np.where(mask, mean, np.nan), **chosen, vector=vector)
 
@@ -149,21 +153,20 @@ class Patch(_OnTargets):
         if self.steps in ("prompt", "all"):
             raise StepstoreError("A run stores no prompt position but step 0; patch with --steps 0: or a later range.")
         for site, layer, mask, chosen in self._places(scope):
-            if run.site_width(site, run.pick_place(site, layer)) != len(mask):
-                raise StepstoreError(f"{site} of {run} has another width than this model's; patch from a like model.")
-            source = {
-                "run": run.full_name,
-                "prompts": run.settings["prompts"],
-            }
-            values = partial(_stored_values, run, site, run.layer_index(site, layer), mask)
-            yield self._at(site, layer, "replace", values, **chosen, source=source)
+            source = run.source(*run.pick_place(site.name, layer))
+            if source.width != len(mask):
+                raise StepstoreError(
+                    f"{site.name} of {run} has another width than this model's; patch from a like model."
+                )
+            origin = {"run": run.full_name, "prompts": run.settings.prompts}
+            yield self._at(site, layer, "replace", partial(_stored_values, run, source, mask), **chosen, source=origin)
 
 
-def _stored_values(run: RunReader, site: str, index: int | None, mask: np.ndarray, at: Positions) -> np.ndarray:
+def _stored_values(run: RunReader, source: RowSource, mask: np.ndarray, at: Positions) -> np.ndarray:
     values = np.full((len(at.step), len(mask)), np.nan, np.float32)
     stored = at.step < run.n_steps[at.prompt]
     rows = Rows.at(run.group, run.prompts[at.prompt[stored]], at.step[stored])
-    values[np.ix_(stored, mask)] = read_rows(run.group, site, rows, index, np.flatnonzero(mask))
+    values[np.ix_(stored, mask)] = source.read(rows, np.flatnonzero(mask))
     return values
 
 
@@ -171,12 +174,14 @@ def _stored_values(run: RunReader, site: str, index: int | None, mask: np.ndarra
 class AlongDirection(Edit):
     direction: Direction
 
-    def _place(self, scope: Scope) -> tuple[str, int, np.ndarray]:
-        site, vector = self.direction.site, self.direction.vector
+    def _place(self, scope: Scope) -> tuple[Site, int, np.ndarray]:
+        vector = self.direction.vector
         scope.check_fingerprint(self.direction.fingerprint, "direction")
-        layer, width = scope.locate(site, self.direction.layer)
+        site, layer, width = scope.locate(self.direction.site, self.direction.layer)
         if len(vector) != width:
-            raise StepstoreError(f"The direction has {len(vector)} units and {site} has {width}; use this model's.")
+            raise StepstoreError(
+                f"The direction has {len(vector)} units and {site.name} has {width}; use this model's."
+            )
         return site, layer, vector
 
 

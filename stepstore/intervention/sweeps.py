@@ -23,13 +23,15 @@ from stepstore.tables import TableLike
 def model_spec_of(run: RunLike) -> ModelSpec:
     """The model that a run was made with. It never trusts remote code, whatever the store says."""
     model = reader_of(run).model
-    return ModelSpec(model["id"], **{name: model[name] for name in ("revision", "dtype", "quantize", "adapter")})
+    return ModelSpec(
+        model.id, revision=model.revision, dtype=model.dtype, quantize=model.quantize, adapter=model.adapter
+    )
 
 
 def decoding_of(run: RunLike) -> Decoding:
     """A run's decoding settings, to change with `dataclasses.replace`."""
     settings = reader_of(run).settings
-    return Decoding(**{field.name: settings[field.name] for field in fields(Decoding) if field.name in settings})
+    return Decoding(**{field.name: getattr(settings, field.name) for field in fields(Decoding)})
 
 
 def model_source(run: RunReader, model: ModelLike | None, tokenizer: Any) -> ModelSource:
@@ -45,8 +47,8 @@ def inputs_for(run: RunReader, source: ModelSource, prompts: TableLike | None, t
     """The run's own prompts, or new ones that are prepared as its were."""
     if prompts is None:
         return Inputs.of_run(run)
-    table = read_prompts(prompts, template, fallback_template=run.settings["template"])
-    return encode(table, source.tokenizer, source.limits, run.settings["chat"])
+    table = read_prompts(prompts, template, fallback_template=run.settings.template)
+    return encode(table, source.tokenizer, source.limits, run.settings.chat)
 
 
 def model_folder(run: RunReader, store: Location | None) -> Folder:
@@ -69,10 +71,10 @@ def write_conditions(
 
     if not conditions:
         raise StepstoreError("There is no condition to run; give at least one.")
-    resolved = [resolve(name, edits, Scope(run.model, run, len(inputs))) for name, edits in conditions.items()]
+    resolved = [resolve(name, edits, Scope.of(run.model, run, len(inputs))) for name, edits in conditions.items()]
     folder = model_folder(run, store)
     runs = run_job(
-        source, inputs, folder, resolved, decoding or decoding_of(Run(run)), recording, compute, run.group.attrs
+        source, inputs, folder, resolved, decoding or decoding_of(Run(run)), recording, compute, run.attributes
     )
     return dict(zip(conditions, runs, strict=True))
 

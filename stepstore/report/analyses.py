@@ -18,6 +18,7 @@ from stepstore.report.figures import plot_cwa, plot_cwa_map, plot_probe, plot_un
 from stepstore.report.sections import Item, Section
 from stepstore.report.shown import ShownRun
 from stepstore.report.text_figures import plot_changes, plot_sweep
+from stepstore.sites import ATTN_OUT
 from stepstore.store.reading.run import Run, reader_of
 
 _MOST_RUNS, _MOST_SWEEPS = 8, 24
@@ -56,7 +57,7 @@ def _or_reason(items: Iterator[Item]) -> Iterator[Item]:
 
 
 def _sample(shown_run: ShownRun) -> tuple[Run, str]:
-    run = shown_run.sample(max(16, _GRID_STEPS // shown_run.reader.settings["max_new_tokens"]))
+    run = shown_run.sample(max(16, _GRID_STEPS // shown_run.reader.settings.max_new_tokens))
     total = len(shown_run.reader.prompts)
     return run, f"From {'all' if len(run) == total else f'a random {len(run):,} of'} {total:,} generations."
 
@@ -64,14 +65,14 @@ def _sample(shown_run: ShownRun) -> tuple[Run, str]:
 def _probes(shown_run: ShownRun) -> Iterator[Item]:
     (run, source), reader = _sample(shown_run), shown_run.reader
     layers = reader.layers
-    if reader.model["width"] > _NARROW:
+    if reader.model.width > _NARROW:
         layers = sorted({*layers[:2], *np.quantile(layers, np.linspace(0, 1, _LAYERS_IF_WIDE), method="nearest")})
     scores = probe(run, layers=layers).compute()
     yield Item.of_figure(f"How well each site and layer tells the step. {source}", plot_probe(scores))
     best = to_table(scores).nlargest(1, "r2")
     places = {(site, int(layer)): "where the probe is best" for site, layer in best[["site", "layer"]].to_numpy()}
-    if "attn_out" in reader.sites and 1 in reader.layers:
-        places = {("attn_out", 1): "where Moon et al. found length units"} | places
+    if ATTN_OUT in reader.sites and 1 in reader.layers:
+        places = {(ATTN_OUT.name, 1): "where Moon et al. found length units"} | places
     for (site, layer), why in places.items():
         ranking = units(run, site=site, layer=layer).compute()
         caption = f"The units of {site} in layer {layer}, {why}: the mean by step and the middle 80% of the best."

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, ParamSpec
 
 import xarray as xr
 
-from stepstore.analysis.text.lengths import group_dimension
+from stepstore.analysis.text.lengths import category_dimension
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -60,7 +60,7 @@ def add_legend(figure: "Figure", columns: int = 4) -> None:
 
 def dimension_of(result: xr.Dataset, column: str) -> str:
     """What a column that the result was grouped by is called there."""
-    return group_dimension(column) if group_dimension(column) in result.dims else column
+    return category_dimension(column) if category_dimension(column) in result.dims else column
 
 
 def whole_ticks(*axes: Any) -> None:

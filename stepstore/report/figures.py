@@ -16,7 +16,6 @@ from stepstore.report.drawing import (
     styled,
     whole_ticks,
 )
-from stepstore.store.reading.rows import read_rows
 from stepstore.store.reading.run import RunLike, reader_of
 
 if TYPE_CHECKING:
@@ -95,7 +94,7 @@ def plot_units(result: xr.Dataset, run: RunLike, *, k: int = 6) -> "Figure":
     rows = reader.rows()
     figure, axes = new_panels(len(best), width=3.8)
     for ax, unit in zip(axes, best.to_dict("records"), strict=True):
-        values = read_rows(reader.group, site, rows, reader.layer_index(site, unit["layer"]), np.array([unit["unit"]]))
+        values = reader.source(*reader.pick_place(site, unit["layer"])).read(rows, np.array([unit["unit"]]))
         by_step = pd.Series(values[:, 0]).groupby(rows.step)
         ax.plot(by_step.mean())
         ax.fill_between(by_step.mean().index, by_step.quantile(0.1), by_step.quantile(0.9), alpha=0.2, linewidth=0)

@@ -9,16 +9,15 @@ import xarray as xr
 from jinja2.utils import htmlsafe_json_dumps
 
 from stepstore.analysis.attribution.dla import dla
-from stepstore.analysis.common.graphs import BATCH_BYTES
 from stepstore.analysis.text.lengths import lengths_by_step, prose_signs
 from stepstore.columns import as_numbers
 from stepstore.progress import progress_bar
 from stepstore.report.sections import shortened
 from stepstore.report.shown import ShownRun
-from stepstore.store.format.arrays import Json
+from stepstore.store.format.attributes import Json
 from stepstore.store.reading.reader import RunReader
-from stepstore.store.reading.rows import read_rows
 from stepstore.store.reading.run import Run
+from stepstore.store.reading.sources import read_in_batches
 from stepstore.text import count_words, format_cell, word_changes
 
 MOST_STEPS = 512
@@ -37,7 +36,7 @@ def map_rows(shown_run: ShownRun) -> list[str]:
     """The components of one layer in the DLA map."""
     if not shown_run.has_dla:
         return []
-    heads = [f"head {head}" for head in range(max(shown_run.reader.model["n_heads"]))]
+    heads = [f"head {head}" for head in range(max(shown_run.reader.model.n_heads))]
     return [*(heads if shown_run.has_heads else ["attention"]), "MLP"]
 
 
@@ -70,7 +69,7 @@ def _fitting_counts(sizes: Sequence[Sequence[int]], budget: int) -> list[int]:
 def _guessed_sizes(shown_run: ShownRun) -> list[int]:
     """On the low side. They spare the work for what cannot fit."""
     run = shown_run.reader
-    per_step = 20 + 2.67 * len(map_rows(shown_run)) * len(run.layers) + 60 * (run.settings["logits"] != "none")
+    per_step = 20 + 2.67 * len(map_rows(shown_run)) * len(run.layers) + 60 * (run.settings.logits != "none")
     n_steps = run.n_steps[np.searchsorted(run.prompts, shown_run.shuffled()[:_MOST_GENERATIONS])]
     return list(200 + (per_step * n_steps.clip(max=MOST_STEPS)).astype(int))
 
@@ -121,14 +120,13 @@ def _rounded(values: np.ndarray, digits: int) -> list[float]:
 
 def _alternatives(run: RunReader, vocabulary: np.ndarray) -> Iterator[tuple[int, list[tuple[str, float, bool]]]]:
     """Step by step: the likeliest tokens' texts and probabilities, and whether each was chosen."""
-    if run.settings["logits"] == "none":
+    if run.settings.logits == "none":
         return
     rows, is_full = run.rows(slice(0, MOST_STEPS)), "logits" in run.group.specs
     totals = run.at(run.read("token_logit") - run.read("token_logprob"), rows)
     chosen = run.at(run.read("token"), rows)
-    for batch in rows.batches(max(1, BATCH_BYTES // (4 * len(vocabulary))) if is_full else len(rows)):
-        logits = read_rows(run.group, "logits" if is_full else "top_logit", rows[batch])
-        ids = None if is_full else read_rows(run.group, "top_token", rows[batch])
+    for batch, logits in read_in_batches(run.array_source("logits" if is_full else "top_logit"), rows):
+        ids = None if is_full else run.array_source("top_token").read(rows[batch])
         for row, (prompt, total, own) in enumerate(zip(rows.prompt[batch], totals[batch], chosen[batch], strict=True)):
             count = min(_ALTERNATIVES, logits.shape[1])
             best = np.argpartition(-logits[row], count - 1)[:count]
@@ -142,7 +140,7 @@ def _attributions(shown_run: ShownRun, run: RunReader) -> Iterator[tuple[int, Js
     """DLA as (step, layer, row of the map) in 16-bit integers, which `scale` turns into logits."""
     if not shown_run.has_dla:
         return
-    per_prompt = run.settings["max_new_tokens"] * len(run.layers) * len(map_rows(shown_run))
+    per_prompt = run.settings.max_new_tokens * len(run.layers) * len(map_rows(shown_run))
     for prompts in np.array_split(
         run.prompts, min(len(run.prompts), 1 + len(run.prompts) * per_prompt // _GRID_VALUES)
     ):

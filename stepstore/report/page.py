@@ -20,7 +20,7 @@ from stepstore.report.study import MANIFEST, read_study
 from stepstore.store.folders.drafts import draft_path
 from stepstore.store.folders.locations import Location, open_folder
 from stepstore.store.format import catalog, records
-from stepstore.store.format.arrays import Json
+from stepstore.store.format.attributes import Json
 from stepstore.store.format.group import open_group
 from stepstore.store.reading.reader import RunReader
 from stepstore.store.reading.run import Run, RunLike, open_run, reader_of

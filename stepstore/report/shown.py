@@ -11,12 +11,12 @@ from stepstore.analysis.text.metrics import default_column
 from stepstore.columns import as_numbers
 from stepstore.errors import StepstoreError
 from stepstore.report.sections import shortened
+from stepstore.sites import ATTN_OUT, HEAD_OUT, MLP_OUT
 from stepstore.store.reading.reader import RunReader
 from stepstore.store.reading.run import Run
-from stepstore.text import format_edit, format_settings, ranges
+from stepstore.text import format_edit, ranges
 
 _USUAL_TARGETS = ("n", "keep")
-_RECORDING = ("sites", "layers", "logits")
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,17 +27,17 @@ class ShownRun:
 
     @property
     def is_edited(self) -> bool:
-        return bool(self.reader.group.attrs["edits"])
+        return bool(self.reader.edits)
 
     @property
     def has_dla(self) -> bool:
-        return "mlp_out" in self.reader.sites and ("attn_out" in self.reader.sites or self.has_heads)
+        return MLP_OUT in self.reader.sites and (ATTN_OUT in self.reader.sites or self.has_heads)
 
     @property
     def has_heads(self) -> bool:
         # An edit of the attention term lies between the heads and the stream.
-        sites, edited = self.reader.sites, {edit["site"] for edit in self.reader.group.attrs["edits"]}
-        return "head_out" in sites and ("attn_out" in sites or "attn_out" not in edited)
+        sites = self.reader.sites
+        return HEAD_OUT in sites and (ATTN_OUT in sites or not self.reader.layers_edited_at(ATTN_OUT))
 
     def shuffled(self) -> np.ndarray:
         """The order in which prompts are sampled. It is the same for runs with the same prompts."""
@@ -68,18 +68,22 @@ def comparable(shown_runs: Sequence[ShownRun]) -> list[list[ShownRun]]:
     groups: dict[object, list[ShownRun]] = {}
     for shown_run in sorted(shown_runs, key=lambda shown_run: shown_run.is_edited):
         run = shown_run.reader
-        settings = json.dumps({key: value for key, value in run.settings.items() if key not in _RECORDING})
+        settings = json.dumps(run.settings.of_generation())
         groups.setdefault((run.group.folder.parent.name, settings, run.prompts.tobytes()), []).append(shown_run)
     return [group for group in groups.values() if len(group) > 1 and group[-1].is_edited]
 
 
 def facts(shown_run: ShownRun) -> dict[str, str]:
     run = shown_run.reader
-    model = ", ".join(str(run.model[key]) for key in ("id", "dtype", "quantize", "adapter") if run.model[key])
-    recorded = f"{', '.join(run.sites)} of layers {ranges(run.layers)}" if run.sites else "no activations"
+    model = ", ".join(filter(None, [run.model.id, run.model.dtype, run.model.quantize, run.model.adapter]))
+    recorded = (
+        f"{', '.join(site.name for site in run.sites)} of layers {ranges(run.layers)}"
+        if run.sites
+        else "no activations"
+    )
     return {
-        "model": shortened(f"{model}; fingerprint {run.model['fingerprint'][:12]}", 400),
-        "settings": shortened(format_settings(run.settings), 800),
-        "recorded": f"{recorded}; logits: {run.settings['logits']}",
-        "edits": shortened("\n".join(map(format_edit, run.group.attrs["edits"])), 800) or "none",
+        "model": shortened(f"{model}; fingerprint {run.model.fingerprint[:12]}", 400),
+        "settings": shortened(run.settings.describe(), 800),
+        "recorded": f"{recorded}; logits: {run.settings.logits}",
+        "edits": shortened("\n".join(map(format_edit, run.edits)), 800) or "none",
     }

@@ -1,20 +1,19 @@
 """Figures of what a model wrote: length errors, and how edits change its texts."""
 
 import itertools
-import os
 import re
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import xarray as xr
 
-from stepstore.analysis.common.comparing import Runs
+from stepstore.analysis.common.comparing import Runs, is_one_run
 from stepstore.analysis.text.lengths import length_errors
 from stepstore.columns import as_numbers
 from stepstore.errors import StepstoreError, require_choice
 from stepstore.report.drawing import COLOURS, add_legend, dimension_of, draw_line, labelled_parts, new_panels, styled
-from stepstore.store.reading.run import Run, RunLike, reader_of
+from stepstore.store.reading.run import RunLike, reader_of
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -41,9 +40,8 @@ def plot_length_errors(runs: Runs | Mapping[str, RunLike], *, target: str) -> "F
     A mapping gives the runs their labels.
     """
     if not isinstance(runs, Mapping):
-        runs = {
-            reader_of(run).full_name: run for run in ([runs] if isinstance(runs, Run | str | os.PathLike) else runs)
-        }
+        listed: Any = [runs] if is_one_run(runs) else runs
+        runs = {reader_of(run).full_name: run for run in listed}
     if not runs:
         raise StepstoreError("The list of runs is empty; give at least one.")
     readers = {label: reader_of(run) for label, run in runs.items()}

@@ -10,7 +10,8 @@ from stepstore.progress import progress_bar
 from stepstore.store.folders.base import Folder
 from stepstore.store.folders.locations import Location, open_folder
 from stepstore.store.format import arrays, catalog, records
-from stepstore.store.format.arrays import ArraySpec, Index, Json
+from stepstore.store.format.arrays import ArraySpec, Index
+from stepstore.store.format.attributes import Json
 from stepstore.store.format.blocks import block_prompts, block_specs, count_blocks
 from stepstore.store.format.group import Group, open_group
 from stepstore.store.format.layout import is_tiled

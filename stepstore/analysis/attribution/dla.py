@@ -1,7 +1,7 @@
 """Direct logit attribution: what each layer, head or unit adds to a token's logit."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -13,10 +13,11 @@ from stepstore.analysis.attribution.tokens import Readout, Token, readout, resol
 from stepstore.analysis.common.comparing import Runs, for_each, labelled
 from stepstore.analysis.common.graphs import once, over_parts, split_into_parts
 from stepstore.analysis.common.resources import task_resources
+from stepstore.columns import COLUMN_PREFIX
 from stepstore.errors import StepstoreError, require_choice
-from stepstore.store.format.layout import COLUMN_PREFIX
+from stepstore.sites import ATTN_OUT, EMBED, HEAD_OUT, MLP_OUT, Site
 from stepstore.store.reading.reader import RunReader
-from stepstore.store.reading.rows import read_rows
+from stepstore.store.reading.sources import RowSource
 
 NORMS = ("final", "none")
 _GRID = ("prompt", "step")
@@ -63,9 +64,9 @@ def dla(
         raise StepstoreError("Both --heads and --units are given; keep one.")
 
     def analyse(run: RunReader) -> xr.Dataset:
-        run.require("head_out" if heads else "attn_out", "mlp_out")
+        run.require(HEAD_OUT if heads else ATTN_OUT, MLP_OUT)
         chosen = run.pick_layers(layers)
-        if norm == "final" and layers is None and (len(chosen) < run.model["n_layers"] or "embed" not in run.sites):
+        if norm == "final" and layers is None and (len(chosen) < run.model.n_layers or EMBED not in run.sites):
             warnings.warn(f"{run} lacks embed or some layers, so `remainder` includes them.", stacklevel=2)
         attribute = partial(_attribute, run, chosen, heads, units, norm)
         result = attribute(resolve_token(run, token))
@@ -87,57 +88,78 @@ def dla(
 
 
 def _attribute(run: RunReader, layers: list[int], heads: bool, units: bool, norm: str, token: int | None) -> xr.Dataset:
-    attrs = run.weights.attrs  # also refuses a run whose weights are missing, before any work
-    parts = split_into_parts(run)
-    states = [dask.delayed(readout)(once(part), token, norm) for part in parts]
-    unit_dim, width = (("unit",), (run.model["width"],)) if units else ((), ())
+    softcap = run.readout.softcap  # This also refuses a run whose weights are missing, before any work is done.
+    graph = _Graph(run, token, norm)
+    found = {"embed": graph.term(EMBED, by_unit=units)} if EMBED in run.sites else {}
+    found |= graph.heads(layers) if heads else {"attn": graph.term(ATTN_OUT, layers, by_unit=units)}
+    found["mlp"] = graph.term(MLP_OUT, layers, by_unit=units)
 
-    def term(site: str, by_layer: list[int] | None = layers, by_unit: bool = units) -> xr.DataArray:
-        values = over_parts(parts, states, _term, site, by_unit, layers=by_layer, trailing=width if by_unit else ())
-        dims = (*_GRID, *(["layer"] if by_layer else []), *(unit_dim if by_unit else ()))
-        return xr.DataArray(values, {"layer": by_layer} if by_layer else {}, dims)
-
-    found: dict[str, Any] = {"embed": term("embed", None)} if "embed" in run.sites else {}
     edits = []
-    if heads:
-        n_heads = max(run.model["n_heads"])
-        split = over_parts(parts, states, _heads, n_heads, layers=layers, trailing=(n_heads + 1,))
-        found["attn"] = xr.DataArray(
-            split[..., :-1], {"layer": layers, "head": range(n_heads)}, (*_GRID, "layer", "head")
-        )
-        found["attn_bias"] = xr.DataArray(split[..., -1], {"layer": layers}, (*_GRID, "layer"))
-        # An edit of the attention term comes after the heads, so it belongs to none of them.
-        if edited := sorted({e["layer"] for e in run.group.attrs["edits"] if e["site"] == "attn_out"} & set(layers)):
-            run.require("attn_out")
-            edits.append(term("attn_out", edited) - found["attn"].sum("head") - found["attn_bias"])
-    else:
-        found["attn"] = term("attn_out")
-    found["mlp"] = term("mlp_out")
-    if "edit" in run.group.specs and (edited := sorted(set(run.group.read("edit_layer").tolist()) & set(layers))):
-        edits.append(term("edit", edited, by_unit=False))
+    # An edit of the attention term comes after the heads, so it belongs to none of them.
+    if heads and (edited := sorted(run.layers_edited_at(ATTN_OUT) & set(layers))):
+        run.require(ATTN_OUT)
+        edits.append(graph.term(ATTN_OUT, edited) - found["attn"].sum("head") - found["attn_bias"])
+    if edited := sorted(set(run.edit_layers) & set(layers)):
+        edits.append(graph.array(_stream_edit, layers=edited))
     if edits:
         found["edit"] = xr.concat(edits, "kind", join="outer").sum("kind", min_count=1).reindex(layer=layers)
+
     if norm == "final":
-        found["bias"] = xr.DataArray(over_parts(parts, states, _offset), dims=_GRID)
-        total = sum(
-            values.sum([dim for dim in values.dims if dim not in _GRID]) for values in found.values() if values.ndim > 2
-        )
-        total = total + sum(values for values in found.values() if values.ndim == 2)
-        capped = soft_capped(run.weights, total)
-        if attrs["softcap"]:
+        found["bias"] = graph.array(_offset)
+        total = _sum_at_each_step(list(found.values()))
+        capped = soft_capped(run, total)
+        if softcap:
             found["softcap"] = capped - total
         if token is None or "logits" in run.group.specs:
-            found["logit"] = xr.DataArray(over_parts(parts, states, _logit, token), dims=_GRID)
+            found["logit"] = graph.array(_logit, token)
             found["remainder"] = found["logit"] - capped
-    coords = {"prompt": run.prompts, "step": range(parts[0].max_steps)}
-    return xr.Dataset(found, coords | ({"unit": range(run.model["width"])} if units else {}))
+    coords = {"prompt": run.prompts, "step": range(run.settings.max_new_tokens)}
+    return xr.Dataset(found, coords | ({"unit": range(run.model.width)} if units else {}))
 
 
-def _term(state: Readout, site: str, by_unit: bool, layer: int = 0) -> np.ndarray:
-    run = state.part.run
-    index = run.group.read("edit_layer").tolist().index(layer) if site == "edit" else run.layer_index(site, layer)
+def _sum_at_each_step(components: list[xr.DataArray]) -> Any:
+    # Sums skip NaN, which marks absent heads and unedited layers. The (prompt, step) components keep it past each end.
+    split = [each.sum([dim for dim in each.dims if dim not in _GRID]) for each in components if each.ndim > 2]
+    return sum(split) + sum(each for each in components if each.ndim == 2)
+
+
+class _Graph:
+    """Builds the lazy arrays of one attribution. They all use the same `Readout` of each part of the run."""
+
+    def __init__(self, run: RunReader, token: int | None, norm: str) -> None:
+        self._run, self._parts = run, split_into_parts(run)
+        self._readouts = [dask.delayed(readout)(once(part), token, norm) for part in self._parts]
+
+    def array(
+        self, function: Callable[..., np.ndarray], *args: Any, layers: list[int] | None = None, **sizes: int
+    ) -> xr.DataArray:
+        """Call `function(readout, *args[, layer])` for each part. `sizes` names any dimensions after the layer."""
+        values = over_parts(self._parts, self._readouts, function, *args, layers=layers, trailing=tuple(sizes.values()))
+        coords = {"layer": layers} if layers else {}
+        return xr.DataArray(values, coords, (*_GRID, *coords, *sizes))
+
+    def term(self, site: Site, layers: list[int] | None = None, *, by_unit: bool = False) -> xr.DataArray:
+        sizes = {"unit": self._run.model.width} if by_unit else {}
+        return self.array(_site_term, site, by_unit, layers=layers, **sizes)
+
+    def heads(self, layers: list[int]) -> dict[str, xr.DataArray]:
+        n_heads = max(self._run.model.n_heads)
+        split = self.array(_heads, n_heads, layers=layers, head=n_heads + 1)
+        return {"attn": split[..., :-1].assign_coords(head=range(n_heads)), "attn_bias": split[..., -1]}
+
+
+def _site_term(state: Readout, site: Site, by_unit: bool, layer: int = 0) -> np.ndarray:
+    return _project(state, state.part.run.source(site, layer), by_unit)
+
+
+def _stream_edit(state: Readout, layer: int) -> np.ndarray:
+    return _project(state, state.part.run.array_source("edit", layer), by_unit=False)
+
+
+def _project(state: Readout, source: RowSource, by_unit: bool) -> np.ndarray:
+    """Return what a term of the residual stream adds to the logit at each step, in all or unit by unit."""
     out = np.empty(state.vector.shape if by_unit else len(state.rows), np.float32)
-    for batch, values in state.read(site, index):
+    for batch, values in state.read(source):
         out[batch] = values * state.vector[batch] if by_unit else np.einsum("ru,ru->r", values, state.vector[batch])
     return state.on_grid(out)
 
@@ -145,17 +167,15 @@ def _term(state: Readout, site: str, by_unit: bool, layer: int = 0) -> np.ndarra
 def _heads(state: Readout, most_heads: int, layer: int) -> np.ndarray:
     """(prompt, step, head), with the projection's bias as one more head."""
     run, weights = state.part.run, state.part.run.weights
-    n_heads, n_units = run.model["n_heads"][layer], run.model["head_units"][layer]
+    n_heads, n_units = run.model.n_heads[layer], run.model.head_units[layer]
     out = np.full((len(state.rows), most_heads + 1), np.nan, np.float32)
-    with task_resources(run.model["n_layers"], 12 * n_units * run.model["width"]):
+    with task_resources(run.model.n_layers, 12 * n_units * run.model.width):
         projection, bias = weights.read("out_proj", [layer])[0, :n_units], weights.read("out_bias")[layer]
-        for batch, values in state.read("head_out", run.layer_index("head_out", layer)):
-            vector, values = state.vector[batch], values[:, :n_units]
+        for batch, values in state.read(run.source(HEAD_OUT, layer)):
+            vector = state.vector[batch]
             if "out_norm_gain" in weights.specs:  # through the post-norm, with its divisor frozen too
                 squares = np.square(values @ projection + bias).mean(axis=1, keepdims=True)
-                vector = (
-                    vector * weights.read("out_norm_gain")[layer] / np.sqrt(squares + weights.attrs["out_norm_eps"])
-                )
+                vector = vector * weights.read("out_norm_gain")[layer] / np.sqrt(squares + run.readout.out_norm_eps)
             shape = (len(values), n_heads, -1)
             out[batch, :n_heads] = np.einsum(
                 "rhu,rhu->rh", values.reshape(shape), (vector @ projection.T).reshape(shape)
@@ -172,4 +192,4 @@ def _logit(state: Readout, token: int | None) -> np.ndarray:
     run = state.part.run
     if token is None:
         return run.read("token_logit")
-    return state.on_grid(read_rows(run.group, "logits", state.rows, columns=np.array([token]))[:, 0])
+    return state.on_grid(run.array_source("logits").read(state.rows, np.array([token]))[:, 0])

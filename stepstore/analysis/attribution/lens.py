@@ -16,10 +16,11 @@ from stepstore.analysis.attribution.tokens import (
     through_final_norm,
 )
 from stepstore.analysis.common.comparing import Runs, for_each, labelled
-from stepstore.analysis.common.graphs import BATCH_BYTES, once, over_parts, split_into_parts
+from stepstore.analysis.common.graphs import once, over_parts, split_into_parts
 from stepstore.analysis.common.resources import task_resources
-from stepstore.store.format.group import Group
+from stepstore.sites import RESID_POST
 from stepstore.store.reading.reader import RunReader
+from stepstore.store.reading.sources import BATCH_BYTES
 
 
 def logit_lens(
@@ -32,7 +33,7 @@ def logit_lens(
     """
 
     def analyse(run: RunReader) -> xr.Dataset:
-        run.require("resid_post")
+        run.require(RESID_POST)
         chosen, parts = run.pick_layers(layers), split_into_parts(run)
         token_id = resolve_token(run, token)
         states = [dask.delayed(readout)(once(part), token_id, "own") for part in parts]
@@ -50,30 +51,30 @@ def logit_lens(
 
 def _normalised(state: Readout, layer: int) -> np.ndarray:
     run, out = state.part.run, np.empty_like(state.vector)
-    for batch, stream in state.read("resid_post", run.layer_index("resid_post", layer)):
-        if run.weights.attrs["norm"] == "layer":
+    for batch, stream in state.read(run.source(RESID_POST, layer)):
+        if run.readout.norm == "layer":
             stream -= stream.mean(axis=1, keepdims=True)
-        out[batch] = stream / np.sqrt(np.square(stream).mean(axis=1, keepdims=True) + run.weights.attrs["norm_eps"])
+        out[batch] = stream / np.sqrt(np.square(stream).mean(axis=1, keepdims=True) + run.readout.norm_eps)
     return out
 
 
 def _logit(state: Readout, layer: int) -> np.ndarray:
     logits = np.einsum("ru,ru->r", _normalised(state, layer), state.vector) + state.offset
-    return state.on_grid(soft_capped(state.part.run.weights, logits))
+    return state.on_grid(soft_capped(state.part.run, logits))
 
 
 def _scan_vocabulary(state: Readout, layer: int) -> np.ndarray:
     """Each row's log-sum-exp and best token, a slab of the vocabulary at a time."""
-    weights: Group = state.part.run.weights
-    with task_resources(state.part.run.model["n_layers"], 8 * BATCH_BYTES + state.vector.nbytes):
+    run, weights = state.part.run, state.part.run.weights
+    with task_resources(run.model.n_layers, 8 * BATCH_BYTES + state.vector.nbytes):
         stream, bias = _normalised(state, layer), weights.read("unembed_bias")
         total, best, best_token = (np.full(len(stream), -np.inf, np.float32) for _ in range(3))
         size = weights.specs["unembed"].chunks[0]
         for start in range(0, len(bias), size):
             slab = slice(start, start + size)
-            unembed, offset = through_final_norm(weights, weights.read("unembed", slab), bias[slab])
+            unembed, offset = through_final_norm(run, weights.read("unembed", slab), bias[slab])
             for rows in state.rows.batches(BATCH_BYTES // (4 * size)):
-                logits = soft_capped(weights, stream[rows] @ unembed.T + offset)
+                logits = soft_capped(run, stream[rows] @ unembed.T + offset)
                 total[rows] = np.logaddexp(total[rows], logsumexp(logits, axis=1))
                 best_token[rows] = np.where(logits.max(1) > best[rows], start + logits.argmax(1), best_token[rows])
                 best[rows] = np.maximum(best[rows], logits.max(1))

@@ -1,10 +1,10 @@
-"""Means over resampled prompts."""
+"""The bootstrap behind every interval and p-value: resampling prompts, and reading off percentiles."""
 
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-INTERVAL = (2.5, 97.5)
+_PERCENTILES = (2.5, 97.5)
 
 
 def resampled_counts(n: int, resamples: int, seed: int | Sequence[int]) -> Iterator[np.ndarray]:
@@ -19,3 +19,22 @@ def resampled_counts(n: int, resamples: int, seed: int | Sequence[int]) -> Itera
 def resampled_means(values: np.ndarray, resamples: int, seed: int | Sequence[int]) -> np.ndarray:
     """(n, column) -> (resample, column). Samples of the same size and seed are resampled alike, and so paired."""
     return np.concatenate([counts @ values for counts in resampled_counts(len(values), resamples, seed)]) / len(values)
+
+
+def interval(resampled: np.ndarray, *, interpolate: bool = True) -> np.ndarray:
+    """Return the low and high ends of the 95% interval, from a statistic with one row for each resample.
+
+    Without `interpolate`, both ends are values that occurred, so that the interval of a rank has whole numbers.
+    """
+    return np.asarray(np.percentile(resampled, _PERCENTILES, axis=0, method="linear" if interpolate else "nearest"))
+
+
+def paired_bootstrap(differences: np.ndarray, resamples: int, seed: int) -> dict[str, float]:
+    """Return the mean of per-prompt differences, its 95% interval, and the two-sided p-value of no difference."""
+    known = differences[~np.isnan(differences)]
+    if len(known) < 2:
+        return {"diff": known.mean() if len(known) else np.nan, "diff_low": np.nan, "diff_high": np.nan, "p": np.nan}
+    means = resampled_means(known, resamples, seed)
+    low, high = interval(means)
+    tail = (min((means <= 0).sum(), (means >= 0).sum()) + 1) / (resamples + 1)
+    return {"diff": known.mean(), "diff_low": low, "diff_high": high, "p": min(1.0, 2 * tail)}

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import xarray as xr
 
@@ -14,18 +15,23 @@ Runs = RunLike | Sequence[RunLike]
 
 def labelled(result: xr.Dataset, run: RunReader, analysis: str, **attrs: str | float) -> xr.Dataset:
     folder = run.group.folder
-    coords = {"model": folder.parent.name, "run": folder.name, "fingerprint": run.model["fingerprint"]}
+    coords = {"model": folder.parent.name, "run": folder.name, "fingerprint": run.model.fingerprint}
     return result.assign_coords(coords).assign_attrs(analysis=analysis, **attrs)
 
 
-def for_each(runs: Runs, analyse: Callable[[RunReader], xr.Dataset]) -> xr.Dataset:
-    """Analyse one run; or a list of them, which adds the dimensions `model` and `run`."""
-    if isinstance(runs, Run | str | os.PathLike):
-        return analyse(reader_of(runs))
-    return side_by_side([analyse(reader_of(run)) for run in runs])
+def is_one_run(runs: object) -> bool:
+    """Tell a run, its path or its attribution from a list of them."""
+    return isinstance(runs, Run | str | os.PathLike | xr.Dataset)
 
 
-def side_by_side(results: Sequence[xr.Dataset]) -> xr.Dataset:
+def for_each(runs: Any, analyse: Callable[[Any], xr.Dataset], open_one: Callable[[Any], Any] = reader_of) -> xr.Dataset:
+    """Open and analyse one run, or each of a list. A list adds the dimensions `model` and `run` to the result."""
+    if is_one_run(runs):
+        return analyse(open_one(runs))
+    return _side_by_side([analyse(open_one(run)) for run in runs])
+
+
+def _side_by_side(results: Sequence[xr.Dataset]) -> xr.Dataset:
     """Join results along `model` and `run`, with NaN where a model lacks a run, layer or prompt."""
     if not results:
         raise StepstoreError("The list of runs is empty; give at least one.")

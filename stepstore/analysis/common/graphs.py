@@ -13,7 +13,6 @@ from stepstore.store.reading.reader import RunReader
 from stepstore.store.reading.rows import Rows
 
 _PART_BYTES = 64 << 20
-BATCH_BYTES = 16 << 20
 
 
 def once(value: object) -> Any:
@@ -52,7 +51,7 @@ def split_into_parts(run: RunReader) -> list[Part]:
     block_size, max_steps = run.group.specs["token"].chunks
     _, starts = np.unique(run.prompts // block_size, return_index=True)
     rows_before = (np.cumsum(run.n_steps) - run.n_steps)[starts]
-    _, first_blocks = np.unique(rows_before // (_PART_BYTES // (4 * run.model["width"])), return_index=True)
+    _, first_blocks = np.unique(rows_before // (_PART_BYTES // (4 * run.model.width)), return_index=True)
     return [Part(run.narrowed(prompts), max_steps) for prompts in np.split(run.prompts, starts[first_blocks[1:]])]
 
 

@@ -1,23 +1,39 @@
 """Scoring single units by the mean target in each of their quantile bins."""
 
+from collections.abc import Sequence
+from typing import Any
+
+import dask
 import numpy as np
 
-from stepstore.analysis.probes.samples import Features, Sample
+from stepstore.analysis.common.graphs import once
+from stepstore.analysis.probes.base import FOLDS, UnitScorer
+from stepstore.analysis.probes.samples import Sample
+from stepstore.store.reading.sources import RowSource
 
 BINS = 32
-FOLDS = 20
 _EDGE_BYTES = 32 << 20
 _ROWS_PER_BIN = 8
 
 
-def fold_errors(features: Features, sample: Sample) -> np.ndarray:
+class BinnedScorer(UnitScorer):
+    """Predicts the mean target of the quantile bin that a unit's value falls in. All rows are cross-validated."""
+
+    name = "binned"
+
+    def lazy_fold_errors(self, sources: Sequence[RowSource], sample: Sample) -> list[Any]:
+        shared = once(sample)
+        return [dask.delayed(_fold_errors)(once(source), shared) for source in sources]
+
+
+def _fold_errors(source: RowSource, sample: Sample) -> np.ndarray:
     """(unit + 1, fold): each fold's squared error under bins learnt from the others. The last row predicts the mean."""
-    n_folds, width = min(FOLDS, sample.group.max() + 1), features.width
+    n_folds, width = min(FOLDS, sample.split_key.max() + 1), source.width
     n_bins = max(2, min(BINS, len(sample.rows) // _ROWS_PER_BIN))
-    fold, target = sample.group % n_folds, sample.target - sample.target.mean()
-    edges = _edges(features, sample, n_bins)
+    fold, target = sample.split_key % n_folds, sample.target - sample.target.mean()
+    edges = _edges(source, sample, n_bins)
     counts, sums = np.zeros((2, width, n_folds * n_bins))
-    for batch, inputs in features.batches(sample):
+    for batch, inputs in sample.batches(source):
         first_cell = fold[batch] * n_bins
         for unit, values in enumerate(np.ascontiguousarray(inputs.T)):
             cells = first_cell + edges[unit].searchsorted(values)
@@ -33,10 +49,10 @@ def fold_errors(features: Features, sample: Sample) -> np.ndarray:
     return np.vstack([errors, squares + fold_counts * overall**2 - 2 * overall * fold_sums])
 
 
-def _edges(features: Features, sample: Sample, n_bins: int) -> np.ndarray:
+def _edges(source: RowSource, sample: Sample, n_bins: int) -> np.ndarray:
     """(unit, edge) quantiles of a bounded sample of whole tiles. They do not depend on the target."""
     tiles, inverse = np.unique(sample.rows.tile, return_inverse=True)
     turn = np.random.default_rng(sample.seed).permutation(len(tiles))[inverse]
-    chosen = np.sort(np.argsort(turn, kind="stable")[: _EDGE_BYTES // (4 * features.width)])
-    ordered = np.sort(np.ascontiguousarray(features.read(sample, chosen).T), axis=1)
+    chosen = np.sort(np.argsort(turn, kind="stable")[: _EDGE_BYTES // (4 * source.width)])
+    ordered = np.sort(np.ascontiguousarray(source.read(sample.rows[chosen]).T), axis=1)
     return np.ascontiguousarray(ordered[:, len(chosen) * np.arange(1, n_bins) // n_bins])

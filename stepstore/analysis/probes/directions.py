@@ -7,17 +7,17 @@ from functools import partial
 import dask
 import numpy as np
 
-from stepstore.analysis.common.graphs import BATCH_BYTES, once
+from stepstore.analysis.common.graphs import once
 from stepstore.analysis.probes.samples import row_values
 from stepstore.analysis.results.json_files import loading_json, save_json
 from stepstore.columns import matches
-from stepstore.errors import StepstoreError, require_choice
+from stepstore.errors import StepstoreError
+from stepstore.sites import site_named
 from stepstore.store.folders.locations import Location
-from stepstore.store.format.group import Group
-from stepstore.store.format.layout import SITES
 from stepstore.store.reading.reader import RunReader
-from stepstore.store.reading.rows import Rows, read_rows
+from stepstore.store.reading.rows import Rows
 from stepstore.store.reading.run import RunLike, reader_of
+from stepstore.store.reading.sources import RowSource, read_in_batches
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,7 +29,7 @@ class Direction:
     """Of the model that it belongs to. An edit refuses any other."""
 
     def __post_init__(self) -> None:
-        require_choice("site", self.site, SITES)
+        site_named(self.site)
         object.__setattr__(self, "vector", np.asarray(self.vector, np.float32))
         if self.vector.ndim != 1 or not np.isfinite(self.vector).all():
             raise StepstoreError("A direction must be one vector of finite numbers; check how it was computed.")
@@ -49,9 +49,10 @@ def difference_of_means(run: RunLike, *, site: str, layer: int, of: Sequence[str
     Conditions are on a probe's targets, as in `of=["remaining>=1", "remaining<=3"], minus=["remaining>=12"]`.
     """
     reader = reader_of(run)
-    layer = reader.pick_place(site, layer)
-    first, second = dask.compute(*(lazy_mean(reader, site, layer, rows_where(reader, c)) for c in (of, minus)))
-    return Direction(site, layer, first - second, reader.model["fingerprint"])
+    found, layer = reader.pick_place(site, layer)
+    source = reader.source(found, layer)
+    first, second = dask.compute(*(lazy_mean(source, rows_where(reader, side)) for side in (of, minus)))
+    return Direction(site, layer, first - second, reader.model.fingerprint)
 
 
 def rows_where(run: RunReader, conditions: str | Sequence[str]) -> Rows:
@@ -63,12 +64,11 @@ def rows_where(run: RunReader, conditions: str | Sequence[str]) -> Rows:
     return rows
 
 
-def lazy_mean(run: RunReader, site: str, layer: int, rows: Rows) -> object:
-    index, width = run.layer_index(site, layer), run.site_width(site, layer)
-    return dask.delayed(_mean)(once(run.group), site, index, once(rows))[:width]
+def lazy_mean(source: RowSource, rows: Rows) -> object:
+    """Return a Dask task that averages a source over some rows, giving one value for each unit."""
+    return dask.delayed(_mean)(once(source), once(rows))
 
 
-def _mean(group: Group, site: str, index: int | None, rows: Rows) -> np.ndarray:
-    batches = rows.batches(BATCH_BYTES // (4 * group.specs[site].shape[-1]))
-    sums = [read_rows(group, site, rows[batch], index).sum(axis=0, dtype=np.float64) for batch in batches]
+def _mean(source: RowSource, rows: Rows) -> np.ndarray:
+    sums = [values.sum(axis=0, dtype=np.float64) for _, values in read_in_batches(source, rows)]
     return np.asarray(np.sum(sums, axis=0) / len(rows))

@@ -1,37 +1,68 @@
-"""Probes that are scikit-learn estimators, fitted on a layer's rows in memory."""
+"""Probes that are scikit-learn estimators, fitted on a layer's rows in memory.
 
+scikit-learn takes a second to import, so it is imported only when such a probe is asked for.
+"""
+
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from stepstore.analysis.common.resources import task_resources
+from stepstore.analysis.probes.base import Fit, ProbeKind, ProbeOptions
 from stepstore.analysis.probes.samples import Sample
 from stepstore.errors import StepstoreError
+from stepstore.store.reading.sources import RowSource
 
 
-def logistic_regression() -> Any:
-    from sklearn.linear_model import LogisticRegression
-    from sklearn.pipeline import make_pipeline
-    from sklearn.preprocessing import StandardScaler
+class EstimatorProbe(ProbeKind):
+    """Any scikit-learn regressor or classifier."""
 
-    return make_pipeline(StandardScaler(), LogisticRegression(max_iter=1000))
+    def __init__(self, options: ProbeOptions, estimator: Any) -> None:
+        from sklearn.base import is_classifier
+
+        super().__init__(options)
+        self._estimator, self.classifies = estimator, bool(is_classifier(estimator))
+        self.name = getattr(self, "name", type(estimator).__name__)
+
+    def score(self, sources: Sequence[RowSource], sample: Sample, n_tasks: int) -> np.ndarray:
+        (source,) = sources
+        with task_resources(n_tasks, 16 * len(sample.rows) * source.width):
+            inputs = source.read(sample.rows)
+            scores = [self._fit_copy(inputs, y, sample.held_out)[1] for y in (sample.target, sample.shuffled_target)]
+        return np.array([[*scores, np.nan]])
+
+    def fit(self, source: RowSource, sample: Sample) -> Fit:
+        raise StepstoreError(f"A {self.name} cannot be saved as plain weights; use one of the named kinds of probe.")
+
+    def _fit_copy(self, inputs: np.ndarray, target: np.ndarray, held_out: np.ndarray) -> tuple[Any, float]:
+        """Return a fitted copy of the estimator, and its accuracy or R² on the held-out rows."""
+        from sklearn import base, metrics
+
+        if self.classifies:
+            target = pd.Series(target).astype(str).to_numpy(object)
+            if len(set(target[~held_out])) < 2:
+                raise StepstoreError("The training rows are all of one class; add prompts, or pass --split row.")
+        fitted = base.clone(self._estimator).fit(inputs[~held_out], target[~held_out])
+        score = metrics.accuracy_score if self.classifies else metrics.r2_score
+        return fitted, float(score(target[held_out], fitted.predict(inputs[held_out])))
 
 
-def is_classifier(estimator: Any) -> bool:
-    from sklearn import base
+class LogisticProbe(EstimatorProbe):
+    """A linear probe of a class: logistic regression on standardised units."""
 
-    return bool(base.is_classifier(estimator))
+    name = "logistic"
 
+    def __init__(self, options: ProbeOptions) -> None:
+        from sklearn.linear_model import LogisticRegression
+        from sklearn.pipeline import make_pipeline
+        from sklearn.preprocessing import StandardScaler
 
-def fit_estimator(estimator: Any, inputs: np.ndarray, target: np.ndarray, sample: Sample) -> tuple[Any, float]:
-    """A fitted copy, and its accuracy or R² on the held-out rows."""
-    from sklearn import base, metrics
+        super().__init__(options, make_pipeline(StandardScaler(), LogisticRegression(max_iter=1000)))
 
-    held_out, classifies = sample.held_out, base.is_classifier(estimator)
-    if classifies:
-        target = pd.Series(target).astype(str).to_numpy(object)
-        if len(set(target[~held_out])) < 2:
-            raise StepstoreError("The training rows are all of one class; add prompts, or pass --split row.")
-    fitted = base.clone(estimator).fit(inputs[~held_out], target[~held_out])
-    score = metrics.accuracy_score if classifies else metrics.r2_score
-    return fitted, float(score(target[held_out], fitted.predict(inputs[held_out])))
+    def fit(self, source: RowSource, sample: Sample) -> Fit:
+        (scaler, model), score = self._fit_copy(source.read(sample.rows), sample.target, sample.held_out)
+        # The scaling is folded into the weights, so that they apply to raw activations.
+        matrix = model.coef_.T / scaler.scale_[:, None]
+        return Fit(score, [(matrix, model.intercept_ - scaler.mean_ @ matrix)], model.classes_.tolist())

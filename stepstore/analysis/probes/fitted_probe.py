@@ -8,16 +8,14 @@ import pandas as pd
 import xarray as xr
 
 from stepstore.analysis.common.graphs import Part, once, over_parts, split_into_parts
-from stepstore.analysis.probes import estimators, mlp
+from stepstore.analysis.probes.base import ProbeOptions
 from stepstore.analysis.probes.directions import Direction
-from stepstore.analysis.probes.probe import KINDS, Method
-from stepstore.analysis.probes.ridge import fit_ridge
-from stepstore.analysis.probes.samples import Features, row_values
+from stepstore.analysis.probes.kinds import kind_named
+from stepstore.analysis.probes.samples import row_values
 from stepstore.analysis.results.json_files import loading_json, save_json
 from stepstore.columns import as_numbers
-from stepstore.errors import StepstoreError, require_choice
+from stepstore.errors import StepstoreError
 from stepstore.store.folders.locations import Location
-from stepstore.store.reading.rows import read_rows
 from stepstore.store.reading.run import RunLike, reader_of
 
 
@@ -50,8 +48,8 @@ class Probe:
         The run may be of another model of the same width, such as a fine-tuned one.
         """
         reader = reader_of(run)
-        reader.pick_place(self.site, self.layer)
-        if (width := reader.site_width(self.site, self.layer)) != len(self.weights[0][0]):
+        source = reader.source(*reader.pick_place(self.site, self.layer))
+        if (width := source.width) != len(self.weights[0][0]):
             raise StepstoreError(f"The probe takes {len(self.weights[0][0])} units and {reader} has {width}; fit anew.")
         parts = split_into_parts(reader)
         values = over_parts(parts, [once(part) for part in parts], _predict, self)
@@ -81,9 +79,8 @@ class Probe:
 
 
 def _predict(part: Part, probe: Probe) -> np.ndarray:
-    run, rows = part.run, part.rows
-    values = read_rows(run.group, probe.site, rows, run.layer_index(probe.site, probe.layer))
-    values = values[:, : len(probe.weights[0][0])]
+    rows = part.rows
+    values = part.run.source(*part.run.pick_place(probe.site, probe.layer)).read(rows)
     for depth, (matrix, bias) in enumerate(probe.weights):
         values = (np.maximum(values, 0) if depth else values) @ matrix + bias
     if probe.classes is None:
@@ -107,23 +104,11 @@ def fit_probe(
     device: str = "cpu",
 ) -> Probe:
     """Read one site and layer, and fit the `ridge`, `mlp` or `logistic` probe that `probe` scores there."""
-    require_choice("kind of probe", kind, KINDS)
-    reader, method = reader_of(run), Method.of(kind, alpha, 1, device)
-    layer = reader.pick_place(site, layer)
-    features, classes = Features.of(reader, site, layer), None
-    sample = method.sample(
-        reader, target, features.width, holdout, split=split, steps=steps, max_rows=max_rows, seed=seed
+    chosen_kind, reader = kind_named(kind, ProbeOptions(alpha=alpha, device=device)), reader_of(run)
+    found, layer = reader.pick_place(site, layer)
+    source = reader.source(found, layer)
+    sample = chosen_kind.sample(
+        reader, target, source.width, holdout, split=split, steps=steps, max_rows=max_rows, seed=seed
     )
-    if kind == "ridge":
-        fit = fit_ridge(features, sample, alpha)
-        score, weights = fit.r2[0], [(fit.weight[:, :1], fit.intercept[:1])]
-    elif kind == "mlp":
-        r2, weights = mlp.fit_layers([features], sample, 1, device, 1)
-        score = r2[0, 0]
-    else:
-        (scaler, model), score = estimators.fit_estimator(
-            method.estimator, features.read(sample), sample.target, sample
-        )
-        matrix = model.coef_.T / scaler.scale_[:, None]
-        weights, classes = [(matrix, model.intercept_ - scaler.mean_ @ matrix)], model.classes_.tolist()
-    return Probe(site, layer, target, reader.model["fingerprint"], float(score), weights, classes)
+    fit = chosen_kind.fit(source, sample)
+    return Probe(site, layer, target, reader.model.fingerprint, float(fit.score), fit.weights, fit.classes)

@@ -1,16 +1,38 @@
 """Ridge regression from float64 sums that are gathered in one pass."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import scipy.linalg
 
-from stepstore.analysis.probes.samples import Features, Sample
+from stepstore.analysis.common.resources import task_resources
+from stepstore.analysis.probes.base import Fit, ProbeKind
+from stepstore.analysis.probes.samples import Sample
+from stepstore.store.reading.sources import RowSource
 
 ALPHAS = np.logspace(-2, 8, 21)
 _VALIDATION_SHARE = 0.2
 # Three matrices of sums, one standardised copy, and LAPACK's four for its eigenvectors.
-MATRICES_HELD = 7
+_MATRICES_HELD = 7
+
+
+class RidgeProbe(ProbeKind):
+    """A linear probe of a number. It reads the rows in batches, so a run of any length fits in memory."""
+
+    name = "ridge"
+    detail = "alpha"
+    reads_all_rows_at_once = False
+
+    def score(self, sources: Sequence[RowSource], sample: Sample, n_tasks: int) -> np.ndarray:
+        (source,) = sources
+        with task_resources(n_tasks, _MATRICES_HELD * 8 * source.width**2):
+            fit = fit_ridge(source, sample, self.options.alpha)
+        return np.array([[*fit.r2, fit.alpha[0]]])
+
+    def fit(self, source: RowSource, sample: Sample) -> Fit:
+        fit = fit_ridge(source, sample, self.options.alpha)
+        return Fit(fit.r2[0], [(fit.weight[:, :1], fit.intercept[:1])])
 
 
 @dataclass(frozen=True)
@@ -24,10 +46,10 @@ class RidgeFit:
     intercept: np.ndarray
 
 
-def fit_ridge(features: Features, sample: Sample, alpha: float | None) -> RidgeFit:
+def fit_ridge(source: RowSource, sample: Sample, alpha: float | None) -> RidgeFit:
     """Fit on standardised inputs. The penalty is chosen on groups set aside from the training rows."""
-    (fitting, validation, held_out), shift = _gather_sums(features, sample)
-    width = features.width
+    (fitting, validation, held_out), shift = _gather_sums(source, sample)
+    width = source.width
     alphas = _choose_alphas(fitting, validation, width) if alpha is None else np.full(2, float(alpha))
     fitting += validation
     del validation
@@ -49,15 +71,15 @@ def _solve(matrix: np.ndarray, right: np.ndarray) -> np.ndarray:
     return np.asarray(scipy.linalg.cho_solve((np.linalg.cholesky(matrix).T, False), right, check_finite=False))
 
 
-def _gather_sums(features: Features, sample: Sample) -> tuple[list[np.ndarray], np.ndarray]:
+def _gather_sums(source: RowSource, sample: Sample) -> tuple[list[np.ndarray], np.ndarray]:
     """The products of [inputs, target, shuffled target, 1] with themselves, for the three kinds of rows."""
-    n_training = sample.group.max() + 1 - sample.n_held_out_groups
-    first_fitting = sample.n_held_out_groups + max(1, round(_VALIDATION_SHARE * n_training))
-    kinds = np.where(sample.held_out, 2, np.where(sample.group < first_fitting, 1, 0))
+    n_training = sample.split_key.max() + 1 - sample.n_held_out_keys
+    first_fitting = sample.n_held_out_keys + max(1, round(_VALIDATION_SHARE * n_training))
+    kinds = np.where(sample.held_out, 2, np.where(sample.split_key < first_fitting, 1, 0))
     targets = np.stack([sample.target, sample.shuffled_target], axis=1)
-    size = features.width + 3
+    size = source.width + 3
     sums, shift = [np.zeros((size, size)) for _ in range(3)], None
-    for batch, inputs in features.batches(sample):
+    for batch, inputs in sample.batches(source):
         if shift is None:  # sums around a rough mean do not cancel, however far the values are from 0
             shift = np.concatenate([inputs.mean(axis=0, dtype=np.float64), targets.mean(axis=0)])
         for kind, total in enumerate(sums):

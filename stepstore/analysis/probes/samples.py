@@ -7,17 +7,35 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pandas as pd
 
-from stepstore.analysis.common.graphs import BATCH_BYTES
 from stepstore.analysis.text.lengths import length_grid
 from stepstore.columns import as_numbers
 from stepstore.errors import StepstoreError, require_choice, require_positive
-from stepstore.store.format.group import Group
 from stepstore.store.reading.reader import RunReader
-from stepstore.store.reading.rows import Rows, read_rows
+from stepstore.store.reading.rows import Rows
+from stepstore.store.reading.sources import RowSource, read_in_batches
 
 SPLITS = ("prompt", "row")
 STEP_TARGETS = ("step", "remaining", "words", "position")
 IN_MEMORY_BYTES = 256 << 20
+
+
+@dataclass(frozen=True)
+class Position:
+    """A derived `RowSource` with one unit: the absolute position in the text, prompt included."""
+
+    prompts: np.ndarray
+    n_input: np.ndarray
+    width: int = 1
+
+    @classmethod
+    def of(cls, run: RunReader) -> "Position":
+        return cls(run.prompts, run.read("n_input"))
+
+    def at(self, rows: Rows) -> np.ndarray:
+        return np.asarray(self.n_input[np.searchsorted(self.prompts, rows.prompt)] - 1 + rows.step)
+
+    def read(self, rows: Rows, units: np.ndarray | None = None) -> np.ndarray:
+        return self.at(rows)[:, None].astype(np.float32)
 
 
 def row_values(run: RunReader, rows: Rows, name: str) -> np.ndarray:
@@ -25,7 +43,7 @@ def row_values(run: RunReader, rows: Rows, name: str) -> np.ndarray:
     if name == "step":
         return rows.step
     if name == "position":
-        return run.at(run.read("n_input"), rows) - 1 + rows.step
+        return Position.of(run).at(rows)
     if name == "words":  # before the step's own token, which its activations have not seen
         return np.where(rows.step > 0, run.at(np.roll(length_grid(run, "words"), 1, axis=1), rows), 0)
     if name == "remaining":  # unknown where the model did not end by itself
@@ -42,27 +60,28 @@ def row_values(run: RunReader, rows: Rows, name: str) -> np.ndarray:
 class Sample:
     rows: Rows
     target: np.ndarray
-    position: np.ndarray
-    group: np.ndarray
-    """Rows of one group are never parted. Groups are numbered from 0 in random order."""
-    n_held_out_groups: int
+    split_key: np.ndarray
+    """Rows with the same key stay on the same side of every split. Keys count from 0, in random order."""
+    n_held_out_keys: int
     seed: int
 
     @property
     def held_out(self) -> np.ndarray:
-        return self.group < self.n_held_out_groups
+        return self.split_key < self.n_held_out_keys
 
     @property
     def shuffled_target(self) -> np.ndarray:
         return np.random.default_rng([self.seed, 1]).permutation(self.target)
 
+    def batches(self, source: RowSource) -> Iterator[tuple[slice, np.ndarray]]:
+        """Yield slices of the rows with their values. A batch has enough rows to keep matrix products fast."""
+        return read_in_batches(source, self.rows, fewest_rows=1024)
+
     def at_most(self, n_rows: int) -> "Sample":
         if len(self.rows) <= n_rows:
             return self
         kept = np.sort(np.random.default_rng([self.seed, 2]).choice(len(self.rows), n_rows, replace=False))
-        return replace(
-            self, rows=self.rows[kept], target=self.target[kept], position=self.position[kept], group=self.group[kept]
-        )
+        return replace(self, rows=self.rows[kept], target=self.target[kept], split_key=self.split_key[kept])
 
     def fitting_in_memory(self, width: int) -> "Sample":
         most = IN_MEMORY_BYTES // (4 * width)
@@ -92,18 +111,18 @@ def draw_sample(
     if target == "remaining":
         rows, values = rows[~np.isnan(values)], values[~np.isnan(values)]
     values = values if classes else as_numbers(values, target)
-    sample = Sample(rows, values, row_values(run, rows, "position"), np.arange(len(rows)), 0, seed)
+    sample = Sample(rows, values, np.arange(len(rows)), 0, seed)
     sample = sample.at_most(max_rows or len(rows))
     if len(sample.rows) < 10:
         which = " of generations that ended by themselves" if target == "remaining" else ""
         raise StepstoreError(f"{run} gives only {len(sample.rows)} steps{which}; a probe needs at least 10.")
-    keys = sample.group if split == "row" else run.at(pd.factorize(run.read("prompt_text"))[0], sample.rows)
-    distinct, group = np.unique(keys, return_inverse=True)
+    keys = sample.split_key if split == "row" else run.at(pd.factorize(run.read("prompt_text"))[0], sample.rows)
+    distinct, inverse = np.unique(keys, return_inverse=True)
     if len(distinct) < 3:
         raise StepstoreError(f"{run} has too few different prompts to hold some out; add more, or pass --split row.")
     n_held_out = min(max(1, round(holdout * len(distinct))), len(distinct) - 2)
     sample = replace(
-        sample, group=np.random.default_rng(seed).permutation(len(distinct))[group], n_held_out_groups=n_held_out
+        sample, split_key=np.random.default_rng(seed).permutation(len(distinct))[inverse], n_held_out_keys=n_held_out
     )
     for name, part in (("", sample.target), *(() if classes else [(" held-out", sample.target[sample.held_out])])):
         if (part == part[0]).all():
@@ -111,26 +130,3 @@ def draw_sample(
                 f"The target {target!r} is constant over the{name} rows; choose another, or more rows."
             )
     return sample
-
-
-@dataclass(frozen=True)
-class Features:
-    """Where a probe's inputs come from: one site and layer, or with `group` None the absolute position."""
-
-    group: Group | None
-    site: str = ""
-    index: int | None = None
-    width: int = 1
-
-    @classmethod
-    def of(cls, run: RunReader, site: str, layer: int) -> "Features":
-        return cls(run.group, site, run.layer_index(site, layer), run.site_width(site, layer))
-
-    def read(self, sample: Sample, batch: slice | np.ndarray = slice(None)) -> np.ndarray:
-        if self.group is None:
-            return sample.position[batch, None].astype(np.float32)
-        return read_rows(self.group, self.site, sample.rows[batch], self.index)[:, : self.width]
-
-    def batches(self, sample: Sample) -> Iterator[tuple[slice, np.ndarray]]:
-        for batch in sample.rows.batches(max(1024, BATCH_BYTES // (4 * self.width))):
-            yield batch, self.read(sample, batch)

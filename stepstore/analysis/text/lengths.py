@@ -62,7 +62,7 @@ def as_names(by: str | Sequence[str]) -> list[str]:
     return [by] if isinstance(by, str) else list(by)
 
 
-def group_dimension(column: str) -> str:
+def category_dimension(column: str) -> str:
     """A column's name as a dimension of a result, which keeps clear of the result's own names."""
     return f"col_{column}" if column in _RESULT_NAMES.split() else column
 
@@ -87,7 +87,7 @@ def length_error(
 
     def analyse(run: RunReader) -> xr.Dataset:
         error, cut_off = length_errors(run, target, unit), pd.Series(run.read("finish_reason") == "length")
-        keys = [pd.Series(run.column(name), name=group_dimension(name)) for name in as_names(by)]
+        keys = [pd.Series(run.column(name), name=category_dimension(name)) for name in as_names(by)]
         groups = keys or [pd.Series(0, error.index, name="all")]
         if not outliers:
             kept = error.groupby(groups, dropna=False).transform(_within_whiskers)

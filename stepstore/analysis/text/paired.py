@@ -6,25 +6,12 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from stepstore.analysis.common.bootstrap import paired_bootstrap
 from stepstore.analysis.common.comparing import Runs, for_each, labelled
 from stepstore.errors import StepstoreError
 from stepstore.store.format.catalog import factor_name
 from stepstore.store.reading.reader import RunReader
 from stepstore.store.reading.run import RunLike, reader_of
-
-
-def paired_bootstrap(differences: np.ndarray, resamples: int, seed: int) -> dict[str, float]:
-    """The mean difference, its 95% percentile interval, and the two-sided p-value of no difference."""
-    from scipy import stats
-
-    known = differences[~np.isnan(differences)]
-    if len(known) < 2:
-        return {"diff": known.mean() if len(known) else np.nan, "diff_low": np.nan, "diff_high": np.nan, "p": np.nan}
-    batch, random = max(1, 2_000_000 // len(known)), np.random.default_rng(seed)
-    result = stats.bootstrap([known], np.mean, n_resamples=resamples, batch=batch, method="percentile", rng=random)
-    means, (low, high) = result.bootstrap_distribution, result.confidence_interval
-    tail = (min((means <= 0).sum(), (means >= 0).sum()) + 1) / (resamples + 1)
-    return {"diff": known.mean(), "diff_low": low, "diff_high": high, "p": min(1.0, 2 * tail)}
 
 
 def require_same_prompts(run: RunReader, baseline: RunReader) -> None:
@@ -62,6 +49,6 @@ def compare_texts(
 
 def _factor(run: RunReader) -> float:
     """The one factor of a run's edits; of several, the one that its name ends with."""
-    factors = {edit["factor"] for edit in run.group.attrs["edits"] if "factor" in edit}
+    factors = {edit["factor"] for edit in run.edits if "factor" in edit}
     named = [factor for factor in factors if run.group.folder.name.endswith(factor_name("", factor))]
     return float(next(iter(factors if len(factors) == 1 else named), np.nan))

@@ -7,9 +7,10 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
+from stepstore.analysis.common.bootstrap import paired_bootstrap
 from stepstore.analysis.results.outputs import check_output, write_table
 from stepstore.analysis.text.metrics import default_column
-from stepstore.analysis.text.paired import paired_bootstrap, require_same_prompts
+from stepstore.analysis.text.paired import require_same_prompts
 from stepstore.errors import StepstoreError, require_choice, require_positive
 from stepstore.store.folders.drafts import draft_path
 from stepstore.store.folders.locations import Location

@@ -18,12 +18,12 @@ from stepstore.extraction.decoding.sink import SCORES, Sink, Steps
 from stepstore.extraction.engines.base import Engine
 from stepstore.extraction.engines.runner import Model
 from stepstore.extraction.generations.generation import Ending, Feed, side_by_side
-from stepstore.extraction.hooks.model_hooks import Tap
-from stepstore.extraction.hooks.recorder import FINAL_STREAM, Captured, Watch
+from stepstore.extraction.hooks.model_hooks import ModelHooks
+from stepstore.extraction.hooks.recorder import FINAL_STREAM, Captured
 from stepstore.extraction.model.devices import return_freed_memory, upload
 from stepstore.extraction.model.loading import is_out_of_memory
 from stepstore.extraction.operations import Operation
-from stepstore.extraction.options import Decoding
+from stepstore.extraction.options import TEXT_ONLY, Decoding, Recording
 
 OUT_OF_MEMORY_WHILE_WRITING = "Out of memory while writing; lower --batch-size, and run the command again."
 _FIRST_PATIENCE = 32
@@ -40,8 +40,7 @@ class Loop:
     batch_size: int
     step_values: int = 0
     """How many values are recorded at each step."""
-    watch: Watch = Watch()  # noqa: RUF009 - frozen
-    logits: int | str = "none"
+    recording: Recording = TEXT_ONLY
     operations: Sequence[Operation] = ()
     compile: bool = False
 
@@ -91,9 +90,9 @@ class _Decoder:
         """Generate until nothing is left, or until memory runs out."""
         loop = self._loop
         try:
-            tap = Tap(self._model.anatomy, self._model.device, loop.watch, loop.operations)
+            hooks = ModelHooks(self._model.anatomy, self._model.device, loop.recording, loop.operations)
             rows = max(self._scheduler.batch_size, loop.decoding.beams)
-            engine = self._model.engine(tap, compiled_rows=rows if loop.compile else None)
+            engine = self._model.engine(hooks, compiled_rows=rows if loop.compile else None)
             penalty = RepetitionPenalty(loop.decoding.repetition_penalty)
             with engine.running():
                 n_steps = 0
@@ -167,9 +166,10 @@ class _Decoder:
         }
 
     def _kept_logits(self, logits: Tensor) -> Captured:
-        if isinstance(self._loop.logits, str):
-            return {"logits": logits} if self._loop.logits == "full" else {}
-        best = logits.topk(self._loop.logits)
+        kept = self._loop.recording.logits
+        if isinstance(kept, str):
+            return {"logits": logits} if kept == "full" else {}
+        best = logits.topk(kept)
         return {"top_logit": best.values, "top_token": best.indices.int()}
 
     def _accept(self, feeds: Sequence[Feed], results: np.ndarray) -> None:

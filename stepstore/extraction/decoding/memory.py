@@ -5,7 +5,7 @@ from collections import Counter
 import torch
 
 from stepstore import machine
-from stepstore.extraction.engines.base import query_group_size
+from stepstore.extraction.engines.base import heads_per_key
 from stepstore.extraction.engines.runner import Model
 from stepstore.extraction.model.devices import device_of, free_bytes
 
@@ -21,7 +21,7 @@ class MemoryPlan:
     def __init__(self, model: Model, step_values: int) -> None:
         self._model = model
         self._step_bytes = step_values * model.anatomy.dtype.itemsize
-        self._logit_bytes = 4 * model.identity["vocab"]
+        self._logit_bytes = 4 * model.identity.vocab
         self._row_bytes = _COPIES_OF_LOGITS * self._logit_bytes + _COPIES_OF_A_STEP * self._step_bytes
         self._token_bytes = _cache_bytes_per_token(model)
         # The host also has the writers and the rest of the process to feed, and cannot recover from running out.
@@ -56,10 +56,10 @@ class MemoryPlan:
 
 
 def _cache_bytes_per_token(model: Model) -> Counter[torch.device]:
-    group, itemsize = query_group_size(model.module.config), model.module.dtype.itemsize
+    group, itemsize = heads_per_key(model.module.config), model.module.dtype.itemsize
     by_device: Counter[torch.device] = Counter()
     for layer in model.anatomy.layers:
-        by_device[device_of(layer.block)] += 2 * layer.head_units // group * itemsize
+        by_device[device_of(layer.module)] += 2 * layer.head_units // group * itemsize
     return by_device
 
 

@@ -6,14 +6,14 @@ from contextlib import contextmanager
 from typing import Any
 
 from stepstore.extraction.generations.generation import Generation
-from stepstore.extraction.hooks.model_hooks import Tap
+from stepstore.extraction.hooks.model_hooks import ModelHooks
 from stepstore.extraction.hooks.recorder import Captured
 
 LONGEST_FEED = 512
 """The most positions of one generation in a forward pass."""
 
 
-def query_group_size(config: Any) -> int:
+def heads_per_key(config: Any) -> int:
     """How many attention heads share one head of keys and values."""
     text = config.get_text_config()
     key_heads = getattr(text, "num_key_value_heads", None)
@@ -31,17 +31,17 @@ class Engine(ABC):
     shortest_useful_feed = 1
     """A replay that could feed fewer positions of each generation is faster with one at a time."""
 
-    def __init__(self, module: Any, tap: Tap) -> None:
-        self._module, self._tap = module, tap
+    def __init__(self, module: Any, hooks: ModelHooks) -> None:
+        self._module, self._hooks = module, hooks
         # A mask has a cell for each query and key. With a bound on them, a long text costs no memory but its cache.
-        self._mask_cells = (1 << 21 if tap.device.type == "cpu" else 1 << 26) // query_group_size(module.config)
+        self._mask_cells = (1 << 21 if hooks.device.type == "cpu" else 1 << 26) // heads_per_key(module.config)
         self.active: list[Generation] = []
 
     @contextmanager
     def running(self) -> Iterator[None]:
         """Attach the hooks for a while, and afterwards free the cache."""
         try:
-            with self._tap.attached():
+            with self._hooks.attached():
                 yield
         finally:
             self.keep([])

@@ -10,7 +10,7 @@ from stepstore.errors import StepstoreError, first_line
 from stepstore.extraction.attention.kernel import Kernel, Pass, compiled_pass
 from stepstore.extraction.engines.packed import PackedEngine
 from stepstore.extraction.generations.generation import Feed
-from stepstore.extraction.hooks.model_hooks import Tap
+from stepstore.extraction.hooks.model_hooks import ModelHooks
 from stepstore.extraction.hooks.recorder import Captured
 from stepstore.extraction.model.devices import upload
 from stepstore.extraction.model.loading import is_out_of_memory
@@ -27,11 +27,11 @@ class CompiledEngine(PackedEngine):
     Every tensor that the graph touches keeps its address, as CUDA graphs require, and is updated in place.
     """
 
-    def __init__(self, module: Any, tap: Tap, kernel: Kernel, batch_size: int) -> None:
-        super().__init__(module, tap, kernel)
-        self._inputs = torch.zeros(2, batch_size, dtype=torch.long, device=tap.device)
-        self._buffers = tap.recorder.new_buffers(batch_size)
-        self._operands = tap.editor.operands_for([], batch_size, keep_idle=True)
+    def __init__(self, module: Any, hooks: ModelHooks, kernel: Kernel, batch_size: int) -> None:
+        super().__init__(module, hooks, kernel)
+        self._inputs = torch.zeros(2, batch_size, dtype=torch.long, device=hooks.device)
+        self._buffers = hooks.recorder.new_buffers(batch_size)
+        self._operands = hooks.editor.operands_for([], batch_size, keep_idle=True)
         self._compiled_run: Any = None
 
     def _compile(self) -> Any:
@@ -40,22 +40,22 @@ class CompiledEngine(PackedEngine):
             torch._dynamo.mark_static_address(tensor)
         torch.compiler.reset()  # a graph from an earlier run would ignore this run's hooks
         # Fused kernels would skip the rounding between 16-bit operations, and compute on other values than we record.
-        options: Any = {"emulate_precision_casts": True, "triton.cudagraphs": self._tap.device.type == "cuda"}
+        options: Any = {"emulate_precision_casts": True, "triton.cudagraphs": self._hooks.device.type == "cuda"}
         return torch.compile(self._run, dynamic=False, options=options)
 
     def _step(self, feeds: Sequence[Feed]) -> Captured:
         if any(feed.count > 1 for feed in feeds):  # a replay takes many steps in a pass, and gains little
             return super()._step(feeds)
         self._compiled_run = self._compiled_run or self._compile()
-        n_rows, tap = self._inputs.shape[1], self._tap
+        n_rows, hooks = self._inputs.shape[1], self._hooks
         idle = [0] * (n_rows - len(feeds))
         ids = [feed.generation.fed(feed.start, 1)[0] for feed in feeds]
-        self._inputs.copy_(upload([ids + idle, [feed.start for feed in feeds] + idle], tap.device))
-        for place, fresh in tap.editor.operands_for(feeds, n_rows, keep_idle=True).items():
+        self._inputs.copy_(upload([ids + idle, [feed.start for feed in feeds] + idle], hooks.device))
+        for place, fresh in hooks.editor.operands_for(feeds, n_rows, keep_idle=True).items():
             for (_, operand), (_, values) in zip(self._operands[place], fresh, strict=True):
                 operand.copy_(values)
-        tap.editor.operands = self._operands
-        tap.recorder.begin(self._buffers)
+        hooks.editor.operands = self._operands
+        hooks.recorder.begin(self._buffers)
         torch.compiler.cudagraph_mark_step_begin()
         previous = compiled_pass.set(Pass(self._cache, self._kernel, feeds, self._windows, is_prefill=False))
         try:

@@ -13,7 +13,7 @@ from stepstore.extraction.attention.kv_cache import KVCache, Span
 from stepstore.extraction.engines.base import LONGEST_FEED, Engine
 from stepstore.extraction.engines.prefixes import branches, shared_length
 from stepstore.extraction.generations.generation import Feed, Generation, side_by_side
-from stepstore.extraction.hooks.model_hooks import Tap
+from stepstore.extraction.hooks.model_hooks import ModelHooks
 from stepstore.extraction.hooks.recorder import Captured
 from stepstore.extraction.model.devices import upload
 
@@ -36,14 +36,14 @@ class PackedEngine(Engine):
 
     can_refill = True
 
-    def __init__(self, module: Any, tap: Tap, kernel: Kernel) -> None:
-        super().__init__(module, tap)
+    def __init__(self, module: Any, hooks: ModelHooks, kernel: Kernel) -> None:
+        super().__init__(module, hooks)
         self._kernel, self._cache = kernel, KVCache()
         self.shortest_useful_feed = kernel.shortest_useful_feed
         self._windows = attention_windows(module.config) or []
         self._spare_ids: list[int] = []
         self._has_gaps = False
-        self._prefill_tokens = 512 if tap.device.type == "cpu" else 8192
+        self._prefill_tokens = 512 if hooks.device.type == "cpu" else 8192
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -113,14 +113,14 @@ class PackedEngine(Engine):
 
     def _step(self, feeds: Sequence[Feed]) -> Captured:
         logits = self._forward(feeds, record=True)
-        return {**self._tap.recorder.buffers, "logits": logits}
+        return {**self._hooks.recorder.buffers, "logits": logits}
 
     def _forward(self, feeds: Sequence[Feed], *, record: bool) -> Tensor:
         ids = [token for feed in feeds for token in feed.generation.fed(feed.start, feed.count)]
         positions = [position for feed in feeds for position in range(feed.start, feed.stop)]
-        self._tap.begin(feeds, len(ids), record=record)
+        self._hooks.begin(feeds, len(ids), record=record)
         attention = Pass(self._cache, self._kernel, feeds, self._windows, is_prefill=not record)
-        return self._run(upload([ids, positions], self._tap.device), packed_pass=attention)
+        return self._run(upload([ids, positions], self._hooks.device), packed_pass=attention)
 
     def _run(self, inputs: Tensor, **options: Any) -> Tensor:
         """Map a row of ids and a row of positions to (token, vocab) logits."""

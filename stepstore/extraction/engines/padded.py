@@ -12,7 +12,7 @@ from transformers import DynamicCache
 from stepstore.extraction.attention.kv_cache import ranges
 from stepstore.extraction.engines.base import Engine
 from stepstore.extraction.generations.generation import Feed, Generation
-from stepstore.extraction.hooks.model_hooks import Tap
+from stepstore.extraction.hooks.model_hooks import ModelHooks
 from stepstore.extraction.hooks.recorder import Captured
 from stepstore.extraction.model.devices import upload
 
@@ -25,8 +25,8 @@ def cache_argument(module: Any) -> str:
 class PaddedEngine(Engine):
     can_refill = False
 
-    def __init__(self, module: Any, tap: Tap) -> None:
-        super().__init__(module, tap)
+    def __init__(self, module: Any, hooks: ModelHooks) -> None:
+        super().__init__(module, hooks)
         self._cache_argument = cache_argument(module)
         self._can_skip_logits = "logits_to_keep" in inspect.signature(module.forward).parameters
         self._cache: Any = None
@@ -41,14 +41,14 @@ class PaddedEngine(Engine):
     def can_read_together(self, generations: Sequence[Generation]) -> bool:
         # The first pass is as wide as the lengths differ, and its mask grows with the square of that.
         lengths = [generation.position for generation in generations]
-        most_cells = 1 << 24 if self._tap.device.type == "cpu" else 1 << 28
+        most_cells = 1 << 24 if self._hooks.device.type == "cpu" else 1 << 28
         return len(lengths) * (max(lengths) - min(lengths)) ** 2 <= most_cells
 
     def admit(self, generations: Sequence[Generation]) -> None:
         keys = [tuple(g.shareable) if len(g.shareable) == g.position else g for g in generations]
         distinct = dict(zip(keys, generations, strict=True))
         self._cache = DynamicCache(config=self._module.config)
-        self._mask = torch.zeros(len(distinct), 0, dtype=torch.long, device=self._tap.device)
+        self._mask = torch.zeros(len(distinct), 0, dtype=torch.long, device=self._hooks.device)
         lengths = [generation.position for generation in distinct.values()]
         # All padding goes in the first pass: layers with a recurrent state ignore the mask in later ones.
         behind, width = max(lengths), max(lengths) - min(lengths)
@@ -70,19 +70,19 @@ class PaddedEngine(Engine):
             Feed(g, g.position, n, row * width) for row, (g, n) in enumerate(zip(self.active, counts, strict=True))
         ]
         logits = self._forward(feeds, width, record=True)
-        captured = {**self._tap.recorder.buffers, "logits": logits.flatten(0, 1)}
+        captured = {**self._hooks.recorder.buffers, "logits": logits.flatten(0, 1)}
         if min(counts) == width:
             return captured
-        real = upload(ranges([feed.offset for feed in feeds], counts), self._tap.device)
+        real = upload(ranges([feed.offset for feed in feeds], counts), self._hooks.device)
         return {name: values[real.to(values.device)] for name, values in captured.items()}
 
     def _forward(self, feeds: Sequence[Feed], width: int, *, record: bool) -> Tensor:
         padded = np.full(len(feeds) * width, -1)
         for feed in feeds:
             padded[feed.rows] = feed.generation.fed(feed.start, feed.count)
-        ids = upload(padded.reshape(-1, width), self._tap.device)
+        ids = upload(padded.reshape(-1, width), self._hooks.device)
         self._mask = torch.cat([self._mask, (ids >= 0).long()], dim=1)
-        self._tap.begin(feeds, ids.numel(), record=record)
+        self._hooks.begin(feeds, ids.numel(), record=record)
         options = {self._cache_argument: self._cache}
         if self._can_skip_logits and not record:
             options["logits_to_keep"] = 1

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import asdict
 from typing import Any
 
 import torch
@@ -16,15 +17,14 @@ from stepstore.extraction.engines.compiled import CompiledEngine, can_compile_ex
 from stepstore.extraction.engines.packed import PackedEngine, attention_windows
 from stepstore.extraction.engines.padded import PaddedEngine
 from stepstore.extraction.generations.generation import Generation
-from stepstore.extraction.hooks.model_hooks import Tap
-from stepstore.extraction.hooks.recorder import Watch
+from stepstore.extraction.hooks.model_hooks import ModelHooks
 from stepstore.extraction.model import loading, onednn
 from stepstore.extraction.model.anatomy import PROBE_TOKENS, find_anatomy, is_adapted, trace_forward, unsupported
 from stepstore.extraction.model.devices import chosen_attention_backends, device_of
 from stepstore.extraction.model.fingerprint import fingerprint
 from stepstore.extraction.model.readout import Readout, agrees
 from stepstore.extraction.options import ModelSpec, id_or_absolute_path
-from stepstore.store.format.arrays import Json
+from stepstore.store.format.attributes import ModelIdentity
 from stepstore.store.writing.weights import Weights
 
 log = logging.getLogger("stepstore")
@@ -60,9 +60,11 @@ class Model:
         self.module, self.tokenizer = unwrapped(module), tokenizer
         module, config = self.module, self.module.config.get_text_config()
         self.device = device_of(module)
+        if not hasattr(module, "get_output_embeddings") or module.get_output_embeddings() is None:
+            raise StepstoreError(f"{type(module).__name__} gives no logits; load it with AutoModelForCausalLM.")
         self.end_tokens = find_end_tokens(module, tokenizer)
-        self.identity = _identity(module, spec)
-        self._is_rounded = bool(self.identity["quantize"]) or module.dtype != torch.float32
+        weights_hash = fingerprint(module)  # This must come before packing, which frees the plain weights.
+        self._is_rounded = bool(_quantization(module)) or module.dtype != torch.float32
         with evaluating(module):
             self._trace = trace_forward(module, config.vocab_size)
             self.anatomy = find_anatomy(module, self._trace)
@@ -75,24 +77,31 @@ class Model:
                 still_read = {inner for part in still_read for inner in part.modules()}
                 onednn.pack_in_place([part for part in self._called if part not in still_read])
             self.kernel = self._choose_kernel()
-        self.identity |= {**self.anatomy.sizes(), "vocab": self._trace.logits.shape[1], "end_tokens": self.end_tokens}
-
-    @property
-    def is_packed(self) -> bool:
-        return self.kernel is not None
+        self.identity = ModelIdentity(
+            **asdict(self.anatomy.sizes()),
+            id=str(spec.id) if spec else id_or_absolute_path(module.config.name_or_path),
+            revision=loading.cached_commit(spec) if spec else None,
+            adapter=None if spec is None or spec.adapter is None else str(spec.adapter),
+            dtype=str(module.dtype).removeprefix("torch."),
+            quantize=_quantization(module),
+            architecture=module.config.model_type,
+            fingerprint=weights_hash,
+            vocab=self._trace.logits.shape[1],
+            end_tokens=self.end_tokens,
+        )
 
     def _choose_kernel(self) -> Kernel | None:
         """The fastest attention with which the packed engine reproduces a plain pass, or None for the padded engine."""
-        tap = Tap(self.anatomy, self.device, Watch(), ())
+        hooks = ModelHooks(self.anatomy, self.device)
         kernels: list[Kernel] = []
         if attention_windows(self.module.config):
             kernels += [FlashKernel()] if flash_attention_works(self.device, self.module.dtype) else []
             kernels.append(MaskedKernel(self.device))
         for kernel in kernels:
-            if not (fault := self._fault(PackedEngine(self.module, tap, kernel))):
+            if not (fault := self._fault(PackedEngine(self.module, hooks, kernel))):
                 return kernel
             log.info("%s is not used, since with it decoding %s.", type(kernel).__name__, fault)
-        if fault := self._fault(PaddedEngine(self.module, tap)):
+        if fault := self._fault(PaddedEngine(self.module, hooks)):
             raise unsupported(f"batched, cached decoding {fault}")
         return None
 
@@ -117,14 +126,14 @@ class Model:
             return f"fails ({first_line(error)})"
         return None
 
-    def engine(self, tap: Tap, *, compiled_rows: int | None = None) -> Engine:
+    def engine(self, hooks: ModelHooks, *, compiled_rows: int | None = None) -> Engine:
         if self.kernel is None:
-            return PaddedEngine(self.module, tap)
+            return PaddedEngine(self.module, hooks)
         if compiled_rows and can_compile_exactly(self.device, self.module.dtype):
-            return CompiledEngine(self.module, tap, self.kernel, compiled_rows)
+            return CompiledEngine(self.module, hooks, self.kernel, compiled_rows)
         if compiled_rows:
             log.warning("Going on without --compile, which in 16 bits on a CPU is exact only from torch 2.13 on.")
-        return PackedEngine(self.module, tap, self.kernel)
+        return PackedEngine(self.module, hooks, self.kernel)
 
     @contextmanager
     def generating(self) -> Iterator[None]:
@@ -144,16 +153,5 @@ def find_end_tokens(module: Any, tokenizer: Any) -> list[int]:
     return sorted(known, key=lambda token: (token != tokenizer.eos_token_id, token))
 
 
-def _identity(module: Any, spec: ModelSpec | None) -> Json:
-    if not hasattr(module, "get_output_embeddings") or module.get_output_embeddings() is None:
-        raise StepstoreError(f"{type(module).__name__} gives no logits; load it with AutoModelForCausalLM.")
-    quantize = next((bits for bits in ("4bit", "8bit") if getattr(module, f"is_loaded_in_{bits}", False)), None)
-    return {
-        "id": spec.id if spec else id_or_absolute_path(module.config.name_or_path),
-        "revision": loading.cached_commit(spec) if spec else None,
-        "adapter": spec.adapter if spec else None,
-        "dtype": str(module.dtype).removeprefix("torch."),
-        "quantize": quantize,
-        "architecture": module.config.model_type,
-        "fingerprint": fingerprint(module),
-    }
+def _quantization(module: Any) -> str | None:
+    return next((bits for bits in ("4bit", "8bit") if getattr(module, f"is_loaded_in_{bits}", False)), None)

@@ -11,14 +11,14 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from stepstore.extraction.model.anatomy import Anatomy, main_tensor
+from stepstore.sites import Site
 
 Visit = Callable[[Tensor], Tensor | None]
-_FORWARD_ORDER = ("embed", "head_out", "attn_out", "resid_mid", "mlp_hidden", "mlp_out", "resid_post")
 
 
 @dataclass(frozen=True)
 class Hook:
-    site: str
+    site: Site
     layer: int
     visit: Visit
     """Is given the site's values in each forward pass, and returns others to use in their place, or None."""
@@ -28,8 +28,9 @@ class Hook:
 def attached(anatomy: Anatomy, hooks: Iterable[Hook]) -> Iterator[None]:
     """Attach hooks for a while. Those of one site and layer run in the order given."""
     with ExitStack() as stack:
-        # Two sites can share a module, whose hooks run in the order in which they were registered.
-        for hook in sorted(hooks, key=lambda hook: _FORWARD_ORDER.index(hook.site)):
+        # Hooks on one module run in the order of their registration. A site that is computed from others goes last,
+        # so that it sees their edits.
+        for hook in sorted(hooks, key=lambda hook: hook.site.value == "stream_plus_term"):
             for handle in _register(anatomy, hook):
                 stack.enter_context(handle)
         yield
@@ -37,18 +38,18 @@ def attached(anatomy: Anatomy, hooks: Iterable[Hook]) -> Iterator[None]:
 
 def _register(anatomy: Anatomy, hook: Hook) -> Iterator[RemovableHandle]:
     layer, visit, multiplier = anatomy.layers[hook.layer], hook.visit, anatomy.multiplier
-    inputs = {"embed": layer.block, "head_out": layer.projection, "mlp_hidden": layer.down_projection}
-    if part := inputs.get(hook.site):
-        yield _on_input(part, visit)
-    elif hook.site == "resid_post":
-        yield _on_output(layer.block, visit)
-    elif hook.site == "resid_mid":
-        stream = _MiddleStream(visit, multiplier)
-        yield _on_input(layer.block, stream.remember)
-        yield _on_output(layer.attention, stream.visit)
-    else:
-        sublayer = {"attn_out": layer.attention, "mlp_out": layer.mlp}[hook.site]
-        yield _on_output(sublayer, visit if multiplier == 1 else partial(_visit_term, visit, multiplier))
+    part = getattr(layer, hook.site.part)
+    match hook.site.value:
+        case "input":
+            yield _on_input(part, visit)
+        case "output":
+            yield _on_output(part, visit)
+        case "term":
+            yield _on_output(part, visit if multiplier == 1 else partial(_visit_term, visit, multiplier))
+        case "stream_plus_term":
+            stream = _MiddleStream(visit, multiplier)
+            yield _on_input(layer.module, stream.remember)
+            yield _on_output(part, stream.visit)
 
 
 def _on_input(part: nn.Module, visit: Visit) -> RemovableHandle:

@@ -13,7 +13,6 @@ from stepstore.extraction.hooks.attaching import Hook
 from stepstore.extraction.model.anatomy import Anatomy
 from stepstore.extraction.model.devices import upload
 from stepstore.extraction.operations import NEUTRAL, Operation, Positions
-from stepstore.store.format.layout import site_width
 
 Operands = dict[tuple[str, int], list[tuple[str, Tensor]]]
 """For each site and layer, the kinds of its operations in order, each with a (token, unit) operand."""
@@ -32,7 +31,7 @@ class Editor:
 
     def hooks(self) -> list[Hook]:
         places = dict.fromkeys((operation.site, operation.layer) for operation in self._operations)
-        return [Hook(*place, partial(self._edit, place)) for place in places]
+        return [Hook(site, layer, partial(self._edit, (site.name, layer))) for site, layer in places]
 
     def _edit(self, place: tuple[str, int], x: Tensor) -> Tensor | None:
         if place not in self.operands:
@@ -56,11 +55,11 @@ class Editor:
         for operation in self._operations:
             if touched[operation] or keep_idle:
                 operand = self._operand(operation, touched[operation], n_tokens)
-                operands[operation.site, operation.layer].append((operation.kind, operand))
+                operands[operation.site.name, operation.layer].append((operation.kind, operand))
         return dict(operands)
 
     def _width(self, operation: Operation) -> int:
-        return site_width(self._sizes, operation.site, operation.layer)
+        return operation.site.width(self._sizes, operation.layer)
 
     def _operand(self, operation: Operation, feeds: Sequence[Feed], n_tokens: int) -> Tensor:
         applies = np.zeros(n_tokens, bool)

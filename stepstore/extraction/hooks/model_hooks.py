@@ -8,15 +8,25 @@ import torch
 from stepstore.extraction.generations.generation import Feed
 from stepstore.extraction.hooks.attaching import attached
 from stepstore.extraction.hooks.editor import Editor
-from stepstore.extraction.hooks.recorder import Recorder, Watch
+from stepstore.extraction.hooks.recorder import Recorder
 from stepstore.extraction.model.anatomy import Anatomy
 from stepstore.extraction.operations import Operation
+from stepstore.extraction.options import TEXT_ONLY, Recording
 
 
-class Tap:
-    def __init__(self, anatomy: Anatomy, device: torch.device, watch: Watch, operations: Sequence[Operation]) -> None:
+class ModelHooks:
+    def __init__(
+        self,
+        anatomy: Anatomy,
+        device: torch.device,
+        recording: Recording = TEXT_ONLY,
+        operations: Sequence[Operation] = (),
+    ) -> None:
         self._anatomy, self.device = anatomy, device
-        self.editor, self.recorder = Editor(anatomy, device, operations), Recorder(anatomy, device, watch)
+        self.editor, self.recorder = (
+            Editor(anatomy, device, operations),
+            Recorder(anatomy, device, recording, operations),
+        )
 
     def begin(self, feeds: Sequence[Feed], n_tokens: int, *, record: bool) -> None:
         """Get ready for a forward pass over these feeds, which have `n_tokens` rows with any padding."""

@@ -1,7 +1,6 @@
 """The hooks that copy a forward pass's activations into buffers on the device, in the model's own precision."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
 from functools import partial
 
 import torch
@@ -11,7 +10,9 @@ from stepstore.errors import StepstoreError
 from stepstore.extraction.hooks.attaching import Hook
 from stepstore.extraction.model.anatomy import Anatomy
 from stepstore.extraction.model.devices import allocate
-from stepstore.store.format.layout import SITES, STREAM_SITES
+from stepstore.extraction.operations import Operation, edit_layers
+from stepstore.extraction.options import Recording
+from stepstore.sites import RESID_POST, resolve_layers, resolve_sites
 
 Captured = dict[str, Tensor]
 """(token, layer, unit) or (token, unit) values, by the name of their array."""
@@ -19,31 +20,34 @@ FINAL_STREAM = "final"
 """The stream after the last layer. It is always captured, since `norm_scale` comes from it."""
 
 
-@dataclass(frozen=True)
-class Watch:
-    """What a recorder captures."""
-
-    widths: Mapping[str, int] = field(default_factory=dict)
-    """The width of each site, and of `edit`."""
-    layers: Sequence[int] = ()
-    edit_layers: Sequence[int] = ()
-
-
 class Recorder:
-    def __init__(self, anatomy: Anatomy, device: torch.device, watch: Watch) -> None:
-        self._anatomy, self._device, self._watch = anatomy, device, watch
+    """Copies the recorded sites out of each forward pass, into buffers that the decode loop then hands to its sink."""
+
+    def __init__(
+        self, anatomy: Anatomy, device: torch.device, recording: Recording, operations: Sequence[Operation]
+    ) -> None:
+        self._anatomy, self._device, sizes = anatomy, device, anatomy.sizes()
+        self._sites = resolve_sites(recording.sites)
+        self._layers = resolve_layers(recording.layers, sizes.n_layers)
+        self._edit_layers = edit_layers(recording, operations)
+        self._shapes: dict[str, tuple[int, ...]] = {}
+        for site in self._sites:
+            width = site.array_width(sizes, self._layers)
+            self._shapes[site.name] = (len(self._layers), width) if site.has_layers else (width,)
+        if self._edit_layers:
+            self._shapes["edit"] = (len(self._edit_layers), sizes.width)
+        self._shapes[FINAL_STREAM] = (sizes.width,)
         self._reused: Captured = {}
         self._unedited: Tensor = torch.empty(0)
         self.buffers: Captured = {}
         """Where the next forward pass is captured. Nothing is if this is empty."""
 
     def new_buffers(self, n_tokens: int) -> Captured:
-        watch, buffers = self._watch, {}
-        for name, width in {**watch.widths, FINAL_STREAM: self._anatomy.width}.items():
-            depth = {"embed": (), FINAL_STREAM: (), "edit": (len(watch.edit_layers),)}.get(name, (len(watch.layers),))
+        buffers = {}
+        for name, shape in self._shapes.items():
             # The difference between two 16-bit numbers may need more bits. Zeros pad layers that are narrower.
             dtype = torch.float32 if name == "edit" else self._anatomy.dtype
-            buffers[name] = allocate((n_tokens, *depth, width), dtype, self._device).zero_()
+            buffers[name] = allocate((n_tokens, *shape), dtype, self._device).zero_()
         return buffers
 
     def begin(self, buffers: Captured) -> None:
@@ -62,15 +66,14 @@ class Recorder:
 
     def hooks_around(self, edits: Sequence[Hook]) -> list[Hook]:
         """The hooks of the edits, and around them those that record the edited values and what the edits added."""
-        watch = self._watch
-        in_stream = [hook for hook in edits if hook.site in STREAM_SITES and "edit" in watch.widths]
+        in_stream = [hook for hook in edits if hook.site.is_summed_stream and self._edit_layers]
         hooks = [*(Hook(hook.site, hook.layer, self._remember) for hook in in_stream), *edits]
         for hook in in_stream:
-            hooks.append(Hook(hook.site, hook.layer, partial(self._record_edit, watch.edit_layers.index(hook.layer))))
-        for site in SITES.keys() & watch.widths.keys():
-            columns = {0: None} if site == "embed" else {layer: index for index, layer in enumerate(watch.layers)}
-            hooks += [Hook(site, layer, partial(self._record, site, column)) for layer, column in columns.items()]
-        return [*hooks, Hook("resid_post", len(self._anatomy.layers) - 1, partial(self._record, FINAL_STREAM, None))]
+            hooks.append(Hook(hook.site, hook.layer, partial(self._record_edit, self._edit_layers.index(hook.layer))))
+        for site in self._sites:
+            for index, layer in enumerate(site.layers_among(self._layers)):
+                hooks.append(Hook(site, layer, partial(self._record, site.name, index if site.has_layers else None)))
+        return [*hooks, Hook(RESID_POST, len(self._anatomy.layers) - 1, partial(self._record, FINAL_STREAM, None))]
 
     def _record(self, name: str, column: int | None, x: Tensor) -> None:
         if not self.buffers:

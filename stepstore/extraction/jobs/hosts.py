@@ -15,8 +15,8 @@ from stepstore import machine
 from stepstore.cluster import connect
 from stepstore.errors import StepstoreError
 from stepstore.extraction.engines.runner import Model
-from stepstore.extraction.jobs.assignment import Share
-from stepstore.extraction.jobs.worker import generate_share
+from stepstore.extraction.jobs.assignment import Assignment
+from stepstore.extraction.jobs.worker import generate_assignment
 from stepstore.extraction.options import Compute, ModelSpec
 from stepstore.extraction.source import ModelSource
 from stepstore.progress import Advance
@@ -30,7 +30,7 @@ _BATCHES_PER_COMPILED_TASK = 256  # each task compiles anew
 class Host(Protocol):
     def call(self, function: Callable[Concatenate[Model, P], R], /, *args: P.args, **kwargs: P.kwargs) -> R: ...
 
-    def generate(self, share: Share, advance: Advance, check_claims: Callable[[], object]) -> None: ...
+    def generate(self, assignment: Assignment, advance: Advance, check_claims: Callable[[], object]) -> None: ...
 
 
 class _ThisProcess:
@@ -40,8 +40,8 @@ class _ThisProcess:
     def call(self, function: Callable[Concatenate[Model, P], R], /, *args: P.args, **kwargs: P.kwargs) -> R:
         return function(self._model, *args, **kwargs)
 
-    def generate(self, share: Share, advance: Advance, check_claims: Callable[[], object]) -> None:
-        generate_share(self._model, share, advance, check_claims)
+    def generate(self, assignment: Assignment, advance: Advance, check_claims: Callable[[], object]) -> None:
+        generate_assignment(self._model, assignment, advance, check_claims)
 
 
 class _Cluster:
@@ -55,18 +55,18 @@ class _Cluster:
         result: R = self._submit(function, *args, **kwargs).result()
         return result
 
-    def generate(self, share: Share, advance: Advance, check_claims: Callable[[], object]) -> None:
-        blocks = deque(share.blocks)
-        per_batch = max(1, share.batch_size // share.runs[0].specs["n_steps"].chunks[0])
-        per_task = per_batch * (_BATCHES_PER_COMPILED_TASK if share.compile else _BATCHES_PER_TASK)
+    def generate(self, assignment: Assignment, advance: Advance, check_claims: Callable[[], object]) -> None:
+        blocks = deque(assignment.blocks)
+        per_batch = max(1, assignment.batch_size // assignment.runs[0].specs["n_steps"].chunks[0])
+        per_task = per_batch * (_BATCHES_PER_COMPILED_TASK if assignment.compile else _BATCHES_PER_TASK)
         running: dict[Any, int] = {}
         while blocks or running:
             # One task for each worker, counted anew since workers come and go. Dask reruns a lost worker's task.
             n_workers = max(1, len(self._client.nthreads()))
             while blocks and len(running) < n_workers:
                 size = min(per_task, math.ceil(len(blocks) / n_workers))
-                part = share.narrowed([blocks.popleft() for _ in range(size)])
-                future = self._submit(generate_share, part, check_claims=_stop_if_abandoned)
+                part = assignment.narrowed([blocks.popleft() for _ in range(size)])
+                future = self._submit(generate_assignment, part, check_claims=_stop_if_abandoned)
                 running[future] = len(part.prompts) * len(part.runs)
             with suppress(TimeoutError):
                 distributed.wait(list(running), timeout=1, return_when="FIRST_COMPLETED")

@@ -1,22 +1,23 @@
 """A job from start to finish: check everything, claim the runs, generate what is missing, mark them complete."""
 
-import json
 from collections.abc import Sequence
 from contextlib import ExitStack
+from dataclasses import asdict, replace
 from importlib.metadata import version
 
 from stepstore.errors import StepstoreError
 from stepstore.extraction.jobs import worker
-from stepstore.extraction.jobs.assignment import Share
+from stepstore.extraction.jobs.assignment import Assignment
 from stepstore.extraction.jobs.hosts import open_host
 from stepstore.extraction.jobs.plan import Condition, Plan
+from stepstore.extraction.operations import edit_layers
 from stepstore.extraction.options import Compute, Decoding, Recording
 from stepstore.extraction.prompts.tokenizing import Inputs
 from stepstore.extraction.source import ModelSource
 from stepstore.progress import progress_bar
 from stepstore.store.folders.base import Folder
 from stepstore.store.format import catalog, records
-from stepstore.store.format.arrays import Json
+from stepstore.store.format.attributes import ComputeUsed, ModelIdentity, RunAttributes
 from stepstore.store.format.blocks import missing_blocks, read_progress
 from stepstore.store.format.group import Group, open_group
 from stepstore.store.reading.reader import RunReader
@@ -37,7 +38,7 @@ def run_job(
     decoding: Decoding,
     recording: Recording,
     compute: Compute,
-    like: Json | None = None,
+    like: RunAttributes | None = None,
 ) -> list[Run]:
     """Write one run for each condition. `like` is the attributes of a run whose model this must be."""
     catalog.check_store(model_folder.parent)
@@ -49,18 +50,19 @@ def run_job(
     with open_host(source, compute) as host, ExitStack() as claims:
         identity, device, fitting = host.call(worker.describe, draft.values_per_step)
         if like is not None:
-            check_same_model(identity, like["model"])
-            if like["compute"]["device"] == device:  # the same batches give the same rounding
-                fitting = like["compute"]["batch_size"]
+            check_same_model(identity, like.model)
+            if like.compute.device == device:  # the same batches give the same rounding
+                fitting = like.compute.batch_size
         plan = Plan(identity, source.limits.context, inputs, decoding, recording)
         batch_size = compute.batch_size or fitting
-        shared = {
-            "model": identity,
-            "settings": plan.settings(),
-            "compute": {"device": device, "batch_size": batch_size},
-            "libraries": {name: version(name) for name in _LIBRARIES},
-        }
-        attrs = [{**shared, "edits": list(condition.edits)} for condition in conditions]
+        unedited = RunAttributes(
+            model=identity,
+            settings=plan.settings(),
+            compute=ComputeUsed(device, batch_size),
+            libraries={name: version(name) for name in _LIBRARIES},
+            edits=[],
+        )
+        attrs = [replace(unedited, edits=list(condition.edits)) for condition in conditions]
         weights.check_binding(model_folder, identity)
         existing = list(map(_resumable, folders, attrs))
         if compute.check_space:
@@ -72,34 +74,36 @@ def run_job(
         weights.check_binding(model_folder, identity)
         runs = [_open_or_create(*each, plan, batch_size) for each in zip(folders, attrs, conditions, strict=True)]
         consolidate(model_folder)  # once for all conditions, since it reads every run of the model
-        shares = _shares(runs, conditions, plan, batch_size, compute.compile)
-        total, left = len(inputs) * len(runs), sum(len(share.prompts) * len(share.runs) for share in shares)
+        assignments = _assignments(runs, conditions, plan, batch_size, compute.compile)
+        total, left = (
+            len(inputs) * len(runs),
+            sum(len(assignment.prompts) * len(assignment.runs) for assignment in assignments),
+        )
         label = f"Generating {conditions[0].name if len(runs) == 1 else f'{len(runs)} runs'}"
         with progress_bar(label, total, done=total - left, show=compute.progress) as advance:
-            for share in shares:
-                host.generate(share, advance, lambda: [check() for check in checks])
+            for assignment in assignments:
+                host.generate(assignment, advance, lambda: [check() for check in checks])
             for run in runs:
                 run_writer.finish_run(run)
         consolidate(model_folder)
     return [Run(RunReader(run)) for run in runs]
 
 
-def check_same_model(identity: Json, expected: Json) -> None:
-    if identity["fingerprint"] != expected["fingerprint"]:
+def check_same_model(identity: ModelIdentity, expected: ModelIdentity) -> None:
+    if identity.fingerprint != expected.fingerprint:
         raise StepstoreError(
-            f"The run was made with {weights.describe_model(expected)}, not {weights.describe_model(identity)}; "
-            "give the same weights as --model."
+            f"The run was made with {expected.describe()}, not {identity.describe()}; give the same weights as --model."
         )
 
 
-def _resumable(folder: Folder, attrs: Json) -> Group | None:
+def _resumable(folder: Folder, attrs: RunAttributes) -> Group | None:
     """The run at this folder, if there is one. One with other settings is refused."""
     if folder.size(records.METADATA) is None:
         return None
     run = open_group(folder)
-    old, new = ({**each["settings"], "edits": each["edits"]} for each in (run.attrs, json.loads(json.dumps(attrs))))
+    old, new = ({**asdict(each.settings), "edits": each.edits} for each in (run.attributes_as(RunAttributes), attrs))
     for name in new:
-        if old.get(name, new[name]) != new[name]:
+        if old[name] != new[name]:
             change = f"{name} {old[name]!r}, not {new[name]!r}"
             change = f"other {name}" if name in ("prompts", "edits") or len(change) > 200 else change
             raise StepstoreError(f"{folder} exists with {change}; choose another --run, or repeat its settings.")
@@ -117,33 +121,35 @@ def _check_space(plan: Plan, batch_size: int, model_folder: Folder, existing: Se
         )
 
 
-def _open_or_create(folder: Folder, attrs: Json, condition: Condition, plan: Plan, batch_size: int) -> Group:
+def _open_or_create(folder: Folder, attrs: RunAttributes, condition: Condition, plan: Plan, batch_size: int) -> Group:
     run = _resumable(folder, attrs)  # again, now that the claim is held
     layout, inputs = plan.layout(condition, batch_size), plan.inputs.for_store()
     if run is None:
-        return run_writer.create_run(folder, attrs, layout, inputs)
+        return run_writer.create_run(folder, asdict(attrs), layout, inputs)
     run_writer.restore_inputs(run, layout, inputs)
     return run
 
 
-def _shares(
+def _assignments(
     runs: Sequence[Group], conditions: Sequence[Condition], plan: Plan, batch_size: int, compile: bool
-) -> list[Share]:
+) -> list[Assignment]:
     """The work that is left. Runs are generated together where their arrays and missing blocks are the same."""
     together: dict[tuple[object, ...], list[int]] = {}
     missing = [missing_blocks(run) for run in runs]
     for index, run in enumerate(runs):
-        edit_layers = conditions[index].edit_layers if "edit" in run.specs else []
+        edited = edit_layers(plan.recording, conditions[index].operations)
         if missing[index]:
-            together.setdefault((*run.specs.values(), tuple(edit_layers), tuple(missing[index])), []).append(index)
+            together.setdefault((*run.specs.values(), tuple(edited), tuple(missing[index])), []).append(index)
     completions = {prompt: ids[: plan.max_steps] for prompt, ids in enumerate(plan.inputs.completions or ())}
     return [
-        Share(
+        Assignment(
             runs=[runs[index] for index in indices],
             operations=[conditions[index].operations for index in indices],
             blocks=missing[indices[0]],
             completions=completions,
             decoding=plan.decoding,
+            recording=plan.recording,
+            max_steps=plan.max_steps,
             batch_size=batch_size,
             compile=compile,
         )

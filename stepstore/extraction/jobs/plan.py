@@ -2,24 +2,17 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 
 import numpy as np
 
 from stepstore.errors import StepstoreError
-from stepstore.extraction.operations import Operation
+from stepstore.extraction.operations import Operation, edit_layers
 from stepstore.extraction.options import DEFAULT_NEW_TOKENS, Decoding, Recording
 from stepstore.extraction.prompts.tokenizing import Inputs
-from stepstore.store.format.arrays import Json
-from stepstore.store.format.layout import (
-    PER_PROMPT,
-    PER_STEP,
-    STREAM_SITES,
-    RunLayout,
-    Tile,
-    resolve_layers,
-    site_width,
-)
+from stepstore.sites import resolve_layers, resolve_sites
+from stepstore.store.format.attributes import Json, ModelOutline, RunSettings
+from stepstore.store.format.layout import PER_PROMPT, PER_STEP, RunLayout, Tile
 from stepstore.text import format_bytes
 
 # Compressed sizes of real activations, from benchmarks/store.py.
@@ -33,10 +26,6 @@ class Condition:
     name: str
     edits: Sequence[Json] = ()
     operations: Sequence[Operation] = ()
-
-    @property
-    def edit_layers(self) -> list[int]:
-        return sorted({operation.layer for operation in self.operations if operation.site in STREAM_SITES})
 
 
 @dataclass(frozen=True)
@@ -60,10 +49,12 @@ class Estimate:
 
 
 class Plan:
-    def __init__(self, model: Json, context: int | None, inputs: Inputs, decoding: Decoding, recording: Recording):
+    def __init__(
+        self, model: ModelOutline, context: int | None, inputs: Inputs, decoding: Decoding, recording: Recording
+    ):
         self.model, self.decoding, self.recording = model, decoding, recording
-        self.inputs = inputs.closed_by(model["end_tokens"])
-        self.layers = resolve_layers(recording.layers, model["n_layers"])
+        self.inputs = inputs.closed_by(model.end_tokens)
+        self.layers = resolve_layers(recording.layers, model.n_layers)
         if self.inputs.completions is None:
             self.max_steps = decoding.max_new_tokens or DEFAULT_NEW_TOKENS
             self.steps = np.full(len(inputs), self.max_steps)
@@ -87,38 +78,50 @@ class Plan:
 
     def _widths(self) -> dict[str, int]:
         model, logits = self.model, self.recording.logits
-        if "mlp_hidden" in self.recording.sites and not all(model["neurons"][layer] for layer in self.layers):
-            raise StepstoreError("mlp_hidden needs a dense MLP, which a mixture of experts lacks; leave that site out.")
-        if isinstance(logits, int) and logits > model["vocab"]:
-            raise StepstoreError(f"--logits {logits} is more than the {model['vocab']:,} tokens; use --logits full.")
-        widths = {site: max(site_width(model, site, layer) for layer in self.layers) for site in self.recording.sites}
+        sites = resolve_sites(self.recording.sites)
+        for site in sites:
+            if not all(site.width(model, layer) for layer in self.layers):
+                raise StepstoreError(
+                    f"{site.name} needs a dense MLP, which a mixture of experts lacks; leave that site out."
+                )
+        if isinstance(logits, int) and logits > model.vocab:
+            raise StepstoreError(f"--logits {logits} is more than the {model.vocab:,} tokens; use --logits full.")
+        widths = {site.name: site.array_width(model, self.layers) for site in sites}
         if isinstance(logits, int):
             return widths | {"top_token": logits, "top_logit": logits}
-        return widths | ({"logits": model["vocab"]} if logits == "full" else {})
+        return widths | ({"logits": model.vocab} if logits == "full" else {})
 
     def layout(self, condition: Condition, batch_size: int) -> RunLayout:
         # The tile does not depend on what is recorded, so runs that differ only in that are batched alike.
-        tile = Tile.choose(self.model["width"], len(self.inputs), self.max_steps, batch_size)
-        edit_layers = condition.edit_layers if "mlp_out" in self.widths else []
-        widths = self.widths | ({"edit": self.model["width"]} if edit_layers else {})
-        return RunLayout(len(self.inputs), self.max_steps, tile, widths, self.layers, edit_layers)
+        tile = Tile.choose(self.model.width, len(self.inputs), self.max_steps, batch_size)
+        edited = edit_layers(self.recording, condition.operations)
+        widths = self.widths | ({"edit": self.model.width} if edited else {})
+        return RunLayout(len(self.inputs), self.max_steps, tile, widths, self.layers, edited)
 
     @property
     def values_per_step(self) -> int:
         return sum(math.prod(spec.shape[2:]) for spec in self.layout(Condition(""), 1).tiled_specs()) + len(PER_STEP)
 
-    def settings(self) -> Json:
-        return {
-            **asdict(self.decoding),
-            "max_new_tokens": self.max_steps,
-            "temperature": self.decoding.effective_temperature,
-            "stop": list(self.decoding.stop),
-            **self.inputs.settings,
-            "sites": list(self.recording.sites),
-            "layers": self.layers,
-            "logits": self.recording.logits,
-            "prompts": self.inputs.digest(),
-        }
+    def settings(self) -> RunSettings:
+        decoding, inputs = self.decoding, self.inputs
+        return RunSettings(
+            max_new_tokens=self.max_steps,
+            temperature=decoding.effective_temperature,
+            top_k=decoding.top_k,
+            top_p=decoding.top_p,
+            repetition_penalty=decoding.repetition_penalty,
+            seed=decoding.seed,
+            beams=decoding.beams,
+            stop=list(decoding.stop),
+            template=inputs.template,
+            chat=inputs.chat,
+            replay=inputs.replay,
+            replay_end=inputs.replay_end,
+            sites=list(self.recording.sites),
+            layers=self.layers,
+            logits=self.recording.logits,
+            prompts=inputs.digest(),
+        )
 
     def estimate(self, batch_size: int) -> Estimate:
         model, layout = self.model, self.layout(Condition(""), batch_size)
@@ -126,8 +129,8 @@ class Plan:
         tiles = int(np.ceil(longest / layout.tile.steps).sum())
         small = len(PER_STEP) + len(PER_PROMPT)
         fixed = 2 * (len(self.inputs.per_prompt) + 5) + len(layout.widths) + small + 3
-        density = _BYTES_PER_VALUE.get(model["dtype"], 4)
-        weights = model["width"] * (model["vocab"] + sum(model["head_units"]))
+        density = _BYTES_PER_VALUE.get(model.dtype, 4)
+        weights = model.width * (model.vocab + sum(model.head_units))
         return Estimate(
             prompts=len(self.inputs),
             input_tokens=sum(map(len, self.inputs.ids)),

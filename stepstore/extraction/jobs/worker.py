@@ -9,21 +9,20 @@ from stepstore.extraction.decoding.memory import MemoryPlan, writer_pool_size
 from stepstore.extraction.decoding.scheduler import Cohort
 from stepstore.extraction.engines.runner import Model, evaluating
 from stepstore.extraction.generations.generation import Generation
-from stepstore.extraction.hooks.recorder import Watch
-from stepstore.extraction.jobs.assignment import Share
+from stepstore.extraction.jobs.assignment import Assignment
 from stepstore.extraction.jobs.store_sink import StoreSink
 from stepstore.extraction.model.devices import return_freed_memory
 from stepstore.progress import Advance
 from stepstore.store.folders.base import Folder
 from stepstore.store.format import records
-from stepstore.store.format.arrays import Json
+from stepstore.store.format.attributes import ModelBinding, ModelIdentity
 from stepstore.store.format.blocks import block_prompts
-from stepstore.store.format.layout import SITES, is_tiled, tile_of
+from stepstore.store.format.layout import is_tiled, tile_of
 from stepstore.store.writing.blocks import WriterPool
 from stepstore.store.writing.weights import write_weights
 
 
-def describe(model: Model, step_values: int) -> tuple[Json, str, int]:
+def describe(model: Model, step_values: int) -> tuple[ModelIdentity, str, int]:
     """The model's identity, its device, and the batch size that suits it there."""
     return model.identity, model.device.type, MemoryPlan(model, step_values).batch_size()
 
@@ -33,15 +32,18 @@ def store_weights(model: Model, model_folder: Folder) -> None:
         write_weights(model_folder, model.weights())
 
 
-def generate_share(
-    model: Model, share: Share, advance: Advance = lambda _: None, check_claims: Callable[[], object] = lambda: None
+def generate_assignment(
+    model: Model,
+    assignment: Assignment,
+    advance: Advance = lambda _: None,
+    check_claims: Callable[[], object] = lambda: None,
 ) -> None:
-    first = share.runs[0]
-    if first.attrs["model"]["fingerprint"] != model.identity["fingerprint"]:
+    first = assignment.runs[0]
+    if first.attributes_as(ModelBinding).model.fingerprint != model.identity.fingerprint:
         raise StepstoreError(
             f"A worker's weights are not those of {first.folder}; give all the same model and --dtype."
         )
-    loop = _loop(share)
+    loop = _loop(assignment)
     tile_sizes = [math.prod(spec.tile_shape) for spec in first.specs.values() if is_tiled(spec)]
     n_blocks = math.ceil(loop.batch_size / tile_of(first.specs).prompts)
     largest_tile = max(tile_sizes, default=0) * model.anatomy.dtype.itemsize
@@ -54,42 +56,40 @@ def generate_share(
     try:
         with WriterPool(*writer_pool_size(largest_tile, n_writes)) as pool:
             sink = StoreSink(first, model.device, loop.batch_size, pool, after_step)
-            decode(model, loop, _cohorts(share, sink), sink)
+            decode(model, loop, _cohorts(assignment, sink), sink)
     except MemoryError as error:  # in a writer thread, after the last step
         raise StepstoreError(OUT_OF_MEMORY_WHILE_WRITING) from error
     finally:
         return_freed_memory()  # The writers held pinned tiles until now.
 
 
-def _loop(share: Share) -> Loop:
-    first = share.runs[0]
-    widths = {name: first.specs[name].shape[-1] for name in (*SITES, "edit") if name in first.specs}
-    edit_layers = first.read("edit_layer").tolist() if "edit" in widths else []
-    settings = first.attrs["settings"]
+def _loop(assignment: Assignment) -> Loop:
+    first = assignment.runs[0]
     return Loop(
-        decoding=share.decoding,
-        max_steps=settings["max_new_tokens"],
+        decoding=assignment.decoding,
+        max_steps=assignment.max_steps,
         # Rows that no generation can fill would still take time in a compiled step.
-        batch_size=min(share.batch_size, len(share.prompts) * len(share.runs) * share.decoding.beams),
+        batch_size=min(
+            assignment.batch_size, len(assignment.prompts) * len(assignment.runs) * assignment.decoding.beams
+        ),
         step_values=sum(math.prod(spec.shape[2:]) for spec in first.specs.values() if is_tiled(spec)),
-        watch=Watch(widths, settings["layers"], edit_layers),
-        logits=settings["logits"],
-        operations=[operation for operations in share.operations for operation in operations],
-        compile=share.compile,
+        recording=assignment.recording,
+        operations=[operation for operations in assignment.operations for operation in operations],
+        compile=assignment.compile,
     )
 
 
-def _cohorts(share: Share, sink: StoreSink) -> Iterator[Cohort]:
-    """The share's generations, a block's worth at a time. This way the prompts of one tile advance together."""
-    first = share.runs[0]
-    for block in share.blocks:
+def _cohorts(assignment: Assignment, sink: StoreSink) -> Iterator[Cohort]:
+    """The assignment's generations, a block's worth at a time. This way the prompts of one tile advance together."""
+    first = assignment.runs[0]
+    for block in assignment.blocks:
         prompts = block_prompts(first, block)
         ids = [row[row >= 0].tolist() for row in first.read("input_ids", prompts)]
         given = list(zip(prompts, ids, first.read("repeat", prompts).tolist(), strict=True))
         by_run = []
-        for run, operations in zip(share.runs, share.operations, strict=True):
+        for run, operations in zip(assignment.runs, assignment.operations, strict=True):
             if run.folder.size(records.commit_key(block)) is None:
-                by_run.append([Generation(*each, operations, share.completions.get(each[0])) for each in given])
+                by_run.append([Generation(*each, operations, assignment.completions.get(each[0])) for each in given])
                 sink.open_block(run, block, by_run[-1])
         if any(map(is_tiled, first.specs.values())):
             yield from by_run

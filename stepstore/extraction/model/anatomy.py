@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from stepstore.errors import StepstoreError, first_line
+from stepstore.sites import ModelSizes
 
 PROBE_TOKENS = 8
 
@@ -70,7 +71,8 @@ def trace_forward(module: Any, vocabulary: int) -> Trace:
 
 @dataclass(frozen=True)
 class Layer:
-    block: nn.Module
+    module: nn.Module
+    """The whole transformer layer, which maps the residual stream to itself."""
     attention: nn.Module
     """Its output, times the residual multiplier, is `attn_out`. In a post-norm model it is that norm."""
     mlp: nn.Module
@@ -94,12 +96,14 @@ class Anatomy:
     dtype: torch.dtype
     """The narrowest type that holds every site exactly. Some 16-bit models keep their stream in float32."""
 
-    def sizes(self) -> dict[str, Any]:
-        """As a run's `model` attribute has them."""
-        by_layer = {
-            name: [getattr(layer, name) for layer in self.layers] for name in ("n_heads", "head_units", "neurons")
-        }
-        return {"n_layers": len(self.layers), "width": self.width, **by_layer}
+    def sizes(self) -> ModelSizes:
+        return ModelSizes(
+            n_layers=len(self.layers),
+            width=self.width,
+            n_heads=[layer.n_heads for layer in self.layers],
+            head_units=[layer.head_units for layer in self.layers],
+            neurons=[layer.neurons for layer in self.layers],
+        )
 
 
 def find_anatomy(module: Any, trace: Trace) -> Anatomy:
@@ -122,7 +126,7 @@ def find_anatomy(module: Any, trace: Trace) -> Anatomy:
 
 
 def _site_dtype(layers: list[Layer], trace: Trace) -> torch.dtype:
-    parts = [part for each in layers for part in (each.block, each.attention, each.mlp, each.projection)]
+    parts = [part for each in layers for part in (each.module, each.attention, each.mlp, each.projection)]
     parts += [layer.down_projection for layer in layers if layer.down_projection]
     seen = [values for part in parts for values in (trace.calls[part].input, trace.calls[part].output)]
     return functools.reduce(torch.promote_types, [values.dtype for values in seen if values is not None])

@@ -15,7 +15,7 @@ from huggingface_hub.errors import GatedRepoError, RevisionNotFoundError
 from stepstore.errors import StepstoreError, first_line, require_device
 from stepstore.extraction.options import ModelSpec
 from stepstore.extraction.prompts.tokenizing import Limits
-from stepstore.store.format.arrays import Json
+from stepstore.store.format.attributes import ModelOutline
 
 
 @contextmanager
@@ -73,20 +73,21 @@ def cached_commit(spec: ModelSpec) -> str | None:
     return Path(config).parent.name if isinstance(config, str) else spec.revision
 
 
-def outline(config: Any, tokenizer: Any, dtype: str | None) -> Json:
+def outline(config: Any, tokenizer: Any, dtype: str) -> ModelOutline:
     """The sizes that a loaded model will report, as far as its config tells them."""
     text = config.get_text_config()
     n_layers, width = text.num_hidden_layers, text.hidden_size
     head_width = getattr(text, "head_dim", None)
-    return {
-        "dtype": dtype,
-        "n_layers": n_layers,
-        "width": width,
-        "vocab": text.vocab_size,
-        "head_units": [head_width * text.num_attention_heads if head_width else width] * n_layers,
-        "neurons": [getattr(text, "intermediate_size", None) or 4 * width] * n_layers,
-        "end_tokens": [tokenizer.eos_token_id],
-    }
+    return ModelOutline(
+        dtype=dtype,
+        n_layers=n_layers,
+        width=width,
+        vocab=text.vocab_size,
+        n_heads=[getattr(text, "num_attention_heads", 1)] * n_layers,
+        head_units=[head_width * text.num_attention_heads if head_width else width] * n_layers,
+        neurons=[getattr(text, "intermediate_size", None) or 4 * width] * n_layers,
+        end_tokens=[tokenizer.eos_token_id],
+    )
 
 
 def limits_of(config: Any) -> Limits:

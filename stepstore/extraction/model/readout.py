@@ -11,7 +11,7 @@ from transformers.pytorch_utils import Conv1D
 
 from stepstore.extraction.model.anatomy import Anatomy, Layer, Trace, unsupported
 from stepstore.extraction.model.devices import device_of
-from stepstore.store.format.arrays import Json
+from stepstore.store.format.attributes import ModelIdentity, WeightsAttributes
 from stepstore.store.writing.groups import Source
 from stepstore.store.writing.weights import Weights
 
@@ -90,14 +90,14 @@ class Readout:
             if not agrees(norms[index](term) if norms else term, trace.calls[layer.attention].output, tolerance):
                 raise unsupported(f"the heads of layer {index} do not sum to its attention term")
         weight, bias = self._unembedding()
-        normed = self.norm(_float(trace.calls[layers[-1].block].output))
+        normed = self.norm(_float(trace.calls[layers[-1].module].output))
         logits = self.logit_scale * (normed @ weight[_CHECKED_TOKENS].float().cpu().T + bias[_CHECKED_TOKENS])
         if self.softcap:
             logits = self.softcap * torch.tanh(logits / self.softcap)
         if not agrees(logits, trace.logits[:, _CHECKED_TOKENS], tolerance):
             raise unsupported("its final norm and unembedding do not give its logits")
 
-    def weights(self, identity: Json, tokenizer: Any) -> Weights:
+    def weights(self, identity: ModelIdentity, tokenizer: Any) -> Weights:
         anatomy, layers = self._anatomy, self._anatomy.layers
         head_units = max(layer.head_units for layer in layers)
         unembedding, unembedding_bias = self._unembedding()
@@ -126,16 +126,16 @@ class Readout:
         }
         if self._post_norms:
             sources["out_norm_gain"] = anatomy.multiplier * np.stack([norm.gain.numpy() for norm in self._post_norms])
-        attrs = {
-            "model": identity,
-            "norm": "layer" if self.norm.is_centred else "rms",
-            "norm_eps": self.norm.eps,
-            "out_norm_eps": self._post_norms[0].eps if self._post_norms else None,
-            "logit_scale": self.logit_scale,
-            "softcap": self.softcap,
-        }
+        attributes = WeightsAttributes(
+            model=identity,
+            norm="layer" if self.norm.is_centred else "rms",
+            norm_eps=self.norm.eps,
+            out_norm_eps=self._post_norms[0].eps if self._post_norms else None,
+            logit_scale=self.logit_scale,
+            softcap=self.softcap,
+        )
         sizes = {"vocab": len(unembedding), "unit": anatomy.width, "layer": len(layers), "head_unit": head_units}
-        return Weights(attrs, sizes, sources)
+        return Weights(attributes, sizes, sources)
 
 
 def _float(values: Tensor | None) -> Tensor:

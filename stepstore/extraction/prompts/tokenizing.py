@@ -9,10 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from stepstore.columns import COLUMN_PREFIX
 from stepstore.errors import StepstoreError, first_line
 from stepstore.extraction.prompts.reading import Messages, Prompts, as_text
-from stepstore.store.format.arrays import Json
-from stepstore.store.format.layout import COLUMN_PREFIX
 from stepstore.store.reading.reader import RunReader
 from stepstore.store.writing.run_writer import RunInputs
 
@@ -27,8 +26,13 @@ class Inputs:
     ids: Sequence[np.ndarray]
     per_prompt: dict[str, np.ndarray]
     """`prompt_text`, `repeat` and the columns."""
-    settings: Json
-    """`template`, `chat` and `replay`."""
+    template: str | None
+    chat: bool
+    """Whether the ids were made with the chat template."""
+    replay: str | None = None
+    """The column that `completions` came from."""
+    replay_end: bool | None = None
+    """Whether a replayed completion is closed with an end token. It is None without a replay."""
     completions: Sequence[list[int]] | None = None
 
     def __len__(self) -> int:
@@ -46,7 +50,7 @@ class Inputs:
         return hashed.hexdigest()
 
     def closed_by(self, end_tokens: Sequence[int]) -> "Inputs":
-        if self.completions is None or not self.settings["replay_end"]:
+        if self.completions is None or not self.replay_end:
             return self
         if not end_tokens:
             raise StepstoreError("The model has no end token to close a replay with; pass --no-replay-end.")
@@ -64,10 +68,12 @@ class Inputs:
     @classmethod
     def of_run(cls, run: RunReader) -> "Inputs":
         """The selected prompts of a stored run, exactly as its model saw them."""
-        settings = {key: run.settings[key] for key in ("template", "chat", "replay", "replay_end")}
-        completions = [row[row >= 0].tolist() for row in run.read("token")] if settings["replay"] else None
+        settings = run.settings
+        completions = [row[row >= 0].tolist() for row in run.read("token")] if settings.replay else None
         ids = [row[row >= 0] for row in run.read("input_ids")]
-        return cls(ids, run.read_given(), settings, completions)
+        return cls(
+            ids, run.read_given(), settings.template, settings.chat, settings.replay, settings.replay_end, completions
+        )
 
 
 @dataclass(frozen=True)
@@ -98,14 +104,16 @@ def encode(
     columns = {"prompt_text": prompts.texts} | {COLUMN_PREFIX + name: v for name, v in prompts.columns.items()}
     per_prompt = {name: values[source] for name, values in columns.items()}
     per_prompt["repeat"] = _occurrences(ids[i].tobytes() for i in source)
-    settings = {
-        "template": prompts.template,
-        "chat": chat,
-        "replay": replay,
-        "replay_end": replay_end if replay else None,
-    }
     completions = _completions(prompts, replay, tokenizer, limits, replay_end) if replay else None
-    return Inputs([ids[i] for i in source], per_prompt, settings, completions and [completions[i] for i in source])
+    return Inputs(
+        [ids[i] for i in source],
+        per_prompt,
+        prompts.template,
+        chat,
+        replay,
+        replay_end if replay else None,
+        completions and [completions[i] for i in source],
+    )
 
 
 def _occurrences(keys: Iterable[bytes]) -> np.ndarray:

@@ -3,6 +3,7 @@
 import json
 import textwrap
 from collections.abc import Sequence
+from dataclasses import asdict
 
 from stepstore.store.copying.subset import Subset
 from stepstore.text import format_bytes
@@ -31,17 +32,19 @@ def data_card(subsets: Sequence[Subset], size: int | None, *, hdf5: bool = False
         parts.append(f"Size: {format_bytes(size)}.\n")
     parts.append(f"## How to load\n\n{_verbatim(loading)}\n\n## Runs\n")
     for name, subset in zip(names, subsets, strict=True):
-        attrs = subset.attrs
-        model = {key: attrs["model"][key] for key in ("id", "revision", "adapter", "dtype", "quantize", "fingerprint")}
+        run, settings = subset.run, asdict(subset.settings)
+        model = {
+            key: getattr(run.model, key) for key in ("id", "revision", "adapter", "dtype", "quantize", "fingerprint")
+        }
         facts = {
             "run": name,
             "prompts": subset.layout.n_prompts,
-            "steps": int(subset.run.n_steps.sum()),
+            "steps": int(run.n_steps.sum()),
             **{f"model {key}": value for key, value in model.items() if value},
-            **{key: value for key, value in attrs["settings"].items() if value not in (None, []) and key != "prompts"},
-            "edits": [{key: value for key, value in edit.items() if key != "vector"} for edit in attrs["edits"]],
-            "columns": subset.run.user_columns,
-            "libraries": attrs["libraries"],
+            **{key: value for key, value in settings.items() if value not in (None, []) and key != "prompts"},
+            "edits": [{key: value for key, value in edit.items() if key != "vector"} for edit in run.edits],
+            "columns": run.user_columns,
+            "libraries": run.attributes.libraries,
         }
         parts.append(_verbatim("\n".join(f"{key}: {json.dumps(value)}" for key, value in facts.items())) + "\n")
     return "\n".join(parts)

@@ -13,7 +13,8 @@ from stepstore.progress import Advance
 from stepstore.store.copying.data_card import data_card
 from stepstore.store.copying.subset import Subset
 from stepstore.store.format import arrays, catalog
-from stepstore.store.format.arrays import ArraySpec, Json
+from stepstore.store.format.arrays import ArraySpec
+from stepstore.store.format.attributes import Json
 from stepstore.store.format.group import Group
 from stepstore.store.format.layout import is_tiled
 from stepstore.store.writing.run_writer import fixed_contents

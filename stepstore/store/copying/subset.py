@@ -1,14 +1,16 @@
 """The part of a run that an export keeps."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 
 import numpy as np
 
-from stepstore.store.format.arrays import Json
-from stepstore.store.format.layout import COLUMN_PREFIX, SITES, RunLayout, Tile, resolve_sites, tile_of
+from stepstore.columns import COLUMN_PREFIX
+from stepstore.sites import MLP_OUT, SITES, resolve_sites
+from stepstore.store.format.attributes import Json, RunSettings
+from stepstore.store.format.layout import RunLayout, Tile, tile_of
 from stepstore.store.reading.reader import RunReader
-from stepstore.store.reading.rows import Rows, read_rows
+from stepstore.store.reading.rows import Rows
 from stepstore.store.writing.run_writer import RunInputs
 
 _LOGITS = ("logits", "top_token", "top_logit")
@@ -22,10 +24,9 @@ class Subset:
     @classmethod
     def of(cls, run: RunReader, sites: Sequence[str] | None, layers: Sequence[int] | None, logits: bool) -> "Subset":
         specs = run.group.specs
-        names = run.sites if sites is None else resolve_sites(sites)
-        run.require(*names)
-        if "edit" in specs and "mlp_out" in names:
-            names.append("edit")
+        kept = run.sites if sites is None else resolve_sites(sites)
+        run.require(*kept)
+        names = [site.name for site in kept] + (["edit"] if run.edit_layers and MLP_OUT in kept else [])
         names += [name for name in _LOGITS if logits and name in specs]
         tile = tile_of(specs)
         layout = RunLayout(
@@ -34,19 +35,27 @@ class Subset:
             tile=Tile(min(tile.prompts, len(run.prompts)), tile.steps),
             widths={name: specs[name].shape[-1] for name in names},
             layers=run.pick_layers(layers),
-            edit_layers=run.group.read("edit_layer").tolist() if "edit" in names else [],
+            edit_layers=run.edit_layers if "edit" in names else [],
         )
         return cls(run, layout)
 
     @property
-    def attrs(self) -> Json:
+    def settings(self) -> RunSettings:
+        """The run's settings, changed to describe only what is kept."""
         widths, settings = self.layout.widths, self.run.settings
-        settings["sites"] = [site for site in SITES if site in widths]
-        settings["layers"] = list(self.layout.layers)
-        settings["logits"] = settings["logits"] if widths.keys() & _LOGITS else "none"
-        if not self.run.is_whole:
-            settings["prompts"] = f"part of {settings['prompts']}"
-        return {**self.run.group.attrs, "settings": settings}
+        return replace(
+            settings,
+            sites=[name for name in SITES if name in widths],
+            layers=list(self.layout.layers),
+            logits=settings.logits if widths.keys() & _LOGITS else "none",
+            prompts=settings.prompts if self.run.is_whole else f"part of {settings.prompts}",
+        )
+
+    @property
+    def attrs(self) -> Json:
+        """The attributes of the copy. They start from the stored JSON, so that keys unknown to us are kept."""
+        stored = self.run.group.attrs
+        return stored | {"settings": stored["settings"] | asdict(self.settings)}
 
     @property
     def inputs(self) -> RunInputs:
@@ -71,9 +80,7 @@ class Subset:
             yield here, {name: self._values(name, here) for name in self.layout.widths}
 
     def _values(self, name: str, rows: Rows) -> np.ndarray:
-        group = self.run.group
-        if len(group.specs[name].dims) == 3:
-            return read_rows(group, name, rows)
-        kept = [self.run.layers.index(layer) for layer in self.layout.layers]
-        indices = range(len(self.layout.edit_layers)) if name == "edit" else kept
-        return np.stack([read_rows(group, name, rows, index) for index in indices], axis=1)
+        if len(self.run.group.specs[name].dims) == 3:
+            return self.run.array_source(name).read(rows)
+        layers = self.layout.edit_layers if name == "edit" else self.layout.layers
+        return np.stack([self.run.array_source(name, layer).read(rows) for layer in layers], axis=1)

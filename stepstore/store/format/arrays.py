@@ -16,9 +16,9 @@ import numpy as np
 from numcodecs import Blosc, VLenUTF8, blosc
 
 from stepstore.store.format import planes
+from stepstore.store.format.attributes import Json
 
 Index = tuple[int, ...]
-Json = dict[str, Any]
 
 # One Blosc block for a whole chunk: smaller ones compress less and decode at half the speed.
 _BLOSC = {"cname": "zstd", "clevel": 1, "blocksize": 1 << 20}

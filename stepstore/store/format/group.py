@@ -12,7 +12,8 @@ from stepstore.errors import StepstoreError
 from stepstore.store.folders.base import Folder
 from stepstore.store.folders.requests import map_requests
 from stepstore.store.format import arrays, records
-from stepstore.store.format.arrays import ArraySpec, Index, Json
+from stepstore.store.format.arrays import ArraySpec, Index
+from stepstore.store.format.attributes import Json, RecordType, from_json
 from stepstore.store.format.records import damaged
 
 
@@ -37,6 +38,13 @@ class Group:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Group, (self.folder, self.metadata)
+
+    def attributes_as(self, record: type[RecordType]) -> RecordType:
+        """Return the group's attributes as one of the records in `attributes.py`."""
+        try:
+            return from_json(record, self.attrs)
+        except (TypeError, AttributeError) as error:
+            raise damaged(self.folder, records.METADATA, f"is not what stepstore wrote ({error})") from error
 
     def is_fixed(self, spec: ArraySpec) -> bool:
         """Whether the array was written with the group, and not block by block."""

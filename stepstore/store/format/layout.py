@@ -1,24 +1,12 @@
 """Which arrays a run has, and how they are cut into tiles."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 
-from stepstore.errors import StepstoreError, require_choice
-from stepstore.store.format.arrays import ArraySpec, Json
+from stepstore.sites import SITES
+from stepstore.store.format.arrays import ArraySpec
 
-# Each site and the name of its last dimension. All but `embed` have a layer dimension too.
-SITES = {
-    "attn_out": "unit",
-    "resid_mid": "unit",
-    "mlp_out": "unit",
-    "resid_post": "unit",
-    "head_out": "head_unit",
-    "embed": "unit",
-    "mlp_hidden": "neuron",
-}
-DEFAULT_SITES = tuple(site for site in SITES if site != "mlp_hidden")
-STREAM_SITES = ("resid_mid", "resid_post")
 PER_STEP = {
     "token": "int32",
     "token_logit": "float32",
@@ -29,7 +17,6 @@ PER_STEP = {
 }
 # n_steps is last, since it tells plain Zarr readers that the rest of a block is there.
 PER_PROMPT = {"completion": "string", "finish_reason": "string", "n_steps": "int32"}
-COLUMN_PREFIX = "col_"
 CHUNK_BYTES = 1 << 20
 
 
@@ -63,18 +50,23 @@ class RunLayout:
 
     def _tiled(self, name: str, width: int) -> ArraySpec:
         extent, tile = (self.n_prompts, self.max_steps), (self.tile.prompts, self.tile.steps)
-        dims = ("prompt", "step")
+
+        def flat(last_dim: str, data_type: str = "float32") -> ArraySpec:
+            return ArraySpec(name, ("prompt", "step", last_dim), (*extent, width), data_type, (*tile, width))
+
+        def layered(layer_dim: str, depth: int, last_dim: str) -> ArraySpec:
+            dims, shape = ("prompt", "step", layer_dim, last_dim), (*extent, depth, width)
+            return ArraySpec(name, dims, shape, "float32", (*tile, 1, width), (*tile, depth, width))
+
+        if site := SITES.get(name):
+            return layered("layer", len(self.layers), site.unit_dim) if site.has_layers else flat(site.unit_dim)
+        if name == "edit":
+            return layered("edit_layer", len(self.edit_layers), "unit")
         if name == "logits":
-            pieces = math.ceil(4 * math.prod(tile) * width / CHUNK_BYTES)
-            chunk = math.ceil(width / pieces)
-            shard = chunk * math.ceil(width / chunk)
-            return ArraySpec(name, (*dims, "vocab"), (*extent, width), "float32", (*tile, chunk), (*tile, shard))
-        if name in ("embed", "top_token", "top_logit"):
-            data_type = "int32" if name == "top_token" else "float32"
-            return ArraySpec(name, (*dims, SITES.get(name, "rank")), (*extent, width), data_type, (*tile, width))
-        layer_dim, depth = ("edit_layer", len(self.edit_layers)) if name == "edit" else ("layer", len(self.layers))
-        all_dims, shape = (*dims, layer_dim, SITES.get(name, "unit")), (*extent, depth, width)
-        return ArraySpec(name, all_dims, shape, "float32", (*tile, 1, width), (*tile, depth, width))
+            # A tile of the whole vocabulary would be far too large for one chunk.
+            chunk = math.ceil(width / math.ceil(4 * math.prod(tile) * width / CHUNK_BYTES))
+            return replace(flat("vocab"), chunks=(*tile, chunk), shards=(*tile, chunk * math.ceil(width / chunk)))
+        return flat("rank", "int32" if name == "top_token" else "float32")
 
     def small_specs(self) -> list[ArraySpec]:
         block, shape = self.tile.prompts, (self.n_prompts, self.max_steps)
@@ -91,32 +83,3 @@ def is_tiled(spec: ArraySpec) -> bool:
 def tile_of(specs: Mapping[str, ArraySpec]) -> Tile:
     """The tile of a run with these arrays. Without activations, it spans all steps."""
     return Tile(*next(filter(is_tiled, specs.values()), specs["token"]).chunks[:2])
-
-
-def site_width(model: Json, site: str, layer: int) -> int:
-    """From a run's `model` attribute. Where layers differ, an array is as wide as the widest and padded with 0."""
-    own = {"head_out": "head_units", "mlp_hidden": "neurons"}.get(site)
-    return int(model[own][layer] if own else model["width"])
-
-
-def resolve_sites(sites: str | Iterable[str]) -> list[str]:
-    """Known sites, once each and in the format's order."""
-    names = [sites] if isinstance(sites, str) else list(sites)
-    if names == ["none"]:
-        return []
-    for name in names:
-        require_choice("site", name, SITES)
-    return [site for site in SITES if site in names]
-
-
-def resolve_layers(layers: int | Iterable[int] | None, n_layers: int) -> list[int]:
-    """True layer numbers, once each and in order. Negative ones count back from the model's last layer."""
-    if layers is None:
-        return list(range(n_layers))
-    wanted = list(layers) if isinstance(layers, Iterable) else [layers]
-    if not wanted:
-        raise StepstoreError("The list of layers is empty; name at least one.")
-    for layer in wanted:
-        if not -n_layers <= layer < n_layers:
-            raise StepstoreError(f"The model has no layer {layer}; use 0 to {n_layers - 1}, or -1 for the last.")
-    return sorted({int(layer) % n_layers for layer in wanted})

@@ -8,7 +8,7 @@ import google_crc32c
 
 from stepstore.errors import DamagedStoreError, StepstoreError
 from stepstore.store.folders.base import Folder
-from stepstore.store.format.arrays import Json
+from stepstore.store.format.attributes import Json
 
 FORMAT_VERSION = 1
 METADATA = "zarr.json"

@@ -16,6 +16,6 @@ def info(path: Location) -> pd.DataFrame:
     for folder in catalog.find_runs(open_folder(path)):
         run = RunReader(open_group(folder))
         counts = len(run.committed), len(run.prompts), int(run.n_steps.sum())
-        recorded = run.sites, run.settings["layers"], run.settings["logits"]
-        rows.append((folder.parent.name, folder.name, *counts, *recorded, len(run.group.attrs["edits"]), str(folder)))
+        recorded = [site.name for site in run.sites], run.settings.layers, run.settings.logits
+        rows.append((folder.parent.name, folder.name, *counts, *recorded, len(run.edits), str(folder)))
     return pd.DataFrame(rows, columns=_COLUMNS)

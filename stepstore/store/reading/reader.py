@@ -6,25 +6,25 @@ from functools import cached_property
 
 import numpy as np
 
-from stepstore.columns import find_column
+from stepstore.columns import COLUMN_PREFIX, PromptTable
 from stepstore.errors import StepstoreError, require_choice
-from stepstore.store.format.arrays import Json
+from stepstore.sites import SITES, Site, resolve_layers, site_named
+from stepstore.store.format.attributes import RunAttributes, WeightsAttributes
 from stepstore.store.format.blocks import read_progress
 from stepstore.store.format.group import Group
-from stepstore.store.format.layout import COLUMN_PREFIX, SITES, resolve_layers, site_width
 from stepstore.store.reading.array_view import ArrayView
 from stepstore.store.reading.rows import Rows, parse_steps
+from stepstore.store.reading.sources import RowSource, StoredSource
 from stepstore.store.reading.weights import open_weights
 from stepstore.text import count_words
 
-_BUILT_IN_COLUMNS = ("prompt_text", "completion", "finish_reason", "n_steps", "n_input", "repeat")
 
-
-class RunReader:
+class RunReader(PromptTable):
     """What the package itself asks of a run. `Run` is its public face."""
 
     def __init__(self, group: Group) -> None:
-        self.group = group
+        self.group, self.attributes = group, group.attributes_as(RunAttributes)
+        self.model, self.settings, self.edits = self.attributes.model, self.attributes.settings, self.attributes.edits
         self._all_steps, self.committed = read_progress(group)
         self.prompts = np.flatnonzero(self.committed)
         starts = np.arange(0, len(self.committed), group.specs["n_steps"].chunks[0])
@@ -32,6 +32,9 @@ class RunReader:
 
     def __str__(self) -> str:
         return str(self.group.folder)
+
+    def __len__(self) -> int:
+        return len(self.prompts)
 
     def narrowed(self, prompts: np.ndarray) -> "RunReader":
         other = copy.copy(self)
@@ -51,29 +54,35 @@ class RunReader:
     def n_steps(self) -> np.ndarray:
         return self._all_steps[self.prompts]
 
-    @property
-    def model(self) -> Json:
-        return dict(self.group.attrs["model"])
-
-    @property
-    def settings(self) -> Json:
-        return dict(self.group.attrs["settings"])
-
     @cached_property
     def weights(self) -> Group:
         return open_weights(self.group)
 
     @cached_property
+    def readout(self) -> WeightsAttributes:
+        """The constants of the model's final norm and logits."""
+        return self.weights.attributes_as(WeightsAttributes)
+
+    @cached_property
     def layers(self) -> list[int]:
         return list(self.group.read("layer").tolist())
 
-    @property
-    def sites(self) -> list[str]:
-        return [site for site in SITES if site in self.group.specs]
+    @cached_property
+    def edit_layers(self) -> list[int]:
+        """The layers that the array `edit` has, if there is one."""
+        return list(self.group.read("edit_layer").tolist()) if "edit" in self.group.specs else []
 
-    def require(self, *names: str) -> None:
-        """Refuse to go on without these arrays, naming the option that records them."""
-        for name in names:
+    def layers_edited_at(self, site: Site) -> set[int]:
+        return {edit["layer"] for edit in self.edits if edit["site"] == site.name}
+
+    @property
+    def sites(self) -> list[Site]:
+        """The sites that were recorded."""
+        return [site for site in SITES.values() if site.name in self.group.specs]
+
+    def require(self, *needed: Site | str) -> None:
+        """Refuse to go on without these sites or arrays, and name the option that records them."""
+        for name in (each.name if isinstance(each, Site) else each for each in needed):
             if name in self.group.specs:
                 continue
             options = {site: f"{site} among --sites" for site in SITES}
@@ -82,26 +91,38 @@ class RunReader:
             raise StepstoreError(f"{self} did not record {name}; extract a run with {options[name]}.")
 
     def pick_layers(self, layers: int | Iterable[int] | None) -> list[int]:
-        wanted = self.layers if layers is None else resolve_layers(layers, self.model["n_layers"])
+        wanted = self.layers if layers is None else resolve_layers(layers, self.model.n_layers)
         if absent := sorted(set(wanted) - set(self.layers)):
             raise StepstoreError(f"{self} did not record layer {absent[0]}; extract a run with it among --layers.")
         return wanted
 
-    def pick_place(self, site: str, layer: int) -> int:
-        """Check that a site was recorded at a layer, and return that layer's true number."""
-        require_choice("site", site, SITES)
+    def pick_site(self, name: str) -> Site:
+        """Look up a site that a user named, and check that it was recorded."""
+        site = site_named(name)
         self.require(site)
-        return 0 if site == "embed" else self.pick_layers(layer)[0]
+        return site
 
-    def site_width(self, site: str, layer: int) -> int:
-        return site_width(self.model, site, layer)
+    def pick_place(self, site_name: str, layer: int) -> tuple[Site, int]:
+        """Check that a site was recorded at a layer, and return the site and the layer's number counted from 0."""
+        site = self.pick_site(site_name)
+        return site, self.pick_layers(layer)[0] if site.has_layers else 0
 
-    def layer_index(self, site: str, layer: int) -> int | None:
-        return None if site == "embed" else self.layers.index(layer)
+    def source(self, site: Site, layer: int = 0) -> RowSource:
+        """Return the source of a site's activations in one layer. Every analysis gets its activations here."""
+        index = self.layers.index(layer) if site.has_layers else None
+        return StoredSource(self.group, site.name, index, site.width(self.model, layer))
+
+    def array_source(self, name: str, layer: int | None = None) -> RowSource:
+        """Return a source for any array with a vector at each step, such as `logits` or `edit`, exactly as stored."""
+        layers = self.edit_layers if name == "edit" else self.layers
+        index = None if layer is None else layers.index(layer)
+        return StoredSource(self.group, name, index, self.group.specs[name].shape[-1])
 
     def read(self, name: str) -> np.ndarray:
-        """Read a small array for the selected prompts."""
-        return ArrayView(self.group, name, self.block_steps)[self.prompts]
+        """Read a small array or a built-in column, for the selected prompts."""
+        if name == "words":
+            return np.array([count_words(text) for text in self.read("completion")], np.int64)
+        return self.n_steps if name == "n_steps" else ArrayView(self.group, name, self.block_steps)[self.prompts]
 
     def read_given(self) -> dict[str, np.ndarray]:
         """What was given for each selected prompt: its text, its repeat and the user's columns."""
@@ -125,16 +146,5 @@ class RunReader:
         return [name.removeprefix(COLUMN_PREFIX) for name in self.group.specs if name.startswith(COLUMN_PREFIX)]
 
     @property
-    def column_names(self) -> list[str]:
-        return list(dict.fromkeys([*_BUILT_IN_COLUMNS[:3], "words", *_BUILT_IN_COLUMNS[3:], *self.user_columns]))
-
-    def column(self, name: str) -> np.ndarray:
-        """Read one value for each selected prompt. A user's column wins over a built-in one of the same name."""
-        if name in self.group.specs and name.startswith(COLUMN_PREFIX):
-            return self.read(name)
-        name = find_column(name, self.column_names, self)
-        if name in self.user_columns:
-            return self.read(COLUMN_PREFIX + name)
-        if name == "words":
-            return np.array([count_words(text) for text in self.read("completion")], np.int64)
-        return self.n_steps if name == "n_steps" else self.read(name)
+    def built_in_columns(self) -> list[str]:
+        return ["prompt_text", "completion", "finish_reason", "words", "n_steps", "n_input", "repeat"]

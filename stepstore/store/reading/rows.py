@@ -1,4 +1,4 @@
-"""Valid (prompt, step) rows of a run, and the one function through which analyses read them."""
+"""Rows, which are the (prompt, step) pairs of a run that hold a generated token."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -6,8 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from stepstore.errors import StepstoreError
-from stepstore.store.folders.requests import map_requests
-from stepstore.store.format.group import Group, group_by
+from stepstore.store.format.group import Group
 from stepstore.store.format.layout import tile_of
 
 
@@ -46,35 +45,6 @@ class Rows:
             stop = int(np.searchsorted(self.tile, self.tile[min(start + size, len(self)) - 1], side="right"))
             yield slice(start, stop)
             start = stop
-
-
-def read_rows(
-    run: Group, name: str, rows: Rows, layer_index: int | None = None, columns: np.ndarray | None = None
-) -> np.ndarray:
-    """Read (row, unit) from an array, at one position along its layer dimension if it has one.
-
-    Only the chunks that hold these rows are fetched. `columns` picks units, or tokens of `logits`.
-    """
-    spec = run.specs[name]
-    block, tile_steps, width = spec.chunks[0], spec.chunks[1], spec.chunks[-1]
-    layer = () if layer_index is None else (layer_index,)
-    wanted = np.arange(spec.shape[-1]) if columns is None else columns
-    out = np.empty((len(rows), len(wanted)), spec.dtype)
-    cells = rows.prompt % block * tile_steps + rows.step % tile_steps
-    parts = group_by(wanted // width)
-    is_whole = columns is None and len(parts) == 1
-
-    def copy(here: np.ndarray) -> None:
-        tile = int(rows.prompt[here[0]]) // block, int(rows.step[here[0]]) // tile_steps
-        for part, targets in parts.items():
-            chunk = run.chunk(spec, (*tile, *layer, part)).reshape(-1, width)
-            if is_whole and here[-1] - here[0] == len(here) - 1:
-                chunk.take(cells[here], axis=0, out=out[here[0] : here[-1] + 1], mode="clip")
-            else:
-                out[np.ix_(here, targets)] = chunk[np.ix_(cells[here], wanted[targets] % width)]
-
-    list(map_requests(run.folder, copy, group_by(rows.tile).values()))
-    return out
 
 
 def parse_steps(steps: str | slice) -> tuple[int, int | None]:

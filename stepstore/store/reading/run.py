@@ -8,11 +8,10 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from stepstore.columns import matches
 from stepstore.errors import StepstoreError
 from stepstore.store.folders.locations import Location, open_folder
 from stepstore.store.format import catalog, records
-from stepstore.store.format.arrays import Json
+from stepstore.store.format.attributes import Json
 from stepstore.store.format.group import open_group
 from stepstore.store.reading.dataset import lazy_dataset
 from stepstore.store.reading.reader import RunReader
@@ -69,12 +68,7 @@ class Run:
 
     def where(self, *conditions: str) -> "Run":
         """Keep the prompts that meet every condition on a column of `table()`, such as `"keep>=5"`."""
-        kept = np.ones(len(self), bool)
-        for condition in conditions:
-            kept &= matches(condition, self._reader.column)
-        if conditions and not kept.any():
-            raise StepstoreError(f"No prompt of {self.path} has {' and '.join(conditions)}; loosen the condition.")
-        return Run(self._reader.narrowed(self._reader.prompts[kept]))
+        return Run(self._reader.narrowed(self._reader.prompts[self._reader.meets(conditions)]))
 
     def select(self, prompts: Iterable[int]) -> "Run":
         """Keep these prompts, which keep their numbers."""

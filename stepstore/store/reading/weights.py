@@ -2,6 +2,7 @@
 
 from stepstore.errors import DamagedStoreError, StepstoreError
 from stepstore.store.format import catalog, records
+from stepstore.store.format.attributes import ModelBinding
 from stepstore.store.format.group import Group
 
 
@@ -11,6 +12,6 @@ def open_weights(run: Group) -> Group:
     if metadata is None:
         raise DamagedStoreError(f"{folder} is missing; copy it beside the run, or run the same extract command again.")
     weights = Group(folder, metadata)
-    if weights.attrs["model"]["fingerprint"] != run.attrs["model"]["fingerprint"]:
+    if weights.attributes_as(ModelBinding).model.fingerprint != run.attributes_as(ModelBinding).model.fingerprint:
         raise StepstoreError(f"{folder} holds another model's weights than {run.folder}; move the run back.")
     return weights

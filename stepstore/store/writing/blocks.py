@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from stepstore.store.format import arrays, records
-from stepstore.store.format.arrays import ArraySpec, Json
+from stepstore.store.format.arrays import ArraySpec
+from stepstore.store.format.attributes import Json
 from stepstore.store.format.blocks import block_prompts, block_specs
 from stepstore.store.format.group import Group
 from stepstore.store.format.layout import is_tiled

@@ -3,7 +3,7 @@
 from stepstore.errors import DamagedStoreError
 from stepstore.store.folders.base import Folder
 from stepstore.store.format import records
-from stepstore.store.format.arrays import Json
+from stepstore.store.format.attributes import Json
 from stepstore.store.format.catalog import members
 
 

@@ -8,7 +8,8 @@ import numpy as np
 
 from stepstore.store.folders.base import Folder
 from stepstore.store.format import arrays, records
-from stepstore.store.format.arrays import ArraySpec, Index, Json
+from stepstore.store.format.arrays import ArraySpec, Index
+from stepstore.store.format.attributes import Json
 
 # An array's values, or a function that gives a slice of its first dimension when the whole is too large to hold.
 Source = np.ndarray | Callable[[slice], np.ndarray]

@@ -8,7 +8,8 @@ import numpy as np
 from stepstore.errors import DamagedStoreError, StepstoreError
 from stepstore.store.folders.base import Folder
 from stepstore.store.format import records
-from stepstore.store.format.arrays import ArraySpec, Json, checksum, grid
+from stepstore.store.format.arrays import ArraySpec, checksum, grid
+from stepstore.store.format.attributes import Json
 from stepstore.store.format.blocks import read_progress
 from stepstore.store.format.group import Group, open_group
 from stepstore.store.format.layout import CHUNK_BYTES, RunLayout

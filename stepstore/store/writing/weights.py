@@ -1,12 +1,14 @@
 """A model's weights group: what attribution needs without the model."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 
 from stepstore.errors import DamagedStoreError, StepstoreError
 from stepstore.store.folders.base import Folder
 from stepstore.store.format import catalog, records
-from stepstore.store.format.arrays import ArraySpec, Json
+from stepstore.store.format.arrays import ArraySpec
+from stepstore.store.format.attributes import ModelBinding, ModelIdentity, WeightsAttributes
+from stepstore.store.format.group import open_group
 from stepstore.store.format.layout import CHUNK_BYTES
 from stepstore.store.writing.claims import claim
 from stepstore.store.writing.groups import Source, create_group
@@ -29,7 +31,7 @@ _ARRAYS = {
 
 @dataclass(frozen=True)
 class Weights:
-    attrs: Json
+    attributes: WeightsAttributes
     sizes: Mapping[str, int]
     """The length of each dimension."""
     sources: Mapping[str, Source]
@@ -45,21 +47,16 @@ def _spec(name: str, sizes: Mapping[str, int]) -> ArraySpec:
     return ArraySpec(name, dims, shape, data_type, (1, *shape[1:]) if name == "out_proj" else shape)
 
 
-def describe_model(model: Json) -> str:
-    details = [model["dtype"], model["quantize"], model["adapter"], (model["revision"] or "")[:8]]
-    return f"{model['id']} ({', '.join(filter(None, details))}; fingerprint {model['fingerprint'][:12]})"
-
-
-def check_binding(model_folder: Folder, model: Json) -> None:
+def check_binding(model_folder: Folder, model: ModelIdentity) -> None:
     """Refuse to put other weights under a name that is taken."""
     for member in catalog.members(model_folder):
         try:
-            metadata = records.read_group_metadata(member)
+            bound = open_group(member).attributes_as(ModelBinding).model if records.kind_of(member) else model
         except DamagedStoreError:
             continue
-        if metadata and (bound := metadata["attributes"]["model"])["fingerprint"] != model["fingerprint"]:
+        if bound.fingerprint != model.fingerprint:
             raise StepstoreError(
-                f"{model_folder} is bound to {describe_model(bound)}, not to {describe_model(model)}; "
+                f"{model_folder} is bound to {bound.describe()}, not to {model.describe()}; "
                 "give these weights their own --model-name."
             )
 
@@ -72,7 +69,7 @@ def write_weights(model_folder: Folder, weights: Weights) -> None:
     """Write the group unless it is there. Of two runs that start together, one writes and the other waits."""
     folder = model_folder / catalog.WEIGHTS
     with claim(folder, CLAIM, wait=True):
-        check_binding(model_folder, weights.attrs["model"])
+        check_binding(model_folder, weights.attributes.model)
         if not has_weights(model_folder):
             contents = [(_spec(name, weights.sizes), source) for name, source in weights.sources.items()]
-            create_group(folder, "weights", weights.attrs, contents)
+            create_group(folder, "weights", asdict(weights.attributes), contents)

@@ -9,7 +9,6 @@ from pathlib import Path
 import pandas as pd
 
 import stepstore as ss
-from stepstore.analysis.probes.probe import PAPER_SITES
 from stepstore.errors import require_positive
 from stepstore.extraction.options import Compute, name_in_store
 from stepstore.store.folders.locations import Location
@@ -138,7 +137,7 @@ class LengthUnitsStudy(Study):
             if self.precisions and bits != spec.quantize
         ]
         greedy = ss.Decoding(max_new_tokens=self.max_new_tokens, seed=self.seed)
-        every_layer = ss.Recording(sites=PAPER_SITES, logits=5)
+        every_layer = ss.Recording(sites=("attn_out", "resid_mid", "mlp_out", "resid_post"), logits=5)
         three_layers = replace(every_layer, layers=[0, 1, -1])
         extractions = [Job(plain, task, prompts[task], greedy, every_layer) for task in SUMMARY_TASKS]
         extractions += [Job(tuned, task, prompts[task], greedy, three_layers) for task in SUMMARY_TASKS]

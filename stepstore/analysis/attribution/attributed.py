@@ -1,0 +1,68 @@
+"""The input of CWA: a run's attribution, which is computed, given by the user, or read from a file."""
+
+import os
+from collections.abc import Sequence
+
+import numpy as np
+import xarray as xr
+
+from stepstore.analysis.attribution.dla import dla
+from stepstore.analysis.results.array_files import is_array_file, open_arrays
+from stepstore.columns import COLUMN_PREFIX, PromptTable
+from stepstore.errors import StepstoreError
+from stepstore.store.reading.run import Run, RunLike, open_run
+
+Attributed = RunLike | xr.Dataset
+"""A run; or its attribution, as the result of `dla` or the path of a `.zarr` or `.h5` file that holds one."""
+
+
+class Attribution(PromptTable):
+    """The result of `dla` for one run. Its coordinates carry the run's columns, so it needs no access to the store."""
+
+    def __init__(self, values: xr.Dataset) -> None:
+        self.values = values.assign_coords(cut_off=values["finish_reason"].variable == "length")
+        self._arrays = [str(name) for name, coord in self.values.coords.items() if coord.dims == ("prompt",)]
+
+    def __str__(self) -> str:
+        return f"{self.values['model'].item()}/{self.values['run'].item()}"
+
+    def __len__(self) -> int:
+        return self.values.sizes["prompt"]
+
+    @property
+    def user_columns(self) -> list[str]:
+        return [name.removeprefix(COLUMN_PREFIX) for name in self._arrays if name.startswith(COLUMN_PREFIX)]
+
+    @property
+    def built_in_columns(self) -> list[str]:
+        return [name for name in self._arrays if name != "prompt" and not name.startswith(COLUMN_PREFIX)]
+
+    def read(self, name: str) -> np.ndarray:
+        values = self.values[name].to_numpy()
+        return values if values.dtype.kind in "biuf" else values.astype(object)
+
+
+def open_attribution(source: Attributed, *, heads: bool, norm: str | None, where: Sequence[str]) -> Attribution:
+    """Attribute a run, or check that a given attribution suits the options. Keep the prompts that meet `where`."""
+    if isinstance(source, str | os.PathLike):
+        source = open_arrays(source) if is_array_file(source) else open_run(source)
+    if isinstance(source, Run):
+        return Attribution(dla(source.where(*where), heads=heads, norm=norm or "final"))
+    if source.attrs.get("analysis") != "dla" or "run" in source.dims:
+        raise StepstoreError(
+            "cwa takes runs or the dla result of one run; save one with: stepstore dla RUN --out F.zarr"
+        )
+    if norm not in (None, source.attrs["norm"]):
+        raise StepstoreError(
+            f"The attribution was made with --norm {source.attrs['norm']}; use that, or the run itself."
+        )
+    if heads and "head" not in source.dims:
+        raise StepstoreError("The attribution is not by head; save it again with dla --heads.")
+    if not source.sizes["prompt"]:
+        raise StepstoreError("The attribution has no prompts; select at least one.")
+    if where:
+        source = source.isel(prompt=Attribution(source).meets(where))
+    if "head" in source.dims and not heads:
+        whole = source["attn"].sum("head", min_count=1) + source["attn_bias"]
+        source = source.drop_dims("head").drop_vars("attn_bias").assign(attn=whole)
+    return Attribution(source)

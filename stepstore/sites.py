@@ -1,0 +1,105 @@
+"""The sites of a model, which are the places in a layer whose activations can be recorded and edited.
+
+Storage, hooks, edits and analyses all work from the records in this file. To add a site, add its record to `SITES`.
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Literal
+
+from stepstore.errors import StepstoreError, require_choice
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelSizes:
+    """The sizes of a model that decide how wide its sites are."""
+
+    n_layers: int
+    width: int
+    """The number of units in the residual stream."""
+    n_heads: Sequence[int]
+    """For each layer, the number of attention heads."""
+    head_units: Sequence[int]
+    """For each layer, the number of units in all its heads together."""
+    neurons: Sequence[int] = ()
+    """For each layer, the width of the MLP's hidden layer. It is 0 in a mixture of experts."""
+
+
+@dataclass(frozen=True)
+class Site:
+    """A place in the model that has one vector of activations for each token."""
+
+    name: str
+    """What users call the site. Its array in a store has the same name."""
+    part: Literal["module", "attention", "mlp", "projection", "down_projection"]
+    """The module that is hooked, named by its attribute of `anatomy.Layer`."""
+    value: Literal["input", "output", "term", "stream_plus_term"]
+    """How the site is derived from that module's call.
+
+    A term is what a sublayer adds to the residual stream: its output, times the model's residual multiplier.
+    """
+    _: KW_ONLY
+    size: Literal["width", "head_units", "neurons"] = "width"
+    """The field of `ModelSizes` that gives the number of units."""
+    unit_dim: str = "unit"
+    """The name of the array's last dimension."""
+    has_layers: bool = True
+    """If false, the site exists only once. Its array has no layer dimension, and it counts as part of layer 0."""
+    has_heads: bool = False
+    """Whether the units divide evenly among the layer's attention heads."""
+    is_summed_stream: bool = False
+    """Whether the site is the sum of earlier terms. An edit here is in no term, so it is stored in the array `edit`."""
+    is_default: bool = True
+    """Whether the site is recorded when the user names no sites."""
+
+    def width(self, sizes: ModelSizes, layer: int) -> int:
+        """Return the number of units in one layer, or 0 if that layer lacks the site."""
+        size = getattr(sizes, self.size)
+        return int(size if isinstance(size, int) else size[layer])
+
+    def array_width(self, sizes: ModelSizes, layers: Iterable[int]) -> int:
+        """Return the width of an array that holds these layers. Narrower layers are padded with 0."""
+        return max(self.width(sizes, layer) for layer in layers)
+
+    def layers_among(self, layers: Sequence[int]) -> list[int]:
+        """Return the layers at which the site is found when these layers are asked for."""
+        return list(layers) if self.has_layers else [0]
+
+
+ATTN_OUT = Site("attn_out", "attention", "term")
+RESID_MID = Site("resid_mid", "attention", "stream_plus_term", is_summed_stream=True)
+MLP_OUT = Site("mlp_out", "mlp", "term")
+RESID_POST = Site("resid_post", "module", "output", is_summed_stream=True)
+HEAD_OUT = Site("head_out", "projection", "input", size="head_units", unit_dim="head_unit", has_heads=True)
+EMBED = Site("embed", "module", "input", has_layers=False)
+MLP_HIDDEN = Site("mlp_hidden", "down_projection", "input", size="neurons", unit_dim="neuron", is_default=False)
+
+# A run's settings list its sites in this order, and resuming compares those lists. So add new sites at the end.
+SITES = {site.name: site for site in (ATTN_OUT, RESID_MID, MLP_OUT, RESID_POST, HEAD_OUT, EMBED, MLP_HIDDEN)}
+DEFAULT_SITES = tuple(site.name for site in SITES.values() if site.is_default)
+
+
+def site_named(name: str) -> Site:
+    """Look up a name that a user gave, and refuse an unknown one."""
+    require_choice("site", name, SITES)
+    return SITES[name]
+
+
+def resolve_sites(names: str | Iterable[str]) -> list[Site]:
+    """Look up the sites that a user named, once each and in the order of `SITES`. The name `none` gives no site."""
+    listed = [names] if isinstance(names, str) else list(names)
+    wanted = [] if listed == ["none"] else [site_named(name) for name in listed]
+    return [site for site in SITES.values() if site in wanted]
+
+
+def resolve_layers(layers: int | Iterable[int] | None, n_layers: int) -> list[int]:
+    """True layer numbers, once each and in order. Negative ones count back from the model's last layer."""
+    if layers is None:
+        return list(range(n_layers))
+    wanted = list(layers) if isinstance(layers, Iterable) else [layers]
+    if not wanted:
+        raise StepstoreError("The list of layers is empty; name at least one.")
+    for layer in wanted:
+        if not -n_layers <= layer < n_layers:
+            raise StepstoreError(f"The model has no layer {layer}; use 0 to {n_layers - 1}, or -1 for the last.")
+    return sorted({int(layer) % n_layers for layer in wanted})

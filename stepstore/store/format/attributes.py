@@ -1,0 +1,127 @@
+"""The attributes of a run and of a model's weights, as typed records. docs/format.md specifies their JSON."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field, fields, is_dataclass
+from typing import Any, Literal, TypeVar
+
+from stepstore.sites import ModelSizes
+
+Json = dict[str, Any]
+RecordType = TypeVar("RecordType")
+
+
+def from_json(record: type[RecordType], document: Json) -> RecordType:
+    """Build a record and the records inside it. Unknown keys are ignored, since a later release may add some."""
+    values = {}
+    for each in fields(record):  # type: ignore[arg-type]
+        if each.name in document:
+            is_record = isinstance(each.type, type) and is_dataclass(each.type)
+            values[each.name] = from_json(each.type, document[each.name]) if is_record else document[each.name]  # type: ignore[arg-type]
+    return record(**values)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelOutline(ModelSizes):
+    """What planning a job needs to know about a model. Its config tells this much without the weights."""
+
+    dtype: str
+    vocab: int
+    end_tokens: Sequence[int]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelIdentity(ModelOutline):
+    """Exactly which model was loaded, and how to load it again."""
+
+    id: str
+    revision: str | None
+    adapter: str | None
+    quantize: str | None
+    architecture: str = ""
+    fingerprint: str
+    """A hash of the weights."""
+
+    def describe(self) -> str:
+        """Return one line that tells this model from others, for messages."""
+        details = [self.dtype, self.quantize, self.adapter, (self.revision or "")[:8]]
+        return f"{self.id} ({', '.join(filter(None, details))}; fingerprint {self.fingerprint[:12]})"
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunSettings:
+    """Everything but the model and the edits that decides what a run holds. Resuming requires the same settings.
+
+    The fields mean the same as in `Decoding`, `extract` and `Recording`, with all automatic choices filled in.
+    A new field needs a default that describes the runs that were written without it.
+    """
+
+    max_new_tokens: int
+    temperature: float = 0.0
+    top_k: int | None = None
+    top_p: float | None = None
+    repetition_penalty: float = 1.0
+    seed: int = 0
+    beams: int = 1
+    stop: list[str] = field(default_factory=list)
+    template: str | None = None
+    chat: bool = False
+    replay: str | None = None
+    replay_end: bool | None = None
+    sites: list[str]
+    layers: list[int]
+    logits: Literal["full", "none"] | int
+    prompts: str
+    """A hash of the prompts' texts and columns."""
+
+    def of_generation(self) -> Json:
+        """Return the settings that affect the generated texts, leaving out those that say what was recorded."""
+        return {name: value for name, value in asdict(self).items() if name not in ("sites", "layers", "logits")}
+
+    def describe(self) -> str:
+        """Return the decoding and template settings that have a value, as one line."""
+        shown = {name: value for name, value in self.of_generation().items() if value not in (None, [])}
+        del shown["prompts"]
+        return ", ".join(f"{name}={json.dumps(value, ensure_ascii=False)}" for name, value in shown.items())
+
+
+@dataclass(frozen=True)
+class ComputeUsed:
+    """How a run was first computed. Later jobs reuse its batch size, since the same batches round alike."""
+
+    device: str = ""
+    batch_size: int = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunAttributes:
+    """The attributes of a run's group."""
+
+    model: ModelIdentity
+    settings: RunSettings
+    compute: ComputeUsed = ComputeUsed()
+    libraries: Mapping[str, str]
+    """The version of each library that took part."""
+    edits: list[Json]
+    """One entry for each edited site and layer. Its keys depend on the kind of edit."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class WeightsAttributes:
+    """The attributes of a model's weights: the constants that turn the last residual stream into logits."""
+
+    model: ModelIdentity
+    norm: Literal["rms", "layer"]
+    """The kind of the final norm. A layer norm subtracts the mean first."""
+    norm_eps: float
+    out_norm_eps: float | None = None
+    """The epsilon of the norm that follows attention in a post-norm model."""
+    logit_scale: float
+    softcap: float | None
+
+
+@dataclass(frozen=True)
+class ModelBinding:
+    """The one attribute that runs and weights have in common."""
+
+    model: ModelIdentity
