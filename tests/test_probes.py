@@ -6,6 +6,7 @@ import pytest
 import tiny
 from analyze import plain_mlp, rows_of
 from helpers import record
+from mlp_gradients import autograd_epoch, random_ensemble
 from sklearn.linear_model import LinearRegression, Ridge
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
@@ -13,6 +14,7 @@ from sklearn.tree import DecisionTreeRegressor
 from synthetic import write_run
 
 import stepstore as ss
+from stepstore.analysis.probes.mlp_training import Member
 from stepstore.analysis.probes.samples import row_values
 from stepstore.store.format.layout import Tile
 from stepstore.store.reading.run import reader_of
@@ -108,6 +110,16 @@ def test_batched_mlps_agree_with_plain_torch(planted):
     )
     assert result["r2"] > 0.95 and result["r2_shuffled"] < 0.1 and 0 < result["r2_se"] < 0.01
     assert result["r2"] == pytest.approx(alone, abs=0.01)
+
+
+def test_written_out_gradients_train_like_autograd():
+    members = [Member(0, 0, 0), Member(1, 0, 0), Member(1, 0, 1)]
+    untrained, ours, theirs = (random_ensemble(2, 5, members, n_rows=200) for _ in range(3))
+    ours.run_epoch(32)
+    autograd_epoch(theirs, 32)
+    for before, weight, expected in zip(untrained.weights, ours.weights, theirs.weights, strict=True):
+        assert (weight - before).abs().mean() > 1e-3
+        np.testing.assert_allclose(weight, expected.detach(), atol=1e-5)
 
 
 def test_a_layer_too_large_for_memory_is_subsampled_aloud(planted, monkeypatch):

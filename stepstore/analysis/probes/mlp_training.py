@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 from torch import Tensor
+from torch.optim.adam import adam
 
 from stepstore.analysis.common.resources import WhileAnyTaskRuns
 from stepstore.errors import require_device
@@ -85,29 +86,29 @@ def train(
     """`inputs` is (set, row, unit + 1), standardised and with a last column of ones; `targets` is (target, row)."""
     with torch.inference_mode():
         x, y = torch.from_numpy(inputs).to(device), torch.tensor(targets, dtype=torch.float32, device=device)
-        batch = _Batch(x, y, members, np.flatnonzero(~held_out))
+        ensemble = Ensemble(x, y, members, np.flatnonzero(~held_out))
         x_held, y_held = x[:, held_out], y[:, held_out]
         best = Trained(
             np.full((len(members), held_out.sum()), np.inf, np.float32),
-            np.zeros(batch.weights[0].shape, np.float32),
+            np.zeros(ensemble.weights[0].shape, np.float32),
             np.zeros((len(members), HIDDEN + 1), np.float32),
         )
         waited = np.zeros(len(members), int)
         for _ in range(MAX_EPOCHS):
-            batch.run_epoch(batch_size)
-            errors, running = batch.squared_errors(x_held, y_held), batch.running
+            ensemble.run_epoch(batch_size)
+            errors, running = ensemble.squared_errors(x_held, y_held), ensemble.running
             is_better = errors.mean(axis=1) < best.squared_errors[running].mean(axis=1)
-            hidden, output, bias = (weight.cpu().numpy()[is_better] for weight in batch.weights)
+            hidden, output, bias = (weight.cpu().numpy()[is_better] for weight in ensemble.weights)
             better = running[is_better]
             best.squared_errors[better], best.hidden[better] = errors[is_better], hidden
             best.output[better] = np.concatenate([output, bias], axis=2)[:, 0]
             waited[running] = np.where(is_better, 0, waited[running] + 1)
-            if not batch.keep(waited[running] < patience):
+            if not ensemble.keep(waited[running] < patience):
                 break
     return best
 
 
-class _Batch:
+class Ensemble:
     """The members that are still training."""
 
     def __init__(self, x: Tensor, y: Tensor, members: Sequence[Member], training_rows: np.ndarray) -> None:
@@ -116,7 +117,7 @@ class _Batch:
         self.running = np.arange(len(members))
         self.weights = [weight.to(x.device) for weight in _initial(members, x.shape[2] - 1)]
         self._means, self._squares = ([torch.zeros_like(weight) for weight in self.weights] for _ in range(2))
-        self._step = torch.zeros((), device=x.device)
+        self._steps = [torch.zeros((), device=x.device) for _ in self.weights]
 
     def _indices(self, field: str) -> Tensor:
         return torch.tensor([getattr(self._members[i], field) for i in self.running.tolist()], device=self._x.device)
@@ -139,30 +140,38 @@ class _Batch:
         order, kept = zip(*(drawn[seed] for seed in (seeds if len(drawn) > 1 else drawn)), strict=True)
         return torch.from_numpy(np.stack(order)).to(self._x.device), torch.from_numpy(np.stack(kept)).to(self._x.device)
 
-    def run_epoch(self, batch_size: int) -> None:
+    def minibatches(self, batch_size: int) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+        """Yield one epoch of (member, row, unit) inputs, (member, 1, row) targets and dropout masks."""
         order, kept = self._shuffle()
         n_members, (_, n_rows, width) = len(self.running), self._x.shape
         rows, x = self._indices("inputs")[:, None] * n_rows + order, self._x.view(-1, width)
         y = self._y.view(-1)[self._indices("target")[:, None] * n_rows + order][:, None]
-        hidden, output, bias = self.weights
-        gradients = [torch.empty_like(weight) for weight in self.weights]
-        boost = 1 / (1 - DROPOUT)
         for index, target, mask in zip(
             rows.split(batch_size, 1), y.split(batch_size, 2), kept.split(batch_size, 1), strict=True
         ):
-            inputs = x.index_select(0, index.reshape(-1)).view(n_members, -1, width)
-            active = torch.bmm(inputs, hidden).relu_().mul_(mask.float())
-            error = torch.baddbmm(bias - target, output, active.mT, alpha=boost)  # (member, 1, row)
-            torch.sum(error.mul_(2 / error.shape[2]), 2, keepdim=True, out=gradients[2])
-            torch.bmm(error.mul_(boost), active, out=gradients[1])
-            torch.bmm(inputs.mul_(error.mT).mT, active.sign_().mul_(output), out=gradients[0])
-            self._adam(gradients)
+            yield x.index_select(0, index.reshape(-1)).view(n_members, -1, width), target, mask.float()
 
-    def _adam(self, gradients: list[Tensor]) -> None:
-        # The kernel of torch.optim.Adam(fused=True), whose wrapper takes longer than these small updates.
-        steps = [self._step.add_(1)] * 3
-        torch._fused_adam_(
-            self.weights, gradients, self._means, self._squares, [], steps,
+    def run_epoch(self, batch_size: int) -> None:
+        """Train on the mean squared error. The gradients are written out, since autograd is too slow at this size.
+
+        benchmarks/mlp_gradients.py measures the difference, and a test checks that both give the same weights.
+        """
+        hidden, output, bias = self.weights
+        gradients = hidden_gradient, output_gradient, bias_gradient = [torch.empty_like(each) for each in self.weights]
+        dropout_gain = 1 / (1 - DROPOUT)
+        for inputs, target, mask in self.minibatches(batch_size):
+            active = torch.bmm(inputs, hidden).relu_().mul_(mask)
+            error = torch.baddbmm(bias - target, output, active.mT, alpha=dropout_gain)
+            # From here on, `error` is scaled in place into the gradient of the loss at each stage.
+            torch.sum(error.mul_(2 / error.shape[2]), 2, keepdim=True, out=bias_gradient)
+            torch.bmm(error.mul_(dropout_gain), active, out=output_gradient)
+            torch.bmm(inputs.mul_(error.mT).mT, active.sign_().mul_(output), out=hidden_gradient)
+            self.take_step(gradients)
+
+    def take_step(self, gradients: Sequence[Tensor]) -> None:
+        # This is the function behind torch.optim.Adam. That class costs more than these small updates do.
+        adam(
+            self.weights, list(gradients), self._means, self._squares, [], self._steps, fused=True,
             lr=LEARNING_RATE, beta1=0.9, beta2=0.999, weight_decay=0.0, eps=1e-8, amsgrad=False, maximize=False,
         )  # fmt: skip
 
