@@ -4,8 +4,6 @@ import difflib
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-import pandas as pd
-
 
 def count_words(text: str) -> int:
     """Count whitespace-separated pieces that have a letter or digit: `The dog .` has 2."""
@@ -45,6 +43,8 @@ def ranges(numbers: Iterable[int]) -> str:
 
 
 def format_cell(value: Any) -> str:
+    import pandas as pd
+
     if pd.isna(value):
         return ""
     return f"{value:.3f}" if isinstance(value, float) else str(value)

@@ -16,7 +16,6 @@ from stepstore.analysis.probes import mlp_training
 from stepstore.extraction.model import loading
 from stepstore.store.folders.local import LocalFolder
 from stepstore.studies.recipes import length_units, word_count
-from stepstore.studies.workspace import Workspace
 
 QUIET = ss.Compute(progress=False)
 STORIES = Path(__file__).with_name("stories.csv")
@@ -106,7 +105,7 @@ def test_a_study_resumes_and_refuses_other_options(counted, tmp_path, monkeypatc
 
 
 def test_a_result_is_kept_only_for_the_same_runs_and_options(own_run, tmp_path):
-    work, calls = Workspace(tmp_path / "study", "", "small", [], QUIET), []
+    work, calls = ss.Workspace(tmp_path / "study", [], title="", compute=QUIET), []
 
     def analyse(run, **options):
         calls.append(len(run))

@@ -10,13 +10,13 @@ import xarray as xr
 
 from stepstore.analysis.results.array_files import is_array_file, open_arrays
 from stepstore.analysis.results.tidy import to_table
+from stepstore.choices import PICKS
 from stepstore.columns import as_numbers
 from stepstore.errors import StepstoreError, require_choice, require_positive
 from stepstore.sites import ATTN_OUT, HEAD_OUT, MLP_OUT, site_named
 from stepstore.store.folders.locations import Location
 from stepstore.tables import read_table
 
-PICKS = ("top", "smallest", "random")
 _SITE_OF_COMPONENT = {"attn": ATTN_OUT, "mlp": MLP_OUT}
 Result = xr.Dataset | pd.DataFrame | Location
 """A result of an analysis, its table, or a file that holds either."""

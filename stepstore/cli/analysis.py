@@ -1,23 +1,22 @@
 """The commands that analyse stored runs without the model."""
 
+from __future__ import annotations
+
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
-import xarray as xr
 
 import stepstore as ss
-from stepstore.analysis.attribution.dla import NORMS
-from stepstore.analysis.probes.kinds import KINDS, UNIT_SCORERS
-from stepstore.analysis.probes.samples import SPLITS
-from stepstore.analysis.results.array_files import is_array_file
-from stepstore.analysis.results.tidy import COMPONENTS
-from stepstore.analysis.text.lengths import LENGTH_UNITS, SIGN_RULES
+from stepstore.choices import LENGTH_UNITS, NORMS, PROBE_KIND_NAMES, SIGN_RULE_NAMES, SPLITS, UNIT_SCORER_NAMES
 from stepstore.cli import options as shared
-from stepstore.cli.computing import analysis_options, computing, deliver, take_runs
 from stepstore.cli.options import INTEGERS, NAMES, choice
 from stepstore.cli.printing import say, say_table
+from stepstore.cli.results import analysis_options, deliver, take_runs
 from stepstore.errors import StepstoreError
+
+if TYPE_CHECKING:
+    import xarray as xr
 
 
 def _token(_: click.Context, __: click.Parameter, value: str | None) -> int | str | None:
@@ -51,6 +50,8 @@ sample_options = shared.together(
 
 
 def _largest_components(result: xr.Dataset) -> None:
+    from stepstore.analysis.results.tidy import COMPONENTS
+
     averaged = [dim for dim in ("prompt", "step") if dim in result.dims]
     if averaged:
         means = result[[name for name in COMPONENTS if name in result]].mean(averaged)
@@ -102,11 +103,13 @@ def lens(runs: tuple[str, ...], **options: Any) -> None:
 @click.option("--mean", is_flag=True, help="Average over all prompts, with intervals.")
 @heads_option
 @click.option("--norm", type=choice(NORMS), help="final by default; none is the paper's.")
-@click.option("--sign", type=choice(list(SIGN_RULES)), default="prose", help="prose counts an early end as a failure.")
+@click.option("--sign", type=choice(SIGN_RULE_NAMES), default="prose", help="prose counts an early end as a failure.")
 @click.option("--baseline", metavar="RUN", help="Subtract this run's means, as in tuned minus base.")
 @analysis_options
 def cwa(runs: tuple[str, ...], mean: bool, by: list[str], baseline: str | None, **options: Any) -> None:
     """Cumulative weighted attribution. A RUN may also be a file from dla --out."""
+    from stepstore.analysis.results.array_files import is_array_file
+
     is_partial = options.pop("partial")
 
     def source(path: str) -> Any:
@@ -137,7 +140,7 @@ def _best_probes(result: xr.Dataset) -> None:
 @click.command()
 @runs_argument
 @click.option(
-    "--kind", type=choice(list(KINDS)), default="ridge", help="mlp is the paper's probe; logistic is for classes."
+    "--kind", type=choice(PROBE_KIND_NAMES), default="ridge", help="mlp is the paper's probe; logistic is for classes."
 )
 @click.option("--sites", type=NAMES, help="By default the paper's four.")
 @layers_option
@@ -165,7 +168,7 @@ def probe(runs: tuple[str, ...], save: str | None, **options: Any) -> None:
 @site_option
 @click.option("--layer", type=INTEGERS, help="One or more; by default all.")
 @click.option(
-    "--kind", type=choice(list(UNIT_SCORERS)), default="binned", help="mlp is the paper's probe, and far slower."
+    "--kind", type=choice(UNIT_SCORER_NAMES), default="binned", help="mlp is the paper's probe, and far slower."
 )
 @sample_options
 @click.option("--seeds", default=1, help="MLPs for each unit.")
@@ -206,6 +209,8 @@ def active(run: str, **options: Any) -> None:
 @shared.selection_options
 def direction(run: str, out: str, **options: Any) -> None:
     """Save a difference of mean activations as a direction."""
+    from stepstore.cli.dask_progress import computing
+
     with computing():
         ss.difference_of_means(take_runs(run, options), **options).save(out)
     say(f"Wrote {out}")

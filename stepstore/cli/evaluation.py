@@ -1,18 +1,19 @@
 """`evaluate`, `diff`, `rating-sheet` and `ratings`."""
 
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
 
 import click
-import xarray as xr
 
 import stepstore as ss
-from stepstore.analysis.results.outputs import check_output, write_table
-from stepstore.analysis.text.paired import require_same_prompts
 from stepstore.cli import options as shared
 from stepstore.cli.analysis import runs_argument
-from stepstore.cli.computing import deliver, take_runs
 from stepstore.cli.printing import say, say_table
-from stepstore.store.reading.run import reader_of
+from stepstore.cli.results import deliver, take_runs
+
+if TYPE_CHECKING:
+    import xarray as xr
 
 source_option = click.option("--source", metavar="COLUMN", help="The source texts; by default the column source.")
 
@@ -29,6 +30,8 @@ source_option = click.option("--source", metavar="COLUMN", help="The source text
 @shared.selection_options
 def evaluate(runs: tuple[str, ...], baseline: str | None, plot: str | None, **options: Any) -> None:
     """Score runs' texts: length, ROUGE-L, BLEU, perplexity and failures."""
+    from stepstore.analysis.results.outputs import check_output
+
     base = baseline and shared.open_selected(baseline, options)
     opened = take_runs(runs, options)
     figure_path = plot and check_output(plot, (".png", ".pdf", ".svg"))
@@ -48,6 +51,9 @@ def evaluate(runs: tuple[str, ...], baseline: str | None, plot: str | None, **op
 @click.option("--prompt", type=shared.INTEGERS, help="By default the first ten whose texts differ.")
 def diff(run: str, baseline: str, prompt: list[int] | None) -> None:
     """Show word by word how RUN's texts differ from a baseline's: [-dropped-] {+added+}."""
+    from stepstore.analysis.text.paired import require_same_prompts
+    from stepstore.store.reading.run import reader_of
+
     runs = [ss.open_run(path).select(prompt) if prompt else ss.open_run(path) for path in (run, baseline)]
     require_same_prompts(*map(reader_of, runs))
     after, before = (each.table() for each in runs)
@@ -77,6 +83,8 @@ def rating_sheet(runs: tuple[str, ...], out: str, **options: Any) -> None:
 @click.option("--out", metavar="FILE", help="A .csv or .parquet file.")
 def ratings(sheets: tuple[str, ...], key: str, baseline: str | None, out: str | None) -> None:
     """Read filled rating sheets into each run's means."""
+    from stepstore.analysis.results.outputs import write_table
+
     table = ss.read_ratings(sheets, key, baseline=baseline)
     if out is not None:
         write_table([table], out)

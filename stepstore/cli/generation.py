@@ -1,15 +1,16 @@
 """`extract` and `prompts`."""
 
+from __future__ import annotations
+
 from typing import Any
 
 import click
 
 import stepstore as ss
-from stepstore.analysis.results.outputs import write_table
+from stepstore.choices import TASKS
 from stepstore.cli import options as shared
 from stepstore.cli.options import take
 from stepstore.cli.printing import say
-from stepstore.studies.prompt_sets import TASKS
 
 
 @click.command()
@@ -56,6 +57,8 @@ def extract(
 @click.option("--max-words", default=9, help="The largest N of word-count.")
 def prompts(task: str, data: str | None, out: str, **options: Any) -> None:
     """Write one of the papers' prompt sets as a prompt file."""
+    from stepstore.analysis.results.outputs import write_table
+
     table = ss.prompt_set(task, data, **options)
     write_table([table], out)
     say(f"{out}: {len(table):,} prompts with the columns {', '.join(table.columns)}.")

@@ -1,19 +1,20 @@
 """`intervene`, `sweep` and `control`."""
 
+from __future__ import annotations
+
 from dataclasses import replace
 from typing import Any
 
 import click
 
 import stepstore as ss
-from stepstore.analysis.targets import PICKS
+from stepstore.choices import PICKS
 from stepstore.cli import options as shared
 from stepstore.cli.options import INTEGERS, NUMBERS, Options, take
 from stepstore.cli.printing import say, say_lengths
 from stepstore.errors import StepstoreError
 from stepstore.extraction.options import TEXT_ONLY
 from stepstore.sites import resolve_layers
-from stepstore.store.format.catalog import factor_name
 
 regeneration_options = shared.together(
     click.option("--run", "name", required=True, help="The new run's name."),
@@ -93,6 +94,8 @@ def _check_only_directions(options: Options) -> None:
 
 
 def _conditions(name: str, options: Options) -> dict[str, list[ss.Edit]]:
+    from stepstore.store.format.catalog import factor_name
+
     steps, factors = options["steps"], options["scale"]
     edits: list[ss.Edit] = [ss.Project(_direction(path), steps=steps) for path in options["project"]]
     if options["zero"]:
@@ -142,9 +145,11 @@ def _conditions(name: str, options: Options) -> dict[str, list[ss.Edit]]:
 @regeneration_options
 def intervene(run: str, name: str, prompts: str | None, **options: Any) -> None:
     """Generate again from RUN's model with edits, and print how the lengths changed."""
+    from stepstore.store.reading.run import reader_of
+
     opened, common = _take_regeneration(run, options)
     if options["layer"] is not None:
-        (options["layer"],) = resolve_layers(options["layer"], opened.attrs["model"]["n_layers"])
+        (options["layer"],) = resolve_layers(options["layer"], reader_of(opened).model.n_layers)
     written = ss.sweep(opened, _conditions(name, options), prompts=prompts, **common)
     say_lengths(written, None if prompts else opened)
 

@@ -1,5 +1,7 @@
 """Options that several commands share, each declared once."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import fields
 from pathlib import Path
@@ -7,10 +9,9 @@ from typing import Any, TypeVar
 
 import click
 
+import stepstore as ss
+from stepstore.choices import DTYPES, QUANTIZATIONS
 from stepstore.errors import StepstoreError
-from stepstore.extraction.options import DTYPES, QUANTIZATIONS
-from stepstore.store.reading.run import Run, open_run
-from stepstore.tables import read_text
 
 F = TypeVar("F", bound=Callable[..., Any])
 Options = dict[str, Any]
@@ -56,14 +57,16 @@ def take(options: Options, group: type) -> Options:
 
 
 def take_template(options: Options) -> str | None:
+    from stepstore.tables import read_text
+
     template, file = options.pop("template"), options.pop("template_file")
     if template is not None and file is not None:
         raise StepstoreError("Both --template and --template-file are given; keep one.")
     return template if file is None else read_text(file)
 
 
-def open_selected(path: str, options: Mapping[str, Any]) -> Run:
-    return open_run(path, partial=options["partial"]).where(*options["where"])
+def open_selected(path: str, options: Mapping[str, Any]) -> ss.Run:
+    return ss.open_run(path, partial=options["partial"]).where(*options["where"])
 
 
 def _logits(_: click.Context, __: click.Parameter, value: str | None) -> str | int | None:

@@ -1,13 +1,18 @@
 """Text for the terminal."""
 
+from __future__ import annotations
+
 import re
 from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
 import click
-import pandas as pd
 
-from stepstore.store.reading.run import Run
+import stepstore as ss
 from stepstore.text import format_cell
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 
 def printable(text: str, *, one_line: bool = False) -> str:
@@ -27,8 +32,10 @@ def say_table(table: pd.DataFrame, *, most: int | None = None) -> None:
         say(f"... and {len(table) - len(shown):,} more rows; --out writes them all.")
 
 
-def say_lengths(runs: Mapping[str, Run], baseline: Run | None) -> None:
+def say_lengths(runs: Mapping[str, ss.Run], baseline: ss.Run | None) -> None:
     """How long each run's texts are, and how they differ from those of a baseline with the same prompts."""
+    import pandas as pd
+
     before = None if baseline is None else baseline.table()
     rows = []
     for name, run in {**({f"{baseline.name} (before)": baseline} if baseline else {}), **runs}.items():

@@ -1,25 +1,27 @@
 """`demo`, `study`, `finetune` and `report`."""
 
+from __future__ import annotations
+
 from pathlib import Path
 from typing import Any
 
 import click
-import pandas as pd
 
 import stepstore as ss
+from stepstore.choices import STUDY_SIZES
 from stepstore.cli import options as shared
 from stepstore.cli.options import Options, take
 from stepstore.cli.printing import say, say_table
-from stepstore.studies.recipes.demo import MODEL, run_demo
-from stepstore.studies.study import SIZES, Study
 from stepstore.text import format_bytes
 
 
 @click.command()
 @click.option("--out", type=click.Path(path_type=Path), default="stepstore-demo", help="The folder to write.")
-@click.option("--model", default=MODEL, metavar="ID_OR_DIR")
+@click.option("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", metavar="ID_OR_DIR")
 def demo(out: Path, model: str) -> None:
     """Extract, analyse, intervene and report on a small model, in about a minute on a CPU."""
+    from stepstore.studies.recipes.demo import run_demo
+
     run_demo(out, model, say)
 
 
@@ -30,7 +32,9 @@ def study() -> None:
 
 study_options = shared.together(
     click.option("--out", metavar="DIR", help="The study's folder; by default named after the study."),
-    click.option("--size", type=shared.choice(SIZES), default="small", help="small suits a CPU, and paper a GPU."),
+    click.option(
+        "--size", type=shared.choice(STUDY_SIZES), default="small", help="small suits a CPU, and paper a GPU."
+    ),
     click.option("--max-new-tokens", type=int, help="The most steps of a generation; 64 unless more are needed."),
     click.option("--seed", default=0, help="Of the sampling, and of any training."),
     shared.loading_options,
@@ -39,7 +43,7 @@ study_options = shared.together(
 )
 
 
-def _run_study(kind: type[Study], name: str, options: Options) -> None:
+def _run_study(kind: type[ss.Study], name: str, options: Options) -> None:
     chosen = kind(**take(options, kind))
     if not options["dry_run"]:
         say(f"Wrote {chosen.run(options['out'] or name, compute=ss.Compute(**take(options, ss.Compute)))}")
@@ -95,6 +99,8 @@ def length_units(**options: Any) -> None:
 @shared.model_options
 def finetune(pairs: str, model: str, out: str, **options: Any) -> None:
     """Train a LoRA adapter on prompts and completions; QLoRA with --quantize 4bit. The same command resumes."""
+    import pandas as pd
+
     spec, training = ss.ModelSpec(model, **take(options, ss.ModelSpec)), ss.Training(**take(options, ss.Training))
     folder = ss.finetune(pairs, out, model=spec, training=training, template=shared.take_template(options), **options)
     losses = pd.read_csv(folder / "losses.csv")["loss"]

@@ -1,15 +1,15 @@
 """`info`, `show`, `verify` and `export`."""
 
+from __future__ import annotations
+
 import itertools
 from typing import Any
 
 import click
-import pandas as pd
 
 import stepstore as ss
 from stepstore.cli import options as shared
 from stepstore.cli.printing import say, say_table
-from stepstore.store.format.attributes import RunAttributes, from_json
 from stepstore.text import format_edit, ranges
 
 
@@ -27,18 +27,24 @@ def info(path: str) -> None:
     )
     say_table(shown[["model", "run", "prompts", "steps", "edits", "logits", "layers", "sites"]])
     if len(runs) == 1:
-        _describe(ss.open_run(runs["path"][0], partial=True))
+        _describe(runs["path"][0])
 
 
-def _describe(run: ss.Run) -> None:
-    attributes = from_json(RunAttributes, run.attrs)
-    say(f"\nModel: {attributes.model.describe()}")
-    say(f"Settings: {attributes.settings.describe()}")
-    for edit in attributes.edits:
+def _describe(path: str) -> None:
+    from stepstore.store.folders.locations import open_folder
+    from stepstore.store.format.group import open_group
+    from stepstore.store.reading.reader import RunReader
+
+    run = RunReader(open_group(open_folder(path)))
+    say(f"\nModel: {run.model.describe()}")
+    say(f"Settings: {run.settings.describe()}")
+    for edit in run.edits:
         say(f"Edit: {format_edit(edit)}")
     say("Arrays:")
-    for name, array in run.dataset.data_vars.items():
-        say(f"  {name:<14} ({', '.join(f'{dim}: {size}' for dim, size in array.sizes.items())})")
+    for name, spec in run.group.specs.items():
+        if spec.dims != (name,):  # Coordinates are left out.
+            sizes = dict(zip(spec.dims, spec.shape, strict=True)) | {"prompt": len(run)}
+            say(f"  {name:<14} ({', '.join(f'{dim}: {size}' for dim, size in sizes.items())})")
 
 
 @click.command()
@@ -61,6 +67,8 @@ def show(run: str, prompt: int | None, limit: int, **options: Any) -> None:
 
 
 def _show_steps(run: ss.Run) -> None:
+    import pandas as pd
+
     steps = run.dataset[["token", "token_logit", "token_logprob", "end_prob"]].isel(prompt=0, drop=True).to_dataframe()
     steps = steps[steps["token"] >= 0].reset_index()
     texts = run.weights["token_text"].to_numpy()[steps["token"]]

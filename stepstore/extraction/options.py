@@ -7,11 +7,10 @@ from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 from typing import Literal
 
+from stepstore.choices import DTYPES, QUANTIZATIONS
 from stepstore.errors import StepstoreError, require_choice, require_one_cluster, require_positive
 from stepstore.sites import DEFAULT_SITES, resolve_sites
 
-DTYPES = ("float32", "bfloat16", "float16")
-QUANTIZATIONS = ("4bit", "8bit")
 DEFAULT_NEW_TOKENS = 64
 MAX_NEW_TOKENS = 131_072
 
@@ -19,10 +18,6 @@ MAX_NEW_TOKENS = 131_072
 def id_or_absolute_path(name: str | os.PathLike[str]) -> str:
     path = Path(name).expanduser()
     return os.path.abspath(path) if os.fspath(name) and path.is_dir() else os.fspath(name)
-
-
-def name_in_store(model_id: str | os.PathLike[str]) -> str:
-    return "-".join(os.path.basename(str(model_id).rstrip("/")).split()).strip("._")
 
 
 @dataclass(frozen=True)
@@ -52,6 +47,11 @@ class ModelSpec:
             require_choice("dtype", self.dtype, DTYPES)
         if self.quantize is not None:
             require_choice("quantisation", self.quantize, QUANTIZATIONS)
+
+    @property
+    def default_name(self) -> str:
+        """The model's name in a store, unless another is chosen. It is the last part of the id."""
+        return "-".join(os.path.basename(str(self.id).rstrip("/")).split()).strip("._")
 
 
 def as_spec(model: str | os.PathLike[str] | ModelSpec) -> ModelSpec:

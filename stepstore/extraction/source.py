@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, Union
 
 from stepstore.errors import StepstoreError, require_model_extra
-from stepstore.extraction.options import ModelSpec, as_spec, name_in_store
+from stepstore.extraction.options import ModelSpec, as_spec
 from stepstore.extraction.prompts.tokenizing import Limits
 
 if TYPE_CHECKING:
@@ -60,7 +60,7 @@ class ModelSource:
 
     @property
     def default_name(self) -> str:
-        return name_in_store(self.spec.id if self.spec else self._config.name_or_path) or self._config.model_type
+        return (self.spec or ModelSpec(self._config.name_or_path)).default_name or self._config.model_type
 
     @cached_property
     def model(self) -> "Model":

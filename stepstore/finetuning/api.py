@@ -3,7 +3,7 @@
 import hashlib
 import json
 import math
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from pathlib import Path
 
 from stepstore.analysis.results.json_files import loading_json, save_json
@@ -14,6 +14,7 @@ from stepstore.extraction.options import ModelSpec, as_spec
 from stepstore.extraction.prompts.reading import as_text, filled_column, read_prompts
 from stepstore.extraction.prompts.tokenizing import Inputs, encode
 from stepstore.extraction.source import ModelSource
+from stepstore.finetuning.options import Training
 from stepstore.store.folders.drafts import local_path, require_own_folder
 from stepstore.store.folders.local import LocalFolder
 from stepstore.store.folders.locations import Location
@@ -23,25 +24,6 @@ from stepstore.tables import TableLike
 _SETTINGS = "training.json"
 _CHECKPOINT = "checkpoint.pt"
 _WRITTEN_LAST = "adapter_config.json"
-
-
-@dataclass(frozen=True, kw_only=True)
-class Training:
-    """How an adapter is trained: AdamW, on every linear layer but the unembedding."""
-
-    epochs: int = 1
-    batch_size: int = 8
-    """Pairs in one step of the optimiser. Memory does not grow with it."""
-    learning_rate: float = 2e-4
-    """The peak, reached after a tenth of the steps. It then falls linearly."""
-    rank: int = 16
-    """LoRA's; its alpha is twice that."""
-    seed: int = 0
-
-    def __post_init__(self) -> None:
-        require_positive(epochs=self.epochs, batch_size=self.batch_size, rank=self.rank)
-        if not 0 < self.learning_rate < math.inf or self.seed < 0:
-            raise StepstoreError("--learning-rate must be above 0, and --seed 0 or more; change or leave them out.")
 
 
 def finetune(

@@ -5,7 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import fields, replace
 from typing import Any
 
-from stepstore.analysis.targets import PICKS, Result, top_units
+from stepstore.analysis.targets import Result, top_units
+from stepstore.choices import PICKS
 from stepstore.errors import StepstoreError
 from stepstore.extraction.options import TEXT_ONLY, Compute, Decoding, ModelSpec, Recording
 from stepstore.extraction.prompts.reading import read_prompts

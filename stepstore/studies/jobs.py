@@ -10,11 +10,11 @@ import pandas as pd
 
 from stepstore.extraction.api import estimate
 from stepstore.extraction.options import TEXT_ONLY, Decoding, ModelSpec, Recording
-from stepstore.finetuning.api import Training
+from stepstore.finetuning.options import Training
 
 
 @dataclass(frozen=True, eq=False)
-class Subject:
+class StudyModel:
     """A model under its name in the store. One with `pairs` is fine-tuned on them before it is first used."""
 
     name: str
@@ -24,7 +24,7 @@ class Subject:
     training: Training = field(default_factory=Training)
 
     @property
-    def device(self) -> str:
+    def probe_device(self) -> str:
         """The one device on which its probes are trained."""
         from stepstore.extraction.model.loading import resolve_device
 
@@ -33,10 +33,10 @@ class Subject:
 
 
 @dataclass(frozen=True, eq=False)
-class Job:
+class StudyJob:
     """One run, or the several runs of a sweep."""
 
-    subject: Subject
+    model: StudyModel
     name: str
     prompts: pd.DataFrame
     decoding: Decoding = field(default_factory=Decoding)
@@ -45,34 +45,36 @@ class Job:
 
     @property
     def key(self) -> str:
-        return f"{self.subject.name}/{self.name}"
+        return f"{self.model.name}/{self.name}"
 
-    def digest(self) -> str:
-        subject, spec = self.subject, self.subject.spec
-        tables = [table.to_dict("list") for table in (self.prompts, subject.pairs) if table is not None]
-        options = [asdict(each) for each in (self.decoding, self.recording, subject.training)]
-        facts = spec.id, spec.revision, spec.dtype, spec.quantize, spec.adapter, subject.chat, self.runs
-        return digest_of([*facts, *options, *tables])
+
+def job_digest(job: StudyJob) -> str:
+    """Hash everything that decides what a job generates. Study folders keep this hash, so it must never change."""
+    model, spec = job.model, job.model.spec
+    tables = [table.to_dict("list") for table in (job.prompts, model.pairs) if table is not None]
+    options = [asdict(each) for each in (job.decoding, job.recording, model.training)]
+    facts = spec.id, spec.revision, spec.dtype, spec.quantize, spec.adapter, model.chat, job.runs
+    return digest_of([*facts, *options, *tables])
 
 
 def digest_of(facts: object) -> str:
     return hashlib.sha256(json.dumps(facts, default=repr).encode()).hexdigest()
 
 
-def cost_of(jobs: Iterable[Job]) -> pd.DataFrame:
+def cost_of(jobs: Iterable[StudyJob]) -> pd.DataFrame:
     """Tokens and bytes if every generation runs to the limit. Reads configs and tokenizers, and no weights."""
     rows: list[tuple[Any, ...]] = []
     seen: set[str] = set()
     for job in jobs:
-        subject = job.subject
-        model: dict[str, Any] = {"model": subject.spec, "chat": subject.chat}
-        one = estimate(job.prompts, decoding=job.decoding, recording=job.recording, **model)
-        if subject.name not in seen:
-            seen.add(subject.name)
-            rows.append((subject.name, "(weights)", 0, 0, 0, one.weight_bytes))
-            if subject.pairs is not None:
-                learnt = estimate(subject.pairs, replay="reference", recording=TEXT_ONLY, **model)
-                rows.append((subject.name, "(fine-tuning)", 0, learnt.input_tokens + learnt.steps, 0, 0))
+        model = job.model
+        given: dict[str, Any] = {"model": model.spec, "chat": model.chat}
+        one = estimate(job.prompts, decoding=job.decoding, recording=job.recording, **given)
+        if model.name not in seen:
+            seen.add(model.name)
+            rows.append((model.name, "(weights)", 0, 0, 0, one.weight_bytes))
+            if model.pairs is not None:
+                learnt = estimate(model.pairs, replay="reference", recording=TEXT_ONLY, **given)
+                rows.append((model.name, "(fine-tuning)", 0, learnt.input_tokens + learnt.steps, 0, 0))
         steps = job.runs * one.steps * (1 if job.decoding.beams == 1 else job.decoding.beams + 1)
-        rows.append((subject.name, job.name, job.runs * one.prompts, one.input_tokens, steps, job.runs * one.bytes))
+        rows.append((model.name, job.name, job.runs * one.prompts, one.input_tokens, steps, job.runs * one.bytes))
     return pd.DataFrame(rows, columns=["model", "job", "texts", "input_tokens", "new_tokens", "bytes"])

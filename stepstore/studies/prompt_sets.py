@@ -8,6 +8,7 @@ from pathlib import Path
 import pandas as pd
 
 from stepstore.analysis.text.metrics import parse_references
+from stepstore.choices import TASKS
 from stepstore.errors import StepstoreError, first_line, require_choice, require_positive
 from stepstore.extraction.prompts.reading import as_text, fill_template, filled_column, template_fields
 from stepstore.store.folders.locations import Location
@@ -21,7 +22,6 @@ SUMMARY_TEMPLATES = {
         "The sentence that consists of {keep} tokens without the less important {drop} tokens would be:\n"
     ),
 }
-TASKS = (*SUMMARY_TEMPLATES, "word-count", "translation", "story")
 _TRANSLATION = (
     "Sentence that consists of {length} tokens:\n{source}\n"
     "The sentence translated into German that consists of {keep} tokens {change} tokens would be:\n"

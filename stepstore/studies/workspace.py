@@ -17,7 +17,7 @@ from stepstore.extraction.api import extract
 from stepstore.extraction.options import Compute, ModelSpec
 from stepstore.extraction.source import LoadedModel, load_model
 from stepstore.finetuning.api import finetune
-from stepstore.intervention.edits import Edits
+from stepstore.intervention.edits import Edits, Scope, resolve
 from stepstore.intervention.sweeps import sweep
 from stepstore.progress import announce
 from stepstore.report.page import write_report
@@ -26,7 +26,7 @@ from stepstore.store.folders.drafts import draft_path, local_path, require_own_f
 from stepstore.store.folders.locations import Location
 from stepstore.store.format import records
 from stepstore.store.reading.run import Run, open_run, reader_of
-from stepstore.studies.jobs import Job, Subject, cost_of, digest_of
+from stepstore.studies.jobs import StudyJob, StudyModel, cost_of, digest_of, job_digest
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -35,16 +35,20 @@ _HELD_IN_MEMORY = 256 << 20
 
 
 class Workspace:
-    def __init__(self, out: Location, title: str, size: str, jobs: Iterable[Job], compute: Compute) -> None:
+    def __init__(
+        self, out: Location, jobs: Iterable[StudyJob], *, title: str, size: str = "small", compute: Compute = Compute()
+    ) -> None:
         self._folder, self._compute = local_path(out).absolute(), compute
         self._loaded: dict[str, LoadedModel] = {}
         self._manifest: dict[str, Any] = {"title": title, "size": size, "sections": [], "finished": False}
         require_own_folder(self._folder, MANIFEST)
         self._bind(list(jobs))
 
-    def _bind(self, jobs: list[Job]) -> None:
+    def _bind(self, jobs: list[StudyJob]) -> None:
         """Finished work is reused unseen, so the folder is tied to what it was made from. New jobs may be added."""
-        wanted, bound = {job.key: job.digest() for job in jobs}, {}
+        wanted, bound = {job.key: job_digest(job) for job in jobs}, {}
+        if len(wanted) < len(jobs):
+            raise StepstoreError("Two jobs have the same model name and job name; rename one.")
         if (self._folder / MANIFEST).exists() and (self._folder / "store").exists():
             with loading_json(self._folder / MANIFEST, "study") as saved:
                 begun = {folder.name for folder in (self._folder / "store").iterdir()}
@@ -62,46 +66,51 @@ class Workspace:
     def _save_manifest(self) -> None:
         save_json(self._folder / MANIFEST, "study", self._manifest)
 
-    def model(self, subject: Subject) -> LoadedModel | ModelSpec:
+    def model(self, model: StudyModel) -> LoadedModel | ModelSpec:
         """One model at a time is held in memory. Workers load their own."""
-        if subject.name in self._loaded:
-            return self._loaded[subject.name]
+        if model.name in self._loaded:
+            return self._loaded[model.name]
         self._loaded.clear()
         gc.collect()
-        spec = subject.spec
-        if subject.pairs is not None:
-            folder, shown = self._folder / "adapters" / subject.name, self._compute.progress
+        spec = model.spec
+        if model.pairs is not None:
+            folder, shown = self._folder / "adapters" / model.name, self._compute.progress
             adapter = finetune(
-                subject.pairs, folder, model=spec, chat=subject.chat, training=subject.training, progress=shown
+                model.pairs, folder, model=spec, chat=model.chat, training=model.training, progress=shown
             )
             spec = replace(spec, adapter=adapter)
         if self._compute.workers or self._compute.scheduler:
             return spec
-        return self._loaded.setdefault(subject.name, load_model(spec))
+        return self._loaded.setdefault(model.name, load_model(spec))
 
-    def _finished(self, subject: Subject, name: str) -> Run | None:
-        path = self._folder / "store" / subject.name / name
+    def _finished(self, job: StudyJob, run_name: str) -> Run | None:
+        if self._manifest["jobs"].get(job.key) != job_digest(job):
+            raise StepstoreError(f"The job {job.key} is not one of this workspace's; list it when you make that.")
+        path = self._folder / "store" / job.model.name / run_name
         return open_run(path) if (path / records.COMPLETE).exists() else None
 
-    def extract(self, job: Job) -> Run:
-        return self._finished(job.subject, job.name) or extract(
+    def extract(self, job: StudyJob) -> Run:
+        return self._finished(job, job.name) or extract(
             job.prompts,
             self._folder / "store",
-            model=self.model(job.subject),
-            model_name=job.subject.name,
+            model=self.model(job.model),
+            model_name=job.model.name,
             run=job.name,
-            chat=job.subject.chat,
+            chat=job.model.chat,
             decoding=job.decoding,
             recording=job.recording,
             compute=self._compute,
         )
 
-    def sweep(self, job: Job, like: Run, conditions: Mapping[str, Edits]) -> dict[str, Run]:
-        finished = {name: run for name in conditions if (run := self._finished(job.subject, name))}
-        if len(finished) == len(conditions):
+    def sweep(self, job: StudyJob, like: Run, conditions: Mapping[str, Edits]) -> dict[str, Run]:
+        finished = {name: run for name in conditions if (run := self._finished(job, name))}
+        # If an edit has changed, `sweep` below refuses to take the old run for the new one.
+        if len(finished) == len(conditions) and all(
+            _has_edits(run, conditions[name], like) for name, run in finished.items()
+        ):
             return finished
         announce(f"Sweeping {job.key}", show=self._compute.progress)
-        model = self.model(job.subject)
+        model = self.model(job.model)
         return sweep(like, conditions, prompts=job.prompts, decoding=job.decoding, model=model, compute=self._compute)
 
     def result(
@@ -131,6 +140,8 @@ class Workspace:
         self._list("figure", name, caption)
 
     def _list(self, kind: str, name: str, caption: str) -> None:
+        if not self._manifest["sections"]:
+            self.section("Results")
         self._manifest["sections"][-1]["items"].append({"kind": kind, "name": name, "caption": caption})
         self._save_manifest()
 
@@ -139,3 +150,8 @@ class Workspace:
         self._manifest["finished"] = True
         self._save_manifest()
         return write_report(self._folder, self._folder / "report.html", progress=self._compute.progress)
+
+
+def _has_edits(run: Run, edits: Edits, like: Run) -> bool:
+    source = reader_of(like)
+    return reader_of(run).edits == resolve(run.name, edits, Scope.of(source.model, source)).edits

@@ -9,13 +9,8 @@ from stepstore.analysis.attribution.attributed import Attributed, Attribution, o
 from stepstore.analysis.attribution.category_means import Categorised, categories_of, category_means
 from stepstore.analysis.common.comparing import for_each
 from stepstore.analysis.results.tidy import COMPONENTS
-from stepstore.analysis.text.lengths import (
-    LENGTH_UNITS,
-    SIGN_RULES,
-    SignRule,
-    as_names,
-    lengths_by_step,
-)
+from stepstore.analysis.text.lengths import SIGN_RULES, SignRule, as_names, lengths_by_step
+from stepstore.choices import LENGTH_UNITS
 from stepstore.columns import as_numbers
 from stepstore.errors import StepstoreError, require_choice, require_positive
 

@@ -13,13 +13,13 @@ from stepstore.analysis.attribution.tokens import Readout, Token, readout, resol
 from stepstore.analysis.common.comparing import Runs, for_each, labelled
 from stepstore.analysis.common.graphs import once, over_parts, split_into_parts
 from stepstore.analysis.common.resources import task_resources
+from stepstore.choices import NORMS
 from stepstore.columns import COLUMN_PREFIX
 from stepstore.errors import StepstoreError, require_choice
 from stepstore.sites import ATTN_OUT, EMBED, HEAD_OUT, MLP_OUT, Site
 from stepstore.store.reading.reader import RunReader
 from stepstore.store.reading.sources import RowSource
 
-NORMS = ("final", "none")
 _GRID = ("prompt", "step")
 _KEPT = (
     "token",

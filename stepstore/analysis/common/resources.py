@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cache
 
+import scipy.linalg  # noqa: F401 - The controller below finds only the BLAS libraries that are loaded before it.
 from threadpoolctl import ThreadpoolController
 
 from stepstore.machine import total_memory, usable_cores

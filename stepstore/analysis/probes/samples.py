@@ -8,13 +8,13 @@ import numpy as np
 import pandas as pd
 
 from stepstore.analysis.text.lengths import length_grid
+from stepstore.choices import SPLITS
 from stepstore.columns import as_numbers
 from stepstore.errors import StepstoreError, require_choice, require_positive
 from stepstore.store.reading.reader import RunReader
 from stepstore.store.reading.rows import Rows
 from stepstore.store.reading.sources import RowSource, read_in_batches
 
-SPLITS = ("prompt", "row")
 STEP_TARGETS = ("step", "remaining", "words", "position")
 IN_MEMORY_BYTES = 256 << 20
 

@@ -8,11 +8,11 @@ import pandas as pd
 import xarray as xr
 
 from stepstore.analysis.common.comparing import Runs, for_each, labelled
+from stepstore.choices import LENGTH_UNITS
 from stepstore.columns import as_numbers
 from stepstore.errors import require_choice
 from stepstore.store.reading.reader import RunReader
 
-LENGTH_UNITS = ("words", "characters", "tokens")
 SignRule = Callable[[np.ndarray, float, bool], np.ndarray]
 """`rule(length after each step, target, whether the last step is an end token)` gives each step's sign."""
 _RESULT_NAMES = (

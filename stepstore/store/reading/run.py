@@ -1,20 +1,24 @@
 """A stored run, open for reading."""
 
+from __future__ import annotations
+
 import copy
 from collections.abc import Iterable
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
-import xarray as xr
 
 from stepstore.errors import StepstoreError
 from stepstore.store.folders.locations import Location, open_folder
 from stepstore.store.format import catalog, records
 from stepstore.store.format.attributes import Json
 from stepstore.store.format.group import open_group
-from stepstore.store.reading.dataset import lazy_dataset
 from stepstore.store.reading.reader import RunReader
+
+if TYPE_CHECKING:
+    import xarray as xr
 
 
 class Run:
@@ -46,12 +50,16 @@ class Run:
     @cached_property
     def dataset(self) -> xr.Dataset:
         """Every array, lazily. Unlike plain `xarray.open_zarr`, it raises on a missing chunk."""
+        from stepstore.store.reading.dataset import lazy_dataset
+
         dataset = lazy_dataset(self._reader.group, self._reader.block_steps)
         return dataset if self._reader.is_whole else dataset.isel(prompt=self._reader.prompts)
 
     @cached_property
     def weights(self) -> xr.Dataset:
         """The model's unembedding, final norm, output projections and vocabulary, lazily."""
+        from stepstore.store.reading.dataset import lazy_dataset
+
         return lazy_dataset(self._reader.weights)
 
     def __getitem__(self, name: str) -> xr.DataArray:
@@ -66,11 +74,11 @@ class Run:
         columns = {name: self._reader.column(name) for name in self._reader.column_names}
         return pd.DataFrame(columns, index=pd.Index(self._reader.prompts, name="prompt"))
 
-    def where(self, *conditions: str) -> "Run":
+    def where(self, *conditions: str) -> Run:
         """Keep the prompts that meet every condition on a column of `table()`, such as `"keep>=5"`."""
         return Run(self._reader.narrowed(self._reader.prompts[self._reader.meets(conditions)]))
 
-    def select(self, prompts: Iterable[int]) -> "Run":
+    def select(self, prompts: Iterable[int]) -> Run:
         """Keep these prompts, which keep their numbers."""
         wanted = np.unique(np.fromiter(prompts, np.int64))
         absent = np.setdiff1d(wanted, self._reader.prompts)

@@ -5,7 +5,6 @@ from pathlib import Path
 
 import stepstore as ss
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _TEMPLATE = "Sentence:\n{text}\nThe same sentence, shortened to {words_wanted} words, would be:\n"
 _TARGET = "words_wanted"
 

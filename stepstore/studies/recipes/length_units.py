@@ -2,21 +2,46 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
+from os import PathLike
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
+import xarray as xr
 
 import stepstore as ss
-from stepstore.errors import require_positive
-from stepstore.extraction.options import Compute, name_in_store
-from stepstore.store.folders.locations import Location
-from stepstore.studies.jobs import Job, Subject, cost_of
-from stepstore.studies.recipes import length_units_steps as steps
-from stepstore.studies.recipes.length_units_steps import SUMMARY_TASKS, Design, Scaling
-from stepstore.studies.study import Study
-from stepstore.studies.workspace import Workspace
+
+SUMMARY_TASKS = ("no-constraint", "length", "priming")
+_METRICS = {"translation": ["delta_cr", "bleu"], "story": ["words", "perplexity"]}
+_CASES = 3
+_PAPERS_WAY = {"kind": "mlp", "split": "row", "steps": "1:"}
+
+
+@dataclass(frozen=True)
+class _Scaling:
+    job: ss.StudyJob
+    task: str
+    top: Sequence[int]
+    factors: Sequence[int]
+
+
+@dataclass(frozen=True)
+class _Design:
+    """All that is generated for one model."""
+
+    plain: ss.StudyModel
+    tuned: ss.StudyModel
+    judge: ss.StudyModel
+    extractions: list[ss.StudyJob]
+    scalings: list[_Scaling]
+
+    @property
+    def jobs(self) -> list[ss.StudyJob]:
+        return [*self.extractions, *(scaling.job for scaling in self.scalings)]
 
 
 @dataclass(frozen=True)
@@ -65,18 +90,18 @@ _SIZES = {
 
 
 @dataclass(frozen=True, kw_only=True)
-class LengthUnitsStudy(Study):
+class LengthUnitsStudy(ss.Study):
     """Find where models keep count of their steps, and scale those units, before and after fine-tuning."""
 
-    data: Location
+    data: str | PathLike[str]
     """Sentence pairs, as for `prompt_set`. The first ones are studied."""
-    models: Sequence[Location | ss.ModelSpec] = ()
+    models: Sequence[str | PathLike[str] | ss.ModelSpec] = ()
     """By default SmolLM2-135M-Instruct, or at the paper's size five of its models."""
-    train: Location | None = None
+    train: str | PathLike[str] | None = None
     """Pairs to fine-tune on; by default the rest of `data`. Studied sentences are left out."""
-    translation: Location | None = None
-    stories: Location | None = None
-    judge: Location | ss.ModelSpec | None = None
+    translation: str | PathLike[str] | None = None
+    stories: str | PathLike[str] | None = None
+    judge: str | PathLike[str] | ss.ModelSpec | None = None
     """Gives the stories' perplexity. By default the studied model, or at the paper's size Qwen 2.5 7B."""
     limit: int | None = None
     """The most sentences to study, in place of the size's."""
@@ -85,32 +110,34 @@ class LengthUnitsStudy(Study):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require_positive(limit=self.limit)
+        if self.limit is not None and self.limit < 1:
+            raise ss.StepstoreError(f"--limit is {self.limit}; give 1 or more.")
         if isinstance(self.models, str | Path | ss.ModelSpec):
             object.__setattr__(self, "models", [self.models])
 
-    def cost(self) -> pd.DataFrame:
-        return cost_of(job for design in self._designs() for job in design.jobs)
+    def jobs(self) -> list[ss.StudyJob]:
+        return [job for design in self._designs() for job in design.jobs]
 
-    def run(self, out: Location, *, compute: Compute = Compute()) -> Path:
+    def run(self, out: str | PathLike[str], *, compute: ss.Compute = ss.Compute()) -> Path:
         designs, size = self._designs(), _SIZES[self.size]
-        work = Workspace(out, "Length units", self.size, (job for each in designs for job in each.jobs), compute)
+        jobs = [job for design in designs for job in design.jobs]
+        work = ss.Workspace(out, jobs, title="Length units", size=self.size, compute=compute)
         for design in designs:
             runs = {job.key: work.extract(job) for job in design.extractions}
-            steps.fine_tuning(work, design, runs)
-            steps.probes(work, design, runs, size.probed_layers, seeds=size.seeds, seed=self.seed)
-            rankings = steps.units(work, design, runs, seeds=size.unit_seeds, seed=self.seed)
-            steps.scaling(work, design, runs, rankings)
+            _report_fine_tuning(work, design, runs)
+            _report_probes(work, design, runs, size.probed_layers, seeds=size.seeds, seed=self.seed)
+            rankings = _report_units(work, design, runs, seeds=size.unit_seeds, seed=self.seed)
+            _report_scaling(work, design, runs, rankings)
         return work.report()
 
-    def _designs(self) -> list[Design]:
+    def _designs(self) -> list[_Design]:
         size = _SIZES[self.size]
         prompts = {task: ss.prompt_set(task, self.data, limit=self.limit or size.sentences) for task in SUMMARY_TASKS}
         pairs = self._training_pairs(prompts["priming"]["source"])
         for task, data in (("translation", self.translation), ("story", self.stories)):
             if data is not None:
                 prompts[task] = ss.prompt_set(task, data, limit=size.others[0])
-        designs = [self._design(self._spec(model), prompts, pairs) for model in self.models or size.models]
+        designs = [self._design(self.model_spec(model), prompts, pairs) for model in self.models or size.models]
         if len({job.key for each in designs for job in each.jobs}) < sum(len(each.jobs) for each in designs):
             raise ss.StepstoreError("Two models would get the same name in the store; study them in separate folders.")
         return designs
@@ -124,39 +151,147 @@ class LengthUnitsStudy(Study):
             raise ss.StepstoreError("No sentence is left to fine-tune on; give others as --train, or lower --limit.")
         return unseen[["prompt", "reference"]]
 
-    def _design(self, spec: ss.ModelSpec, prompts: dict[str, pd.DataFrame], pairs: pd.DataFrame) -> Design:
-        size, name = _SIZES[self.size], name_in_store(spec.id)
+    def _design(self, spec: ss.ModelSpec, prompts: dict[str, pd.DataFrame], pairs: pd.DataFrame) -> _Design:
+        size, name = _SIZES[self.size], spec.default_name
         spec = replace(spec, quantize=spec.quantize or size.quantize)
-        plain = Subject(name, spec)
-        tuned = Subject(
+        plain = ss.StudyModel(name, spec)
+        tuned = ss.StudyModel(
             f"{name}-lora", spec, pairs=pairs, training=ss.Training(learning_rate=size.learning_rate, seed=self.seed)
         )
         precisions = [
-            Subject(f"{name}-{bits or 'full'}", replace(spec, quantize=bits))
+            ss.StudyModel(f"{name}-{bits or 'full'}", replace(spec, quantize=bits))
             for bits in (None, "8bit", "4bit")
             if self.precisions and bits != spec.quantize
         ]
         greedy = ss.Decoding(max_new_tokens=self.max_new_tokens, seed=self.seed)
         every_layer = ss.Recording(sites=("attn_out", "resid_mid", "mlp_out", "resid_post"), logits=5)
         three_layers = replace(every_layer, layers=[0, 1, -1])
-        extractions = [Job(plain, task, prompts[task], greedy, every_layer) for task in SUMMARY_TASKS]
-        extractions += [Job(tuned, task, prompts[task], greedy, three_layers) for task in SUMMARY_TASKS]
-        for subject in precisions:
-            extractions += [Job(subject, task, prompts[task], greedy, three_layers) for task in size.quantized_tasks]
+        extractions = [ss.StudyJob(plain, task, prompts[task], greedy, every_layer) for task in SUMMARY_TASKS]
+        extractions += [ss.StudyJob(tuned, task, prompts[task], greedy, three_layers) for task in SUMMARY_TASKS]
+        for model in precisions:
+            extractions += [
+                ss.StudyJob(model, task, prompts[task], greedy, three_layers) for task in size.quantized_tasks
+            ]
 
-        def scaling(subject: Subject, task: str, label: str = "greedy", decoding: ss.Decoding = greedy) -> Scaling:
+        def scaling(model: ss.StudyModel, task: str, label: str = "greedy", decoding: ss.Decoding = greedy) -> _Scaling:
             count, top, factors = size.main if (task, label) == ("priming", "greedy") else size.others
             n_runs = 1 + 2 * len(top) * len(factors)  # the best and the weakest units
-            job = Job(subject, f"{task}-{label}", prompts[task].head(count), decoding, runs=n_runs)
-            return Scaling(job, task, top, factors)
+            job = ss.StudyJob(model, f"{task}-{label}", prompts[task].head(count), decoding, runs=n_runs)
+            return _Scaling(job, task, top, factors)
 
         scalings = [scaling(plain, task) for task in prompts if task not in SUMMARY_TASKS]
-        for subject in (plain, tuned):
-            scalings += [scaling(subject, task) for task in reversed(SUMMARY_TASKS)]
-            scalings.append(scaling(subject, "priming", "beam3", replace(greedy, beams=3)))
-            scalings.append(scaling(subject, "priming", "sampled", replace(greedy, top_k=10)))
+        for model in (plain, tuned):
+            scalings += [scaling(model, task) for task in reversed(SUMMARY_TASKS)]
+            scalings.append(scaling(model, "priming", "beam3", replace(greedy, beams=3)))
+            scalings.append(scaling(model, "priming", "sampled", replace(greedy, top_k=10)))
         judging = plain
         if "story" in prompts and (judge := self.judge or size.judge):
-            judging = Subject("(judge)", self._spec(judge))
+            judging = ss.StudyModel("(judge)", self.model_spec(judge))
             ss.estimate(prompts["story"], model=judging.spec)  # a wrong judge should not wait for hours to fail
-        return Design(plain, tuned, judging, extractions, scalings)
+        return _Design(plain, tuned, judging, extractions, scalings)
+
+
+def _stacked(results: dict[str, xr.Dataset]) -> pd.DataFrame:
+    tables = {key: ss.to_table(result).drop(columns="model", errors="ignore") for key, result in results.items()}
+    return pd.concat(tables, names=["run"]).reset_index(level=0).reset_index(drop=True)
+
+
+def _report_fine_tuning(work: ss.Workspace, design: _Design, runs: dict[str, ss.Run]) -> None:
+    name = design.plain.name
+    work.section(f"{name}: fine-tuning")
+    tables = []
+    for task in SUMMARY_TASKS:
+        before, after = runs[f"{name}/{task}"], runs[f"{design.tuned.name}/{task}"]
+        scores = ss.evaluate([before, after], baseline=before)
+        tables.append(ss.to_table(scores.sel(metric=["words", "delta_cr", "rouge_l"])).drop(columns="factor"))
+    work.table(f"{name}-fine-tuning", "Before and after fine-tuning, on held-out sentences.", pd.concat(tables))
+
+
+def _report_probes(
+    work: ss.Workspace, design: _Design, runs: dict[str, ss.Run], n_layers: int | None, **seeding: int
+) -> None:
+    name = design.plain.name
+    work.section(f"{name}: probes")
+    plain = [runs[f"{name}/{task}"] for task in SUMMARY_TASKS]
+    last = plain[0].attrs["model"]["n_layers"] - 1
+    spread = None if n_layers is None else sorted({1, *np.linspace(0, last, n_layers).round().astype(int).tolist()})
+    probe = partial(ss.probe, device=design.plain.probe_device)
+    scores = {
+        key: work.result(f"probes/{key}", probe, run, layers=spread if run in plain else None, **_PAPERS_WAY, **seeding)
+        for key, run in runs.items()
+    }
+    grid = xr.concat([scores[f"{name}/{task}"].drop_dims(["prompt", "step"]) for task in SUMMARY_TASKS], "run")
+    caption = "Figure 1: R² by layer, site and prompt, with standard errors over seeds."
+    work.figure(f"{name}-probes", caption, ss.plot_probe(grid))
+    table = _stacked(scores)
+    ends = table[table["layer"].isin([0, 1, last])].pivot(index=["run", "layer"], columns="site", values="r2")
+    caption = "Tables 2 and 3: R² of the first, second and last layer, by precision and after fine-tuning."
+    work.table(f"{name}-probe-ends", caption, ends.reset_index())
+    work.table(f"{name}-probes", "Every probe, with its standard error and baselines.", table)
+
+    ridge = work.result(f"ridge/{name}", ss.probe, plain, steps="1:")
+    caption = "A check beyond the paper: ridge probes of every layer, scored on sentences that they never saw."
+    work.figure(f"{name}-ridge", caption, ss.plot_probe(ridge))
+    work.table(f"{name}-ridge", "The numbers of that check.", ss.to_table(ridge))
+
+
+def _report_units(
+    work: ss.Workspace, design: _Design, runs: dict[str, ss.Run], **seeding: int
+) -> dict[str, xr.Dataset]:
+    name = design.plain.name
+    work.section(f"{name}: single units")
+    keys = [f"{model.name}/{task}" for model in (design.plain, design.tuned) for task in SUMMARY_TASKS]
+    rank = partial(ss.units, site="attn_out", layer=1, device=design.plain.probe_device)
+    rankings = {key: work.result(f"units/{key}", rank, runs[key], **_PAPERS_WAY, **seeding) for key in keys}
+    table = _stacked(rankings).query("rank <= 5")
+    table["top30_mean"] = [rankings[key]["top30_mean"].item() for key in table["run"]]
+    work.table(f"{name}-units", "Table 4: the five best units of attn_out in layer 1, and the mean of 30.", table)
+
+    # Units are compared by their number, also between the model and its fine-tuned form.
+    tables = {key: ss.to_table(ranking) for key, ranking in rankings.items()}
+    pairs = itertools.combinations(keys, 2)
+    shared = [(a, b, *(ss.overlap(tables[a], tables[b], k) for k in (5, 10))) for a, b in pairs]
+    table = pd.DataFrame(shared, columns=["run", "other", "top5", "top10"])
+    work.table(f"{name}-overlap", "The share of their best units that two rankings have in common.", table)
+    key = f"{name}/priming"
+    work.figure(f"{name}-units", "The best units under the Priming prompt.", ss.plot_units(rankings[key], runs[key]))
+    return rankings
+
+
+def _report_scaling(
+    work: ss.Workspace, design: _Design, runs: dict[str, ss.Run], rankings: dict[str, xr.Dataset]
+) -> None:
+    work.section(f"{design.plain.name}: scaling")
+    tables = []
+    for each in design.scalings:
+        job, label = each.job, each.job.key.replace("/", "-")
+        # Translation and stories take over the units that summaries named.
+        ranked_on = f"{job.model.name}/{each.task if each.task in SUMMARY_TASKS else 'priming'}"
+        with_random = ss.scaling_conditions(job.name, rankings[ranked_on], each.factors, top=each.top)
+        conditions = {name: edits for name, edits in with_random.items() if "_random" not in name}
+        written = list(work.sweep(job, runs[ranked_on], conditions).values())
+
+        judge = design.judge if each.task == "story" else None
+        scores = work.result(f"scaling/{job.key}", partial(_scores, work), written, judge=judge)
+        metrics = [*_METRICS.get(each.task, ["delta_cr", "rouge_l"]), "cut_off"]
+        caption = f"{job.key}: scaling the best and the weakest units, with standard errors (Figures 2 to 7)."
+        work.figure(label, caption, ss.plot_sweep(scores, metrics=metrics))
+        tables.append(ss.to_table(scores.sel(metric=list(dict.fromkeys(["words", *metrics, "looping"])))))
+        if job.name == "priming-greedy":
+            work.table(f"{label}-cases", "Table 6: words [-dropped-] and {+added+} in single cases.", _cases(*written))
+    caption = "All sweeps, each run paired with the unedited one."
+    work.table(f"{design.plain.name}-scaling", caption, pd.concat(tables))
+
+
+def _scores(work: ss.Workspace, runs: list[ss.Run], judge: ss.StudyModel | None) -> xr.Dataset:
+    return ss.evaluate(runs, baseline=runs[0], judge=work.model(judge) if judge else None)
+
+
+def _cases(baseline: ss.Run, *edited: ss.Run) -> pd.DataFrame:
+    rows, tables = [], {run.name: run.table() for run in edited}
+    for prompt, case in enumerate(baseline.table().head(_CASES).to_dict("records")):
+        rows += [(prompt, name, len(case[name].split()), case[name]) for name in ("source", "reference", "completion")]
+        for name, table in tables.items():
+            text = table["completion"][prompt]
+            rows.append((prompt, name, len(text.split()), ss.word_diff(case["completion"], text)))
+    return pd.DataFrame(rows, columns=["prompt", "text_of", "length", "text"])

@@ -3,18 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from os import PathLike
 from pathlib import Path
 
 import pandas as pd
 import xarray as xr
 
 import stepstore as ss
-from stepstore.errors import require_positive
-from stepstore.extraction.options import Compute
-from stepstore.store.folders.locations import Location
-from stepstore.studies.jobs import Job, Subject, cost_of
-from stepstore.studies.study import Study
-from stepstore.studies.workspace import Workspace
 
 
 @dataclass(frozen=True)
@@ -38,13 +33,13 @@ _FACTORS = (0, 2)
 
 
 @dataclass(frozen=True, kw_only=True)
-class WordCountStudy(Study):
+class WordCountStudy(ss.Study):
     """Ask a base and an instruction-tuned model for N words, and find the components that help or hinder."""
 
-    base: Location | ss.ModelSpec | None = None
+    base: str | PathLike[str] | ss.ModelSpec | None = None
     """By default SmolLM2-135M, or at the paper's size Llama 3.1 8B."""
-    tuned: Location | ss.ModelSpec | None = None
-    templates: Location | None = None
+    tuned: str | PathLike[str] | ss.ModelSpec | None = None
+    templates: str | PathLike[str] | None = None
     """A JSON file of languages and their templates, in place of the paper's English and Italian."""
     max_words: int = 9
     repeats: int | None = None
@@ -53,16 +48,14 @@ class WordCountStudy(Study):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require_positive(repeats=self.repeats)
+        if self.repeats is not None and self.repeats < 1:
+            raise ss.StepstoreError(f"--repeats is {self.repeats}; give 1 or more.")
         if self.max_words < _SHOWN_FROM:
             raise ss.StepstoreError(f"--max-words is {self.max_words}; give {_SHOWN_FROM} or more.")
 
-    def cost(self) -> pd.DataFrame:
-        return cost_of(self._jobs().values())
-
-    def run(self, out: Location, *, compute: Compute = Compute()) -> Path:
-        jobs = self._jobs()
-        work = Workspace(out, "Word-count control", self.size, jobs.values(), compute)
+    def run(self, out: str | PathLike[str], *, compute: ss.Compute = ss.Compute()) -> Path:
+        jobs = {job.key: job for job in self.jobs()}
+        work = ss.Workspace(out, jobs.values(), title="Word-count control", size=self.size, compute=compute)
         causal = jobs.pop("tuned/causal")
         runs = {key: work.extract(job) for key, job in jobs.items()}
         _length_errors(work, runs)
@@ -74,13 +67,13 @@ class WordCountStudy(Study):
         _causal_test(work, causal, runs["tuned/matched"], attributions["tuned"], _SIZES[self.size].random_sets)
         return work.report()
 
-    def _jobs(self) -> dict[str, Job]:
+    def jobs(self) -> list[ss.StudyJob]:
         size, prompts = _SIZES[self.size], ss.prompt_set("word-count", self.templates, max_words=self.max_words)
         limit = self.max_new_tokens or max(64, 4 * self.max_words)
         sampling = ss.Decoding(temperature=self.temperature, max_new_tokens=limit, seed=self.seed)
         for_cwa = ss.Recording(sites=["head_out", "mlp_out"], logits=5)
-        base = Subject("base", self._spec(self.base or size.base), chat=False)
-        tuned = Subject("tuned", self._spec(self.tuned or size.tuned))
+        base = ss.StudyModel("base", self.model_spec(self.base or size.base), chat=False)
+        tuned = ss.StudyModel("tuned", self.model_spec(self.tuned or size.tuned))
 
         def rows(condition: str, repeats: int = self.repeats or size.repeats) -> pd.DataFrame:
             chosen = prompts.query(condition)
@@ -88,16 +81,16 @@ class WordCountStudy(Study):
 
         jobs = []
         for model in (base, tuned):
-            jobs.append(Job(model, "matched", rows(f"style == '{model.name}' and matched"), sampling, for_cwa))
-            jobs.append(Job(model, "mismatched", rows(f"style == '{model.name}' and not matched"), sampling))
+            jobs.append(ss.StudyJob(model, "matched", rows(f"style == '{model.name}' and matched"), sampling, for_cwa))
+            jobs.append(ss.StudyJob(model, "mismatched", rows(f"style == '{model.name}' and not matched"), sampling))
         # Other samples than those that named the components.
         fresh = rows(f"style == 'tuned' and matched and {_SHOWN}", size.causal_repeats)
         n_runs = 1 + len(_EDITED) * len(_FACTORS) * (1 + size.random_sets)
-        jobs.append(Job(tuned, "causal", fresh, replace(sampling, seed=self.seed + 1), runs=n_runs))
-        return {job.key: job for job in jobs}
+        jobs.append(ss.StudyJob(tuned, "causal", fresh, replace(sampling, seed=self.seed + 1), runs=n_runs))
+        return jobs
 
 
-def _length_errors(work: Workspace, runs: dict[str, ss.Run]) -> None:
+def _length_errors(work: ss.Workspace, runs: dict[str, ss.Run]) -> None:
     work.section("Length errors")
     shown = {key: run.where(_SHOWN) for key, run in runs.items()}
     languages = shown["base/matched"].table()["language"].unique()
@@ -122,7 +115,7 @@ def _length_errors(work: Workspace, runs: dict[str, ss.Run]) -> None:
     work.table("mae", "The numbers of Figure 3.", ss.to_table(mae))
 
 
-def _attribution(work: Workspace, attributions: dict[str, xr.Dataset]) -> None:
+def _attribution(work: ss.Workspace, attributions: dict[str, xr.Dataset]) -> None:
     work.section("Cumulative weighted attribution")
     by_layer = ss.cwa(list(attributions.values()), target="n", by="language", where=[_SHOWN]).compute()
     work.figure("cwa", "Figure 4: CWA by layer on matched templates, with 95% intervals.", ss.plot_cwa(by_layer))
@@ -145,7 +138,7 @@ def _tidy(cwa: xr.Dataset) -> pd.DataFrame:
     return ss.to_table(cwa).drop(columns="fingerprint")
 
 
-def _causal_test(work: Workspace, job: Job, run: ss.Run, attribution: xr.Dataset, random_sets: int) -> None:
+def _causal_test(work: ss.Workspace, job: ss.StudyJob, run: ss.Run, attribution: xr.Dataset, random_sets: int) -> None:
     work.section("Causal test")
     conditions: dict[str, list[ss.Edit]] = {"unedited": []}
     named = []

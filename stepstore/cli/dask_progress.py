@@ -1,56 +1,22 @@
-"""Computing a command's result on threads or a cluster, with a progress bar, and writing or printing it."""
+"""Running Dask computations on threads or on a cluster, with a progress bar."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-import click
 import dask
-import xarray as xr
 from dask.callbacks import Callback
 from distributed.diagnostics.progressbar import TextProgressBar
 
-import stepstore as ss
-from stepstore.analysis.results.outputs import RESULT_KINDS, check_output
-from stepstore.cli import options as shared
-from stepstore.cli.printing import say
-from stepstore.cluster import connect
 from stepstore.progress import Advance, progress_bar
 
-analysis_options = shared.together(
-    click.option(
-        "--out", metavar="FILE", help="A .csv or .parquet table, or .zarr or .h5 arrays. Else a summary is printed."
-    ),
-    shared.selection_options,
-    shared.cluster_options,
-)
-
-
-def take_runs(paths: str | tuple[str, ...], options: shared.Options) -> Any:
-    """One run, or a list if there are several."""
-    selection = {name: options.pop(name) for name in ("partial", "where")}
-    runs = [shared.open_selected(path, selection) for path in ([paths] if isinstance(paths, str) else paths)]
-    return runs if len(runs) > 1 else runs[0]
-
-
-def deliver(
-    analyse: Callable[..., xr.Dataset], options: shared.Options, summarise: Callable[[xr.Dataset], None]
-) -> None:
-    out, workers, scheduler = (options.pop(name, None) for name in ("out", "workers", "scheduler"))
-    if out is not None:
-        check_output(out, RESULT_KINDS)
-    result = analyse(**options)
-    with computing(workers, scheduler):
-        if out is None:
-            summarise(result)
-        else:
-            ss.save(result, out)
-    if out is not None:
-        say(f"Wrote {out}")
+_TASKS_WORTH_A_BAR = 4
 
 
 @contextmanager
 def computing(workers: int | None = None, scheduler: str | None = None) -> Iterator[None]:
+    from stepstore.cluster import connect
+
     if workers is None and scheduler is None:
         with _ThreadProgress() as progress, progress.bars:
             yield
@@ -65,9 +31,6 @@ def computing(workers: int | None = None, scheduler: str | None = None) -> Itera
 
         with dask.config.set(scheduler=get):
             yield
-
-
-_TASKS_WORTH_A_BAR = 4
 
 
 class _ThreadProgress(Callback):
