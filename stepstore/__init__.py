@@ -1,7 +1,18 @@
 """An activation store for language-model generation.
 
-The names in `__all__` are the whole public API, and the modules behind them may change. They are listed in
-`__init__.pyi`. Each is imported on first use, so that a command pays only for the libraries that it needs.
+The names in `__all__` are the whole public API, and the modules behind them may change. Each name is imported on first
+use, so that a program pays only for the libraries that it needs.
+
+Examples:
+    All other examples use the names that are defined here.
+
+    >>> import stepstore as ss
+    >>> model = ss.load_model("HuggingFaceTB/SmolLM2-135M-Instruct")
+    >>> topics = ["rain", "trains", "bread", "owls", "maps", "tides", "chess", "wool"]
+    >>> prompts = [{"prompt": f"Describe {topic} in {n} words.", "n": n} for topic in topics for n in (5, 10)]
+    >>> run = ss.extract(prompts, "store", model=model, decoding=ss.Decoding(max_new_tokens=32))
+    >>> run.path.endswith("store/SmolLM2-135M-Instruct/main")
+    True
 """
 
 import lazy_loader

@@ -27,7 +27,7 @@ def connect(workers: int | None, scheduler: str | None) -> Iterator[Any]:
                     host="127.0.0.1",
                     dashboard_address=None,
                     scheduler_kwargs={"dashboard_address": "127.0.0.1:0", "dashboard": False},
-                    memory_limit=0,  # Dask would take a model for a leak, and kill its worker
+                    memory_limit=0,  # Dask would mistake a loaded model for a memory leak, and kill its worker.
                     silence_logs=logging.CRITICAL,
                 )
             )

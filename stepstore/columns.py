@@ -1,4 +1,4 @@
-"""Finding a prompt column by the name that a user typed, and filtering by its values."""
+"""Finding a column of the prompts by the name that a user typed, and selecting prompts by its values."""
 
 import operator
 import re
@@ -24,11 +24,12 @@ _COMPARISONS = {
 
 
 def fold(name: str) -> str:
-    """What is left of a column's name when letter case and spacing do not count."""
+    """Normalise a column's name, so that names compare equal whatever their letter case and spacing."""
     return "_".join(name.casefold().split())
 
 
 def find_column(name: str, names: Iterable[str], owner: object) -> str:
+    """Return the one of `names` that a user means. `owner` is named in the error if there is none."""
     known = list(names)
     matches = [name] if name in known else [other for other in known if fold(other) == fold(name)]
     if len(matches) != 1:
@@ -37,6 +38,7 @@ def find_column(name: str, names: Iterable[str], owner: object) -> str:
 
 
 def as_numbers(values: np.ndarray, name: str) -> np.ndarray:
+    """Convert a column to floats, and refuse any value that is not a finite number."""
     numbers = pd.to_numeric(pd.Series(values), errors="coerce").to_numpy(float)
     if not np.isfinite(numbers).all():
         bad = values[~np.isfinite(numbers)].tolist()[0]
@@ -47,7 +49,7 @@ def as_numbers(values: np.ndarray, name: str) -> np.ndarray:
 
 
 def matches(condition: str, column: Callable[[str], np.ndarray]) -> np.ndarray:
-    """Test `COLUMN OP VALUE` on every prompt. The value is only ever compared, never evaluated."""
+    """Test a condition such as `keep>=5` on every value of its column. The user's text is never evaluated as code."""
     parts = re.fullmatch(rf"(.+?)({'|'.join(_COMPARISONS)})(.*)", condition, flags=re.DOTALL)
     if parts is None:
         raise StepstoreError(f"{condition!r} is no condition; write it as 'keep>=5' or 'language=en'.")
@@ -58,7 +60,7 @@ def matches(condition: str, column: Callable[[str], np.ndarray]) -> np.ndarray:
             return np.asarray(compare(values, float(text)))
         except ValueError:
             raise StepstoreError(f"Column {name!r} holds numbers, and {text!r} is none; give a number.") from None
-    if parts[2][0] in "<>" and re.fullmatch(r"-?[\d.]+", text):  # as text, "12" would sort before "5"
+    if parts[2][0] in "<>" and re.fullmatch(r"-?[\d.]+", text):  # Compared as text, "12" would come before "5".
         return np.asarray(compare(as_numbers(values, name), pd.to_numeric(text, errors="coerce")))
     if values.dtype == bool:
         return np.asarray(compare(values, text.lower() in ("true", "1", "yes")))

@@ -5,7 +5,7 @@ from collections.abc import Collection
 
 
 class StepstoreError(Exception):
-    """A mistake that the user can mend. The message is one line: the cause, then the remedy."""
+    """A mistake that the user can mend. The message is one line, which gives the cause and then the remedy."""
 
 
 class DamagedStoreError(StepstoreError):
@@ -24,6 +24,7 @@ def require_positive(**options: int | None) -> None:
 
 
 def require_device(device: str, n_gpus: int, *others: str) -> None:
+    """Refuse a device that is not the CPU, one of this machine's GPUs, or one of `others`."""
     known = ["cpu", *["cuda"][:n_gpus], *(f"cuda:{index}" for index in range(n_gpus)), *others]
     if device not in known:
         raise StepstoreError(f"No device {device!r} here; use one of: {', '.join(known)}.")
@@ -36,6 +37,7 @@ def require_one_cluster(workers: int | None, scheduler: str | None) -> None:
 
 
 def require_model_extra(purpose: str) -> None:
+    """Refuse to go on if torch or transformers is not installed. `purpose` names what needs them."""
     if not all(importlib.util.find_spec(name) for name in ("torch", "transformers")):
         raise StepstoreError(
             f"{purpose} needs the 'model' extra; in the stepstore checkout, run: pip install '.[model]'"
@@ -43,5 +45,5 @@ def require_model_extra(purpose: str) -> None:
 
 
 def first_line(error: BaseException) -> str:
-    """Another library's message, cut to fit inside one of ours."""
+    """Return the first line of another library's error, for use inside one of our one-line messages."""
     return (str(error).strip().splitlines() or [type(error).__name__])[0].rstrip(". ")

@@ -24,12 +24,15 @@ _HEADER_SEARCH_ROWS = 20
 Record = dict[str, Any]
 Numbered = Iterator[tuple[int, Record]]
 TableLike = str | os.PathLike[str] | pd.DataFrame | Iterable[str | Record]
-# Alternative sets of columns, of which a table must have one.
 Needs = Sequence[Sequence[str]]
+"""Alternative sets of column names. A table must have all the columns of at least one set."""
 
 
 class Table:
-    """Records whose keys have one spelling each, and the row of the source that each came from."""
+    """The rows of a user's table, each with its row number in the source, for error messages.
+
+    Column names that differ only in letter case or spacing count as one, and keep the spelling that came first.
+    """
 
     def __init__(self, source: str, numbered: Iterable[tuple[int, Record]]) -> None:
         self.source = source
@@ -48,6 +51,7 @@ class Table:
         return list(self._spellings.values())
 
     def spelling(self, name: str) -> str | None:
+        """Return a column's name as the table spells it, or None if there is no such column."""
         return self._spellings.get(fold(name))
 
     def column(self, name: str) -> list[Any]:
@@ -57,11 +61,16 @@ class Table:
         return [record.get(key) for record in self.records]
 
     def where(self, index: int) -> str:
+        """Describe where a record came from, to begin an error message with."""
         return f"{self.source}, row {self.numbers[index]}"
 
 
 def read_table(source: TableLike, needs: Needs, *, limit: int | None = None, remedy: str = "add it") -> Table:
-    """Read a file, a DataFrame or an iterable. A bare line or string fills the first needed column."""
+    """Read a file, a DataFrame or an iterable of rows.
+
+    A row that is only a string, such as a line of a text file, fills the first column in `needs`. `remedy` ends the
+    error for a missing column.
+    """
     require_positive(limit=limit)
     name = os.fspath(source) if isinstance(source, str | os.PathLike) else "The list of prompts"
     if isinstance(source, str | os.PathLike):
@@ -89,6 +98,7 @@ def _satisfies(columns: Iterable[str], needs: Needs) -> bool:
 
 
 def _refuse_twins(source: str, number: int, names: Iterable[str]) -> None:
+    """Refuse a row in which two column names differ only in letter case or spacing."""
     seen: set[str] = set()
     for name in names:
         if fold(name) in seen:
@@ -121,6 +131,7 @@ def _lines(path: Path) -> Iterator[tuple[int, str]]:
 
 
 def _objects(source: object, items: Iterable[tuple[int, Any]], needs: Needs) -> Numbered:
+    """Turn strings and dicts into records, and skip empty rows."""
     for number, item in items:
         if isinstance(item, str):
             yield number, {needs[0][0]: item}
@@ -191,7 +202,8 @@ def _read_delimited(path: Path, needs: Needs) -> Numbered:
     text = read_text(path)
     csv.field_size_limit(MAX_FILE_BYTES)
     head = list(itertools.islice(io.StringIO(text), _HEADER_SEARCH_ROWS))
-    # The separator is the one under which a header appears, so the prompts' own punctuation has no say.
+    # We choose the separator that makes a valid header appear. Counting separators would be misled by the punctuation
+    # in the prompts.
     separators = "\t,;|" if path.suffix.lower() == ".tsv" else ",;\t|"
     found = {s: _header_position(enumerate(_split(line, s) for line in head), needs) for s in separators}
     separator = next((s for s in separators if found[s] is not None), separators[0])
@@ -203,7 +215,7 @@ def _split(line: str, separator: str) -> list[str]:
 
 
 def _delimited_rows(path: Path, text: str, separator: str) -> Iterator[tuple[int, list[str]]]:
-    # Spaces after separators in the header mean that they are layout, not data, in the rows too.
+    # If the header has a space after each separator, such spaces in the other rows are not data either.
     is_spaced = f"{separator} " in text.lstrip().partition("\n")[0]
     reader = csv.reader(io.StringIO(text), delimiter=separator, strict=True, skipinitialspace=is_spaced)
     start = 1
@@ -218,11 +230,13 @@ def _delimited_rows(path: Path, text: str, separator: str) -> Iterator[tuple[int
 
 
 def _header_position(rows: Iterable[tuple[int, list[str]]], needs: Needs) -> int | None:
+    """Return the index of the first row that has the needed columns, looking only near the top."""
     top = itertools.islice(rows, _HEADER_SEARCH_ROWS)
     return next((i for i, (_, cells) in enumerate(top) if _satisfies(cells, needs)), None)
 
 
 def _below_header(path: Path, rows: Iterator[tuple[int, list[str]]], needs: Needs) -> Numbered:
+    """Find the header among the top rows, and yield the rows below it as records."""
     filled = (row for row in rows if any(cell.strip() for cell in row[1]))
     top = list(itertools.islice(filled, _HEADER_SEARCH_ROWS))
     if not top:
@@ -230,7 +244,8 @@ def _below_header(path: Path, rows: Iterator[tuple[int, list[str]]], needs: Need
     position = _header_position(top, needs) or 0
     (header_row, header), *rest = top[position:]
     named = [name for name in header if name.strip()]
-    # A title is narrower than its table. A row as wide may be the real header, above a cell that says "prompt".
+    # Rows above the header are skipped as titles, which are narrower than the table. A row of full width may instead be
+    # the real header, with a data cell below it that happens to say "prompt".
     for number, cells in top[:position]:
         if sum(bool(cell.strip()) for cell in cells) >= max(2, len(named)):
             raise StepstoreError(

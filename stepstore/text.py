@@ -1,4 +1,4 @@
-"""How text is counted and compared, and how values are written."""
+"""Counting and comparing words, and formatting values for people to read."""
 
 import difflib
 from collections.abc import Iterable, Iterator, Mapping
@@ -6,17 +6,17 @@ from typing import Any
 
 
 def count_words(text: str) -> int:
-    """Count whitespace-separated pieces that have a letter or digit: `The dog .` has 2."""
+    """Count the whitespace-separated pieces that contain a letter or digit. `The dog .` has 2 words."""
     return sum(any(char.isalnum() for char in piece) for piece in text.split())
 
 
 def ends_a_sentence(text: str) -> bool:
-    """Whether a sentence stop comes last, but for closing quotes, brackets and spaces."""
+    """Tell whether a text ends in a sentence stop. Closing quotes, brackets and spaces after it are allowed."""
     return text.rstrip(" \t\r\n\"')]*\u201d\u2019\u00bb").endswith(tuple(".!?\u3002"))
 
 
 def word_changes(before: str, after: str) -> Iterator[tuple[str, str]]:
-    """Stretches of words, each `kept`, `dropped` or `added`."""
+    """Compare two texts, and yield stretches of words labelled `kept`, `dropped` or `added`."""
     old, new = before.split(), after.split()
     for tag, i, j, k, m in difflib.SequenceMatcher(None, old, new, autojunk=False).get_opcodes():
         if j > i:
@@ -26,23 +26,36 @@ def word_changes(before: str, after: str) -> Iterator[tuple[str, str]]:
 
 
 def word_diff(before: str, after: str) -> str:
-    """`after`, with the words that it dropped as `[-old-]` and those that it added as `{+new+}`."""
+    """Show word by word how one text differs from another.
+
+    Args:
+        before: The original text.
+        after: The changed text.
+
+    Returns:
+        The words of both texts, with dropped ones written as `[-old-]` and added ones as `{+new+}`.
+
+    Examples:
+        >>> ss.word_diff("The old dog sleeps", "The dog sleeps well")
+        'The [-old-] dog sleeps {+well+}'
+    """
     marks = {"kept": "{}", "dropped": "[-{}-]", "added": "{{+{}+}}"}
     return " ".join(marks[change].format(words) for change, words in word_changes(before, after))
 
 
 def ranges(numbers: Iterable[int]) -> str:
-    """`0-3, 7` for 0, 1, 2, 3 and 7."""
-    spans: list[list[int]] = []
+    """Write whole numbers compactly, such as `0-3, 7` for 0, 1, 2, 3 and 7."""
+    stretches: list[list[int]] = []
     for number in sorted(set(numbers)):
-        if spans and spans[-1][1] == number - 1:
-            spans[-1][1] = number
+        if stretches and stretches[-1][1] == number - 1:
+            stretches[-1][1] = number
         else:
-            spans.append([number, number])
-    return ", ".join(str(first) if first == last else f"{first}-{last}" for first, last in spans)
+            stretches.append([number, number])
+    return ", ".join(str(first) if first == last else f"{first}-{last}" for first, last in stretches)
 
 
 def format_cell(value: Any) -> str:
+    """Write a value for a table, with three decimals for a float and nothing for a missing value."""
     import pandas as pd
 
     if pd.isna(value):
@@ -51,6 +64,7 @@ def format_cell(value: Any) -> str:
 
 
 def format_edit(edit: Mapping[str, Any]) -> str:
+    """Write a run's record of an edit as one line, without its long vector."""
     return ", ".join(f"{key}={value}" for key, value in edit.items() if key != "vector" and value is not None)
 
 

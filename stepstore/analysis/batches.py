@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from stepstore.errors import require_positive
-from stepstore.store.format.group import group_by
+from stepstore.store.format.group import positions_by_key
 from stepstore.store.reading.rows import Rows
 from stepstore.store.reading.run import RunLike, reader_of
 
@@ -63,7 +63,7 @@ class RowBatches:
         data = sys.modules.get("torch.utils.data")
         worker = data.get_worker_info() if data else None
         random = np.random.default_rng([self._seed, self._epoch])
-        tiles = list(group_by(self._rows.tile).values())
+        tiles = list(positions_by_key(self._rows.tile).values())
         turns = random.permutation(len(tiles))[slice(worker.id, None, worker.num_workers) if worker else slice(None)]
         order = np.concatenate([np.empty(0, int), *(tiles[turn] for turn in turns)])
         size = self._buffer_batches * self._batch_size

@@ -1,1 +1,1 @@
-"""The Zarr format of docs/format.md: writing, reading, verifying and copying it."""
+"""The store on disk: reading, writing, verifying and copying the Zarr format that docs/format.md specifies."""

@@ -1,4 +1,4 @@
-"""Checking every byte of a store against its checksums, and marking what is damaged to be made again."""
+"""Checking every byte of a store against its checksums, and marking damaged parts so that they are made again."""
 
 import json
 from collections.abc import Iterator
@@ -22,32 +22,53 @@ from stepstore.store.writing.claims import claim
 
 @dataclass(frozen=True)
 class Damage:
+    """One fault that `verify` found."""
+
     group: str
-    """The path of the run or weights."""
+    """The path of the run or the weights that have the fault."""
     fault: str
+    """The damaged object, and what is wrong with it."""
     prompts: range | None = None
-    """The prompts that it affects, or None for the whole group."""
+    """The prompts that are affected, or None if the fault is not in one block of prompts."""
     repairable: bool = True
-    """Whether a repair and the same `extract` make it whole. If not, it must be copied again."""
+    """Whether a repair, followed by the same `extract` call, mends it. If not, the object must be copied again."""
 
 
 @dataclass(frozen=True)
 class Verification:
+    """What `verify` found."""
+
     groups: list[str]
-    """The runs and weights that were checked."""
+    """The paths of the runs and weights that were checked."""
     damage: list[Damage]
+    """Every fault that was found. It is empty for a sound store."""
     unfinished: list[str]
+    """The paths of the runs that have not been completed."""
 
 
 def verify(path: Location, *, repair: bool = False, progress: bool = True) -> Verification:
-    """Read a whole store, model or run. With `repair`, the next `extract` of each run redoes what is damaged."""
+    """Read every stored byte, and compare it with its checksum.
+
+    Args:
+        path: A store, a model's folder in it, or one run.
+        repair: Remove damaged blocks, so that the next `extract` call for each run generates them again.
+        progress: Whether to show a progress bar.
+
+    Returns:
+        The faults that were found, and the runs that are unfinished.
+
+    Examples:
+        >>> result = ss.verify("store")
+        >>> result.damage, result.unfinished
+        ([], [])
+    """
     top = open_folder(path)
     if repair:
         top.require_writable()
     folders = catalog.find_groups(top)
     needed = {str(f.parent): f.parent / catalog.WEIGHTS for f in folders}
     folders = list({str(folder): folder for folder in (*needed.values(), *folders)}.values())
-    damage, unfinished = list(_headless_groups(top)), []
+    damage, unfinished = list(_groups_without_metadata(top)), []
     for folder in folders:
         if folder.size(records.METADATA) is None:
             damage.append(Damage(str(folder), f"{folder}/{records.METADATA} is missing"))
@@ -69,18 +90,19 @@ def verify(path: Location, *, repair: bool = False, progress: bool = True) -> Ve
 
 
 def _fault(error: DamagedStoreError) -> str:
+    """Return an error's message without the remedy at its end."""
     return str(error).rpartition("; ")[0]
 
 
-def _headless_groups(folder: Folder) -> Iterator[Damage]:
-    """Models and runs that lost their metadata, and so are found by no listing of groups."""
+def _groups_without_metadata(folder: Folder) -> Iterator[Damage]:
+    """Find models and runs that have lost their zarr.json. A normal listing would silently leave them out."""
     try:
         kind = records.kind_of(folder)
     except DamagedStoreError:
-        return  # reported when it is opened
+        return  # This damage is reported when the group is opened.
     for child in catalog.children(folder) if kind in ("store", "model") else ():
         if child.size(records.METADATA) is not None:
-            yield from _headless_groups(child)
+            yield from _groups_without_metadata(child)
         elif child.name != catalog.WEIGHTS and (not child.listable or any(records.COMMITS in k for k in child.walk())):
             yield Damage(str(child), f"{child}/{records.METADATA} is missing", repairable=False)
 
@@ -157,7 +179,7 @@ def _repair(group: Group, damage: list[Damage]) -> None:
     folder = group.folder
     is_run = group.attrs["stepstore"] == "run"
     with claim(folder, run_writer.CLAIM if is_run else weights.CLAIM):
-        # Readers stop trusting the group before any of it is removed.
+        # The completion mark goes first, so that readers stop trusting the group before any of it is removed.
         mark = records.COMPLETE if is_run else records.METADATA
         folder.delete(mark)
         folder.sync([mark])

@@ -93,7 +93,7 @@ class _Task:
     def run(self) -> Any:
         worker, spec = distributed.get_worker(), self._spec
         torch.set_num_threads(worker.state.nthreads)
-        machine.share_among(self._local_workers or 1)
+        machine.divide_among(self._local_workers or 1)
         if self._local_workers and spec.device in (None, "cuda") and torch.cuda.is_available():
             spec = replace(spec, device=f"cuda:{int(str(worker.name)) % torch.cuda.device_count()}")
         with _one_task_at_a_time:

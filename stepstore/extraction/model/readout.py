@@ -12,7 +12,7 @@ from transformers.pytorch_utils import Conv1D
 from stepstore.extraction.model.anatomy import Anatomy, Layer, Trace, unsupported
 from stepstore.extraction.model.devices import device_of
 from stepstore.store.format.attributes import ModelIdentity, WeightsAttributes
-from stepstore.store.writing.groups import Source
+from stepstore.store.writing.groups import ArrayContents
 from stepstore.store.writing.weights import Weights
 
 _CHECKED_TOKENS = slice(0, 4096)
@@ -112,7 +112,7 @@ class Readout:
             return multiplier * np.stack([np.pad(w, ((0, head_units - len(w)), (0, 0))) for w in weights])
 
         biases = [_call(layer.projection, torch.zeros(1, layer.head_units), self._dtype) for layer in layers]
-        sources: dict[str, Source] = {
+        sources: dict[str, ArrayContents] = {
             "unembed": lambda rows: unembedding[rows].float().cpu().numpy(),
             "unembed_bias": unembedding_bias.numpy(),
             "token_text": _token_texts(tokenizer, len(unembedding)),

@@ -1,4 +1,4 @@
-"""The data card that goes with an export."""
+"""The data card, which is a Markdown page that describes an export to those who receive it."""
 
 import json
 import textwrap
@@ -17,7 +17,7 @@ position whose forward pass chose token `s`. Floats are NaN past the end of a ge
 
 
 def _verbatim(text: str) -> str:
-    """An indented code block, in which no name or prompt can be taken for markup."""
+    """Indent text as Markdown code, so that no name or prompt in it is taken for markup."""
     return textwrap.indent(text, "    ", lambda _: True)
 
 

@@ -16,63 +16,70 @@ Put = Callable[[str, Iterable[bytes]], None]
 
 
 @dataclass
-class _Shared:
+class _DraftState:
+    """What all the folders of one draft have in common."""
+
     put: Put
     withheld: dict[str, bytes] = field(default_factory=dict)
     sizes: dict[str, int] = field(default_factory=dict)
 
 
 class DraftFolder(Folder):
-    """Passes data on, but holds back all Zarr metadata, without which nothing opens, until `publish`."""
+    """A folder that passes data on to the destination, but holds back all Zarr metadata until `publish`.
+
+    Nothing opens without its metadata, so an export that is interrupted cannot be mistaken for a whole store.
+    """
 
     writable = True
 
-    def __init__(self, shared: _Shared, prefix: str = "") -> None:
-        self._shared, self._prefix, self.location = shared, prefix, f"draft/{prefix}"
+    def __init__(self, state: _DraftState, prefix: str = "") -> None:
+        self._state, self._prefix, self.location = state, prefix, f"draft/{prefix}"
 
     def __truediv__(self, key: str) -> "DraftFolder":
-        return DraftFolder(self._shared, f"{self._prefix}{key}/")
+        return DraftFolder(self._state, f"{self._prefix}{key}/")
 
     @property
     def parent(self) -> "DraftFolder":
         above = self._prefix.rstrip("/").rpartition("/")[0]
-        return DraftFolder(self._shared, above and f"{above}/")
+        return DraftFolder(self._state, above and f"{above}/")
 
-    def get(self, key: str, span: tuple[int, int] | None = None) -> bytes | None:
-        return self._shared.withheld.get(self._prefix + key)
+    def get(self, key: str, byte_range: tuple[int, int] | None = None) -> bytes | None:
+        return self._state.withheld.get(self._prefix + key)
 
     def size(self, key: str) -> int | None:
         data = self.get(key)
-        return self._shared.sizes.get(self._prefix + key) if data is None else len(data)
+        return self._state.sizes.get(self._prefix + key) if data is None else len(data)
 
     def walk(self, prefix: str = "") -> list[str]:
-        keys = [key for key in list(self._shared.withheld) if key.startswith(self._prefix + prefix)]
+        keys = [key for key in list(self._state.withheld) if key.startswith(self._prefix + prefix)]
         return sorted(key.removeprefix(self._prefix) for key in keys)
 
     def put(self, key: str, parts: Iterable[bytes]) -> None:
         if key.rpartition("/")[2] == records.METADATA:
-            self._shared.withheld[self._prefix + key] = b"".join(parts)
+            self._state.withheld[self._prefix + key] = b"".join(parts)
         else:
             data = b"".join(parts)
-            self._shared.put(self._prefix + key, [data])
-            self._shared.sizes[self._prefix + key] = len(data)
+            self._state.put(self._prefix + key, [data])
+            self._state.sizes[self._prefix + key] = len(data)
 
     def delete(self, key: str) -> None:
-        """A draft starts empty, so there is nothing to clear."""
+        """Do nothing, since a draft starts empty."""
 
     def sync(self, keys: Iterable[str]) -> None:
-        """Nothing in a draft counts before it is published."""
+        """Do nothing, since the destination is synced once at the end."""
 
     @property
     def bytes_written(self) -> int:
-        return sum(self._shared.sizes.values())
+        return sum(self._state.sizes.values())
 
     def publish(self) -> None:
-        for key in sorted(self._shared.withheld, key=lambda key: -key.count("/")):
-            self._shared.put(key, [self._shared.withheld[key]])
+        """Write the metadata, the deepest first, so that the store's own zarr.json comes last."""
+        for key in sorted(self._state.withheld, key=lambda key: -key.count("/")):
+            self._state.put(key, [self._state.withheld[key]])
 
 
 def require_unused(destination: Folder) -> None:
+    """Refuse a destination that holds anything, or that cannot be written."""
     if destination.parent.size(destination.name) is not None or (destination.listable and destination.walk()):
         raise StepstoreError(f"{destination} exists already; remove it, or choose another destination.")
     destination.require_writable()
@@ -80,14 +87,16 @@ def require_unused(destination: Folder) -> None:
 
 @contextmanager
 def draft_store(destination: Folder) -> Iterator[DraftFolder]:
-    with _sink(destination) as put:
-        draft = DraftFolder(_Shared(put))
+    """Yield a folder to write a store into. The store appears at the destination only if no error occurs."""
+    with _object_writer(destination) as put:
+        draft = DraftFolder(_DraftState(put))
         yield draft
         draft.publish()
 
 
 @contextmanager
-def _sink(destination: Folder) -> Iterator[Put]:
+def _object_writer(destination: Folder) -> Iterator[Put]:
+    """Yield a function that writes objects to a URL, a zip file or a local folder. Remove them after an error."""
     if not isinstance(destination, LocalFolder):
         try:
             yield destination.put
@@ -97,7 +106,7 @@ def _sink(destination: Folder) -> Iterator[Put]:
             raise
     elif destination.path.suffix.lower() == ".zip":
         lock = threading.Lock()
-        # Stored, not deflated: chunks are compressed already, and stay readable by byte range.
+        # Members are not deflated. Chunks are compressed already, and this way they can be read by byte range.
         with draft_path(destination.path) as path, zipfile.ZipFile(path, "w") as archive:
 
             def put(key: str, parts: Iterable[bytes]) -> None:

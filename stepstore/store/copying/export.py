@@ -37,15 +37,26 @@ def export(
     partial: bool = False,
     progress: bool = True,
 ) -> None:
-    """Copy a store, model or run, with its weights and a data card. The copy appears only when it is whole.
+    """Copy a store or a part of it, with the weights and a data card. The copy appears only when it is whole.
 
     Args:
-        destination: A new folder, s3:// URL, `.zip` file or `.h5` file.
-        runs: Names, as `RUN` or `MODEL/RUN`. All by default.
+        source: A store, a model's folder in it, or one run.
+        destination: A new folder, `s3://` URL, `.zip` file or `.h5` file.
+        runs: The runs to copy, named as `RUN` or `MODEL/RUN`. By default all are copied.
+        sites: The sites to copy. By default all that were recorded.
+        layers: The layers to copy. By default all that were recorded.
         logits: Whether to copy the logits.
-        prompts: Their numbers. The copy counts from 0 again, and keeps these in the column `original_prompt`.
+        prompts: The numbers of the prompts to copy. The copy counts from 0 again, and keeps the old numbers in the
+            column `original_prompt`.
         where: Conditions on the prompts, as for `Run.where`.
-        partial: Copy the committed prompts of an unfinished run.
+        partial: Accept unfinished runs, and copy their committed prompts.
+        progress: Whether to show a progress bar.
+
+    Examples:
+        >>> ss.export("store", "small.zip", sites=["resid_post"], layers=[1], logits=False, where=["n=5"])
+        >>> ss.info("small.zip")[["prompts", "sites", "layers"]]
+           prompts         sites layers
+        0        8  [resid_post]    [1]
     """
     target = open_folder(destination)
     if str(target).lower().endswith((".zip", ".h5")) and not isinstance(target, LocalFolder):

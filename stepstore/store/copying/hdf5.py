@@ -1,4 +1,4 @@
-"""Runs and their weights as one HDF5 file, with named dimensions that xarray understands."""
+"""Writing runs and their weights as one HDF5 file, with named dimensions that xarray understands."""
 
 import json
 from collections.abc import Iterable, Sequence
@@ -31,6 +31,7 @@ def write_hdf5(path: Path, subsets: Sequence[Subset], advance: Advance) -> None:
 
 
 def _declare(target: Any, specs: Iterable[ArraySpec], attrs: Json) -> None:
+    """Create the attributes, dimensions and empty variables of an HDF5 group."""
     target.attrs.update({key: value if isinstance(value, str) else json.dumps(value) for key, value in attrs.items()})
     for spec in specs:
         for dim, size in zip(spec.dims, spec.shape, strict=True):
@@ -50,7 +51,7 @@ def _declare(target: Any, specs: Iterable[ArraySpec], attrs: Json) -> None:
 
 
 def _storable(values: np.ndarray) -> np.ndarray:
-    """HDF5 strings cannot hold a NUL, so it becomes its symbol, U+2400."""
+    """Replace each NUL in text by its printable symbol, U+2400, since HDF5 strings cannot hold one."""
     return np.array([text.replace("\0", "\u2400") for text in values], object) if values.dtype == object else values
 
 

@@ -18,6 +18,8 @@ _LOGITS = ("logits", "top_token", "top_logit")
 
 @dataclass(frozen=True)
 class Subset:
+    """Some prompts, sites and layers of a run, with the layout that their copy will have."""
+
     run: RunReader
     layout: RunLayout
 
@@ -67,13 +69,13 @@ class Subset:
         return RunInputs(per_prompt, lambda prompts: run.group.read("input_ids", run.prompts[prompts], longest))
 
     def blocks(self) -> Iterator[tuple[int, "Subset"]]:
-        """Each block of the copy: the number of its first prompt there, and its part of the run."""
+        """Yield each block of the copy, as the number of its first prompt there and the subset that it holds."""
         for start in range(0, self.layout.n_prompts, self.layout.tile.prompts):
             prompts = self.run.prompts[start : start + self.layout.tile.prompts]
             yield start, replace(self, run=self.run.narrowed(prompts))
 
     def tiles(self) -> Iterator[tuple[Rows, dict[str, np.ndarray]]]:
-        """The valid rows, one tile of steps at a time, with each kept array as (row, [layer,] unit)."""
+        """Yield the rows of each tile in turn, with their (row, [layer,] unit) values in each array that is kept."""
         rows, size = self.run.rows(), self.layout.tile.steps
         for start in range(0, int(self.run.n_steps.max()), size):
             here = rows[(rows.step >= start) & (rows.step < start + size)]

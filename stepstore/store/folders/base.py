@@ -7,11 +7,15 @@ from stepstore.errors import StepstoreError
 
 
 class Folder(ABC):
-    """Objects under one path or URL, named by keys with forward slashes. Read-only unless a subclass writes."""
+    """The objects under one path or URL. An object is a file, and its key is its relative path with forward slashes.
+
+    A folder is read-only unless a subclass implements the methods that write.
+    """
 
     location: str
     writable = False
     listable = True
+    """Whether the folder can list its contents. A plain web server cannot."""
 
     def __str__(self) -> str:
         return self.location
@@ -28,22 +32,22 @@ class Folder(ABC):
     def parent(self) -> "Folder": ...
 
     @abstractmethod
-    def get(self, key: str, span: tuple[int, int] | None = None) -> bytes | None:
-        """The object, or its bytes from start to stop; fewer if it is shorter; None if it is absent."""
+    def get(self, key: str, byte_range: tuple[int, int] | None = None) -> bytes | None:
+        """Return an object, or None if it is absent. With a (start, stop) range, return those bytes that exist."""
 
     @abstractmethod
     def size(self, key: str) -> int | None: ...
 
     @abstractmethod
     def walk(self, prefix: str = "") -> list[str]:
-        """The keys of all objects below a prefix."""
+        """Return the sorted keys of all objects below a prefix."""
 
     def children(self) -> list[str]:
-        """The names of the folders directly inside this one."""
+        """Return the names of the folders directly inside this one."""
         return sorted({key.partition("/")[0] for key in self.walk() if "/" in key})
 
     def put(self, key: str, parts: Iterable[bytes]) -> None:
-        """Write an object, which appears whole or not at all."""
+        """Write an object from its parts. Readers see it whole or not at all."""
         self.require_writable()
 
     def put_durably(self, key: str, data: bytes) -> None:
@@ -51,7 +55,7 @@ class Folder(ABC):
         self.put(key, [data])
 
     def delete(self, key: str) -> None:
-        """Remove an object, or all below a prefix, if there is any."""
+        """Remove an object, or everything below a prefix. It is no error if nothing is there."""
         self.require_writable()
 
     def sync(self, keys: Iterable[str]) -> None:
@@ -59,6 +63,7 @@ class Folder(ABC):
         self.require_writable()
 
     def free_bytes(self) -> int | None:
+        """Return the free space, or None if it is unknown or unlimited."""
         return None
 
     def require_writable(self) -> None:

@@ -11,20 +11,21 @@ from stepstore.store.folders.locations import Location
 
 
 def local_path(path: Location) -> Path:
+    """Return the path of a local output, and refuse a URL."""
     if "://" in str(path):
         raise StepstoreError(f"{path} is a URL, and results are written to this machine; give a local path.")
     return Path(path).expanduser()
 
 
 def require_own_folder(folder: Path, mark: str) -> None:
-    """Refuse a folder that holds other things than an earlier attempt, which is known by the file `mark`."""
+    """Refuse an output folder unless it is empty, or an earlier attempt left the file named `mark` in it."""
     if folder.is_file() or (any(folder.glob("[!.]*")) and not (folder / mark).exists()):
         raise StepstoreError(f"{folder} holds something else; choose a new or empty folder as --out.")
 
 
 @contextmanager
 def draft_path(path: Path) -> Iterator[Path]:
-    """Yield a hidden path beside `path`. The file or folder made there replaces `path` on success."""
+    """Yield a hidden path beside `path`. If no error occurs, the file or folder made there replaces `path`."""
     path.parent.mkdir(parents=True, exist_ok=True)
     scratch = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}")
     scratch.mkdir()

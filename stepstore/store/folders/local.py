@@ -11,6 +11,8 @@ from stepstore.store.folders.base import Folder
 
 
 class LocalFolder(Folder):
+    """A folder on a local or mounted disk. A file is written under a hidden name, and then renamed into place."""
+
     writable = True
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
@@ -24,12 +26,12 @@ class LocalFolder(Folder):
     def parent(self) -> "LocalFolder":
         return LocalFolder(self.path.parent)
 
-    def get(self, key: str, span: tuple[int, int] | None = None) -> bytes | None:
+    def get(self, key: str, byte_range: tuple[int, int] | None = None) -> bytes | None:
         try:
             with open(f"{self.location}/{key}", "rb", buffering=0) as file:
-                if span is None:
+                if byte_range is None:
                     return file.readall()
-                return os.pread(file.fileno(), span[1] - span[0], span[0])
+                return os.pread(file.fileno(), byte_range[1] - byte_range[0], byte_range[0])
         except (FileNotFoundError, NotADirectoryError):
             return None
 
@@ -55,6 +57,7 @@ class LocalFolder(Folder):
         self.sync([key])
 
     def _write(self, key: str, parts: Iterable[bytes], settle: Callable[[int], None]) -> None:
+        """Write a file, and call `settle` with its descriptor before the file gets its real name."""
         path = self.path / key
         path.parent.mkdir(parents=True, exist_ok=True)
         draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
@@ -77,7 +80,7 @@ class LocalFolder(Folder):
             path.unlink(missing_ok=True)
 
     def sync(self, keys: Iterable[str]) -> None:
-        # A file's name is in the directories above it, which need syncing too.
+        # A file's name is stored in its directory, so all the directories above it are synced too.
         for path in {self.path / part for key in keys for part in (Path(key), *Path(key).parents)}:
             if path.exists():
                 descriptor = os.open(path, os.O_RDONLY)

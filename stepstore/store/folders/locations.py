@@ -1,4 +1,4 @@
-"""From a path or URL, as a user types it, to a folder."""
+"""Turning a path or URL, as a user types it, into a `Folder`."""
 
 import os
 import re
@@ -13,6 +13,7 @@ Location = str | os.PathLike[str]
 
 
 def open_folder(location: Location) -> Folder:
+    """Return the folder at a local path or URL, which may lead into a zip file. The folder need not exist yet."""
     text = os.fspath(location).removeprefix("file://")
     if zipped := re.fullmatch(r"(.*?\.zip)(/.*)?", text, flags=re.IGNORECASE):
         file = _plain_folder(zipped[1])

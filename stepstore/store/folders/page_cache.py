@@ -1,6 +1,7 @@
 """Keeping a bulk write from filling the page cache.
 
-Linux then reuses the same few pages, where it would otherwise find, clear and later reclaim a new one for every 4 kB.
+When written files leave the cache early, Linux reuses the same few pages. Otherwise it would have to find, clear and
+later reclaim a new page for every 4 kB.
 """
 
 import os
@@ -22,7 +23,7 @@ def let_go(descriptor: int) -> None:
 
 
 def note_written(path: Path, size: int) -> None:
-    """Count a file among the latest ones, and drop older ones from the cache. By now they are usually on disk."""
+    """Remember a file that was just written, and drop older ones from the cache. By now those are usually on disk."""
     if size < _SMALL_FILE:
         return
     with _lock:
@@ -31,5 +32,5 @@ def note_written(path: Path, size: int) -> None:
         while sum(size for _, size in _recent) > _KEPT_BYTES:
             old.append(_recent.popleft()[0])
     for each in old:
-        with suppress(OSError), open(each, "rb") as file:  # it may have been removed since
+        with suppress(OSError), open(each, "rb") as file:  # The file may have been removed since.
             let_go(file.fileno())

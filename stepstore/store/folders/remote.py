@@ -27,7 +27,9 @@ _RETRIES: Any = {
 
 @lru_cache(maxsize=32)
 def _connect(origin: str, process: int) -> S3Store | HTTPStore:
-    if _first_user.setdefault("process", process) != process:  # obstore would hang, as its threads are gone
+    """Return a client for a bucket, server or Hub repository. Each process gets its own, hence the process id."""
+    # After a fork obstore would hang, because its background threads are gone.
+    if _first_user.setdefault("process", process) != process:
         raise StepstoreError("A forked process cannot reach a URL; start it with multiprocessing_context='spawn'.")
     options: Any = {"allow_http": True, "timeout": timedelta(minutes=10)}
     if origin.startswith("s3://"):
@@ -43,6 +45,8 @@ def _connect(origin: str, process: int) -> S3Store | HTTPStore:
 
 
 class RemoteFolder(Folder):
+    """A folder at a URL. S3 can be listed and written, and the others can only be read by key."""
+
     def __init__(self, url: str) -> None:
         self.location = url.rstrip("/")
         parts = urlsplit(self.location)
@@ -68,6 +72,7 @@ class RemoteFolder(Folder):
 
     @contextmanager
     def _client(self, key: str) -> Iterator[S3Store | HTTPStore]:
+        """Yield the client, and turn its errors into messages that name the key."""
         try:
             yield _connect(self._origin, os.getpid())
         except exceptions.BaseError as error:
@@ -76,12 +81,12 @@ class RemoteFolder(Folder):
                 remedy = "use a server that answers byte ranges, which python -m http.server does not"
             raise StepstoreError(f"Request for {self}/{key} failed ({first_line(error)}); {remedy}.") from error
 
-    def get(self, key: str, span: tuple[int, int] | None = None) -> bytes | None:
+    def get(self, key: str, byte_range: tuple[int, int] | None = None) -> bytes | None:
         with self._client(key) as client, suppress(FileNotFoundError):
             try:
-                return _download(client, self._path(key), span)
+                return _download(client, self._path(key), byte_range)
             except exceptions.GenericError as error:
-                if "416 Range Not Satisfiable" in str(error):  # the object ends before the span begins
+                if "416 Range Not Satisfiable" in str(error):  # The object ends before the range begins.
                     return b""
                 raise
         return None
@@ -112,9 +117,10 @@ class RemoteFolder(Folder):
             obstore.delete(client, [self._path(found) for found in (key, *self.walk(key))])
 
     def sync(self, keys: Iterable[str]) -> None:
-        """An acknowledged write is durable already."""
+        """Do nothing, since S3 has made a write durable by the time it acknowledges it."""
 
     def get_with_tag(self, key: str) -> tuple[bytes, str | None] | None:
+        """Return an object and its ETag, which identifies this version of it, or None if it is absent."""
         with self._client(key) as client, suppress(FileNotFoundError):
             reply = obstore.get(client, self._path(key))
             tag = reply.meta["e_tag"]
@@ -122,7 +128,10 @@ class RemoteFolder(Folder):
         return None
 
     def put_if(self, key: str, data: bytes, tag: str | None) -> str | None:
-        """Write only if the object still has this tag, or is absent for None. Return the new tag, or None."""
+        """Write only if the object still has this ETag, or is absent if `tag` is None.
+
+        Return the new ETag, or None if the condition did not hold.
+        """
         mode: Any = "create" if tag is None else {"e_tag": tag}
         lost = (exceptions.AlreadyExistsError, exceptions.PreconditionError)
         with self._client(key) as client, suppress(*lost):
@@ -130,12 +139,12 @@ class RemoteFolder(Folder):
         return None
 
 
-def _download(client: S3Store | HTTPStore, path: str, span: tuple[int, int] | None, tries: int = 5) -> bytes:
+def _download(client: S3Store | HTTPStore, path: str, byte_range: tuple[int, int] | None, tries: int = 5) -> bytes:
     # obstore retries requests, but resumes a body that breaks off only if the server gave it an ETag.
-    reply = obstore.get(client, path, options={"range": span} if span else None)
+    reply = obstore.get(client, path, options={"range": byte_range} if byte_range else None)
     try:
         return bytes(reply.bytes())
     except exceptions.GenericError:
         if tries == 1:
             raise
-        return _download(client, path, span, tries - 1)
+        return _download(client, path, byte_range, tries - 1)

@@ -13,7 +13,7 @@ R = TypeVar("R")
 
 
 def map_requests(folder: Folder, function: Callable[[T], R], items: Iterable[T]) -> Iterable[R]:
-    """Map in order, overlapping the calls where each waits for a network."""
+    """Apply a function to items in order. For a remote folder, several calls wait for the network at once."""
     if isinstance(folder, LocalFolder):
         yield from map(function, items)
         return

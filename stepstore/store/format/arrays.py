@@ -1,6 +1,6 @@
 """One Zarr v3 array: its metadata, and the bytes of its chunks and shards.
 
-zarr-python reads all of this. It is encoded here because a commit needs every chunk's checksum, and because a
+zarr-python can read all of this. We encode it ourselves because a commit needs every chunk's checksum, and because a
 missing chunk must be an error where zarr-python would return the fill value.
 """
 
@@ -20,44 +20,50 @@ from stepstore.store.format.attributes import Json
 
 Index = tuple[int, ...]
 
-# One Blosc block for a whole chunk: smaller ones compress less and decode at half the speed.
+# Blosc compresses a whole chunk in one piece. Smaller pieces compress less, and decode at half the speed.
 _BLOSC = {"cname": "zstd", "clevel": 1, "blocksize": 1 << 20}
-_CRC_OF_SEALED_BYTES = 0x48674BC7  # what CRC-32C gives for any bytes followed by their own checksum
+_CRC_OF_SEALED_BYTES = 0x48674BC7  # CRC-32C gives this value for any bytes that are followed by their own checksum.
 _LITTLE_ENDIAN = {"name": "bytes", "configuration": {"endian": "little"}}
 _FILLS: Json = {"float32": math.nan, "float64": math.nan, "int32": -1, "int64": -1, "bool": False, "string": ""}
 
 
 def seal(*parts: Any) -> bytes:
-    """Join bytes or byte arrays, and add their checksum. They are copied only once, since a copy holds the GIL."""
+    """Join bytes or byte arrays, and append their checksum. They are copied only once, since a copy holds the GIL."""
     crc = reduce(google_crc32c.extend, parts, 0)
     return b"".join([*parts, int(crc).to_bytes(4, "little")])
 
 
 def is_sealed(data: bytes) -> bool:
+    """Tell whether bytes end with their own correct checksum."""
     return len(data) > 4 and google_crc32c.value(data) == _CRC_OF_SEALED_BYTES
 
 
 def checksum(sealed: bytes) -> int:
+    """Return the checksum that `seal` appended."""
     return int.from_bytes(sealed[-4:], "little")
 
 
 def grid(shape: Iterable[int], cell: Iterable[int]) -> Iterator[Index]:
-    """The indices of the cells that cover a shape, in C order."""
+    """Yield the indices of all cells of one size that are needed to cover a shape, in C order."""
     return itertools.product(*(range(-(-size // step)) for size, step in zip(shape, cell, strict=True)))
 
 
 def region(index: Index, cell: Index) -> tuple[slice, ...]:
+    """Return the slices that select one cell of a grid."""
     return tuple(slice(i * size, (i + 1) * size) for i, size in zip(index, cell, strict=True))
 
 
 @dataclass(frozen=True)
 class ArraySpec:
+    """The name, shape, type and chunking of one stored array, and the codec for its chunks."""
+
     name: str
     dims: tuple[str, ...]
     shape: Index
     data_type: str
     chunks: Index
     shards: Index | None = None
+    """The shape of a shard, which is one object that holds several chunks. It is None without sharding."""
 
     @cached_property
     def dtype(self) -> np.dtype:
@@ -65,11 +71,12 @@ class ArraySpec:
 
     @property
     def fill(self) -> Any:
+        """The value that the array has wherever nothing was generated."""
         return 0 if self.name == "n_steps" else _FILLS[self.data_type]
 
     @property
     def object_shape(self) -> Index:
-        """The region that one stored object covers: a shard or, without sharding, a chunk."""
+        """The shape of what one stored object holds: a shard, or a chunk if there is no sharding."""
         return self.shards or self.chunks
 
     @cached_property
@@ -78,17 +85,19 @@ class ArraySpec:
 
     @property
     def tile_shape(self) -> Index:
-        """One tile of an array of activations, as the codec takes it: (chunk, prompt, step, unit)."""
+        """The shape in which one tile of activations is encoded: (chunk, prompt, step, unit)."""
         return math.prod(self.chunks_per_object), *self.chunks[:2], self.chunks[-1]
 
     def key(self, index: Index) -> str:
+        """Return the key of the object with this index, relative to the array's group."""
         return "/".join([self.name, "c", *map(str, index)])
 
     def blank(self, shape: Index) -> np.ndarray:
+        """Return a new NumPy array of this array's type, filled with its fill value."""
         return np.full(shape, self.fill, self.dtype)
 
     def encode_chunk(self, values: np.ndarray) -> bytes:
-        """Encode one chunk. Values that stop short of its edge are padded.
+        """Encode one chunk. If there are too few values for a whole chunk, they are padded with the fill value.
 
         A whole chunk of a float32 array may also be given as `planes.BFLOAT16_BITS`.
         """
@@ -110,9 +119,11 @@ class ArraySpec:
         return np.reshape(values, self.chunks)
 
     def encode_object(self, values: np.ndarray) -> list[bytes]:
+        """Encode the values of one object as its chunks, in order."""
         return [self.encode_chunk(values[region(i, self.chunks)]) for i in grid(self.object_shape, self.chunks)]
 
     def metadata(self) -> Json:
+        """Return the contents of the array's zarr.json."""
         is_text = self.data_type == "string"
         options = {**_BLOSC, "shuffle": "shuffle", "typesize": 1 if is_text else self.dtype.itemsize}
         codecs: list[Json] = [
@@ -139,7 +150,7 @@ class ArraySpec:
 
     @classmethod
     def from_metadata(cls, name: str, metadata: Json) -> "ArraySpec":
-        # The name becomes a path in exports and repairs, and the metadata may be a stranger's.
+        # Exports and repairs use the name as a path, and the metadata may come from a stranger.
         if "/" in name or "\\" in name or name.startswith(".") or metadata["data_type"] not in _FILLS:
             raise ValueError(f"unexpected array {name!r}")
         outer = tuple(metadata["chunk_grid"]["configuration"]["chunk_shape"])
@@ -151,6 +162,7 @@ class ArraySpec:
 
 
 def shard_index(chunk_sizes: list[int]) -> bytes:
+    """Encode the index that ends a shard. It gives the offset and size of each chunk."""
     sizes = np.array(chunk_sizes, "<u8")
     return seal(np.stack([sizes.cumsum() - sizes, sizes], axis=1).astype("<u8").tobytes())
 
@@ -159,6 +171,7 @@ def shard_index_bytes(n_chunks: int) -> int:
     return 16 * n_chunks + 4
 
 
-def chunk_span(index: bytes, position: int) -> tuple[int, int]:
+def chunk_range(index: bytes, position: int) -> tuple[int, int]:
+    """Look up where one chunk starts and stops, in a shard's index."""
     offset, size = np.frombuffer(index, "<u8", count=2, offset=16 * position).tolist()
     return offset, offset + size

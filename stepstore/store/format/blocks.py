@@ -9,7 +9,7 @@ from stepstore.store.format.group import Group
 
 
 def block_specs(run: Group) -> list[ArraySpec]:
-    """The arrays that blocks write, with n_steps last."""
+    """Return the arrays that are written block by block, with n_steps last."""
     return sorted((spec for spec in run.specs.values() if not run.is_fixed(spec)), key=lambda s: s.name == "n_steps")
 
 
@@ -24,7 +24,7 @@ def count_blocks(run: Group) -> int:
 
 
 def read_progress(run: Group) -> tuple[np.ndarray, np.ndarray]:
-    """Each prompt's number of steps, and whether it is committed."""
+    """Return two arrays: each prompt's number of steps, and whether its block is committed."""
     n_prompts = run.specs["n_steps"].shape[0]
     if mark := records.read_record(run.folder, records.COMPLETE):
         return np.array(mark["n_steps"], np.int32), np.ones(n_prompts, bool)
@@ -38,5 +38,6 @@ def read_progress(run: Group) -> tuple[np.ndarray, np.ndarray]:
 
 
 def missing_blocks(run: Group) -> list[int]:
+    """Return the numbers of the blocks that have no commit yet."""
     _, committed = read_progress(run)
     return np.flatnonzero(~committed[:: run.specs["n_steps"].chunks[0]]).tolist()

@@ -10,6 +10,7 @@ WEIGHTS = "weights"
 
 
 def check_name(what: str, name: str) -> None:
+    """Refuse a name for a model or run that would not be a safe folder name."""
     if not re.fullmatch(r"[^\W_][\w.+=@,-]{0,199}", name) or name.lower() in (WEIGHTS, records.METADATA):
         raise StepstoreError(
             f"{name!r} cannot name a {what}; start with a letter or digit, go on with those or . _ - +, "
@@ -18,11 +19,12 @@ def check_name(what: str, name: str) -> None:
 
 
 def factor_name(name: str, factor: float) -> str:
+    """Name the run of one scaling factor, such as `top10_x-5`."""
     return f"{name}_x{float(factor) + 0.0!r}".removesuffix(".0")
 
 
 def check_store(store: Folder) -> None:
-    """Refuse a place where a store cannot be written."""
+    """Refuse a location to which a store cannot be written."""
     store.require_writable()
     if store.parent.size(store.name) is not None or store.name.lower().endswith(".zip"):
         raise StepstoreError(f"{store} names a file; give a folder as the store (export makes zip files).")
@@ -31,6 +33,7 @@ def check_store(store: Folder) -> None:
 
 
 def children(folder: Folder) -> list[Folder]:
+    """Return the folders inside a store or model. Where listing is impossible, the metadata names them."""
     if folder.listable:
         names = folder.children()
     else:
@@ -40,12 +43,12 @@ def children(folder: Folder) -> list[Folder]:
 
 
 def members(folder: Folder) -> list[Folder]:
-    """The finished groups directly inside a store or model folder."""
+    """Return the children that have their zarr.json, and so exist as groups."""
     return [child for child in children(folder) if child.size(records.METADATA) is not None]
 
 
 def find_groups(folder: Folder) -> list[Folder]:
-    """The runs and weights at or below a store, model or run."""
+    """Return the folders of all runs and weights at or below a store, model or run."""
     if records.kind_of(folder) is None:
         raise StepstoreError(f"No stepstore data at {folder}; give STORE, STORE/MODEL or STORE/MODEL/RUN.")
     return _groups_below(folder)
@@ -55,7 +58,7 @@ def _groups_below(folder: Folder) -> list[Folder]:
     try:
         kind = records.kind_of(folder)
     except DamagedStoreError:
-        return [folder]  # whoever opens it reports the damage
+        return [folder]  # The damage is reported when the group is opened.
     if kind in ("store", "model"):
         return [group for child in members(folder) for group in _groups_below(child)]
     return [folder] if kind else []

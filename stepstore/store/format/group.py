@@ -1,4 +1,4 @@
-"""A group of arrays, of which every read is checked against the checksums that the writer listed."""
+"""Reading a Zarr group. Every read is checked against the checksums that the writer listed."""
 
 import itertools
 import math
@@ -18,7 +18,11 @@ from stepstore.store.format.records import damaged
 
 
 class Group:
-    """A run or a model's weights. Small enough to send to Dask workers."""
+    """The Zarr group of a run or of a model's weights. It holds only metadata, so it is cheap to send to workers.
+
+    Its arrays are of two kinds. Fixed arrays, such as the prompts, are written when the group is created, and their
+    checksums are in its attributes. The others are written block by block, and their checksums are in the commits.
+    """
 
     def __init__(self, folder: Folder, metadata: Json) -> None:
         self.folder, self.metadata = folder, metadata
@@ -29,7 +33,8 @@ class Group:
             self.specs = {
                 name: ArraySpec.from_metadata(name, member)
                 for name, member in members.items()
-                if member["node_type"] == "array" and "/" not in name  # leaves room for child groups
+                # Child groups, which a later release may add, are ignored.
+                if member["node_type"] == "array" and "/" not in name
             }
         except (KeyError, TypeError, ValueError) as error:
             raise damaged(folder, records.METADATA, f"is not what stepstore wrote ({error})") from error
@@ -47,7 +52,7 @@ class Group:
             raise damaged(self.folder, records.METADATA, f"is not what stepstore wrote ({error})") from error
 
     def is_fixed(self, spec: ArraySpec) -> bool:
-        """Whether the array was written with the group, and not block by block."""
+        """Tell whether an array was written when the group was created, and not block by block."""
         return spec.name in self._fixed_names
 
     def _read_commit(self, block: int) -> Json:
@@ -57,6 +62,7 @@ class Group:
         return commit
 
     def _listing(self, spec: ArraySpec, index: Index) -> Json:
+        """Return the size and the chunks' checksums that the writer listed for one object."""
         objects = self.fixed_objects if self.is_fixed(spec) else self.commit(index[0])["objects"]
         listing: Json | None = objects.get(spec.key(index))
         if listing is None:
@@ -75,12 +81,13 @@ class Group:
         return data
 
     def _sealed_chunk(self, spec: ArraySpec, index: Index, position: int, get: Callable[..., bytes | None]) -> bytes:
+        """Fetch and check the chunk at a position in an object. `get` returns a byte range of that object."""
         key, listing = spec.key(index), self._listing(spec, index)
         size, checksums = listing["size"], listing["crc32c"]
         if not spec.shards:
             return self._checked(key, get(None), size, checksums[0])
         index_bytes = arrays.shard_index_bytes(len(checksums))
-        start, stop = arrays.chunk_span(self._checked(key, get((size - index_bytes, size)), index_bytes), position)
+        start, stop = arrays.chunk_range(self._checked(key, get((size - index_bytes, size)), index_bytes), position)
         return self._checked(key, get((start, stop)), stop - start, checksums[position])
 
     def chunk(self, spec: ArraySpec, chunk_index: Index) -> np.ndarray:
@@ -97,15 +104,16 @@ class Group:
         if data is not None and len(data) > self._listing(spec, index)["size"]:
             raise damaged(self.folder, spec.key(index), "was changed after its commit")
 
-        def get(span: tuple[int, int] | None) -> bytes | None:
-            return data[slice(*span)] if data and span else data
+        def get(byte_range: tuple[int, int] | None) -> bytes | None:
+            return data[slice(*byte_range)] if data and byte_range else data
 
         return [self._sealed_chunk(spec, index, i, get) for i in range(math.prod(spec.chunks_per_object))]
 
     def read(self, name: str, *wanted: Any, exists: Callable[[Index], bool] | None = None) -> np.ndarray:
-        """Read the outer product of an index array or slice for each leading dimension; the others are read whole.
+        """Read part of an array.
 
-        `exists` says which chunks were written. The rest read as the fill value, without a request.
+        `wanted` has a slice or a list of indices for each leading dimension, and each selects independently of the
+        others. `exists` tells which chunks were written. The others get the fill value, without a request.
         """
         spec = self.specs[name]
         picks = [
@@ -113,7 +121,7 @@ class Group:
             for size, pick in zip(spec.shape, itertools.chain(wanted, itertools.repeat(slice(None))), strict=False)
         ]
         out = spec.blank(tuple(map(len, picks)))
-        axes = [group_by(pick // size) for pick, size in zip(picks, spec.chunks, strict=True)]
+        axes = [positions_by_key(pick // size) for pick, size in zip(picks, spec.chunks, strict=True)]
 
         def copy(index: Index) -> None:
             targets = [axis[i] for axis, i in zip(axes, index, strict=True)]
@@ -124,20 +132,22 @@ class Group:
         return out
 
 
-def group_by(keys: np.ndarray) -> dict[int, np.ndarray]:
-    """The positions at which each distinct key stands."""
+def positions_by_key(keys: np.ndarray) -> dict[int, np.ndarray]:
+    """Map each distinct key to the positions at which it occurs."""
     order = np.argsort(keys, kind="stable")
     distinct, starts = np.unique(keys[order], return_index=True)
     return dict(zip(distinct.tolist(), np.split(order, starts[1:]), strict=False))
 
 
 def _outer(picks: list[np.ndarray]) -> tuple[Any, ...]:
+    """Turn a list of indices for each dimension into a NumPy index that selects all their combinations."""
     # Slices copy many times faster than index arrays, and NumPy needs ix_ only for two or more of those.
-    runs = [slice(pick[0], pick[-1] + 1) if (np.diff(pick) == 1).all() else pick for pick in picks]
-    return tuple(runs) if sum(not isinstance(run, slice) for run in runs) < 2 else np.ix_(*picks)
+    indices = [slice(pick[0], pick[-1] + 1) if (np.diff(pick) == 1).all() else pick for pick in picks]
+    return tuple(indices) if sum(not isinstance(index, slice) for index in indices) < 2 else np.ix_(*picks)
 
 
 def open_group(folder: Folder) -> Group:
+    """Open the run or the weights in a folder."""
     metadata = records.read_group_metadata(folder)
     if metadata is None:
         raise StepstoreError(f"No stepstore data at {folder}; give STORE/MODEL/RUN.")

@@ -15,20 +15,27 @@ PER_STEP = {
     "norm_scale": "float32",
     "char_end": "int32",
 }
-# n_steps is last, since it tells plain Zarr readers that the rest of a block is there.
+"""The small arrays with one value for each step, and their types. Every run has them."""
+# n_steps is written last, since it tells plain Zarr readers that the rest of a block is there.
 PER_PROMPT = {"completion": "string", "finish_reason": "string", "n_steps": "int32"}
+"""The small arrays with one value for each prompt, and their types."""
 CHUNK_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
 class Tile:
+    """The size of a tile, which is the prompts of one block over a range of steps."""
+
     prompts: int
-    """Prompts in a block."""
+    """The number of prompts in a block."""
     steps: int
 
     @classmethod
     def choose(cls, width: int, n_prompts: int, max_steps: int, batch_size: int) -> "Tile":
-        """A chunk of at most 1 MB. Few steps keep both the writer's memory and the padding past an end small."""
+        """Choose a tile for which one layer takes at most 1 MB, and whose blocks divide a batch evenly.
+
+        A tile has few steps, because the writer holds it in memory and pads it past the end of each generation.
+        """
         rows = min(256, 2 ** int(math.log2(max(8, CHUNK_BYTES // (4 * width)))))
         blocks_in_batch = math.ceil(batch_size / min(32, rows // 8))
         prompts = min(n_prompts, batch_size // blocks_in_batch)
@@ -37,15 +44,18 @@ class Tile:
 
 @dataclass(frozen=True)
 class RunLayout:
+    """The sizes of a run that is about to be written, from which the specs of its arrays follow."""
+
     n_prompts: int
     max_steps: int
     tile: Tile
     widths: Mapping[str, int]
-    """The last dimension of each recorded site, and of `edit`, `logits`, `top_token` and `top_logit` if present."""
+    """The width of each tiled array: the recorded sites, and any of `edit`, `logits`, `top_token` and `top_logit`."""
     layers: Sequence[int]
     edit_layers: Sequence[int] = ()
 
     def tiled_specs(self) -> list[ArraySpec]:
+        """Return the large arrays, which have a vector for each step and are written tile by tile."""
         return [self._tiled(name, width) for name, width in self.widths.items()]
 
     def _tiled(self, name: str, width: int) -> ArraySpec:
@@ -69,6 +79,7 @@ class RunLayout:
         return flat("rank", "int32" if name == "top_token" else "float32")
 
     def small_specs(self) -> list[ArraySpec]:
+        """Return the arrays with one value for each step or prompt, which are written once for each block."""
         block, shape = self.tile.prompts, (self.n_prompts, self.max_steps)
         return [
             *(ArraySpec(name, ("prompt", "step"), shape, kind, (block, shape[1])) for name, kind in PER_STEP.items()),
@@ -77,9 +88,10 @@ class RunLayout:
 
 
 def is_tiled(spec: ArraySpec) -> bool:
+    """Tell whether an array holds a vector for each step, and so is cut into tiles."""
     return len(spec.dims) > 2
 
 
 def tile_of(specs: Mapping[str, ArraySpec]) -> Tile:
-    """The tile of a run with these arrays. Without activations, it spans all steps."""
+    """Return the tile of a run with these arrays. If no array is tiled, the tile covers all steps."""
     return Tile(*next(filter(is_tiled, specs.values()), specs["token"]).chunks[:2])

@@ -20,9 +20,9 @@ else:
 
 Bytes = bytes | np.ndarray
 BFLOAT16_BITS = np.dtype(np.uint16)
-"""NumPy has no bfloat16, so such values travel as their bits."""
+"""NumPy has no bfloat16, so such values are passed around as 16-bit integers with the same bits."""
 CHUNK_SIZES = range(128, 1 << 27)
-"""Blosc's decoder expects no split planes in a chunk of fewer values, and refuses a much larger one as one block."""
+"""The numbers of values that `blosc_frame` can take. Blosc's decoder refuses split planes outside this range."""
 
 _SHUFFLED_SPLIT_ZSTD = 0x01 | 4 << 5
 _HEADER = struct.Struct("<BBBBiiii")
@@ -32,7 +32,7 @@ _LITERAL_MODE, _HUFFMAN, _RAW = 1002, 1, 2
 
 
 class _Compressors(threading.local):
-    """They look for a match only every 32 bytes, which is enough to find a tile's padding."""
+    """One thread's zstd compressors. They look for a match only every 32 bytes, which still finds a tile's padding."""
 
     def __init__(self) -> None:
         parameter = zstd.CompressionParameter
@@ -51,14 +51,15 @@ _compressors = _Compressors()
 
 
 def blosc_frame(values: np.ndarray) -> list[Bytes]:
-    """The parts of a frame that decodes to these float32, float16 or `BFLOAT16_BITS` values, as float32."""
-    if values.dtype == BFLOAT16_BITS:  # a bfloat16 is the upper half of a float32
+    """Encode float32, float16 or `BFLOAT16_BITS` values as the parts of a frame that decodes to float32."""
+    if values.dtype == BFLOAT16_BITS:  # A bfloat16 is the upper half of a float32.
         streams = [_zero_stream(values.size)] * 2 + _streams(values)
     else:
         streams = _streams(values.astype(np.float32, copy=False))
     parts = [part for stream in streams for part in (len(stream).to_bytes(4, "little"), stream)]
     plain_size, frame_size = 4 * values.size, _HEADER.size + sum(map(len, parts))
-    # Format and codec versions, flags, bytes a value, plain size, block size, frame size, and where the block starts.
+    # The header has two version numbers, the flags, the bytes in a value, the plain size, the size of Blosc's one
+    # internal block, the frame's size, and the offset of the data.
     header = _HEADER.pack(2, 1, _SHUFFLED_SPLIT_ZSTD, 4, plain_size, plain_size, frame_size, _HEADER.size)
     return [header, *parts]
 
@@ -73,7 +74,7 @@ def _compress(plane: np.ndarray) -> Bytes:
     is_skewed = np.bincount(plane[:_SAMPLE_BYTES]).max() > _SAMPLE_BYTES // 32
     compressor = _compressors.for_skewed if is_skewed else _compressors.for_noise
     stream = compressor.compress(plane.data, compressor.FLUSH_FRAME)
-    # Blosc takes a stream that is exactly as long as its plane for the plane itself.
+    # Blosc reads a stream of exactly the plane's length as uncompressed bytes.
     return stream if len(stream) < len(plane) else plane
 
 

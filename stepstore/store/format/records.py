@@ -12,7 +12,7 @@ from stepstore.store.format.attributes import Json
 
 FORMAT_VERSION = 1
 METADATA = "zarr.json"
-# Inside an array's folder, because Zarr readers warn about anything unknown that they find in a group's.
+# Commits lie inside an array's folder, because Zarr readers warn about unknown files in a group's folder.
 COMMITS = "n_steps/commits"
 COMPLETE = f"{COMMITS}/complete.json"
 
@@ -22,6 +22,7 @@ def commit_key(block: int) -> str:
 
 
 def damaged(folder: Folder, key: str, fault: str) -> DamagedStoreError:
+    """Return the error for a damaged object. `fault` completes a sentence that starts with its path."""
     return DamagedStoreError(f"{folder}/{key} {fault}; copy it again, or run: stepstore verify --repair {folder}")
 
 
@@ -38,15 +39,17 @@ def _read_json(folder: Folder, key: str) -> Json | None:
 
 
 def write_last(folder: Folder, key: str, document: Json) -> None:
-    """Durably write a document whose presence makes other objects count."""
+    """Write a document durably. Use this for documents whose presence declares that other objects are complete."""
     folder.put_durably(key, dump(document))
 
 
 def write_record(folder: Folder, key: str, record: Json) -> None:
+    """Write a commit or a completion mark, together with a checksum of its contents."""
     write_last(folder, key, {**record, "crc32c": google_crc32c.value(dump(record))})
 
 
 def read_record(folder: Folder, key: str) -> Json | None:
+    """Read what `write_record` wrote and check its checksum. Return None if it is absent."""
     record = _read_json(folder, key)
     if record is not None and record.pop("crc32c", None) != google_crc32c.value(dump(record)):
         raise damaged(folder, key, "fails its checksum")
@@ -54,6 +57,7 @@ def read_record(folder: Folder, key: str) -> Json | None:
 
 
 def group_metadata(kind: str, attrs: Json, members: Mapping[str, Json]) -> Json:
+    """Return the contents of a group's zarr.json, which also holds the metadata of its members."""
     return {
         "zarr_format": 3,
         "node_type": "group",
@@ -63,7 +67,7 @@ def group_metadata(kind: str, attrs: Json, members: Mapping[str, Json]) -> Json:
 
 
 def read_group_metadata(folder: Folder) -> Json | None:
-    """The metadata of a stepstore group, or None if the folder is not one."""
+    """Return the metadata of a stepstore group, or None if the folder is not one. Refuse an unknown format version."""
     metadata = _read_json(folder, METADATA)
     if metadata is None or "stepstore" not in metadata.get("attributes", {}):
         return None
@@ -77,6 +81,6 @@ def read_group_metadata(folder: Folder) -> Json | None:
 
 
 def kind_of(folder: Folder) -> str | None:
-    """`store`, `model`, `weights` or `run`; None for any other folder."""
+    """Return `store`, `model`, `weights` or `run`, or None for any other folder."""
     metadata = read_group_metadata(folder)
     return metadata["attributes"]["stepstore"] if metadata else None

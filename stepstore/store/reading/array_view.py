@@ -10,10 +10,10 @@ from stepstore.store.format.layout import is_tiled
 
 
 class ArrayView:
-    """One stored array, indexed by integers, slices and lists. It knows which chunks lie past every end."""
+    """One stored array, indexed by integers, slices and lists. It skips chunks that were never written."""
 
     def __init__(self, group: Group, name: str, block_steps: np.ndarray | None = None) -> None:
-        """`block_steps` is the longest generation of each block of a run, or -1 where it is not committed."""
+        """For a run, `block_steps` has the length of each block's longest generation, or -1 if it has no commit."""
         self._group, self._spec = group, group.specs[name]
         self._block_steps = None if group.is_fixed(self._spec) else block_steps
         self.shape, self.dtype, self.ndim = self._spec.shape, self._spec.dtype, len(self._spec.shape)

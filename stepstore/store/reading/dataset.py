@@ -1,4 +1,4 @@
-"""A group as a lazy xarray Dataset."""
+"""Presenting a run or a model's weights as a lazy xarray Dataset."""
 
 import math
 import uuid
@@ -15,7 +15,7 @@ _TASK_BYTES = 32 << 20
 
 
 def _task_shape(spec: ArraySpec) -> Index:
-    """Many chunks to a task keep the graph small. A task never spans layers."""
+    """Choose what one Dask task reads: many chunks, to keep the graph small, but never more than one layer."""
     shape = list(spec.chunks)
     for axis in reversed(range(len(shape))):
         if not spec.dims[axis].endswith("layer"):
@@ -25,6 +25,7 @@ def _task_shape(spec: ArraySpec) -> Index:
 
 
 def lazy_dataset(group: Group, block_steps: np.ndarray | None = None) -> xr.Dataset:
+    """Return all arrays of a group. Only the coordinates are read now. `block_steps` is as for `ArrayView`."""
     variables, coordinates = {}, {}
     for name, spec in group.specs.items():
         view = ArrayView(group, name, block_steps)

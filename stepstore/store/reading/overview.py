@@ -1,4 +1,4 @@
-"""What a store holds, from its metadata alone."""
+"""Listing what a store holds, without reading any activations."""
 
 import pandas as pd
 
@@ -11,7 +11,19 @@ _COLUMNS = ["model", "run", "prompts", "committed", "steps", "sites", "layers", 
 
 
 def info(path: Location) -> pd.DataFrame:
-    """One row for each run of a store, model or run, finished or not."""
+    """List the runs at a path, finished or not. This reads only metadata.
+
+    Args:
+        path: A store, a model's folder in it, or one run.
+
+    Returns:
+        A table with one row for each run. `committed` counts the prompts that are done, and `edits` the edited places.
+
+    Examples:
+        >>> ss.info("store")[["model", "run", "prompts", "committed", "logits"]]
+                           model   run  prompts  committed logits
+        0  SmolLM2-135M-Instruct  main       16         16   full
+    """
     rows = []
     for folder in catalog.find_runs(open_folder(path)):
         run = RunReader(open_group(folder))

@@ -20,13 +20,17 @@ from stepstore.text import count_words
 
 
 class RunReader(PromptTable):
-    """What the package itself asks of a run. `Run` is its public face."""
+    """A run with a selection of its prompts, as the rest of the package reads it. Users get a `Run`, which wraps this.
+
+    Arrays that it returns have one entry for each selected prompt, in the order of `prompts`.
+    """
 
     def __init__(self, group: Group) -> None:
         self.group, self.attributes = group, group.attributes_as(RunAttributes)
         self.model, self.settings, self.edits = self.attributes.model, self.attributes.settings, self.attributes.edits
         self._all_steps, self.committed = read_progress(group)
         self.prompts = np.flatnonzero(self.committed)
+        """The sorted numbers of the selected prompts."""
         starts = np.arange(0, len(self.committed), group.specs["n_steps"].chunks[0])
         self.block_steps = np.where(self.committed[starts], np.maximum.reduceat(self._all_steps, starts), -1)
 
@@ -37,17 +41,19 @@ class RunReader(PromptTable):
         return len(self.prompts)
 
     def narrowed(self, prompts: np.ndarray) -> "RunReader":
+        """Return a reader of the same run that selects these prompts, which must be sorted."""
         other = copy.copy(self)
         other.prompts = prompts
         return other
 
     @property
     def full_name(self) -> str:
-        """`MODEL/RUN`."""
+        """The run's name within its store, as `MODEL/RUN`."""
         return f"{self.group.folder.parent.name}/{self.group.folder.name}"
 
     @property
     def is_whole(self) -> bool:
+        """Whether every prompt of the run is committed and selected."""
         return len(self.prompts) == len(self.committed)
 
     @property
@@ -65,6 +71,7 @@ class RunReader(PromptTable):
 
     @cached_property
     def layers(self) -> list[int]:
+        """The layers that were recorded."""
         return list(self.group.read("layer").tolist())
 
     @cached_property
@@ -91,6 +98,7 @@ class RunReader(PromptTable):
             raise StepstoreError(f"{self} did not record {name}; extract a run with {options[name]}.")
 
     def pick_layers(self, layers: int | Iterable[int] | None) -> list[int]:
+        """Check that the layers which a user named were recorded, and return them. None means all recorded layers."""
         wanted = self.layers if layers is None else resolve_layers(layers, self.model.n_layers)
         if absent := sorted(set(wanted) - set(self.layers)):
             raise StepstoreError(f"{self} did not record layer {absent[0]}; extract a run with it among --layers.")
@@ -125,16 +133,17 @@ class RunReader(PromptTable):
         return self.n_steps if name == "n_steps" else ArrayView(self.group, name, self.block_steps)[self.prompts]
 
     def read_given(self) -> dict[str, np.ndarray]:
-        """What was given for each selected prompt: its text, its repeat and the user's columns."""
+        """Read what the user supplied for each selected prompt: its text, its repeat number and their own columns."""
         names = ["prompt_text", "repeat", *(COLUMN_PREFIX + name for name in self.user_columns)]
         return {name: self.read(name) for name in names}
 
     def at(self, per_prompt: np.ndarray, rows: Rows) -> np.ndarray:
-        """Spread (prompt) or (prompt, step) values of the selected prompts over rows."""
+        """Look up each row's value in a (prompt) or (prompt, step) array of the selected prompts."""
         position = np.searchsorted(self.prompts, rows.prompt)
         return per_prompt[position, rows.step] if per_prompt.ndim == 2 else per_prompt[position]
 
     def rows(self, steps: str | slice | None = None) -> Rows:
+        """Return the rows of the selected prompts, at all steps or at a range of them."""
         rows = Rows.of(self.group, self.prompts, self.n_steps)
         if steps is None:
             return rows

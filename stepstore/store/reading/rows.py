@@ -12,15 +12,16 @@ from stepstore.store.format.layout import tile_of
 
 @dataclass(frozen=True)
 class Rows:
-    """Steps of a run, ordered by tile so that consecutive rows share their chunks."""
+    """A list of (prompt, step) pairs. They are usually sorted by tile, so that neighbours lie in the same chunks."""
 
     prompt: np.ndarray
     step: np.ndarray
     tile: np.ndarray
+    """For each row, a number that identifies its tile."""
 
     @classmethod
     def of(cls, run: Group, prompts: np.ndarray, n_steps: np.ndarray) -> "Rows":
-        """All steps of some prompts, given each one's number of steps."""
+        """Return all rows of some prompts, sorted by tile. `n_steps` has the length of each of their generations."""
         prompt = np.repeat(prompts, n_steps)
         step = np.arange(len(prompt)) - np.repeat(np.cumsum(n_steps) - n_steps, n_steps)
         rows = cls.at(run, prompt, step)
@@ -28,7 +29,7 @@ class Rows:
 
     @classmethod
     def at(cls, run: Group, prompt: np.ndarray, step: np.ndarray) -> "Rows":
-        """Some steps, in the order given. `batches` needs the order of `of`."""
+        """Return the given rows, in the order given."""
         tile = tile_of(run.specs)
         return cls(prompt, step, prompt // tile.prompts * run.specs["token"].shape[1] + step // tile.steps)
 
@@ -39,7 +40,7 @@ class Rows:
         return Rows(self.prompt[index], self.step[index], self.tile[index])
 
     def batches(self, size: int) -> Iterator[slice]:
-        """Slices of about `size` rows that split no tile."""
+        """Yield slices of about `size` rows that never split a tile. The rows must be sorted by tile."""
         start = 0
         while start < len(self):
             stop = int(np.searchsorted(self.tile, self.tile[min(start + size, len(self)) - 1], side="right"))
@@ -48,7 +49,7 @@ class Rows:
 
 
 def parse_steps(steps: str | slice) -> tuple[int, int | None]:
-    """The first step and the one past the last, from `3`, `1:`, `:8`, `2:5` or a slice."""
+    """Parse `3`, `1:`, `:8`, `2:5` or a slice. Return the first step, and the one after the last or None."""
     try:
         if isinstance(steps, str):
             first, is_range, last = steps.partition(":")

@@ -22,9 +22,18 @@ if TYPE_CHECKING:
 
 
 class Run:
-    """One prompt set, one decoding setting and one set of edits. Get one from `open_run` or `extract`.
+    """The stored generations of one model for one set of prompts, with one decoding setting and one set of edits.
 
-    `run["resid_post"]` is a lazy array, `run.dataset` holds them all, and `run.table()` lists the generations.
+    Get one from `extract` or `open_run`. `run["resid_post"]` is a lazy array, and `len(run)` is the number of prompts.
+    Step `s` holds the activations of the position that chose token `s`. Past the end of a generation, floats are NaN
+    and integers are -1.
+
+    Examples:
+        >>> len(run), run["resid_post"].dims
+        (16, ('prompt', 'step', 'layer', 'unit'))
+        >>> first_steps = run["resid_post"].sel(layer=1, step=0).compute()
+        >>> first_steps.dims
+        ('prompt', 'unit')
     """
 
     def __init__(self, reader: RunReader) -> None:
@@ -32,24 +41,27 @@ class Run:
 
     @property
     def path(self) -> str:
+        """The run's path or URL."""
         return str(self._reader)
 
     @property
     def name(self) -> str:
+        """The last part of its path."""
         return self._reader.group.folder.name
 
     @property
     def model_name(self) -> str:
+        """The name of its model in the store."""
         return self._reader.group.folder.parent.name
 
     @property
     def attrs(self) -> Json:
-        """The model, settings, edits and library versions, as docs/format.md lists them."""
+        """A copy of the run's attributes: `model`, `settings`, `edits`, `compute` and `libraries`."""
         return copy.deepcopy(self._reader.group.attrs)
 
     @cached_property
     def dataset(self) -> xr.Dataset:
-        """Every array, lazily. Unlike plain `xarray.open_zarr`, it raises on a missing chunk."""
+        """All the run's arrays, lazily. A missing chunk raises an error, where `xarray.open_zarr` would give NaN."""
         from stepstore.store.reading.dataset import lazy_dataset
 
         dataset = lazy_dataset(self._reader.group, self._reader.block_steps)
@@ -70,16 +82,46 @@ class Run:
         return len(self._reader.prompts)
 
     def table(self) -> pd.DataFrame:
-        """Read one row for each prompt: its text, completion, lengths and columns."""
+        """Read the generated texts.
+
+        Returns:
+            A table with one row for each prompt: its text, its completion, their lengths, and the user's own columns.
+
+        Examples:
+            >>> list(run.table())
+            ['prompt_text', 'completion', 'finish_reason', 'words', 'n_steps', 'n_input', 'repeat', 'n']
+        """
         columns = {name: self._reader.column(name) for name in self._reader.column_names}
         return pd.DataFrame(columns, index=pd.Index(self._reader.prompts, name="prompt"))
 
     def where(self, *conditions: str) -> Run:
-        """Keep the prompts that meet every condition on a column of `table()`, such as `"keep>=5"`."""
+        """Select prompts by the columns of `table()`.
+
+        Args:
+            *conditions: Each is a column, one of `=`, `!=`, `<`, `<=`, `>` and `>=`, and a value.
+
+        Returns:
+            The same run with only the prompts that meet all conditions. They keep their numbers.
+
+        Examples:
+            >>> len(run.where("n>=10"))
+            8
+        """
         return Run(self._reader.narrowed(self._reader.prompts[self._reader.meets(conditions)]))
 
     def select(self, prompts: Iterable[int]) -> Run:
-        """Keep these prompts, which keep their numbers."""
+        """Select prompts by their numbers.
+
+        Args:
+            prompts: The numbers, counted from 0.
+
+        Returns:
+            The same run with only these prompts. They keep their numbers.
+
+        Examples:
+            >>> run.select([5, 2]).table().index.tolist()
+            [2, 5]
+        """
         wanted = np.unique(np.fromiter(prompts, np.int64))
         absent = np.setdiff1d(wanted, self._reader.prompts)
         if len(absent) or not len(wanted):
@@ -101,9 +143,18 @@ RunLike = Run | Location
 
 
 def open_run(path: Location, *, partial: bool = False) -> Run:
-    """Open `STORE/MODEL/RUN`: a folder, a path into a zip file, or an s3://, http(s):// or hf:// URL.
+    """Open a stored run. This reads only metadata.
 
-    Reads only metadata. An unfinished run is refused unless `partial`, which gives the prompts committed so far.
+    Args:
+        path: `STORE/MODEL/RUN`, as a folder, a path into a zip file, or an `s3://`, `http(s)://` or `hf://` URL.
+        partial: Accept an unfinished run, and use the prompts that are committed so far.
+
+    Returns:
+        The run, whose arrays are read only when they are computed.
+
+    Examples:
+        >>> ss.open_run("store/SmolLM2-135M-Instruct/main")
+        <Run SmolLM2-135M-Instruct/main: 16 prompts, ... steps>
     """
     folder = open_folder(path)
     kind = records.kind_of(folder)
@@ -122,7 +173,7 @@ def open_run(path: Location, *, partial: bool = False) -> Run:
 
 
 def reader_of(run: RunLike) -> RunReader:
-    """The reader of an open run or of a path, for an analysis, which needs at least one prompt."""
+    """Return the reader of an open run or of a path. A run with no committed prompt is refused."""
     reader = (run if isinstance(run, Run) else open_run(run))._reader
     if not len(reader.prompts):
         raise StepstoreError(f"{reader} has no committed prompt yet; let the extraction go on, or resume it.")

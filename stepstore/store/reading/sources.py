@@ -7,7 +7,7 @@ from typing import Protocol
 import numpy as np
 
 from stepstore.store.folders.requests import map_requests
-from stepstore.store.format.group import Group, group_by
+from stepstore.store.format.group import Group, positions_by_key
 from stepstore.store.reading.rows import Rows
 
 BATCH_BYTES = 16 << 20
@@ -57,7 +57,7 @@ class StoredSource:
         out = np.empty((len(rows), len(wanted)), spec.dtype)
         row_in_chunk = rows.prompt % tile_prompts * tile_steps + rows.step % tile_steps
         # Only the logits have several chunks side by side along their last dimension.
-        columns_by_chunk = group_by(wanted // chunk_width)
+        columns_by_chunk = positions_by_key(wanted // chunk_width)
         is_one_chunk_wide = units is None and len(columns_by_chunk) == 1
 
         def copy_tile(here: np.ndarray) -> None:
@@ -71,5 +71,5 @@ class StoredSource:
                 else:
                     out[np.ix_(here, columns)] = chunk[np.ix_(row_in_chunk[here], wanted[columns] % chunk_width)]
 
-        list(map_requests(self.group.folder, copy_tile, group_by(rows.tile).values()))
+        list(map_requests(self.group.folder, copy_tile, positions_by_key(rows.tile).values()))
         return out

@@ -7,6 +7,7 @@ from stepstore.store.format.group import Group
 
 
 def open_weights(run: Group) -> Group:
+    """Open the weights beside a run, and check that they are those of its model."""
     folder = run.folder.parent / catalog.WEIGHTS
     metadata = records.read_group_metadata(folder)
     if metadata is None:

@@ -1,4 +1,4 @@
-"""Writing one block of prompts: its tiles as the steps advance, and its commit last."""
+"""Writing one block of prompts: its tiles as the steps advance, and its commit at the end."""
 
 import itertools
 import threading
@@ -18,13 +18,14 @@ from stepstore.store.writing.groups import put_object
 
 
 def clear_block(run: Group, block: int) -> None:
-    # n_steps goes first, so that plain readers never count steps whose data has gone.
+    """Delete whatever has been written of a block."""
+    # n_steps is deleted first, so that plain Zarr readers never count steps whose data has gone.
     for spec in reversed(block_specs(run)):
         run.folder.delete(spec.key((block,)))
 
 
 class WriterPool:
-    """Threads that compress and write. `submit` waits while they are behind, which bounds the memory held."""
+    """Threads that compress and write. `submit` waits while they are behind, which bounds the memory in use."""
 
     def __init__(self, threads: int, backlog: int) -> None:
         self._pool = ThreadPoolExecutor(threads, thread_name_prefix="stepstore-writer")
@@ -35,7 +36,8 @@ class WriterPool:
         return self
 
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
-        self._pool.shutdown()  # also after Ctrl-C: blocks that are already generated get their commits
+        # This also runs after Ctrl-C, so that blocks which are fully generated get their commits.
+        self._pool.shutdown()
         if error_type is None:
             self._raise_failures()
 
@@ -54,7 +56,7 @@ class WriterPool:
 
 
 def _laid_out(spec: ArraySpec, rows: np.ndarray, prompts: np.ndarray, steps: np.ndarray) -> Iterator[np.ndarray]:
-    """The chunks of a tile, from its valid (row, [layer,] unit) values and each row's place in the tile."""
+    """Yield the chunks of a tile, given (row, [layer,] unit) values and each row's prompt and step within the tile."""
     for index in arrays.grid(spec.object_shape[2:], spec.chunks[2:]):
         columns: Any = arrays.region(index, spec.chunks[2:])
         chunk, values = spec.blank(spec.chunks), rows[:, *columns]
@@ -63,7 +65,7 @@ def _laid_out(spec: ArraySpec, rows: np.ndarray, prompts: np.ndarray, steps: np.
 
 
 class BlockWriter:
-    """Writes one block: give it each tile once and the end of each prompt, in any order, and then commit."""
+    """Writes one block. Give it each tile and the end of each prompt once, in any order, and then call `commit`."""
 
     def __init__(self, run: Group, block: int, pool: WriterPool) -> None:
         self._run, self._block, self._pool = run, block, pool
@@ -77,24 +79,25 @@ class BlockWriter:
         self._written.append(self._pool.submit(self._write_tile, spec, tile, chunks))
 
     def put_rows(self, values: Mapping[str, np.ndarray], prompts: np.ndarray, steps: np.ndarray) -> None:
-        """Write one tile of some arrays, from the (row, [layer,] unit) values at all of its valid prompts and steps."""
+        """Write one tile of some arrays, from (row, [layer,] unit) values for all the rows that the tile has."""
         for name, rows in values.items():
             spec = self._run.specs[name]
             tiles, within = np.divmod(steps, spec.chunks[1])
             self.put_tile(spec, int(tiles[0]), _laid_out(spec, rows, prompts - self.prompts.start, within))
 
     def end(self, prompt: int, values: Mapping[str, Any]) -> None:
-        """Take a prompt's part of the small arrays: a value for each of `PER_PROMPT`, and a vector for `PER_STEP`."""
+        """Take one prompt's small arrays: a value for each of `PER_PROMPT`, and a vector for each of `PER_STEP`."""
         self._ends[prompt] = values
 
     def commit(self) -> None:
+        """Queue the writing of the small arrays and the commit. It happens once all tiles are on disk."""
         self._pool.submit(self._commit)
 
     def wait_for_tiles(self) -> None:
         wait([future for future in self._written if not future.done()])
 
     def _is_overtaken(self) -> bool:
-        """Whether another writer has committed this block, as when this one was taken for dead."""
+        """Tell whether another writer has committed this block. That happens if this one was wrongly taken for dead."""
         return self._run.folder.size(records.commit_key(self._block)) is not None
 
     def _clear(self) -> None:
@@ -120,7 +123,7 @@ class BlockWriter:
         self._cleared.result()
         objects = {key: entry for future in self._written for key, entry in future.result().items()}
         folder = self._run.folder
-        # A rival that began this block meanwhile has cleared these tiles, and will commit its own.
+        # If another writer has started this block meanwhile, it has deleted our tiles and will commit its own.
         if self._is_overtaken() or any(folder.size(key) != entry["size"] for key, entry in objects.items()):
             return
         for spec in itertools.filterfalse(is_tiled, block_specs(self._run)):

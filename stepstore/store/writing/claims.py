@@ -1,4 +1,4 @@
-"""One writer at a time for a run or a model's weights. A dead writer's claim lapses by itself."""
+"""Claims, which allow only one writer at a time for a run or a model's weights. A dead writer's claim lapses."""
 
 import itertools
 import json
@@ -28,7 +28,10 @@ def _taken(folder: Folder) -> StepstoreError:
 
 @contextmanager
 def claim(folder: Folder, key: str, *, wait: bool = False) -> Iterator[Callable[[], None]]:
-    """Hold the claim, and yield a function that raises if it has been lost."""
+    """Hold a claim, and yield a function that raises if it has been lost.
+
+    If another process holds the claim, wait for it or else refuse. A local folder uses a file lock, and S3 a lease.
+    """
     folder.require_writable()
     if isinstance(folder, RemoteFolder):
         with _Lease(folder, key, wait) as lease:
@@ -44,7 +47,11 @@ def claim(folder: Folder, key: str, *, wait: bool = False) -> Iterator[Callable[
 
 
 class _Lease:
-    """An object that its holder keeps rewriting, by conditional writes. Machines' clocks are never compared."""
+    """A claim on S3: an object that its holder keeps rewriting, and that others take over once it stops changing.
+
+    All writes are conditional on the object's ETag, so only one of several rivals succeeds. The clocks of different
+    machines are never compared.
+    """
 
     def __init__(self, folder: RemoteFolder, key: str, wait: bool) -> None:
         self._folder, self._key, self._wait = folder, key, wait
@@ -73,17 +80,18 @@ class _Lease:
     def _write(self, tag: str | None) -> str | None:
         body = json.dumps({**self._holder, "beat": next(self._beats)}).encode()
         written = self._folder.put_if(self._key, body, tag)
-        # A write whose reply was lost fails its condition when it is retried.
+        # If the reply to a successful write was lost, the retry fails its condition. The claim is then still ours.
         if written is None and (found := self._folder.get_with_tag(self._key)):
             return found[1] if json.loads(found[0])["id"] == self._holder["id"] else None
         return written
 
     def _beat(self) -> None:
         while self._tag is not None and not self._released.wait(HEARTBEAT_SECONDS):
-            with suppress(StepstoreError):  # the next beat may get through
+            with suppress(StepstoreError):  # If this write fails, the next one may still get through in time.
                 self._tag = self._write(self._tag)
 
     def _tag_of_lapsed_claim(self) -> str | None:
+        """Watch the claim until its holder is known to be dead. Return its ETag then, or None if there is no claim."""
         watched, since = None, time.monotonic()
         while found := self._folder.get_with_tag(self._key):
             holder, tag = json.loads(found[0]), found[1]

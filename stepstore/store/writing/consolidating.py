@@ -8,9 +8,9 @@ from stepstore.store.format.catalog import members
 
 
 def consolidate(model: Folder) -> None:
-    """Bring the metadata of a model's folder and of its store up to date with what they hold."""
+    """Rewrite the metadata of a model's folder and of its store, so that they list all the groups below them."""
     for folder, kind in ((model, "model"), (model.parent, "store")):
-        # A writer that was overtaken sees the newer groups on its second look, so no lock is needed.
+        # Another writer may add a run at the same moment. Repeating until nothing changes makes a lock unnecessary.
         while (wanted := _describe(folder, kind)) != (found := _current(folder)):
             records.write_last(folder, records.METADATA, wanted)
             if found is None:
@@ -25,6 +25,7 @@ def _current(folder: Folder) -> Json | None:
 
 
 def _describe(folder: Folder, kind: str) -> Json:
+    """Return the metadata that a model's folder or a store should have, given what it holds now."""
     listed: Json = {}
     for child in members(folder):
         if metadata := _current(child):

@@ -11,12 +11,12 @@ from stepstore.store.format import arrays, records
 from stepstore.store.format.arrays import ArraySpec, Index
 from stepstore.store.format.attributes import Json
 
-# An array's values, or a function that gives a slice of its first dimension when the whole is too large to hold.
-Source = np.ndarray | Callable[[slice], np.ndarray]
+ArrayContents = np.ndarray | Callable[[slice], np.ndarray]
+"""An array's values, or a function that returns a slice of its first dimension if the whole is too large to hold."""
 
 
 def put_object(folder: Folder, spec: ArraySpec, index: Index, chunks: Iterable[bytes]) -> Json:
-    """Write one shard or lone chunk as its chunks come, and return its entry for a commit."""
+    """Write one object from its encoded chunks, as they arrive. Return its entry for a commit."""
     sizes, checksums = [], []
 
     def parts() -> Iterator[bytes]:
@@ -32,15 +32,21 @@ def put_object(folder: Folder, spec: ArraySpec, index: Index, chunks: Iterable[b
     return {spec.key(index): {"size": size, "crc32c": checksums}}
 
 
-def encode_from(source: Source, spec: ArraySpec, index: Index) -> list[bytes]:
+def encode_from(source: ArrayContents, spec: ArraySpec, index: Index) -> list[bytes]:
+    """Encode the chunks of one object of an array."""
     first, *rest = arrays.region(index, spec.object_shape)
     return spec.encode_object((source(first) if callable(source) else source[first])[:, *rest])
 
 
-def create_group(folder: Folder, kind: str, attrs: Json, contents: Sequence[tuple[ArraySpec, Source | None]]) -> None:
-    """Write arrays, then the metadata that makes them a group. Arrays without a source are left for blocks."""
+def create_group(
+    folder: Folder, kind: str, attrs: Json, contents: Sequence[tuple[ArraySpec, ArrayContents | None]]
+) -> None:
+    """Write a group's arrays, and then the zarr.json that makes it exist.
 
-    def write(job: tuple[ArraySpec, Source, Index]) -> Json:
+    An array whose contents are None gets only its metadata. Its values are written later, block by block.
+    """
+
+    def write(job: tuple[ArraySpec, ArrayContents, Index]) -> Json:
         spec, source, index = job
         return put_object(folder, spec, index, encode_from(source, spec, index))
 

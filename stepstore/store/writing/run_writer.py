@@ -1,4 +1,4 @@
-"""A run's life as a writer sees it: create or resume, find the blocks left to do, finish."""
+"""Creating a run, restoring its inputs when it is resumed, and marking it complete."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -13,27 +13,28 @@ from stepstore.store.format.attributes import Json
 from stepstore.store.format.blocks import read_progress
 from stepstore.store.format.group import Group, open_group
 from stepstore.store.format.layout import CHUNK_BYTES, RunLayout
-from stepstore.store.writing.groups import Source, create_group, encode_from, put_object
+from stepstore.store.writing.groups import ArrayContents, create_group, encode_from, put_object
 
 CLAIM = "n_steps/.claim"
 
 
 @dataclass(frozen=True)
 class RunInputs:
-    """What is fixed before generation starts."""
+    """The arrays of a run that are known before generation starts."""
 
     per_prompt: Mapping[str, np.ndarray]
-    """`prompt_text`, `n_input`, `repeat` and the columns."""
+    """The arrays `prompt_text`, `n_input` and `repeat`, and the user's columns."""
     input_ids: Callable[[slice], np.ndarray]
-    """Some prompts' ids, padded with -1 to the longest of the run."""
+    """Returns the token ids of some prompts, padded with -1 to the length of the run's longest prompt."""
 
 
-def _vector(name: str, dim: str, values: np.ndarray, chunk: int) -> tuple[ArraySpec, Source]:
+def _vector(name: str, dim: str, values: np.ndarray, chunk: int) -> tuple[ArraySpec, ArrayContents]:
     data_type = "string" if values.dtype == object else values.dtype.name
     return ArraySpec(name, (dim,), values.shape, data_type, (min(chunk, len(values)),)), values
 
 
-def fixed_contents(layout: RunLayout, inputs: RunInputs) -> list[tuple[ArraySpec, Source]]:
+def fixed_contents(layout: RunLayout, inputs: RunInputs) -> list[tuple[ArraySpec, ArrayContents]]:
+    """Return the specs and values of the arrays that are written when a run is created."""
     n_prompts, positions = layout.n_prompts, int(inputs.per_prompt["n_input"].max())
     rows = max(1, min(n_prompts, CHUNK_BYTES // (4 * positions)))
     ids = ArraySpec("input_ids", ("prompt", "position"), (n_prompts, positions), "int32", (rows, positions))
@@ -51,6 +52,7 @@ def fixed_contents(layout: RunLayout, inputs: RunInputs) -> list[tuple[ArraySpec
 
 
 def create_run(folder: Folder, attrs: Json, layout: RunLayout, inputs: RunInputs) -> Group:
+    """Write a new run's inputs and metadata. It has no committed block yet."""
     if folder.walk(records.COMMITS):
         raise DamagedStoreError(f"{folder} has committed blocks but no {records.METADATA}; restore it or move the run.")
     by_block = [(spec, None) for spec in (*layout.tiled_specs(), *layout.small_specs())]
@@ -59,7 +61,7 @@ def create_run(folder: Folder, attrs: Json, layout: RunLayout, inputs: RunInputs
 
 
 def restore_inputs(run: Group, layout: RunLayout, inputs: RunInputs) -> None:
-    """Write again any fixed object that is damaged, provided that it comes out as it first did."""
+    """Rewrite any damaged object of the fixed arrays, provided that it gets the checksums that it had before."""
     for planned, source in fixed_contents(layout, inputs):
         spec = run.specs[planned.name]
         for index in grid(spec.shape, spec.object_shape):
@@ -73,7 +75,7 @@ def restore_inputs(run: Group, layout: RunLayout, inputs: RunInputs) -> None:
 
 
 def finish_run(run: Group) -> None:
-    """Write the completion mark, which also spares readers a look at every commit."""
+    """Write the completion mark. It repeats every prompt's number of steps, so readers need not open the commits."""
     n_steps, committed = read_progress(run)
     if not committed.all():
         raise StepstoreError(f"{run.folder} lacks {(~committed).sum()} prompts; run the same command again.")

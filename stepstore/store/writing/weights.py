@@ -1,4 +1,4 @@
-"""A model's weights group: what attribution needs without the model."""
+"""Writing a model's weights group, which holds what attribution needs in order to work without the model."""
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
@@ -11,7 +11,7 @@ from stepstore.store.format.attributes import ModelBinding, ModelIdentity, Weigh
 from stepstore.store.format.group import open_group
 from stepstore.store.format.layout import CHUNK_BYTES
 from stepstore.store.writing.claims import claim
-from stepstore.store.writing.groups import Source, create_group
+from stepstore.store.writing.groups import ArrayContents, create_group
 
 CLAIM = "unembed/.claim"
 _ARRAYS = {
@@ -31,10 +31,12 @@ _ARRAYS = {
 
 @dataclass(frozen=True)
 class Weights:
+    """The contents of a weights group, before it is written."""
+
     attributes: WeightsAttributes
     sizes: Mapping[str, int]
     """The length of each dimension."""
-    sources: Mapping[str, Source]
+    sources: Mapping[str, ArrayContents]
 
 
 def _spec(name: str, sizes: Mapping[str, int]) -> ArraySpec:
@@ -48,7 +50,7 @@ def _spec(name: str, sizes: Mapping[str, int]) -> ArraySpec:
 
 
 def check_binding(model_folder: Folder, model: ModelIdentity) -> None:
-    """Refuse to put other weights under a name that is taken."""
+    """Refuse a model whose weights differ from those of the runs that are already stored under this name."""
     for member in catalog.members(model_folder):
         try:
             bound = open_group(member).attributes_as(ModelBinding).model if records.kind_of(member) else model
@@ -66,7 +68,7 @@ def has_weights(model_folder: Folder) -> bool:
 
 
 def write_weights(model_folder: Folder, weights: Weights) -> None:
-    """Write the group unless it is there. Of two runs that start together, one writes and the other waits."""
+    """Write the group unless it exists. If two jobs start together, one writes it and the other waits."""
     folder = model_folder / catalog.WEIGHTS
     with claim(folder, CLAIM, wait=True):
         check_binding(model_folder, weights.attributes.model)
