@@ -1,1 +1,1 @@
-"""From prompts and a model to a stored run. torch and transformers are imported only when a model is needed."""
+"""Running a model over prompts and recording its steps. torch is imported only once a model is needed."""

@@ -1,4 +1,4 @@
-"""`extract` and `estimate`."""
+"""The public functions `extract` and `estimate`."""
 
 from typing import Any
 
@@ -31,19 +31,41 @@ def extract(
     recording: Recording = Recording(),
     compute: Compute = Compute(),
 ) -> Run:
-    """Generate for every prompt and record each step in `STORE/MODEL_NAME/RUN`. The same call resumes.
+    """Generate a text for every prompt, and record each step in `STORE/MODEL_NAME/RUN`.
+
+    If the job is interrupted, the same call resumes it.
 
     Args:
-        prompts: A file, a DataFrame, or strings or dicts, with a column `prompt` or `messages` or those of `template`.
-        store: A folder or an s3:// URL.
-        model: An id, a folder, a `ModelSpec`, a `LoadedModel`, or a transformers model together with `tokenizer`.
-        model_name: By default the last part of the model's id.
-        template: Text with columns in braces, such as `"Shorten: {text}"`.
-        chat: Whether to use the chat template. By default, if the tokenizer has one.
-        limit: Use only the first rows.
-        repeats: Generations for each prompt, stored next to each other.
-        replay: A column of completions, as text or token ids, to record in place of generating.
-        replay_end: Close each replayed completion with an end token.
+        prompts: A file, a DataFrame, or a list of strings or dicts. A table needs a column `prompt` or `messages`, or
+            else the columns that `template` names. Its other columns are stored with the run.
+        store: A folder or an `s3://` URL.
+        model: A Hub id, a folder, a `ModelSpec`, a `LoadedModel`, or a transformers model.
+        tokenizer: The tokenizer, if `model` is a transformers model.
+        model_name: The model's name in the store. The default is the last part of its id.
+        run: The run's name.
+        template: A text with column names in braces, such as `"Shorten: {text}"`, which is filled in for each row.
+        chat: Whether to apply the tokenizer's chat template. By default it is applied if there is one.
+        limit: Use only this many of the first rows.
+        repeats: How many texts to generate for each prompt. They are stored next to each other.
+        replay: A column of completions, as text or as token ids. They are recorded, and nothing is generated.
+        replay_end: Whether to close each replayed completion with an end token.
+        decoding: How tokens are chosen.
+        recording: Which activations and logits are stored.
+        compute: The batch size, workers and other options that do not change the result.
+
+    Returns:
+        The finished run.
+
+    Examples:
+        >>> rows = [{"topic": "salt"}, {"topic": "moss"}]
+        >>> short = ss.extract(
+        ...     rows, "store", model=model, run="short", template="Name a fact about {topic}.",
+        ...     decoding=ss.Decoding(max_new_tokens=8), recording=ss.Recording(sites=["mlp_out"], layers=[1]),
+        ... )
+        >>> short.table()["prompt_text"].tolist()
+        ['Name a fact about salt.', 'Name a fact about moss.']
+        >>> short["mlp_out"].shape[:3]
+        (2, 8, 1)
     """
     table = read_prompts(prompts, template, limit, repeats)
     source = ModelSource(model, tokenizer)
@@ -70,7 +92,30 @@ def estimate(
     recording: Recording = Recording(),
     compute: Compute = Compute(),
 ) -> Estimate:
-    """The size and file count of the same `extract` call. Loads no weights and writes nothing."""
+    """Work out the size of an `extract` job. This loads no weights and writes nothing.
+
+    Args:
+        prompts: As for `extract`.
+        model: As for `extract`.
+        tokenizer: As for `extract`.
+        template: As for `extract`.
+        chat: As for `extract`.
+        limit: As for `extract`.
+        repeats: As for `extract`.
+        replay: As for `extract`.
+        replay_end: As for `extract`.
+        decoding: As for `extract`. Its token limit gives the number of steps.
+        recording: As for `extract`.
+        compute: As for `extract`. Its batch size affects the number of files.
+
+    Returns:
+        The tokens, bytes and files of the job, if every generation runs to the token limit.
+
+    Examples:
+        >>> cost = ss.estimate(prompts, model=model, repeats=10, decoding=ss.Decoding(max_new_tokens=100))
+        >>> cost.prompts, cost.steps
+        (160, 16000)
+    """
     table = read_prompts(prompts, template, limit, repeats)
     source = ModelSource(model, tokenizer)
     inputs = encode(table, source.tokenizer, source.limits, chat, repeats, replay, replay_end)

@@ -1,4 +1,4 @@
-"""Edits in the form that the decode loop applies: one of four operations, at one place, on a range of steps."""
+"""Operations, which are edits in the form that the decode loop applies."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ import numpy as np
 from stepstore.extraction.options import Recording
 from stepstore.sites import MLP_OUT, Site
 
-# What leaves a value as it is. A NaN in a replacement means "keep this unit".
+# For each kind of operation, the operand that changes nothing. In a replacement, NaN means "keep this unit".
 NEUTRAL = {"multiply": 1.0, "add": 0.0, "replace": np.nan, "project": 0.0}
 PROMPT_START = -(2**31)
 NEVER = 2**31
@@ -17,22 +17,27 @@ NEVER = 2**31
 
 @dataclass(frozen=True)
 class Positions:
-    """Tokens that an operation is about to change."""
+    """The tokens that an operation is about to change, with one entry for each in every field."""
 
     prompt: np.ndarray
     step: np.ndarray
-    """0 at the last prompt position, and negative before it."""
+    """Step 0 is the last prompt position, and earlier prompt positions have negative steps."""
     words_before: Callable[[], np.ndarray]
-    """For each, the number of words that were written before its step."""
+    """Returns how many words each generation had written before the step. They are counted only on request."""
 
 
 @dataclass(frozen=True, eq=False)
 class Operation:
+    """One arithmetic change to one site in one layer, applied from step `start` until before step `stop`."""
+
     site: Site
     layer: int
     kind: Literal["multiply", "add", "replace", "project"]
     operand: np.ndarray | Callable[[Positions], np.ndarray]
-    """(unit) for all positions alike, or a function that gives (position, unit). For `project`, a unit vector."""
+    """A vector that is the same at every position, or a function that returns (position, unit) values.
+
+    For `project`, the vector must have length 1.
+    """
     start: int = 1
     stop: int = NEVER
 

@@ -1,4 +1,4 @@
-"""The options of a generation job, in four groups: model, decoding, recording and compute."""
+"""The options of a generation job: which model, how to decode, what to record, and how to compute."""
 
 import math
 import os
@@ -16,28 +16,38 @@ MAX_NEW_TOKENS = 131_072
 
 
 def id_or_absolute_path(name: str | os.PathLike[str]) -> str:
+    """Make a local folder's path absolute, so that a run can find its model again. A Hub id stays as it is."""
     path = Path(name).expanduser()
     return os.path.abspath(path) if os.fspath(name) and path.is_dir() else os.fspath(name)
 
 
 @dataclass(frozen=True)
 class ModelSpec:
-    """Which weights to load, and how."""
+    """Which model to load, and how.
+
+    Examples:
+        >>> ss.ModelSpec("meta-llama/Llama-3.1-8B", dtype="bfloat16", quantize="4bit").default_name
+        'Llama-3.1-8B'
+    """
 
     id: str | os.PathLike[str]
     """A Hugging Face model id or a folder."""
     _: KW_ONLY
     revision: str | None = None
+    """A branch, tag or commit of the model on the Hub."""
     dtype: str | None = None
-    """float32, bfloat16 or float16. By default float32 on a CPU, and the checkpoint's own on a GPU."""
+    """`float32`, `bfloat16` or `float16`. The default is float32 on a CPU, and the checkpoint's own on a GPU."""
     device: str | None = None
-    """cpu, cuda, cuda:1, mps (untested), or auto to split the model over all GPUs. By default the first CUDA GPU."""
+    """`cpu`, `cuda`, `cuda:1`, `mps` (untested), or `auto` to split the model over all GPUs.
+
+    The default is the first CUDA GPU if there is one.
+    """
     quantize: str | None = None
-    """4bit or 8bit, through bitsandbytes."""
+    """`4bit` or `8bit`, to quantise the weights with bitsandbytes."""
     adapter: str | os.PathLike[str] | None = None
-    """A LoRA adapter's id or folder."""
+    """The Hub id or the folder of a LoRA adapter to apply."""
     trust_remote_code: bool = False
-    """Run code that comes with the model. Never read from a store."""
+    """Whether to run code that comes with the model. This setting is never taken from a store."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "id", id_or_absolute_path(self.id))
@@ -60,19 +70,29 @@ def as_spec(model: str | os.PathLike[str] | ModelSpec) -> ModelSpec:
 
 @dataclass(frozen=True, kw_only=True)
 class Decoding:
-    """How tokens are chosen. Greedy unless asked otherwise, whatever the checkpoint's generation config says."""
+    """How tokens are chosen. Decoding is greedy unless you ask otherwise, whatever the checkpoint's config says.
+
+    Examples:
+        >>> ss.Decoding().effective_temperature, ss.Decoding(top_p=0.9, seed=1).effective_temperature
+        (0.0, 1.0)
+    """
 
     max_new_tokens: int | None = None
-    """The most steps of one generation: 64 by default, or the longest completion of a replay."""
+    """The most steps of one generation. The default is 64, or in a replay the length of the longest completion."""
     temperature: float | None = None
-    """0 is greedy. By default 1 if `top_k` or `top_p` is given, else 0."""
+    """The sampling temperature, where 0 is greedy. The default is 1 if `top_k` or `top_p` is given, and else 0."""
     top_k: int | None = None
+    """Sample only among this many of the likeliest tokens."""
     top_p: float | None = None
+    """Sample only among the fewest tokens whose probabilities add up to this."""
     repetition_penalty: float = 1.0
+    """A value above 1 discourages tokens that are already in the prompt or the text."""
     seed: int = 0
+    """The seed for sampling. The random numbers do not depend on the batch size or on the order of the work."""
     beams: int = 1
+    """The number of beams for beam search. Only the winning text is recorded."""
     stop: Sequence[str] = ()
-    """End a generation at the step that completes one of these strings, which stays in the text."""
+    """A generation ends at the step that completes one of these strings. The string stays in the text."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "stop", (self.stop,) if isinstance(self.stop, str) else tuple(self.stop))
@@ -92,6 +112,7 @@ class Decoding:
 
     @property
     def effective_temperature(self) -> float:
+        """The temperature that is used, with the default filled in."""
         if self.temperature is None:
             return 0.0 if self.top_k is None and self.top_p is None else 1.0
         return float(self.temperature)
@@ -99,13 +120,19 @@ class Decoding:
 
 @dataclass(frozen=True, kw_only=True)
 class Recording:
-    """What is stored besides the small arrays, which always are."""
+    """Which activations and logits are stored. Tokens, texts and their probabilities always are.
+
+    Examples:
+        >>> ss.Recording(sites=["resid_post", "attn_out"], layers=[0, -1], logits=10).sites
+        ('attn_out', 'resid_post')
+    """
 
     sites: Sequence[str] = DEFAULT_SITES
+    """The sites to record. The default is every site but `mlp_hidden`."""
     layers: Sequence[int] | None = None
-    """All by default. Negative numbers count back from the last."""
+    """The layers to record, by default all. Negative numbers count back from the last layer."""
     logits: Literal["full", "none"] | int = "full"
-    """A number K keeps the K highest."""
+    """`full`, `none`, or a number K to keep only the K highest logits of each step."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "sites", tuple(site.name for site in resolve_sites(self.sites)))
@@ -118,19 +145,20 @@ TEXT_ONLY = Recording(sites=(), logits="none")
 
 @dataclass(frozen=True, kw_only=True)
 class Compute:
-    """How the work is carried out. None of it is part of a run's identity, so it may change on resuming."""
+    """How the work is carried out. None of this is part of a run's settings, so it may change when you resume."""
 
     batch_size: int | None = None
-    """Prompts generated at once. By default chosen from free memory; lowered when that runs out."""
+    """How many prompts are generated at once. By default it is chosen from free memory. It shrinks if that runs out."""
     workers: int | None = None
-    """Start this many local worker processes, each with its own GPU where there are GPUs."""
+    """Start this many local worker processes. If there are GPUs, each worker gets one."""
     scheduler: str | None = None
-    """The address of a running Dask scheduler whose workers can reach the model and the store."""
+    """The address of a running Dask scheduler, whose workers must be able to reach the model and the store."""
     compile: bool = False
-    """Run decode steps through torch.compile, and so as CUDA graphs on a GPU."""
+    """Whether to run the decode steps through `torch.compile`, which on a GPU uses CUDA graphs."""
     check_space: bool = True
-    """Refuse a job that would not fit the disk if every generation ran to the token limit."""
+    """Whether to refuse a job that would not fit the disk if every generation ran to the token limit."""
     progress: bool = True
+    """Whether to show progress bars."""
 
     def __post_init__(self) -> None:
         require_positive(batch_size=self.batch_size)

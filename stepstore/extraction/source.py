@@ -1,4 +1,4 @@
-"""The `model` argument of the public functions: an id, a spec, or a model that is loaded already."""
+"""Resolving the `model` argument of the public functions, which may be an id, a spec or a loaded model."""
 
 import os
 from functools import cached_property
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 class LoadedModel:
-    """A checked model in memory, to pass as `model=` to many calls. Get one from `load_model`."""
+    """A model that has been loaded and checked. Pass it as `model=` to many calls. Get one from `load_model`."""
 
     def __init__(self, model: "Model") -> None:
         self._model = model
@@ -29,12 +29,27 @@ ModelLike = Union[str, os.PathLike[str], ModelSpec, LoadedModel, "nn.Module"]
 
 
 def load_model(model: ModelLike, tokenizer: Any = None) -> LoadedModel:
-    """Load a model by id, folder or `ModelSpec`, or take a transformers model with its tokenizer; and check it."""
+    """Load a model once, and check that its activations can be recorded exactly.
+
+    Args:
+        model: A Hub id, a folder, a `ModelSpec`, or a transformers model that you have loaded yourself.
+        tokenizer: The tokenizer of a model that you have loaded yourself.
+
+    Returns:
+        The model, for the `model` argument of `extract`, `sweep` and others.
+
+    Examples:
+        >>> ss.load_model(ss.ModelSpec("HuggingFaceTB/SmolLM2-135M-Instruct", device="cpu"))
+        <LoadedModel ...SmolLM2-135M-Instruct: float32 on cpu>
+    """
     return LoadedModel(ModelSource(model, tokenizer).model)
 
 
 class ModelSource:
-    """Answers what it can from the config and tokenizer, and loads weights only when `model` is asked for."""
+    """A model that may not be loaded yet. Its config and tokenizer are read at once, and its weights on first use.
+
+    This lets a job find most mistakes before it spends minutes on loading.
+    """
 
     def __init__(self, model: ModelLike, tokenizer: Any = None) -> None:
         require_model_extra("Running a model")
@@ -60,6 +75,7 @@ class ModelSource:
 
     @property
     def default_name(self) -> str:
+        """The model's name in a store, unless the user chooses another."""
         return (self.spec or ModelSpec(self._config.name_or_path)).default_name or self._config.model_type
 
     @cached_property

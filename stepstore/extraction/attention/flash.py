@@ -1,4 +1,4 @@
-"""PyTorch's variable-length flash attention, for 16-bit models on CUDA: one call a layer, and no key read in vain."""
+"""PyTorch's variable-length flash attention, for 16-bit models on CUDA."""
 
 import logging
 from collections.abc import Sequence
@@ -20,6 +20,8 @@ log = logging.getLogger("stepstore")
 
 
 class FlashKernel(Kernel):
+    """Attends for the whole batch in one call for each layer, and reads no key that it does not need."""
+
     def prepare(self, cache: KVCache, feeds: Sequence[Feed]) -> Attend:
         key_starts = [cache.start[feed.generation] for feed in feeds]
         bounds = (

@@ -34,30 +34,34 @@ class Kernel(ABC):
     """A way to compute attention over the KV cache, and the layout of the cache that suits it."""
 
     cache_overhead = 1.0
-    """The positions that its layout takes, for each one that generations ask for."""
+    """How many cache positions this layout takes for each position that generations need."""
     builds_masks = False
+    """Whether the kernel needs a mask with a cell for each query and key, which limits the size of a pass."""
     shortest_useful_feed = 1
     """See `Engine.shortest_useful_feed`."""
 
     def spans(self, lengths: Mapping[Hashable, int], capacities: Mapping[Hashable, int]) -> list[Span]:
-        """Lay out generations that attend to so many keys next, and need room for so many."""
+        """Arrange the generations' segments, given how many keys each attends to next and how much room it needs."""
         return [Span([owner], capacity) for owner, capacity in capacities.items()]
 
     def is_wasteful(self, cache: KVCache, lengths: Mapping[Hashable, int]) -> bool:
-        """Whether so many generations have left that the cache is worth laying out anew."""
+        """Tell whether so many generations have left that the cache is worth laying out anew."""
         return False
 
     @abstractmethod
     def prepare(self, cache: KVCache, feeds: Sequence[Feed]) -> Attend:
-        """Work out once what all layers of a forward pass share."""
+        """Do the work that is the same for all layers of a forward pass, and return the function that they call."""
 
 
-class PrefillDone(Exception):  # noqa: N818 - not an error
+class PrefillDone(Exception):  # noqa: N818 - This is no error.
     """Ends a pass that only fills the cache, once the last layer has its keys and values."""
 
 
 class Pass:
-    """The attention of one forward pass, whose tokens belong to many generations."""
+    """The attention of one forward pass, whose tokens belong to many generations.
+
+    Each layer calls `attend`, which writes the new keys and values to the cache and then runs the kernel.
+    """
 
     def __init__(
         self, cache: KVCache, kernel: Kernel, feeds: Sequence[Feed], windows: Sequence[int | None], is_prefill: bool
@@ -77,7 +81,7 @@ class Pass:
 
 
 compiled_pass: ContextVar[Pass] = ContextVar("compiled_pass")
-"""The pass of a compiled step, whose graph can hand an operator only tensors and numbers."""
+"""The current pass of a compiled step. It is kept here because a graph can pass only tensors and numbers."""
 
 
 # The compiler does not look inside this operator, so its graph holds whatever the lengths and the cache's size are.
@@ -92,7 +96,7 @@ def _opaque_attend(
     sinks: Tensor | None,
 ) -> Tensor:
     current = compiled_pass.get()
-    real = slice(current.n_tokens)  # a compiled step is padded to its batch size
+    real = slice(current.n_tokens)  # A compiled step is padded to its batch size.
     output = query.new_zeros(query.shape[1], query.shape[0], value.shape[2])
     output[real] = current.attend(layer, query[:, real], key[:, real], value[:, real], scale, softcap, sinks)
     return output
@@ -119,7 +123,8 @@ def _without_softcap(*args: Any, **options: Any) -> tuple[Tensor, None]:
 
 
 def replacement_for(implementation: str) -> str:
-    # Older transformers lets SDPA drop a soft cap silently, and a run must equal the model as it was loaded.
+    """Return the name of our attention function that stands in for one of transformers' implementations."""
+    # Some transformers releases ignore the soft cap under SDPA. A run must equal the model as loaded, so we do too.
     return "stepstore_uncapped" if implementation == "sdpa" else "stepstore_packed"
 
 

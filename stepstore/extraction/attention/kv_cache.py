@@ -10,12 +10,12 @@ from torch import Tensor
 
 from stepstore.extraction.model.devices import allocate, bucket, require_room, upload
 
-_ZERO = 0  # This position belongs to nobody and stays zero, so unused positions can be gathered from it.
+_ZERO = 0  # This position belongs to no generation and stays zero. Unused positions are filled from it.
 
 
 @dataclass(frozen=True)
 class Span:
-    """Segments of equal capacity that lie next to each other, so that one view of the cache covers them all."""
+    """Neighbouring segments of the cache that have equal capacity, so that one strided view covers them all."""
 
     owners: Sequence[Hashable]
     capacity: int
@@ -34,7 +34,7 @@ class Indices:
 
 
 def ranges(starts: Sequence[int], lengths: Sequence[int]) -> np.ndarray:
-    """The numbers of several ranges, one range after the other."""
+    """Concatenate several ranges of numbers, each given by its start and its length."""
     counts = np.array(lengths, np.int64)
     return np.repeat(np.array(starts, np.int64) - (counts.cumsum() - counts), counts) + np.arange(counts.sum())
 
@@ -61,7 +61,7 @@ class KVCache:
         self.capacity = {owner: span.capacity for span in spans for owner in span.owners}
         starts = np.cumsum([_ZERO + 1, *self.capacity.values()]).tolist()
         old_start, self.start = self.start, dict(zip(self.capacity, starts, strict=False))
-        # With few distinct sizes, a GPU's allocator can reuse the blocks that the old tensors leave.
+        # With few distinct sizes, a GPU's allocator can reuse the memory that the old tensors leave.
         old_size, self._size, self.spans = self._size, bucket(starts[-1], per_doubling=16), spans
         if not self._layers:
             return
@@ -75,7 +75,7 @@ class KVCache:
         )
         index = Indices(gathered)
         for pair in self._layers.values():
-            for which, old in enumerate(pair):  # one at a time, so that only one tensor exists twice
+            for which, old in enumerate(pair):  # One tensor is moved at a time, so that only one exists twice.
                 pair[which] = torch.index_select(old, 1, index.on(old.device), out=self._new_like(old))
 
     def hand_over(self, new_owners: Mapping[Any, Hashable]) -> None:

@@ -1,4 +1,4 @@
-"""Attention with masks, for any device and precision. Generations of like length attend in one call."""
+"""Attention with masks, for any device and precision. Generations of similar length attend in one call."""
 
 import math
 from collections.abc import Hashable, Mapping, Sequence
@@ -15,7 +15,7 @@ from stepstore.extraction.attention.kv_cache import Indices, KVCache, Span, rang
 from stepstore.extraction.generations.generation import Feed
 from stepstore.extraction.model.devices import bucket
 
-_SHORT_TEXT = 64  # Up to this length a call costs more than the keys that it reads in vain.
+_SHORT_TEXT = 64  # Up to this length, an extra call costs more than reading some keys needlessly.
 _QUERY_COUNTS = (1, 64, 256, 512)
 _FEWEST_CPU_QUERIES = 4  # With fewer, the CPU kernel is slower: three times, for one query in bfloat16.
 
@@ -28,13 +28,15 @@ class _Call:
     n_segments: int
     capacity: int
     first_position: int
-    """That of the earliest query."""
+    """The position of the earliest query in its text."""
     length: int
     """How many keys of each segment the call reads, unless a sliding window hides the early ones."""
     queries: slice
 
 
 class MaskedKernel(Kernel):
+    """Sorts generations by length into spans, and calls `scaled_dot_product_attention` once for each span."""
+
     cache_overhead = 1.25
     builds_masks = True
 
@@ -46,6 +48,7 @@ class MaskedKernel(Kernel):
         self.shortest_useful_feed = 32 if self._is_bucketed else 1
 
     def rounded(self, length: int) -> int:
+        """Round a length up to the size that a call uses for it."""
         return bucket(length) if self._is_bucketed else length
 
     def spans(self, lengths: Mapping[Hashable, int], capacities: Mapping[Hashable, int]) -> list[Span]:
@@ -54,7 +57,7 @@ class MaskedKernel(Kernel):
         allowed = self._planned_waste * sum(needed) / max(1, len(needed))
         spans, first = [], 0
         while first < len(owners):
-            # The largest power of two whose members, on average, read no more than `allowed` keys in vain.
+            # A span takes the largest power of two of generations that read at most `allowed` needless keys on average.
             count = 1 << (len(owners) - first).bit_length() - 1
             while count > 1 and self.rounded(needed[first]) - sum(needed[first : first + count]) / count > allowed:
                 count //= 2
@@ -69,11 +72,11 @@ class MaskedKernel(Kernel):
     def prepare(self, cache: KVCache, feeds: Sequence[Feed]) -> Attend:
         if all(feed.count == 1 for feed in feeds):
             feed_of: dict[Hashable, Feed] = {feed.generation: feed for feed in feeds}
-            groups = [(span.owners[0], [feed_of.get(owner) for owner in span.owners]) for span in cache.spans]
+            batches = [(span.owners[0], [feed_of.get(owner) for owner in span.owners]) for span in cache.spans]
         else:
-            groups = [(feed.generation, [feed]) for feed in feeds]
+            batches = [(feed.generation, [feed]) for feed in feeds]
         calls, n_queries, first_query = [], 0, dict[int, int]()
-        for first_owner, members in groups:
+        for first_owner, members in batches:
             if fed := [feed for feed in members if feed]:
                 each = self._padded_count(fed[0].count)
                 first_query |= {feed.offset: n_queries + each * index for index, feed in enumerate(members) if feed}
@@ -90,6 +93,8 @@ class MaskedKernel(Kernel):
 
 
 class _MaskedPass:
+    """The attention calls of one forward pass. Each mask is built once, and used by all layers."""
+
     def __init__(self, kernel: MaskedKernel, calls: list[_Call], places: np.ndarray, positions: np.ndarray) -> None:
         """`places` says where each token lies among the calls' queries, and `positions` where in its text."""
         self._kernel, self._calls = kernel, calls
@@ -105,7 +110,7 @@ class _MaskedPass:
     def attend(self, query: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
         if not self._is_in_order:
             query = query.index_select(0, self._tokens.on(query.device))
-        query = query.unflatten(1, (len(keys), -1))  # (query, key head, head within its group, unit)
+        query = query.unflatten(1, (len(keys), -1))  # The shape is now (query, key head, head that uses it, unit).
         output = torch.cat([self._call(call, query[call.queries], keys, values, scoring) for call in self._calls])
         output = output.flatten(1, 2)
         return output if self._is_in_order else output.index_select(0, self._places.on(query.device))
@@ -115,12 +120,12 @@ class _MaskedPass:
         if scoring.window is not None:
             n_keys = min(n_keys, self._kernel.rounded(n_keys - call.first_position + scoring.window - 1))
         visible = _segments(keys, call, n_keys), _segments(values, call, n_keys)
-        mask, group = self._mask(call, n_keys, scoring.window, query), query.shape[2]
+        mask, heads_per_key = self._mask(call, n_keys, scoring.window, query), query.shape[2]
         if len(query) == call.n_segments:
-            return _attend(query, *visible, mask, group, scoring)
+            return _attend(query, *visible, mask, heads_per_key, scoring)
         # The heads that share keys become extra queries, so that keys and values are never copied.
-        output = _attend(query.transpose(0, 1).flatten(1, 2)[None], *visible, mask, group, scoring)
-        return output[0].unflatten(1, (-1, group)).transpose(0, 1)
+        output = _attend(query.transpose(0, 1).flatten(1, 2)[None], *visible, mask, heads_per_key, scoring)
+        return output[0].unflatten(1, (-1, heads_per_key)).transpose(0, 1)
 
     def _mask(self, call: _Call, n_keys: int, window: int | None, query: Tensor) -> Tensor:
         key = (call.start, window, query.shape[2], query.device, query.dtype)
@@ -143,7 +148,7 @@ def _segments(cached: Tensor, call: _Call, n_keys: int) -> Tensor:
     return cached.as_strided(shape, strides, (call.start + call.length - n_keys) * width)
 
 
-def _attend(query: Tensor, keys: Tensor, values: Tensor, mask: Tensor, group: int, scoring: Scoring) -> Tensor:
+def _attend(query: Tensor, keys: Tensor, values: Tensor, mask: Tensor, heads_per_key: int, scoring: Scoring) -> Tensor:
     scale, softcap = scoring.scale, scoring.softcap
     if softcap is None and scoring.sinks is None:
         n_queries = query.shape[2]
@@ -154,6 +159,6 @@ def _attend(query: Tensor, keys: Tensor, values: Tensor, mask: Tensor, group: in
     scores = query @ keys.transpose(2, 3) * (scale or query.shape[-1] ** -0.5)
     scores = (scores if softcap is None else softcap * torch.tanh(scores / softcap)) + mask
     if scoring.sinks is not None:
-        sinks = scoring.sinks.view(1, -1, group, 1).repeat(len(scores), 1, query.shape[2] // group, 1)
+        sinks = scoring.sinks.view(1, -1, heads_per_key, 1).repeat(len(scores), 1, query.shape[2] // heads_per_key, 1)
         scores = torch.cat([scores, sinks.to(scores.dtype)], dim=-1)
     return scores.softmax(-1, dtype=torch.float32)[..., : keys.shape[2]].to(values.dtype) @ values

@@ -19,9 +19,11 @@ _Candidate = tuple[float, int, int]
 
 @dataclass(eq=False)
 class _Search:
+    """The beam search for one prompt."""
+
     root: Generation
     finished: list[tuple[float, list[int]]] = field(default_factory=list)
-    """The best finished hypotheses by log-probability per token, best first."""
+    """The best finished hypotheses, each with its mean log-probability for a token. The best comes first."""
 
 
 def find_winners(
@@ -51,7 +53,7 @@ def find_winners(
             ranked = sorted(own, key=lambda candidate: -candidate[0])[:n_candidates]
             if following := _continue(search, beams, ranked, decoding, ending):
                 continued[search] = following
-            else:  # Where every beam turned non-finite, replaying one step further meets that and says so.
+            else:  # If every beam turned non-finite, the replay goes one step further, and so ends as `nonfinite`.
                 search.root.forced = search.finished[0][1] if search.finished else [*beams[own[0][1]].tokens, 0]
         while len(continued) > 1 and not fits(engine, [child for each in continued.values() for _, _, child in each]):
             continued.popitem()
@@ -65,7 +67,10 @@ def find_winners(
 def _continue(
     search: _Search, beams: Sequence[Generation], ranked: Sequence[_Candidate], decoding: Decoding, ending: Ending
 ) -> list[tuple[float, int, Generation]]:
-    """One step of one prompt's search: the next beams with their totals and parents' rows, or none if it is over."""
+    """Take one step of one prompt's search. Return the next beams, each with its total and its parent's row.
+
+    Return none if the search is over.
+    """
     running: list[tuple[float, int, Generation]] = []
     for rank, (total, row, token) in enumerate(ranked):
         if total == -math.inf or len(running) == decoding.beams:

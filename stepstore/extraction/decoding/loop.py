@@ -27,13 +27,13 @@ from stepstore.extraction.options import TEXT_ONLY, Decoding, Recording
 
 OUT_OF_MEMORY_WHILE_WRITING = "Out of memory while writing; lower --batch-size, and run the command again."
 _FIRST_PATIENCE = 32
-"""The steps after which a lowered cache budget is restored. They double whenever memory runs out."""
+"""A lowered cache budget is restored after this many steps. The number doubles whenever memory runs out."""
 log = logging.getLogger("stepstore")
 
 
 @dataclass(frozen=True)
 class Loop:
-    """Everything about a decode loop but its model, its prompts and its sink."""
+    """The settings of one decode loop."""
 
     decoding: Decoding
     max_steps: int
@@ -46,16 +46,23 @@ class Loop:
 
 
 def decode(model: Model, loop: Loop, cohorts: Iterable[Cohort], sink: Sink) -> None:
-    """Run generations to their ends, and hand every step to the sink. They are all replays, or none is."""
+    """Run generations to their ends, and hand every step to the sink. Either all of them are replays, or none is."""
     try:
         with model.generating():
-            _Decoder(model, loop, cohorts, sink).run()
+            Decoder(model, loop, cohorts, sink).run()
     finally:
         sink.release()
         return_freed_memory()
 
 
-class _Decoder:
+class Decoder:
+    """The one decode loop, through which every extraction, intervention and search runs.
+
+    At each step the scheduler decides which generations are in the batch, and the engine runs a forward pass with the
+    hooks attached. The decoder then chooses the tokens, gives them to their generations, and hands the step to the
+    sink. If memory runs out, it starts a new engine with a smaller batch or cache, and no step is lost.
+    """
+
     def __init__(self, model: Model, loop: Loop, cohorts: Iterable[Cohort], sink: Sink) -> None:
         self._model, self._loop, self._sink = model, loop, sink
         self._ending = Ending(model.tokenizer, model.end_tokens, loop.max_steps, loop.decoding.stop)
@@ -77,7 +84,10 @@ class _Decoder:
             return_freed_memory()
 
     def _ask_for_less_memory(self) -> None:
-        """Shrink whichever took more, so that a few long texts do not leave a small batch for all later ones."""
+        """Shrink the cache or the batch, whichever took more memory.
+
+        Always shrinking the batch would let a few long texts slow down all the short ones that follow.
+        """
         if self._memory.is_mostly_cache(self._n_running, self._n_cached):
             self._scheduler.cache_tokens = min(self._n_cached, self._scheduler.cache_tokens) * 3 // 4
             log.warning("Out of memory; going on with a KV cache of %d tokens.", self._scheduler.cache_tokens)
@@ -87,7 +97,7 @@ class _Decoder:
         self._n_running, self._n_cached = self._scheduler.batch_size, 0
 
     def _attempt(self) -> bool:
-        """Generate until nothing is left, or until memory runs out."""
+        """Generate with a new engine. Return True when nothing is left, or False if memory ran out first."""
         loop = self._loop
         try:
             hooks = ModelHooks(self._model.anatomy, self._model.device, loop.recording, loop.operations)
@@ -103,7 +113,7 @@ class _Decoder:
         except (RuntimeError, MemoryError, OSError) as error:
             if not is_out_of_memory(error):
                 raise
-            if self._is_handing_over or self._scheduler.is_reading:  # going on would leave a hole
+            if self._is_handing_over or self._scheduler.is_reading:  # Going on would lose a step or a cohort.
                 raise StepstoreError(OUT_OF_MEMORY_WHILE_WRITING) from error
             if self._n_running == 1:
                 raise StepstoreError(
@@ -114,6 +124,7 @@ class _Decoder:
         return True
 
     def _fill(self, engine: Engine) -> bool:
+        """Let finished generations leave the batch and new ones join. Tell whether any generation is running."""
         decoding = self._loop.decoding
         joining = self._scheduler.update(engine, can_refill=engine.can_refill and decoding.beams == 1)
         lengths = [generation.position + 1 for generation in (*engine.active, *joining)]
@@ -146,7 +157,7 @@ class _Decoder:
         self._is_handing_over = False
 
     def _next_feeds(self, engine: Engine) -> list[Feed]:
-        """One position of each generation, or many where the tokens are known already."""
+        """Feed one position of each generation, or many in a replay, where the tokens are known already."""
         active = engine.active
         if active[0].forced is None:
             return side_by_side((generation, generation.position, 1) for generation in active)
@@ -157,6 +168,7 @@ class _Decoder:
         return side_by_side((g, g.position, min(most, len(g.forced or ()) - len(g.tokens))) for g in active)
 
     def _scores(self, logits: Tensor, tokens: Tensor, final_stream: Tensor) -> Captured:
+        """Compute the `SCORES` of each row, which every run stores."""
         logprobs = logits.log_softmax(-1)
         return {
             "token_logit": logits.gather(1, tokens[:, None])[:, 0],

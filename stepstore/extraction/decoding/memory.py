@@ -10,13 +10,16 @@ from stepstore.extraction.engines.runner import Model
 from stepstore.extraction.model.devices import device_of, free_bytes
 
 _REPLAY_PASS_BYTES = 256 << 20
-_BATCH_SHARE, _REPLAY_SHARE = 1 / 3, 1 / 8  # of the usable memory, at most
-_COPIES_OF_LOGITS = 8  # in float32, which sampling needs for a moment
-_COPIES_OF_A_STEP = 18  # a tile of 8 steps that is being filled, another on its way out, and the pass's own buffers
+_BATCH_FRACTION, _REPLAY_FRACTION = 1 / 3, 1 / 8  # Each takes at most this fraction of the usable memory.
+_COPIES_OF_LOGITS = 8  # Sampling needs this many float32 copies of a step's logits for a moment.
+_COPIES_OF_A_STEP = 18  # These are a tile of 8 steps being filled, another on its way out, and the pass's own buffers.
 
 
 class MemoryPlan:
-    """Sizes for a job that records `step_values` values at each step, from the memory that is free now."""
+    """Chooses the batch size and the size of the KV cache from the memory that is free now.
+
+    `step_values` is the number of values that the job records at each step.
+    """
 
     def __init__(self, model: Model, step_values: int) -> None:
         self._model = model
@@ -24,51 +27,52 @@ class MemoryPlan:
         self._logit_bytes = 4 * model.identity.vocab
         self._row_bytes = _COPIES_OF_LOGITS * self._logit_bytes + _COPIES_OF_A_STEP * self._step_bytes
         self._token_bytes = _cache_bytes_per_token(model)
-        # The host also has the writers and the rest of the process to feed, and cannot recover from running out.
+        # The host keeps more in reserve. The writers need its memory too, and it cannot recover from running out.
         self._usable = {
             device: free_bytes(device) * (0.8 if device.type == "cuda" else 0.6)
             for device in {model.device, *self._token_bytes}
         }
 
     def batch_size(self) -> int:
-        """The largest useful batch. It does not depend on the texts' lengths: the scheduler follows those."""
+        """Return the largest useful batch. The texts' lengths play no part, since the scheduler adapts to those."""
         largest = 256 if self._model.device.type == "cuda" else 64
-        fitting = min(largest, _BATCH_SHARE * self._usable[self._model.device] / self._row_bytes)
+        fitting = min(largest, _BATCH_FRACTION * self._usable[self._model.device] / self._row_bytes)
         return 1 << (max(1, int(fitting)).bit_length() - 1)
 
     def cache_tokens(self, batch_size: int) -> int:
-        """How many tokens the KV cache may hold. In a model that is split over GPUs, the fullest one decides."""
+        """Return how many tokens the KV cache may hold. If the model is split over GPUs, the fullest one decides."""
         usable, first = dict(self._usable), self._model.device
         # The cache keeps half in any case, even if the user has asked for a larger batch than fits.
         usable[first] -= min(usable[first] / 2, batch_size * self._row_bytes)
         return int(min(usable[device] / n_bytes for device, n_bytes in self._token_bytes.items()))
 
     def replay_rows(self) -> int:
-        """How many steps one pass of a replay may take in all."""
+        """Return how many steps one pass of a replay may take, over all its generations."""
         most = _REPLAY_PASS_BYTES * (16 if self._model.device.type == "cuda" else 1)
         # A step is in the recorder's buffers and the sink's, and its logits exist raw, widened and normalised.
         step_bytes = 2 * self._step_bytes + 3 * self._logit_bytes
-        return int(min(most, _REPLAY_SHARE * self._usable[self._model.device]) // step_bytes)
+        return int(min(most, _REPLAY_FRACTION * self._usable[self._model.device]) // step_bytes)
 
     def is_mostly_cache(self, n_generations: int, n_cached: int) -> bool:
-        """Whether a batch with so many cached tokens takes more memory for them than for its steps."""
+        """Tell whether a batch needs more memory for its KV cache than for its logits and recorded steps."""
         return n_cached * self._token_bytes.total() > n_generations * self._row_bytes
 
 
 def _cache_bytes_per_token(model: Model) -> Counter[torch.device]:
-    group, itemsize = heads_per_key(model.module.config), model.module.dtype.itemsize
+    n_sharing, itemsize = heads_per_key(model.module.config), model.module.dtype.itemsize
     by_device: Counter[torch.device] = Counter()
     for layer in model.anatomy.layers:
-        by_device[device_of(layer.module)] += 2 * layer.head_units // group * itemsize
+        by_device[device_of(layer.module)] += 2 * layer.head_units // n_sharing * itemsize
     return by_device
 
 
 def writer_pool_size(tile_bytes: int, tiles_at_once: int) -> tuple[int, int]:
-    """How many writer threads to start, and how many tiles may wait for them in host memory.
+    """Return how many writer threads to start, and how many tiles may wait for them in host memory.
 
     A whole batch completes its tiles in the same step. If all of them can wait, the GPU goes on at once.
     """
-    threads = min(32, max(2, machine.usable_cores()))  # at least two, since one may be waiting for the disk
-    affordable = machine.free_memory() // 4 // (2 * tile_bytes + 1)  # torch rounds pinned memory up to a power of two
+    threads = min(32, max(2, machine.usable_cores()))  # One thread may be waiting for the disk.
+    # torch rounds pinned memory up to a power of two, which can double a tile's size.
+    affordable = machine.free_memory() // 4 // (2 * tile_bytes + 1)
     backlog = max(1, min(affordable, threads + tiles_at_once))
     return min(threads, backlog), backlog

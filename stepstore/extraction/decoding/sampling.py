@@ -1,4 +1,4 @@
-"""From raw logits to the next tokens: repetition penalty, temperature, top-k, top-p and the draw."""
+"""Choosing the next tokens from raw logits: the repetition penalty, temperature, top-k, top-p and the random draw."""
 
 import math
 from collections.abc import Sequence
@@ -20,7 +20,7 @@ class RepetitionPenalty:
     def __init__(self, penalty: float) -> None:
         self._penalty = penalty
         self._generations: list[Generation] = []
-        self._seen = torch.empty(0)  # (generation, vocab)
+        self._seen = torch.empty(0)  # Its shape is (generation, vocab).
 
     def apply(self, scores: Tensor, generations: Sequence[Generation]) -> Tensor:
         """Penalise (generation, vocab) scores. Call this at every step, since it looks only at the latest tokens."""
@@ -66,9 +66,9 @@ def _widest_float(device: torch.device) -> torch.dtype:
 
 
 def _nucleus_floor(scores: Tensor, top_p: float) -> Tensor:
-    """The score of the last token in the smallest set whose probability reaches top_p."""
+    """Return the lowest score among the fewest tokens whose probabilities add up to `top_p`."""
     total, vocab = scores.logsumexp(-1, keepdim=True), scores.shape[1]
-    # A full sort is seldom needed, but on a GPU finding that out would mean a wait.
+    # The best few tokens are nearly always enough. A GPU sorts them all anyway, since checking would mean a wait.
     for size in (min(_LIKELY_NUCLEUS, vocab), vocab) if scores.device.type == "cpu" else (vocab,):
         best = scores.topk(size).values
         short = ((best - total).exp().cumsum(-1, dtype=_widest_float(scores.device)) < top_p).sum(-1, keepdim=True)
@@ -78,15 +78,16 @@ def _nucleus_floor(scores: Tensor, top_p: float) -> Tensor:
 
 
 def _draw(scores: Tensor, randoms: Sequence[np.random.Generator]) -> Tensor:
-    """Gumbel-max twice: a group of tokens, then a token in it.
+    """Sample a token for each generation, by the Gumbel-max trick in two stages.
 
-    Inverting the cumulative distribution would let the rounding of a different batch change the token far more
-    often, and plain Gumbel-max needs a random number for every token of the vocabulary.
+    The vocabulary is laid out as a square, and we draw first a row and then a column. Plain Gumbel-max would need a
+    random number for every token. Inverting the cumulative distribution would need only one, but then the tiny rounding
+    differences between batch sizes would change the chosen token far more often.
     """
     side = math.isqrt(scores.shape[1] - 1) + 1
     square = torch.nn.functional.pad(scores, (0, side * side - scores.shape[1]), value=-math.inf).view(-1, side, side)
     drawn = np.stack([random.gumbel(size=(2, side)) for random in randoms])
     noise = upload(drawn, scores.device, _widest_float(scores.device))
-    group = (square.logsumexp(-1) + noise[:, 0]).argmax(-1)
-    member = (square[torch.arange(len(square), device=scores.device), group] + noise[:, 1]).argmax(-1)
-    return (group * side + member).clamp(max=scores.shape[1] - 1)
+    row = (square.logsumexp(-1) + noise[:, 0]).argmax(-1)
+    column = (square[torch.arange(len(square), device=scores.device), row] + noise[:, 1]).argmax(-1)
+    return (row * side + column).clamp(max=scores.shape[1] - 1)

@@ -1,4 +1,4 @@
-"""Which generations are in the batch: as many as the batch size and the memory for the KV cache allow."""
+"""Choosing which generations are in the batch: as many as the batch size and the KV cache allow."""
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -7,7 +7,7 @@ from stepstore.extraction.engines.base import Engine
 from stepstore.extraction.generations.generation import Generation
 
 Cohort = list[Generation]
-"""Generations that join and leave the batch together where they can, such as those of one block of a store."""
+"""Generations that join and leave the batch together if they can, such as those of one block of prompts."""
 
 _LOOKAHEAD = 256  # A generation joins only if the cache has room for this many more of its steps.
 
@@ -27,7 +27,7 @@ class Scheduler:
         self._max_steps, self._most_lead = max_steps, most_lead
         self._largest_cohort = 1
         self.is_reading = False
-        """True while the next cohort is being made, and after that has failed."""
+        """True while the next cohort is being created. It stays true if that fails."""
 
     def update(self, engine: Engine, *, can_refill: bool) -> list[Generation]:
         """Drop the generations that have ended or must be set aside, and return those that should join now."""
@@ -49,38 +49,41 @@ class Scheduler:
         return engine.cached_tokens([_length_now(generation) for generation in generations]) <= self.cache_tokens
 
     def _is_too_far_ahead(self, active: Sequence[Generation]) -> bool:
-        """Whether the running part of a split cohort should give the other part a turn."""
+        """Tell whether the running part of a split cohort should give the waiting part a turn."""
         waiting = self._queue[0][len(active) :] if active else []
         if not waiting or self._most_lead is None:
             return False
         return max(len(g.tokens) for g in active) - min(len(g.tokens) for g in waiting) >= self._most_lead
 
     def _length_soon(self, generation: Generation) -> int:
-        """Admitting by this length leaves room to grow, so that a generation is not set aside right after joining."""
+        """Return a length with room to grow. A generation admitted by it is not set aside right after joining."""
         steps_left = (self._max_steps if generation.forced is None else len(generation.forced)) - len(generation.tokens)
         return generation.position + min(steps_left, max(_LOOKAHEAD, len(generation.tokens) // 4))
 
     def _front(
         self, engine: Engine, active: Sequence[Generation], length: Callable[[Generation], int], most: int
     ) -> list[Generation]:
-        """The longest front of the queue that fits. It includes `active`, and one generation in any case."""
+        """Return the longest front of the queue that fits. It always includes `active`, and at least one generation."""
         chosen, lengths = list(active), [length(generation) for generation in active]
         seen = 0
-        for unit in self._units():
-            seen += len(unit)
+        for piece in self._pieces():
+            seen += len(piece)
             if seen <= len(active):
                 continue
-            lengths += map(length, unit)
+            lengths += map(length, piece)
             has_room = seen <= most and engine.cached_tokens(lengths) <= self.cache_tokens
-            if chosen and not (has_room and engine.can_read_together([*chosen, *unit])):
+            if chosen and not (has_room and engine.can_read_together([*chosen, *piece])):
                 break
-            chosen += unit
+            chosen += piece
             if seen == most:
                 break
         return chosen
 
-    def _units(self) -> Iterator[Cohort]:
-        """The queue in the pieces that may join or leave. It is filled from the source as far as it is read."""
+    def _pieces(self) -> Iterator[Cohort]:
+        """Yield the queue in the pieces that may join or leave: the first cohort one by one, and the others whole.
+
+        More cohorts are taken from the source as they are needed.
+        """
         for index in itertools.count():
             if index == len(self._queue):
                 self.is_reading = True

@@ -22,14 +22,17 @@ class Steps:
     captured: Captured
     """Activations and logits with a row for each step, on the device. The next pass may overwrite them."""
     scores: np.ndarray
-    """(row, score), in the order of `SCORES`."""
+    """A (row, score) array, with its columns in the order of `SCORES`."""
 
 
 class Sink:
-    """Receives every step of a decode loop. This one keeps nothing, for jobs that need only the generations' texts."""
+    """Receives every step of a decode loop.
+
+    This base class keeps nothing, which suits jobs that need only the texts. `StoreSink` writes the steps into a store.
+    """
 
     most_lead: int | None = None
-    """How many steps a generation may get ahead of another that was queued together with it."""
+    """How many steps a generation may get ahead of the others in its cohort. None means no limit."""
 
     def reserve(self, captured: Captured, n_generations: int) -> None:
         """Allocate what `add` will need. If memory runs out here, the loop repeats the step with a smaller batch."""

@@ -14,32 +14,34 @@ LONGEST_FEED = 512
 
 
 def heads_per_key(config: Any) -> int:
-    """How many attention heads share one head of keys and values."""
+    """Return how many attention heads use the same keys and values. It is above 1 in grouped-query attention."""
     text = config.get_text_config()
     key_heads = getattr(text, "num_key_value_heads", None)
     return int(text.num_attention_heads // key_heads) if key_heads else 1
 
 
 class Engine(ABC):
-    """Holds a batch of generations, each cached up to the position that chooses its next token.
+    """Runs forward passes for a batch of generations, and owns their KV cache.
 
-    Step 0 is therefore a decode step like any other, and reading a prompt records nothing.
+    Each active generation is cached up to, but not including, the position that chooses its next token. So step 0 is a
+    decode step like any other, and prefill records nothing.
     """
 
     can_refill: bool
     """Whether generations can join a batch that is under way."""
     shortest_useful_feed = 1
-    """A replay that could feed fewer positions of each generation is faster with one at a time."""
+    """If a replay can feed fewer positions than this of each generation, it is faster to feed just one."""
 
     def __init__(self, module: Any, hooks: ModelHooks) -> None:
         self._module, self._hooks = module, hooks
-        # A mask has a cell for each query and key. With a bound on them, a long text costs no memory but its cache.
+        # A mask has a cell for each query and key. Bounding their number means that a long text needs no more memory
+        # than its KV cache.
         self._mask_cells = (1 << 21 if hooks.device.type == "cpu" else 1 << 26) // heads_per_key(module.config)
         self.active: list[Generation] = []
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        """Attach the hooks for a while, and afterwards free the cache."""
+        """Attach the hooks for the length of a `with` statement, and free the cache afterwards."""
         try:
             with self._hooks.attached():
                 yield
@@ -47,33 +49,34 @@ class Engine(ABC):
             self.keep([])
 
     def longest_feed(self, lengths: Sequence[int]) -> int:
-        """How many further positions a pass may take of each of some texts with these lengths."""
+        """Return how many further positions one pass may take of each text, given the texts' present lengths."""
         most = min(LONGEST_FEED, max(16 // len(lengths), 1, self._mask_cells // (sum(lengths) + LONGEST_FEED)))
-        return 1 << (most.bit_length() - 1)  # A power of two, since oneDNN keeps code for every size that it meets.
+        # This is a power of two, since oneDNN keeps code for every size that it meets.
+        return 1 << (most.bit_length() - 1)
 
     def can_read_together(self, generations: Sequence[Generation]) -> bool:
-        """Whether `admit` can take all of these in passes of bounded size."""
+        """Tell whether `admit` can prefill all these generations in passes of bounded size."""
         return True
 
     @abstractmethod
     def cached_tokens(self, lengths: Sequence[int]) -> int:
-        """The size of a cache that holds texts of these lengths."""
+        """Return how many positions the cache needs for texts of these lengths."""
 
     @abstractmethod
     def admit(self, generations: Sequence[Generation]) -> None:
-        """Read these generations' prompts, and any tokens that they have already."""
+        """Add generations to the batch, and prefill their prompts and any tokens that they have already."""
 
     @abstractmethod
     def advance(self, counts: Sequence[int]) -> Captured:
-        """Run the next positions of each active generation, and return the logits and what was recorded.
+        """Run the next `counts` positions of the active generations. Return the logits and what was recorded.
 
-        Rows follow `active`, then the step. The next pass may overwrite them.
+        The rows are in the order of `active`, and by step within each generation. The next pass may overwrite them.
         """
 
     @abstractmethod
     def keep(self, generations: Sequence[Generation]) -> None:
-        """Drop all active generations but these, which are in the same order."""
+        """Drop all active generations but these, which must be in the same order as before."""
 
     @abstractmethod
     def branch(self, parents: Sequence[int], children: Sequence[Generation]) -> None:
-        """Replace the batch by continuations of some of its members."""
+        """Replace the batch by `children`, each of which continues the active generation at its row in `parents`."""

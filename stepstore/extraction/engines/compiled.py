@@ -17,14 +17,15 @@ from stepstore.extraction.model.loading import is_out_of_memory
 
 
 def can_compile_exactly(device: torch.device, dtype: torch.dtype) -> bool:
-    """An older compiler for CPUs leaves out the rounding between 16-bit operations even when it is asked for."""
+    """Tell whether compiling keeps the model's rounding. Before torch 2.13, the CPU compiler skips it in 16 bits."""
     return device.type != "cpu" or dtype.itemsize > 2 or torch.__version__ >= "2.13"
 
 
 class CompiledEngine(PackedEngine):
-    """A step always has `batch_size` rows, so one graph serves the whole job. Attention runs outside the graph.
+    """A packed engine whose decode steps run as one compiled graph. Attention runs outside the graph.
 
-    Every tensor that the graph touches keeps its address, as CUDA graphs require, and is updated in place.
+    Every step is padded to `batch_size` rows, so one graph serves the whole job. Each tensor that the graph touches
+    keeps its address and is updated in place, as CUDA graphs require.
     """
 
     def __init__(self, module: Any, hooks: ModelHooks, kernel: Kernel, batch_size: int) -> None:
@@ -38,13 +39,13 @@ class CompiledEngine(PackedEngine):
         operands = [operand for at_site in self._operands.values() for _, operand in at_site]
         for tensor in (self._inputs, *self._buffers.values(), *operands):
             torch._dynamo.mark_static_address(tensor)
-        torch.compiler.reset()  # a graph from an earlier run would ignore this run's hooks
+        torch.compiler.reset()  # A graph from an earlier run would ignore this run's hooks.
         # Fused kernels would skip the rounding between 16-bit operations, and compute on other values than we record.
         options: Any = {"emulate_precision_casts": True, "triton.cudagraphs": self._hooks.device.type == "cuda"}
         return torch.compile(self._run, dynamic=False, options=options)
 
     def _step(self, feeds: Sequence[Feed]) -> Captured:
-        if any(feed.count > 1 for feed in feeds):  # a replay takes many steps in a pass, and gains little
+        if any(feed.count > 1 for feed in feeds):  # A replay takes many steps in one pass, and would gain little.
             return super()._step(feeds)
         self._compiled_run = self._compiled_run or self._compile()
         n_rows, hooks = self._inputs.shape[1], self._hooks

@@ -17,13 +17,16 @@ from stepstore.extraction.hooks.model_hooks import ModelHooks
 from stepstore.extraction.hooks.recorder import Captured
 from stepstore.extraction.model.devices import upload
 
-_HEADROOM = 64  # the steps that generations can take before the cache must be laid out anew
-_SPARE = "spare"  # owns a copy of the latest prompt's keys and values, for later prompts that begin like it
-_LONGEST_SPARE = 2048  # so that one long prompt does not take twice its room
+_HEADROOM = 64  # Generations can take this many steps before the cache must be laid out anew.
+_SPARE = "spare"  # This owner keeps a copy of the latest prompt's keys and values, for later prompts that begin alike.
+_LONGEST_SPARE = 2048  # The copy is cut to this length, so that one long prompt does not take twice its room.
 
 
 def attention_windows(config: Any) -> list[int | None] | None:
-    """Each layer's sliding window; None for a model whose layers keep anything but plain keys and values."""
+    """Return each layer's sliding window, or None if this engine cannot run the model.
+
+    It cannot if any layer caches something other than plain keys and values, such as a recurrent state.
+    """
     layers, text = DynamicCache(config=config).layers, config.get_text_config()
     is_plain = all(type(layer) in (DynamicLayer, DynamicSlidingWindowLayer) for layer in layers)
     if not is_plain or len(layers) != text.num_hidden_layers or getattr(text, "attention_chunk_size", None):
@@ -70,7 +73,7 @@ class PackedEngine(Engine):
         self.active = [*self.active, *generations]
         self._spare_ids = ids[generations[-1]][:_LONGEST_SPARE]
         self._arrange(contents | {_SPARE: (_SPARE, 0)})
-        # Down the tree of common prefixes: one member of each branch reads it, and the others copy.
+        # This walks down the tree of common prefixes. One member of each branch reads its tokens, and the others copy.
         while found := branches(ids, cached):
             self._prefill(cached, {members[0]: length for members, length in found})
             self._cache.copy([(members[0], other, length) for members, length in found for other in members[1:]])
@@ -79,7 +82,7 @@ class PackedEngine(Engine):
         self._cache.copy([(generations[-1], _SPARE, len(self._spare_ids))])
 
     def _contents(self) -> dict[Hashable, tuple[Hashable, int]]:
-        """What the cache holds now, in the form that keeps it through `KVCache.arrange`."""
+        """Describe all that the cache holds now, in the form that tells `KVCache.arrange` to keep it."""
         return {_SPARE: (_SPARE, len(self._spare_ids))} | {g: (g, g.position) for g in self.active}
 
     def _arrange(self, contents: Mapping[Hashable, tuple[Hashable, int]], ahead: int = 1) -> None:
@@ -134,7 +137,8 @@ class PackedEngine(Engine):
     def branch(self, parents: Sequence[int], children: Sequence[Generation]) -> None:
         before, self.active = self.active, list(children)
         parent_of = {child: before[row] for row, child in zip(parents, children, strict=True)}
-        # One child of each parent inherits its segment. The others take those of the childless, and need a copy.
+        # One child of each parent inherits its segment. The other children take over the segments of parents that have
+        # no child, and get a copy of their own parent's contents.
         heirs = {parent: child for child, parent in parent_of.items()}
         others = [child for child in children if heirs[parent_of[child]] is not child]
         taken = dict(zip([each for each in before if each not in heirs], others, strict=False))

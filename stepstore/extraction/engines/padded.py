@@ -1,4 +1,4 @@
-"""The engine for any model: a left-padded batch on transformers' own cache."""
+"""The fallback engine, which works for any model."""
 
 import inspect
 from collections.abc import Sequence
@@ -18,11 +18,13 @@ from stepstore.extraction.model.devices import upload
 
 
 def cache_argument(module: Any) -> str:
-    """transformers renamed the argument within the releases that are supported."""
+    """Return the name of the model's cache argument, which differs between releases of transformers."""
     return "cache" if "cache" in inspect.signature(module.forward).parameters else "past_key_values"
 
 
 class PaddedEngine(Engine):
+    """Runs a left-padded batch on transformers' own cache. A new batch starts only when the last has ended."""
+
     can_refill = False
 
     def __init__(self, module: Any, hooks: ModelHooks) -> None:

@@ -1,4 +1,4 @@
-"""A loaded model whose sites are known and checked."""
+"""A loaded model, checked and ready to generate."""
 
 import logging
 from collections.abc import Iterator
@@ -19,7 +19,7 @@ from stepstore.extraction.engines.padded import PaddedEngine
 from stepstore.extraction.generations.generation import Generation
 from stepstore.extraction.hooks.model_hooks import ModelHooks
 from stepstore.extraction.model import loading, onednn
-from stepstore.extraction.model.anatomy import PROBE_TOKENS, find_anatomy, is_adapted, trace_forward, unsupported
+from stepstore.extraction.model.anatomy import TRACE_TOKENS, find_anatomy, is_adapted, trace_forward, unsupported
 from stepstore.extraction.model.devices import chosen_attention_backends, device_of
 from stepstore.extraction.model.fingerprint import fingerprint
 from stepstore.extraction.model.readout import Readout, agrees
@@ -32,7 +32,7 @@ log = logging.getLogger("stepstore")
 
 @contextmanager
 def evaluating(module: Any) -> Iterator[None]:
-    """For a while, turn dropout and gradients off, and use our choice of attention backends."""
+    """Turn off dropout and gradients for the length of a `with` statement, and use our choice of attention backends."""
     modes = {part: part.training for part in module.modules()}
     module.eval()
     try:
@@ -45,7 +45,7 @@ def evaluating(module: Any) -> Iterator[None]:
 
 
 def unwrapped(module: Any) -> Any:
-    """The transformers model inside a peft or torch.compile wrapper. LoRA layers live in that model itself."""
+    """Return the transformers model inside a peft or torch.compile wrapper. Its LoRA layers are still in effect."""
     module = getattr(module, "_orig_mod", module)
     if not hasattr(module, "get_base_model"):
         return module
@@ -55,8 +55,15 @@ def unwrapped(module: Any) -> Any:
 
 
 class Model:
+    """A transformers model together with all that we have found out about it.
+
+    Creating one runs a few short forward passes. They find the modules to hook (`anatomy`), measure the weights that
+    attribution needs (`readout`), and choose the fastest engine that reproduces a plain pass (`kernel`). A model that
+    fails any of these checks is refused.
+    """
+
     def __init__(self, module: Any, tokenizer: Any, spec: ModelSpec | None = None) -> None:
-        """`spec` says that the module was loaded for this object alone, which may then rearrange its weights."""
+        """Give `spec` only if we loaded the module ourselves, since its weights are then packed in place."""
         self.module, self.tokenizer = unwrapped(module), tokenizer
         module, config = self.module, self.module.config.get_text_config()
         self.device = device_of(module)
@@ -73,7 +80,7 @@ class Model:
             self._called = list(self._trace.calls)
             if spec is not None:
                 still_read = {self.anatomy.unembedding, *(layer.projection for layer in self.anatomy.layers)}
-                still_read |= {part for part in module.modules() if is_adapted(part)}  # DoRA reads its base weight
+                still_read |= {part for part in module.modules() if is_adapted(part)}  # DoRA reads its base weight.
                 still_read = {inner for part in still_read for inner in part.modules()}
                 onednn.pack_in_place([part for part in self._called if part not in still_read])
             self.kernel = self._choose_kernel()
@@ -91,7 +98,7 @@ class Model:
         )
 
     def _choose_kernel(self) -> Kernel | None:
-        """The fastest attention with which the packed engine reproduces a plain pass, or None for the padded engine."""
+        """Return the fastest kernel with which the packed engine reproduces a plain pass, or None if none does."""
         hooks = ModelHooks(self.anatomy, self.device)
         kernels: list[Kernel] = []
         if attention_windows(self.module.config):
@@ -106,8 +113,9 @@ class Model:
         return None
 
     def _fault(self, engine: Engine) -> str | None:
+        """Decode two steps of two short texts, and say how that went wrong. Return None if it matched the trace."""
         ids = self._trace.ids
-        generations = [Generation(0, ids[:n], forced=ids[n:]) for n in (3, PROBE_TOKENS - 2)]
+        generations = [Generation(0, ids[:n], forced=ids[n:]) for n in (3, TRACE_TOKENS - 2)]
         try:
             with engine.running():
                 engine.admit(generations)
@@ -118,7 +126,7 @@ class Model:
                         return "differs from a plain forward pass"
                     for generation in generations:
                         generation.tokens.append(ids[generation.position + 1])
-        except Exception as error:  # a model that the engine does not suit may fail anywhere
+        except Exception as error:  # A model that the engine does not suit may fail anywhere, with any error.
             if loading.is_out_of_memory(error):
                 raise StepstoreError(
                     "The model leaves no memory to run in; pass --device auto or --quantize."
@@ -127,6 +135,7 @@ class Model:
         return None
 
     def engine(self, hooks: ModelHooks, *, compiled_rows: int | None = None) -> Engine:
+        """Return a new engine for one decode loop. With `compiled_rows`, it is compiled for that batch size."""
         if self.kernel is None:
             return PaddedEngine(self.module, hooks)
         if compiled_rows and can_compile_exactly(self.device, self.module.dtype):
@@ -137,6 +146,7 @@ class Model:
 
     @contextmanager
     def generating(self) -> Iterator[None]:
+        """Put the model into the state for generating, for the length of a `with` statement."""
         with evaluating(self.module), onednn.packed(self._called):
             yield
 
@@ -145,7 +155,7 @@ class Model:
 
 
 def find_end_tokens(module: Any, tokenizer: Any) -> list[int]:
-    """The checkpoint's end tokens, with the tokenizer's own first."""
+    """Return the tokens that end a generation according to the checkpoint, with the tokenizer's own end token first."""
     found = getattr(getattr(module, "generation_config", None), "eos_token_id", None)
     found = tokenizer.eos_token_id if found is None else found
     ids = [] if found is None else [found] if isinstance(found, int) else list(found)

@@ -1,4 +1,4 @@
-"""One prompt's generation while it is under way: its tokens, its text and why it ended."""
+"""One generation while it is under way, and the pieces of it that go into a forward pass."""
 
 import hashlib
 from collections.abc import Callable, Collection, Iterable, Sequence
@@ -14,7 +14,7 @@ from stepstore.extraction.operations import Operation
 
 @dataclass(frozen=True)
 class Ending:
-    """When generations end, and the tokenizer that tells."""
+    """The rules for when generations end, together with the tokenizer that turns their tokens into text."""
 
     tokenizer: Any
     end_tokens: Collection[int]
@@ -27,7 +27,7 @@ class Ending:
 
     @cached_property
     def decode_window(self) -> Callable[[tuple[int, ...]], str]:
-        """`decode` for a few tokens. The same pairs come up again and again, so results are kept."""
+        """A cached `decode` for a few tokens, since the same short sequences come up again and again."""
         return lru_cache(maxsize=1 << 16)(self.decode)
 
     @cached_property
@@ -36,7 +36,7 @@ class Ending:
 
     @cached_property
     def _stop_tokens(self) -> set[int]:
-        """Stop strings that are added tokens, which may be special and then never appear in the text."""
+        """The added tokens that are stop strings. Their ids are checked, as special tokens never show in the text."""
         return {token for text, token in self.tokenizer.get_added_vocab().items() if text in self.stop}
 
     def is_stopped(self, token: int, text: str) -> bool:
@@ -45,22 +45,30 @@ class Ending:
 
 @dataclass(eq=False)
 class Generation:
-    """One text that the model writes or replays, from its prompt to its end."""
+    """One text that the model writes or replays, from its prompt to its end.
+
+    It holds the tokens and the text so far, but no tensors. Its keys and values are in the engine's KV cache, and can
+    always be computed again from its tokens.
+    """
 
     prompt: int
+    """The number of its prompt in the run."""
     input_ids: list[int]
     repeat: int = 0
+    """How many earlier prompts of the run have the same ids. It gives each repeat its own random numbers."""
     operations: Sequence[Operation] = ()
+    """The edits that apply to it."""
     forced: list[int] | None = None
     """The tokens to replay, in place of choosing them."""
     tokens: list[int] = field(default_factory=list)
     logprob: float = 0.0
-    """Of all the tokens together."""
+    """The sum of its tokens' log-probabilities."""
     running_text: RunningText = field(default_factory=RunningText)
     text: str = ""
     """The completion. It is set when the generation ends."""
     finish_reason: str | None = None
-    _tail: str = ""  # the latest characters, in which stop strings are looked for
+    """`eos`, `stop`, `length` or `nonfinite`. It is None while the generation is running."""
+    _tail: str = ""  # These are the latest characters, in which stop strings are looked for.
 
     @property
     def position(self) -> int:
@@ -69,11 +77,11 @@ class Generation:
 
     @property
     def shareable(self) -> list[int]:
-        """The ids whose keys and values are the same for every generation that starts with them."""
+        """The prompt ids whose keys and values other generations may copy. There are none if the prompt is edited."""
         return [] if any(operation.start < 0 for operation in self.operations) else self.input_ids[:-1]
 
     def fed(self, start: int, count: int) -> list[int]:
-        """The model's input at some positions."""
+        """Return the token ids that the model reads at `count` positions from `start` on."""
         n_input, stop = len(self.input_ids), start + count
         generated = self.tokens if self.forced is None else self.forced
         return self.input_ids[start:stop] + generated[max(0, start - n_input) : max(0, stop - n_input)]
@@ -83,10 +91,11 @@ class Generation:
         return int.from_bytes(hashlib.sha256(np.array(self.input_ids, "<i4").tobytes()).digest()[:16], "little")
 
     def random(self, seed: int) -> np.random.Generator:
-        """The next step's random numbers, which depend on nothing that scheduling can change."""
+        """Return the next step's random generator. Its seed depends on nothing that scheduling can change."""
         return np.random.default_rng([seed, self._identity, self.repeat, len(self.tokens)])
 
     def fork(self) -> "Generation":
+        """Return an independent copy, as beam search needs for each continuation."""
         return replace(self, tokens=self.tokens.copy(), running_text=self.running_text.fork())
 
     def read_ahead(self, count: int, ending: Ending) -> None:
@@ -95,6 +104,7 @@ class Generation:
             self.running_text.add(token, ending.decode_window)
 
     def accept(self, token: int, ending: Ending) -> None:
+        """Append the token that was chosen, and finish the generation if that ends it."""
         step = len(self.tokens)
         self.tokens.append(token)
         if len(self.running_text.pieces) == step:
@@ -113,7 +123,7 @@ class Generation:
         self.finish_reason, self.text = reason, ending.decode(self.tokens)
 
     def char_ends(self) -> np.ndarray:
-        """For each step of a finished generation, how many characters of its text were complete after it."""
+        """Return how many characters of the finished text were complete after each step."""
         ends = np.cumsum([len(piece) for piece in self.running_text.pieces[: len(self.tokens)]], dtype=np.int32)
         ends[-1:] = len(self.text)
         return np.minimum(ends, len(self.text))
@@ -121,13 +131,16 @@ class Generation:
 
 @dataclass(frozen=True, slots=True)
 class Feed:
-    """Consecutive positions of one generation in a forward pass."""
+    """Consecutive positions of one generation that go into one forward pass.
+
+    A decode step feeds one position of each generation. Prefill and replay feed many.
+    """
 
     generation: Generation
     start: int
     count: int
     offset: int
-    """Where the first of them lies among the pass's flattened tokens."""
+    """The row of its first position, among all the tokens of the pass."""
 
     @property
     def stop(self) -> int:
@@ -143,7 +156,7 @@ class Feed:
 
 
 def side_by_side(pieces: Iterable[tuple[Generation, int, int]]) -> list[Feed]:
-    """Feeds that follow each other without padding, each from a generation, a first position and a count."""
+    """Lay feeds out one after another without padding. Each piece is a generation, a first position and a count."""
     feeds, offset = [], 0
     for generation, start, count in pieces:
         feeds.append(Feed(generation, start, count, offset))

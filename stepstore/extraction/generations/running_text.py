@@ -10,14 +10,17 @@ _LONGEST_WINDOW, _CUT_WINDOW = 32, 8
 
 
 class RunningText:
-    """A token's text depends on its neighbours, so each is decoded together with a short window of earlier tokens."""
+    """Decodes a generation token by token.
+
+    A token's text depends on its neighbours, so each is decoded together with a short window of earlier tokens.
+    """
 
     def __init__(self) -> None:
         self.pieces: list[str] = []
         """For each step, the characters that its token completed."""
         self._window: tuple[int, ...] = ()
-        self._n_settled = 0  # how many of the window's tokens are there only as context
-        self._n_shown = 0  # how many characters of the window's text are in `pieces`
+        self._n_settled = 0  # This many tokens at the window's start are there only as context.
+        self._n_shown = 0  # This many characters of the window's text are in `pieces` already.
         self._word_counts = [0]
         self._last_word = ""
 
@@ -43,6 +46,7 @@ class RunningText:
             self._window, self._n_shown = window, self._n_shown + len(piece)
 
     def words_before(self, step: int) -> int:
+        """Count the words that were begun before a step."""
         for piece in self.pieces[len(self._word_counts) - 1 : max(0, step)]:
             # A piece can continue the last word, so that word is counted again with it.
             tail = self._last_word + piece

@@ -1,4 +1,4 @@
-"""Hooks on a model's sites. Editing and recording are both written as such hooks."""
+"""Attaching functions to a model's sites, as torch forward hooks. Editing and recording both work this way."""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -18,15 +18,17 @@ Visit = Callable[[Tensor], Tensor | None]
 
 @dataclass(frozen=True)
 class Hook:
+    """A function that is called with one site's activations in one layer, in every forward pass."""
+
     site: Site
     layer: int
     visit: Visit
-    """Is given the site's values in each forward pass, and returns others to use in their place, or None."""
+    """Takes the activations. It returns others to use in their place, or None to leave them as they are."""
 
 
 @contextmanager
 def attached(anatomy: Anatomy, hooks: Iterable[Hook]) -> Iterator[None]:
-    """Attach hooks for a while. Those of one site and layer run in the order given."""
+    """Attach hooks for the length of a `with` statement. Those of one site and layer run in the order given."""
     with ExitStack() as stack:
         # Hooks on one module run in the order of their registration. A site that is computed from others goes last,
         # so that it sees their edits.
@@ -71,14 +73,21 @@ def _on_output(part: nn.Module, visit: Visit) -> RemovableHandle:
 
 
 def _visit_term(visit: Visit, multiplier: float, output: Tensor) -> Tensor | None:
-    """Visit what the block will add to the stream, in a model that first multiplies a sublayer's output."""
+    """Visit a sublayer's term in a model that multiplies the output before adding it to the stream.
+
+    Unchanged values are passed on as they were, since dividing by the multiplier again would round them.
+    """
     term = output * multiplier
     changed = visit(term)
     return None if changed is None else torch.where(changed == term, output, changed / multiplier)
 
 
 class _MiddleStream:
-    """No module receives `resid_mid` in every model, so it is computed here, and changed through the attention term."""
+    """Visits the residual stream in the middle of a layer.
+
+    No module receives `resid_mid` as its input in every model, so it is computed here, from the layer's input and the
+    attention term. An edit of it is carried out by changing that term.
+    """
 
     def __init__(self, visit: Visit, multiplier: float) -> None:
         self._visit, self._multiplier = visit, multiplier

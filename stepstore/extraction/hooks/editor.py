@@ -15,10 +15,16 @@ from stepstore.extraction.model.devices import upload
 from stepstore.extraction.operations import NEUTRAL, Operation, Positions
 
 Operands = dict[tuple[str, int], list[tuple[str, Tensor]]]
-"""For each site and layer, the kinds of its operations in order, each with a (token, unit) operand."""
+"""For each site name and layer, the kinds of its operations in order, each with a (token, unit) operand."""
 
 
 class Editor:
+    """Applies operations to the activations of each forward pass.
+
+    Generations with different edits run in one batch. So before each pass, every operation gets an operand with one row
+    for each token, which is neutral for the tokens that it does not apply to.
+    """
+
     def __init__(self, anatomy: Anatomy, device: torch.device, operations: Sequence[Operation]) -> None:
         self._device, self._operations, self._sizes = device, operations, anatomy.sizes()
         self._constants = {
@@ -27,7 +33,7 @@ class Editor:
             if not callable(operation.operand)
         }
         self.operands: Operands = {}
-        """What the next forward pass applies."""
+        """The operands that the next forward pass applies."""
 
     def hooks(self) -> list[Hook]:
         places = dict.fromkeys((operation.site, operation.layer) for operation in self._operations)
@@ -41,9 +47,9 @@ class Editor:
         return x
 
     def operands_for(self, feeds: Sequence[Feed], n_tokens: int, *, keep_idle: bool = False) -> Operands:
-        """Operands that are neutral wherever their operation does not apply.
+        """Build the operands for a pass over these feeds.
 
-        An operation that applies to no token is left out, unless `keep_idle` is set.
+        An operation that applies to no token is left out. With `keep_idle` it is kept, as a compiled graph needs.
         """
         touched: dict[Operation, list[Feed]] = defaultdict(list)
         for feed in feeds:

@@ -15,6 +15,11 @@ from stepstore.extraction.options import TEXT_ONLY, Recording
 
 
 class ModelHooks:
+    """All the hooks of one decode loop: an `Editor` that changes activations, and a `Recorder` that copies them.
+
+    An engine attaches them once, and calls `begin` before each forward pass.
+    """
+
     def __init__(
         self,
         anatomy: Anatomy,

@@ -15,7 +15,7 @@ from stepstore.extraction.options import Recording
 from stepstore.sites import RESID_POST, resolve_layers, resolve_sites
 
 Captured = dict[str, Tensor]
-"""(token, layer, unit) or (token, unit) values, by the name of their array."""
+"""The (token, layer, unit) or (token, unit) values of one forward pass, by the name of their array."""
 FINAL_STREAM = "final"
 """The stream after the last layer. It is always captured, since `norm_scale` comes from it."""
 
@@ -40,12 +40,12 @@ class Recorder:
         self._reused: Captured = {}
         self._unedited: Tensor = torch.empty(0)
         self.buffers: Captured = {}
-        """Where the next forward pass is captured. Nothing is if this is empty."""
+        """The buffers that the next forward pass is copied into. If there are none, nothing is recorded."""
 
     def new_buffers(self, n_tokens: int) -> Captured:
         buffers = {}
         for name, shape in self._shapes.items():
-            # The difference between two 16-bit numbers may need more bits. Zeros pad layers that are narrower.
+            # `edit` is a difference of two 16-bit numbers, which may need more bits. The zeros pad narrower layers.
             dtype = torch.float32 if name == "edit" else self._anatomy.dtype
             buffers[name] = allocate((n_tokens, *shape), dtype, self._device).zero_()
         return buffers
@@ -56,7 +56,7 @@ class Recorder:
             buffers["edit"].zero_()
 
     def reused_buffers(self, n_tokens: int) -> Captured:
-        """Buffers that the pass after this one overwrites."""
+        """Return buffers for one pass. They reuse the same memory, so the next pass overwrites them."""
         if len(self._reused.get(FINAL_STREAM, ())) < n_tokens:
             self._reused = self.new_buffers(n_tokens)
         return {name: buffer[:n_tokens] for name, buffer in self._reused.items()}
@@ -65,7 +65,11 @@ class Recorder:
         self._reused, self.buffers, self._unedited = {}, {}, torch.empty(0)
 
     def hooks_around(self, edits: Sequence[Hook]) -> list[Hook]:
-        """The hooks of the edits, and around them those that record the edited values and what the edits added."""
+        """Return the editor's hooks together with our own, in the order in which they must run.
+
+        Recording comes after editing, so a run stores the edited values. An edit of the residual stream also gets a
+        hook before and after it, which measure what it added.
+        """
         in_stream = [hook for hook in edits if hook.site.is_summed_stream and self._edit_layers]
         hooks = [*(Hook(hook.site, hook.layer, self._remember) for hook in in_stream), *edits]
         for hook in in_stream:

@@ -1,4 +1,4 @@
-"""The piece of a job that one process generates."""
+"""The part of a job that one process generates."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -11,14 +11,17 @@ from stepstore.store.format.group import Group
 
 @dataclass(frozen=True)
 class Assignment:
-    """Some blocks of runs that have the same prompts, arrays and tiles. Prompts are read from the store."""
+    """Some blocks to generate, in one or more runs that have the same prompts, arrays and tiles.
+
+    It is sent to a worker, so it stays small. The worker reads the prompts from the store.
+    """
 
     runs: Sequence[Group]
     operations: Sequence[Sequence[Operation]]
-    """For each run."""
+    """The operations of each run."""
     blocks: Sequence[int]
     completions: Mapping[int, list[int]]
-    """For each prompt of a replay."""
+    """In a replay, the token ids to record for each prompt."""
     decoding: Decoding
     recording: Recording
     max_steps: int
@@ -30,6 +33,7 @@ class Assignment:
         return [prompt for block in self.blocks for prompt in block_prompts(self.runs[0], block)]
 
     def narrowed(self, blocks: Sequence[int]) -> "Assignment":
+        """Return the same assignment for only these blocks."""
         assignment = replace(self, blocks=blocks)
         return replace(
             assignment, completions={p: self.completions[p] for p in assignment.prompts if p in self.completions}

@@ -24,10 +24,12 @@ from stepstore.progress import Advance
 P = ParamSpec("P")
 R = TypeVar("R")
 _BATCHES_PER_TASK = 4
-_BATCHES_PER_COMPILED_TASK = 256  # each task compiles anew
+_BATCHES_PER_COMPILED_TASK = 256  # Each task compiles anew, so compiled tasks are much larger.
 
 
 class Host(Protocol):
+    """Has the loaded model, and runs the functions of `worker.py` with it."""
+
     def call(self, function: Callable[Concatenate[Model, P], R], /, *args: P.args, **kwargs: P.kwargs) -> R: ...
 
     def generate(self, assignment: Assignment, advance: Advance, check_claims: Callable[[], object]) -> None: ...
@@ -45,6 +47,8 @@ class _ThisProcess:
 
 
 class _Cluster:
+    """A host that runs everything as Dask tasks. Each worker loads the model once, and keeps it between tasks."""
+
     def __init__(self, client: Any, spec: ModelSpec, local_workers: int) -> None:
         self._client, self._spec, self._local_workers = client, spec, local_workers
 
@@ -61,13 +65,14 @@ class _Cluster:
         per_task = per_batch * (_BATCHES_PER_COMPILED_TASK if assignment.compile else _BATCHES_PER_TASK)
         running: dict[Any, int] = {}
         while blocks or running:
-            # One task for each worker, counted anew since workers come and go. Dask reruns a lost worker's task.
+            # Each worker gets one task. Workers come and go, so they are counted anew. Dask reruns a lost worker's
+            # task.
             n_workers = max(1, len(self._client.nthreads()))
             while blocks and len(running) < n_workers:
                 size = min(per_task, math.ceil(len(blocks) / n_workers))
-                part = assignment.narrowed([blocks.popleft() for _ in range(size)])
-                future = self._submit(generate_assignment, part, check_claims=_stop_if_abandoned)
-                running[future] = len(part.prompts) * len(part.runs)
+                piece = assignment.narrowed([blocks.popleft() for _ in range(size)])
+                future = self._submit(generate_assignment, piece, check_claims=_stop_if_abandoned)
+                running[future] = len(piece.prompts) * len(piece.runs)
             with suppress(TimeoutError):
                 distributed.wait(list(running), timeout=1, return_when="FIRST_COMPLETED")
             for future in [future for future in running if future.done()]:
@@ -81,7 +86,7 @@ _one_task_at_a_time = threading.Lock()
 
 
 class _Task:
-    """A call that needs the worker's model. One opaque object, so that Dask does not search its arguments."""
+    """A call that needs the worker's model. It is one opaque object, so that Dask does not search its arguments."""
 
     def __init__(
         self, spec: ModelSpec, local_workers: int, function: Callable[..., Any], args: Any, kwargs: Any
@@ -104,7 +109,10 @@ class _Task:
 
 
 def _stop_if_abandoned() -> None:
-    """Dask cannot stop a running task, and this one's job may have ended and given up its claim."""
+    """Raise if this task's job has been stopped.
+
+    Dask cannot stop a running task, which would otherwise go on writing after the job has given up its claim.
+    """
     worker = distributed.get_worker()
     task = worker.state.tasks.get(worker.get_current_task())
     if task is None or task.state == "cancelled":
@@ -117,6 +125,7 @@ def _release_model() -> None:
 
 @contextmanager
 def open_host(source: ModelSource, compute: Compute) -> Iterator[Host]:
+    """Load the model in this process, or connect to the cluster that `compute` asks for."""
     if not compute.workers and not compute.scheduler:
         yield _ThisProcess(source.model)
         return
@@ -126,6 +135,6 @@ def open_host(source: ModelSource, compute: Compute) -> Iterator[Host]:
         try:
             yield _Cluster(client, source.spec, compute.workers or 0)
         finally:
-            # The folder may hold other weights by the next job.
+            # Workers forget the model, since its folder may hold other weights by the next job.
             with suppress(OSError):
                 client.run(_release_model, on_error="ignore")

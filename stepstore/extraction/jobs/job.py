@@ -40,7 +40,10 @@ def run_job(
     compute: Compute,
     like: RunAttributes | None = None,
 ) -> list[Run]:
-    """Write one run for each condition. `like` is the attributes of a run whose model this must be."""
+    """Write one run for each condition, or resume those that exist.
+
+    For an intervention, `like` has the attributes of the original run. The model must then be the same as that run's.
+    """
     catalog.check_store(model_folder.parent)
     for condition in conditions:
         catalog.check_name("run", condition.name)
@@ -51,7 +54,7 @@ def run_job(
         identity, device, fitting = host.call(worker.describe, draft.values_per_step)
         if like is not None:
             check_same_model(identity, like.model)
-            if like.compute.device == device:  # the same batches give the same rounding
+            if like.compute.device == device:  # The same batches give the same rounding.
                 fitting = like.compute.batch_size
         plan = Plan(identity, source.limits.context, inputs, decoding, recording)
         batch_size = compute.batch_size or fitting
@@ -73,7 +76,7 @@ def run_job(
             host.call(worker.store_weights, model_folder)
         weights.check_binding(model_folder, identity)
         runs = [_open_or_create(*each, plan, batch_size) for each in zip(folders, attrs, conditions, strict=True)]
-        consolidate(model_folder)  # once for all conditions, since it reads every run of the model
+        consolidate(model_folder)  # This reads every run of the model, so it is done once for all conditions.
         assignments = _assignments(runs, conditions, plan, batch_size, compute.compile)
         total, left = (
             len(inputs) * len(runs),
@@ -97,7 +100,7 @@ def check_same_model(identity: ModelIdentity, expected: ModelIdentity) -> None:
 
 
 def _resumable(folder: Folder, attrs: RunAttributes) -> Group | None:
-    """The run at this folder, if there is one. One with other settings is refused."""
+    """Return the run in this folder, or None if there is none. Refuse a run with other settings or edits."""
     if folder.size(records.METADATA) is None:
         return None
     run = open_group(folder)
@@ -122,7 +125,7 @@ def _check_space(plan: Plan, batch_size: int, model_folder: Folder, existing: Se
 
 
 def _open_or_create(folder: Folder, attrs: RunAttributes, condition: Condition, plan: Plan, batch_size: int) -> Group:
-    run = _resumable(folder, attrs)  # again, now that the claim is held
+    run = _resumable(folder, attrs)  # This is checked again, now that we hold the claim.
     layout, inputs = plan.layout(condition, batch_size), plan.inputs.for_store()
     if run is None:
         return run_writer.create_run(folder, asdict(attrs), layout, inputs)
@@ -133,7 +136,7 @@ def _open_or_create(folder: Folder, attrs: RunAttributes, condition: Condition, 
 def _assignments(
     runs: Sequence[Group], conditions: Sequence[Condition], plan: Plan, batch_size: int, compile: bool
 ) -> list[Assignment]:
-    """The work that is left. Runs are generated together where their arrays and missing blocks are the same."""
+    """Divide the work that is left. Runs go into one assignment if their arrays and missing blocks are the same."""
     together: dict[tuple[object, ...], list[int]] = {}
     missing = [missing_blocks(run) for run in runs]
     for index, run in enumerate(runs):

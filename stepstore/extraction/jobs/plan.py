@@ -15,30 +15,37 @@ from stepstore.store.format.attributes import Json, ModelOutline, RunSettings
 from stepstore.store.format.layout import PER_PROMPT, PER_STEP, RunLayout, Tile
 from stepstore.text import format_bytes
 
-# Compressed sizes of real activations, from benchmarks/store.py.
+# These are the compressed sizes of real activations, as benchmarks/store.py measures them.
 _BYTES_PER_VALUE = {"float32": 3.4, "bfloat16": 1.4, "float16": 1.75}
 
 
 @dataclass(frozen=True)
 class Condition:
-    """One of the runs that a job writes together. They differ only in their edits."""
+    """One of the runs that a job writes together. These runs differ only in their edits."""
 
     name: str
     edits: Sequence[Json] = ()
+    """The edits as the run's attributes record them."""
     operations: Sequence[Operation] = ()
+    """The same edits as the decode loop applies them."""
 
 
 @dataclass(frozen=True)
 class Estimate:
-    """A run's cost if every generation goes on to the token limit. Most end sooner, and cost less in proportion."""
+    """The size of a run if every generation goes on to the token limit. Those that end sooner cost less."""
 
     prompts: int
+    """The number of generations, repeats included."""
     input_tokens: int
+    """The tokens in all prompts together."""
     steps: int
+    """The generated tokens in all texts together."""
     bytes: int
+    """The run's size on disk, after compression."""
     files: int
+    """The number of files in the run."""
     weight_bytes: int
-    """Written once for each model of a store, and not counted in `bytes`."""
+    """The size of the model's weights group. A store has one for each model, and `bytes` does not include it."""
 
     def __str__(self) -> str:
         return (
@@ -49,6 +56,8 @@ class Estimate:
 
 
 class Plan:
+    """A job's options, checked against the model and with all defaults filled in. It needs no weights."""
+
     def __init__(
         self, model: ModelOutline, context: int | None, inputs: Inputs, decoding: Decoding, recording: Recording
     ):
@@ -77,6 +86,7 @@ class Plan:
             )
 
     def _widths(self) -> dict[str, int]:
+        """Return the width of each tiled array that the job records."""
         model, logits = self.model, self.recording.logits
         sites = resolve_sites(self.recording.sites)
         for site in sites:
@@ -92,7 +102,8 @@ class Plan:
         return widths | ({"logits": model.vocab} if logits == "full" else {})
 
     def layout(self, condition: Condition, batch_size: int) -> RunLayout:
-        # The tile does not depend on what is recorded, so runs that differ only in that are batched alike.
+        # The tile does not depend on what is recorded. So a run and its intervention are batched alike, and round
+        # alike.
         tile = Tile.choose(self.model.width, len(self.inputs), self.max_steps, batch_size)
         edited = edit_layers(self.recording, condition.operations)
         widths = self.widths | ({"edit": self.model.width} if edited else {})

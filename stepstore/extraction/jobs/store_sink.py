@@ -21,12 +21,14 @@ class _Unwritten:
 
     generation: Generation
     rows: list[int] = field(default_factory=list)
-    """The rows of the tile buffer with its steps, from the start of the block's next tile."""
+    """The rows of the tile buffer that hold its steps, from the start of the block's next tile on."""
     scores: bytearray = field(default_factory=bytearray)
 
 
 @dataclass(eq=False)
 class _Block:
+    """A block whose generations have not all ended."""
+
     writer: BlockWriter
     members: list[_Unwritten]
     next_tile: int = 0
@@ -38,13 +40,13 @@ class StoreSink(Sink):
     def __init__(
         self, like: Group, device: torch.device, batch_size: int, pool: WriterPool, after_step: Callable[[int], object]
     ) -> None:
-        """All runs have the arrays of `like`. `after_step` is told how many generations have just ended."""
+        """All runs must have the same arrays as `like`. `after_step` is told how many generations have just ended."""
         specs = [spec for spec in like.specs.values() if is_tiled(spec)]
         self._tile, self._device, self._pool, self._after_step = tile_of(like.specs), device, pool, after_step
         self._buffer = TileBuffer(specs, device) if specs else None
         self._open: dict[Generation, tuple[_Block, _Unwritten]] = {}
-        # A generation's steps wait in the tile buffer for the slowest of its block. With this limit, those of a block
-        # take about as much room as a full batch's tiles.
+        # A generation's steps wait in the tile buffer for the slowest member of its block. With this limit, one block's
+        # waiting steps take about as much room as the tiles of a full batch.
         if specs:
             self.most_lead = max(64, batch_size * self._tile.steps // self._tile.prompts)
 
@@ -72,7 +74,8 @@ class StoreSink(Sink):
                 self._buffer.release(rows[end : feed.rows.stop])
         for block in blocks:
             self._flush(block)
-        # On a CPU the writers read the buffer itself. Running them beside torch's spinning threads was slower anyway.
+        # On a CPU the writers read the tile buffer in place, so the loop waits for them. Overlapping the two was slower
+        # anyway, because torch's idle threads spin.
         if self._device.type == "cpu":
             for block in blocks:
                 block.writer.wait_for_tiles()
@@ -82,6 +85,7 @@ class StoreSink(Sink):
         self._buffer = None
 
     def _flush(self, block: _Block) -> None:
+        """Write a block's complete tiles, and commit the block if all its generations have ended."""
         running = [member for member in block.members if not member.generation.finish_reason]
         while any(m.rows for m in block.members) and all(len(m.rows) >= self._tile.steps for m in running):
             self._write_next_tile(block)

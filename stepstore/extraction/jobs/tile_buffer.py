@@ -1,4 +1,4 @@
-"""Recorded steps wait on the device until their tile is complete, and go to the host laid out as its chunks."""
+"""Holding recorded steps on the device until their tile is complete, and then moving the tile to the host."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
@@ -15,15 +15,15 @@ PADDING = 0
 
 
 class TileBuffer:
-    """A pool of rows, each with one step of every array, in the precision in which it was captured.
+    """A pool of rows. Each row holds one step of every array, in the precision in which it was captured.
 
-    Rows are lent one by one, so a block in which only one generation is left holds no more than that one's steps.
+    Rows are lent out one by one. So if only one generation of a block is still running, only its steps take memory.
     """
 
     def __init__(self, specs: Sequence[ArraySpec], device: torch.device) -> None:
         self._specs, self._device = specs, device
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
-        self._arrays: dict[str, Tensor] = {}  # each is (row, chunk, unit)
+        self._arrays: dict[str, Tensor] = {}  # Each has the shape (row, chunk, unit).
         self._free: list[int] = []
         self._n_rows = 1
 
@@ -36,7 +36,7 @@ class TileBuffer:
         if len(self._free) >= needed:
             return
         n_rows = max(1 + self.n_lent + expected, self._n_rows * 5 // 4)
-        for spec in self._specs:  # one at a time, so that only one array exists twice
+        for spec in self._specs:  # One array grows at a time, so that only one exists twice.
             n_chunks, _, _, width = spec.tile_shape
             dtype, old = captured[spec.name].dtype, self._arrays.get(spec.name)
             require_room(n_rows * n_chunks * width * dtype.itemsize, self._device)
@@ -49,13 +49,13 @@ class TileBuffer:
         self._n_rows = n_rows
 
     def put(self, captured: Captured, n_rows: int) -> list[int]:
-        """Copy a pass's values into free rows, and return the numbers of those."""
+        """Copy a pass's values into free rows, and return the numbers of those rows."""
         rows, self._free = self._free[:n_rows], self._free[n_rows:]
         index = upload(rows, self._device)
         for name, array in self._arrays.items():
             values = captured[name].flatten(1)
             target = array.flatten(1)[:, : values.shape[1]]
-            if self._device.type == "cpu":  # NumPy copies whole rows, and torch one value at a time
+            if self._device.type == "cpu":  # NumPy copies whole rows, where torch would copy one value at a time.
                 as_numpy(target)[rows] = as_numpy(values)
             else:
                 target.index_copy_(0, index, values)
@@ -66,9 +66,10 @@ class TileBuffer:
         self._free += rows
 
     def tiles(self, rows: np.ndarray) -> Iterator[tuple[ArraySpec, Iterator[np.ndarray]]]:
-        """For each array, the chunks of the tile with these (prompt, step) rows, for a writer thread to iterate over.
+        """Yield each array's spec, with an iterator over its chunks for the tile with these (prompt, step) rows.
 
-        On a CPU that thread reads the rows themselves, so it must be done before the next `put`.
+        A writer thread consumes the iterator. On a CPU it reads the rows in place, so it must finish before the next
+        `put`.
         """
         if self._device.type == "cpu":
             yield from ((spec, _gathered(as_numpy(self._arrays[spec.name]), rows)) for spec in self._specs)
@@ -85,7 +86,7 @@ class TileBuffer:
         self._stream.wait_stream(torch.cuda.current_stream(self._device))
         with torch.cuda.stream(self._stream):
             pinned.copy_(tile, non_blocking=True)
-        tile.record_stream(self._stream)  # so that the allocator does not reuse it during the copy
+        tile.record_stream(self._stream)  # This keeps the allocator from reusing the tile during the copy.
         return _once_copied(as_numpy(pinned), self._stream.record_event().synchronize)
 
 

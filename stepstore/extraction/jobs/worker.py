@@ -1,4 +1,4 @@
-"""What runs beside the model, in this process or on a worker."""
+"""The functions of a job that need the loaded model. They run in this process or on a Dask worker."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -23,7 +23,7 @@ from stepstore.store.writing.weights import write_weights
 
 
 def describe(model: Model, step_values: int) -> tuple[ModelIdentity, str, int]:
-    """The model's identity, its device, and the batch size that suits it there."""
+    """Return the model's identity, its kind of device, and the batch size that fits there."""
     return model.identity, model.device.type, MemoryPlan(model, step_values).batch_size()
 
 
@@ -38,6 +38,7 @@ def generate_assignment(
     advance: Advance = lambda _: None,
     check_claims: Callable[[], object] = lambda: None,
 ) -> None:
+    """Generate an assignment's blocks, and write them into the store."""
     first = assignment.runs[0]
     if first.attributes_as(ModelBinding).model.fingerprint != model.identity.fingerprint:
         raise StepstoreError(
@@ -52,12 +53,12 @@ def generate_assignment(
         advance(n_finished)
         check_claims()
 
-    n_writes = (len(tile_sizes) + 1) * n_blocks  # For each block, a tile of every array and the commit.
+    n_writes = (len(tile_sizes) + 1) * n_blocks  # Each block writes a tile of every array, and its commit.
     try:
         with WriterPool(*writer_pool_size(largest_tile, n_writes)) as pool:
             sink = StoreSink(first, model.device, loop.batch_size, pool, after_step)
             decode(model, loop, _cohorts(assignment, sink), sink)
-    except MemoryError as error:  # in a writer thread, after the last step
+    except MemoryError as error:  # A writer thread can also run out of memory after the last step.
         raise StepstoreError(OUT_OF_MEMORY_WHILE_WRITING) from error
     finally:
         return_freed_memory()  # The writers held pinned tiles until now.
@@ -80,7 +81,7 @@ def _loop(assignment: Assignment) -> Loop:
 
 
 def _cohorts(assignment: Assignment, sink: StoreSink) -> Iterator[Cohort]:
-    """The assignment's generations, a block's worth at a time. This way the prompts of one tile advance together."""
+    """Yield the generations of one block at a time. This way the prompts of one tile advance together."""
     first = assignment.runs[0]
     for block in assignment.blocks:
         prompts = block_prompts(first, block)
@@ -93,6 +94,6 @@ def _cohorts(assignment: Assignment, sink: StoreSink) -> Iterator[Cohort]:
                 sink.open_block(run, block, by_run[-1])
         if any(map(is_tiled, first.specs.values())):
             yield from by_run
-        else:  # With no tiles to complete, a prompt's conditions go side by side and share its prefill.
+        else:  # With no tiles to complete, a prompt's conditions go side by side, so that it is prefilled only once.
             mixed = [generation for conditions in zip(*by_run, strict=True) for generation in conditions]
             yield from (mixed[start : start + len(prompts)] for start in range(0, len(mixed), len(prompts)))

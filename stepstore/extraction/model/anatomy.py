@@ -1,4 +1,8 @@
-"""Finding a model's sites by its structure: which modules' outputs add up to the residual stream."""
+"""Finding a model's layers and sublayers by watching one forward pass.
+
+No module is looked up by name. The attention and the MLP of a layer are the two modules whose outputs add up to the
+change of the residual stream, so this works for model families that we have never seen.
+"""
 
 import functools
 import itertools
@@ -14,20 +18,22 @@ from transformers.pytorch_utils import Conv1D
 from stepstore.errors import StepstoreError, first_line
 from stepstore.sites import ModelSizes
 
-PROBE_TOKENS = 8
+TRACE_TOKENS = 8
 
 
 def unsupported(reason: str) -> StepstoreError:
+    """Return the error that refuses a model."""
     return StepstoreError(f"This model cannot be recorded exactly: {reason}; docs/models.md lists those that can.")
 
 
 def main_tensor(output: Any) -> Any:
+    """Return a module's main output. Some modules return it alone, and others first in a tuple."""
     return output[0] if isinstance(output, tuple | list) and output else output
 
 
 @dataclass(frozen=True)
 class Call:
-    """Copies of a module's input and output in one short forward pass, as (token, unit)."""
+    """Copies of one module's input and output, as (token, unit). Each is None if it has no vector for each token."""
 
     input: Tensor | None
     output: Tensor | None
@@ -35,6 +41,8 @@ class Call:
 
 @dataclass(frozen=True)
 class Trace:
+    """What one plain forward pass over a few tokens showed. It is the reference for all later checks."""
+
     ids: list[int]
     logits: Tensor
     calls: dict[nn.Module, Call]
@@ -42,11 +50,12 @@ class Trace:
 
 
 def _rows(value: Any) -> Tensor | None:
-    is_per_token = isinstance(value, Tensor) and value.ndim > 1 and value.shape[:-1].numel() == PROBE_TOKENS
-    return value.reshape(PROBE_TOKENS, -1).to("cpu", copy=True) if is_per_token and value.is_floating_point() else None
+    is_per_token = isinstance(value, Tensor) and value.ndim > 1 and value.shape[:-1].numel() == TRACE_TOKENS
+    return value.reshape(TRACE_TOKENS, -1).to("cpu", copy=True) if is_per_token and value.is_floating_point() else None
 
 
 def trace_forward(module: Any, vocabulary: int) -> Trace:
+    """Run the model on a few fixed tokens, and note what goes into and comes out of every module."""
     inputs: dict[nn.Module, Tensor | None] = {}
     calls: dict[nn.Module, Call] = {}
     counts: Counter[nn.Module] = Counter()
@@ -58,7 +67,7 @@ def trace_forward(module: Any, vocabulary: int) -> Trace:
         counts[part] += 1
         calls[part] = Call(inputs[part], _rows(main_tensor(output)))
 
-    ids = [(263 + 97 * i * i) % vocabulary for i in range(PROBE_TOKENS)]
+    ids = [(263 + 97 * i * i) % vocabulary for i in range(TRACE_TOKENS)]
     with ExitStack() as hooks:
         for part in module.modules():
             hooks.enter_context(part.register_forward_pre_hook(before, with_kwargs=True))
@@ -71,15 +80,18 @@ def trace_forward(module: Any, vocabulary: int) -> Trace:
 
 @dataclass(frozen=True)
 class Layer:
+    """The modules of one transformer layer that the sites are hooked on, and the layer's sizes."""
+
     module: nn.Module
     """The whole transformer layer, which maps the residual stream to itself."""
     attention: nn.Module
-    """Its output, times the residual multiplier, is `attn_out`. In a post-norm model it is that norm."""
+    """The module whose output, times the residual multiplier, is `attn_out`. In a post-norm model it is the norm."""
     mlp: nn.Module
+    """The module whose output, times the residual multiplier, is `mlp_out`."""
     projection: nn.Module
     """The attention output projection, whose input is `head_out`."""
     down_projection: nn.Module | None
-    """The module whose input is `mlp_hidden`; None for a mixture of experts."""
+    """The module whose input is `mlp_hidden`. It is None in a mixture of experts."""
     is_post_norm: bool
     n_heads: int
     head_units: int
@@ -88,9 +100,12 @@ class Layer:
 
 @dataclass(frozen=True)
 class Anatomy:
+    """The parts of a model that recording and editing need."""
+
     layers: list[Layer]
     width: int
     multiplier: float
+    """The factor on each sublayer's output before it is added to the residual stream. It is 1 in most models."""
     final_norm: nn.Module
     unembedding: nn.Module
     dtype: torch.dtype
@@ -107,16 +122,19 @@ class Anatomy:
 
 
 def find_anatomy(module: Any, trace: Trace) -> Anatomy:
+    """Identify the layers, the final norm and the unembedding. Refuse a model whose parts do not add up."""
     config = module.config.get_text_config()
-    blocks = _find_blocks(module, config, trace)
+    layer_modules = _find_layer_modules(module, config, trace)
     multiplier = float(getattr(config, "residual_multiplier", 1.0))
-    layers = [_find_layer(index, block, trace, config, multiplier) for index, block in enumerate(blocks)]
-    for index, (earlier, later) in enumerate(itertools.pairwise(blocks)):
+    layers = [
+        _find_layer(index, layer_module, trace, config, multiplier) for index, layer_module in enumerate(layer_modules)
+    ]
+    for index, (earlier, later) in enumerate(itertools.pairwise(layer_modules)):
         if not _same(trace.calls[earlier].output, trace.calls[later].input):
             raise unsupported(f"the residual stream changes between layers {index} and {index + 1}")
-    final = trace.calls[blocks[-1]].output
+    final = trace.calls[layer_modules[-1]].output
     order = list(trace.calls)
-    norms = [part for part in order[order.index(blocks[-1]) + 1 :] if _same(trace.calls[part].input, final)]
+    norms = [part for part in order[order.index(layer_modules[-1]) + 1 :] if _same(trace.calls[part].input, final)]
     unembedding = module.get_output_embeddings()
     if final is None or not norms or unembedding not in trace.calls:
         raise unsupported("no final norm and unembedding follow its last layer")
@@ -136,22 +154,22 @@ def _same(a: Tensor | None, b: Tensor | None) -> bool:
     return a is not None and b is not None and a.shape == b.shape and torch.equal(a.float(), b.float())
 
 
-def _find_blocks(module: nn.Module, config: Any, trace: Trace) -> list[nn.Module]:
+def _find_layer_modules(module: nn.Module, config: Any, trace: Trace) -> list[nn.Module]:
     try:
         n_layers = config.num_hidden_layers
     except AttributeError as error:
         raise unsupported(first_line(error)) from error
     for part in module.modules():
-        if isinstance(part, nn.ModuleList) and len(part) == n_layers and all(block in trace.calls for block in part):
+        if isinstance(part, nn.ModuleList) and len(part) == n_layers and all(each in trace.calls for each in part):
             return list(part)
-    raise unsupported(f"it has no list of {n_layers} blocks that each run once")
+    raise unsupported(f"it has no list of {n_layers} layers that each run once")
 
 
-def _find_layer(index: int, block: nn.Module, trace: Trace, config: Any, multiplier: float) -> Layer:
-    entering, leaving = trace.calls[block].input, trace.calls[block].output
+def _find_layer(index: int, layer_module: nn.Module, trace: Trace, config: Any, multiplier: float) -> Layer:
+    entering, leaving = trace.calls[layer_module].input, trace.calls[layer_module].output
     if entering is None or leaving is None or entering.shape != leaving.shape:
         raise unsupported(f"layer {index} does not map the residual stream to itself")
-    inside = set(block.modules()) - {block}
+    inside = set(layer_module.modules()) - {layer_module}
     wrapped = {inner for part in inside if is_adapted(part) for inner in part.modules() if inner is not part}
     outputs = {
         part: call.output
@@ -167,7 +185,7 @@ def _find_layer(index: int, block: nn.Module, trace: Trace, config: Any, multipl
         raise unsupported(f"layer {index} has no attention output projection")
     hidden = trace.calls[down_projection].input if down_projection else None
     return Layer(
-        block,
+        layer_module,
         *terms,
         projection,
         down_projection,
@@ -179,11 +197,14 @@ def _find_layer(index: int, block: nn.Module, trace: Trace, config: Any, multipl
 
 
 def _find_terms(terms: dict[nn.Module, Tensor], entering: Tensor, leaving: Tensor) -> tuple[Any, Any] | None:
-    """The last pair that adds up, which is the outermost where a wrapper and its last child give the same."""
+    """Find the two modules whose outputs add up to the change of the stream across a layer.
+
+    A wrapper and its last child give the same output. The wrapper finishes later, so taking the last match prefers it.
+    """
     precision = torch.finfo(leaving.dtype)
     found = None
     for (first, a), (second, b) in itertools.combinations(terms.items(), 2):
-        # Unit by unit, since a few huge units would hide a wrong pair from any overall norm.
+        # The comparison is unit by unit, since a few huge units would hide a wrong pair in any overall norm.
         rounding = 2 * precision.eps * (entering.double().abs() + a.abs() + b.abs()) + precision.tiny
         if ((entering.double() + a + b - leaving.double()).abs() <= rounding).all():
             found = first, second
@@ -191,11 +212,12 @@ def _find_terms(terms: dict[nn.Module, Tensor], entering: Tensor, leaving: Tenso
 
 
 def is_adapted(part: nn.Module) -> bool:
+    """Tell whether a module is peft's wrapper around a matrix."""
     return hasattr(part, "base_layer")
 
 
 def _matrix_behind(term: nn.Module, outputs: dict[nn.Module, Tensor], trace: Trace) -> nn.Module | None:
-    """The matrix module that produces a term, directly or through a norm."""
+    """Return the linear module that produces a term, directly or through a norm. Return None if there is none."""
     order = list(outputs)
     for part in reversed(order[: order.index(term) + 1]):
         if isinstance(part, nn.Linear | Conv1D) or is_adapted(part):
@@ -209,5 +231,5 @@ def _count_heads(config: Any, index: int, head_units: int) -> int:
     if kind == "linear_attention":
         n_heads = getattr(config, "linear_num_value_heads", 1)
     else:
-        n_heads = config.num_attention_heads if "attention" in kind else 1  # a convolution counts as one head
+        n_heads = config.num_attention_heads if "attention" in kind else 1  # A convolution layer counts as one head.
     return int(n_heads) if head_units % n_heads == 0 else 1

@@ -18,7 +18,10 @@ CPU = torch.device("cpu")
 
 
 def device_of(part: nn.Module) -> torch.device:
-    """Where a module computes. accelerate moves the inputs of an offloaded module itself, so that counts as the CPU."""
+    """Return the device on which a module computes.
+
+    An offloaded module counts as being on the CPU, since accelerate moves its inputs to the right device itself.
+    """
     device = next((parameter.device for parameter in part.parameters()), CPU)
     return CPU if device.type == "meta" else device
 
@@ -38,16 +41,16 @@ def as_numpy(tensor: Tensor) -> np.ndarray:
 
 
 def allocate(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
-    """`torch.empty` for large buffers. On a CPU it goes through NumPy, whose huge pages spare most page faults."""
+    """Allocate a large, uninitialised tensor. On a CPU this uses NumPy, whose huge pages avoid most page faults."""
     if device.type != "cpu":
         return torch.empty(shape, dtype=dtype, device=device)
     return torch.from_numpy(np.empty(math.prod(shape) * dtype.itemsize, np.uint8)).view(dtype).view(*shape)
 
 
 def free_bytes(device: torch.device) -> int:
-    if device.type != "cuda":  # Apple's GPUs share the host's memory
+    if device.type != "cuda":  # Apple's GPUs use the host's memory.
         return machine.free_memory()
-    torch.cuda.empty_cache()  # or what torch holds in reserve would count as used
+    torch.cuda.empty_cache()  # Otherwise the memory that torch holds in reserve would count as used.
     return int(torch.cuda.mem_get_info(device)[0])
 
 

@@ -1,4 +1,4 @@
-"""A hash that tells one set of weights from another, on whatever device they are."""
+"""The fingerprint: a hash that tells one set of weights from another, on whatever device they are."""
 
 import hashlib
 from concurrent.futures import ThreadPoolExecutor
@@ -21,7 +21,7 @@ def _digest(tensor: Tensor) -> bytes:
 
 
 def _module_digest(part: nn.Module) -> bytes:
-    with align_module_device(part):  # brings in weights that are offloaded
+    with align_module_device(part):  # This loads the weights if they are offloaded.
         tensors = list(part.parameters(recurse=False))
         weight = getattr(part, "_parameters", {}).get("weight")
         # bitsandbytes keeps the scales outside the parameters.
@@ -39,14 +39,17 @@ def _adapter_state(part: Any) -> bytes:
 
 
 def fingerprint(module: nn.Module) -> str:
-    """Hash the values in order. Names are left out, since transformers renames weights between releases."""
+    """Hash all the weights in order. Their names are left out, since transformers renames them between releases."""
     is_offloaded = any(parameter.is_meta for parameter in module.parameters())
     with ThreadPoolExecutor(1 if is_offloaded else min(8, usable_cores())) as pool:
         return hashlib.sha256(b"".join(pool.map(_module_digest, module.modules()))).hexdigest()
 
 
 def remembered_fingerprint(module: nn.Module) -> str:
-    """The fingerprint, computed again only when the weights seem to have changed. It is never written to a store."""
+    """Return the fingerprint, and hash again only if the weights seem to have changed.
+
+    This shortcut can miss a change, so its result is used only to check edits, and is never written to a store.
+    """
     signs = [*map(_signs_of_change, module.parameters()), *map(_adapter_state, module.modules())]
     if module not in _remembered or _remembered[module][0] != signs:
         _remembered[module] = signs, fingerprint(module)
@@ -56,7 +59,7 @@ def remembered_fingerprint(module: nn.Module) -> str:
 def _signs_of_change(parameter: Tensor) -> object:
     if parameter.is_meta:
         return None
-    # torch counts changes in place, but not those made through `.data`, which a sample of the values shows.
+    # torch counts in-place changes, but not those made through `.data`. A sample of the values catches most of those.
     values = parameter.data.reshape(-1)
     sample = values[:: len(values) // _SAMPLED_VALUES | 1].clone(memory_format=torch.contiguous_format)
     return parameter.data_ptr(), None if parameter.is_inference() else parameter._version, _digest(sample)

@@ -20,16 +20,18 @@ from stepstore.store.format.attributes import ModelOutline
 
 @contextmanager
 def _explained(name: object) -> Iterator[None]:
+    """Turn any error in loading `name` into a one-line message with a remedy."""
     try:
         yield
     except StepstoreError:
         raise
-    except Exception as error:  # a broken checkpoint fails in many libraries' own ways
+    except Exception as error:  # A broken checkpoint can fail in any of several libraries, each with its own errors.
         raise StepstoreError(_explanation(name, error)) from error
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    phrases = ("out of memory", "allocate memory", "ALLOC_FAILED")  # pinned memory, the CPU and cuBLAS
+    # These are the messages for pinned memory, for the CPU and for cuBLAS.
+    phrases = ("out of memory", "allocate memory", "ALLOC_FAILED")
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(phrase in str(error) for phrase in phrases)
 
 
@@ -66,7 +68,7 @@ def load_tokenizer(spec: ModelSpec) -> Any:
 
 
 def cached_commit(spec: ModelSpec) -> str | None:
-    """The commit that a Hub model was just loaded from, which names its folder in the cache."""
+    """Return the commit that a Hub model was just loaded from. It is the name of the model's folder in the cache."""
     if Path(spec.id).is_dir():
         return None
     config = try_to_load_from_cache(str(spec.id), "config.json", revision=spec.revision)
@@ -74,7 +76,7 @@ def cached_commit(spec: ModelSpec) -> str | None:
 
 
 def outline(config: Any, tokenizer: Any, dtype: str) -> ModelOutline:
-    """The sizes that a loaded model will report, as far as its config tells them."""
+    """Predict a model's sizes from its config. They may differ a little from what the loaded model reports."""
     text = config.get_text_config()
     n_layers, width = text.num_hidden_layers, text.hidden_size
     head_width = getattr(text, "head_dim", None)
@@ -94,7 +96,7 @@ def limits_of(config: Any) -> Limits:
     text = config.get_text_config()
     context = getattr(text, "max_position_embeddings", None)
     rope = getattr(text, "rope_parameters", None) or {}
-    # Past this length LongRoPE changes its frequencies for the whole batch, so no cached decoding is exact.
+    # Past this length LongRoPE changes its frequencies for all positions, so cached decoding would not be exact.
     if rope.get("rope_type") == "longrope":
         context = rope.get("original_max_position_embeddings", context)
     return Limits(context, text.vocab_size)
@@ -108,7 +110,7 @@ def resolve_device(device: str | None) -> str:
 
 
 def resolve_dtype(spec: ModelSpec, config: Any) -> str:
-    # Not the checkpoint's own on a CPU: bfloat16 products are ten times slower on one that lacks them.
+    # A CPU defaults to float32, because bfloat16 products are ten times slower on processors that lack them.
     is_cpu = spec.device == "cpu" or (spec.device in (None, "auto") and not torch.cuda.is_available())
     own = None if is_cpu else getattr(config, "dtype", None)
     return spec.dtype or str(own or "float32").removeprefix("torch.")
@@ -137,7 +139,7 @@ def load_module(spec: ModelSpec) -> Any:
 
 @contextmanager
 def _no_loading_bar() -> Iterator[None]:
-    """Silence transformers' own bar, and leave the download's."""
+    """Hide the progress bar that transformers shows while it loads weights. A download still shows its own."""
     previous = transformers.utils.logging.set_tqdm_hook(
         lambda make, args, kwargs: make(*args, **kwargs | {"disable": True})
     )
@@ -151,7 +153,7 @@ def _quantization(bits: str, dtype: torch.dtype) -> Any:
     if importlib.util.find_spec("bitsandbytes") is None:
         raise StepstoreError("--quantize needs bitsandbytes; install it: pip install bitsandbytes")
     if bits == "8bit":
-        # It would say at every product that it casts its input to float16.
+        # Otherwise bitsandbytes warns at every matrix product that it casts its input to float16.
         logging.getLogger("bitsandbytes.autograd._functions").setLevel(logging.ERROR)
         return transformers.BitsAndBytesConfig(load_in_8bit=True)
     return transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype)

@@ -1,4 +1,7 @@
-"""Linear layers on a CPU, with weights laid out once for oneDNN: up to twice as fast at small batches."""
+"""Faster linear layers on a CPU.
+
+oneDNN normally rearranges a weight matrix at every product. Packing it once is up to twice as fast at small batches.
+"""
 
 import itertools
 from collections.abc import Collection, Iterator
@@ -18,7 +21,7 @@ _by_key: WeakValueDictionary[int, "_PackedLinear"] = WeakValueDictionary()
 
 
 class _PackedLinear:
-    """Stands in for the `forward` of a linear layer."""
+    """Replaces the `forward` of a linear layer with a product that uses the packed weight."""
 
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         self._weight, self._bias = torch.ops.mkldnn._reorder_linear_weight(weight.detach(), _LIKELY_ROWS), bias
@@ -71,10 +74,10 @@ def _pack(part: nn.Linear) -> None:
 
 
 def pack_in_place(parts: Collection[nn.Module]) -> None:
-    """Pack for good and free the plain weights, in a model that nobody else holds."""
+    """Pack linear layers permanently, and free their plain weights. Use this only on a model that we loaded."""
     for part in _packable(parts):
         _pack(part)
-        # Keeps the shape for code that asks, and poisons any that would compute with it.
+        # The stand-in has the right shape for code that asks for it. Code that computed with it would get NaN.
         poison = torch.tensor(torch.nan, dtype=part.weight.dtype).expand(part.weight.shape)
         part.weight = nn.Parameter(poison, requires_grad=False)
     return_freed_memory()
@@ -82,11 +85,12 @@ def pack_in_place(parts: Collection[nn.Module]) -> None:
 
 @contextmanager
 def packed(parts: Collection[nn.Module]) -> Iterator[None]:
-    """Use packed copies for a while, if there is memory to spare for them, and leave the model as it was."""
+    """Use packed copies of the weights for a while, if there is memory for them. The model is restored afterwards."""
     linears = _packable(parts)
     if sum(part.weight.nbytes for part in linears) > free_memory() // 2:
         linears = []
-    # Freeing one large block teaches glibc to keep smaller ones, where it would fault their pages in at every layer.
+    # Freeing one large allocation raises glibc's threshold for giving memory back. Without that, it would return each
+    # layer's temporaries to the system and fault their pages in again.
     torch.empty(31 << 20, dtype=torch.uint8)
     try:
         for part in linears:

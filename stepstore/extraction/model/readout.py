@@ -1,4 +1,8 @@
-"""The effective weights that attribution needs, measured by calling the modules and checked against a forward pass."""
+"""Measuring the weights that attribution needs, by calling the model's modules.
+
+Calling a module, in place of reading its parameters, includes the effect of adapters and quantisation. The results are
+checked against a forward pass.
+"""
 
 import threading
 from dataclasses import dataclass
@@ -20,6 +24,8 @@ _CHECKED_TOKENS = slice(0, 4096)
 
 @dataclass(frozen=True)
 class Norm:
+    """A layer norm or an RMS norm, reduced to the numbers that describe it."""
+
     gain: Tensor
     bias: Tensor
     is_centred: bool
@@ -42,6 +48,7 @@ def _call(part: nn.Module, x: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def measure_norm(part: nn.Module, width: int, dtype: torch.dtype) -> Norm:
+    """Recover a norm's gain and bias, and whether it subtracts the mean, from its outputs for three inputs."""
     # Large inputs make eps negligible, so that the gain comes out unrounded.
     alternating = 128.0 * (1 - 2 * (torch.arange(width) % 2))
     bias, constant, spread = _call(part, torch.stack([0 * alternating, alternating.abs(), alternating]), dtype)
@@ -52,7 +59,7 @@ def measure_norm(part: nn.Module, width: int, dtype: torch.dtype) -> Norm:
 
 
 def measure_matrix(part: nn.Module, n_inputs: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """A module's effective (output, input) weight and its bias, adapters and quantisation included."""
+    """Return a linear module's effective (output, input) weight and its bias."""
     bias = _call(part, torch.zeros(1, n_inputs), dtype)[0]
     weight: Any = getattr(part, "weight", None)
     if type(part) in (nn.Linear, Conv1D) and type(weight) is nn.Parameter and not weight.is_meta:
@@ -61,7 +68,7 @@ def measure_matrix(part: nn.Module, n_inputs: int, dtype: torch.dtype) -> tuple[
 
 
 class Readout:
-    """How the stream becomes logits, and how heads become the attention term."""
+    """The weights that turn heads into a layer's attention term, and the last residual stream into logits."""
 
     def __init__(self, anatomy: Anatomy, config: Any, dtype: torch.dtype) -> None:
         self._anatomy, self._dtype = anatomy, dtype
@@ -98,13 +105,15 @@ class Readout:
             raise unsupported("its final norm and unembedding do not give its logits")
 
     def weights(self, identity: ModelIdentity, tokenizer: Any) -> Weights:
+        """Return the contents of the store's weights group. The large arrays are measured as they are written."""
         anatomy, layers = self._anatomy, self._anatomy.layers
         head_units = max(layer.head_units for layer in layers)
         unembedding, unembedding_bias = self._unembedding()
-        # Under a post-norm the multiplier acts after the norm, so it belongs to that gain.
+        # In a post-norm model the multiplier acts after the norm, so there it is folded into the norm's gain.
         multiplier = 1.0 if self._post_norms else anatomy.multiplier
 
-        calling = threading.Lock()  # the store asks from several threads, and a module may not expect that
+        # The store asks for layers from several threads, and a module may not be thread-safe.
+        calling = threading.Lock()
 
         def projections(rows: slice) -> np.ndarray:
             with calling:
@@ -145,13 +154,14 @@ def _float(values: Tensor | None) -> Tensor:
 
 
 def agrees(values: Tensor, reference: Tensor | None, tolerance: float) -> bool:
+    """Tell whether values match a reference, with a tolerance that is relative to the reference's norm."""
     expected = _float(reference)
     return bool((values - expected).norm() <= tolerance * expected.norm())
 
 
 def _token_texts(tokenizer: Any, vocabulary: int) -> np.ndarray:
     known = min(vocabulary, len(tokenizer))
-    # Decoded after another token, because SentencePiece drops the leading space of the first.
+    # Each token is decoded after another one, because SentencePiece drops the leading space of a first token.
     anchor = tokenizer("a", add_special_tokens=False)["input_ids"][:1]
     if backend := getattr(tokenizer, "backend_tokenizer", None):
         texts = backend.decode_batch([anchor, *([*anchor, i] for i in range(known))], skip_special_tokens=False)

@@ -1,4 +1,4 @@
-"""From a table to prompts: the template, chat messages, and the columns that are stored beside them."""
+"""Turning a table into prompts: filling the template, checking chat messages, and keeping the other columns."""
 
 import json
 import re
@@ -19,9 +19,13 @@ _DECIMAL = re.compile(r"-?(0|[1-9][0-9]{0,14})(\.[0-9]+)?([eE][-+][0-9]{1,2})?")
 
 @dataclass(frozen=True)
 class Prompts:
+    """The prompts of a table, before they are tokenised."""
+
     table: Table
     contents: list[str | Messages]
+    """For each row, a plain text or a list of chat messages."""
     columns: dict[str, np.ndarray]
+    """The columns that will be stored with the run."""
     template: str | None
 
     @property
@@ -34,11 +38,12 @@ def template_fields(template: str) -> list[str]:
 
 
 def fill_template(template: str, values: dict[str, Any]) -> str:
-    """Replace each `{name}`. `{{` and `}}` give one brace; other braces, and all in the values, stay as they are."""
+    """Replace each `{name}` by its value. `{{` and `}}` give one brace, and all other braces stay as they are."""
     return _FIELD.sub(lambda match: as_text(values[match[1]]) if match[1] else match[0][0], template)
 
 
 def as_text(value: Any) -> str:
+    """Write any cell of a table as text, with lists and dicts as JSON."""
     if isinstance(value, np.ndarray | np.generic):
         value = value.tolist()
     if isinstance(value, list | tuple | dict):
@@ -53,7 +58,7 @@ def read_prompts(
     repeats: int = 1,
     fallback_template: str | None = None,
 ) -> Prompts:
-    """Without `template`, `fallback_template` is used if the table has its columns."""
+    """Read a table of prompts. Without `template`, `fallback_template` is used if the table has its columns."""
     require_positive(repeats=repeats)
     fields = template_fields(template or fallback_template or "")
     if template is None:
@@ -80,6 +85,7 @@ def read_prompts(
 
 
 def filled_column(table: Table, name: str) -> list[Any]:
+    """Return a column's values, and refuse an empty cell."""
     values = table.column(name)
     for index, value in enumerate(values):
         if not as_text(value).strip():
@@ -119,11 +125,12 @@ def _refuse_broken_characters(table: Table) -> None:
 
 
 def _array_name(column: str) -> str:
+    """Replace the characters of a column's name that are unsafe in a file name."""
     return re.sub(r"[^\w .()+-]", "_", column).rstrip(".")[:200]
 
 
 def typed_column(values: Sequence[Any]) -> np.ndarray:
-    """Numbers where every value is written as one, whatever the kind of file. `007` and `NA` are text."""
+    """Convert a column to numbers if every value is written as one, and else to text. `007` and `NA` are text."""
     if all(isinstance(value, bool) for value in values):
         return np.array(values, bool)
     texts = [as_text(value) for value in values]

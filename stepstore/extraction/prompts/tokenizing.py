@@ -1,4 +1,4 @@
-"""Prompts as token ids: the chat template, repeats, and completions to replay."""
+"""Turning prompts into token ids, with the chat template, the repeats, and any completions to replay."""
 
 import hashlib
 import json
@@ -15,17 +15,17 @@ from stepstore.extraction.prompts.reading import Messages, Prompts, as_text
 from stepstore.store.reading.reader import RunReader
 from stepstore.store.writing.run_writer import RunInputs
 
-# No tokenizer averages this many characters a token, so a longer prompt is refused without being tokenised.
+# No tokenizer averages this many characters a token, so a longer prompt is refused without tokenising it.
 _MOST_CHARACTERS_PER_TOKEN = 100
 
 
 @dataclass(frozen=True)
 class Inputs:
-    """A run's prompts, repeats included."""
+    """A run's prompts as token ids, with one entry for each repeat."""
 
     ids: Sequence[np.ndarray]
     per_prompt: dict[str, np.ndarray]
-    """`prompt_text`, `repeat` and the columns."""
+    """The arrays `prompt_text` and `repeat`, and the user's columns."""
     template: str | None
     chat: bool
     """Whether the ids were made with the chat template."""
@@ -34,6 +34,7 @@ class Inputs:
     replay_end: bool | None = None
     """Whether a replayed completion is closed with an end token. It is None without a replay."""
     completions: Sequence[list[int]] | None = None
+    """In a replay, the token ids to record for each prompt."""
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -43,13 +44,14 @@ class Inputs:
         return max(map(len, self.ids))
 
     def digest(self) -> str:
-        """Identifies the prompts by their text: some chat templates write today's date into the ids."""
+        """Hash the prompts' texts and columns. The ids are left out, since some chat templates contain today's date."""
         hashed = hashlib.sha256()
         for name in sorted(self.per_prompt):
             hashed.update(json.dumps([name, self.per_prompt[name].tolist()]).encode())
         return hashed.hexdigest()
 
     def closed_by(self, end_tokens: Sequence[int]) -> "Inputs":
+        """Append an end token to each replayed completion that lacks one, if `replay_end` asks for that."""
         if self.completions is None or not self.replay_end:
             return self
         if not end_tokens:
@@ -67,7 +69,7 @@ class Inputs:
 
     @classmethod
     def of_run(cls, run: RunReader) -> "Inputs":
-        """The selected prompts of a stored run, exactly as its model saw them."""
+        """Read the selected prompts of a stored run, exactly as its model saw them."""
         settings = run.settings
         completions = [row[row >= 0].tolist() for row in run.read("token")] if settings.replay else None
         ids = [row[row >= 0] for row in run.read("input_ids")]
@@ -78,6 +80,8 @@ class Inputs:
 
 @dataclass(frozen=True)
 class Limits:
+    """What input a model can take."""
+
     context: int | None
     """The most positions that the model can take."""
     vocabulary: int
@@ -92,6 +96,7 @@ def encode(
     replay: str | None = None,
     replay_end: bool = True,
 ) -> Inputs:
+    """Tokenise the prompts, and check that the model can take them. The options are those of `extract`."""
     has_template = getattr(tokenizer, "chat_template", None) is not None
     if chat and not has_template:
         raise StepstoreError("The model's tokenizer has no chat template; leave out --chat.")
@@ -117,6 +122,7 @@ def encode(
 
 
 def _occurrences(keys: Iterable[bytes]) -> np.ndarray:
+    """Count for each key how often it has occurred before."""
     seen: Counter[bytes] = Counter()
     counts = []
     for key in keys:
@@ -130,7 +136,7 @@ def _prompt_ids(content: str | Messages, tokenizer: Any, chat: bool, limits: Lim
         messages = [{"role": "user", "content": content}] if isinstance(content, str) else content
         try:
             content = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
-        except Exception as error:  # a template may raise anything
+        except Exception as error:  # A chat template is a program, and may raise any error.
             raise StepstoreError(f"{where}, is refused by the chat template ({first_line(error)}); mend it.") from error
     if not isinstance(content, str):
         raise StepstoreError(f"{where}, has messages, which need a chat template; use a 'prompt' column of text.")
@@ -181,6 +187,7 @@ def _completions(prompts: Prompts, column: str, tokenizer: Any, limits: Limits, 
 
 
 def _token_list(value: Any) -> list[int] | None:
+    """Return a cell as token ids if it is a list of integers, or such a list written as JSON."""
     try:
         parsed = json.loads(as_text(value))
     except ValueError:
