@@ -1,1 +1,1 @@
-"""Analyses of stored runs, lazy on Dask and without the model."""
+"""Analyses of stored runs. They are lazy, run on Dask, and need no model."""

@@ -1,4 +1,4 @@
-"""Shuffled batches of rows in bounded memory, for training probes and sparse autoencoders of one's own."""
+"""Shuffled batches of rows in bounded memory, for users who train their own probes or sparse autoencoders."""
 
 import importlib
 import importlib.util
@@ -14,12 +14,27 @@ from stepstore.store.reading.run import RunLike, reader_of
 
 
 class RowBatches:
-    """Every step of one site and layer once, as dicts of `values` (row, unit), `prompt` and `step`.
+    """Iterates once over every step of one site and layer, in shuffled batches.
 
-    Tiles are read in random order, and the rows of about `buffer_bytes` of them are shuffled together. Give it to
-    `DataLoader(batches, batch_size=None, num_workers=N)` and the workers share the tiles out. Each worker's last
-    batch may be short. `set_epoch` changes the order. For a run at a URL, pass
-    `multiprocessing_context="spawn"` too.
+    Each batch is a dict of NumPy arrays: `values` by (row, unit), and each row's `prompt` and `step`. Tiles are read in
+    random order, and the rows of many tiles are shuffled together.
+
+    It can be given to `DataLoader(batches, batch_size=None, num_workers=N)`. The workers then divide the tiles among
+    them, and each one's last batch may be short. For a run at a URL, also pass `multiprocessing_context="spawn"`.
+
+    Args:
+        run: A run or its path.
+        site: The site to read.
+        layer: The layer to read.
+        batch_size: The number of rows in a batch.
+        steps: Use only a range of steps, such as `"1:"`.
+        buffer_bytes: About how many bytes of rows are held in memory and shuffled together.
+        seed: The seed of the order.
+
+    Examples:
+        >>> batches = ss.RowBatches(run, site="resid_post", layer=1, batch_size=32)
+        >>> sum(len(batch["values"]) for batch in batches) == int(run["n_steps"].sum())
+        True
     """
 
     def __init__(
@@ -39,19 +54,20 @@ class RowBatches:
         self._source, self._width = reader.source(found, layer), found.array_width(reader.model, reader.layers)
         self._rows, self._batch_size, self._seed, self._epoch = reader.rows(steps), batch_size, seed, 0
         self._buffer_batches = max(1, buffer_bytes // (4 * self._width * batch_size))
-        self._be_a_torch_dataset()
+        self._register_with_torch()
 
     @staticmethod
-    def _be_a_torch_dataset() -> None:
-        # DataLoader asks with isinstance, and inheriting would make torch a requirement of the analyses.
+    def _register_with_torch() -> None:
+        # DataLoader checks for an IterableDataset. Inheriting from that would make torch a requirement of analyses.
         if importlib.util.find_spec("torch"):
             importlib.import_module("torch.utils.data").IterableDataset.register(RowBatches)
 
     def __setstate__(self, state: dict[str, object]) -> None:
         vars(self).update(state)
-        self._be_a_torch_dataset()
+        self._register_with_torch()
 
     def set_epoch(self, epoch: int) -> None:
+        """Choose the order of the next pass. Each value of `epoch` gives another order."""
         self._epoch = epoch
 
     def _read(self, rows: Rows) -> np.ndarray:
@@ -73,4 +89,4 @@ class RowBatches:
             for offset in range(0, len(rows), self._batch_size):
                 batch = shuffled[offset : offset + self._batch_size]
                 yield {"values": values[batch], "prompt": rows.prompt[batch], "step": rows.step[batch]}
-            del values  # before the next buffer is read
+            del values  # This frees the buffer before the next one is read.

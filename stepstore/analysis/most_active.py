@@ -8,7 +8,23 @@ from stepstore.store.reading.run import RunLike, reader_of
 
 
 def most_active(run: RunLike, *, site: str, layer: int, unit: int, k: int = 10) -> pd.DataFrame:
-    """Read one unit, and list the k steps at which it is largest in magnitude, with the text up to each."""
+    """List the steps at which one unit is largest in magnitude. This reads the activations at once.
+
+    Args:
+        run: A run or its path.
+        site: The unit's site.
+        layer: The unit's layer.
+        unit: The unit's number.
+        k: How many steps to list.
+
+    Returns:
+        A table with each step's value, the token that it chose, and the text up to and including that token.
+
+    Examples:
+        >>> found = ss.most_active(run, site="attn_out", layer=1, unit=7, k=3)
+        >>> list(found), len(found)
+        (['prompt', 'step', 'value', 'token', 'text'], 3)
+    """
     require_positive(top=k)
     reader = reader_of(run)
     source, rows = reader.source(*reader.pick_place(site, layer)), reader.rows()

@@ -1,4 +1,4 @@
-"""What an edit acts on, and how to get that from a ranking or from CWA."""
+"""Saying what an edit acts on, by hand or from a unit ranking or a CWA result."""
 
 import os
 from collections.abc import Sequence
@@ -19,19 +19,28 @@ from stepstore.tables import read_table
 
 _SITE_OF_COMPONENT = {"attn": ATTN_OUT, "mlp": MLP_OUT}
 Result = xr.Dataset | pd.DataFrame | Location
-"""A result of an analysis, its table, or a file that holds either."""
+"""The result of an analysis, its table, or a file that holds either."""
 
 
 @dataclass(frozen=True)
 class Target:
-    """A site in one layer: all of it, some of its units, or some heads of `head_out`."""
+    """What an edit acts on: a site in one layer, or some of its units or heads.
+
+    Examples:
+        >>> ss.Target("head_out", 1, heads=[0, 2])
+        Target(site='head_out', layer=1, units=None, heads=[0, 2], fingerprint=None)
+    """
 
     site: str
+    """The name of the site."""
     layer: int = 0
+    """The layer. Negative numbers count back from the last."""
     units: Sequence[int] | None = None
+    """The units to edit. By default all are."""
     heads: Sequence[int] | None = None
+    """The heads to edit, in place of units. The site must then be `head_out`."""
     fingerprint: str | None = None
-    """Of the model that it was found in. An edit refuses any other."""
+    """The fingerprint of the model that it was found in. If it is set, an edit refuses any other model."""
 
     def __post_init__(self) -> None:
         site = site_named(self.site)
@@ -67,13 +76,14 @@ def _whole_numbers(column: pd.Series) -> np.ndarray:
 
 
 def _pick(ordered: pd.DataFrame, k: int, pick: str, seed: int) -> pd.DataFrame:
+    """Take k rows of a table that is sorted from best to worst."""
     require_choice("pick", pick, PICKS)
     require_positive(top=k)
     if k > len(ordered):
         raise StepstoreError(f"{k} are asked for, and the result has {len(ordered)}; ask for fewer.")
     if pick != "random":
         return ordered.head(k) if pick == "top" else ordered.tail(k)
-    # A control should not contain what it controls for.
+    # A random control should not contain the top k, which it is a control for.
     rest = ordered.iloc[k:] if len(ordered) >= 2 * k else ordered
     return rest.iloc[np.random.default_rng(seed).choice(len(rest), k, replace=False)]
 
@@ -87,9 +97,23 @@ def _ordered_units(ranking: Result) -> pd.DataFrame:
 def top_units(
     ranking: Result, k: int, *, pick: str = "top", site: str | None = None, layer: int | None = None, seed: int = 0
 ) -> list[Target]:
-    """The k best units of a ranking, or of one site and layer in it, as one target for each layer.
+    """Choose units from a ranking, as the targets of an edit.
 
-    `smallest` and `random` pick the controls.
+    Args:
+        ranking: The result of `units` for one run, its table, or a file that holds either.
+        k: How many units to choose.
+        pick: `top` for the best units. As controls, `smallest` takes the worst, and `random` draws from the others.
+        site: Choose only within this site.
+        layer: Choose only within this layer.
+        seed: The seed for `pick="random"`.
+
+    Returns:
+        One target for each site and layer that has chosen units.
+
+    Examples:
+        >>> (target,) = ss.top_units(ss.units(run, site="attn_out", layer=1), 3)
+        >>> target.site, target.layer, len(target.units)
+        ('attn_out', 1, 3)
     """
     table = _ordered_units(ranking)
     for name, wanted in (("site", site), ("layer", layer)):
@@ -113,15 +137,41 @@ def top_units(
 
 
 def overlap(first: Result, second: Result, k: int) -> float:
-    """The share of the k best units that two rankings have in common."""
+    """Measure how far two rankings agree on their best units.
+
+    Args:
+        first: A ranking, as for `top_units`.
+        second: Another ranking.
+        k: How many of the best units to compare.
+
+    Returns:
+        The fraction of the k best units that both rankings have.
+
+    Examples:
+        >>> ranking = ss.units(run, site="attn_out", layer=1).compute()
+        >>> ss.overlap(ranking, ranking, 10)
+        1.0
+    """
     a, b = ({(t.site, t.layer, u) for t in top_units(ranking, k) for u in t.units or ()} for ranking in (first, second))
     return len(a & b) / k
 
 
 def top_components(cwa: Result, k: int, *, pick: str = "top", seed: int = 0) -> list[Target]:
-    """The k components of highest mean CWA: heads if the result has them, else attention and MLP layers.
+    """Choose components by their mean CWA, as the targets of an edit.
 
-    `smallest` picks the most negative.
+    Args:
+        cwa: The result of `cwa` for one run, its table, or a file that holds either.
+        k: How many components to choose.
+        pick: `top` for the highest CWA, `smallest` for the most negative, or `random` for a control.
+        seed: The seed for `pick="random"`.
+
+    Returns:
+        One target for each component. They are heads if the result is by head, and else attention and MLP sublayers.
+
+    Examples:
+        >>> heads = ss.top_components(ss.cwa(run, target="n", heads=True), 2)
+        >>> [target.site for target in heads]
+        ['head_out', 'head_out']
     """
     table = _of_one_run(_as_table(cwa, ["component", "layer", "value"]))
     keys = ["component", "layer", *(["head"] if "head" in table else [])]

@@ -1,4 +1,4 @@
-"""`finetune`: the pairs, the settings and the folder of a LoRA adapter. Only `lora` imports torch."""
+"""The public function `finetune`, which reads the pairs and looks after the adapter's folder."""
 
 import hashlib
 import json
@@ -39,15 +39,31 @@ def finetune(
     checkpoint_steps: int = 20,
     progress: bool = True,
 ) -> Path:
-    """Train a LoRA adapter, with loss on the completions and their end token only. The same call resumes.
+    """Train a LoRA adapter on prompts and their completions. If it is interrupted, the same call resumes.
 
-    Returns the folder `out`, which `ModelSpec(adapter=...)` and peft load. Its `losses.csv` has each step's loss.
+    The loss covers only the completions and their end token.
 
     Args:
         pairs: Prompts as for `extract`, with a column of completions.
-        model: An id, a folder or a `ModelSpec`. With `quantize="4bit"` this is QLoRA.
-        completion: The column; by default `completion` or else `reference`. Of several references, the first is used.
-        checkpoint_steps: Save the state after every so many steps.
+        out: The folder to write the adapter to.
+        model: A Hub id, a folder or a `ModelSpec`. With `quantize="4bit"`, the training is QLoRA.
+        completion: The column of completions. The default is `completion`, or else `reference`. If a cell lists several
+            references, the first is used.
+        template: As for `extract`.
+        chat: As for `extract`.
+        limit: As for `extract`.
+        training: The learning rate, the rank and other settings.
+        checkpoint_steps: How many steps lie between two saved states.
+        progress: Whether to show a progress bar.
+
+    Returns:
+        The folder, which `ModelSpec(adapter=...)` and peft can load. Its `losses.csv` has the loss of each step.
+
+    Examples:
+        >>> pairs = [{"prompt": "Describe snow.", "completion": "Cold and white."}]
+        >>> folder = ss.finetune(pairs, "adapter", model="HuggingFaceTB/SmolLM2-135M-Instruct")
+        >>> (folder / "adapter_model.safetensors").exists()
+        True
     """
     require_positive(checkpoint_steps=checkpoint_steps)
     folder, spec = local_path(out), as_spec(model)
@@ -84,14 +100,15 @@ def _read_pairs(
     chat: bool | None,
     limit: int | None,
 ) -> Inputs:
-    """Tokenised as a replay is, so that the adapter learns from the ids that extraction will give it."""
+    """Tokenise the pairs as a replay would, so that the adapter learns from the ids that extraction will give it."""
     prompts = read_prompts(pairs, template, limit)
     table = prompts.table
     column = column or table.spelling("completion") or table.spelling("reference")
     if column is None:
         raise StepstoreError(f"{table.source} has no column 'completion'; name the one to learn in --completion.")
     for record, value in zip(table.records, filled_column(table, column), strict=True):
-        if fold(column) == "reference" or not isinstance(value, str):  # other text may be JSON that is to be learnt
+        # Only references are lists of alternatives. In another column, JSON text may be what is to be learnt.
+        if fold(column) == "reference" or not isinstance(value, str):
             record[table.spelling(column) or column] = parse_references(as_text(value))[0]
     inputs = encode(prompts, source.tokenizer, source.limits, chat, replay=column)
     for index, (ids, completion) in enumerate(zip(inputs.ids, inputs.completions or (), strict=True)):
@@ -106,6 +123,7 @@ def _read_pairs(
 
 
 def _require_same(folder: Path, settings: dict[str, object]) -> None:
+    """Refuse to resume a training that was begun with other settings."""
     if (folder / _CHECKPOINT).exists() or (folder / _WRITTEN_LAST).exists():
         with loading_json(folder / _SETTINGS, "training") as saved:
             changed = [name for name, value in settings.items() if saved[name] != value]

@@ -1,4 +1,4 @@
-"""The training loop of a LoRA adapter. A step depends only on the state before it, so resuming changes nothing."""
+"""The training loop of a LoRA adapter."""
 
 import inspect
 import math
@@ -28,9 +28,12 @@ from stepstore.store.folders.local import LocalFolder
 _PASS_TOKENS = {"cpu": 512, "mps": 1024, "cuda": 4096}
 _NO_LOSS = -100
 Pair = tuple[list[int], list[int]]
+"""The token ids of a prompt and of its completion."""
 
 
 class Trainer:
+    """Trains one adapter. Each step depends only on the saved state, so a resumed training equals an unbroken one."""
+
     def __init__(
         self,
         spec: ModelSpec,
@@ -51,7 +54,7 @@ class Trainer:
         self._peak_rate, self._seed, self._device = learning_rate, seed, module.device
         self._can_skip_logits = "logits_to_keep" in inspect.signature(module.forward).parameters
         if self._device.type == "cuda":
-            # Renamed within the releases of transformers that are supported.
+            # This method has different names in the releases of transformers that we support.
             enable = getattr(module, "activation_checkpointing_enable", module.gradient_checkpointing_enable)
             enable({"use_reentrant": False})
         config = peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear", task_type="CAUSAL_LM")
@@ -77,11 +80,11 @@ class Trainer:
         checkpoint.unlink(missing_ok=True)
 
     def _step(self, step: int) -> float:
-        torch.manual_seed((self._seed << 32) + step)  # for the model's own dropout
+        torch.manual_seed((self._seed << 32) + step)  # This seeds the model's own dropout.
         pairs, total = [self._pairs[index] for index in self._batches[step]], len(self._batches)
         warm_up, n_tokens = math.ceil(total / 10), sum(len(completion) for _, completion in pairs)
-        share = min((step + 1) / warm_up, (total - step) / (total - warm_up + 1))
-        self._optimiser.param_groups[0]["lr"] = self._peak_rate * share
+        rate_factor = min((step + 1) / warm_up, (total - step) / (total - warm_up + 1))
+        self._optimiser.param_groups[0]["lr"] = self._peak_rate * rate_factor
         self._optimiser.zero_grad()
         losses = []
         try:
@@ -103,7 +106,7 @@ class Trainer:
         return float(sum(part_losses))
 
     def _passes(self, pairs: list[Pair]) -> Iterator[list[Pair]]:
-        """Pairs of like length, few enough to bound the memory of a pass."""
+        """Divide a batch into forward passes. Each has pairs of similar length, and few enough to bound its memory."""
         left = sorted(pairs, key=lambda pair: -sum(map(len, pair)))
         while left:
             count = max(1, _PASS_TOKENS[self._device.type] // self._padded_width(sum(map(len, left[0]))))
@@ -111,11 +114,11 @@ class Trainer:
             left = left[count:]
 
     def _padded_width(self, length: int) -> int:
-        """A GPU is kept to few shapes. A CPU would only pay for the padding."""
+        """Round a length up on a GPU, which is faster with few shapes. On a CPU the padding would only cost time."""
         return length if self._device.type == "cpu" else bucket(length)
 
     def _summed_loss(self, pairs: list[Pair]) -> Tensor:
-        # Padded on the left, all completions end together, and only their positions need logits.
+        # With padding on the left, all completions end together, so only the last positions need logits.
         texts, completions = [prompt + completion[:-1] for prompt, completion in pairs], [pair[1] for pair in pairs]
         ids = upload(_left_padded(texts, -1, self._padded_width(max(map(len, texts)))), self._device)
         labels = _left_padded(completions, _NO_LOSS, max(map(len, completions)))
@@ -154,7 +157,8 @@ class Trainer:
         self._save_losses(folder)
         with tempfile.TemporaryDirectory() as scratch:
             self._model.save_pretrained(scratch, save_embedding_layers=False)
-            for name in ("adapter_model.safetensors", "adapter_config.json"):  # nothing loads without the second
+            # The config is written last, since peft loads nothing without it.
+            for name in ("adapter_model.safetensors", "adapter_config.json"):
                 LocalFolder(folder).put_durably(name, Path(scratch, name).read_bytes())
 
 

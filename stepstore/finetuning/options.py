@@ -8,16 +8,18 @@ from stepstore.errors import StepstoreError, require_positive
 
 @dataclass(frozen=True, kw_only=True)
 class Training:
-    """How an adapter is trained: AdamW, on every linear layer but the unembedding."""
+    """How a LoRA adapter is trained. It covers every linear layer but the unembedding, and the optimiser is AdamW."""
 
     epochs: int = 1
+    """How many times each pair is used."""
     batch_size: int = 8
-    """Pairs in one step of the optimiser. Memory does not grow with it."""
+    """The number of pairs in one step of the optimiser. Memory does not grow with it."""
     learning_rate: float = 2e-4
-    """The peak, reached after a tenth of the steps. It then falls linearly."""
+    """The peak learning rate. It is reached after a tenth of the steps, and then falls linearly."""
     rank: int = 16
-    """LoRA's; its alpha is twice that."""
+    """The rank of the LoRA matrices. LoRA's alpha is twice the rank."""
     seed: int = 0
+    """The seed of the initial weights, the order of the pairs and the dropout."""
 
     def __post_init__(self) -> None:
         require_positive(epochs=self.epochs, batch_size=self.batch_size, rank=self.rank)

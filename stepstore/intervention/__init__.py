@@ -1,1 +1,1 @@
-"""Causal tests: edits, sweeps, length control and their evaluation."""
+"""Causal tests: generating again with edits, controlling length, and evaluating the texts."""

@@ -1,4 +1,4 @@
-"""Choosing a controller's layer and gains by generating for held-out prompts."""
+"""Choosing a controller's layer and strengths, by generating for held-out prompts."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -27,32 +27,34 @@ _NEAR_STEPS, _FAR_STEPS = 3, 12
 _SCREENED_LAYERS, _SCREENED_PUSHES, _SCREENING_PROMPTS = 6, (2.0, 4.0), 24
 _REFINEMENTS = 3
 _OPENING_GAINS = (1.0, 2.0, 4.0)
-# The cost is the length error as a share of the target, plus these for each unfinished text and each lost nat.
+# A candidate's cost is its length error as a fraction of the mean target, plus two penalties. These are their weights:
+# for the fraction of unfinished texts, and for the nats of log-probability lost at each token.
 _UNFINISHED_COST, _DISFLUENCY_COST = 0.5, 0.25
 
 
 @dataclass(frozen=True)
 class _Bench:
-    """Held-out prompts, each with a target."""
+    """The held-out prompts on which candidate controllers are tried, each with a target length."""
 
     model: Model
     decoding: Decoding
     inputs: Inputs
     targets: np.ndarray
     natural_logprob: float
-    """Per token, of the unsteered texts."""
+    """The mean log-probability of a token in the unsteered texts."""
     wants_stops: bool
+    """Whether most unsteered texts end in a sentence stop. If so, a steered text needs one to count as finished."""
     references: list[list[str]] | None
     batch_size: int | None
 
     def score(self, candidates: Sequence[Controller], n_prompts: int) -> list[Controller]:
-        """The candidates with their results, best first."""
+        """Generate with each candidate for the first prompts. Return the candidates with their results, best first."""
         scope, prompts = Scope.of(self.model.identity), range(min(n_prompts, len(self.inputs)))
         conditions = [resolve("", Steer(c.direction, c, self.targets), scope).operations for c in candidates]
         ids = [self.inputs.ids[prompt].tolist() for prompt in prompts]
         steered = [[Generation(p, ids[p], 0, operations) for operations in conditions] for p in prompts]
         generate_unstored(self.model, [g for row in steered for g in row], self.decoding, self.batch_size)
-        # Fluency is the unsteered model's own opinion of the text.
+        # Fluency is measured as the log-probability of the steered text under the unsteered model.
         distinct = {(g.prompt, tuple(g.tokens)) for row in steered for g in row if g.tokens}
         replays = {key: Generation(key[0], ids[key[0]], forced=list(key[1])) for key in sorted(distinct)}
         generate_unstored(self.model, list(replays.values()), Decoding(), self.batch_size)
@@ -78,12 +80,12 @@ class _Bench:
 
 
 def split_prompts(run: RunReader, n_held_out: int, seed: int) -> tuple[RunReader, RunReader]:
-    """Prompts to learn from, and one generation each of others to calibrate on."""
+    """Split a run into the generations to learn from, and one generation of each held-out prompt."""
     run.require(RESID_POST)
-    groups = pd.factorize(run.read("prompt_text"))[0]
-    distinct, first = np.unique(groups, return_index=True)
+    text_ids = pd.factorize(run.read("prompt_text"))[0]
+    distinct, first = np.unique(text_ids, return_index=True)
     held_out = np.random.default_rng(seed).permutation(distinct)[: min(n_held_out, len(distinct) // 2)]
-    learning = run.prompts[~np.isin(groups, held_out) & (run.read("finish_reason") == "eos")]
+    learning = run.prompts[~np.isin(text_ids, held_out) & (run.read("finish_reason") == "eos")]
     if len(held_out) < 2 or len(learning) < 2 or run.narrowed(learning).n_steps.max() <= _NEAR_STEPS + 1:
         raise StepstoreError(
             f"{run} has too few generations that end by themselves to learn from; extract more prompts, "
@@ -93,6 +95,7 @@ def split_prompts(run: RunReader, n_held_out: int, seed: int) -> tuple[RunReader
 
 
 def _directions(run: RunReader) -> dict[int, Direction]:
+    """Return for each layer the mean activation just before the end of a text, minus the mean far from it."""
     rows = run.rows()
     remaining = row_values(run, rows, "remaining")
     far_from = max(_NEAR_STEPS + 1, min(_FAR_STEPS, np.median(run.n_steps) // 2))
@@ -104,6 +107,7 @@ def _directions(run: RunReader) -> dict[int, Direction]:
 
 
 def _neighbours(best: Controller, directions: dict[int, Direction], reach: float) -> list[Controller]:
+    """Return the controllers that differ from `best` in one setting. `reach` scales the size of the change."""
     layers = list(directions)
     here, stride = layers.index(best.direction.layer), max(1, round(reach * len(layers) / 12))
     others = [layers[index] for index in (here - stride, here + stride) if 0 <= index < len(layers)]
@@ -125,9 +129,10 @@ def search(
     batch_size: int | None,
     progress: bool,
 ) -> Controller:
-    """Screen layers and strengths on a few prompts, then move one setting at a time on all of them."""
+    """Find a good controller. Screen layers and strengths on a few prompts, and then refine on all of them."""
     directions, n_prompts = _directions(learning), len(held_out.prompts)
-    # Spread over the quantiles in an order that leaves every leading part spread too.
+    # Each prompt gets a quantile of the real targets. Stepping by the golden ratio spreads the quantiles evenly, also
+    # over the first few prompts that screening uses.
     spread = np.quantile(list(targets), (np.arange(n_prompts) * 0.618034 + 0.5) % 1, method="inverted_cdf")
     wants_stops = np.mean([ends_a_sentence(text) for text in learning.read("completion")]) > 0.5
     natural = float(np.nanmean(held_out.read("token_logprob")))
@@ -135,7 +140,7 @@ def search(
         model, decoding, Inputs.of_run(held_out), spread, natural, bool(wants_stops), _references(held_out), batch_size
     )
     layers = list(directions)
-    screened = {layers[round(share * (len(layers) - 1))] for share in np.linspace(0.3, 0.9, _SCREENED_LAYERS)}
+    screened = {layers[round(depth * (len(layers) - 1))] for depth in np.linspace(0.3, 0.9, _SCREENED_LAYERS)}
     lead = max(2.0, float(spread.mean()) / 3)
     candidates = [
         Controller(directions[layer], push, lead, 0.5) for layer in sorted(screened) for push in _SCREENED_PUSHES
@@ -165,7 +170,11 @@ def _references(run: RunReader) -> list[list[str]] | None:
 
 
 def _with_opening(best: Controller, bench: _Bench, run: RunReader) -> Controller:
-    """A preamble that a long text can afford takes all of a short one. References tell which texts have one."""
+    """Try adding an opening direction, and keep it if it helps.
+
+    Models often begin by echoing the prompt, which can use up a short target. The direction leads from such texts to
+    those whose first words match their reference. So it can be learnt only from a run with references.
+    """
     if (references := _references(run)) is None:
         return best
     n_words, layer = round(bench.targets.mean()), best.direction.layer
@@ -182,4 +191,5 @@ def _with_opening(best: Controller, bench: _Bench, run: RunReader) -> Controller
 
 
 def _settings(controller: Controller) -> tuple[float, ...]:
+    """Return what identifies a candidate, so that the search tries none twice."""
     return controller.direction.layer, *np.round([controller.push, controller.lead, controller.hold], 6)

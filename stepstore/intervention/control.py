@@ -1,4 +1,4 @@
-"""Length control: calibrate a controller on a stored run, then steer new texts toward their own targets."""
+"""Length control: calibrating a controller on a stored run, and steering new texts towards their own targets."""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -34,9 +34,26 @@ def calibrate(
     seed: int = 0,
     compute: Compute = Compute(),
 ) -> Controller:
-    """Learn a direction from a run's `resid_post`, and choose its layer and gains on `held_out` of its prompts.
+    """Learn how to steer the length of a model's texts. This takes minutes, and runs in this process.
 
-    `targets` are lengths in words like those that will be asked for. This takes minutes, in this process.
+    The direction is learnt from the run's `resid_post`. Its layer and strengths are then chosen by generating.
+
+    Args:
+        run: A run or its path. Many of its texts must have ended by themselves.
+        targets: Lengths in words, like those that you will ask for.
+        held_out: How many of the run's prompts to generate for. They are not learnt from.
+        model: As for `sweep`.
+        tokenizer: As for `sweep`.
+        seed: The seed for choosing the held-out prompts.
+        compute: The batch size, and whether to show progress.
+
+    Returns:
+        The controller, for `control`.
+
+    Examples:
+        >>> controller = ss.calibrate(run, [4, 6], held_out=2, model=model)
+        >>> controller.direction.site, controller.calibration["prompts"]
+        ('resid_post', 2)
     """
     require_positive(held_out=held_out)
     reader, wanted = reader_of(run), _checked(np.array(list(targets), float))
@@ -82,10 +99,34 @@ def control(
     recording: Recording = TEXT_ONLY,
     compute: Compute = Compute(),
 ) -> Run:
-    """Generate for new prompts, steering each text toward the number of words in its column `target`.
+    """Generate for new prompts, and steer each text towards its own target length.
 
-    No text is cut and no token forced. Without `controller`, one is calibrated on `run` first, and written to
-    `save` if that is given. The other options are those of `sweep`.
+    No text is cut short, and no token is forced.
+
+    Args:
+        run: The run whose model and decoding settings are used.
+        prompts: The new prompts, as for `extract`.
+        target: Their column of target lengths in words.
+        name: The new run's name.
+        controller: A controller from `calibrate`. By default one is calibrated on `run` first.
+        save: A JSON file to write the controller to.
+        template: As for `sweep`.
+        model: As for `sweep`.
+        tokenizer: As for `sweep`.
+        store: As for `sweep`.
+        decoding: As for `sweep`.
+        recording: As for `sweep`.
+        compute: As for `sweep`.
+
+    Returns:
+        The new run.
+
+    Examples:
+        >>> later = ss.difference_of_means(run, site="resid_post", layer=1, of=["step>=8"], minus=["step<4"])
+        >>> controller = ss.Controller(later, push=2.0, lead=3.0, hold=0.5)
+        >>> asked = [{"prompt": "Describe snow.", "length": 6}]
+        >>> ss.control(run, asked, target="length", name="six_words", controller=controller, model=model)
+        <Run SmolLM2-135M-Instruct/six_words: 1 prompts, ... steps>
     """
     reader = reader_of(run)
     source = model_source(reader, model, tokenizer)
@@ -95,7 +136,7 @@ def control(
         raise StepstoreError(
             f"{targets.max():g} words do not fit {decoding.max_new_tokens} tokens; raise --max-new-tokens."
         )
-    if controller is None:  # whatever can be refused is, before minutes are spent
+    if controller is None:  # Calibrating takes minutes, so every mistake that can be found now is refused first.
         folder = model_folder(reader, store)
         catalog.check_store(folder.parent)
         catalog.check_name("run", name)

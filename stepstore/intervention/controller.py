@@ -19,35 +19,54 @@ _MOST_PUSHES = 2.0
 
 @dataclass(frozen=True, eq=False)
 class Controller:
-    """Get one from `calibrate` or `Controller.load`."""
+    """The settings for steering texts to a target length. Get one from `calibrate` or `Controller.load`.
+
+    While a text is far from its target, a multiple of the direction is subtracted. From `lead` words before the target,
+    the multiple rises linearly, and it reaches `push` at the target.
+
+    Examples:
+        >>> import numpy as np
+        >>> direction = ss.Direction("resid_post", 1, [0.0, 0.6, 0.8])
+        >>> ss.Controller(direction, push=2.0, lead=4.0, hold=0.5).strength(np.array([10, 2, 0])).tolist()
+        [-0.5, 0.75, 2.0]
+    """
 
     direction: Direction
-    """From steps far from a generation's end towards those just before it."""
+    """The direction from steps far from a generation's end to those just before it."""
     push: float
     """The multiple of the direction that is added when the text has its target length."""
     lead: float
     """How many words before the target the strength starts to rise."""
     hold: float
-    """The multiple that is subtracted until then, which keeps a text going."""
+    """The multiple that is subtracted until then, which keeps a text from ending early."""
     opening: Direction | None = None
-    """Added at step 0 alone, towards texts that come to the point within their first words."""
+    """A direction that is added at step 0 alone. It favours texts that come to the point in their first words."""
     calibration: Json = field(default_factory=dict)
-    """How it did on the held-out prompts."""
+    """How well the controller did on the prompts that were held out for calibration."""
 
     def __post_init__(self) -> None:
         if not np.isfinite([self.push, self.lead, self.hold]).all() or self.lead <= 0:
             raise StepstoreError("A controller needs finite gains and a lead above 0; calibrate it again.")
 
     def strength(self, words_left: np.ndarray) -> np.ndarray:
-        """The multiple of the direction, given the target minus the words written."""
+        """Work out how strongly to steer.
+
+        Args:
+            words_left: For each text, its target minus the words that it has so far.
+
+        Returns:
+            The multiple of the direction to add to each.
+        """
         rising = self.push - (self.push + self.hold) * words_left / self.lead
         return np.clip(rising, -self.hold, _MOST_PUSHES * self.push)
 
     def save(self, path: Location) -> None:
+        """Write the controller to the JSON file `path`."""
         save_json(path, "controller", asdict(self))
 
     @classmethod
     def load(cls, path: Location) -> "Controller":
+        """Read a controller from the JSON file `path`."""
         with loading_json(path, "controller") as fields:
             opening = fields.pop("opening", None)
             return cls(Direction(**fields.pop("direction")), opening=opening and Direction(**opening), **fields)
@@ -55,10 +74,13 @@ class Controller:
 
 @dataclass(frozen=True)
 class Steer(AlongDirection):
+    """The edit that applies a controller."""
+
     controller: Controller
     targets: np.ndarray
-    """Words, for each prompt."""
+    """Each prompt's target length in words."""
     column: str = ""
+    """The column that the targets came from, for the run's record of the edit."""
 
     def _resolve(self, scope: Scope) -> Iterator[tuple[Json, Operation]]:
         site, layer, vector = self._place(scope)

@@ -1,4 +1,4 @@
-"""Edits on the user's own model, for as long as a `with` block lasts."""
+"""Applying edits to a model that the user runs themselves."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,10 +14,27 @@ if TYPE_CHECKING:
 
 @contextmanager
 def editing(model: "nn.Module", edits: Edits, *, prompt_length: int | None = None) -> Iterator[None]:
-    """Apply edits to a transformers model's forward passes and `generate()`. No hook is left behind.
+    """Apply edits to your own transformers model, for the length of a `with` statement.
 
-    Pad on the left. The input of a call that starts a new sequence counts as its prompt; to edit generated
-    positions in one pass over a finished text, give the padded `prompt_length`.
+    They act on its forward passes and on `generate()`. Pad batches on the left. No hook is left behind.
+
+    Args:
+        model: A transformers model, with or without a peft adapter.
+        edits: One edit or several.
+        prompt_length: The padded length of the prompts. Give it to edit the generated positions in one pass over a
+            finished text. By default, the input of a call that starts a new sequence counts as its prompt.
+
+    Yields:
+        Nothing. The edits apply until the `with` statement ends.
+
+    Examples:
+        >>> import torch, transformers
+        >>> own = transformers.AutoModelForCausalLM.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+        >>> ids = torch.tensor([[40, 41, 42]])
+        >>> with ss.editing(own, ss.Zero(ss.Target("mlp_out", 1), steps="all")):
+        ...     edited = own(ids).logits
+        >>> torch.equal(edited, own(ids).logits)
+        False
     """
     require_model_extra("Editing a model")
     from stepstore.extraction.engines.runner import evaluating, unwrapped
@@ -42,13 +59,15 @@ def editing(model: "nn.Module", edits: Edits, *, prompt_length: int | None = Non
         feeds = [Feed(Generation(row, prompt, 0, operations), start, width, row * width) for row in range(n_rows)]
         editor.operands = editor.operands_for(feeds, n_rows * width)
 
-    # On the decoder, since peft calls the outer module's forward() past its hooks.
+    # The hook goes on the inner decoder, since peft calls the outer module's forward() without its hooks.
     decoder = module.get_decoder()
     with decoder.register_forward_pre_hook(before_pass, with_kwargs=True), attached(anatomy, editor.hooks()):
         yield
 
 
 class _SequenceTracker:
+    """Works out where the prompt ends, from the sequence of calls that the user's code makes to the model."""
+
     def __init__(self, given: int | None) -> None:
         self._given, self._length = given, 0
         self._previous: Any = None

@@ -1,4 +1,4 @@
-"""The edits that users write, checked against a model and turned into operations of the decode loop."""
+"""The edits that users write. Each is checked against a model, and turned into operations of the decode loop."""
 
 import math
 from abc import ABC, abstractmethod
@@ -27,7 +27,7 @@ _NAMED_STEPS = {"generated": (1, NEVER), "prompt": (PROMPT_START, 1), "all": (PR
 
 @dataclass(frozen=True)
 class Scope:
-    """What edits are about to be applied to."""
+    """The model that edits are about to be applied to, and the run and prompts if there are any."""
 
     model: ModelSizes
     fingerprint: Callable[[], str]
@@ -54,16 +54,23 @@ class Scope:
 
 @dataclass(frozen=True)
 class Edit(ABC):
-    """The base of `Scale`, `Zero`, `Mean`, `Patch`, `Add` and `Project`. Edits of one place apply in their order."""
+    """A change to activations during generation. This is the base class of all edits.
+
+    Give edits to `intervene`, `sweep` or `editing`. Those at the same site and layer apply in the order given.
+    """
 
     steps: str | slice = field(default="generated", kw_only=True)
-    """`generated` (step 1 on), `prompt` (all its positions, so step 0 too), `all`, or a range such as `"0:"`."""
+    """When the edit applies: `generated`, `prompt`, `all`, or a range of steps such as `"0:"`.
+
+    `generated` means from step 1 on. `prompt` means every prompt position, which includes step 0.
+    """
 
     @abstractmethod
     def _resolve(self, scope: Scope) -> Iterator[tuple[Json, Operation]]:
-        """For each place that it changes: what the run records about it, and the operation."""
+        """Yield for each edited place what the run's attributes will record about it, and the operation to apply."""
 
     def _at(self, site: Site, layer: int, kind: Any, operand: Any, **details: Any) -> tuple[Json, Operation]:
+        """Build one such pair. The `details` go into the record."""
         named = _NAMED_STEPS.get(self.steps) if isinstance(self.steps, str) else None
         start, stop = named or parse_steps(self.steps)
         steps = {"start": None if start == PROMPT_START else start, "stop": None if stop == NEVER else stop}
@@ -79,10 +86,13 @@ def _check_finite(what: str, value: float) -> float:
 
 @dataclass(frozen=True)
 class _OnTargets(Edit):
+    """An edit of whole sites, units or heads."""
+
     target: Target | Sequence[Target]
+    """What to edit: one target, or several."""
 
     def _places(self, scope: Scope) -> Iterator[tuple[Site, int, np.ndarray, Json]]:
-        """Each target's site, layer, mask of units, and the units or heads as they were given."""
+        """Check each target. Yield its site, its layer, a mask of its units, and its units or heads for the record."""
         targets = [self.target] if isinstance(self.target, Target) else self.target
         if not targets:
             raise StepstoreError("The edit has no target; give at least one.")
@@ -101,9 +111,16 @@ class _OnTargets(Edit):
 
 @dataclass(frozen=True)
 class Scale(_OnTargets):
-    """Multiply a target by a factor."""
+    """Multiply activations by a factor.
+
+    Examples:
+        >>> halve = ss.Scale(ss.Target("mlp_out", 1), 0.5, steps="0:")
+        >>> ss.intervene(run, halve, name="halved", model=model).attrs["edits"]
+        [{'kind': 'scale', 'site': 'mlp_out', 'layer': 1, 'start': 0, 'stop': None, 'factor': 0.5}]
+    """
 
     factor: float
+    """The number to multiply by."""
 
     def _resolve(self, scope: Scope) -> Iterator[tuple[Json, Operation]]:
         factor = _check_finite("factor", self.factor)
@@ -113,7 +130,13 @@ class Scale(_OnTargets):
 
 @dataclass(frozen=True)
 class Zero(_OnTargets):
-    """Set a target to 0."""
+    """Set activations to 0.
+
+    Examples:
+        >>> two_heads = ss.Zero(ss.Target("head_out", 1, heads=[0, 2]))
+        >>> ss.intervene(run.select([0]), two_heads, name="ablated", model=model).attrs["edits"][0]["heads"]
+        [0, 2]
+    """
 
     def _resolve(self, scope: Scope) -> Iterator[tuple[Json, Operation]]:
         for site, layer, mask, chosen in self._places(scope):
@@ -122,9 +145,10 @@ class Zero(_OnTargets):
 
 @dataclass(frozen=True)
 class Mean(_OnTargets):
-    """Replace a target by its mean over all steps of a stored run: by default the run that is intervened on."""
+    """Replace activations by their mean over all steps of a stored run."""
 
     run: RunLike | None = None
+    """The run to average over. The default is the run that is being intervened on."""
 
     def _resolve(self, scope: Scope) -> Iterator[tuple[Json, Operation]]:
         run = scope.run if self.run is None else reader_of(self.run)
@@ -139,12 +163,13 @@ class Mean(_OnTargets):
 
 @dataclass(frozen=True)
 class Patch(_OnTargets):
-    """Put in what another stored run had at the same prompt and step. Past that generation's end, change nothing.
+    """Replace activations by those that another stored run had at the same prompt and step.
 
-    The other run may be of another model with the same shape, such as a fine-tuned one.
+    Past the end of that run's generation, nothing is changed.
     """
 
     run: RunLike
+    """The run to take the values from. It may be of another model with the same shape, such as a fine-tuned one."""
 
     def _resolve(self, scope: Scope) -> Iterator[tuple[Json, Operation]]:
         run = reader_of(self.run)
@@ -163,6 +188,7 @@ class Patch(_OnTargets):
 
 
 def _stored_values(run: RunReader, source: RowSource, mask: np.ndarray, at: Positions) -> np.ndarray:
+    """Read the replacements for some positions. They are NaN, which means "keep", where there is none."""
     values = np.full((len(at.step), len(mask)), np.nan, np.float32)
     stored = at.step < run.n_steps[at.prompt]
     rows = Rows.at(run.group, run.prompts[at.prompt[stored]], at.step[stored])
@@ -172,7 +198,10 @@ def _stored_values(run: RunReader, source: RowSource, mask: np.ndarray, at: Posi
 
 @dataclass(frozen=True)
 class AlongDirection(Edit):
+    """An edit that is given by a direction."""
+
     direction: Direction
+    """The direction, which also says at which site and layer the edit acts."""
 
     def _place(self, scope: Scope) -> tuple[Site, int, np.ndarray]:
         vector = self.direction.vector
@@ -187,9 +216,16 @@ class AlongDirection(Edit):
 
 @dataclass(frozen=True)
 class Add(AlongDirection):
-    """Add a multiple of a direction."""
+    """Add a multiple of a direction to the activations.
+
+    Examples:
+        >>> later = ss.difference_of_means(run, site="resid_post", layer=1, of=["step>=8"], minus=["step<4"])
+        >>> ss.intervene(run.select([0]), ss.Add(later, 2.0), name="steered", model=model).attrs["edits"][0]["factor"]
+        2.0
+    """
 
     factor: float = 1.0
+    """The multiple of the direction's vector."""
 
     def _resolve(self, scope: Scope) -> Iterator[tuple[Json, Operation]]:
         (site, layer, vector), factor = self._place(scope), _check_finite("factor", self.factor)
@@ -198,7 +234,7 @@ class Add(AlongDirection):
 
 @dataclass(frozen=True)
 class Project(AlongDirection):
-    """Remove the part that lies along a direction."""
+    """Remove the part of the activations that lies along a direction."""
 
     def _resolve(self, scope: Scope) -> Iterator[tuple[Json, Operation]]:
         site, layer, vector = self._place(scope)
@@ -211,5 +247,6 @@ Edits = Edit | Sequence[Edit]
 
 
 def resolve(name: str, edits: Edits, scope: Scope) -> Condition:
+    """Check edits against a model, and return them as the condition with this name."""
     resolved = [pair for edit in ([edits] if isinstance(edits, Edit) else edits) for pair in edit._resolve(scope)]
     return Condition(name, [record for record, _ in resolved], [operation for _, operation in resolved])

@@ -1,4 +1,4 @@
-"""Scoring runs' texts, with a model as the judge of their fluency if one is given."""
+"""Scoring the texts of runs. A model can judge their fluency, which is why this is not among the analyses."""
 
 from functools import partial
 from typing import Any
@@ -28,16 +28,26 @@ def evaluate(
     resamples: int = 10_000,
     seed: int = 0,
 ) -> xr.Dataset:
-    """Read runs' texts and score them: `mean`, `se` and `count` along `metric`.
-
-    A baseline with the same prompts adds `diff`, `diff_low`, `diff_high` and `p`, from a paired bootstrap.
-    docs/methods.md defines the metrics.
+    """Score the texts of runs: their length, their overlap with references, and how often they fail.
 
     Args:
-        source: The column of source texts, for delta CR. By default `source`, if there is one.
-        reference: The column of gold texts, or JSON lists of them. By default `reference`, if there is one.
-        target: The column of requested lengths in words, for the MAE.
-        judge: A model, for perplexity.
+        runs: A run or its path. A list of them adds the dimensions `model` and `run`.
+        baseline: A run with the same prompts, to compare with by a paired bootstrap.
+        source: The column of source texts, for the compression ratio. The default is `source`, if there is one.
+        reference: The column of gold texts, or of JSON lists of them. The default is `reference`, if there is one.
+        target: The column of requested lengths in words, for the mean absolute error.
+        judge: A model that gives each text's perplexity.
+        tokenizer: The judge's tokenizer, if it is a transformers model.
+        resamples: How many resamples the bootstrap draws.
+        seed: The seed of the bootstrap.
+
+    Returns:
+        The `mean`, `se` and `count` of each `metric`. A baseline adds the mean difference `diff`, its 95% interval from
+        `diff_low` to `diff_high`, and the p-value `p`.
+
+    Examples:
+        >>> ss.evaluate(run, target="n")["metric"].to_numpy().tolist()
+        ['words', 'mae', 'finished', 'cut_off', 'looping', 'nonfinite']
     """
     require_positive(resamples=resamples)
     judging = None if judge is None else partial(_perplexity, judge=ModelSource(judge, tokenizer))
@@ -46,7 +56,7 @@ def evaluate(
 
 
 def _perplexity(texts: np.ndarray, judge: ModelSource) -> np.ndarray:
-    """Of each text alone after the start token; NaN for an empty one."""
+    """Return each text's perplexity when it follows only the start token. An empty text gets NaN."""
     from stepstore.extraction.decoding.unstored import generate_unstored
 
     tokenizer = judge.tokenizer

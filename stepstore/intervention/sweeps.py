@@ -1,4 +1,4 @@
-"""Generating again from a stored run's model, with edits: one condition, or many together."""
+"""Generating again with a stored run's model and prompts, under one set of edits or many."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -22,7 +22,18 @@ from stepstore.tables import TableLike
 
 
 def model_spec_of(run: RunLike) -> ModelSpec:
-    """The model that a run was made with. It never trusts remote code, whatever the store says."""
+    """Find out which model a run was made with.
+
+    Args:
+        run: A run or its path.
+
+    Returns:
+        A spec that loads the same model. It never trusts remote code, whatever the store says.
+
+    Examples:
+        >>> ss.model_spec_of(run).default_name
+        'SmolLM2-135M-Instruct'
+    """
     model = reader_of(run).model
     return ModelSpec(
         model.id, revision=model.revision, dtype=model.dtype, quantize=model.quantize, adapter=model.adapter
@@ -30,14 +41,27 @@ def model_spec_of(run: RunLike) -> ModelSpec:
 
 
 def decoding_of(run: RunLike) -> Decoding:
-    """A run's decoding settings, to change with `dataclasses.replace`."""
+    """Find out how a run's tokens were chosen.
+
+    Args:
+        run: A run or its path.
+
+    Returns:
+        Its decoding settings, which you can change with `dataclasses.replace`.
+
+    Examples:
+        >>> ss.decoding_of(run).max_new_tokens
+        32
+    """
     settings = reader_of(run).settings
     return Decoding(**{field.name: getattr(settings, field.name) for field in fields(Decoding)})
 
 
 def model_source(run: RunReader, model: ModelLike | None, tokenizer: Any) -> ModelSource:
+    """Return the model that the user gave, or else the one that the run names."""
     spec = model_spec_of(Run(run))
-    if isinstance(model, str | os.PathLike):  # the same weights, found elsewhere
+    # The model has moved, and is loaded with the run's own precision and adapter.
+    if isinstance(model, str | os.PathLike):
         model = replace(spec, id=model, revision=spec.revision if model == spec.id else None)
     if model is None and not spec.id:
         raise StepstoreError(f"{run} was made with a model that has no id or folder; pass it as model=.")
@@ -45,7 +69,7 @@ def model_source(run: RunReader, model: ModelLike | None, tokenizer: Any) -> Mod
 
 
 def inputs_for(run: RunReader, source: ModelSource, prompts: TableLike | None, template: str | None) -> Inputs:
-    """The run's own prompts, or new ones that are prepared as its were."""
+    """Return the run's own prompts, or new ones prepared with the run's template and chat setting."""
     if prompts is None:
         return Inputs.of_run(run)
     table = read_prompts(prompts, template, fallback_template=run.settings.template)
@@ -53,7 +77,7 @@ def inputs_for(run: RunReader, source: ModelSource, prompts: TableLike | None, t
 
 
 def model_folder(run: RunReader, store: Location | None) -> Folder:
-    """Where new runs of a run's model go: beside it, or under the same name in another store."""
+    """Return the folder for new runs of a run's model: the run's own, or one of the same name in another store."""
     own = run.group.folder.parent
     return own if store is None else open_folder(store) / own.name
 
@@ -68,6 +92,7 @@ def write_conditions(
     recording: Recording,
     compute: Compute,
 ) -> dict[str, Run]:
+    """Check each condition's edits, and generate one run for each."""
     from stepstore.extraction.jobs.job import run_job
 
     if not conditions:
@@ -93,14 +118,30 @@ def sweep(
     recording: Recording = TEXT_ONLY,
     compute: Compute = Compute(),
 ) -> dict[str, Run]:
-    """Write one run for each name, with its edits. The model is loaded once and the conditions share batches.
+    """Generate again under several sets of edits, and write one run for each.
+
+    The model is loaded once, and the conditions are batched together. If it is interrupted, the same call resumes.
 
     Args:
-        run: Gives the model, the prompts and the decoding settings. Its own edits are not taken over.
-        prompts: New prompts, with `template` or else the run's.
-        model: The same weights, loaded already or in another place. Checked against the run's fingerprint.
-        store: Where to write. By default beside `run`.
-        recording: By default only the small arrays.
+        run: The run whose model, prompts and decoding settings are used. Its own edits are not taken over.
+        conditions: The name of each new run, with its edits. An empty list gives an unedited baseline.
+        prompts: New prompts, in place of the run's.
+        template: A template for the new prompts. By default the run's is used if they have its columns.
+        model: The run's model, if it is loaded already or has moved. Its fingerprint must match the run's.
+        tokenizer: The tokenizer, if `model` is a transformers model.
+        store: The store to write to. By default the new runs go beside `run`.
+        decoding: Other decoding settings than the run's.
+        recording: Which activations and logits are stored. By default none are.
+        compute: The batch size, workers and other options that do not change the result.
+
+    Returns:
+        The new runs, by their names.
+
+    Examples:
+        >>> conditions = {"plain": [], "no_mlp": ss.Zero(ss.Target("mlp_out", 1))}
+        >>> runs = ss.sweep(run.select([0, 1]), conditions, model=model)
+        >>> {name: len(each) for name, each in runs.items()}
+        {'plain': 2, 'no_mlp': 2}
     """
     reader = reader_of(run)
     source = model_source(reader, model, tokenizer)
@@ -122,7 +163,29 @@ def intervene(
     recording: Recording = TEXT_ONLY,
     compute: Compute = Compute(),
 ) -> Run:
-    """Generate again with edits, and write the run `name`. The options are those of `sweep`."""
+    """Generate again with edits, and write the result as a new run.
+
+    Args:
+        run: The run whose model, prompts and decoding settings are used. Its own edits are not taken over.
+        edits: One edit or several.
+        name: The new run's name.
+        prompts: As for `sweep`.
+        template: As for `sweep`.
+        model: As for `sweep`.
+        tokenizer: As for `sweep`.
+        store: As for `sweep`.
+        decoding: As for `sweep`.
+        recording: As for `sweep`.
+        compute: As for `sweep`.
+
+    Returns:
+        The new run.
+
+    Examples:
+        >>> unchanged = ss.intervene(run, ss.Scale(ss.Target("attn_out", 1), 1.0), name="times_one", model=model)
+        >>> unchanged.table()["completion"].equals(run.table()["completion"])
+        True
+    """
     return sweep(
         run,
         {name: edits},
@@ -147,9 +210,23 @@ def scaling_conditions(
     steps: str | slice = "generated",
     seed: int = 0,
 ) -> dict[str, list[Edit]]:
-    """For `sweep`: `NAME_baseline`, and each factor on each set of units, such as `NAME_top10_x-5`.
+    """Build the conditions for a `sweep` that scales the best units of a ranking by several factors.
 
-    `controls` adds the smallest-k and random-k units beside each top-k.
+    Args:
+        name: The start of every run's name.
+        ranking: A ranking, as for `top_units`.
+        factors: The factors to scale by.
+        top: The sizes of the sets of units.
+        controls: Whether to also scale as many of the worst units, and of random ones.
+        steps: When the edits apply, as for `Edit`.
+        seed: The seed for the random units.
+
+    Returns:
+        An unedited baseline, and one condition for each set of units and each factor.
+
+    Examples:
+        >>> list(ss.scaling_conditions("s", ss.units(run, site="attn_out", layer=1), [-5], top=[10]))
+        ['s_baseline', 's_top10_x-5', 's_smallest10_x-5', 's_random10_x-5']
     """
     conditions: dict[str, list[Edit]] = {f"{name}_baseline": []}
     for k in top:

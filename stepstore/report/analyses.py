@@ -1,4 +1,4 @@
-"""The sections of a store's report: whatever analyses its runs allow, on a bounded sample."""
+"""The analyses in a store's report. Each runs on a sample of bounded size, if the run has the sites for it."""
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -22,10 +22,11 @@ from stepstore.sites import ATTN_OUT
 from stepstore.store.reading.run import Run, reader_of
 
 _MOST_RUNS, _MOST_SWEEPS = 8, 24
-_GRID_STEPS = 16_384  # prompts times the token limit
-_NARROW, _LAYERS_IF_WIDE = 1024, 6  # a ridge probe's cost grows with the cube of the width
+_GRID_STEPS = 16_384  # A sample has at most this many prompts times its token limit.
+# A ridge probe's cost grows with the cube of the width, so wide models are probed at fewer layers.
+_NARROW, _LAYERS_IF_WIDE = 1024, 6
 _MOST_TARGETS = 40
-_MOST_CHANGES = 60  # past which only the table is legible
+_MOST_CHANGES = 60  # With more runs than this, the figure is illegible and only the table is shown.
 
 
 def analyse(shown_runs: Sequence[ShownRun], sweeps: Sequence[Sequence[ShownRun]], progress: bool) -> list[Section]:
@@ -35,7 +36,7 @@ def analyse(shown_runs: Sequence[ShownRun], sweeps: Sequence[Sequence[ShownRun]]
         work.append((f"Probes and units: {shown_run.reader.full_name}", partial(_probes, shown_run)))
         if shown_run.has_dla:
             work.append((f"CWA: {shown_run.reader.full_name}", partial(_cwa, shown_run)))
-    work += [(f"Edits of {group[0].reader.full_name}", partial(_sweep, group)) for group in sweeps[:_MOST_SWEEPS]]
+    work += [(f"Edits of {sweep[0].reader.full_name}", partial(_sweep, sweep)) for sweep in sweeps[:_MOST_SWEEPS]]
     sections = []
     with progress_bar("Analysing", len(work), show=progress and bool(work)) as advance:
         for title, items in work:
@@ -48,6 +49,7 @@ def analyse(shown_runs: Sequence[ShownRun], sweeps: Sequence[Sequence[ShownRun]]
 
 
 def _or_reason(items: Iterator[Item]) -> Iterator[Item]:
+    """Yield a section's items. If an analysis is refused, end the section with a note that says why."""
     try:
         yield from items
     except DamagedStoreError:
@@ -57,6 +59,7 @@ def _or_reason(items: Iterator[Item]) -> Iterator[Item]:
 
 
 def _sample(shown_run: ShownRun) -> tuple[Run, str]:
+    """Return a sample of a run's prompts, and a sentence for captions that says how large it is."""
     run = shown_run.sample(max(16, _GRID_STEPS // shown_run.reader.settings.max_new_tokens))
     total = len(shown_run.reader.prompts)
     return run, f"From {'all' if len(run) == total else f'a random {len(run):,} of'} {total:,} generations."
@@ -95,10 +98,10 @@ def _cwa(shown_run: ShownRun) -> Iterator[Item]:
         yield Item.of_figure(f"CWA by layer and {target}.", plot_cwa_map(overall(by=target), across=target))
 
 
-def _sweep(group: Sequence[ShownRun]) -> Iterator[Item]:
-    first, source = _sample(group[0])
-    runs = [shown_run.sample(len(first)) for shown_run in group]
-    measure = partial(text_metrics, source=None, reference=None, target=group[0].target, judge=None)
+def _sweep(sweep: Sequence[ShownRun]) -> Iterator[Item]:
+    first, source = _sample(sweep[0])
+    runs = [shown_run.sample(len(first)) for shown_run in sweep]
+    measure = partial(text_metrics, source=None, reference=None, target=sweep[0].target, judge=None)
     scores = compare_texts(runs, measure, first, resamples=2000)
     metrics = [
         name for name in ("words", "mae", "delta_cr", "rouge_l", "cut_off", "looping") if name in scores["metric"]

@@ -1,4 +1,4 @@
-"""What all figures share: their style, panels and legend. None of it touches pyplot's state."""
+"""What all figures have in common: their style, panels and legend. None of it touches pyplot's global state."""
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
@@ -13,18 +13,20 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 P = ParamSpec("P")
-# Okabe and Ito's colours, which colour-blind readers can tell apart.
+# These are Okabe and Ito's colours, which colour-blind readers can tell apart.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
 
 
 def styled(draw: Callable[P, "Figure"]) -> Callable[P, "Figure"]:
+    """Make a plotting function draw in our style."""
+
     @wraps(draw)
     def in_style(*args: P.args, **kwargs: P.kwargs) -> "Figure":
         import matplotlib
         from cycler import cycler
 
         style: Any = {
-            "text.parse_math": False,  # labels hold users' text
+            "text.parse_math": False,  # Labels contain users' text, in which a dollar sign must not start a formula.
             "axes.prop_cycle": cycler(linestyle=["-", "--", ":"]) * cycler(color=COLOURS),
             "axes.spines.top": False,
             "axes.spines.right": False,
@@ -59,17 +61,21 @@ def add_legend(figure: "Figure", columns: int = 4) -> None:
 
 
 def dimension_of(result: xr.Dataset, column: str) -> str:
-    """What a column that the result was grouped by is called there."""
+    """Return the name that a `by` column has as a dimension of this result."""
     return category_dimension(column) if category_dimension(column) in result.dims else column
 
 
 def whole_ticks(*axes: Any) -> None:
+    """Put ticks only at whole numbers."""
     for axis in axes:
         axis.get_major_locator().set_params(integer=True)
 
 
 def labelled_parts(result: xr.Dataset, name: str, keep: Sequence[str]) -> Iterator[tuple[str, xr.Dataset]]:
-    """The labelled parts of a result along every dimension of one variable but those kept, where it has values."""
+    """Split a result into the parts that each get a line or a panel, and yield each with its label.
+
+    It is split along every dimension of the variable `name` but those in `keep`. Parts without values are skipped.
+    """
     dims = [str(dim) for dim in result[name].dims if dim not in keep]
     for values in itertools.product(*(result[dim].to_numpy().tolist() for dim in dims)):
         part = result.sel(dict(zip(dims, values, strict=True)))
@@ -82,6 +88,7 @@ def labelled_parts(result: xr.Dataset, name: str, keep: Sequence[str]) -> Iterat
 
 
 def draw_line(ax: Any, x: Any, y: Any, low: Any, high: Any, label: str | None) -> None:
+    """Draw a line, and a band from `low` to `high` unless `low` is None."""
     (line,) = ax.plot(x, y, marker="o", markersize=3, label=label)
     if low is not None:
         ax.fill_between(x, low, high, color=line.get_color(), alpha=0.18, linewidth=0)

@@ -1,4 +1,4 @@
-"""Figures of what happens inside a model: probes, units and CWA. Each computes its result."""
+"""Figures of what happens inside a model: probes, units and CWA. Each computes the lazy result that it is given."""
 
 from typing import TYPE_CHECKING
 
@@ -26,7 +26,20 @@ _COMPONENTS = {"attn": "attention", "mlp": "MLP"}
 
 @styled
 def plot_probe(result: xr.Dataset) -> "Figure":
-    """The score by layer and site from `probe`, with its baselines; one panel for each run."""
+    """Plot probe scores by layer, with a line for each site and for both baselines.
+
+    Args:
+        result: The result of `probe`.
+
+    Returns:
+        A figure with one panel for each run. MLP probes have a band of one standard error.
+
+    Examples:
+        >>> figure = ss.plot_probe(ss.probe(run, layers=[0, 1]))
+        >>> figure.axes[0].get_ylabel()
+        'held-out R²'
+        >>> figure.savefig("probes.png")
+    """
     metric = "r2" if "r2" in result else "accuracy"
     parts = list(labelled_parts(result.compute(), metric, ["site", "layer"]))
     figure, axes = new_panels(len(parts), sharey=True)
@@ -48,7 +61,18 @@ def plot_probe(result: xr.Dataset) -> "Figure":
 
 @styled
 def plot_cwa(result: xr.Dataset) -> "Figure":
-    """Attention and MLP CWA by layer from `cwa`: a line for each group and run, with its 95% interval."""
+    """Plot CWA by layer, with a line for each category and run.
+
+    Args:
+        result: The result of `cwa`. If it was computed with `by`, the lines have 95% intervals.
+
+    Returns:
+        A figure with one panel for attention and one for the MLPs.
+
+    Examples:
+        >>> [panel.get_title() for panel in ss.plot_cwa(ss.cwa(run, target="n", by="n")).axes]
+        ['attention', 'MLP']
+    """
     result = result.compute()
     if "prompt" in result.dims:
         result = result[["attn", "mlp"]].mean("prompt")
@@ -67,7 +91,19 @@ def plot_cwa(result: xr.Dataset) -> "Figure":
 
 @styled
 def plot_cwa_map(result: xr.Dataset, *, across: str = "head") -> "Figure":
-    """CWA as heat maps of layer by head, or by one of the columns that it was grouped by."""
+    """Plot CWA as heat maps, with the layers on one axis.
+
+    Args:
+        result: The result of `cwa`.
+        across: What goes on the other axis: `head`, or one of the result's `by` columns.
+
+    Returns:
+        A figure with one map for each component, run and remaining category. All have the same colour scale.
+
+    Examples:
+        >>> ss.plot_cwa_map(ss.cwa(run, target="n", heads=True)).axes[0].get_xlabel()
+        'head'
+    """
     if (across := dimension_of(result, across)) not in result.dims:
         raise StepstoreError(f"The result has no dimension {across!r}; compute cwa with heads=True or by={across!r}.")
     result = result.compute()
@@ -88,7 +124,20 @@ def plot_cwa_map(result: xr.Dataset, *, across: str = "head") -> "Figure":
 
 @styled
 def plot_units(result: xr.Dataset, run: RunLike, *, k: int = 6) -> "Figure":
-    """The k best units of one run's ranking: each one's mean over prompts by step, and its middle 80%."""
+    """Plot how the best units of a ranking change over the steps.
+
+    Args:
+        result: The result of `units` for one run.
+        run: The run to read the units' values from.
+        k: How many units to show.
+
+    Returns:
+        A figure with one panel for each unit. It shows the mean over prompts, in a band that holds the middle 80%.
+
+    Examples:
+        >>> len(ss.plot_units(ss.units(run, site="attn_out", layer=1), run, k=3).axes)
+        3
+    """
     reader, site = reader_of(run), str(result["site"].item())
     best = result[["r2", "rank", "rank_low", "rank_high"]].to_dataframe().dropna().nsmallest(k, "rank").reset_index()
     rows = reader.rows()

@@ -1,4 +1,4 @@
-"""The generations that a report shows, token by token, as many as fit its size."""
+"""Gathering the generations that a report shows token by token, as many as fit the page."""
 
 import base64
 from collections.abc import Iterator, Mapping, Sequence
@@ -28,12 +28,12 @@ _FULL_SCALE, _ABSENT = 32767, -32768
 
 
 def as_json(value: Any) -> str:
-    """Safe inside a script element, and ASCII, so that its length is its size."""
+    """Write JSON that is safe inside a script element. It is ASCII, so its length is also its size in bytes."""
     return str(htmlsafe_json_dumps(value, separators=(",", ":"), allow_nan=False))
 
 
 def map_rows(shown_run: ShownRun) -> list[str]:
-    """The components of one layer in the DLA map."""
+    """Return the labels of one layer's components in the map of a token's DLA."""
     if not shown_run.has_dla:
         return []
     heads = [f"head {head}" for head in range(max(shown_run.reader.model.n_heads))]
@@ -43,7 +43,7 @@ def map_rows(shown_run: ShownRun) -> list[str]:
 def sample_generations(
     shown_runs: Sequence[ShownRun], baselines: Mapping[ShownRun, ShownRun], budget: int, progress: bool
 ) -> list[list[Json]]:
-    """For each run, generations in the order of their prompts. Together they take at most `budget` bytes as JSON."""
+    """Describe a random sample of each run's generations, so that all together take at most `budget` bytes as JSON."""
     guesses = [_guessed_sizes(shown_run) for shown_run in shown_runs]
     sampled = []
     with progress_bar("Reading generations", len(shown_runs), show=progress) as advance:
@@ -57,7 +57,7 @@ def sample_generations(
 
 
 def _fitting_counts(sizes: Sequence[Sequence[int]], budget: int) -> list[int]:
-    """The runs take turns to add their next generation, until one does not fit."""
+    """Return how many generations of each run fit. The runs take turns to add one, until one does not fit."""
     counts = [0] * len(sizes)
     for _, run, size in sorted((turn, run, size) for run, own in enumerate(sizes) for turn, size in enumerate(own)):
         if (budget := budget - size) < 0:
@@ -67,7 +67,7 @@ def _fitting_counts(sizes: Sequence[Sequence[int]], budget: int) -> list[int]:
 
 
 def _guessed_sizes(shown_run: ShownRun) -> list[int]:
-    """On the low side. They spare the work for what cannot fit."""
+    """Underestimate each generation's size as JSON, to avoid the work of describing those that cannot fit."""
     run = shown_run.reader
     per_step = 20 + 2.67 * len(map_rows(shown_run)) * len(run.layers) + 60 * (run.settings.logits != "none")
     n_steps = run.n_steps[np.searchsorted(run.prompts, shown_run.shuffled()[:_MOST_GENERATIONS])]
@@ -75,6 +75,7 @@ def _guessed_sizes(shown_run: ShownRun) -> list[int]:
 
 
 def _describe(shown_run: ShownRun, prompts: np.ndarray, baseline: ShownRun | None) -> dict[int, Json]:
+    """Return all that the page's script shows about each of these generations, by the number of its prompt."""
     run = shown_run.reader.narrowed(prompts)
     vocabulary, small = run.weights.read("token_text"), ("token", "char_end", "token_logprob", "token_logit")
     tokens, char_ends, logprobs, logits = (run.read(name)[:, :MOST_STEPS] for name in small)
@@ -119,7 +120,7 @@ def _rounded(values: np.ndarray, digits: int) -> list[float]:
 
 
 def _alternatives(run: RunReader, vocabulary: np.ndarray) -> Iterator[tuple[int, list[tuple[str, float, bool]]]]:
-    """Step by step: the likeliest tokens' texts and probabilities, and whether each was chosen."""
+    """Yield for each step its prompt, and the likeliest tokens as (text, probability, whether it was chosen)."""
     if run.settings.logits == "none":
         return
     rows, is_full = run.rows(slice(0, MOST_STEPS)), "logits" in run.group.specs
@@ -132,12 +133,12 @@ def _alternatives(run: RunReader, vocabulary: np.ndarray) -> Iterator[tuple[int,
             best = np.argpartition(-logits[row], count - 1)[:count]
             best = best[np.argsort(-logits[row, best])]
             tokens = best if ids is None else ids[row, best]
-            shares = _rounded(np.exp(logits[row, best] - total), 4)
-            yield prompt, list(zip(vocabulary[tokens], shares, (tokens == own).tolist(), strict=True))
+            probabilities = _rounded(np.exp(logits[row, best] - total), 4)
+            yield prompt, list(zip(vocabulary[tokens], probabilities, (tokens == own).tolist(), strict=True))
 
 
 def _attributions(shown_run: ShownRun, run: RunReader) -> Iterator[tuple[int, Json]]:
-    """DLA as (step, layer, row of the map) in 16-bit integers, which `scale` turns into logits."""
+    """Yield each generation's DLA by (step, layer, component), as 16-bit integers that `scale` turns into logits."""
     if not shown_run.has_dla:
         return
     per_prompt = run.settings.max_new_tokens * len(run.layers) * len(map_rows(shown_run))

@@ -1,4 +1,4 @@
-"""A figure that shows itself in a notebook, where a plain one does only after pyplot has been used."""
+"""A figure that shows itself in a notebook. A plain `Figure` does so only after pyplot has been used."""
 
 import io
 

@@ -1,4 +1,4 @@
-"""`write_report`: one HTML page that needs nothing else."""
+"""Writing the report, which is one HTML page that needs no other file."""
 
 import base64
 import hashlib
@@ -21,12 +21,12 @@ from stepstore.store.folders.drafts import draft_path
 from stepstore.store.folders.locations import Location, open_folder
 from stepstore.store.format import catalog, records
 from stepstore.store.format.attributes import Json
-from stepstore.store.format.group import open_group
+from stepstore.store.format.sweep import open_group
 from stepstore.store.reading.reader import RunReader
 from stepstore.store.reading.run import Run, RunLike, open_run, reader_of
 
 MAX_BYTES = 19_500_000
-_SHARE_OF_SECTIONS = 0.6
+_SECTIONS_FRACTION = 0.6
 _ASSETS = Path(__file__).with_name("assets")
 
 
@@ -39,12 +39,22 @@ def write_report(
     partial: bool = False,
     progress: bool = True,
 ) -> Path:
-    """Read a store, a model, a run or a study's folder, and write a page under 20 MB that works offline.
+    """Write one HTML page about stored runs. It is under 20 MB, and works offline.
 
     Args:
-        target: The column of requested lengths in words, for signs and CWA. By default `n` or `keep`.
-        where: Conditions on the prompts, as for `Run.where`. A study's own figures stay as they are.
+        source: A store, a model's folder in it, one run, or a study's folder.
+        out: The `.html` file to write.
+        target: The column of requested lengths in words, for CWA. The default is `n` or `keep`, if there is one.
+        where: Conditions on the prompts, as for `Run.where`. They do not change a study's own figures.
         partial: Include the committed prompts of unfinished runs.
+        progress: Whether to show progress bars.
+
+    Returns:
+        The path of the page.
+
+    Examples:
+        >>> ss.write_report("store", "report.html").stat().st_size < 20_000_000
+        True
     """
     path = check_output(out, (".html", ".htm"))
     study = None if isinstance(source, Run) else Path(source).expanduser()
@@ -62,7 +72,7 @@ def write_report(
     page = _Page(title, shown_runs, sweeps, notes, is_study=sections is not None)
     page.add(analyse(shown_runs, sweeps, progress) if sections is None else sections)
 
-    # The counts in the text can only grow by a few digits once generations are added.
+    # The empty page shows how much room is left. A few bytes are kept back for counts that will get more digits.
     budget = MAX_BYTES - len(page.render([[] for _ in shown_runs])) - 10 * len(shown_runs)
     if budget < 0:
         raise StepstoreError(f"{len(shown_runs):,} runs do not fit one page; report on one model or run.")
@@ -74,7 +84,7 @@ def write_report(
 
 
 def _open_runs(source: RunLike, partial: bool) -> tuple[list[RunReader], list[str]]:
-    """The runs, and a note about those that are left out."""
+    """Open the runs at a path. Also return a note about the unfinished ones that are left out."""
     if isinstance(source, Run):
         return [reader_of(source)], []
     if records.kind_of(open_folder(source)) == "run":
@@ -88,7 +98,7 @@ def _open_runs(source: RunLike, partial: bool) -> tuple[list[RunReader], list[st
 
 
 def _selected(runs: list[RunReader], where: Sequence[str], notes: list[str]) -> list[RunReader]:
-    """Runs that lack the column, or any such prompt, are left out, unless all do."""
+    """Apply conditions to each run. Runs without the column or a matching prompt are left out, unless that is all."""
     kept, refusals = [], []
     for run in runs:
         try:
@@ -104,6 +114,8 @@ def _selected(runs: list[RunReader], where: Sequence[str], notes: list[str]) -> 
 
 
 class _Page:
+    """The page's template, with all its contents but the generations."""
+
     def __init__(
         self, title: str, shown_runs: list[ShownRun], sweeps: list[list[ShownRun]], notes: list[str], *, is_study: bool
     ) -> None:
@@ -113,7 +125,7 @@ class _Page:
         self._template = environment.get_template("page.html")
         self._render_item = environment.get_template("item.html").render
         self._runs, self._sections = shown_runs, list[Section]()
-        self._sweeps = [[shown_runs.index(shown_run) for shown_run in group] for group in sweeps]
+        self._sweeps = [[shown_runs.index(shown_run) for shown_run in sweep] for sweep in sweeps]
         script = (_ASSETS / "page.js").read_text("utf-8")
         self._fixed: dict[str, Any] = {
             "title": title,
@@ -128,8 +140,8 @@ class _Page:
         }
 
     def add(self, sections: Sequence[Section]) -> None:
-        """Keep room for the generations: figures and tables past their share are named, but not shown."""
-        room = _SHARE_OF_SECTIONS * MAX_BYTES
+        """Add sections. Items that would leave too little room for the generations are named, but not shown."""
+        room = _SECTIONS_FRACTION * MAX_BYTES
         for section in sections:
             items = []
             for item in section.items:

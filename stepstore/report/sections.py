@@ -1,4 +1,4 @@
-"""The figures, tables and notes of a report, ready for its template."""
+"""The figures, tables and notes of a report, in the form that its template takes."""
 
 import base64
 from dataclasses import dataclass, field
@@ -21,11 +21,11 @@ def shortened(text: str, most: int = _MOST_CHARACTERS) -> str:
 
 @dataclass(frozen=True)
 class Item:
-    """A caption, with an image, with a table, or alone as a note."""
+    """One entry of a section: a caption with an image or a table, or a caption alone as a note."""
 
     caption: str
     image: str = ""
-    """A PNG in base64."""
+    """A PNG file, encoded in base64."""
     header: list[str] = field(default_factory=list)
     is_numeric: list[bool] = field(default_factory=list)
     rows: list[list[str]] = field(default_factory=list)

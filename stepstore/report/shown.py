@@ -1,4 +1,4 @@
-"""The runs of a report: their targets, their settings, and which of them can be compared."""
+"""The runs that a report shows: their target columns, their settings, and which of them can be compared."""
 
 import json
 from collections.abc import Sequence
@@ -21,6 +21,8 @@ _USUAL_TARGETS = ("n", "keep")
 
 @dataclass(frozen=True, eq=False)
 class ShownRun:
+    """A run in a report, and what the report can show about it."""
+
     reader: RunReader
     target: str | None
     """The column of requested lengths in words."""
@@ -35,12 +37,12 @@ class ShownRun:
 
     @property
     def has_heads(self) -> bool:
-        # An edit of the attention term lies between the heads and the stream.
+        # If the attention term was edited, the heads do not sum to it, and DLA needs `attn_out` for the difference.
         sites = self.reader.sites
         return HEAD_OUT in sites and (ATTN_OUT in sites or not self.reader.layers_edited_at(ATTN_OUT))
 
     def shuffled(self) -> np.ndarray:
-        """The order in which prompts are sampled. It is the same for runs with the same prompts."""
+        """Return the prompts in the order in which they are sampled. Runs with the same prompts get the same order."""
         return np.random.default_rng(0).permutation(self.reader.prompts)
 
     def sample(self, count: int) -> Run:
@@ -48,11 +50,12 @@ class ShownRun:
 
 
 def with_targets(readers: Sequence[RunReader], target: str | None) -> list[ShownRun]:
+    """Find each run's column of requested lengths: the one that the user named, or else a usual one."""
     if target is None:
         return [ShownRun(run, next(filter(None, (_numeric(run, n) for n in _USUAL_TARGETS)), None)) for run in readers]
     shown_runs = [ShownRun(run, _numeric(run, target)) for run in readers]
     if not any(shown_run.target for shown_run in shown_runs):
-        as_numbers(readers[0].column(target), target)  # says what is wrong with it
+        as_numbers(readers[0].column(target), target)  # This raises an error that says what is wrong with the column.
         raise StepstoreError(f"{target!r} is no column of the prompts; name one of theirs as --target.")
     return shown_runs
 
@@ -64,16 +67,17 @@ def _numeric(run: RunReader, name: str) -> str | None:
 
 
 def comparable(shown_runs: Sequence[ShownRun]) -> list[list[ShownRun]]:
-    """Runs that differ only in their edits, with the unedited ones first."""
-    groups: dict[object, list[ShownRun]] = {}
+    """Find the sets of runs that differ only in their edits. In each set, unedited runs come first."""
+    sweeps: dict[object, list[ShownRun]] = {}
     for shown_run in sorted(shown_runs, key=lambda shown_run: shown_run.is_edited):
         run = shown_run.reader
         settings = json.dumps(run.settings.of_generation())
-        groups.setdefault((run.group.folder.parent.name, settings, run.prompts.tobytes()), []).append(shown_run)
-    return [group for group in groups.values() if len(group) > 1 and group[-1].is_edited]
+        sweeps.setdefault((run.group.folder.parent.name, settings, run.prompts.tobytes()), []).append(shown_run)
+    return [sweep for sweep in sweeps.values() if len(sweep) > 1 and sweep[-1].is_edited]
 
 
 def facts(shown_run: ShownRun) -> dict[str, str]:
+    """Describe a run for the report's list of runs."""
     run = shown_run.reader
     model = ", ".join(filter(None, [run.model.id, run.model.dtype, run.model.quantize, run.model.adapter]))
     recorded = (

@@ -1,4 +1,4 @@
-"""The sections of a study's report, from the figures and tables that its folder lists."""
+"""The sections of a study's report, read from the figures and tables in its folder."""
 
 from pathlib import Path
 
@@ -13,6 +13,7 @@ MANIFEST = "study.json"
 
 
 def read_study(folder: Path) -> tuple[str, list[Section]]:
+    """Return a study's title and its sections."""
     with loading_json(folder / MANIFEST, "study") as study:
         sections = [
             Section(section["title"], [_item(folder, **item) for item in section["items"]])
@@ -24,7 +25,7 @@ def read_study(folder: Path) -> tuple[str, list[Section]]:
 
 def _item(folder: Path, kind: str, name: str, caption: str) -> Item:
     file = f"figures/{name}.png" if kind == "figure" else f"tables/{name}.csv"
-    # The folder may be a stranger's, and the report is made to be passed on.
+    # The folder may come from a stranger, who must not be able to pull the user's other files into a report.
     if not (folder / file).resolve().is_relative_to(folder.resolve()) or not (folder / file).is_file():
         raise StepstoreError(f"{folder} does not hold {file}; run the study's command again.")
     if kind == "figure":

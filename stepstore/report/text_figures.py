@@ -25,8 +25,8 @@ _METRICS = {
     "rouge_l": "ROUGE-L",
     "bleu": "mean of BLEU-1 and -2",
     "perplexity": "perplexity",
-    "cut_off": "share cut off",
-    "looping": "share looping",
+    "cut_off": "fraction cut off",
+    "looping": "fraction looping",
 }
 
 
@@ -35,9 +35,19 @@ _STANDARD_ERRORS_IN_95_PERCENT = 1.96
 
 @styled
 def plot_length_errors(runs: Runs | Mapping[str, RunLike], *, target: str) -> "Figure":
-    """Box plots of words written minus words asked for: for each value of the column `target`, a box for each run.
+    """Plot the words written minus the words asked for, as box plots.
 
-    A mapping gives the runs their labels.
+    Args:
+        runs: A run, a list of runs, or a dict that gives each run its label.
+        target: The column that holds each prompt's requested number of words.
+
+    Returns:
+        A figure with one box for each requested length and run.
+
+    Examples:
+        >>> figure = ss.plot_length_errors(run, target="n")
+        >>> [tick.get_text() for tick in figure.axes[0].get_xticklabels()]
+        ['5', '10']
     """
     if not isinstance(runs, Mapping):
         listed: Any = [runs] if is_one_run(runs) else runs
@@ -70,9 +80,19 @@ def plot_length_errors(runs: Runs | Mapping[str, RunLike], *, target: str) -> "F
 
 @styled
 def plot_mae(result: xr.Dataset, *, across: str, lines: str | None = None) -> "Figure":
-    """The MAE from `length_error` against one of its `by` columns, with 95% intervals.
+    """Plot the mean absolute length error, with 95% intervals.
 
-    Each value of the column `lines` gets a line, and each value of any other a panel.
+    Args:
+        result: The result of `length_error`.
+        across: The `by` column that goes on the horizontal axis.
+        lines: A `by` column whose values each get a line.
+
+    Returns:
+        A figure with one panel for each run, and for each value of any other `by` column.
+
+    Examples:
+        >>> ss.plot_mae(ss.length_error(run, target="n", by="n"), across="n").axes[0].get_ylabel()
+        'MAE (words)'
     """
     kept = [dimension_of(result, column) for column in (across, lines) if column]
     across = kept[0]
@@ -91,7 +111,20 @@ def plot_mae(result: xr.Dataset, *, across: str, lines: str | None = None) -> "F
 
 @styled
 def plot_changes(result: xr.Dataset, *, metric: str = "words") -> "Figure":
-    """Each run's change from the baseline of `evaluate` in one metric, with its 95% interval."""
+    """Plot how one metric changes from a baseline, with 95% intervals.
+
+    Args:
+        result: The result of `evaluate` with a baseline.
+        metric: The metric to show.
+
+    Returns:
+        A figure with one row for each run.
+
+    Examples:
+        >>> edited = ss.intervene(run, ss.Zero(ss.Target("mlp_out", 1)), name="no_mlp", model=model)
+        >>> ss.plot_changes(ss.evaluate([edited], baseline=run)).axes[0].get_xlabel()
+        'change in words'
+    """
     if "diff" not in result:
         raise StepstoreError("The result has no baseline to differ from; compute evaluate with baseline=.")
     require_choice("metric", metric, result["metric"].to_numpy().tolist())
@@ -109,9 +142,21 @@ def plot_changes(result: xr.Dataset, *, metric: str = "words") -> "Figure":
 
 @styled
 def plot_sweep(result: xr.Dataset, *, metrics: Sequence[str] | None = None) -> "Figure":
-    """Metrics from `evaluate` against the factor, with standard errors: a line for each set of units.
+    """Plot metrics against the scaling factor, with standard errors.
 
-    A run without a factor is a horizontal line, in a band of its standard error.
+    Args:
+        result: The result of `evaluate` for a list of runs.
+        metrics: The metrics to show. By default the main ones that the result has.
+
+    Returns:
+        A figure with one panel for each metric. Runs whose names differ only in the factor are joined by a line. A run
+        without a factor is a horizontal line, in a band of its standard error.
+
+    Examples:
+        >>> conditions = {f"mlp_x{factor}": ss.Scale(ss.Target("mlp_out", 1), factor) for factor in (0, 2)}
+        >>> runs = ss.sweep(run.select([0, 1]), conditions, model=model)
+        >>> ss.plot_sweep(ss.evaluate(list(runs.values())), metrics=["words"]).axes[0].get_xlabel()
+        'factor'
     """
     table = result[["mean", "se", "factor"]].to_dataframe().reset_index().dropna(subset="mean")
     for wanted in metrics or ():
@@ -129,7 +174,8 @@ def plot_sweep(result: xr.Dataset, *, metrics: Sequence[str] | None = None) -> "
                 ax.axhspan(mean - error, mean + error, color="0.5", alpha=0.15, linewidth=0)
             else:
                 points = part[["factor", "mean", "se"]].to_numpy()
-                # A line from -5 to 5 would claim values for 0 and 1, which may lie far off it.
+                # The line is broken between negative factors and those above 1. Joining them would suggest values for 0
+                # and 1, which may lie far off that line.
                 gaps = np.flatnonzero((points[:-1, 0] < 0) & (points[1:, 0] > 1)) + 1
                 broken = np.insert(points, gaps, np.nan, axis=0)
                 ax.errorbar(*broken.T, marker=next(markers), fillstyle="none", capsize=2, label=name)

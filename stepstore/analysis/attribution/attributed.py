@@ -13,7 +13,7 @@ from stepstore.errors import StepstoreError
 from stepstore.store.reading.run import Run, RunLike, open_run
 
 Attributed = RunLike | xr.Dataset
-"""A run; or its attribution, as the result of `dla` or the path of a `.zarr` or `.h5` file that holds one."""
+"""A run, or its attribution. That is the result of `dla`, or the path of a `.zarr` or `.h5` file that holds one."""
 
 
 class Attribution(PromptTable):

@@ -47,7 +47,7 @@ def category_means(
     sides = [own] if baseline is None else _made_comparable(own, baseline)
     categories = [category for category in own.members if all(category in side.members for side in sides)]
     if not categories:
-        raise StepstoreError(f"No group of {', '.join(by) or 'prompts'} has steps in every run; check --by.")
+        raise StepstoreError(f"No category of {', '.join(by) or 'prompts'} has steps in every run; check --by.")
     grid = _Grid(by, categories)
     components = sides[0].values[[name for name in sides[0].values if all(name in side.values for side in sides)]]
 

@@ -1,4 +1,4 @@
-"""Cumulative weighted attribution (CWA): DLA signed by whether each step respects a target length."""
+"""Cumulative weighted attribution (CWA): DLA with a sign that says whether each step keeps to a target length."""
 
 from collections.abc import Sequence
 
@@ -29,17 +29,34 @@ def cwa(
     resamples: int = 1000,
     seed: int = 0,
 ) -> xr.Dataset:
-    """The mean over each generation's steps of sign times DLA, lazily: `attn` and `mlp` are (prompt, layer).
+    """Measure how much each component helps a text keep to its target length, lazily.
+
+    A step within the target has the sign +1, and a step past it -1. A component's CWA is the mean over a generation's
+    steps of that sign times its DLA.
 
     Args:
-        target: The column that holds the requested length.
-        by: Columns whose groups replace `prompt`; `[]` for one group. Each component then has a 95% bootstrap
-            interval, as `attn_low` and `attn_high`.
-        norm: As for `dla`: `final` by default, or what a saved attribution used.
-        sign: `prose`, `equation`, or `rule(length after each step, target, ended) -> signs`.
-        unit: `words`, `characters` or `tokens`.
-        baseline: Subtract this run's group means, as in tuned minus base.
+        runs: A run, a result of `dla`, or the path of either. A list adds the dimensions `model` and `run`.
+        target: The column that holds each prompt's requested length.
+        by: Average over the prompts that have the same values in these columns. `[]` averages over all prompts.
+        heads: Split `attn` by head.
+        norm: As for `dla`. The default is `final`, or what a given attribution used.
+        sign: `prose` counts an early end token as a failure, and `equation` does not. You can also give a function that
+            takes the length after each step, the target, and whether the text ended, and returns the signs.
+        unit: What length is counted in: `words`, `characters` or `tokens`.
+        baseline: A run or attribution whose means are subtracted, such as a base model's from a tuned model's.
         where: Conditions on the prompts, as for `Run.where`.
+        resamples: How many resamples the bootstrap draws.
+        seed: The seed of the bootstrap.
+
+    Returns:
+        `attn` and `mlp` by (prompt, layer), and the other components of `dla`. With `by` or `baseline`, the `by`
+        columns replace `prompt`, and each component has a 95% interval such as `attn_low` to `attn_high`.
+
+    Examples:
+        >>> ss.cwa(run, target="n")["mlp"].dims
+        ('prompt', 'layer')
+        >>> ss.cwa(run, target="n", by="n", heads=True)["attn_high"].dims
+        ('n', 'layer', 'head')
     """
     require_choice("unit of length", unit, LENGTH_UNITS)
     require_positive(resamples=resamples)

@@ -45,19 +45,28 @@ def dla(
     minus: Token | None = None,
     layers: Sequence[int] | None = None,
 ) -> xr.Dataset:
-    """Attribute a token's logit to the components that wrote the stream, lazily.
-
-    The variables `attn` and `mlp` are (prompt, step, layer); `embed`, `bias` and `remainder` are (prompt, step).
-    With `norm="final"` they sum to `logit`. The run's small arrays come along as coordinates, so `cwa` can take
-    the result in place of the run.
+    """Attribute a token's logit to the components that wrote to the residual stream, lazily.
 
     Args:
-        heads: Split `attn` by head, with the projection's bias in `attn_bias`.
-        units: Split `embed`, `attn` and `mlp` by unit of the stream.
-        norm: `final` goes through the final norm with its divisor frozen; `none` uses the bare unembedding.
-        token: An id, one token's text, `"end"`, or `"chosen"` for each step's own.
-        minus: Attribute the difference of `token`'s logit and this one's.
-        layers: By default all that were recorded. The others end up in `remainder`.
+        runs: A run or its path. A list of them adds the dimensions `model` and `run`.
+        heads: Split `attn` by head. The bias of the attention's output projection is then in `attn_bias`.
+        units: Split `embed`, `attn` and `mlp` by unit of the residual stream.
+        norm: `final` goes through the final norm, treating its divisor as a constant. `none` uses the bare unembedding.
+        token: A token's id, its text, `"end"` for the end token, or `"chosen"` for the token chosen at each step.
+        minus: A second token, given the same way. The difference between the two logits is then attributed.
+        layers: The layers to attribute to, by default all that were recorded. The others end up in `remainder`.
+
+    Returns:
+        `attn` and `mlp` by (prompt, step, layer), and `embed` by (prompt, step). With `norm="final"` there are also
+        `bias` and `remainder`, and all of them sum to `logit`. The run's texts and columns come along as coordinates,
+        so that `cwa` can take this result in place of the run.
+
+    Examples:
+        >>> result = ss.dla(run, heads=True).compute()
+        >>> result["attn"].dims
+        ('prompt', 'step', 'layer', 'head')
+        >>> float(abs(result["remainder"]).max()) < 0.01
+        True
     """
     require_choice("norm", norm, NORMS)
     if heads and units:
@@ -88,6 +97,7 @@ def dla(
 
 
 def _attribute(run: RunReader, layers: list[int], heads: bool, units: bool, norm: str, token: int | None) -> xr.Dataset:
+    """Build the lazy components of one token's logit."""
     softcap = run.readout.softcap  # This also refuses a run whose weights are missing, before any work is done.
     graph = _Graph(run, token, norm)
     found = {"embed": graph.term(EMBED, by_unit=units)} if EMBED in run.sites else {}
@@ -165,7 +175,7 @@ def _project(state: Readout, source: RowSource, by_unit: bool) -> np.ndarray:
 
 
 def _heads(state: Readout, most_heads: int, layer: int) -> np.ndarray:
-    """(prompt, step, head), with the projection's bias as one more head."""
+    """Return what each head of a layer adds to the logit, with the projection's bias as if it were one more head."""
     run, weights = state.part.run, state.part.run.weights
     n_heads, n_units = run.model.n_heads[layer], run.model.head_units[layer]
     out = np.full((len(state.rows), most_heads + 1), np.nan, np.float32)
@@ -173,7 +183,8 @@ def _heads(state: Readout, most_heads: int, layer: int) -> np.ndarray:
         projection, bias = weights.read("out_proj", [layer])[0, :n_units], weights.read("out_bias")[layer]
         for batch, values in state.read(run.source(HEAD_OUT, layer)):
             vector = state.vector[batch]
-            if "out_norm_gain" in weights.specs:  # through the post-norm, with its divisor frozen too
+            # A post-norm lies between the heads and the stream. Its divisor is treated as a constant too.
+            if "out_norm_gain" in weights.specs:
                 squares = np.square(values @ projection + bias).mean(axis=1, keepdims=True)
                 vector = vector * weights.read("out_norm_gain")[layer] / np.sqrt(squares + run.readout.out_norm_eps)
             shape = (len(values), n_heads, -1)

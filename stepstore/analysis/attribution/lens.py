@@ -26,10 +26,24 @@ from stepstore.store.reading.sources import BATCH_BYTES
 def logit_lens(
     runs: Runs, *, token: Token = "chosen", layers: Sequence[int] | None = None, top: bool = False
 ) -> xr.Dataset:
-    """Pass each layer's `resid_post` through the final norm, with its own divisor, and unembed it, lazily.
+    """Unembed the residual stream after each layer, as if it were the last, lazily.
 
-    Gives a token's `logit` as (prompt, step, layer). `top` adds its `logprob` and each layer's `top_token`, which
-    take a product with the whole unembedding.
+    Each layer's `resid_post` goes through the final norm with its own divisor.
+
+    Args:
+        runs: A run or its path. A list of them adds the dimensions `model` and `run`.
+        token: A token's id, its text, `"end"` for the end token, or `"chosen"` for the token chosen at each step.
+        layers: By default all that were recorded.
+        top: Also compute the token's `logprob` and each layer's `top_token`. This is much slower, since it needs the
+            logits of the whole vocabulary.
+
+    Returns:
+        The token's `logit` by (prompt, step, layer).
+
+    Examples:
+        >>> last_layer = ss.logit_lens(run, layers=[-1])["logit"].squeeze("layer")
+        >>> float(abs(last_layer - run["token_logit"]).max()) < 0.01
+        True
     """
 
     def analyse(run: RunReader) -> xr.Dataset:
@@ -50,6 +64,7 @@ def logit_lens(
 
 
 def _normalised(state: Readout, layer: int) -> np.ndarray:
+    """Return a layer's residual stream, normalised as by the final norm but without its gain and bias."""
     run, out = state.part.run, np.empty_like(state.vector)
     for batch, stream in state.read(run.source(RESID_POST, layer)):
         if run.readout.norm == "layer":
@@ -64,7 +79,7 @@ def _logit(state: Readout, layer: int) -> np.ndarray:
 
 
 def _scan_vocabulary(state: Readout, layer: int) -> np.ndarray:
-    """Each row's log-sum-exp and best token, a slab of the vocabulary at a time."""
+    """Return each row's log-sum-exp of the logits and its best token. The vocabulary is read a chunk at a time."""
     run, weights = state.part.run, state.part.run.weights
     with task_resources(run.model.n_layers, 8 * BATCH_BYTES + state.vector.nbytes):
         stream, bias = _normalised(state, layer), weights.read("unembed_bias")

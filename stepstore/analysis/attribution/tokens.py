@@ -1,4 +1,4 @@
-"""The token that an analysis is about, and its rows of the unembedding."""
+"""The token whose logit is attributed, and the direction in the residual stream that raises that logit."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -13,24 +13,25 @@ from stepstore.store.reading.rows import Rows
 from stepstore.store.reading.sources import RowSource, read_in_batches
 
 Token = int | str
-"""An id, one token's exact text, `"chosen"` for each step's own, or `"end"` for the run's commonest end token."""
+"""A token's id, its exact text, `"chosen"` for each step's own token, or `"end"` for the run's usual end token."""
 
 
 def resolve_token(run: RunReader, token: Token) -> int | None:
-    """The id, or None for the chosen token."""
+    """Return a token's id, or None if it is the one chosen at each step."""
     if token == "chosen":
         return None
     if token == "end":
         if not run.model.end_tokens:
             raise StepstoreError(f"The model of {run} has no end token; give a token's id or text.")
-        # Chat models often end with another token than the tokenizer's own.
+        # Chat models often end with another token than the tokenizer's own, so we take the one that the run used most.
         tokens = run.read("token")
         return int(max(run.model.end_tokens, key=lambda end: np.count_nonzero(tokens == end)))
     if isinstance(token, str):
         found = np.flatnonzero(run.weights.read("token_text") == token)
         if not len(found):
             raise StepstoreError(f"{token!r} is not one token of the model; mind its leading space, or give an id.")
-        return int(found[-1])  # byte tokens, which come first, repeat the text of ordinary ones
+        # Byte tokens come first in the vocabulary, and may have the same text as an ordinary token.
+        return int(found[-1])
     if not 0 <= token < run.model.vocab:
         raise StepstoreError(f"The model has no token {token}; use 0 to {run.model.vocab - 1}.")
     return int(token)
@@ -38,7 +39,10 @@ def resolve_token(run: RunReader, token: Token) -> int | None:
 
 @dataclass(frozen=True)
 class Readout:
-    """For each row of a part: `logit = vector . stream + offset`, before any soft cap."""
+    """How the residual stream gives a token's logit, for each row of a part.
+
+    Before any soft cap, the logit is the dot product of the stream and the row's `vector`, plus its `offset`.
+    """
 
     part: Part
     rows: Rows
@@ -53,7 +57,10 @@ class Readout:
 
 
 def through_final_norm(run: RunReader, unembed: np.ndarray, bias: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Fold the norm's gain, centring and bias, and the logit scale, into rows of the unembedding. Not its divisor."""
+    """Fold the final norm and the logit scale into rows of the unembedding, and return them with their offsets.
+
+    This covers the norm's gain, bias and centring. Its divisor differs from step to step, and is left to the caller.
+    """
     weights, scale = run.weights, np.float32(run.readout.logit_scale)
     offset = scale * (unembed @ weights.read("norm_bias") + bias)
     unembed *= scale * weights.read("norm_gain")
@@ -63,7 +70,11 @@ def through_final_norm(run: RunReader, unembed: np.ndarray, bias: np.ndarray) ->
 
 
 def readout(part: Part, token: int | None, norm: str) -> Readout:
-    """`norm` is `none`, `final` with the stored divisor, or `own` for a caller that divides by itself."""
+    """Return the readout of a token, or of each step's chosen token if that is None.
+
+    With the norm `none` it is the bare unembedding. With `final` it goes through the final norm, using the stored
+    divisor. With `own` it does so without any divisor, for a caller that normalises the stream itself.
+    """
     run, rows = part.run, part.rows
     tokens = run.at(run.read("token"), rows) if token is None else np.full(len(rows), token)
     distinct, inverse = np.unique(tokens, return_inverse=True)
@@ -77,5 +88,6 @@ def readout(part: Part, token: int | None, norm: str) -> Readout:
 
 
 def soft_capped(run: RunReader, logits: Any) -> Any:
+    """Apply the model's soft cap to logits, if it has one."""
     cap = run.readout.softcap
     return cap * np.tanh(logits / cap) if cap else logits

@@ -8,7 +8,7 @@ _PERCENTILES = (2.5, 97.5)
 
 
 def resampled_counts(n: int, resamples: int, seed: int | Sequence[int]) -> Iterator[np.ndarray]:
-    """(resample, n) counts of how often each of n items is drawn, in batches of bounded size."""
+    """Yield (resample, n) arrays that say how often each of n items is drawn. Each array has a bounded size."""
     random, per_batch = np.random.default_rng(seed), max(1, 2_000_000 // n)
     for start in range(0, resamples, per_batch):
         size = min(per_batch, resamples - start)
@@ -17,7 +17,10 @@ def resampled_counts(n: int, resamples: int, seed: int | Sequence[int]) -> Itera
 
 
 def resampled_means(values: np.ndarray, resamples: int, seed: int | Sequence[int]) -> np.ndarray:
-    """(n, column) -> (resample, column). Samples of the same size and seed are resampled alike, and so paired."""
+    """Return the mean over the first axis of `values` for each resample.
+
+    The draws depend only on the number of items and the seed. So two samples of the same size are resampled in pairs.
+    """
     return np.concatenate([counts @ values for counts in resampled_counts(len(values), resamples, seed)]) / len(values)
 
 

@@ -1,4 +1,4 @@
-"""One analysis over several runs, side by side."""
+"""Running one analysis over several runs, and putting their results side by side."""
 
 import os
 from collections.abc import Callable, Sequence
@@ -14,6 +14,7 @@ Runs = RunLike | Sequence[RunLike]
 
 
 def labelled(result: xr.Dataset, run: RunReader, analysis: str, **attrs: str | float) -> xr.Dataset:
+    """Add to a result the run that it came from, the name of the analysis, and the options that shaped it."""
     folder = run.group.folder
     coords = {"model": folder.parent.name, "run": folder.name, "fingerprint": run.model.fingerprint}
     return result.assign_coords(coords).assign_attrs(analysis=analysis, **attrs)

@@ -1,4 +1,4 @@
-"""Building Dask graphs over a run."""
+"""Building Dask graphs over a run, with one task for each part of its prompts and each layer."""
 
 import uuid
 from collections.abc import Callable, Sequence
@@ -16,22 +16,25 @@ _PART_BYTES = 64 << 20
 
 
 def once(value: object) -> Any:
-    """A graph node for an object that many tasks use, so that it is neither hashed nor sent more than once."""
+    """Put an object that many tasks use into one graph node, so that Dask neither hashes it nor sends it repeatedly."""
     return dask.delayed(_Opaque(value), name=f"shared-{uuid.uuid4().hex}", traverse=False).value
 
 
 class _Opaque:
+    """Hides a value from Dask, which would otherwise look inside lists and dataclasses for more tasks."""
+
     def __init__(self, value: object) -> None:
         self.value = value
 
 
 def lazy_array(function: Callable[..., np.ndarray], *args: Any, shape: tuple[int, ...], dtype: Any = float) -> da.Array:
+    """Return a Dask array of one chunk, which `function(*args)` computes."""
     return da.from_delayed(dask.delayed(function)(*args), shape, dtype)
 
 
 @dataclass(frozen=True)
 class Part:
-    """Whole blocks of prompts, few enough that one (row, unit) array of them is small."""
+    """The prompts that one task handles. They are whole blocks, and few enough that one layer of them fits 64 MB."""
 
     run: RunReader
     max_steps: int
@@ -41,7 +44,7 @@ class Part:
         return self.run.rows()
 
     def on_grid(self, rows: Rows, values: np.ndarray) -> np.ndarray:
-        """(row, ...) -> (prompt, step, ...), with NaN past each end."""
+        """Turn (row, ...) values into a (prompt, step, ...) array, with NaN past the end of each generation."""
         grid = np.full((len(self.run.prompts), self.max_steps, *values.shape[1:]), np.nan, np.float32)
         grid[np.searchsorted(self.run.prompts, rows.prompt), rows.step] = values
         return grid
@@ -63,7 +66,11 @@ def over_parts(
     layers: Sequence[int] | None = None,
     trailing: tuple[int, ...] = (),
 ) -> da.Array:
-    """Lazily call `function(state, *args[, layer])` for each part's state: (prompt, step[, layer], *trailing)."""
+    """Return a lazy (prompt, step, [layer,] *trailing) array, with one chunk for each part and layer.
+
+    `states` has one Dask task for each part. A chunk is `function(state, *args)`, with the layer as a last argument if
+    `layers` is given.
+    """
     sizes = tuple(len(part.run.prompts) for part in parts)
     name = f"{function.__name__.strip('_')}-{uuid.uuid4().hex}"
     per_layer = [()] if layers is None else [(layer,) for layer in layers]
@@ -79,6 +86,8 @@ def over_parts(
 
 
 class _Call:
+    """The callable of one task. Holding its arguments here keeps Dask from mistaking them for keys of the graph."""
+
     def __init__(self, function: Callable[..., np.ndarray], args: tuple[Any, ...], has_layer: bool) -> None:
         self._function, self._args, self._has_layer = function, args, has_layer
 

@@ -14,7 +14,7 @@ MEMORY_BUDGET = min(total_memory() // 2, usable_cores() * (512 << 20))
 
 
 class WhileAnyTaskRuns:
-    """Holds a process-wide setting from the first task's start to the last one's end."""
+    """Applies a process-wide setting when the first task starts, and undoes it when the last one ends."""
 
     def __init__(self, setting: Callable[[int], AbstractContextManager[object]]) -> None:
         self._setting, self._lock, self._holders, self._stack = setting, threading.Lock(), 0, ExitStack()
@@ -42,9 +42,10 @@ _reserved = 0
 
 @contextmanager
 def task_resources(n_tasks: int, n_bytes: int) -> Iterator[int]:
-    """Wait until this task's memory fits, and yield its share of the cores, to which BLAS is then limited.
+    """Wait until there is memory for this task, and yield the number of threads that it may use.
 
-    Dask runs a task on each core whatever it needs, and each would start a BLAS thread for every core again.
+    Dask runs one task on each core, however much memory they need, and each task's BLAS would start a thread for every
+    core. So tasks take turns within a memory budget, and those that run divide the cores among them.
     """
     global _reserved
     threads = max(1, usable_cores() // max(1, min(n_tasks, MEMORY_BUDGET // max(1, n_bytes))))

@@ -1,4 +1,4 @@
-"""Scoring single units by the mean target in each of their quantile bins."""
+"""Scoring single units by how well their quantile bins predict a target."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -27,7 +27,7 @@ class BinnedScorer(UnitScorer):
 
 
 def _fold_errors(source: RowSource, sample: Sample) -> np.ndarray:
-    """(unit + 1, fold): each fold's squared error under bins learnt from the others. The last row predicts the mean."""
+    """Return the errors of `UnitScorer.lazy_fold_errors`. Each fold is predicted from the bin means of the others."""
     n_folds, width = min(FOLDS, sample.split_key.max() + 1), source.width
     n_bins = max(2, min(BINS, len(sample.rows) // _ROWS_PER_BIN))
     fold, target = sample.split_key % n_folds, sample.target - sample.target.mean()
@@ -50,7 +50,10 @@ def _fold_errors(source: RowSource, sample: Sample) -> np.ndarray:
 
 
 def _edges(source: RowSource, sample: Sample, n_bins: int) -> np.ndarray:
-    """(unit, edge) quantiles of a bounded sample of whole tiles. They do not depend on the target."""
+    """Return the (unit, edge) borders of the bins.
+
+    They are quantiles of a bounded sample of whole tiles. They do not depend on the target, so all folds can use them.
+    """
     tiles, inverse = np.unique(sample.rows.tile, return_inverse=True)
     turn = np.random.default_rng(sample.seed).permutation(len(tiles))[inverse]
     chosen = np.sort(np.argsort(turn, kind="stable")[: _EDGE_BYTES // (4 * source.width)])

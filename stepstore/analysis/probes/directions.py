@@ -1,4 +1,4 @@
-"""Directions in a site's space, and the means of stored activations that give them."""
+"""Directions in the space of a site's activations, and finding one as a difference of means."""
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
@@ -22,11 +22,24 @@ from stepstore.store.reading.sources import RowSource, read_in_batches
 
 @dataclass(frozen=True, eq=False)
 class Direction:
+    """A vector in the space of one site and layer, for the edits `Add` and `Project`.
+
+    Get one from `difference_of_means` or `Probe.direction`, or make your own.
+
+    Examples:
+        >>> ss.Direction("resid_post", 1, [0.0, 0.6, 0.8]).save("direction.json")
+        >>> ss.Direction.load("direction.json").vector
+        array([0. , 0.6, 0.8], dtype=float32)
+    """
+
     site: str
+    """The name of the site."""
     layer: int
+    """The layer, counted from 0."""
     vector: np.ndarray
+    """One number for each unit."""
     fingerprint: str | None = None
-    """Of the model that it belongs to. An edit refuses any other."""
+    """The fingerprint of the model that it was found in. If it is set, an edit refuses any other model."""
 
     def __post_init__(self) -> None:
         site_named(self.site)
@@ -35,18 +48,33 @@ class Direction:
             raise StepstoreError("A direction must be one vector of finite numbers; check how it was computed.")
 
     def save(self, path: Location) -> None:
+        """Write the direction to the JSON file `path`."""
         save_json(path, "direction", asdict(self))
 
     @classmethod
     def load(cls, path: Location) -> "Direction":
+        """Read a direction from the JSON file `path`."""
         with loading_json(path, "direction") as fields:
             return cls(**fields)
 
 
 def difference_of_means(run: RunLike, *, site: str, layer: int, of: Sequence[str], minus: Sequence[str]) -> Direction:
-    """Read the mean activation of the steps that meet all conditions `of`, minus that of those that meet `minus`.
+    """Find the direction from one set of steps to another. This reads the activations at once.
 
-    Conditions are on a probe's targets, as in `of=["remaining>=1", "remaining<=3"], minus=["remaining>=12"]`.
+    Args:
+        run: A run or its path.
+        site: The site whose activations are averaged.
+        layer: The layer of that site.
+        of: Conditions that select the first set of steps. They can name any target of `probe`.
+        minus: Conditions that select the second set.
+
+    Returns:
+        The mean activation of the first set minus that of the second.
+
+    Examples:
+        >>> later = ss.difference_of_means(run, site="resid_post", layer=1, of=["step>=8"], minus=["step<4"])
+        >>> later.vector.shape == run["resid_post"].shape[-1:]
+        True
     """
     reader = reader_of(run)
     found, layer = reader.pick_place(site, layer)
@@ -56,6 +84,7 @@ def difference_of_means(run: RunLike, *, site: str, layer: int, of: Sequence[str
 
 
 def rows_where(run: RunReader, conditions: str | Sequence[str]) -> Rows:
+    """Return the rows that meet all conditions, which can name any target of `probe`."""
     rows, conditions = run.rows(), [conditions] if isinstance(conditions, str) else conditions
     for condition in conditions:
         rows = rows[matches(condition, partial(row_values, run, rows))]

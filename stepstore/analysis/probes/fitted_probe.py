@@ -1,4 +1,4 @@
-"""One fitted probe, to keep, to apply to other runs and to steer with."""
+"""One fitted probe, which can be saved, applied to other runs and steered with."""
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
@@ -21,31 +21,53 @@ from stepstore.store.reading.run import RunLike, reader_of
 
 @dataclass(frozen=True, eq=False)
 class Probe:
-    """Get one from `fit_probe` or `Probe.load`."""
+    """A fitted probe of one site and layer. Get one from `fit_probe` or `Probe.load`.
+
+    Examples:
+        >>> ss.fit_probe(run, site="resid_post", layer=1).save("probe.json")
+        >>> fitted = ss.Probe.load("probe.json")
+        >>> fitted.predict(run).dims
+        ('prompt', 'step')
+        >>> fitted.score(run.where("n=5")) <= 1
+        True
+        >>> fitted.direction().site
+        'resid_post'
+    """
 
     site: str
+    """The site that it reads."""
     layer: int
+    """The layer that it reads."""
     target: str
+    """What it predicts."""
     fingerprint: str
+    """The fingerprint of the model that it was fitted on."""
     held_out_score: float
-    """R², or accuracy for classes."""
+    """Its R² on the held-out rows, or for classes its accuracy."""
     weights: Sequence[tuple[np.ndarray, np.ndarray]]
-    """Each layer's (input, output) matrix and bias, for raw activations, with a ReLU between layers."""
+    """The (input, output) matrix and the bias of each of its layers, for raw activations. ReLUs lie between them."""
     classes: Sequence[str] | None = None
+    """The names of the classes, or None if it predicts a number."""
 
     def save(self, path: Location) -> None:
+        """Write the probe to the JSON file `path`."""
         save_json(path, "probe", asdict(self))
 
     @classmethod
     def load(cls, path: Location) -> "Probe":
+        """Read a probe from the JSON file `path`."""
         with loading_json(path, "probe") as fields:
             weights = [(np.array(matrix, float), np.array(bias, float)) for matrix, bias in fields.pop("weights")]
             return cls(weights=weights, **fields)
 
     def predict(self, run: RunLike) -> xr.DataArray:
-        """The prediction at every (prompt, step), lazily; for classes, the position in `classes`.
+        """Apply the probe to every step of a run, lazily.
 
-        The run may be of another model of the same width, such as a fine-tuned one.
+        Args:
+            run: A run or its path. It may be of another model with the same width, such as a fine-tuned one.
+
+        Returns:
+            The prediction by (prompt, step). For classes, it is an index into `classes`.
         """
         reader = reader_of(run)
         source = reader.source(*reader.pick_place(self.site, self.layer))
@@ -56,7 +78,15 @@ class Probe:
         return xr.DataArray(values, {"prompt": reader.prompts, "step": range(parts[0].max_steps)}, name=self.target)
 
     def score(self, run: RunLike, *, steps: str | slice | None = None) -> float:
-        """Read a run, and give R² or accuracy over its steps."""
+        """Score the probe on a run. This reads the activations at once.
+
+        Args:
+            run: A run or its path.
+            steps: Use only a range of steps, such as `"1:"`.
+
+        Returns:
+            R², or for classes the accuracy.
+        """
         reader = reader_of(run)
         rows = reader.rows(steps)
         truth, predicted = row_values(reader, rows, self.target), reader.at(self.predict(run).to_numpy(), rows)
@@ -69,7 +99,11 @@ class Probe:
         return float(1 - np.mean((truth - predicted[known]) ** 2) / truth.var())
 
     def direction(self) -> Direction:
-        """The shortest change of the activations that raises the prediction, or the log-odds, by 1."""
+        """Turn a ridge probe, or a logistic probe of two classes, into a direction to steer with.
+
+        Returns:
+            The shortest change of the activations that raises the prediction, or the log-odds, by 1.
+        """
         matrix = self.weights[0][0]
         if len(self.weights) > 1 or matrix.shape[1] > 1:
             raise StepstoreError(
@@ -103,7 +137,31 @@ def fit_probe(
     seed: int = 0,
     device: str = "cpu",
 ) -> Probe:
-    """Read one site and layer, and fit the `ridge`, `mlp` or `logistic` probe that `probe` scores there."""
+    """Fit one probe and keep it. This reads the activations at once.
+
+    With the same options, it is the probe that `probe` scores for this site and layer.
+
+    Args:
+        run: A run or its path.
+        site: The site to read.
+        layer: The layer to read.
+        target: As for `probe`.
+        kind: `ridge`, `mlp`, or `logistic` for classes.
+        split: As for `probe`.
+        holdout: As for `probe`.
+        steps: As for `probe`.
+        max_rows: As for `probe`.
+        alpha: As for `probe`.
+        seed: As for `probe`.
+        device: As for `probe`.
+
+    Returns:
+        The probe, with its weights and its held-out score.
+
+    Examples:
+        >>> ss.fit_probe(run, site="mlp_out", layer=1, target="n", kind="logistic").classes
+        ['10', '5']
+    """
     chosen_kind, reader = kind_named(kind, ProbeOptions(alpha=alpha, device=device)), reader_of(run)
     found, layer = reader.pick_place(site, layer)
     source = reader.source(found, layer)

@@ -1,4 +1,7 @@
-"""Setting up the paper's MLP probes, on whole layers and on single units. Only `mlp_training` imports torch."""
+"""The MLP probes of Moon et al., on whole layers and on single units.
+
+This file prepares the data. It imports `mlp_training` only on use, since that needs torch.
+"""
 
 import itertools
 from collections.abc import Sequence
@@ -88,12 +91,12 @@ def _read_all(source: RowSource, sample: Sample) -> np.ndarray:
 
 
 def _standardise(inputs: np.ndarray, held_out: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """In place, by the training rows. Returns their mean and scale."""
+    """Standardise inputs in place, by the training rows' mean and standard deviation. Return those two."""
     is_training = ~held_out[:, None]
     mean = inputs.mean(axis=0, dtype=np.float64, where=is_training)
     inputs -= mean
     scale = np.sqrt(np.einsum("r,ru,ru->u", ~held_out, inputs, inputs, dtype=np.float64) / is_training.sum())
-    scale[scale <= 1e-7 * np.abs(mean)] = np.inf  # a constant unit tells nothing
+    scale[scale <= 1e-7 * np.abs(mean)] = np.inf  # This turns a constant unit into zeros.
     inputs /= scale
     return mean, scale
 
@@ -101,7 +104,11 @@ def _standardise(inputs: np.ndarray, held_out: np.ndarray) -> tuple[np.ndarray, 
 def _fit_layers(
     sources: Sequence[RowSource], sample: Sample, seeds: int, device: str, n_tasks: int
 ) -> tuple[np.ndarray, list[tuple[np.ndarray, np.ndarray]]]:
-    """R² as (source, seed), with the shuffled control as one more seed; and the first probe's layers for raw inputs."""
+    """Train probes on whole layers.
+
+    Return their R² by (source, seed), with the shuffled control as if it were one more seed. Also return the weights of
+    the first probe, for raw activations.
+    """
     from stepstore.analysis.probes.mlp_training import Member, cpu_threads, train
 
     width, held_out = sources[0].width, sample.held_out
@@ -123,7 +130,7 @@ def _fit_layers(
 
 
 def _fit_units(inputs: np.ndarray, sample: Sample, seed: int, device: str, n_tasks: int) -> np.ndarray:
-    """(row, unit) -> (unit, held-out row) squared errors of one probe for each unit."""
+    """Train one probe for each column of (row, unit) inputs. Return their (unit, held-out row) squared errors."""
     from stepstore.analysis.probes.mlp_training import Member, cpu_threads, train
 
     with task_resources(n_tasks, 8 * inputs.nbytes) as threads, cpu_threads(threads):
@@ -136,7 +143,7 @@ def _fit_units(inputs: np.ndarray, sample: Sample, seed: int, device: str, n_tas
 
 
 def _sum_by_fold(pieces: list[list[np.ndarray]], sample: Sample) -> np.ndarray:
-    """Held-out errors in the form of `UnitScorer.lazy_fold_errors`."""
+    """Average the held-out errors over seeds, and sum them into the folds of `UnitScorer.lazy_fold_errors`."""
     target = sample.target[sample.held_out]
     errors = np.vstack([np.mean([np.vstack(seed) for seed in pieces], axis=0), (target - target.mean()) ** 2])
     fold = sample.split_key[sample.held_out] % FOLDS

@@ -1,4 +1,4 @@
-"""Moon et al.'s MLP probe, many at once as batched products with hand-written gradients."""
+"""Training many small MLP probes at once, as batched matrix products."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -17,7 +17,7 @@ HIDDEN, DROPOUT, LEARNING_RATE, MAX_EPOCHS = 100, 0.1, 1e-3, 1000
 
 @dataclass(frozen=True)
 class Member:
-    """One probe: which inputs and which target it has, and the seed of its weights, batches and dropout."""
+    """One probe of an ensemble: the indices of its inputs and its target, and the seed of all its randomness."""
 
     inputs: int
     target: int
@@ -26,14 +26,14 @@ class Member:
 
 @dataclass
 class Trained:
-    """Each member at its best epoch, for standardised inputs."""
+    """Each member as it was after its best epoch. The weights are for standardised inputs."""
 
     squared_errors: np.ndarray
-    """(member, held-out row)."""
+    """A (member, held-out row) array."""
     hidden: np.ndarray
-    """(member, unit + 1, hidden), with the bias last."""
+    """The first layer's (member, unit + 1, hidden) weights, with the bias last."""
     output: np.ndarray
-    """(member, hidden + 1), with the bias last."""
+    """The second layer's (member, hidden + 1) weights, with the bias last."""
 
 
 def check_device(device: str) -> None:
@@ -54,9 +54,10 @@ _restore_threads_afterwards = WhileAnyTaskRuns(_restoring_threads)
 
 @contextmanager
 def cpu_threads(threads: int) -> Iterator[None]:
+    """Set torch's number of threads for the length of a `with` statement."""
     with _restore_threads_afterwards(threads):
         torch.set_num_threads(threads)
-        # Adam's averages for a dead unit decay through the denormal numbers, which are a hundred times slower.
+        # Adam's averages for a dead unit decay into denormal numbers, on which arithmetic is a hundred times slower.
         torch.set_flush_denormal(True)
         try:
             yield
@@ -65,7 +66,7 @@ def cpu_threads(threads: int) -> Iterator[None]:
 
 
 def _initial(members: Sequence[Member], width: int) -> list[Tensor]:
-    """As torch.nn.Linear draws them."""
+    """Draw each member's initial weights from the distribution that torch.nn.Linear uses."""
     layers: list[Tensor] = []
     for shape, fan_in in (((width + 1, HIDDEN), width), ((1, HIDDEN), HIDDEN), ((1, 1), HIDDEN)):
         drawn = [np.random.default_rng([m.seed, len(layers)]).uniform(-1, 1, shape) / fan_in**0.5 for m in members]
@@ -83,7 +84,10 @@ def train(
     patience: int,
     device: str,
 ) -> Trained:
-    """`inputs` is (set, row, unit + 1), standardised and with a last column of ones; `targets` is (target, row)."""
+    """Train every member until its held-out error has not improved for `patience` epochs.
+
+    `inputs` is (set, row, unit + 1), standardised and with a last column of ones. `targets` is (target, row).
+    """
     with torch.inference_mode():
         x, y = torch.from_numpy(inputs).to(device), torch.tensor(targets, dtype=torch.float32, device=device)
         ensemble = Ensemble(x, y, members, np.flatnonzero(~held_out))
@@ -109,7 +113,7 @@ def train(
 
 
 class Ensemble:
-    """The members that are still training."""
+    """The members that are still training, with their weights and Adam's state stacked into tensors."""
 
     def __init__(self, x: Tensor, y: Tensor, members: Sequence[Member], training_rows: np.ndarray) -> None:
         self._x, self._y, self._members, self._rows = x, y, members, training_rows
@@ -123,6 +127,7 @@ class Ensemble:
         return torch.tensor([getattr(self._members[i], field) for i in self.running.tolist()], device=self._x.device)
 
     def keep(self, kept: np.ndarray) -> bool:
+        """Drop the members that have stopped, and tell whether any are left."""
         if not kept.all():
             self.running = self.running[kept]
             for tensors in (self.weights, self._means, self._squares):
@@ -130,7 +135,10 @@ class Ensemble:
         return bool(kept.any())
 
     def _shuffle(self) -> tuple[Tensor, Tensor]:
-        """This epoch's (member, row) order and (member, row, hidden) dropout; one member deep if all share a seed."""
+        """Draw this epoch's (member, row) order and (member, row, hidden) dropout mask.
+
+        If all members have the same seed, the member dimension has length 1 and is broadcast.
+        """
         seeds = [self._members[i].seed for i in self.running.tolist()]
         drawn = {}
         for seed in dict.fromkeys(seeds):
@@ -176,6 +184,7 @@ class Ensemble:
         )  # fmt: skip
 
     def squared_errors(self, x: Tensor, y: Tensor) -> np.ndarray:
+        """Return each running member's squared error on each of the given rows, without dropout."""
         hidden, output, bias = self.weights
         sets = self._indices("inputs")
         predictions = [

@@ -1,4 +1,4 @@
-"""Probes over layers and sites, each beside a position baseline and a shuffled-label control."""
+"""Probing every site and layer, with two baselines: position alone, and shuffled labels."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -35,22 +35,34 @@ def probe(
     seed: int = 0,
     device: str = "cpu",
 ) -> xr.Dataset:
-    """Predict a target from each site and layer, lazily, and score it on held-out rows.
-
-    Gives `r2` and `r2_shuffled` as (site, layer) and the scalar `r2_position`; `accuracy` likewise for classes.
-    Ridge adds its `alpha`, and the MLP the standard error `r2_se`. The coordinate `held_out` is (prompt, step).
+    """Predict a target from the activations of each site and layer, and score that on held-out rows, lazily.
 
     Args:
-        target: `step`, `remaining`, `words`, `position`, or a column of the prompts.
-        kind: `ridge`, `mlp`, `logistic`, or any scikit-learn estimator.
-        sites: By default those recorded of `attn_out`, `resid_mid`, `mlp_out` and `resid_post`.
-        split: `prompt` keeps a prompt's steps and repeats on one side; `row` is the paper's random split.
-        holdout: The held-out share: 0.1 for the MLP, as in the paper, and otherwise 0.2.
-        steps: A range such as `"1:"`.
-        max_rows: Use a random sample of this many steps.
-        alpha: Ridge's penalty on standardised inputs. By default chosen on the training rows.
+        runs: A run or its path. A list of them adds the dimensions `model` and `run`.
+        target: A column of the prompts, or a quantity of each step: its number `step`, the steps `remaining`, the
+            `words` written before it, or its absolute `position`.
+        kind: `ridge`, `mlp`, `logistic` for classes, or any scikit-learn estimator.
+        sites: By default those of `attn_out`, `resid_mid`, `mlp_out` and `resid_post` that were recorded.
+        layers: By default all that were recorded.
+        split: `prompt` keeps all steps and repeats of a prompt on the same side. `row` splits single steps at random,
+            as Moon et al. do.
+        holdout: The fraction that is held out. The default is 0.1 for `mlp`, as in the paper, and otherwise 0.2.
+        steps: Use only a range of steps, such as `"1:"`.
+        max_rows: Use only a random sample of this many steps.
+        alpha: The ridge penalty, for standardised inputs. By default it is chosen on the training rows.
         seeds: How many MLPs are trained for each site and layer.
-        device: Where MLPs are trained.
+        seed: The seed of the split and of the training.
+        device: Where MLPs are trained, such as `cuda`.
+
+    Returns:
+        `r2` by (site, layer), beside `r2_shuffled` for shuffled labels and `r2_position` for a probe on position alone.
+        For classes, `accuracy` replaces `r2`. Ridge adds its `alpha`, and the MLP its standard error over seeds,
+        `r2_se`. The coordinate `held_out` marks the held-out rows by (prompt, step).
+
+    Examples:
+        >>> scores = ss.probe(run, sites=["attn_out", "mlp_out"], layers=[0, 1]).compute()
+        >>> dict(scores["r2"].sizes)
+        {'site': 2, 'layer': 2}
     """
     chosen_kind = as_kind(kind, ProbeOptions(alpha=alpha, seeds=seeds, device=device))
 
@@ -103,6 +115,7 @@ def _lazy_scores(
 
 
 def _held_out(run: RunReader, sample: Sample) -> xr.DataArray:
+    """Mark the held-out rows in a (prompt, step) array."""
     grid = np.zeros((len(run.prompts), run.settings.max_new_tokens), bool)
     grid[np.searchsorted(run.prompts, sample.rows.prompt), sample.rows.step] = sample.held_out
     return xr.DataArray(grid, {"prompt": run.prompts, "step": range(grid.shape[1])})

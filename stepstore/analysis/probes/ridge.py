@@ -1,4 +1,8 @@
-"""Ridge regression from float64 sums that are gathered in one pass."""
+"""Ridge regression that reads the rows only once.
+
+The pass accumulates the sums of products of all columns, in float64. The fit, the choice of the penalty and the score
+all follow from those sums, so memory depends on the width and not on the number of rows.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,8 +16,8 @@ from stepstore.analysis.probes.samples import Sample
 from stepstore.store.reading.sources import RowSource
 
 ALPHAS = np.logspace(-2, 8, 21)
-_VALIDATION_SHARE = 0.2
-# Three matrices of sums, one standardised copy, and LAPACK's four for its eigenvectors.
+_VALIDATION_FRACTION = 0.2
+# At its peak a fit holds this many square matrices: the sums, a standardised copy, and LAPACK's workspace.
 _MATRICES_HELD = 7
 
 
@@ -37,17 +41,17 @@ class RidgeProbe(ProbeKind):
 
 @dataclass(frozen=True)
 class RidgeFit:
-    """For the target, then for its shuffled control."""
+    """Two fits on the same inputs. Every field has one entry for the target, and one for its shuffled control."""
 
     r2: np.ndarray
     alpha: np.ndarray
     weight: np.ndarray
-    """(unit, 2), for raw inputs."""
+    """A (unit, 2) array of weights for raw activations."""
     intercept: np.ndarray
 
 
 def fit_ridge(source: RowSource, sample: Sample, alpha: float | None) -> RidgeFit:
-    """Fit on standardised inputs. The penalty is chosen on groups set aside from the training rows."""
+    """Fit on standardised inputs. Without `alpha`, the penalty is chosen on a part of the training rows."""
     (fitting, validation, held_out), shift = _gather_sums(source, sample)
     width = source.width
     alphas = _choose_alphas(fitting, validation, width) if alpha is None else np.full(2, float(alpha))
@@ -67,20 +71,24 @@ def fit_ridge(source: RowSource, sample: Sample, alpha: float | None) -> RidgeFi
 
 
 def _solve(matrix: np.ndarray, right: np.ndarray) -> np.ndarray:
-    # NumPy's Cholesky releases the GIL; the triangular solves that follow are quick.
+    # NumPy's Cholesky factorisation releases the GIL, so other tasks can run. The solves that follow are quick.
     return np.asarray(scipy.linalg.cho_solve((np.linalg.cholesky(matrix).T, False), right, check_finite=False))
 
 
 def _gather_sums(source: RowSource, sample: Sample) -> tuple[list[np.ndarray], np.ndarray]:
-    """The products of [inputs, target, shuffled target, 1] with themselves, for the three kinds of rows."""
+    """Accumulate `table.T @ table`, where the table's columns are the inputs, the target, its shuffle, and ones.
+
+    Return that matrix for the fitting, validation and held-out rows, and the shift that was subtracted from the
+    columns.
+    """
     n_training = sample.split_key.max() + 1 - sample.n_held_out_keys
-    first_fitting = sample.n_held_out_keys + max(1, round(_VALIDATION_SHARE * n_training))
+    first_fitting = sample.n_held_out_keys + max(1, round(_VALIDATION_FRACTION * n_training))
     kinds = np.where(sample.held_out, 2, np.where(sample.split_key < first_fitting, 1, 0))
     targets = np.stack([sample.target, sample.shuffled_target], axis=1)
     size = source.width + 3
     sums, shift = [np.zeros((size, size)) for _ in range(3)], None
     for batch, inputs in sample.batches(source):
-        if shift is None:  # sums around a rough mean do not cancel, however far the values are from 0
+        if shift is None:  # Subtracting a rough mean keeps the sums precise, however far the values are from 0.
             shift = np.concatenate([inputs.mean(axis=0, dtype=np.float64), targets.mean(axis=0)])
         for kind, total in enumerate(sums):
             rows = np.flatnonzero(kinds[batch] == kind)
@@ -92,6 +100,7 @@ def _gather_sums(source: RowSource, sample: Sample) -> tuple[list[np.ndarray], n
 
 
 def _standardised(sums: np.ndarray, width: int) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+    """From the sums, derive the means, the inputs' scales, and the standardised X'X and X'y."""
     count = sums[-1, -1]
     mean = sums[-1, :-1] / count
     centred = np.outer(-count * mean[:width], mean)
@@ -105,6 +114,7 @@ def _standardised(sums: np.ndarray, width: int) -> tuple[np.ndarray, np.ndarray,
 
 
 def _choose_alphas(fitting: np.ndarray, validation: np.ndarray, width: int) -> np.ndarray:
+    """Return the penalty with the lowest validation error, for the target and for its shuffled control."""
     mean, scale, gram, moments = _standardised(fitting, width)
     eigenvalues, eigenvectors = np.linalg.eigh(gram)
     best = []
@@ -116,7 +126,7 @@ def _choose_alphas(fitting: np.ndarray, validation: np.ndarray, width: int) -> n
 
 
 def _squared_errors(sums: np.ndarray, weights: np.ndarray, intercepts: np.ndarray, target: int) -> np.ndarray:
-    """Of each column of weights, over the rows behind the sums."""
+    """Return the sum of squared errors of each weight vector, computed from the accumulated sums."""
     residual = np.zeros((len(sums), weights.shape[1]))
     residual[: len(weights)], residual[target], residual[-1] = weights, -1, intercepts
     return np.asarray(np.einsum("ia,ia->a", residual, sums @ residual))

@@ -32,6 +32,7 @@ class Position:
         return cls(run.prompts, run.read("n_input"))
 
     def at(self, rows: Rows) -> np.ndarray:
+        """Return each row's position as an integer."""
         return np.asarray(self.n_input[np.searchsorted(self.prompts, rows.prompt)] - 1 + rows.step)
 
     def read(self, rows: Rows, units: np.ndarray | None = None) -> np.ndarray:
@@ -39,14 +40,14 @@ class Position:
 
 
 def row_values(run: RunReader, rows: Rows, name: str) -> np.ndarray:
-    """A quantity of each step, or a column of its prompt."""
+    """Return a target's value for each row. The target is one of `STEP_TARGETS`, or a column of the prompts."""
     if name == "step":
         return rows.step
     if name == "position":
         return Position.of(run).at(rows)
-    if name == "words":  # before the step's own token, which its activations have not seen
+    if name == "words":  # The step's own token is not counted, since its activations have not seen it.
         return np.where(rows.step > 0, run.at(np.roll(length_grid(run, "words"), 1, axis=1), rows), 0)
-    if name == "remaining":  # unknown where the model did not end by itself
+    if name == "remaining":  # This is unknown if the model did not end the text by itself.
         return run.at(np.where(run.read("finish_reason") == "eos", run.n_steps - 1, np.nan), rows) - rows.step
     try:
         return run.at(run.column(name), rows)
@@ -58,11 +59,14 @@ def row_values(run: RunReader, rows: Rows, name: str) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Sample:
+    """The rows that a probe uses, with their target values and their split."""
+
     rows: Rows
     target: np.ndarray
     split_key: np.ndarray
     """Rows with the same key stay on the same side of every split. Keys count from 0, in random order."""
     n_held_out_keys: int
+    """The rows whose key is below this number are held out."""
     seed: int
 
     @property
@@ -78,12 +82,14 @@ class Sample:
         return read_in_batches(source, self.rows, fewest_rows=1024)
 
     def at_most(self, n_rows: int) -> "Sample":
+        """Keep a random choice of at most this many rows."""
         if len(self.rows) <= n_rows:
             return self
         kept = np.sort(np.random.default_rng([self.seed, 2]).choice(len(self.rows), n_rows, replace=False))
         return replace(self, rows=self.rows[kept], target=self.target[kept], split_key=self.split_key[kept])
 
     def fitting_in_memory(self, width: int) -> "Sample":
+        """Keep as many rows as fit in memory at this width, and warn if that is not all of them."""
         most = IN_MEMORY_BYTES // (4 * width)
         if len(self.rows) > most:
             message = f"A layer's {len(self.rows):,} rows do not fit in memory at once; using {most:,} at random."
@@ -102,10 +108,16 @@ def draw_sample(
     seed: int,
     classes: bool = False,
 ) -> Sample:
+    """Choose the rows for a probe and split them. The options are those of `probe`.
+
+    With `classes`, the target is left as it is. Otherwise it must be numeric.
+    """
     require_choice("split", split, SPLITS)
     require_positive(max_rows=max_rows)
     if not 0 < holdout < 1 or seed < 0:
-        raise StepstoreError(f"--holdout is {holdout} and --seed {seed}; give a share between 0 and 1, and 0 or more.")
+        raise StepstoreError(
+            f"--holdout is {holdout} and --seed {seed}; give a fraction between 0 and 1, and 0 or more."
+        )
     rows = run.rows(steps)
     values = row_values(run, rows, target)
     if target == "remaining":

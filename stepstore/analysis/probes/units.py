@@ -32,14 +32,30 @@ def units(
     seed: int = 0,
     device: str = "cpu",
 ) -> xr.Dataset:
-    """Score every unit of some layers (all by default) alone, lazily: `r2` and `rank` are (layer, unit).
-
-    Ranks count from 1 over all those layers. `r2_low`, `r2_high`, `rank_low` and `rank_high` bound them over 95% of
-    resamples of the held-out prompts, and `top30_mean` is each layer's mean R² of its 30 best units.
+    """Rank single units by how well each one alone predicts a target, lazily.
 
     Args:
-        kind: `binned` is cross-validated over all rows. `mlp` is the paper's probe, with a tenth held out.
-        seeds: How many MLPs are averaged for each unit. The other options are those of `probe`.
+        runs: A run or its path. A list of them adds the dimensions `model` and `run`.
+        site: The site whose units are ranked.
+        layer: One layer or several, by default all that were recorded. Their units are ranked together.
+        target: As for `probe`.
+        kind: `binned` predicts from a unit's quantile bin, and is cross-validated over all rows. `mlp` is the probe of
+            Moon et al., with a tenth held out, and is far slower.
+        split: As for `probe`.
+        steps: Use only a range of steps, such as `"1:"`.
+        max_rows: Use only a random sample of this many steps.
+        seeds: How many MLPs are averaged for each unit.
+        seed: The seed of the split, the training and the bootstrap.
+        device: Where MLPs are trained, such as `cuda`.
+
+    Returns:
+        `r2` and `rank` by (layer, unit), where the best unit has rank 1. `r2_low`, `r2_high`, `rank_low` and
+        `rank_high` are their 95% bootstrap intervals. `top30_mean` is the mean R² of each layer's 30 best units.
+
+    Examples:
+        >>> ranking = ss.units(run, site="attn_out", layer=1)
+        >>> ss.to_table(ranking)["rank"].head(3).tolist()
+        [1, 2, 3]
     """
     require_choice("kind of unit score", kind, UNIT_SCORERS)
     scorer = UNIT_SCORERS[kind](ProbeOptions(seeds=seeds, device=device))
@@ -63,13 +79,14 @@ def units(
 
 
 def _ranks(scores: np.ndarray) -> np.ndarray:
-    """From 1 for the highest. Ties go to the lower unit."""
+    """Rank scores from 1 for the highest. In a tie, the lower unit comes first."""
     ranks = np.empty(len(scores), np.float32)
     ranks[np.argsort(-scores, kind="stable")] = np.arange(1, len(scores) + 1)
     return ranks
 
 
 def _rank(errors: list[np.ndarray], width: int, seed: int) -> np.ndarray:
+    """Turn each layer's errors by fold into a (score, layer, unit) array of the `_SCORES`. The folds are resampled."""
     by_unit, baseline = np.vstack([layer[:-1] for layer in errors]), errors[0][-1]
     counts = np.vstack(list(resampled_counts(len(baseline), _RESAMPLES, seed)))
     resampled = 1 - counts @ by_unit.T / (counts @ baseline)[:, None].clip(np.finfo(np.float32).tiny)
@@ -83,4 +100,5 @@ def _rank(errors: list[np.ndarray], width: int, seed: int) -> np.ndarray:
 
 
 def _top_mean(r2: np.ndarray, k: int) -> np.ndarray:
+    """Return the mean of each layer's k highest scores."""
     return np.asarray(np.nanmean(-np.sort(-r2, axis=1)[:, :k], axis=1))

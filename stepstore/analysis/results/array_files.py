@@ -1,4 +1,7 @@
-"""Results as `.zarr` and `.h5` files. Reading one back checks it, as Zarr takes a missing chunk for its fill value."""
+"""Saving results as `.zarr` and `.h5` files, and reading them back.
+
+Reading checks every chunk, since Zarr would silently give the fill value for a missing one.
+"""
 
 import hashlib
 import json
@@ -23,6 +26,7 @@ _READ_ERRORS = (OSError, ValueError, RuntimeError)
 
 
 def is_array_file(path: Location) -> bool:
+    """Tell a saved result from a store or a run, whose folder may also have a name that ends in `.zarr`."""
     return Path(path).suffix.lower() in ARRAY_KINDS and records.kind_of(open_folder(path)) is None
 
 
@@ -48,11 +52,11 @@ def write_arrays(result: xr.Dataset, path: Path) -> None:
 
 
 def _write_zarr(result: xr.Dataset, path: Path) -> None:
-    """Computed in pieces and written by this process, since a cluster's workers may not share its disk."""
-    pieced = [name for name, values in result.data_vars.items() if values.chunks and "prompt" in values.dims]
-    result = result.assign(result.drop_vars(pieced).compute().data_vars)
+    """Write a result a range of prompts at a time. This process does the writing, since workers may lack its disk."""
+    large = [name for name, values in result.data_vars.items() if values.chunks and "prompt" in values.dims]
+    result = result.assign(result.drop_vars(large).compute().data_vars)
     template, sizes = result.copy(), {"prompt": _CHUNK_PROMPTS, "layer": 1 if "unit" in result.dims else -1}
-    for name in pieced:
+    for name in large:
         values = result[name].variable
         template[name] = (
             values.dims,
@@ -60,8 +64,8 @@ def _write_zarr(result: xr.Dataset, path: Path) -> None:
         )
     encoding: dict[Any, Any] = {name: {"compressors": [ZstdCodec(level=1), Crc32cCodec()]} for name in result.variables}
     template.to_zarr(path, encoding=encoding, zarr_format=3, compute=False, write_empty_chunks=True)
-    if pieced:
-        lazy, n_prompts = xr.Dataset({name: result[name].variable for name in pieced}), result.sizes["prompt"]
+    if large:
+        lazy, n_prompts = xr.Dataset({name: result[name].variable for name in large}), result.sizes["prompt"]
         size = max(1, _PIECE_BYTES * n_prompts // lazy.nbytes)
         for start in range(0, n_prompts, size):
             region = {"prompt": slice(start, min(start + size, n_prompts))}
@@ -69,6 +73,7 @@ def _write_zarr(result: xr.Dataset, path: Path) -> None:
 
 
 def open_arrays(path: Location) -> xr.Dataset:
+    """Open a saved result lazily. Reading a damaged or missing chunk raises an error."""
     try:
         saved = xr.open_dataset(path, engine=ARRAY_KINDS[Path(path).suffix.lower()])
         saved = saved.assign_coords({name: saved[name].variable.compute() for name in saved.coords})
@@ -89,10 +94,12 @@ def open_arrays(path: Location) -> xr.Dataset:
 
 
 class _CheckedArray:
+    """One array of a saved result, which reports any failure to read it as damage."""
+
     def __init__(self, values: xr.Variable, name: str, folder: Path) -> None:
         self._values, self._name = values, name
         self.shape, self.dtype, self.ndim = values.shape, values.dtype, values.ndim
-        if folder.is_dir() and values.ndim:  # every chunk was written
+        if folder.is_dir() and values.ndim:  # `write_arrays` writes every chunk, so a missing one is damage.
             for index in grid(values.shape, values.encoding["chunks"]):
                 if not (chunk := folder.joinpath("c", *map(str, index))).exists():
                     raise DamagedStoreError(f"{chunk} is missing; copy it again.")

@@ -1,4 +1,4 @@
-"""Small results as JSON files: readable anywhere, and never code."""
+"""Saving small results as JSON. Unlike a pickle, such a file can be read anywhere and never runs code."""
 
 import json
 from collections.abc import Iterator
@@ -25,7 +25,7 @@ def save_json(path: Location, kind: str, fields: dict[str, Any]) -> None:
 
 @contextmanager
 def loading_json(path: Location, kind: str) -> Iterator[dict[str, Any]]:
-    """Yield a file's fields. Anything wrong with them, found here or in the caller's block, is one clear error."""
+    """Yield a file's fields. If they are wrong, here or in the caller's `with` body, the user gets one clear error."""
     try:
         fields = json.loads(Path(path).read_text("utf-8"))
         if (fields.pop("stepstore"), fields.pop("format_version")) != (kind, 1):

@@ -22,7 +22,7 @@ _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
 def check_output(path: Location, kinds: Iterable[str]) -> Path:
-    """Refuse a path that cannot be written, or only by destroying something, before the work is done."""
+    """Check an output path before the work is done. Refuse one that has the wrong suffix or holds other data."""
     path = local_path(path)
     require_choice(f"kind of output file for {path.name}:", path.suffix.lower(), list(kinds))
     if path.is_dir() and any(path.iterdir()) and not _is_result(path):
@@ -36,7 +36,18 @@ def _is_result(folder: Path) -> bool:
 
 
 def save(result: xr.Dataset, path: Location) -> None:
-    """Compute a result and write it: a tidy table to `.csv` or `.parquet`, labelled arrays to `.zarr` or `.h5`."""
+    """Compute a result and write it to a file, which appears only when it is whole.
+
+    Args:
+        result: What an analysis such as `dla` or `probe` returned.
+        path: A `.csv` or `.parquet` file for a tidy table, or a `.zarr` or `.h5` file for labelled arrays.
+
+    Examples:
+        >>> import pandas as pd
+        >>> ss.save(ss.dla(run), "dla.csv")
+        >>> list(pd.read_csv("dla.csv"))
+        ['prompt', 'step', 'component', 'layer', 'value']
+    """
     path = check_output(path, RESULT_KINDS)
     if path.suffix.lower() in TABLE_KINDS:
         write_table(table_pieces(result), path)
@@ -56,11 +67,13 @@ def as_spreadsheet_text(table: pd.DataFrame) -> pd.DataFrame:
 
 
 def without_spreadsheet_guard(value: Any) -> Any:
+    """Remove the apostrophe that `as_spreadsheet_text` added to a value."""
     is_guarded = isinstance(value, str) and value.startswith("'") and value[1:].lstrip(" ").startswith(_FORMULA_STARTS)
     return value[1:] if is_guarded else value
 
 
 def write_table(pieces: Iterable[pd.DataFrame], path: Location) -> None:
+    """Write tables with the same columns into one file, holding only one of them in memory at a time."""
     path = check_output(path, TABLE_KINDS)
     with draft_path(path) as draft:
         if path.suffix.lower() == ".parquet":

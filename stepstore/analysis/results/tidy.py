@@ -1,4 +1,4 @@
-"""Results as tidy tables."""
+"""Turning results into tidy tables, which have one row for each value."""
 
 from collections.abc import Iterator
 
@@ -15,12 +15,23 @@ _PIECE_VALUES = 2_000_000
 
 
 def to_table(result: xr.Dataset) -> pd.DataFrame:
-    """Compute a result, and give the tidy table that `--out FILE.csv` writes."""
+    """Compute a result, and return it as the tidy table that `save` writes to a `.csv` file.
+
+    Args:
+        result: What an analysis such as `dla` or `probe` returned.
+
+    Returns:
+        A table with a column for each dimension. Steps past the end of a generation have no rows.
+
+    Examples:
+        >>> list(ss.to_table(ss.probe(run, sites=["mlp_out"], layers=[1])))
+        ['site', 'layer', 'r2', 'r2_shuffled', 'alpha', 'r2_position']
+    """
     return pd.concat(list(table_pieces(result)), ignore_index=True)
 
 
 def table_pieces(result: xr.Dataset) -> Iterator[pd.DataFrame]:
-    """The same table, a bounded number of prompts at a time."""
+    """Yield a result's table in pieces. Results with a value for every step come a few prompts at a time."""
     analysis = result.attrs.get("analysis")
     if analysis is None:
         raise StepstoreError("This is no result of a stepstore analysis; use its own to_dataframe().")
@@ -64,6 +75,7 @@ def _table(result: xr.Dataset, analysis: str) -> pd.DataFrame:
 
 
 def _components(result: xr.Dataset, analysis: str) -> pd.DataFrame:
+    """Return the table of a DLA or CWA result, in which the column `component` names the variable."""
     frames = []
     for name in (name for name in COMPONENTS if name in result.data_vars):
         columns = {"value": name, "low": f"{name}_low", "high": f"{name}_high"}

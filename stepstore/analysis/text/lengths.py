@@ -1,4 +1,4 @@
-"""Lengths of generations, step by step and against a target, and the signs that CWA gives their steps."""
+"""The lengths of generations, step by step and against a target, and the signs that CWA gives their steps."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -14,7 +14,10 @@ from stepstore.errors import require_choice
 from stepstore.store.reading.reader import RunReader
 
 SignRule = Callable[[np.ndarray, float, bool], np.ndarray]
-"""`rule(length after each step, target, whether the last step is an end token)` gives each step's sign."""
+"""A function that returns each step's sign for one generation.
+
+It takes the length after each step, the target length, and whether the last step is an end token.
+"""
 _RESULT_NAMES = (
     "prompt step layer head unit model run fingerprint component value low high count cut_off "
     "mean std min q25 median q75 max mae se mae_se embed attn attn_bias mlp edit bias softcap remainder"
@@ -23,7 +26,7 @@ _WORD_FROM_ITS_FIRST_LETTER = re.compile(r"[^\W_]\S*")
 
 
 def lengths_by_step(completion: str, char_end: np.ndarray, ended: bool, unit: str) -> np.ndarray:
-    """The words begun, characters complete or tokens written, up to and including each step."""
+    """Return a text's length after each step: the words begun, the characters completed or the tokens written."""
     if unit == "tokens":
         return np.minimum(np.arange(1, len(char_end) + 1), len(char_end) - ended)
     if unit == "characters":
@@ -33,7 +36,7 @@ def lengths_by_step(completion: str, char_end: np.ndarray, ended: bool, unit: st
 
 
 def length_grid(run: RunReader, unit: str) -> np.ndarray:
-    """(prompt, step) lengths, with the final one repeated past each end."""
+    """Return (prompt, step) lengths. Past the end of a generation, its final length is repeated."""
     require_choice("unit of length", unit, LENGTH_UNITS)
     char_end = run.read("char_end")
     grid = np.zeros(char_end.shape, np.int32)
@@ -45,10 +48,12 @@ def length_grid(run: RunReader, unit: str) -> np.ndarray:
 
 
 def equation_signs(lengths: np.ndarray, target: float, ended: bool) -> np.ndarray:
+    """Give +1 to the steps that are within the target, and -1 to the others, as the paper's equation does."""
     return np.where(lengths <= target, 1.0, -1.0)
 
 
 def prose_signs(lengths: np.ndarray, target: float, ended: bool) -> np.ndarray:
+    """Give the signs of `equation_signs`, but -1 to an end token that comes too early, as the paper's prose does."""
     signs = equation_signs(lengths, target, ended)
     if ended and lengths[-1] < target:
         signs[-1] = -1
@@ -63,11 +68,12 @@ def as_names(by: str | Sequence[str]) -> list[str]:
 
 
 def category_dimension(column: str) -> str:
-    """A column's name as a dimension of a result, which keeps clear of the result's own names."""
+    """Name a result's dimension for a `by` column. It gets a prefix if results use the column's name themselves."""
     return f"col_{column}" if column in _RESULT_NAMES.split() else column
 
 
 def length_errors(run: RunReader, target: str, unit: str) -> pd.Series:
+    """Return each generation's length minus its value in the column `target`."""
     return pd.Series(length_grid(run, unit)[:, -1] - as_numbers(run.column(target), target))
 
 
@@ -79,23 +85,36 @@ def _within_whiskers(errors: pd.Series) -> pd.Series:
 def length_error(
     runs: Runs, *, target: str, by: str | Sequence[str] = (), unit: str = "words", outliers: bool = True
 ) -> xr.Dataset:
-    """Describe generated length minus the column `target`, for each group of prompts. Reads only small arrays.
+    """Describe how far the texts' lengths are from their targets. This reads the texts, and no activations.
 
-    Gives `count`, `mean`, `std`, `min`, `q25`, `median`, `q75`, `max`, `mae`, the standard errors `se` and `mae_se`,
-    and the share `cut_off` by the limit. `outliers=False` leaves out what lies past a group's box-plot whiskers.
+    Args:
+        runs: A run or its path. A list of them adds the dimensions `model` and `run`.
+        target: The column that holds each prompt's requested length.
+        by: Columns to break the statistics down by. Each becomes a dimension.
+        unit: What length is counted in: `words`, `characters` or `tokens`.
+        outliers: If false, leave out the errors that lie past the whiskers of their category's box plot.
+
+    Returns:
+        The `count`, `mean`, `std`, `min`, `q25`, `median`, `q75` and `max` of length minus target, and its mean
+        absolute value `mae`. `se` and `mae_se` are the standard errors of the two means. `cut_off` is the fraction of
+        texts that reached the token limit.
+
+    Examples:
+        >>> ss.length_error(run, target="n", by="n")["count"].to_series().to_dict()
+        {5: 8.0, 10: 8.0}
     """
 
     def analyse(run: RunReader) -> xr.Dataset:
         error, cut_off = length_errors(run, target, unit), pd.Series(run.read("finish_reason") == "length")
         keys = [pd.Series(run.column(name), name=category_dimension(name)) for name in as_names(by)]
-        groups = keys or [pd.Series(0, error.index, name="all")]
+        categories = keys or [pd.Series(0, error.index, name="all")]
         if not outliers:
-            kept = error.groupby(groups, dropna=False).transform(_within_whiskers)
+            kept = error.groupby(categories, dropna=False).transform(_within_whiskers)
             error, cut_off = error[kept], cut_off[kept]
-        signed, absolute = error.groupby(groups), error.abs().groupby(groups)
+        signed, absolute = error.groupby(categories), error.abs().groupby(categories)
         table = signed.describe().rename(columns={"25%": "q25", "50%": "median", "75%": "q75"})
         table = table.assign(mae=absolute.mean(), se=signed.sem(), mae_se=absolute.sem())
-        result = table.assign(cut_off=cut_off.groupby(groups).mean()).to_xarray()
+        result = table.assign(cut_off=cut_off.groupby(categories).mean()).to_xarray()
         return labelled(result if keys else result.squeeze(drop=True), run, "length_error", target=target, unit=unit)
 
     return for_each(runs, analyse)

@@ -1,4 +1,4 @@
-"""Text metrics, one value for each generation of a run."""
+"""Text metrics, with one value for each generation of a run. docs/methods.md defines them."""
 
 import json
 from collections import Counter
@@ -14,16 +14,18 @@ from stepstore.text import count_words, ends_a_sentence
 
 _LOOP_TOKENS, _LOOP_REPEATS = 4, 4
 Judge = Callable[[np.ndarray], np.ndarray]
-"""Gives each text's perplexity."""
+"""A function that returns the perplexity of each of some texts."""
 
 
 def default_column(run: RunReader, given: str | None, name: str) -> str | None:
+    """Return the column that the user gave, or else `name` if the run has such a column."""
     return given or (name if fold(name) in map(fold, run.user_columns) else None)
 
 
 def text_metrics(
     run: RunReader, source: str | None, reference: str | None, target: str | None, judge: Judge | None
 ) -> pd.DataFrame:
+    """Return a table with a row for each generation, and a column for each metric that its inputs allow."""
     texts, reasons = run.read("completion"), run.read("finish_reason")
     words = np.array([count_words(text) for text in texts], float)
     metrics = {"words": words}
@@ -34,7 +36,7 @@ def text_metrics(
         references = [parse_references(str(value)) for value in run.column(reference)]
         if source:
             metrics["delta_cr"] = _delta_cr(texts, [first for first, *_ in references], run.column(source))
-        metrics |= _overlap(texts, references)
+        metrics |= _rouge_and_bleu(texts, references)
     if judge:
         metrics["perplexity"] = judge(texts)
     metrics["finished"] = np.array([ends_a_sentence(text) for text in texts]) & (reasons == "eos")
@@ -45,6 +47,7 @@ def text_metrics(
 
 
 def parse_references(value: str) -> list[str]:
+    """Return the gold texts in a cell, which holds either one text or a JSON list of them."""
     try:
         listed = json.loads(value)
     except ValueError:
@@ -53,7 +56,7 @@ def parse_references(value: str) -> list[str]:
 
 
 def _delta_cr(texts: np.ndarray, golds: Sequence[str], sources: np.ndarray) -> np.ndarray:
-    """Moon et al. count every whitespace-separated piece."""
+    """Return each text's compression ratio minus its gold text's. As in Moon et al., punctuation alone counts too."""
     text, gold, source = (np.array([len(str(each).split()) for each in column]) for column in (texts, golds, sources))
     if not source.all():
         raise StepstoreError("A prompt's source is empty, so it has no compression ratio; check --source.")
@@ -61,6 +64,7 @@ def _delta_cr(texts: np.ndarray, golds: Sequence[str], sources: np.ndarray) -> n
 
 
 def rouge_l(texts: Iterable[str], references: Iterable[list[str]]) -> np.ndarray:
+    """Return each text's ROUGE-L F-measure against the best of its references."""
     from rouge_score.rouge_scorer import RougeScorer
     from rouge_score.tokenizers import DefaultTokenizer
 
@@ -70,7 +74,7 @@ def rouge_l(texts: Iterable[str], references: Iterable[list[str]]) -> np.ndarray
     )
 
 
-def _overlap(texts: np.ndarray, references: list[list[str]]) -> dict[str, np.ndarray]:
+def _rouge_and_bleu(texts: np.ndarray, references: list[list[str]]) -> dict[str, np.ndarray]:
     from sacrebleu.metrics.bleu import BLEU
 
     pairs = list(zip(texts, references, strict=True))
@@ -82,5 +86,6 @@ def _overlap(texts: np.ndarray, references: list[list[str]]) -> dict[str, np.nda
 
 
 def _loops(tokens: list[int]) -> bool:
+    """Tell whether some short sequence of tokens is repeated so often that the text counts as looping."""
     runs = Counter(tuple(tokens[i : i + _LOOP_TOKENS]) for i in range(len(tokens) - _LOOP_TOKENS + 1))
     return max(runs.values(), default=0) >= _LOOP_REPEATS

@@ -1,4 +1,4 @@
-"""Comparing runs' texts: means with standard errors, and paired bootstraps against a baseline."""
+"""Comparing the texts of runs: each metric's mean and standard error, and its difference from a baseline."""
 
 from collections.abc import Callable
 
@@ -28,6 +28,7 @@ def compare_texts(
     resamples: int = 10_000,
     seed: int = 0,
 ) -> xr.Dataset:
+    """Summarise for each run the table that `measure` returns, which has a row for each prompt."""
     base = None if baseline is None else reader_of(baseline)
     base_values = None if base is None else measure(base)
 
@@ -48,7 +49,7 @@ def compare_texts(
 
 
 def _factor(run: RunReader) -> float:
-    """The one factor of a run's edits; of several, the one that its name ends with."""
+    """Return the factor of a run's edits, or NaN. If they have several, return the one that ends the run's name."""
     factors = {edit["factor"] for edit in run.edits if "factor" in edit}
     named = [factor for factor in factors if run.group.folder.name.endswith(factor_name("", factor))]
     return float(next(iter(factors if len(factors) == 1 else named), np.nan))

@@ -1,4 +1,4 @@
-"""Human evaluation: a blind, shuffled sheet to fill in, and the table that the filled sheets give."""
+"""Human evaluation: writing a blind, shuffled sheet for raters, and reading the filled sheets."""
 
 import hashlib
 from collections.abc import Iterator, Sequence
@@ -23,9 +23,23 @@ CRITERIA = ("conciseness", "informativeness")
 def rating_sheet(
     runs: Sequence[RunLike], path: Location, *, prompts: int = 100, source: str | None = None, seed: int = 0
 ) -> Path:
-    """Write an `.xlsx` or `.csv` sheet of the runs' texts for a sample of prompts, and return the path of its key.
+    """Write a sheet on which people rate texts for conciseness and informativeness, from 1 to 5.
 
-    The sheet does not say which run wrote a text. The key does, so keep it from the raters.
+    The sheet does not say which run wrote a text. Its key does, so keep that from the raters.
+
+    Args:
+        runs: Runs with the same prompts.
+        path: The `.xlsx` or `.csv` file to write.
+        prompts: How many prompts to sample.
+        source: The column to show beside each text. The default is `source` if there is one, and else the prompt.
+        seed: The seed for the sample and the order.
+
+    Returns:
+        The path of the key, which `read_ratings` needs.
+
+    Examples:
+        >>> ss.rating_sheet([run], "sheet.xlsx", prompts=5).name
+        'sheet.key.jsonl'
     """
     require_positive(prompts=prompts)
     path, readers = check_output(path, (".xlsx", ".csv")), [reader_of(run) for run in runs]
@@ -45,7 +59,7 @@ def rating_sheet(
             )
         )
     items = pd.concat(frames).iloc[random.permutation(len(chosen) * len(readers))]
-    # The sheet's own mark in every item keeps it from being read with another sheet's key.
+    # Every item's name contains a hash of this sheet, so that the key of another sheet is refused.
     mark = hashlib.sha256(items.to_json(orient="values").encode()).hexdigest()[:6]
     items.insert(0, "item", [f"s{mark}-{number}" for number in range(1, len(items) + 1)])
     sheet = items[["item", "source", "text"]].assign(**dict.fromkeys(CRITERIA, ""))
@@ -70,7 +84,7 @@ def _write_workbook(sheet: pd.DataFrame, path: Path) -> None:
         page.append([item, *(ILLEGAL_CHARACTERS_RE.sub(" ", str(text)) for text in texts)])
         for column in (2, 3):
             cell = page.cell(number, column)
-            cell.data_type, cell.number_format = "s", "@"  # or text that starts with = would be a formula
+            cell.data_type, cell.number_format = "s", "@"  # Otherwise a text that starts with = would become a formula.
             cell.alignment = Alignment(wrap_text=True, vertical="top")
     for letter, width in zip("ABCDE", (14, 70, 70, 16, 16), strict=True):
         page.column_dimensions[letter].width = width
@@ -85,9 +99,27 @@ def _write_workbook(sheet: pd.DataFrame, path: Path) -> None:
 def read_ratings(
     sheets: Sequence[Location], key: Location, *, baseline: str | None = None, resamples: int = 100_000, seed: int = 0
 ) -> pd.DataFrame:
-    """Each run's mean rating by criterion, averaged over raters first. Empty cells are skipped.
+    """Read filled rating sheets, and average them first over raters and then over prompts.
 
-    `baseline` names a run, against which the others get a paired bootstrap over prompts.
+    Args:
+        sheets: Copies of one sheet from `rating_sheet`, each filled in by one rater. Empty cells are skipped.
+        key: The key that `rating_sheet` wrote.
+        baseline: The name of a run to compare the others with, by a paired bootstrap over prompts.
+        resamples: How many resamples the bootstrap draws.
+        seed: The seed of the bootstrap.
+
+    Returns:
+        The `mean`, `se` and `count` for each run and criterion. A baseline adds `diff`, `diff_low`, `diff_high` and
+        `p`.
+
+    Examples:
+        >>> import pandas as pd
+        >>> key = ss.rating_sheet([run], "sheet.csv", prompts=5)
+        >>> pd.read_csv("sheet.csv").assign(conciseness=4, informativeness=2).to_csv("filled.csv", index=False)
+        >>> ss.read_ratings(["filled.csv"], key)[["criterion", "mean", "count"]]
+                 criterion  mean  count
+        0      conciseness   4.0      5
+        1  informativeness   2.0      5
     """
     items = {str(record["item"]): record for record in read_table(key, [["item", "run", "prompt"]]).records}
     tables = [read_table(sheet, [["item", *CRITERIA]], remedy="keep the sheet's header") for sheet in sheets]
@@ -112,6 +144,7 @@ def read_ratings(
 
 
 def _ratings(table: Table, items: dict[str, dict[str, object]]) -> Iterator[dict[str, object]]:
+    """Yield one record for each filled cell of a sheet."""
     columns = [[str(value or "").strip() for value in table.column(name)] for name in ("item", *CRITERIA)]
     for index, (item, *cells) in enumerate(zip(*columns, strict=True)):
         if (entry := items.get(item)) is None:
