@@ -10,7 +10,7 @@ FOUR_SITES = ("attn_out", "resid_mid", "mlp_out", "resid_post")
 
 
 def timed(function, *args, **kwargs):
-    """The result, and the seconds that it took."""
+    """Call a function, and return its result and the seconds that it took."""
     start = time.perf_counter()
     result = function(*args, **kwargs)
     return result, time.perf_counter() - start

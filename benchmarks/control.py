@@ -51,7 +51,7 @@ def with_end_bias(run, prompts, asked, slope, offset):
 
 
 def tuned_end_bias(run):
-    """The slope and offset that are best on the learning run, by the controller's cost without its fluency term."""
+    """Return the slope and offset of the end-token bias that cost least on the learning run."""
     asked = np.resize(TARGETS, len(run))
 
     def cost(gains):

@@ -1,4 +1,7 @@
-"""The command line: parse, call one function, print."""
+"""The command line. Each command parses its options, calls one public function, and prints the result.
+
+The files of this package import heavy libraries only inside functions, so that `--help` answers at once.
+"""
 
 import errno
 import sys
@@ -17,7 +20,7 @@ from stepstore.errors import StepstoreError
 def cli() -> None:
     """Record a language model's activations at every generation step, analyse them, and intervene.
 
-    RUN is the path or URL STORE/MODEL/RUN. Start with: stepstore demo
+    Wherever a command takes a RUN, give the path or URL STORE/MODEL/RUN. To see it all at work, run: stepstore demo
     """
 
 
@@ -36,6 +39,7 @@ def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
 
 
 def main(args: list[str] | None = None) -> None:
+    """Run the command line, and turn every error that the user can mend into one line."""
     try:
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning

@@ -28,24 +28,44 @@ def _columns(_: click.Context, __: click.Parameter, values: tuple[list[str], ...
 
 
 runs_argument = click.argument("runs", nargs=-1, required=True, metavar="RUN...")
-layers_option = click.option("--layers", type=INTEGERS, help="By default all that were recorded.")
+layers_option = click.option("--layers", type=INTEGERS, help="The layers to use. By default all that were recorded.")
 heads_option = click.option("--heads", is_flag=True, help="Split attention by head.")
 token_option = click.option(
-    "--token", default="chosen", callback=_token, help="chosen, end, id:N, or one token's text."
+    "--token",
+    default="chosen",
+    callback=_token,
+    help="The token whose logit is used: chosen (at each step), end, id:N, or a token's text.",
 )
-site_option = click.option("--site", required=True, help="Such as attn_out or resid_post.")
+site_option = click.option("--site", required=True, help="The site to read, such as attn_out or resid_post.")
 length_options = shared.together(
-    click.option("--target", required=True, metavar="COLUMN", help="The requested length."),
-    click.option("--by", type=NAMES, multiple=True, callback=_columns, help="Group by these columns."),
-    click.option("--unit", type=choice(LENGTH_UNITS), default="words", help="Of length."),
+    click.option(
+        "--target", required=True, metavar="COLUMN", help="The column that holds each prompt's requested length."
+    ),
+    click.option(
+        "--by",
+        type=NAMES,
+        multiple=True,
+        callback=_columns,
+        help="Give one result for each combination of values in these columns.",
+    ),
+    click.option("--unit", type=choice(LENGTH_UNITS), default="words", help="What length is counted in."),
 )
 sample_options = shared.together(
-    click.option("--target", default="step", help="step, remaining, words, position, or a column."),
-    click.option("--split", type=choice(SPLITS), default="prompt", help="What is held out; the paper splits rows."),
-    click.option("--steps", help="A range of steps, such as 1:"),
+    click.option(
+        "--target",
+        default="step",
+        help="What to predict: step, remaining, words, position, or a column of the prompts.",
+    ),
+    click.option(
+        "--split",
+        type=choice(SPLITS),
+        default="prompt",
+        help="Hold out whole prompts, or single steps (rows) as the paper does.",
+    ),
+    click.option("--steps", help="Use only a range of steps, such as 1: or 2:5."),
     click.option("--max-rows", type=int, help="Use a random sample of this many steps."),
-    click.option("--seed", default=0, help="Of the split."),
-    click.option("--device", default="cpu", help="Where MLP probes are trained."),
+    click.option("--seed", default=0, help="The seed of the split and of any training."),
+    click.option("--device", default="cpu", help="Where MLP probes are trained, such as cuda."),
 )
 
 
@@ -70,14 +90,21 @@ def _largest_components(result: xr.Dataset) -> None:
 @click.command()
 @runs_argument
 @heads_option
-@click.option("--units", is_flag=True, help="Split by unit of the stream; large, so give --layers.")
-@click.option("--norm", type=choice(NORMS), default="final", help="none is the paper's bare unembedding.")
+@click.option(
+    "--units", is_flag=True, help="Split by unit of the residual stream. The result is large, so give --layers too."
+)
+@click.option(
+    "--norm",
+    type=choice(NORMS),
+    default="final",
+    help="final goes through the final norm. none uses the bare unembedding, as the paper does.",
+)
 @token_option
-@click.option("--minus", callback=_token, help="Attribute the difference from this token's logit.")
+@click.option("--minus", callback=_token, help="A second token. The difference between the two logits is attributed.")
 @layers_option
 @analysis_options
 def dla(runs: tuple[str, ...], **options: Any) -> None:
-    """Direct logit attribution, by layer, head or unit."""
+    """Attribute logits to layers, heads or units (DLA)."""
     deliver(partial(ss.dla, take_runs(runs, options)), options, _largest_components)
 
 
@@ -85,10 +112,12 @@ def dla(runs: tuple[str, ...], **options: Any) -> None:
 @runs_argument
 @token_option
 @layers_option
-@click.option("--top", is_flag=True, help="Add the log-probability and each layer's top token (slower).")
+@click.option(
+    "--top", is_flag=True, help="Also compute the log-probability and each layer's top token. This is much slower."
+)
 @analysis_options
 def lens(runs: tuple[str, ...], **options: Any) -> None:
-    """The logit lens: a token's logit after each layer."""
+    """Show a token's logit after each layer (the logit lens)."""
 
     def summarise(result: xr.Dataset) -> None:
         means = result[[name for name in ("logit", "logprob") if name in result]].mean(["prompt", "step"])
@@ -100,14 +129,24 @@ def lens(runs: tuple[str, ...], **options: Any) -> None:
 @click.command()
 @runs_argument
 @length_options
-@click.option("--mean", is_flag=True, help="Average over all prompts, with intervals.")
+@click.option("--mean", is_flag=True, help="Average over all prompts, and give 95% intervals.")
 @heads_option
-@click.option("--norm", type=choice(NORMS), help="final by default; none is the paper's.")
-@click.option("--sign", type=choice(SIGN_RULE_NAMES), default="prose", help="prose counts an early end as a failure.")
-@click.option("--baseline", metavar="RUN", help="Subtract this run's means, as in tuned minus base.")
+@click.option("--norm", type=choice(NORMS), help="As for dla. The default is final, and the paper uses none.")
+@click.option(
+    "--sign",
+    type=choice(SIGN_RULE_NAMES),
+    default="prose",
+    help="prose counts an early end token as a failure, and equation does not.",
+)
+@click.option(
+    "--baseline", metavar="RUN", help="Subtract this run's means, such as a base model's from a tuned model's."
+)
 @analysis_options
 def cwa(runs: tuple[str, ...], mean: bool, by: list[str], baseline: str | None, **options: Any) -> None:
-    """Cumulative weighted attribution. A RUN may also be a file from dla --out."""
+    """Find the components that help keep to a target length (CWA).
+
+    CWA is cumulative weighted attribution. A RUN may also be a file that dla --out wrote.
+    """
     from stepstore.analysis.results.array_files import is_array_file
 
     is_partial = options.pop("partial")
@@ -123,10 +162,14 @@ def cwa(runs: tuple[str, ...], mean: bool, by: list[str], baseline: str | None, 
 @click.command()
 @runs_argument
 @length_options
-@click.option("--outliers/--no-outliers", default=True, help="Keep what lies past a group's box-plot whiskers.")
+@click.option(
+    "--outliers/--no-outliers",
+    default=True,
+    help="Whether to keep errors that lie past the whiskers of their box plot.",
+)
 @analysis_options
 def lengths(runs: tuple[str, ...], **options: Any) -> None:
-    """Statistics of the generated length minus a target, and its MAE."""
+    """Describe how far the texts are from their target lengths."""
     deliver(partial(ss.length_error, take_runs(runs, options)), options, lambda result: say_table(ss.to_table(result)))
 
 
@@ -140,18 +183,26 @@ def _best_probes(result: xr.Dataset) -> None:
 @click.command()
 @runs_argument
 @click.option(
-    "--kind", type=choice(PROBE_KIND_NAMES), default="ridge", help="mlp is the paper's probe; logistic is for classes."
+    "--kind",
+    type=choice(PROBE_KIND_NAMES),
+    default="ridge",
+    help="The kind of probe. mlp is the paper's, and logistic predicts classes.",
 )
-@click.option("--sites", type=NAMES, help="By default the paper's four.")
+@click.option("--sites", type=NAMES, help="The sites to probe. By default attn_out, resid_mid, mlp_out and resid_post.")
 @layers_option
 @sample_options
-@click.option("--holdout", type=float, help="The held-out share: 0.1 for mlp, else 0.2.")
-@click.option("--alpha", type=float, help="Ridge's penalty; by default chosen on the training rows.")
-@click.option("--seeds", default=5, help="MLPs for each site and layer.")
-@click.option("--save", metavar="FILE", help="Keep the fitted probe of one site and layer, as JSON.")
+@click.option(
+    "--holdout", type=float, help="The fraction that is held out. The default is 0.1 for mlp, and otherwise 0.2."
+)
+@click.option("--alpha", type=float, help="The ridge penalty. By default it is chosen on the training rows.")
+@click.option("--seeds", default=5, help="How many MLPs are trained for each site and layer.")
+@click.option("--save", metavar="FILE", help="Save the fitted probe as JSON. Give one site and one layer.")
 @analysis_options
 def probe(runs: tuple[str, ...], save: str | None, **options: Any) -> None:
-    """Predict a target from each site and layer, beside two baselines."""
+    """Predict a target from each site and layer.
+
+    Each score stands beside two baselines: a probe on position alone, and one on shuffled labels.
+    """
     opened = take_runs(runs, options)
     if save is not None:
         if len(runs) > 1 or len(options["sites"] or ()) != 1 or len(options["layers"] or ()) != 1:
@@ -166,12 +217,15 @@ def probe(runs: tuple[str, ...], save: str | None, **options: Any) -> None:
 @click.command()
 @runs_argument
 @site_option
-@click.option("--layer", type=INTEGERS, help="One or more; by default all.")
+@click.option("--layer", type=INTEGERS, help="One layer or several. By default all that were recorded.")
 @click.option(
-    "--kind", type=choice(UNIT_SCORER_NAMES), default="binned", help="mlp is the paper's probe, and far slower."
+    "--kind",
+    type=choice(UNIT_SCORER_NAMES),
+    default="binned",
+    help="How a unit is scored. mlp is the paper's probe, and is far slower.",
 )
 @sample_options
-@click.option("--seeds", default=1, help="MLPs for each unit.")
+@click.option("--seeds", default=1, help="How many MLPs are averaged for each unit.")
 @analysis_options
 def units(runs: tuple[str, ...], **options: Any) -> None:
     """Rank single units by how well each predicts a target."""
@@ -189,8 +243,8 @@ def units(runs: tuple[str, ...], **options: Any) -> None:
 @click.command()
 @click.argument("run")
 @site_option
-@click.option("--layer", default=0)
-@click.option("--unit", type=int, required=True)
+@click.option("--layer", default=0, help="The unit's layer.")
+@click.option("--unit", type=int, required=True, help="The unit's number.")
 @click.option("--top", "k", default=10, help="How many steps to list.")
 @shared.selection_options
 def active(run: str, **options: Any) -> None:
@@ -202,10 +256,20 @@ def active(run: str, **options: Any) -> None:
 @click.command()
 @click.argument("run")
 @site_option
-@click.option("--layer", default=0)
-@click.option("--of", multiple=True, required=True, help="A condition on steps, as in 'remaining<=3'. May be repeated.")
-@click.option("--minus", multiple=True, required=True, help="The same, for the steps whose mean is subtracted.")
-@click.option("--out", required=True, metavar="FILE", help="A JSON file, for intervene --add or --project.")
+@click.option("--layer", default=0, help="The layer to read.")
+@click.option(
+    "--of",
+    multiple=True,
+    required=True,
+    help="A condition that selects the first set of steps, such as 'remaining<=3'. May be repeated.",
+)
+@click.option(
+    "--minus",
+    multiple=True,
+    required=True,
+    help="A condition that selects the steps whose mean is subtracted. May be repeated.",
+)
+@click.option("--out", required=True, metavar="FILE", help="The JSON file to write, for intervene --add or --project.")
 @shared.selection_options
 def direction(run: str, out: str, **options: Any) -> None:
     """Save a difference of mean activations as a direction."""

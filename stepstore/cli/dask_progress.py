@@ -15,6 +15,7 @@ _TASKS_WORTH_A_BAR = 4
 
 @contextmanager
 def computing(workers: int | None = None, scheduler: str | None = None) -> Iterator[None]:
+    """Within this context, Dask computes on threads or on the given cluster, and shows a progress bar."""
     from stepstore.cluster import connect
 
     if workers is None and scheduler is None:
@@ -34,6 +35,8 @@ def computing(workers: int | None = None, scheduler: str | None = None) -> Itera
 
 
 class _ThreadProgress(Callback):
+    """Shows a bar for each computation of Dask's threaded scheduler."""
+
     def __init__(self) -> None:
         super().__init__()
         self.bars = ExitStack()
@@ -46,11 +49,13 @@ class _ThreadProgress(Callback):
         self._advance(1)
 
     def _finish(self, _: Any, __: Any, failed: bool) -> None:
-        if not failed:  # else the error passes through the bar, which then clears itself
+        if not failed:  # After a failure the bar stays open, so that it sees the error and clears itself.
             self.bars.close()
 
 
 class _ClusterProgress(TextProgressBar):
+    """Shows the progress of futures on a cluster in our own bar. Creating one waits until they are done."""
+
     def __init__(self, futures: Any, bars: ExitStack) -> None:
         self._bars, self._done = bars, 0
         self._advance: Advance | None = None
@@ -62,4 +67,4 @@ class _ClusterProgress(TextProgressBar):
         self._done = all - remaining
 
     def _draw_stop(self, **_: Any) -> None:
-        """The bar ends with its `ExitStack`."""
+        """Do nothing, since the bar is closed by its `ExitStack`."""

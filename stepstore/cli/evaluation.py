@@ -1,4 +1,4 @@
-"""`evaluate`, `diff`, `rating-sheet` and `ratings`."""
+"""The commands that score and compare texts."""
 
 from __future__ import annotations
 
@@ -15,21 +15,27 @@ from stepstore.cli.results import deliver, take_runs
 if TYPE_CHECKING:
     import xarray as xr
 
-source_option = click.option("--source", metavar="COLUMN", help="The source texts; by default the column source.")
+source_option = click.option(
+    "--source", metavar="COLUMN", help="The column of source texts. The default is the column source."
+)
 
 
 @click.command()
 @runs_argument
 @click.option("--baseline", metavar="RUN", help="Compare with this run by a paired bootstrap.")
 @source_option
-@click.option("--reference", metavar="COLUMN", help="The gold texts; by default the column reference.")
-@click.option("--target", metavar="COLUMN", help="The requested numbers of words.")
-@click.option("--judge", metavar="ID_OR_DIR", help="A model, for perplexity.")
-@click.option("--out", metavar="FILE", help="A .csv, .parquet, .zarr or .h5 file. Else the table is printed.")
-@click.option("--plot", metavar="FILE", help="Plot each metric against the factor, as .png, .pdf or .svg.")
+@click.option("--reference", metavar="COLUMN", help="The column of gold texts. The default is the column reference.")
+@click.option("--target", metavar="COLUMN", help="The column that holds each prompt's requested number of words.")
+@click.option("--judge", metavar="ID_OR_DIR", help="A model that gives each text's perplexity.")
+@click.option(
+    "--out", metavar="FILE", help="Write a .csv, .parquet, .zarr or .h5 file. Without this, the table is printed."
+)
+@click.option(
+    "--plot", metavar="FILE", help="Plot each metric against the scaling factor, in a .png, .pdf or .svg file."
+)
 @shared.selection_options
 def evaluate(runs: tuple[str, ...], baseline: str | None, plot: str | None, **options: Any) -> None:
-    """Score runs' texts: length, ROUGE-L, BLEU, perplexity and failures."""
+    """Score texts: length, ROUGE-L, BLEU, perplexity and failures."""
     from stepstore.analysis.results.outputs import check_output
 
     base = baseline and shared.open_selected(baseline, options)
@@ -47,10 +53,15 @@ def evaluate(runs: tuple[str, ...], baseline: str | None, plot: str | None, **op
 
 @click.command()
 @click.argument("run")
-@click.option("--baseline", required=True, metavar="RUN")
-@click.option("--prompt", type=shared.INTEGERS, help="By default the first ten whose texts differ.")
+@click.option("--baseline", required=True, metavar="RUN", help="The run to compare with.")
+@click.option(
+    "--prompt", type=shared.INTEGERS, help="The prompts to show. By default the first ten whose texts differ."
+)
 def diff(run: str, baseline: str, prompt: list[int] | None) -> None:
-    """Show word by word how RUN's texts differ from a baseline's: [-dropped-] {+added+}."""
+    """Show word by word how texts differ from a baseline's.
+
+    Dropped words are shown as [-old-], and added words as {+new+}.
+    """
     from stepstore.analysis.text.paired import require_same_prompts
     from stepstore.store.reading.run import reader_of
 
@@ -67,12 +78,12 @@ def diff(run: str, baseline: str, prompt: list[int] | None) -> None:
 
 @click.command()
 @runs_argument
-@click.option("--out", required=True, metavar="FILE", help="An .xlsx or .csv file.")
+@click.option("--out", required=True, metavar="FILE", help="The .xlsx or .csv file to write.")
 @click.option("--prompts", default=100, help="How many prompts to sample.")
 @source_option
-@click.option("--seed", default=0, help="Of the sample and the order.")
+@click.option("--seed", default=0, help="The seed of the sample and the order.")
 def rating_sheet(runs: tuple[str, ...], out: str, **options: Any) -> None:
-    """Write a blind, shuffled sheet on which people rate the runs' texts from 1 to 5."""
+    """Write a blind sheet on which people rate the runs' texts."""
     say(f"Wrote {out} for the raters, and {ss.rating_sheet(runs, out, **options)} to keep from them.")
 
 
@@ -80,9 +91,9 @@ def rating_sheet(runs: tuple[str, ...], out: str, **options: Any) -> None:
 @click.argument("sheets", nargs=-1, required=True)
 @click.option("--key", required=True, metavar="FILE", help="The key that rating-sheet wrote.")
 @click.option("--baseline", metavar="NAME", help="Compare the other runs with this one.")
-@click.option("--out", metavar="FILE", help="A .csv or .parquet file.")
+@click.option("--out", metavar="FILE", help="Also write the table to a .csv or .parquet file.")
 def ratings(sheets: tuple[str, ...], key: str, baseline: str | None, out: str | None) -> None:
-    """Read filled rating sheets into each run's means."""
+    """Read filled rating sheets, and print the mean ratings."""
     from stepstore.analysis.results.outputs import write_table
 
     table = ss.read_ratings(sheets, key, baseline=baseline)

@@ -1,4 +1,4 @@
-"""`extract` and `prompts`."""
+"""The commands that build prompts and extract runs."""
 
 from __future__ import annotations
 
@@ -17,23 +17,33 @@ from stepstore.cli.printing import say
 @click.argument("prompts")
 @click.argument("store")
 @click.option("--model", required=True, metavar="ID_OR_DIR", help="A Hugging Face model id or a folder.")
-@click.option("--model-name", help="Its name in the store; by default the last part of its id.")
+@click.option("--model-name", help="The model's name in the store. The default is the last part of its id.")
 @click.option("--run", default="main", help="The run's name.")
 @shared.prompt_options
-@click.option("--repeats", default=1, help="Generations for each prompt.")
-@click.option("--replay", metavar="COLUMN", help="Record these completions, as text or ids, without generating.")
+@click.option("--repeats", default=1, help="How many texts to generate for each prompt.")
+@click.option(
+    "--replay",
+    metavar="COLUMN",
+    help="Record the completions in this column, given as text or ids, and generate nothing.",
+)
 @click.option("--replay-end/--no-replay-end", default=True, help="Close a replayed completion with an end token.")
 @shared.decoding_options
 @shared.recording_options
 @shared.model_options
-@click.option("--adapter", help="A LoRA adapter's folder or id.")
+@click.option("--adapter", help="The folder or Hub id of a LoRA adapter to apply.")
 @shared.compute_options
-@click.option("--dry-run", is_flag=True, help="Print the expected size and file count; load no weights.")
+@click.option(
+    "--dry-run", is_flag=True, help="Print the expected size and number of files, without loading any weights."
+)
 def extract(
     prompts: str, store: str, model: str, model_name: str | None, run: str, dry_run: bool, **options: Any
 ) -> None:
-    """Generate for PROMPTS and record every step in STORE. The same command resumes."""
-    groups: dict[str, Any] = {
+    """Generate for PROMPTS, and record every step in STORE.
+
+    PROMPTS is a table or a text file, and STORE is a folder or an s3:// URL. After an interruption, the same command
+    resumes.
+    """
+    records: dict[str, Any] = {
         "model": ss.ModelSpec(model, **take(options, ss.ModelSpec)),
         "decoding": ss.Decoding(**take(options, ss.Decoding)),
         "recording": ss.Recording(**take(options, ss.Recording)),
@@ -41,9 +51,9 @@ def extract(
         "template": shared.take_template(options),
     }
     if dry_run:
-        say(str(ss.estimate(prompts, **groups, **options)))
+        say(str(ss.estimate(prompts, **records, **options)))
         return
-    written = ss.extract(prompts, store, model_name=model_name, run=run, **groups, **options)
+    written = ss.extract(prompts, store, model_name=model_name, run=run, **records, **options)
     table = written.table()
     endings = ", ".join(f"{count} {reason}" for reason, count in table["finish_reason"].value_counts().items())
     say(f"{written.path}: {len(table):,} prompts, {table['n_steps'].sum():,} steps; ended by {endings}.")
@@ -52,11 +62,14 @@ def extract(
 @click.command()
 @click.argument("task", type=shared.choice(TASKS))
 @click.argument("data", required=False)
-@click.option("--out", required=True, metavar="FILE", help="A .jsonl, .parquet or .csv file.")
-@click.option("--limit", type=int, help="Write only the first N.")
-@click.option("--max-words", default=9, help="The largest N of word-count.")
+@click.option("--out", required=True, metavar="FILE", help="The .jsonl, .parquet or .csv file to write.")
+@click.option("--limit", type=int, help="Write only this many of the first prompts.")
+@click.option("--max-words", default=9, help="The largest number of words that word-count asks for.")
 def prompts(task: str, data: str | None, out: str, **options: Any) -> None:
-    """Write one of the papers' prompt sets as a prompt file."""
+    """Write one of the papers' prompt sets as a prompt file.
+
+    DATA is the file with the task's source texts. The task word-count needs none.
+    """
     from stepstore.analysis.results.outputs import write_table
 
     table = ss.prompt_set(task, data, **options)

@@ -1,4 +1,4 @@
-"""`intervene`, `sweep` and `control`."""
+"""The commands that generate again from a stored run."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from stepstore.sites import resolve_layers
 
 regeneration_options = shared.together(
     click.option("--run", "name", required=True, help="The new run's name."),
-    click.option("--store", help="Where to write; by default beside RUN."),
+    click.option("--store", help="The store to write to. By default the new run goes beside RUN."),
     click.option("--model", metavar="ID_OR_DIR", help="The run's model, if it has moved."),
     click.option("--adapter", help="The run's adapter, if it has moved."),
     shared.device_options,
@@ -28,14 +28,18 @@ regeneration_options = shared.together(
     shared.recording_options,
     shared.compute_options,
 )
-prompts_option = click.option("--prompts", metavar="FILE", help="New prompts; by default the run's own.")
+prompts_option = click.option(
+    "--prompts", metavar="FILE", help="A file of new prompts. By default those of RUN are used."
+)
 steps_option = click.option(
-    "--steps", default="generated", help="generated, prompt, all, or a range such as 0: or 2:5."
+    "--steps",
+    default="generated",
+    help="When edits apply: generated (from step 1), prompt, all, or a range such as 0: or 2:5.",
 )
 
 
 def _take_regeneration(path: str, options: Options) -> tuple[ss.Run, Options]:
-    """The run, and the arguments that every way of generating from it again takes."""
+    """Open the run, and build the arguments that `sweep` and `control` have in common."""
     run = shared.open_selected(path, options)
     spec, moved = ss.model_spec_of(run), options["model"]
     if moved is not None and moved != spec.id:
@@ -73,6 +77,7 @@ def _targets(options: Options) -> list[ss.Target]:
 
 
 def _direction(path: str) -> ss.Direction:
+    """Load a saved direction, or take the direction of a saved probe."""
     try:
         return ss.Direction.load(path)
     except StepstoreError as error:
@@ -84,7 +89,7 @@ def _direction(path: str) -> ss.Direction:
 
 
 def _check_only_directions(options: Options) -> None:
-    """A direction has its own place, so an option that says otherwise would be ignored."""
+    """Refuse a target option that contradicts a direction's own site and layer, since it would be ignored."""
     for direction in map(_direction, (*options["add"], *options["project"])):
         for name in ("site", "layer", "units", "heads", "ranking", "cwa", "top"):
             if options[name] not in (None, getattr(direction, name, None)):
@@ -126,25 +131,45 @@ def _conditions(name: str, options: Options) -> dict[str, list[ss.Edit]]:
 @click.command()
 @click.argument("run")
 @click.option("--site", help="The site to edit.")
-@click.option("--layer", type=int, help="Its layer.")
-@click.option("--units", type=INTEGERS, help="Its units; by default all.")
-@click.option("--heads", type=INTEGERS, help="Heads of that layer, in place of units.")
-@click.option("--ranking", metavar="FILE", help="Take units from what units --out wrote.")
-@click.option("--cwa", metavar="FILE", help="Take heads or layers from what cwa --out wrote.")
-@click.option("--top", type=int, help="How many to take.")
-@click.option("--pick", type=shared.choice(PICKS), default="top", help="smallest and random are the controls.")
-@click.option("--scale", type=NUMBERS, help="Multiply the target. A list writes NAME_x-2, NAME_x0.5.")
+@click.option("--layer", type=int, help="The layer to edit.")
+@click.option("--units", type=INTEGERS, help="The units to edit. By default all are.")
+@click.option("--heads", type=INTEGERS, help="The attention heads to edit, in place of units.")
+@click.option("--ranking", metavar="FILE", help="Take the units to edit from a file that units --out wrote.")
+@click.option("--cwa", metavar="FILE", help="Take the heads or sublayers to edit from a file that cwa --out wrote.")
+@click.option("--top", type=int, help="How many to take from --ranking or --cwa.")
+@click.option(
+    "--pick",
+    type=shared.choice(PICKS),
+    default="top",
+    help="Which to take: the best, or as a control the worst or random ones.",
+)
+@click.option(
+    "--scale", type=NUMBERS, help="Multiply the target by this. Several factors write one run each, such as NAME_x-2."
+)
 @click.option("--zero", is_flag=True, help="Set the target to 0.")
-@click.option("--mean", is_flag=True, help="Replace the target by its mean in RUN.")
+@click.option("--mean", is_flag=True, help="Replace the target by its mean over all steps of RUN.")
 @click.option("--patch", metavar="RUN", help="Replace the target by that run's values at the same step.")
-@click.option("--add", multiple=True, metavar="FILE", help="Add a saved direction, or a saved probe's.")
-@click.option("--strength", type=NUMBERS, help="Multiples of the added direction.")
-@click.option("--project", multiple=True, metavar="FILE", help="Project a saved direction out.")
+@click.option(
+    "--add",
+    multiple=True,
+    metavar="FILE",
+    help="Add a saved direction, or the direction of a saved probe. May be repeated.",
+)
+@click.option("--strength", type=NUMBERS, help="The multiple of the direction to add. Several write one run each.")
+@click.option(
+    "--project",
+    multiple=True,
+    metavar="FILE",
+    help="Remove the part that lies along a saved direction. May be repeated.",
+)
 @steps_option
 @prompts_option
 @regeneration_options
 def intervene(run: str, name: str, prompts: str | None, **options: Any) -> None:
-    """Generate again from RUN's model with edits, and print how the lengths changed."""
+    """Generate again with edits, and compare the lengths.
+
+    The model, prompts and decoding settings are those of RUN, unless you give others.
+    """
     from stepstore.store.reading.run import reader_of
 
     opened, common = _take_regeneration(run, options)
@@ -156,15 +181,19 @@ def intervene(run: str, name: str, prompts: str | None, **options: Any) -> None:
 
 @click.command()
 @click.argument("run")
-@click.option("--ranking", required=True, metavar="FILE", help="What units --out wrote.")
-@click.option("--top", type=INTEGERS, default="1,10", help="The sizes of the sets of units.")
-@click.option("--scale", type=NUMBERS, default="-10,-5,-2,0,2,5,10", help="The factors.")
-@click.option("--controls/--no-controls", default=True, help="Also scale the smallest-k and random units.")
+@click.option("--ranking", required=True, metavar="FILE", help="The file that units --out wrote.")
+@click.option(
+    "--top", type=INTEGERS, default="1,10", help="How many of the best units to scale. Several sizes are each swept."
+)
+@click.option("--scale", type=NUMBERS, default="-10,-5,-2,0,2,5,10", help="The factors to scale by.")
+@click.option(
+    "--controls/--no-controls", default=True, help="Also scale as many of the worst units, and of random ones."
+)
 @steps_option
 @prompts_option
 @regeneration_options
 def sweep(run: str, name: str, ranking: str, scale: list[float], prompts: str | None, **options: Any) -> None:
-    """Scale ranked units by many factors, with a baseline and controls."""
+    """Scale ranked units by many factors, beside controls."""
     opened, common = _take_regeneration(run, options)
     conditions = ss.scaling_conditions(
         name, ranking, scale, **{key: options[key] for key in ("top", "controls", "steps")}
@@ -177,14 +206,19 @@ def sweep(run: str, name: str, ranking: str, scale: list[float], prompts: str | 
 @click.command()
 @click.argument("run")
 @click.argument("prompts")
-@click.option("--target", required=True, metavar="COLUMN", help="Each prompt's number of words.")
-@click.option("--save", metavar="FILE", help="Keep the controller, as JSON.")
+@click.option(
+    "--target", required=True, metavar="COLUMN", help="The column of PROMPTS that holds each target length in words."
+)
+@click.option("--save", metavar="FILE", help="Save the controller as JSON.")
 @click.option("--controller", metavar="FILE", help="Use a saved controller, without calibrating.")
 @regeneration_options
 def control(
     run: str, prompts: str, target: str, name: str, save: str | None, controller: str | None, **options: Any
 ) -> None:
-    """Learn from RUN how to steer length, then generate for PROMPTS toward their targets."""
+    """Steer the text for each of PROMPTS to its target length.
+
+    How to steer is learnt from RUN, unless you give a saved --controller.
+    """
     opened, common = _take_regeneration(run, options)
     saved = None if controller is None else ss.Controller.load(controller)
     written = ss.control(opened, prompts, target=target, name=name, controller=saved, save=save, **common)

@@ -1,4 +1,4 @@
-"""Options that several commands share, each declared once."""
+"""The options that several commands have in common, each declared once."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ Options = dict[str, Any]
 
 
 class Listed(click.ParamType):
-    """Values separated by commas."""
+    """The type of an option that takes values separated by commas."""
 
     def __init__(self, convert: Callable[[str], Any], name: str) -> None:
         self._convert, self.name = convert, name
@@ -38,6 +38,8 @@ INTEGERS, NUMBERS, NAMES = Listed(int, "0,1,5"), Listed(float, "-2,0.5"), Listed
 
 
 def together(*decorators: Callable[[F], F]) -> Callable[[F], F]:
+    """Combine several option decorators into one."""
+
     def apply(function: F) -> F:
         for decorator in reversed(decorators):
             function = decorator(function)
@@ -50,9 +52,9 @@ def choice(values: Sequence[str]) -> click.Choice[str]:
     return click.Choice(list(values), case_sensitive=False)
 
 
-def take(options: Options, group: type) -> Options:
-    """Remove the options that are fields of a dataclass, and return those that were given."""
-    taken = {field.name: options.pop(field.name) for field in fields(group) if field.name in options}
+def take(options: Options, record: type) -> Options:
+    """Remove from `options` those that are fields of the dataclass `record`, and return the ones that were given."""
+    taken = {field.name: options.pop(field.name) for field in fields(record) if field.name in options}
     return {name: value for name, value in taken.items() if value not in (None, ())}
 
 
@@ -66,6 +68,7 @@ def take_template(options: Options) -> str | None:
 
 
 def open_selected(path: str, options: Mapping[str, Any]) -> ss.Run:
+    """Open a run, and apply the options `--partial` and `--where`."""
     return ss.open_run(path, partial=options["partial"]).where(*options["where"])
 
 
@@ -74,55 +77,82 @@ def _logits(_: click.Context, __: click.Parameter, value: str | None) -> str | i
 
 
 template_options = together(
-    click.option("--template", help="Text with columns in braces, as in 'Shorten: {text}'."),
+    click.option("--template", help="A text with column names in braces, such as 'Shorten: {text}'."),
     click.option(
-        "--template-file", type=click.Path(exists=True, dir_okay=False, path_type=Path), help="The same, from a file."
+        "--template-file",
+        type=click.Path(exists=True, dir_okay=False, path_type=Path),
+        help="A file that holds such a template.",
     ),
 )
 prompt_options = together(
     template_options,
-    click.option("--chat/--no-chat", default=None, help="Use the chat template; by default, if there is one."),
-    click.option("--limit", type=int, help="Use only the first N rows."),
+    click.option(
+        "--chat/--no-chat",
+        default=None,
+        help="Apply the model's chat template. By default it is applied if there is one.",
+    ),
+    click.option("--limit", type=int, help="Use only this many of the first rows."),
 )
 device_options = together(
-    click.option("--device", help="cpu, cuda, cuda:N, mps (untested), or auto to split the model over all GPUs."),
+    click.option(
+        "--device", help="Where the model runs: cpu, cuda, cuda:N, mps (untested), or auto to split it over all GPUs."
+    ),
     click.option("--trust-remote-code", is_flag=True, help="Run code that comes with the model."),
 )
 loading_options = together(
-    click.option("--dtype", type=choice(DTYPES), help="By default float32 on a CPU, the checkpoint's on a GPU."),
-    click.option("--quantize", type=choice(QUANTIZATIONS), help="Quantise with bitsandbytes."),
+    click.option(
+        "--dtype",
+        type=choice(DTYPES),
+        help="The model's precision. The default is float32 on a CPU, and the checkpoint's own on a GPU.",
+    ),
+    click.option("--quantize", type=choice(QUANTIZATIONS), help="Quantise the weights with bitsandbytes."),
     device_options,
 )
 model_options = together(click.option("--revision", help="A branch, tag or commit of the model."), loading_options)
 decoding_options = together(
-    click.option("--max-new-tokens", type=int, help="The most steps of a generation; 64 for a new run."),
-    click.option("--temperature", type=float, help="Sample at this temperature; 0 is greedy."),
-    click.option("--top-k", type=int, help="Sample among the K likeliest tokens."),
-    click.option("--top-p", type=float, help="Sample among the likeliest tokens that hold this probability."),
-    click.option("--repetition-penalty", type=float, help="Above 1, discourages tokens already seen."),
-    click.option("--seed", type=int, help="Of the sampling."),
-    click.option("--beams", type=int, help="Beam search; the winner is recorded."),
+    click.option(
+        "--max-new-tokens", type=int, help="The most steps of one generation. The default for a new extraction is 64."
+    ),
+    click.option("--temperature", type=float, help="Sample at this temperature. 0 is greedy."),
+    click.option("--top-k", type=int, help="Sample only among this many of the likeliest tokens."),
+    click.option("--top-p", type=float, help="Sample only among the fewest tokens whose probabilities add up to this."),
+    click.option(
+        "--repetition-penalty", type=float, help="A value above 1 discourages tokens that have already occurred."
+    ),
+    click.option("--seed", type=int, help="The seed of the sampling."),
+    click.option("--beams", type=int, help="Use beam search with this many beams, and record the winning text."),
     click.option("--stop", multiple=True, help="End a generation at this text. May be repeated."),
 )
 recording_options = together(
-    click.option("--sites", type=NAMES, help="Sites to record, or none."),
-    click.option("--layers", type=INTEGERS, help="Layers to record; -1 is the last."),
-    click.option("--logits", callback=_logits, metavar="full|none|K", help="All logits, none, or the K highest."),
+    click.option("--sites", type=NAMES, help="The sites to record, such as attn_out,resid_post, or none."),
+    click.option("--layers", type=INTEGERS, help="The layers to record. -1 is the last."),
+    click.option(
+        "--logits", callback=_logits, metavar="full|none|K", help="Record all logits, none, or the K highest."
+    ),
 )
 cluster_options = together(
     click.option("--workers", type=int, help="Start this many local Dask workers."),
-    click.option("--scheduler", metavar="ADDRESS", help="Use a running Dask cluster."),
+    click.option("--scheduler", metavar="ADDRESS", help="Use the running Dask cluster at this address."),
 )
 compute_options = together(
-    click.option("--batch-size", type=int, help="By default chosen from free memory."),
-    cluster_options,
-    click.option("--compile", is_flag=True, help="Compile the decode step (CUDA graphs on a GPU)."),
     click.option(
-        "--space-check/--no-space-check", "check_space", default=True, help="Refuse what may not fit the disk."
+        "--batch-size",
+        type=int,
+        help="How many prompts are generated at once. By default it is chosen from free memory.",
+    ),
+    cluster_options,
+    click.option("--compile", is_flag=True, help="Compile the decode step. On a GPU this uses CUDA graphs."),
+    click.option(
+        "--space-check/--no-space-check",
+        "check_space",
+        default=True,
+        help="Refuse a job that would not fit the disk if every text reached the token limit.",
     ),
 )
 where_option = click.option(
-    "--where", multiple=True, help="Keep prompts with COLUMN OP VALUE, as in 'keep>=5'. May be repeated."
+    "--where",
+    multiple=True,
+    help="Keep only the prompts that meet a condition on a column, such as 'keep>=5'. May be repeated.",
 )
 selection_options = together(
     where_option, click.option("--partial", is_flag=True, help="Use the committed prompts of an unfinished run.")

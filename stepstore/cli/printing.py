@@ -1,4 +1,4 @@
-"""Text for the terminal."""
+"""Printing text and tables to the terminal."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 def printable(text: str, *, one_line: bool = False) -> str:
-    """Write control characters out, so that no prompt or completion can command the terminal."""
+    """Replace control characters by their escapes, so that no prompt or completion can command the terminal."""
     controls = r"[\x00-\x1f\x7f-\x9f]" if one_line else r"[\x00-\x08\x0b-\x1f\x7f-\x9f]"
     return re.sub(controls, lambda match: repr(match[0])[1:-1], text)
 
@@ -33,7 +33,7 @@ def say_table(table: pd.DataFrame, *, most: int | None = None) -> None:
 
 
 def say_lengths(runs: Mapping[str, ss.Run], baseline: ss.Run | None) -> None:
-    """How long each run's texts are, and how they differ from those of a baseline with the same prompts."""
+    """Print the mean length of each run's texts, and how they differ from those of a baseline with the same prompts."""
     import pandas as pd
 
     before = None if baseline is None else baseline.table()

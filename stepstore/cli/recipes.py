@@ -1,4 +1,4 @@
-"""`demo`, `study`, `finetune` and `report`."""
+"""The commands that do a whole job in one call: the demo, the studies, fine-tuning and the report."""
 
 from __future__ import annotations
 
@@ -17,9 +17,14 @@ from stepstore.text import format_bytes
 
 @click.command()
 @click.option("--out", type=click.Path(path_type=Path), default="stepstore-demo", help="The folder to write.")
-@click.option("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", metavar="ID_OR_DIR")
+@click.option(
+    "--model",
+    default="HuggingFaceTB/SmolLM2-135M-Instruct",
+    metavar="ID_OR_DIR",
+    help="The model to try, as a Hugging Face model id or a folder.",
+)
 def demo(out: Path, model: str) -> None:
-    """Extract, analyse, intervene and report on a small model, in about a minute on a CPU."""
+    """Try everything on a small model, in about a minute on a CPU."""
     from stepstore.studies.recipes.demo import run_demo
 
     run_demo(out, model, say)
@@ -27,19 +32,29 @@ def demo(out: Path, model: str) -> None:
 
 @click.group()
 def study() -> None:
-    """Run a paper from prompts to a report. The same command resumes."""
+    """Rerun a paper, from its prompts to a report.
+
+    After an interruption, the same command resumes.
+    """
 
 
 study_options = shared.together(
-    click.option("--out", metavar="DIR", help="The study's folder; by default named after the study."),
+    click.option("--out", metavar="DIR", help="The study's folder. By default it is named after the study."),
     click.option(
-        "--size", type=shared.choice(STUDY_SIZES), default="small", help="small suits a CPU, and paper a GPU."
+        "--size",
+        type=shared.choice(STUDY_SIZES),
+        default="small",
+        help="How much to run. small suits a CPU, and paper needs a GPU.",
     ),
-    click.option("--max-new-tokens", type=int, help="The most steps of a generation; 64 unless more are needed."),
-    click.option("--seed", default=0, help="Of the sampling, and of any training."),
+    click.option(
+        "--max-new-tokens",
+        type=int,
+        help="The most steps of one generation. The default is 64, unless the study needs more.",
+    ),
+    click.option("--seed", default=0, help="The seed of the sampling, and of any training."),
     shared.loading_options,
     shared.compute_options,
-    click.option("--dry-run", is_flag=True, help="Print the cost in tokens and bytes; load no weights."),
+    click.option("--dry-run", is_flag=True, help="Print the cost in tokens and bytes, without loading any weights."),
 )
 
 
@@ -57,48 +72,83 @@ def _run_study(kind: type[ss.Study], name: str, options: Options) -> None:
 
 
 @study.command()
-@click.option("--base", metavar="ID_OR_DIR", help="By default SmolLM2-135M; Llama 3.1 8B at --size paper.")
-@click.option("--tuned", metavar="ID_OR_DIR", help="Its instruction-tuned form.")
-@click.option("--templates", metavar="FILE", help="Languages and templates of your own, as JSON.")
-@click.option("--max-words", default=9, help="The largest N.")
-@click.option("--repeats", type=int, help="Samples of each prompt; by default the size's.")
-@click.option("--temperature", default=1.0)
+@click.option(
+    "--base", metavar="ID_OR_DIR", help="The base model. The default is SmolLM2-135M, or Llama 3.1 8B at --size paper."
+)
+@click.option("--tuned", metavar="ID_OR_DIR", help="The instruction-tuned form of the base model.")
+@click.option("--templates", metavar="FILE", help="A JSON file with languages and prompt templates of your own.")
+@click.option("--max-words", default=9, help="The largest number of words to ask for.")
+@click.option("--repeats", type=int, help="How many texts to sample for each prompt. The default depends on --size.")
+@click.option("--temperature", default=1.0, help="The sampling temperature.")
 @study_options
 def word_count(**options: Any) -> None:
-    """Rocchetti and Ferrara: word-count control in a base and a tuned model, by CWA, with a causal test."""
+    """Rerun Rocchetti and Ferrara's study of word-count control.
+
+    It compares a base and an instruction-tuned model by CWA, and adds a causal test.
+    """
     _run_study(ss.WordCountStudy, "word-count", options)
 
 
 @study.command()
-@click.option("--data", required=True, metavar="FILE", help="Sentence pairs, as text and summaries.")
-@click.option("--model", "models", multiple=True, metavar="ID_OR_DIR", help="By default the size's. May be repeated.")
-@click.option("--train", metavar="FILE", help="Pairs to fine-tune on; by default the rest of --data.")
-@click.option("--translation", metavar="FILE", help="NAME.en beside NAME.de, for the transfer to translation.")
-@click.option("--stories", metavar="FILE", help="A table in the form of ROCStories, for the transfer to stories.")
+@click.option(
+    "--data",
+    required=True,
+    metavar="FILE",
+    help="A table of sentences and their summaries, in the columns text and summaries.",
+)
+@click.option(
+    "--model",
+    "models",
+    multiple=True,
+    metavar="ID_OR_DIR",
+    help="A model to study. The default depends on --size. May be repeated.",
+)
+@click.option("--train", metavar="FILE", help="A table of pairs to fine-tune on. The default is the rest of --data.")
+@click.option(
+    "--translation",
+    metavar="FILE",
+    help="Also test the units on translation, with this NAME.en file and the NAME.de beside it.",
+)
+@click.option(
+    "--stories", metavar="FILE", help="Also test the units on stories, with this table in the form of ROCStories."
+)
 @click.option("--judge", metavar="ID_OR_DIR", help="The model that gives the stories' perplexity.")
-@click.option("--limit", type=int, help="The most sentences to study; by default the size's.")
-@click.option("--precisions/--no-precisions", default=True, help="Probe the two other precisions too.")
+@click.option("--limit", type=int, help="How many sentences to study. The default depends on --size.")
+@click.option(
+    "--precisions/--no-precisions",
+    default=True,
+    help="Probe the model at all three of full precision, 8 bits and 4 bits.",
+)
 @study_options
 def length_units(**options: Any) -> None:
-    """Moon et al.: probes, length units and their scaling, before and after fine-tuning."""
+    """Rerun Moon et al.'s study of how models represent length.
+
+    It probes layers, ranks units and scales them, before and after fine-tuning.
+    """
     _run_study(ss.LengthUnitsStudy, "length-units", options)
 
 
 @click.command()
 @click.argument("pairs")
 @click.option("--model", required=True, metavar="ID_OR_DIR", help="A Hugging Face model id or a folder.")
-@click.option("--out", required=True, metavar="DIR", help="The adapter's folder, for extract --adapter.")
-@click.option("--completion", metavar="COLUMN", help="The texts to learn; by default completion or reference.")
+@click.option("--out", required=True, metavar="DIR", help="The folder to write the adapter to, for extract --adapter.")
+@click.option(
+    "--completion", metavar="COLUMN", help="The column of texts to learn. The default is completion, or else reference."
+)
 @shared.prompt_options
-@click.option("--epochs", default=ss.Training.epochs)
-@click.option("--batch-size", default=ss.Training.batch_size, help="Pairs in one step of the optimiser.")
-@click.option("--learning-rate", default=ss.Training.learning_rate, help="At its peak.")
-@click.option("--rank", default=ss.Training.rank, help="LoRA's.")
-@click.option("--seed", default=ss.Training.seed)
-@click.option("--checkpoint-steps", default=20, help="Save the state after every so many steps.")
+@click.option("--epochs", default=ss.Training.epochs, help="How many times each pair is used.")
+@click.option("--batch-size", default=ss.Training.batch_size, help="The number of pairs in one step of the optimiser.")
+@click.option("--learning-rate", default=ss.Training.learning_rate, help="The peak learning rate.")
+@click.option("--rank", default=ss.Training.rank, help="The rank of the LoRA matrices.")
+@click.option("--seed", default=ss.Training.seed, help="The seed of the initial weights and the order of the pairs.")
+@click.option("--checkpoint-steps", default=20, help="How many steps lie between two saved states.")
 @shared.model_options
 def finetune(pairs: str, model: str, out: str, **options: Any) -> None:
-    """Train a LoRA adapter on prompts and completions; QLoRA with --quantize 4bit. The same command resumes."""
+    """Train a LoRA adapter on prompts and their completions.
+
+    PAIRS is a prompt file with a column of completions. With --quantize 4bit, the training is QLoRA. After an
+    interruption, the same command resumes.
+    """
     import pandas as pd
 
     spec, training = ss.ModelSpec(model, **take(options, ss.ModelSpec)), ss.Training(**take(options, ss.Training))
@@ -110,10 +160,13 @@ def finetune(pairs: str, model: str, out: str, **options: Any) -> None:
 @click.command()
 @click.argument("path")
 @click.option("--out", default="report.html", metavar="FILE", help="The page to write.")
-@click.option("--target", metavar="COLUMN", help="The requested numbers of words; by default n or keep.")
+@click.option("--target", metavar="COLUMN", help="The column of requested lengths in words. The default is n or keep.")
 @shared.selection_options
 def report(path: str, out: str, **options: Any) -> None:
-    """Write one page, which works offline, about a store, a model, a run or a study."""
+    """Write an HTML page about a store, a model, a run or a study.
+
+    The page is one file, and works offline.
+    """
     written = ss.write_report(path, out, **options)
     say(f"Wrote {written} ({format_bytes(written.stat().st_size)})")
 

@@ -16,7 +16,9 @@ if TYPE_CHECKING:
 
 analysis_options = shared.together(
     click.option(
-        "--out", metavar="FILE", help="A .csv or .parquet table, or .zarr or .h5 arrays. Else a summary is printed."
+        "--out",
+        metavar="FILE",
+        help="Write a table (.csv, .parquet) or arrays (.zarr, .h5). Without this, a summary is printed.",
     ),
     shared.selection_options,
     shared.cluster_options,
@@ -24,7 +26,7 @@ analysis_options = shared.together(
 
 
 def take_runs(paths: str | tuple[str, ...], options: shared.Options) -> Any:
-    """One run, or a list if there are several."""
+    """Open the runs, using up the options that select prompts. Return one run, or a list if there are several."""
     selection = {name: options.pop(name) for name in ("partial", "where")}
     runs = [shared.open_selected(path, selection) for path in ([paths] if isinstance(paths, str) else paths)]
     return runs if len(runs) > 1 else runs[0]
@@ -33,6 +35,7 @@ def take_runs(paths: str | tuple[str, ...], options: shared.Options) -> Any:
 def deliver(
     analyse: Callable[..., xr.Dataset], options: shared.Options, summarise: Callable[[xr.Dataset], None]
 ) -> None:
+    """Call `analyse` with the remaining options. Write its result to `--out`, or else print a summary of it."""
     from stepstore.analysis.results.outputs import RESULT_KINDS, check_output
     from stepstore.cli.dask_progress import computing
 

@@ -1,4 +1,4 @@
-"""`info`, `show`, `verify` and `export`."""
+"""The commands that inspect, check and copy a store."""
 
 from __future__ import annotations
 
@@ -77,15 +77,20 @@ def _show_steps(run: ss.Run) -> None:
 
 @click.command()
 @click.argument("path")
-@click.option("--repair", is_flag=True, help="Mark what is damaged, so that the same extract command redoes it.")
+@click.option(
+    "--repair", is_flag=True, help="Remove damaged blocks, so that the same extract command generates them again."
+)
 def verify(path: str, repair: bool) -> int:
-    """Check every byte of a store, model or run against its checksums."""
+    """Check every stored byte against its checksum.
+
+    PATH is a store, a model's folder in it, or one run. The exit status is 1 if there is damage.
+    """
     result = ss.verify(path, repair=repair)
     for damage in result.damage:
         say(f"Damaged: {damage.fault}")
     for group in dict.fromkeys(damage.group for damage in result.damage):
-        spans = [damage.prompts for damage in result.damage if damage.group == group]
-        if prompts := [prompt for span in spans for prompt in span or ()]:
+        affected = [damage.prompts for damage in result.damage if damage.group == group]
+        if prompts := [prompt for prompts_of_fault in affected for prompt in prompts_of_fault or ()]:
             say(f"{group}: damaged prompts {ranges(prompts)}")
     for run in result.unfinished:
         say(f"Unfinished: {run}; run the command that started it again to resume.")
@@ -111,16 +116,21 @@ def _numbers(text: str) -> list[int]:
 @click.command()
 @click.argument("path")
 @click.argument("dest")
-@click.option("--runs", type=shared.NAMES, help="Runs to copy, as RUN or MODEL/RUN.")
-@click.option("--sites", type=shared.NAMES, help="Sites to copy, or none.")
-@click.option("--layers", type=shared.INTEGERS, help="Layers to copy.")
+@click.option("--runs", type=shared.NAMES, help="The runs to copy, named as RUN or MODEL/RUN. By default all.")
+@click.option("--sites", type=shared.NAMES, help="The sites to copy, or none. By default all.")
+@click.option("--layers", type=shared.INTEGERS, help="The layers to copy. By default all.")
 @click.option("--logits/--no-logits", default=True, help="Copy the logits.")
 @click.option(
-    "--prompts", type=shared.Listed(_numbers, "0:100,250"), help="Prompts to copy; a range stops before its end."
+    "--prompts",
+    type=shared.Listed(_numbers, "0:100,250"),
+    help="The prompts to copy. A range such as 0:100 stops before its end.",
 )
 @shared.selection_options
 def export(path: str, dest: str, prompts: list[list[int]] | None, **options: Any) -> None:
-    """Copy a store, or part of it, to a new folder, s3:// URL, .zip or .h5 file."""
+    """Copy a store, or a part of it.
+
+    DEST is a new folder, s3:// URL, .zip file or .h5 file.
+    """
     ss.export(path, dest, prompts=None if prompts is None else itertools.chain(*prompts), **options)
     say(f"Wrote {dest}" + ("; open it with xarray.open_datatree." if dest.lower().endswith(".h5") else "."))
 

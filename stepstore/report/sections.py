@@ -51,5 +51,7 @@ class Item:
 
 @dataclass(frozen=True)
 class Section:
+    """A heading of the report, with the items below it."""
+
     title: str
     items: list[Item]

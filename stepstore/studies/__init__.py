@@ -1,1 +1,1 @@
-"""Recipes over the public API: the demo, the two papers, their prompt sets, and fine-tuning."""
+"""Studies, which go from prompts to a report and can be resumed."""

@@ -1,4 +1,4 @@
-"""What a study will generate, and what that costs."""
+"""Describing what a study will generate, and working out what that costs."""
 
 import hashlib
 import json
@@ -15,17 +15,22 @@ from stepstore.finetuning.options import Training
 
 @dataclass(frozen=True, eq=False)
 class StudyModel:
-    """A model under its name in the store. One with `pairs` is fine-tuned on them before it is first used."""
+    """A model that a study uses."""
 
     name: str
+    """Its name in the study's store."""
     spec: ModelSpec
+    """How to load it."""
     chat: bool | None = None
+    """Whether to apply its chat template. By default it is applied if there is one."""
     pairs: pd.DataFrame | None = None
+    """A table with the columns `prompt` and `reference`. If given, the model is fine-tuned on it before first use."""
     training: Training = field(default_factory=Training)
+    """The settings of that fine-tuning."""
 
     @property
     def probe_device(self) -> str:
-        """The one device on which its probes are trained."""
+        """The device for training MLP probes of this model's runs."""
         from stepstore.extraction.model.loading import resolve_device
 
         device = resolve_device(self.spec.device)
@@ -34,17 +39,24 @@ class StudyModel:
 
 @dataclass(frozen=True, eq=False)
 class StudyJob:
-    """One run, or the several runs of a sweep."""
+    """One run that a study will generate, or the several runs of one sweep."""
 
     model: StudyModel
+    """The model that generates."""
     name: str
+    """The run's name. The runs of a sweep are named by their conditions."""
     prompts: pd.DataFrame
+    """The prompts, as for `extract`."""
     decoding: Decoding = field(default_factory=Decoding)
+    """How tokens are chosen."""
     recording: Recording = TEXT_ONLY
+    """Which activations and logits are stored. By default none are."""
     runs: int = 1
+    """The number of conditions if the job is a sweep. It is used to estimate the cost."""
 
     @property
     def key(self) -> str:
+        """`MODEL/NAME`, which identifies the job within its study."""
         return f"{self.model.name}/{self.name}"
 
 
@@ -62,7 +74,7 @@ def digest_of(facts: object) -> str:
 
 
 def cost_of(jobs: Iterable[StudyJob]) -> pd.DataFrame:
-    """Tokens and bytes if every generation runs to the limit. Reads configs and tokenizers, and no weights."""
+    """Return each job's tokens and bytes if every generation runs to the limit. This loads no weights."""
     rows: list[tuple[Any, ...]] = []
     seen: set[str] = set()
     for job in jobs:

@@ -37,7 +37,22 @@ _STYLES = ("tuned", "base")
 def prompt_set(
     task: str, data: Location | None = None, *, limit: int | None = None, max_words: int = 9
 ) -> pd.DataFrame:
-    """One of the papers' prompt sets, ready for `extract`. docs/extraction.md says what data each task takes."""
+    """Build one of the prompt sets of the two papers.
+
+    Args:
+        task: `no-constraint`, `length`, `priming`, `word-count`, `translation` or `story`.
+        data: The file with the task's source texts. `word-count` needs none, or takes a JSON file of templates. The
+            page "Prompts and decoding" of the docs describes each format.
+        limit: Use only this many of the first prompts.
+        max_words: The largest number of words that `word-count` asks for.
+
+    Returns:
+        A table for `extract`, with the column `prompt` and the columns that the analyses need.
+
+    Examples:
+        >>> list(ss.prompt_set("word-count"))
+        ['prompt', 'n', 'language', 'style', 'template', 'matched']
+    """
     require_choice("task", task, TASKS)
     require_positive(limit=limit, max_words=max_words)
     if task == "word-count":
@@ -64,6 +79,7 @@ def _pairs(data: Location, limit: int | None) -> Iterator[tuple[str, list[str]]]
 
 
 def _record(template: str, source: str, references: list[str]) -> Record:
+    """Fill a template for one source text. The first reference gives the number of tokens to keep."""
     length, keep = len(source.split()), len(references[0].split())
     change = f"with {keep - length} additional" if keep >= length else f"without {length - keep}"
     values = {"source": source, "length": length, "keep": keep, "drop": length - keep, "change": change}
@@ -97,7 +113,7 @@ def _stories(data: Location, limit: int | None) -> Iterator[Record]:
 
 
 def _word_count(data: Location | None, max_words: int) -> Iterator[Record]:
-    """For each kind of model, its own templates and then, as the mismatched one, the other kind's first."""
+    """Yield each style's own templates, and the other style's first template as the mismatched one."""
     for language, by_style in _word_count_templates(data).items():
         for style, other in zip(_STYLES, reversed(_STYLES), strict=True):
             templates = [*by_style[style], by_style[other][0]]

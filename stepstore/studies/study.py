@@ -1,4 +1,4 @@
-"""What both studies are told and what they offer."""
+"""The base class of a study: the options that all studies have, and what each must provide."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
@@ -15,16 +15,22 @@ from stepstore.studies.jobs import StudyJob, cost_of
 
 @dataclass(frozen=True, kw_only=True)
 class Study(ABC):
+    """The base class of a study. A subclass lists its `jobs`, and its `run` carries them out in a `Workspace`."""
+
     size: str = "small"
-    """`small`, `medium` or `paper`; docs/studies.md lists what each runs."""
+    """`small`, `medium` or `paper`. Each study decides what these mean."""
     max_new_tokens: int | None = None
-    """64 by default, or four for each word of the largest N if that is more."""
+    """The token limit. The default is 64, or more if the study asks for long texts."""
     seed: int = 0
+    """The seed of the sampling, and of any training."""
     device: str | None = None
-    """This and the next three apply to every model of the study, as in `ModelSpec`."""
+    """The device for every model of the study, as in `ModelSpec`."""
     dtype: str | None = None
+    """The precision for every model, as in `ModelSpec`."""
     quantize: str | None = None
+    """The quantisation for every model, as in `ModelSpec`."""
     trust_remote_code: bool = False
+    """Whether to run code that comes with a model."""
 
     def __post_init__(self) -> None:
         require_choice("size", self.size, STUDY_SIZES)
@@ -32,16 +38,40 @@ class Study(ABC):
 
     @abstractmethod
     def jobs(self) -> list[StudyJob]:
-        """List everything that the study will generate."""
+        """List everything that the study will generate.
+
+        Returns:
+            One job for each run or sweep.
+        """
 
     def cost(self) -> pd.DataFrame:
-        """Each job's tokens and bytes, if every generation runs to the limit. Loads no weights."""
+        """Work out what the study costs if every generation runs to the token limit. This loads no weights.
+
+        Returns:
+            A table with the texts, tokens and bytes of each job.
+        """
         return cost_of(self.jobs())
 
     @abstractmethod
     def run(self, out: Location, *, compute: Compute = Compute()) -> Path:
-        """Do what is not yet done in the folder `out`, and return the path of its report."""
+        """Carry out the study, or what is left of it.
+
+        Args:
+            out: The study's folder.
+            compute: The batch size, workers and other options that do not change the result.
+
+        Returns:
+            The path of its report.
+        """
 
     def model_spec(self, model: Location | ModelSpec) -> ModelSpec:
+        """Apply the study's device, precision and quantisation to a model.
+
+        Args:
+            model: A Hub id, a folder or a `ModelSpec`.
+
+        Returns:
+            The spec for a `StudyModel`.
+        """
         given = {name: getattr(self, name) for name in ("device", "dtype", "quantize", "trust_remote_code")}
         return replace(as_spec(model), **{name: value for name, value in given.items() if value})

@@ -1,4 +1,4 @@
-"""A study's folder, in which every step is done once: runs, adapters, results, tables, figures and the report."""
+"""A study's folder, in which every step is done only once."""
 
 import gc
 from collections.abc import Callable, Iterable, Mapping
@@ -35,6 +35,30 @@ _HELD_IN_MEMORY = 256 << 20
 
 
 class Workspace:
+    """A study's folder, in which every step is done only once.
+
+    Run the same code again after an interruption, and finished runs, adapters and results are reused without loading a
+    model. If a job has changed since, the folder refuses it, so old runs are never taken for new ones.
+
+    Args:
+        out: The folder. It must be new, empty, or from an earlier attempt at the same study.
+        jobs: Everything that the study will generate. A later attempt may add more.
+        title: The title of the report.
+        size: A label for the study's size, which is shown beside the title.
+        compute: The batch size, workers and other options that do not change the result.
+
+    Examples:
+        >>> import pandas as pd
+        >>> small = ss.StudyModel("small", ss.ModelSpec("HuggingFaceTB/SmolLM2-135M-Instruct"))
+        >>> job = ss.StudyJob(small, "asked", pd.DataFrame(prompts[:4]), ss.Decoding(max_new_tokens=16))
+        >>> work = ss.Workspace("my-study", [job], title="Lengths")
+        >>> errors = work.result("errors", ss.length_error, work.extract(job), target="n", by="n")
+        >>> work.section("Length errors")
+        >>> work.table("errors", "Words written minus words asked for.", ss.to_table(errors))
+        >>> work.report().name
+        'report.html'
+    """
+
     def __init__(
         self, out: Location, jobs: Iterable[StudyJob], *, title: str, size: str = "small", compute: Compute = Compute()
     ) -> None:
@@ -45,7 +69,7 @@ class Workspace:
         self._bind(list(jobs))
 
     def _bind(self, jobs: list[StudyJob]) -> None:
-        """Finished work is reused unseen, so the folder is tied to what it was made from. New jobs may be added."""
+        """Record each job's hash in the folder, and refuse a job whose hash differs from that of an earlier attempt."""
         wanted, bound = {job.key: job_digest(job) for job in jobs}, {}
         if len(wanted) < len(jobs):
             raise StepstoreError("Two jobs have the same model name and job name; rename one.")
@@ -59,7 +83,8 @@ class Workspace:
                 raise StepstoreError(
                     f"{self._folder} holds a study with another {changed[0]}; repeat its options, or change --out."
                 )
-        cost_of(job for job in jobs if job.key not in bound)  # a wrong model or prompt fails here, and binds nothing
+        # A wrong model or prompt fails here, before anything is recorded.
+        cost_of(job for job in jobs if job.key not in bound)
         self._manifest["jobs"] = bound | wanted
         self._save_manifest()
 
@@ -67,7 +92,14 @@ class Workspace:
         save_json(self._folder / MANIFEST, "study", self._manifest)
 
     def model(self, model: StudyModel) -> LoadedModel | ModelSpec:
-        """One model at a time is held in memory. Workers load their own."""
+        """Load a model, and fine-tune it first if it has pairs. Only one model is kept in memory at a time.
+
+        Args:
+            model: The model.
+
+        Returns:
+            What to pass as `model=` or `judge=`. With workers that is a spec, since they load the model themselves.
+        """
         if model.name in self._loaded:
             return self._loaded[model.name]
         self._loaded.clear()
@@ -90,6 +122,14 @@ class Workspace:
         return open_run(path) if (path / records.COMPLETE).exists() else None
 
     def extract(self, job: StudyJob) -> Run:
+        """Generate a job's run, unless it is finished.
+
+        Args:
+            job: One of the workspace's jobs.
+
+        Returns:
+            The run.
+        """
         return self._finished(job, job.name) or extract(
             job.prompts,
             self._folder / "store",
@@ -102,21 +142,51 @@ class Workspace:
             compute=self._compute,
         )
 
-    def sweep(self, job: StudyJob, like: Run, conditions: Mapping[str, Edits]) -> dict[str, Run]:
-        finished = {name: run for name in conditions if (run := self._finished(job, name))}
+    def sweep(self, job: StudyJob, run: Run, conditions: Mapping[str, Edits]) -> dict[str, Run]:
+        """Generate a job's prompts under several sets of edits, unless all those runs are finished.
+
+        Args:
+            job: One of the workspace's jobs, which gives the model, the prompts and the decoding.
+            run: A run of the same model in this workspace, as for `sweep`.
+            conditions: The name of each new run, with its edits.
+
+        Returns:
+            The runs, by their names.
+        """
+        finished = {name: done for name in conditions if (done := self._finished(job, name))}
         # If an edit has changed, `sweep` below refuses to take the old run for the new one.
         if len(finished) == len(conditions) and all(
-            _has_edits(run, conditions[name], like) for name, run in finished.items()
+            _has_edits(done, conditions[name], run) for name, done in finished.items()
         ):
             return finished
         announce(f"Sweeping {job.key}", show=self._compute.progress)
         model = self.model(job.model)
-        return sweep(like, conditions, prompts=job.prompts, decoding=job.decoding, model=model, compute=self._compute)
+        return sweep(
+            run,
+            conditions,
+            prompts=job.prompts,
+            decoding=job.decoding,
+            recording=job.recording,
+            model=model,
+            compute=self._compute,
+        )
 
     def result(
         self, name: str, analyse: Callable[..., xr.Dataset], runs: Run | list[Run], **options: Any
     ) -> xr.Dataset:
-        """`analyse(runs, **options)`, kept in `results/NAME.zarr` while those runs and options stay the same."""
+        """Compute an analysis, and keep it in `results/NAME.zarr` for as long as its runs and options stay the same.
+
+        A change inside `analyse` goes unnoticed. After one, give the result another name, or delete its file.
+
+        Args:
+            name: The result's name.
+            analyse: A function such as `probe`, which is called as `analyse(runs, **options)`.
+            runs: One run or a list.
+            **options: Its other arguments.
+
+        Returns:
+            The result. It is in memory, or lazy if it is large.
+        """
         path = self._folder / "results" / f"{name}.zarr"
         readers = [reader_of(run) for run in (runs if isinstance(runs, list) else [runs])]
         made_from = digest_of([options, *((run.group.attrs, run.read("completion").tolist()) for run in readers)])
@@ -128,13 +198,32 @@ class Workspace:
         return kept.compute() if kept.nbytes < _HELD_IN_MEMORY else kept
 
     def section(self, title: str) -> None:
+        """Start a section of the report. Later tables and figures go into it.
+
+        Args:
+            title: Its heading.
+        """
         self._manifest["sections"].append({"title": title, "items": []})
 
     def table(self, name: str, caption: str, table: pd.DataFrame) -> None:
+        """Write a table to `tables/NAME.csv`, and add it to the report.
+
+        Args:
+            name: The table's name.
+            caption: Its caption.
+            table: The table.
+        """
         write_table([table], self._folder / "tables" / f"{name}.csv")
         self._list("table", name, caption)
 
     def figure(self, name: str, caption: str, figure: "Figure") -> None:
+        """Write a figure to `figures/NAME.png`, and add it to the report.
+
+        Args:
+            name: The figure's name.
+            caption: Its caption.
+            figure: A matplotlib figure.
+        """
         with draft_path(self._folder / "figures" / f"{name}.png") as draft:
             figure.savefig(draft)
         self._list("figure", name, caption)
@@ -146,12 +235,17 @@ class Workspace:
         self._save_manifest()
 
     def report(self) -> Path:
+        """Mark the study as finished, and write its report.
+
+        Returns:
+            The path of `report.html`.
+        """
         self._loaded.clear()
         self._manifest["finished"] = True
         self._save_manifest()
         return write_report(self._folder, self._folder / "report.html", progress=self._compute.progress)
 
 
-def _has_edits(run: Run, edits: Edits, like: Run) -> bool:
-    source = reader_of(like)
-    return reader_of(run).edits == resolve(run.name, edits, Scope.of(source.model, source)).edits
+def _has_edits(done: Run, edits: Edits, original: Run) -> bool:
+    source = reader_of(original)
+    return reader_of(done).edits == resolve(done.name, edits, Scope.of(source.model, source)).edits

@@ -36,6 +36,8 @@ class Host(Protocol):
 
 
 class _ThisProcess:
+    """A host that runs everything in the calling process."""
+
     def __init__(self, model: Model) -> None:
         self._model = model
 

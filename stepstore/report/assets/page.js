@@ -28,10 +28,10 @@ function press(parent, chosen) {
   for (const each of parent.querySelectorAll("button")) each.setAttribute("aria-pressed", each === chosen);
 }
 
-/** White at a share of 0, and the full colour at 1 or -1. */
-function paint(target, share, [positive, negative] = HEAT) {
-  const strength = Math.min(1, Math.abs(share));
-  const mixed = (share < 0 ? negative : positive).map((channel) => Math.round(247 + (channel - 247) * strength));
+/** White at a fraction of 0, and the full colour at 1 or -1. */
+function paint(target, fraction, [positive, negative] = HEAT) {
+  const strength = Math.min(1, Math.abs(fraction));
+  const mixed = (fraction < 0 ? negative : positive).map((channel) => Math.round(247 + (channel - 247) * strength));
   target.style.background = `rgb(${mixed})`;
   target.style.color = strength > 0.7 ? "white" : "var(--ink)";
   return target;
@@ -40,7 +40,7 @@ function paint(target, share, [positive, negative] = HEAT) {
 const hasOneModel = new Set(runs.map((run) => run.name.split("/")[0])).size === 1;
 const shortName = (run) => (hasOneModel ? run.name.split("/")[1] : run.name);
 const signed = (value) => `${value < 0 ? "−" : "+"}${Math.abs(value).toFixed(2)}`;
-const percent = (share) => `${(100 * share).toFixed(1)}%`;
+const percent = (fraction) => `${(100 * fraction).toFixed(1)}%`;
 const largest = (values) => Math.max(1e-9, ...values.map((value) => Math.abs(value) || 0));
 const tokenText = (step) => view.generation.pieces[step] || view.generation.silent[step];
 
@@ -136,7 +136,7 @@ function showTokens() {
     showTokens();
   };
   byId("modes").replaceChildren(...Object.keys(modes).map((name) => button(name === mode, choose(name), name)));
-  byId("legend").replaceChildren(...legend.map(([share, text]) => paint(element("span", "", text), share, colours)));
+  byId("legend").replaceChildren(...legend.map(([fraction, text]) => paint(element("span", "", text), fraction, colours)));
   const tokens = view.generation.pieces.flatMap((piece, step) => {
     const select = () => {
       view.step = step;
@@ -162,10 +162,10 @@ function showStep() {
     : "This generation has no steps.";
   showMap();
   const alternatives = generation.alternatives?.[step] ?? [];
-  const rows = alternatives.map(([text, share, isChosen]) => {
-    const cells = [element("td", "", JSON.stringify(text)), element("td", "n", percent(share))];
+  const rows = alternatives.map(([text, fraction, isChosen]) => {
+    const cells = [element("td", "", JSON.stringify(text)), element("td", "n", percent(fraction))];
     const row = element("tr", isChosen ? "chosen" : "", ...cells);
-    row.style.background = `linear-gradient(to right, #cfe7f5 ${100 * share}%, white 0)`;
+    row.style.background = `linear-gradient(to right, #cfe7f5 ${100 * fraction}%, white 0)`;
     return row;
   });
   byId("alternatives").replaceChildren(...rows);

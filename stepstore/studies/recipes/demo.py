@@ -1,4 +1,4 @@
-"""The whole loop on a small real model: extract, attribute, probe, rank units, scale them, and report."""
+"""The demo, which extracts, attributes, probes, ranks units, scales them and writes a report."""
 
 from collections.abc import Callable
 from pathlib import Path

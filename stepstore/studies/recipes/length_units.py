@@ -1,4 +1,7 @@
-"""Moon et al.'s study of length representations: what it generates at each size, and in what order."""
+"""Moon et al.'s study of how models represent length: probes, single units, and scaling those units.
+
+This file uses only stepstore's public API, so you can copy it as the start of your own study.
+"""
 
 from __future__ import annotations
 
@@ -18,11 +21,13 @@ import stepstore as ss
 SUMMARY_TASKS = ("no-constraint", "length", "priming")
 _METRICS = {"translation": ["delta_cr", "bleu"], "story": ["words", "perplexity"]}
 _CASES = 3
-_PAPERS_WAY = {"kind": "mlp", "split": "row", "steps": "1:"}
+_AS_IN_THE_PAPER = {"kind": "mlp", "split": "row", "steps": "1:"}
 
 
 @dataclass(frozen=True)
 class _Scaling:
+    """One sweep: the job, the task that its prompts are of, the sizes of the sets of units, and the factors."""
+
     job: ss.StudyJob
     task: str
     top: Sequence[int]
@@ -31,7 +36,7 @@ class _Scaling:
 
 @dataclass(frozen=True)
 class _Design:
-    """All that is generated for one model."""
+    """Everything that is generated for one model, in its original and its fine-tuned form."""
 
     plain: ss.StudyModel
     tuned: ss.StudyModel
@@ -46,13 +51,16 @@ class _Design:
 
 @dataclass(frozen=True)
 class _Size:
+    """What one of the study's sizes runs."""
+
     sentences: int
     training_pairs: int | None
     main: tuple[int, Sequence[int], Sequence[int]]
-    """Of the greedy sweep of the Priming prompt: how many prompts, which k, and which factors."""
+    """The greedy sweep of the Priming prompt: the number of prompts, the sizes of the unit sets, and the factors."""
     others: tuple[int, Sequence[int], Sequence[int]]
+    """The same for every other sweep."""
     probed_layers: int | None
-    """How many evenly spaced layers get MLP probes, besides the second. None for all."""
+    """How many evenly spaced layers get MLP probes, in addition to layer 1. None means all."""
     seeds: int
     unit_seeds: int = 1
     learning_rate: float = 1e-3
@@ -91,22 +99,24 @@ _SIZES = {
 
 @dataclass(frozen=True, kw_only=True)
 class LengthUnitsStudy(ss.Study):
-    """Find where models keep count of their steps, and scale those units, before and after fine-tuning."""
+    """Find the units in which a model counts its steps, and scale them, before and after fine-tuning."""
 
     data: str | PathLike[str]
-    """Sentence pairs, as for `prompt_set`. The first ones are studied."""
+    """A file of sentences and their summaries, as for `prompt_set`. The first ones are studied."""
     models: Sequence[str | PathLike[str] | ss.ModelSpec] = ()
-    """By default SmolLM2-135M-Instruct, or at the paper's size five of its models."""
+    """The models to study. The default is SmolLM2-135M-Instruct, or at the paper's size five of the paper's models."""
     train: str | PathLike[str] | None = None
-    """Pairs to fine-tune on; by default the rest of `data`. Studied sentences are left out."""
+    """A file of pairs to fine-tune on. The default is the rest of `data`. Studied sentences are always left out."""
     translation: str | PathLike[str] | None = None
+    """The data of the `translation` task. If given, the same units are also scaled on that task."""
     stories: str | PathLike[str] | None = None
+    """The data of the `story` task. If given, the same units are also scaled on that task."""
     judge: str | PathLike[str] | ss.ModelSpec | None = None
-    """Gives the stories' perplexity. By default the studied model, or at the paper's size Qwen 2.5 7B."""
+    """The model that gives the stories' perplexity. The default is the studied one, or at the paper's size Qwen 2.5."""
     limit: int | None = None
-    """The most sentences to study, in place of the size's."""
+    """The number of sentences to study. The default depends on the size."""
     precisions: bool = True
-    """Probe the two other precisions too."""
+    """Whether to probe the model at all three of full precision, 8 bits and 4 bits."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -143,7 +153,7 @@ class LengthUnitsStudy(ss.Study):
         return designs
 
     def _training_pairs(self, studied: pd.Series) -> pd.DataFrame:
-        """Each sentence once, in the three prompts by turns."""
+        """Return each sentence that is not studied once, taking the three summary prompts in turn."""
         tables = [ss.prompt_set(task, self.train or self.data) for task in SUMMARY_TASKS]
         mixed = pd.concat(table.iloc[turn :: len(SUMMARY_TASKS)] for turn, table in enumerate(tables)).sort_index()
         unseen = mixed[~mixed["source"].isin(studied)].iloc[: _SIZES[self.size].training_pairs]
@@ -175,7 +185,8 @@ class LengthUnitsStudy(ss.Study):
 
         def scaling(model: ss.StudyModel, task: str, label: str = "greedy", decoding: ss.Decoding = greedy) -> _Scaling:
             count, top, factors = size.main if (task, label) == ("priming", "greedy") else size.others
-            n_runs = 1 + 2 * len(top) * len(factors)  # the best and the weakest units
+            # There is one baseline, and each factor is applied to the best and to the weakest units.
+            n_runs = 1 + 2 * len(top) * len(factors)
             job = ss.StudyJob(model, f"{task}-{label}", prompts[task].head(count), decoding, runs=n_runs)
             return _Scaling(job, task, top, factors)
 
@@ -187,7 +198,7 @@ class LengthUnitsStudy(ss.Study):
         judging = plain
         if "story" in prompts and (judge := self.judge or size.judge):
             judging = ss.StudyModel("(judge)", self.model_spec(judge))
-            ss.estimate(prompts["story"], model=judging.spec)  # a wrong judge should not wait for hours to fail
+            ss.estimate(prompts["story"], model=judging.spec)  # This makes a wrong judge fail now, and not hours later.
         return _Design(plain, tuned, judging, extractions, scalings)
 
 
@@ -217,7 +228,9 @@ def _report_probes(
     spread = None if n_layers is None else sorted({1, *np.linspace(0, last, n_layers).round().astype(int).tolist()})
     probe = partial(ss.probe, device=design.plain.probe_device)
     scores = {
-        key: work.result(f"probes/{key}", probe, run, layers=spread if run in plain else None, **_PAPERS_WAY, **seeding)
+        key: work.result(
+            f"probes/{key}", probe, run, layers=spread if run in plain else None, **_AS_IN_THE_PAPER, **seeding
+        )
         for key, run in runs.items()
     }
     grid = xr.concat([scores[f"{name}/{task}"].drop_dims(["prompt", "step"]) for task in SUMMARY_TASKS], "run")
@@ -242,7 +255,7 @@ def _report_units(
     work.section(f"{name}: single units")
     keys = [f"{model.name}/{task}" for model in (design.plain, design.tuned) for task in SUMMARY_TASKS]
     rank = partial(ss.units, site="attn_out", layer=1, device=design.plain.probe_device)
-    rankings = {key: work.result(f"units/{key}", rank, runs[key], **_PAPERS_WAY, **seeding) for key in keys}
+    rankings = {key: work.result(f"units/{key}", rank, runs[key], **_AS_IN_THE_PAPER, **seeding) for key in keys}
     table = _stacked(rankings).query("rank <= 5")
     table["top30_mean"] = [rankings[key]["top30_mean"].item() for key in table["run"]]
     work.table(f"{name}-units", "Table 4: the five best units of attn_out in layer 1, and the mean of 30.", table)
@@ -252,7 +265,7 @@ def _report_units(
     pairs = itertools.combinations(keys, 2)
     shared = [(a, b, *(ss.overlap(tables[a], tables[b], k) for k in (5, 10))) for a, b in pairs]
     table = pd.DataFrame(shared, columns=["run", "other", "top5", "top10"])
-    work.table(f"{name}-overlap", "The share of their best units that two rankings have in common.", table)
+    work.table(f"{name}-overlap", "The fraction of their best units that two rankings have in common.", table)
     key = f"{name}/priming"
     work.figure(f"{name}-units", "The best units under the Priming prompt.", ss.plot_units(rankings[key], runs[key]))
     return rankings
@@ -265,7 +278,7 @@ def _report_scaling(
     tables = []
     for each in design.scalings:
         job, label = each.job, each.job.key.replace("/", "-")
-        # Translation and stories take over the units that summaries named.
+        # Translation and stories are edited at the units that were found on summaries.
         ranked_on = f"{job.model.name}/{each.task if each.task in SUMMARY_TASKS else 'priming'}"
         with_random = ss.scaling_conditions(job.name, rankings[ranked_on], each.factors, top=each.top)
         conditions = {name: edits for name, edits in with_random.items() if "_random" not in name}
@@ -288,6 +301,7 @@ def _scores(work: ss.Workspace, runs: list[ss.Run], judge: ss.StudyModel | None)
 
 
 def _cases(baseline: ss.Run, *edited: ss.Run) -> pd.DataFrame:
+    """Return a table that shows, for the first few prompts, how each edited text differs from the baseline's."""
     rows, tables = [], {run.name: run.table() for run in edited}
     for prompt, case in enumerate(baseline.table().head(_CASES).to_dict("records")):
         rows += [(prompt, name, len(case[name].split()), case[name]) for name in ("source", "reference", "completion")]

@@ -1,4 +1,7 @@
-"""Rocchetti and Ferrara's study of word-count control, and the causal test that they left for later."""
+"""Rocchetti and Ferrara's study of word-count control, with the causal test that they left to future work.
+
+This file uses only stepstore's public API, so you can copy it as the start of your own study.
+"""
 
 from __future__ import annotations
 
@@ -14,9 +17,14 @@ import stepstore as ss
 
 @dataclass(frozen=True)
 class _Size:
+    """What one of the study's sizes runs."""
+
     repeats: int
+    """How many texts are sampled for each prompt."""
     causal_repeats: int
+    """The same number for the causal test."""
     random_sets: int
+    """How many random sets of components are the controls of the causal test."""
     base: str = "HuggingFaceTB/SmolLM2-135M"
     tuned: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -27,24 +35,35 @@ _SIZES = {
     "paper": _Size(20, 20, 5, "meta-llama/Llama-3.1-8B", "meta-llama/Llama-3.1-8B-Instruct"),
 }
 _SHOWN_FROM = 3
+"""As in the paper, figures leave out prompts that ask for fewer words than this."""
 _SHOWN = f"n>={_SHOWN_FROM}"
 _EDITED = {"heads": 8, "sublayers": 2}
+"""How many heads, and how many whole sublayers, the causal test scales."""
 _FACTORS = (0, 2)
 
 
 @dataclass(frozen=True, kw_only=True)
 class WordCountStudy(ss.Study):
-    """Ask a base and an instruction-tuned model for N words, and find the components that help or hinder."""
+    """Ask a base model and its instruction-tuned form for N words, and find the components that help or hinder.
+
+    Examples:
+        >>> name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+        >>> [job.key for job in ss.WordCountStudy(base=name, tuned=name).jobs()]
+        ['base/matched', 'base/mismatched', 'tuned/matched', 'tuned/mismatched', 'tuned/causal']
+    """
 
     base: str | PathLike[str] | ss.ModelSpec | None = None
-    """By default SmolLM2-135M, or at the paper's size Llama 3.1 8B."""
+    """The base model. The default is SmolLM2-135M, or at the paper's size Llama 3.1 8B."""
     tuned: str | PathLike[str] | ss.ModelSpec | None = None
+    """The instruction-tuned model. The default is the Instruct version of the default base model."""
     templates: str | PathLike[str] | None = None
     """A JSON file of languages and their templates, in place of the paper's English and Italian."""
     max_words: int = 9
+    """The largest N."""
     repeats: int | None = None
-    """Samples of each prompt, in place of the size's."""
+    """How many texts to sample for each prompt. The default depends on the size."""
     temperature: float = 1.0
+    """The sampling temperature."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -83,7 +102,7 @@ class WordCountStudy(ss.Study):
         for model in (base, tuned):
             jobs.append(ss.StudyJob(model, "matched", rows(f"style == '{model.name}' and matched"), sampling, for_cwa))
             jobs.append(ss.StudyJob(model, "mismatched", rows(f"style == '{model.name}' and not matched"), sampling))
-        # Other samples than those that named the components.
+        # The causal test uses another seed, so that it does not test the components on the texts that chose them.
         fresh = rows(f"style == 'tuned' and matched and {_SHOWN}", size.causal_repeats)
         n_runs = 1 + len(_EDITED) * len(_FACTORS) * (1 + size.random_sets)
         jobs.append(ss.StudyJob(tuned, "causal", fresh, replace(sampling, seed=self.seed + 1), runs=n_runs))
@@ -139,6 +158,7 @@ def _tidy(cwa: xr.Dataset) -> pd.DataFrame:
 
 
 def _causal_test(work: ss.Workspace, job: ss.StudyJob, run: ss.Run, attribution: xr.Dataset, random_sets: int) -> None:
+    """Scale the components of highest CWA, and random ones, and report how the length error changes."""
     work.section("Causal test")
     conditions: dict[str, list[ss.Edit]] = {"unedited": []}
     named = []
@@ -156,6 +176,6 @@ def _causal_test(work: ss.Workspace, job: ss.StudyJob, run: ss.Run, attribution:
     caption = "The tuned model's MAE when its components of highest CWA, or random ones, are suppressed or doubled."
     work.figure("causal", f"{caption} With 95% intervals.", ss.plot_changes(changes, metric="mae"))
     table = ss.to_table(changes.sel(metric=["mae", "cut_off", "looping"])).drop(columns=["model", "factor"])
-    work.table("causal", "The same, with the shares of broken texts.", table)
+    work.table("causal", "The same, with the fractions of broken texts.", table)
     components = pd.DataFrame(named, columns=["set", "site", "layer", "head"]).astype({"head": "Int64"})
     work.table("causal-components", "The components that were scaled.", components)
