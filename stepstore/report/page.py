@@ -21,7 +21,7 @@ from stepstore.store.folders.drafts import draft_path
 from stepstore.store.folders.locations import Location, open_folder
 from stepstore.store.format import catalog, records
 from stepstore.store.format.attributes import Json
-from stepstore.store.format.sweep import open_group
+from stepstore.store.format.group import open_group
 from stepstore.store.reading.reader import RunReader
 from stepstore.store.reading.run import Run, RunLike, open_run, reader_of
 
