@@ -1,4 +1,4 @@
-"""Kills, faults and second writers."""
+"""Jobs that are killed, that cannot write, that meet a second writer, or that run on workers."""
 
 import errno
 import itertools
@@ -71,11 +71,11 @@ def test_a_killed_process_resumes(tmp_path, model_folder, uninterrupted, cli, st
     assert_same_run(ss.open_run("store/tiny/main"), uninterrupted)
 
 
-def test_a_fault_at_every_write(tmp_path, monkeypatch):
+def test_a_job_resumes_after_a_full_disk_at_any_write(tmp_path, monkeypatch):
     model = ss.load_model(tiny.build(), tiny.tokenizer())
     options = {"prompts": tiny.PROMPTS[:3], "batch_size": 2, "temperature": 1.0, "sites": ["mlp_out"], "logits": "none"}
     expected, write = record(tmp_path / "expected", model, **options), LocalFolder._write
-    monkeypatch.setattr(os, "fsync", lambda _: None)  # no power is cut here, and it is most of the time
+    monkeypatch.setattr(os, "fsync", lambda _: None)  # Syncing is slow, and only a power cut needs it.
     for failing in itertools.count():
         counter, store = itertools.count(), tmp_path / str(failing)
 
@@ -117,6 +117,7 @@ def test_data_is_synced_before_its_commit(tmp_path, monkeypatch):
 
 
 def attempt(path, n_steps, value, *, finish, midway=lambda: None):
+    """Write block 0 with `value` at every step, and commit it if `finish` is set."""
     with WriterPool(1, 4) as pool:
         block = BlockWriter(open_group(open_folder(path)), 0, pool)
         for steps in np.split(np.arange(n_steps), range(2, n_steps, 2)):
@@ -148,7 +149,7 @@ def test_a_job_larger_than_the_disk_is_refused_first(tmp_path, monkeypatch):
     assert len(record(tmp_path / "s", tiny.build(), sites=[], logits="none")) == 7
 
 
-def test_workers_of_which_one_is_killed(tmp_path, model_folder, uninterrupted):
+def test_a_job_survives_a_killed_worker(tmp_path, model_folder, uninterrupted):
     options = {"host": "127.0.0.1", "dashboard_address": None, "scheduler_kwargs": {"dashboard_address": "127.0.0.1:0"}}
     with distributed.LocalCluster(n_workers=2, threads_per_worker=1, **options) as cluster:
         victim = cluster.workers[0].pid
@@ -161,11 +162,13 @@ def test_workers_of_which_one_is_killed(tmp_path, model_folder, uninterrupted):
     assert not ss.verify(tmp_path, progress=False).damage
 
 
-def test_local_workers_apply_edits(own_run):
-    edit = ss.Patch(ss.Target("mlp_out", 0), own_run)
-    assert lists(ss.intervene(own_run, edit, name="e", compute=ss.Compute(workers=1))["token"]) == lists(
-        own_run["token"]
-    )
+def test_local_workers_apply_edits(own_run, tmp_path, model_folder, prompt_rows):
+    donor = record(tmp_path / "store", model_folder, prompt_rows[::-1], run="donor", max_new_tokens=20)
+    # The last layer's stream decides the token, so patching it at every step gives the donor's texts.
+    edit = ss.Patch(ss.Target("resid_post", 1), donor, steps="0:")
+    on_a_worker = ss.intervene(own_run, edit, name="worker", compute=ss.Compute(workers=1))
+    assert lists(on_a_worker["token"]) == lists(donor["token"]) != lists(own_run["token"])
+    assert_same_run(on_a_worker, ss.intervene(own_run, edit, name="here"))
 
 
 def test_a_writer_whose_tiles_a_rival_cleared_does_not_commit(tmp_path):
