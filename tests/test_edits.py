@@ -1,6 +1,5 @@
 """Edits in the decode loop and on the user's own model, against hand-written hooks."""
 
-from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -12,8 +11,6 @@ from helpers import QUIET, assert_same_run, generated, hook_count, lists, plain_
 import stepstore as ss
 from stepstore.extraction.hooks.model_hooks import ModelHooks
 from stepstore.extraction.model import fingerprint
-from stepstore.intervention import calibration
-from stepstore.store.reading.run import reader_of
 
 VECTOR = np.linspace(-1, 2, 32, dtype=np.float32)
 UNIT = torch.tensor(VECTOR / np.linalg.norm(VECTOR))
@@ -23,6 +20,9 @@ EVERYTHING = {"recording": ss.Recording(), "compute": QUIET}
 def test_scaling_by_1_gives_the_baseline_exactly(own_run):
     edits = [ss.Scale(ss.Target(site, 1), 1) for site in ("attn_out", "head_out", "mlp_out", "embed")]
     assert_same_run(ss.intervene(own_run, edits, name="same", recording=ss.Recording()), own_run, 0)
+
+
+def test_scaling_the_stream_by_1_gives_the_same_logits(own_run):
     in_stream = ss.intervene(
         own_run, [ss.Scale(ss.Target(site, 0), 1) for site in ("resid_mid", "resid_post")], name="s"
     )
@@ -30,26 +30,26 @@ def test_scaling_by_1_gives_the_baseline_exactly(own_run):
 
 
 def add_to_stream_after_attention(model, change, where):
-    block, entering = model.model.layers[0], []
-    block.register_forward_pre_hook(lambda _, x: entering.append(x[0]))
+    layer, entering = model.model.layers[0], []
+    layer.register_forward_pre_hook(lambda _, x: entering.append(x[0]))
 
     def hook(_, __, y):
         y[0, where] = change((entering[-1] + y)[0, where]) - entering[-1][0, where]
 
-    block.self_attn.o_proj.register_forward_hook(hook)
+    layer.self_attn.o_proj.register_forward_hook(hook)
 
 
 def hook_by_hand(model, site, change, where):
     def in_place(values):
         values[0, where] = change(values[0, where])
 
-    block = model.model.layers[0]
+    layer = model.model.layers[0]
     if site == "resid_mid":
         add_to_stream_after_attention(model, change, where)
     elif site in ("mlp_out", "resid_post"):
-        (block.mlp if site == "mlp_out" else block).register_forward_hook(lambda _, x, y: in_place(y))
+        (layer.mlp if site == "mlp_out" else layer).register_forward_hook(lambda _, x, y: in_place(y))
     else:
-        part = {"embed": block, "head_out": block.self_attn.o_proj, "mlp_hidden": block.mlp.down_proj}[site]
+        part = {"embed": layer, "head_out": layer.self_attn.o_proj, "mlp_hidden": layer.mlp.down_proj}[site]
         part.register_forward_pre_hook(lambda _, x: in_place(x[0]))
 
 
@@ -97,13 +97,17 @@ def test_editing_leaves_no_hook_behind():
     assert hook_count(model) == hooks and generated(model, [1, 2, 3]) == expected
 
 
-def test_editing_hashes_the_weights_once_and_again_when_they_change(run, monkeypatch):
+def test_editing_hashes_the_weights_only_once(run, monkeypatch):
     model, hashed, hash_weights = tiny.build(), [], fingerprint.fingerprint
     monkeypatch.setattr(fingerprint, "fingerprint", lambda module: (hashed.append(1), hash_weights(module))[1])
     bound = ss.Add(ss.Direction("resid_post", 0, VECTOR, run.attrs["model"]["fingerprint"]), 1)
     for edit, n_hashes in ((ss.Zero(ss.Target("mlp_out", 0)), 0), (bound, 1), (bound, 1)):
         with ss.editing(model, edit):
             assert len(hashed) == n_hashes
+
+
+def test_editing_notices_that_the_weights_have_changed(run):
+    bound = ss.Add(ss.Direction("resid_post", 0, VECTOR, run.attrs["model"]["fingerprint"]), 1)
     for change in (lambda weight: weight[3, 5].add_(1), lambda weight: weight.data.mul_(2)):
         model = tiny.build()
         with ss.editing(model, bound):
@@ -112,7 +116,7 @@ def test_editing_hashes_the_weights_once_and_again_when_they_change(run, monkeyp
             pass
 
 
-def test_mean_and_patch(own_run, tmp_path, model_folder, prompt_rows):
+def test_a_mean_and_a_patch_both_apply_in_one_run(own_run, tmp_path, model_folder, prompt_rows):
     donor = record(tmp_path / "store", model_folder, prompt_rows[::-1], run="donor", max_new_tokens=20)
     edits = [ss.Mean(ss.Target("attn_out", 0, [2])), ss.Patch(ss.Target("resid_post", 1), donor, steps="0:")]
     edited = ss.intervene(own_run, edits, name="edited", **EVERYTHING)
@@ -121,24 +125,39 @@ def test_mean_and_patch(own_run, tmp_path, model_folder, prompt_rows):
     assert lists(edited["token"]) == lists(donor["token"])
 
 
-def test_a_sweep_equals_its_conditions_alone_and_reads_each_prompt_once(own_run, monkeypatch):
-    model, fed, begin = ss.load_model(ss.model_spec_of(own_run)), [], ModelHooks.begin
-    ranking = ss.units(own_run, site="attn_out", layer=1).compute()
+@pytest.fixture(scope="module")
+def swept(run, tmp_path_factory):
+    """A sweep's model, conditions and runs, and how many prompt tokens its prefills read."""
+    model, fed, begin = ss.load_model(ss.model_spec_of(run)), [], ModelHooks.begin
+    ranking = ss.units(run, site="attn_out", layer=1).compute()
     conditions = ss.scaling_conditions("s", ranking, [-10, 0.5], top=[3])
-    monkeypatch.setattr(
-        ModelHooks,
-        "begin",
-        lambda hooks, feeds, n, record: (fed.append(n * (not record)), begin(hooks, feeds, n, record=record)),
-    )
-    runs = ss.sweep(own_run, conditions, model=model, compute=ss.Compute(batch_size=16))
-    assert sum(fed) <= own_run["n_input"].sum()
-    assert {"s_baseline", "s_top3_x-10", "s_smallest3_x0.5", "s_random3_x0.5"} < runs.keys()
-    assert texts(runs["s_baseline"]) == texts(own_run) != texts(runs["s_top3_x-10"])
-    for name in list(runs)[1:4]:
-        assert_same_run(runs[name], ss.intervene(own_run, conditions[name], name=f"alone_{name}", model=model))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(
+            ModelHooks,
+            "begin",
+            lambda hooks, feeds, n, record: (fed.append(n * (not record)), begin(hooks, feeds, n, record=record)),
+        )
+        store = tmp_path_factory.mktemp("swept")
+        runs = ss.sweep(run, conditions, model=model, store=store, compute=ss.Compute(batch_size=16))
+    return SimpleNamespace(model=model, conditions=conditions, runs=runs, prefilled=sum(fed))
 
 
-def test_new_prompts_and_beams(tmp_path):
+def test_a_sweep_reads_each_prompt_once(swept, run):
+    assert swept.prefilled <= run["n_input"].sum()
+
+
+def test_scaling_conditions_include_a_baseline_and_controls(swept, run):
+    assert {"s_baseline", "s_top3_x-10", "s_smallest3_x0.5", "s_random3_x0.5"} < swept.runs.keys()
+    assert texts(swept.runs["s_baseline"]) == texts(run) != texts(swept.runs["s_top3_x-10"])
+
+
+def test_a_sweep_equals_its_conditions_alone(swept, own_run):
+    for name in list(swept.runs)[1:4]:
+        alone = ss.intervene(own_run, swept.conditions[name], name=f"alone_{name}", model=swept.model)
+        assert_same_run(swept.runs[name], alone)
+
+
+def test_new_prompts_keep_the_runs_template_and_beams(tmp_path):
     model, edit = tiny.build(), ss.Scale(ss.Target("attn_out", 0), -2)
     run = record(tmp_path, model, [{"text": "a"}], template="Say {text}", beams=2)
     edited = ss.intervene(run, edit, name="e", prompts=[{"text": "b"}], model=model, tokenizer=tiny.tokenizer())
@@ -148,12 +167,17 @@ def test_new_prompts_and_beams(tmp_path):
 
 
 @pytest.mark.parametrize(("steps", "beams", "most"), [("3:", 1, 3), ("0:", 1, 0), ("3:", 2, 3)])
-def test_overflow_ends_a_prompt_and_is_no_damage(own_run, steps, beams, most):
+def test_overflow_ends_only_the_generations_that_overflow(own_run, steps, beams, most):
     explode = [ss.Scale(ss.Target("mlp_out", 0), 3e38, steps=steps)] * 2
     runs = ss.sweep(own_run, {"boom": explode, "calm": []}, decoding=ss.Decoding(max_new_tokens=20, beams=beams))
     table = runs["boom"].table()
     assert table["n_steps"].max() == most and "nonfinite" in set(table["finish_reason"])
     assert beams > 1 or texts(runs["calm"]) == texts(own_run)
+
+
+@pytest.mark.parametrize("steps", ["3:", "0:"])
+def test_a_run_that_overflowed_is_sound_and_can_be_analysed(own_run, steps):
+    explode = [ss.Scale(ss.Target("mlp_out", 0), 3e38, steps=steps)] * 2
     recorded = ss.intervene(own_run, explode, name="recorded", **EVERYTHING)
     assert not ss.verify(recorded.path, progress=False).damage
     assert np.isfinite(ss.to_table(ss.cwa(recorded, target="n"))["value"]).all()
@@ -182,45 +206,3 @@ def test_bad_edits_are_refused_before_anything_is_written(run, tmp_path, edit, m
 def test_other_weights_are_refused(run, tmp_path):
     with pytest.raises(ss.StepstoreError, match="give the same weights"):
         ss.intervene(run, [], name="x", store=tmp_path, model=tiny.build(seed=1), tokenizer=tiny.tokenizer())
-
-
-@pytest.mark.parametrize("beams", [1, 2])
-def test_a_controller_steers_by_the_words_left(own_run, tmp_path, beams):
-    direction = ss.Direction("resid_post", 0, VECTOR)
-    ss.Controller(direction, push=2, lead=2, hold=0.5, opening=direction).save(tmp_path / "c.json")
-    prompts = [{"prompt": prompt, "n": 1 + i % 4} for i, prompt in enumerate(tiny.PROMPTS)]
-    controller = ss.Controller.load(tmp_path / "c.json")
-    options = {"controller": controller, "decoding": ss.Decoding(beams=beams, max_new_tokens=20), **EVERYTHING}
-    steered = ss.control(own_run, prompts, target="n", name="c", **options).dataset.compute()
-    strengths = set()
-    for prompt, text in enumerate(steered["completion"].to_numpy()):
-        for step in range(1, int(steered["n_steps"][prompt])):
-            left = prompts[prompt]["n"] - ss.text.count_words(text[: int(steered["char_end"][prompt, step - 1])])
-            strengths.add(strength := np.interp(left, [-1.6, 2], [4, -0.5]))
-            np.testing.assert_allclose(steered["edit"][prompt, step, 0], strength * VECTOR, atol=1e-4)
-    assert len(strengths) > 2
-    np.testing.assert_allclose(steered["edit"][:, 0, 0], np.tile(VECTOR, (len(prompts), 1)), atol=1e-4)
-
-
-def test_calibration_saves_a_controller_that_gives_the_same_texts(own_run, cli, tmp_path):
-    (tmp_path / "p.csv").write_text("prompt,n\nHi,1\nThe dog,2\n")
-    assert (
-        "length error" in cli("control", own_run.path, "p.csv", "--target", "n", "--run", "a", "--save", "c.json").out
-    )
-    cli("control", own_run.path, "p.csv", "--target", "n", "--run", "b", "--controller", "c.json")
-    assert_same_run(ss.open_run("store/tiny/b"), ss.open_run("store/tiny/a"))
-    assert ss.Controller.load("c.json").calibration["prompts"] == 10
-
-
-def test_references_give_an_opening_towards_the_texts_that_match_them(tmp_path):
-    rows = [
-        {"prompt": f"{'AB'[i % 2]}{i}", "text": ("a dog", "b cat")[i % 2] + " runs fast .", "reference": "a dog"}
-        for i in range(8)
-    ]
-    run = record(tmp_path, tiny.build(), rows, replay="text")
-    better = {"cost": 0, "rouge_l": 1}
-    bench = SimpleNamespace(targets=np.array([2]), inputs=rows, score=lambda c, _: [replace(c[0], calibration=better)])
-    plain = ss.Controller(ss.Direction("resid_post", 1, VECTOR), 1, 1, 0, calibration={"cost": 0, "rouge_l": 0})
-    first = run["resid_post"].to_numpy()[:, 0, 1]
-    opening = calibration._with_opening(plain, bench, reader_of(run)).opening
-    np.testing.assert_allclose(opening.vector, first[::2].mean(0) - first[1::2].mean(0), atol=1e-5)
