@@ -1,4 +1,4 @@
-"""The format as other readers see it, and what reading costs."""
+"""The format as it is written, and as other readers and later releases see it."""
 
 import json
 import subprocess
@@ -20,26 +20,16 @@ from stepstore.store.format.layout import Tile
 FROZEN = Path(__file__).with_name("format_1.zip")
 
 
-def test_plain_xarray_reads_the_same_without_stepstore(run):
+def test_plain_xarray_reads_the_same(run):
     xr.testing.assert_equal(xr.open_zarr(run.path).compute(), run.dataset.compute())
     xr.testing.assert_equal(xr.open_zarr(Path(run.path).with_name("weights")).compute(), run.weights.compute())
+
+
+def test_plain_xarray_needs_no_stepstore(run):
     code = "import sys, xarray; sys.modules['stepstore'] = None\n"
     code += f"print(xarray.open_zarr({run.path!r}).mlp_out.max().values)"
     printed = subprocess.run([sys.executable, "-W", "error", "-c", code], capture_output=True, text=True, check=True)
     assert np.float32(printed.stdout) == run["mlp_out"].max()
-
-
-@pytest.mark.parametrize(
-    "pick",
-    [
-        {"prompt": 5, "layer": 1},
-        {"prompt": [9, 0, 3], "unit": [7, 2]},
-        {"step": slice(None, None, -3)},
-        {"prompt": slice(0)},
-    ],
-)
-def test_indexing(run, pick):
-    xr.testing.assert_equal(run["mlp_out"].isel(pick).compute(), run["mlp_out"].compute().isel(pick))
 
 
 def test_awkward_values_read_back_exactly(tmp_path):
@@ -90,61 +80,6 @@ def test_twice_the_steps_write_twice_the_bytes(tmp_path, monkeypatch):
     shards = [(str(path), size) for path, size in written if "/c/" in str(path)]
     short, long = (sum(size for path, size in shards if f"steps{steps}/" in path) for steps in (64, 128))
     assert len(shards) == len(dict(shards)) and 1.8 < long / short < 2.2
-
-
-def test_analyses_are_lazy_and_read_only_their_layer(run, reads):
-    def activation_reads():
-        return [(path, size) for path, size in reads if "/c/" in path and len(path.partition("/c/")[2].split("/")) > 2]
-
-    opened = ss.open_run(run.path)
-    (
-        ss.dla(opened, heads=True),
-        ss.cwa(opened, target="n", by="group"),
-        ss.units(opened, site="mlp_out"),
-        ss.logit_lens(opened),
-    )
-    one_layer = ss.probe(opened, sites=["mlp_out"], layers=[1])
-    assert not activation_reads()
-    one_layer.compute()
-    assert all("/mlp_out/" in path for path, _ in activation_reads())
-    on_disk = sum(path.stat().st_size for path in Path(run.path, "mlp_out/c").rglob("*") if path.is_file())
-    assert 0.4 < sum(size for _, size in activation_reads()) / on_disk < 0.6
-
-
-def test_no_analysis_reads_a_chunk_twice(run, reads):
-    for result in (
-        ss.dla(run),
-        ss.cwa(run, target="n", by="group"),
-        ss.probe(run),
-        ss.units(run, site="mlp_out", kind="mlp"),
-    ):
-        reads.clear()
-        result.compute()
-        assert sum(path.endswith("mlp_out/c/0/0/0/0") for path, _ in reads) == 2 * 2  # two layers, each with the index
-
-
-def test_a_million_chunks_open_from_a_few_reads(tmp_path, reads):
-    """Only the metadata of the large run is real, which is all that opening may touch."""
-    write_run(tmp_path / "m/r", np.full(64, 2), lambda _, p, s: np.zeros((len(p), 1, 576)), width=576, tile=Tile(32, 8))
-    metadata = json.loads((tmp_path / "m/r/zarr.json").read_text())
-    metadata["consolidated_metadata"]["metadata"]["attn_out"]["shape"][1] = 8 * 500_000
-    del metadata["consolidated_metadata"]["metadata"]["step"]
-    metadata["consolidated_metadata"]["metadata"]["attn_out"]["dimension_names"][1] = "long"
-    (tmp_path / "m/r/zarr.json").write_text(json.dumps(metadata))
-    reads.clear()
-    assert ss.open_run(tmp_path / "m/r")["attn_out"].data.npartitions < 20_000 and len(reads) < 10
-
-
-def test_selecting_prompts(run):
-    table = run.table()
-    chosen = run.where("N >= 2", "group=a")
-    assert chosen.table().equals(table[(table["n"] >= 2) & (table["group"] == "a")])
-    xr.testing.assert_allclose(ss.dla(chosen)["mlp"], ss.dla(run)["mlp"].sel(prompt=chosen.table().index.to_numpy()))
-    with pytest.raises(ss.StepstoreError, match="where a number is needed"):
-        run.where("group>=5")
-    assert "<table" in run._repr_html_()
-    with pytest.raises(ss.StepstoreError, match="No prompt"):
-        run.where("group=__import__('os')")
 
 
 def test_a_newer_format_is_refused(own_run, cli):

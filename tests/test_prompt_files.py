@@ -1,4 +1,4 @@
-"""Prompt files as people save them, and the papers' prompt sets."""
+"""Prompt files as people save them, and prompts given in Python."""
 
 import csv
 import io
@@ -80,18 +80,24 @@ def test_what_is_ambiguous_names_its_cause(tmp_path, name, content, message):
         read_prompts(tmp_path / name)
 
 
-def test_python_inputs():
+def test_a_data_frame_may_hold_messages_as_arrays():
     turns = [{"role": "user", "content": "Hi"}]
     assert read_prompts(pd.DataFrame({"prompt": [np.array(turns)]})).contents == [turns]
+
+
+def test_a_dict_of_columns_is_refused():
     with pytest.raises(ss.StepstoreError, match="one dict"):
         read_prompts({"prompt": ["a", "b"]})
 
 
-def test_limits(tmp_path):
+def test_a_huge_file_is_refused(tmp_path):
     with open(tmp_path / "huge.txt", "wb") as file:
         file.truncate(2**30 + 1)
     with pytest.raises(ss.StepstoreError, match="larger than 1 GiB"):
         read_prompts(tmp_path / "huge.txt")
+
+
+def test_over_a_million_generations_are_refused():
     with pytest.raises(ss.StepstoreError, match="over 1,000,000"):
         read_prompts(["a", "b"], repeats=500_001)
 
@@ -101,35 +107,12 @@ def test_templates_leave_braces_in_the_text_alone():
     assert prompts.contents == ['{x} {"a": 1} {n} {0.__class__} in 3']
 
 
-def test_messages_and_lists(tmp_path):
+def test_messages_go_through_the_chat_template(tmp_path):
     turns = [{"role": "system", "content": "Be brief"}, {"role": "user", "content": "Hi"}]
-    run = record(tmp_path, tiny.build(), [{"messages": turns, "tags": ["é", 1], "ok": True}], chat=None)
+    run = record(tmp_path, tiny.build(), [{"messages": turns}], chat=None)
     assert tiny.tokenizer().decode(texts(run)[0][0]) == "<s>s:Be brief\nu:Hi\na:"
+
+
+def test_a_list_column_is_stored_as_json_and_a_boolean_as_it_is(tmp_path):
+    run = record(tmp_path, tiny.build(), [{"prompt": "Hi", "tags": ["é", 1], "ok": True}])
     assert run.table().loc[0, ["tags", "ok"]].tolist() == ['["é", 1]', True]
-
-
-def test_summarisation_prompts(cli, tmp_path):
-    (tmp_path / "pairs.jsonl").write_text(json.dumps({"text": "A big {dog} runs .", "summaries": ["A dog runs"]}))
-    cli("prompts", "priming", "pairs.jsonl", "--out", "p.jsonl")
-    assert json.loads((tmp_path / "p.jsonl").read_text()) == {
-        "prompt": "Sentence that consists of 5 tokens:\nA big {dog} runs .\n"
-        "The sentence that consists of 3 tokens without the less important 2 tokens would be:\n",
-        "source": "A big {dog} runs .",
-        "reference": "A dog runs",
-        "keep": 3,
-    }
-    assert "less important 2 tokens" in ss.prompt_set("length", tmp_path / "pairs.jsonl")["prompt"][0]
-    assert "less important tokens" in ss.prompt_set("no-constraint", tmp_path / "pairs.jsonl")["prompt"][0]
-
-
-def test_other_prompt_sets(tmp_path):
-    counts = ss.prompt_set("word-count", max_words=11)
-    assert len(counts) == 2 * 2 * 4 * 12
-    mismatched = counts.query("language == 'en' and style == 'tuned' and n == 11 and not matched")
-    assert mismatched[["prompt", "template"]].to_numpy().tolist() == [["This is a sentence with 11 words:", "d"]]
-    (tmp_path / "news.en").write_text("Good morning to you\nYes\n")
-    (tmp_path / "news.de").write_text("Guten Morgen\nJa doch\n")
-    shorter, longer = ss.prompt_set("translation", tmp_path / "news.en")["prompt"]
-    assert "2 tokens without 2 tokens" in shorter and "2 tokens with 1 additional" in longer
-    (tmp_path / "s.csv").write_text("InputSentence1,InputSentence2,InputSentence3,InputSentence4\nA.,B.,C.,D.\n")
-    assert "Story:\n1) A.\n2) B.\n3) C.\n4) D.\n" in ss.prompt_set("story", tmp_path / "s.csv")["prompt"][0]

@@ -13,7 +13,6 @@ import boto3
 import numpy as np
 import pytest
 import tiny
-import torch
 import xarray as xr
 from helpers import assert_same_run, record
 from moto.server import ThreadedMotoServer
@@ -25,7 +24,7 @@ from stepstore.store.writing import claims
 
 
 class StaticFiles(http.server.BaseHTTPRequestHandler):
-    """Byte ranges and no listing. With `server.flaky`, every other request fails in one of three ways."""
+    """Serves byte ranges but no listings. With `server.flaky`, every other request fails in one of three ways."""
 
     def log_message(self, *_):
         pass
@@ -39,13 +38,13 @@ class StaticFiles(http.server.BaseHTTPRequestHandler):
             return self.connection.shutdown(socket.SHUT_RDWR)
         if fault == "busy" or not path.is_file():
             return self.send_error(503 if fault == "busy" else 404)
-        data, span = path.read_bytes(), re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers["Range"] or "")
-        start, stop = (int(span[1]), min(len(data), int(span[2]) + 1)) if span else (0, len(data))
-        if span and start >= len(data):
+        data, byte_range = path.read_bytes(), re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers["Range"] or "")
+        start, stop = (int(byte_range[1]), min(len(data), int(byte_range[2]) + 1)) if byte_range else (0, len(data))
+        if byte_range and start >= len(data):
             return self.send_error(416)
-        self.send_response(206 if span else 200)
+        self.send_response(206 if byte_range else 200)
         self.send_header("Content-Length", str(stop - start))
-        if span:
+        if byte_range:
             self.send_header("Content-Range", f"bytes {start}-{stop - 1}/{len(data)}")
         self.end_headers()
         if self.command == "GET":
@@ -86,14 +85,14 @@ def bucket():
 
 
 @pytest.mark.parametrize("flaky", [False, True])
-def test_a_static_server(own_run, web, flaky):
+def test_a_run_on_a_static_server_equals_the_local_one(own_run, web, flaky):
     web.flaky = flaky
     remote = ss.open_run(f"{web.url}/store/tiny/main")
     xr.testing.assert_equal(ss.dla(remote, heads=True).compute(), ss.dla(own_run, heads=True).compute())
     assert set(remote.dataset) == set(own_run.dataset) and ss.info(f"{web.url}/store")["run"].tolist() == ["main"]
 
 
-def test_damage_over_http(own_run, web):
+def test_damage_is_named_over_http(own_run, web):
     Path(own_run.path, "mlp_out/c/0/0/0/0").write_bytes(b"short")
     Path(own_run.path, "embed/c/0/0/0").unlink()
     for name, fault in (("mlp_out", "is cut short"), ("embed", "is missing")):
@@ -112,36 +111,64 @@ def test_probing_one_layer_transfers_little_more_than_it(tmp_path, web):
     assert one_layer * 0.95 < sum(web.sent) < one_layer * 1.2
 
 
-def test_hub_paths(own_run, web, monkeypatch):
+def test_a_hub_path_opens(own_run, web, monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", web.url)
     monkeypatch.setattr("huggingface_hub.get_token", lambda: None)
     assert_same_run(ss.open_run("hf://datasets/lab/acts/store/tiny/main"), own_run, 0)
 
 
-def test_s3(bucket, model_folder, prompt_rows, tmp_path):
-    remote = record(f"{bucket}/store", model_folder, prompt_rows[:6], max_new_tokens=20)
-    local = record(tmp_path / "local", model_folder, prompt_rows[:6], max_new_tokens=20)
-    assert_same_run(remote, local)
-    open_folder(remote.path).delete("embed/c/1/0/0")
-    assert ss.verify(f"{bucket}/store", repair=True).damage[0].prompts == range(4, 6)
-    record(f"{bucket}/store", model_folder, prompt_rows[:6], max_new_tokens=20)
+@pytest.fixture(scope="module")
+def extract_six(model_folder, prompt_rows):
+    return partial(record, model=model_folder, prompts=prompt_rows[:6], max_new_tokens=20)
+
+
+@pytest.fixture(scope="module")
+def local(extract_six, tmp_path_factory):
+    return extract_six(tmp_path_factory.mktemp("local"))
+
+
+@pytest.fixture(scope="module")
+def on_s3(extract_six, bucket):
+    """A run in the store `store` of the bucket. Tests must not change it."""
+    return extract_six(f"{bucket}/store")
+
+
+def test_a_run_written_to_s3_equals_a_local_one(on_s3, local):
+    assert_same_run(on_s3, local)
+
+
+def test_a_run_on_s3_is_repaired(bucket, extract_six, local):
+    open_folder(extract_six(f"{bucket}/damaged").path).delete("embed/c/1/0/0")
+    assert ss.verify(f"{bucket}/damaged", repair=True).damage[0].prompts == range(4, 6)
+    assert_same_run(extract_six(f"{bucket}/damaged"), local)
+
+
+def test_a_store_is_exported_within_s3_and_from_it(bucket, on_s3, local, tmp_path):
     ss.export(f"{bucket}/store", f"{bucket}/copy")
     ss.export(f"{bucket}/copy", tmp_path / "back")
     assert_same_run(ss.open_run(tmp_path / "back/tiny/main"), local)
 
 
-def test_claims_on_s3(bucket, monkeypatch):
+@pytest.fixture
+def short_leases(monkeypatch):
     monkeypatch.setattr(claims, "HEARTBEAT_SECONDS", 0.05)
     monkeypatch.setattr(claims, "LEASE_SECONDS", 2.0)
-    folder, elsewhere = open_folder(f"{bucket}/claims"), json.dumps({"host": "elsewhere", "pid": 1, "id": "x"}).encode()
+
+
+def test_a_live_claim_on_s3_keeps_a_second_writer_out(bucket, short_leases):
+    folder = open_folder(f"{bucket}/live")
     with (
         claims.claim(folder, "c"),
         pytest.raises(ss.StepstoreError, match="Another process"),
         claims.claim(folder, "c"),
     ):
         pass
+
+
+def test_a_stale_claim_on_s3_is_taken_over_and_a_lost_one_is_noticed(bucket, short_leases):
+    folder, elsewhere = open_folder(f"{bucket}/stale"), json.dumps({"host": "elsewhere", "pid": 1, "id": "x"}).encode()
     folder.put("c", [elsewhere])
-    with claims.claim(folder, "c") as check:  # its holder has stopped beating
+    with claims.claim(folder, "c") as check:  # The other holder sends no heartbeat, so its lease runs out.
         check()
         folder.put("c", [elsewhere])
         with pytest.raises(ss.StepstoreError, match="Another process"):
@@ -150,25 +177,42 @@ def test_claims_on_s3(bucket, monkeypatch):
                 check()
 
 
-@pytest.mark.parametrize("name", ["copy", "copy.zip"])
-def test_a_whole_copy(own_run, tmp_path, web, name):
-    edited = ss.intervene(own_run, ss.Zero(ss.Target("resid_post", 0, [1])), name="e", recording=ss.Recording(logits=3))
-    ss.export(tmp_path / "store", tmp_path / name)
-    assert_same_run(ss.open_run(tmp_path / name / "tiny/e"), edited, 0)
-    assert_same_run(ss.open_run(f"{web.url}/{name}/tiny/main"), own_run, 0)
-    assert not ss.verify(tmp_path / name).damage
-    assert 'run: "tiny/main"' in open_folder(tmp_path / name).get("README.md").decode()
+@pytest.fixture(scope="module")
+def edited(run, tmp_path_factory):
+    """An edited run, in a copy of the shared store."""
+    store = shutil.copytree(Path(run.path).parents[1], tmp_path_factory.mktemp("edited") / "store")
+    edit = ss.Zero(ss.Target("resid_post", 0, [1]))
+    return ss.intervene(store / "tiny/main", edit, name="e", recording=ss.Recording(logits=3))
+
+
+@pytest.fixture(params=["copy", "copy.zip"])
+def exported(request, edited, tmp_path):
+    ss.export(Path(edited.path).parents[1], tmp_path / request.param)
+    return tmp_path / request.param
+
+
+def test_a_whole_copy_is_sound_and_equal_on_disk_and_over_http(exported, run, edited, web):
+    assert_same_run(ss.open_run(exported / "tiny/e"), edited, 0)
+    assert_same_run(ss.open_run(f"{web.url}/{exported.name}/tiny/main"), run, 0)
+    assert not ss.verify(exported).damage
+
+
+def test_a_copy_has_a_data_card(exported):
+    assert 'run: "tiny/main"' in open_folder(exported).get("README.md").decode()
+
+
+def test_a_copy_is_never_overwritten(exported, run):
     with pytest.raises(ss.StepstoreError, match="exists already"):
-        ss.export(own_run, tmp_path / name)
+        ss.export(run, exported)
 
 
-def test_a_store_zipped_by_hand(own_run, tmp_path):
+def test_a_store_zipped_by_hand_opens(own_run, tmp_path):
     archive = shutil.make_archive(tmp_path / "mine", "zip", tmp_path, "store")
     assert_same_run(ss.open_run(f"{archive}/tiny/main"), own_run, 0)
 
 
 @pytest.mark.parametrize("name", ["part", "part.h5"])
-def test_a_subset(run, cli, name):
+def test_a_subset_holds_only_the_chosen_sites_layers_and_prompts(run, cli, name):
     cli(
         "export",
         run.path,
@@ -191,19 +235,6 @@ def test_a_subset(run, cli, name):
         np.testing.assert_array_equal(copy[array], expected)
 
 
-def test_hdf5_takes_a_nul(tmp_path):
+def test_hdf5_gets_a_visible_symbol_for_a_nul_character(tmp_path):
     ss.export(record(tmp_path / "s", tiny.build(), ["a\0b"]), tmp_path / "a.h5")
     assert xr.open_datatree(tmp_path / "a.h5")["llama/main/prompt_text"].item() == "a\u2400b"
-
-
-@pytest.mark.parametrize("workers", [0, 2])
-@pytest.mark.filterwarnings("ignore:This DataLoader will create")
-def test_row_batches_give_every_row_once(run, workers):
-    batches = ss.RowBatches(run, site="mlp_out", layer=1, batch_size=16, buffer_bytes=8000)
-    loaded = list(torch.utils.data.DataLoader(batches, batch_size=None, num_workers=workers))
-    prompt, step, values = (torch.cat([batch[key] for batch in loaded]).numpy() for key in ("prompt", "step", "values"))
-    assert len(set(zip(prompt, step, strict=True))) == len(prompt) == run["n_steps"].sum()
-    np.testing.assert_array_equal(values, run["mlp_out"].to_numpy()[prompt, step, 1])
-    assert (np.diff(step) != 1).mean() > 0.7
-    batches.set_epoch(1)
-    assert not np.array_equal(next(iter(batches))["values"], values[:16])

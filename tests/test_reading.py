@@ -1,0 +1,93 @@
+"""Indexing and selecting from a run, and how much analyses read."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import xarray as xr
+from synthetic import write_run
+
+import stepstore as ss
+from stepstore.store.format.layout import Tile
+
+
+@pytest.mark.parametrize(
+    "pick",
+    [
+        {"prompt": 5, "layer": 1},
+        {"prompt": [9, 0, 3], "unit": [7, 2]},
+        {"step": slice(None, None, -3)},
+        {"prompt": slice(0)},
+    ],
+)
+def test_lazy_indexing_equals_indexing_in_memory(run, pick):
+    xr.testing.assert_equal(run["mlp_out"].isel(pick).compute(), run["mlp_out"].compute().isel(pick))
+
+
+def test_where_selects_the_same_prompts_for_tables_and_analyses(run):
+    table = run.table()
+    chosen = run.where("N >= 2", "group=a")
+    assert chosen.table().equals(table[(table["n"] >= 2) & (table["group"] == "a")])
+    xr.testing.assert_allclose(ss.dla(chosen)["mlp"], ss.dla(run)["mlp"].sel(prompt=chosen.table().index.to_numpy()))
+
+
+def test_an_order_comparison_on_text_is_refused(run):
+    with pytest.raises(ss.StepstoreError, match="where a number is needed"):
+        run.where("group>=5")
+
+
+def test_a_condition_is_never_run_as_code(run):
+    with pytest.raises(ss.StepstoreError, match="No prompt"):
+        run.where("group=__import__('os')")
+
+
+def test_a_run_shows_a_table_in_a_notebook(run):
+    assert "<table" in run._repr_html_()
+
+
+def activation_reads(reads):
+    """Keep the reads of arrays with more than two dimensions."""
+    return [(path, size) for path, size in reads if "/c/" in path and len(path.partition("/c/")[2].split("/")) > 2]
+
+
+def test_analyses_read_no_activations_until_they_are_computed(run, reads):
+    opened = ss.open_run(run.path)
+    ss.dla(opened, heads=True)
+    ss.cwa(opened, target="n", by="group")
+    ss.units(opened, site="mlp_out")
+    ss.logit_lens(opened)
+    ss.probe(opened, sites=["mlp_out"], layers=[1])
+    assert not activation_reads(reads)
+
+
+def test_a_probe_reads_only_its_site_and_layer(run, reads):
+    ss.probe(ss.open_run(run.path), sites=["mlp_out"], layers=[1]).compute()
+    assert all("/mlp_out/" in path for path, _ in activation_reads(reads))
+    on_disk = sum(path.stat().st_size for path in Path(run.path, "mlp_out/c").rglob("*") if path.is_file())
+    assert 0.4 < sum(size for _, size in activation_reads(reads)) / on_disk < 0.6
+
+
+def test_no_analysis_reads_a_chunk_twice(run, reads):
+    for result in (
+        ss.dla(run),
+        ss.cwa(run, target="n", by="group"),
+        ss.probe(run),
+        ss.units(run, site="mlp_out", kind="mlp"),
+    ):
+        reads.clear()
+        result.compute()
+        # Each of the 2 layers takes one read of the shard index and one of its chunk.
+        assert sum(path.endswith("mlp_out/c/0/0/0/0") for path, _ in reads) == 2 * 2
+
+
+def test_a_million_chunks_open_from_a_few_reads(tmp_path, reads):
+    """Only the metadata of the large run is real, which is all that opening may touch."""
+    write_run(tmp_path / "m/r", np.full(64, 2), lambda _, p, s: np.zeros((len(p), 1, 576)), width=576, tile=Tile(32, 8))
+    metadata = json.loads((tmp_path / "m/r/zarr.json").read_text())
+    metadata["consolidated_metadata"]["metadata"]["attn_out"]["shape"][1] = 8 * 500_000
+    del metadata["consolidated_metadata"]["metadata"]["step"]
+    metadata["consolidated_metadata"]["metadata"]["attn_out"]["dimension_names"][1] = "long"
+    (tmp_path / "m/r/zarr.json").write_text(json.dumps(metadata))
+    reads.clear()
+    assert ss.open_run(tmp_path / "m/r")["attn_out"].data.npartitions < 20_000 and len(reads) < 10
