@@ -31,7 +31,7 @@ RUN = "store/tiny/main"
         ("evaluate --target n", "model run metric mean se count factor"),
     ],
 )
-def test_tables_and_summaries(run, cli, command, columns):
+def test_an_analysis_prints_a_summary_or_writes_a_table(run, cli, command, columns):
     name, *options = command.split()
     assert cli(name, run.path, *options).out.count("\n") >= 3
     for out in ("t.csv", "t.parquet", "t.h5", "t.zarr", "t.zarr"):
@@ -46,59 +46,83 @@ def test_a_cluster_gives_the_same_tables(run, cli):
         pd.testing.assert_frame_equal(pd.read_csv("threads.csv"), pd.read_csv("cluster.csv"))
 
 
-def test_from_analysis_to_intervention(own_run, cli):
+@pytest.fixture
+def ranking(own_run, cli):
     cli("units", RUN, "--site", "attn_out", "--layer", "1", "--out", "u.csv")
-    scaling = ["--site", "attn_out", "--layer", "-1", "--ranking", "u.csv", "--top", "2"]
-    assert "0/21" in cli("intervene", RUN, "--run", "s", *scaling, "--scale", "-10,1").out
-    scaled = ss.open_run("store/tiny/s_x-10")
-    assert (
-        scaled.attrs["edits"][0]["units"] == sorted(pd.read_csv("u.csv")["unit"][:2])
-        and "attn_out" not in scaled.dataset
-    )
-    cli("cwa", RUN, "--target", "n", "--heads", "--mean", "--out", "c.csv")
+    return "u.csv"
+
+
+@pytest.fixture
+def direction(own_run, cli):
     cli("direction", RUN, "--site", "resid_post", "--of", "step>3", "--minus", "step<2", "--out", "d.json")
-    cli("probe", RUN, "--sites", "mlp_out", "--layers", "0", "--save", "p.json")
-    cli(
-        "intervene",
-        RUN,
-        "--run",
-        "many",
-        "--cwa",
-        "c.csv",
-        "--top",
-        "1",
-        "--zero",
-        "--add",
-        "d.json",
-        "--project",
-        "p.json",
+    return "d.json"
+
+
+@pytest.fixture(scope="module")
+def scaled(run, tmp_path_factory):
+    """A store with the runs `s_x-10` and `s_x1`, which scale one layer's attention."""
+    store = tmp_path_factory.mktemp("scaled")
+    ss.sweep(run, {f"s_x{factor}": ss.Scale(ss.Target("attn_out", 1), factor) for factor in (-10, 1)}, store=store)
+    return store
+
+
+def test_intervene_scales_the_top_units_of_a_saved_ranking(ranking, cli):
+    scaling = ["--site", "attn_out", "--layer", "-1", "--ranking", ranking, "--top", "2"]
+    assert "0/21" in cli("intervene", RUN, "--run", "s", *scaling, "--scale", "-10,1").out
+    edited = ss.open_run("store/tiny/s_x-10")
+    assert (
+        edited.attrs["edits"][0]["units"] == sorted(pd.read_csv(ranking)["unit"][:2])
+        and "attn_out" not in edited.dataset
     )
+
+
+def test_intervene_combines_a_saved_cwa_direction_and_probe(direction, cli):
+    cli("cwa", RUN, "--target", "n", "--heads", "--mean", "--out", "c.csv")
+    cli("probe", RUN, "--sites", "mlp_out", "--layers", "0", "--save", "p.json")
+    edits = ["--cwa", "c.csv", "--top", "1", "--zero", "--add", direction, "--project", "p.json"]
+    cli("intervene", RUN, "--run", "many", *edits)
     project, zero, add = ss.open_run("store/tiny/many").attrs["edits"]
     best = pd.read_csv("c.csv").query("component == 'attn'").nlargest(1, "value").iloc[0]
-    assert (zero["layer"], zero["heads"], project["site"], add["site"]) == (
-        best["layer"],
-        [best["head"]],
-        "mlp_out",
-        "resid_post",
-    )
-    assert (
-        "w_random2_x5"
-        in cli("sweep", RUN, "--run", "w", "--ranking", "u.csv", "--top", "2", "--scale", "0,5", "--where", "n=1").out
-    )
+    assert (zero["layer"], zero["heads"]) == (best["layer"], [best["head"]])
+    assert (project["site"], add["site"]) == ("mlp_out", "resid_post")
+
+
+def test_evaluate_plots_the_runs_of_a_sweep(ranking, cli):
+    swept = cli("sweep", RUN, "--run", "w", "--ranking", ranking, "--top", "2", "--scale", "0,5", "--where", "n=1")
+    assert "w_random2_x5" in swept.out
     cli("evaluate", *Path("store/tiny").glob("w_*_x*"), "--baseline", "store/tiny/w_baseline", "--plot", "sweep.png")
     assert Path("sweep.png").stat().st_size > 10_000
-    cli("intervene", RUN, "--run", "a", "--add", "d.json", "--layer", "1", fails="leave out --layer")
-    cli("intervene", RUN, "--run", "a", "--add", "d.json", "--site", "embed", "--scale", "2,3")
+
+
+def test_a_direction_takes_no_other_layer(direction, cli):
+    cli("intervene", RUN, "--run", "a", "--add", direction, "--layer", "1", fails="leave out --layer")
+
+
+def test_a_run_with_a_direction_and_a_scale_has_the_scales_factor(direction, cli):
+    cli("intervene", RUN, "--run", "a", "--add", direction, "--site", "embed", "--scale", "2,3")
     assert ss.evaluate("store/tiny/a_x3")["factor"] == 3
-    assert "{+" in cli("diff", scaled.path, "--baseline", RUN).out
-    assert "s_x1" in cli("info", "store").out and "factor=-10" in cli("info", scaled.path).out
-    assert "value" in cli("active", RUN, "--site", "mlp_out", "--unit", "3").out
 
 
-def test_show_and_tables_keep_text_as_text(cli):
-    run = record("s", tiny.build(), [{"prompt": "[red]\x1b[2J", "n": 1, "tag": "=cmd()"}])
+def test_diff_marks_added_words(scaled, run, cli):
+    assert "{+" in cli("diff", scaled / "tiny/s_x-10", "--baseline", run.path).out
+
+
+def test_info_lists_a_stores_runs_and_a_runs_edits(scaled, cli):
+    assert "s_x1" in cli("info", scaled).out and "factor=-10" in cli("info", scaled / "tiny/s_x-10").out
+
+
+def test_active_prints_a_units_values(run, cli):
+    assert "value" in cli("active", run.path, "--site", "mlp_out", "--unit", "3").out
+
+
+def test_show_prints_markup_and_control_characters_as_text(cli):
+    run = record("s", tiny.build(), [{"prompt": "[red]\x1b[2J"}])
     shown = cli("show", run.path, "--prompt", "0").out
     assert "[red]\\x1b[2J" in shown and "\x1b" not in shown and str(lists(run["token"])[0][0]) in shown
+
+
+def test_a_csv_table_defuses_spreadsheet_formulas(cli):
+    run = record("s", tiny.build(), [{"prompt": "Hi", "n": 1, "tag": "=cmd()"}])
     cli("cwa", run.path, "--target", "n", "--by", "tag", "--out", "t.csv")
     assert set(pd.read_csv("t.csv")["tag"]) == {"'=cmd()"}
 
@@ -129,22 +153,48 @@ def test_mistakes_get_one_line_and_write_nothing(cli, model_folder, options, mes
     assert not Path("store").exists()
 
 
-def test_more_mistakes(own_run, cli, model_folder, prompt_rows):
+@pytest.fixture
+def same(cli, model_folder, prompt_rows):
+    """Write the prompts of the shared run to `p.json`, and return the options that gave that run."""
     Path("p.json").write_text(json.dumps(prompt_rows))
-    Path("long.txt").write_text("x" * 10**6)
-    same = ["--model", model_folder, "--no-chat", "--max-new-tokens", "20"]
+    return ["--model", model_folder, "--no-chat", "--max-new-tokens", "20"]
+
+
+def test_extracting_a_finished_run_again_succeeds(own_run, cli, same):
     assert "21 prompts" in cli("extract", "p.json", "store", *same).out
+
+
+def test_a_dry_run_writes_nothing(cli, same):
     assert "files" in cli("extract", "p.json", "other", *same, "--dry-run").out and not Path("other").exists()
+
+
+def test_a_run_refuses_other_settings_prompts_and_edits(own_run, cli, same):
     cli("extract", "p.json", "store", *same, "--top-k", "3", fails="exists with temperature 0.0, not 1.0")
     cli("extract", "p.json", "store", *same, "--limit", "3", fails="exists with other prompts")
+    cli("intervene", RUN, "--run", "main", "--site", "embed", "--zero", fails="exists with")
+
+
+def test_an_unusable_prompt_file_is_refused(own_run, cli, same):
+    Path("long.txt").write_text("x" * 10**6)
     cli("extract", "absent.json", "store", *same, fails="No file at")
     cli("extract", "long.txt", "store", *same, fails="row 1, is too long")
+
+
+def test_a_path_of_the_wrong_kind_is_refused(own_run, cli, same):
     cli("extract", "p.json", RUN, *same, fails="is a run folder")
     cli("dla", "store/tiny", fails="use one of: ")
     cli("info", "nowhere", fails="No stepstore data")
-    cli("dla", RUN, "--out", "t.txt", fails="Unknown kind of output")
-    cli("dla", RUN, "--out", "s3://bucket/t.csv", fails="give a local path")
-    cli("cwa", RUN, "--target", "nope", fails="no column 'nope'")
-    cli("show", RUN, "--prompt", "21", fails="no prompt 21")
-    cli("intervene", RUN, "--run", "main", "--site", "embed", "--zero", fails="exists with")
+
+
+def test_an_unusable_output_is_refused(run, cli):
+    cli("dla", run.path, "--out", "t.txt", fails="Unknown kind of output")
+    cli("dla", run.path, "--out", "s3://bucket/t.csv", fails="give a local path")
+
+
+def test_a_column_or_prompt_that_the_run_lacks_is_named(run, cli):
+    cli("cwa", run.path, "--target", "nope", fails="no column 'nope'")
+    cli("show", run.path, "--prompt", "21", fails="no prompt 21")
+
+
+def test_intervene_needs_an_edit(own_run, cli):
     cli("intervene", RUN, "--run", "x", "--site", "embed", fails="No edit is given")

@@ -19,23 +19,38 @@ from stepstore.extraction.hooks.model_hooks import ModelHooks
 BOTH_ENGINES = pytest.mark.parametrize("family", ["gpt2", "lfm2"])
 
 
-def test_small_arrays(run):
-    stored = run.dataset.compute()
-    valid = (stored["step"] < stored["n_steps"]).transpose("prompt", "step").to_numpy()
+@pytest.fixture(scope="module")
+def stored(run):
+    return run.dataset.compute()
+
+
+@pytest.fixture(scope="module")
+def valid(stored):
+    """A (prompt, step) mask of the steps that were generated."""
+    return (stored["step"] < stored["n_steps"]).transpose("prompt", "step").to_numpy()
+
+
+def test_tokens_and_probabilities_follow_from_the_logits(stored, valid):
     logits = torch.tensor(stored["logits"].to_numpy()[valid])
     np.testing.assert_array_equal(stored["token"].to_numpy()[valid], logits.argmax(1))
     np.testing.assert_allclose(stored["token_logprob"].to_numpy()[valid], logits.log_softmax(1).amax(1), atol=1e-5)
     np.testing.assert_allclose(
         stored["end_prob"].to_numpy()[valid], logits.softmax(1)[:, tiny.END_TOKENS].sum(1), atol=1e-5
     )
+
+
+def test_steps_after_the_end_are_padding(stored, valid):
     assert (stored["token"].to_numpy()[~valid] == -1).all() and np.isnan(stored["mlp_out"].to_numpy()[~valid]).all()
+
+
+def test_the_finish_reason_follows_from_the_last_token(stored):
     for tokens, reason in zip(lists(stored["token"]), stored["finish_reason"], strict=True):
         assert reason == ("eos" if tokens[-1] in tiny.END_TOKENS else "length")
     assert len(set(stored["n_steps"].to_numpy())) > 3
 
 
 @pytest.mark.parametrize("chat", [True, False])
-def test_one_start_token(tmp_path, chat):
+def test_a_prompt_gets_one_start_token(tmp_path, chat):
     ((ids, _),) = texts(record(tmp_path, tiny.build(), ["Hi"], chat=chat))
     assert ids == [tiny.START, *(b"u:Hi\na:" if chat else b"Hi")]
 
@@ -56,6 +71,11 @@ def test_top_k_sampling_stores_raw_logits(tmp_path):
     model = tiny.build()
     run = record(tmp_path, model, top_k=2, repeats=2)
     assert_matches_plain_passes(run, model)
+
+
+def test_only_the_highest_logits_are_stored_on_request(tmp_path):
+    model = tiny.build()
+    run = record(tmp_path, model, top_k=2, repeats=2)
     best = record(tmp_path, model, run="best", top_k=2, repeats=2, logits=2).dataset.compute()
     np.testing.assert_array_equal(best["top_logit"], -np.sort(-run["logits"].to_numpy())[..., :2])
     assert (best["top_token"] == best["token"]).any("rank").all() and (best["top_token"][..., 0] != best["token"]).any()
@@ -108,7 +128,7 @@ def test_replaying_a_run_gives_it_again(tmp_path, family, monkeypatch):
             np.testing.assert_allclose(again[array], run[array], atol=1e-4)
 
 
-def test_a_character_split_over_tokens(tmp_path):
+def test_a_character_split_over_tokens_counts_at_its_last_one(tmp_path):
     run = record(tmp_path, tiny.build(), [{"prompt": "Hi", "text": "é 🙂x"}], replay="text", max_new_tokens=None)
     assert lists(run["token"]) == [[*"é 🙂x".encode(), tiny.END]]
     assert lists(run["char_end"]) == [[0, 1, 2, 2, 2, 2, 3, 4, 4]]
@@ -155,7 +175,7 @@ def test_running_out_of_memory_halves_the_batch_and_loses_no_step(tmp_path, monk
     assert sum(rows) == expected["n_steps"].sum()
 
 
-def test_a_special_token_as_the_stop_string():
+def test_a_special_token_can_be_the_stop_string():
     generation = Generation(0, [1])
     generation.accept(tiny.START, Ending(tiny.tokenizer(), [], 9, ["<s>"]))
     assert generation.finish_reason == "stop"

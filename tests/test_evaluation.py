@@ -29,7 +29,7 @@ def runs(tmp_path_factory):
     return {name: record(store, model, rows[name], run=name, replay="text", max_new_tokens=None) for name in TEXTS}
 
 
-def test_metrics_by_hand(runs):
+def test_metrics_equal_values_worked_out_by_hand(runs):
     result = ss.evaluate(runs["short"], baseline=runs["long"], target="n")
     means = result["mean"].to_series()
     # "The dog runs." stems to the first reference. Of its 4 BLEU tokens, only "The" matches.
@@ -69,18 +69,33 @@ def test_runs_with_other_prompts_cannot_be_paired(runs, run):
         ss.evaluate(run, baseline=runs["long"])
 
 
-def test_word_diff():
+def test_word_diff_marks_dropped_and_added_words():
     assert ss.word_diff("The big dog runs", "The dog walks home") == "The [-big-] dog [-runs-] {+walks home+}"
 
 
-@pytest.mark.parametrize("name", ["sheet.xlsx", "sheet.csv"])
-def test_rating_sheets(runs, tmp_path, name):
+@pytest.fixture(params=["sheet.xlsx", "sheet.csv"])
+def blank(request, runs, tmp_path):
+    """A new rating sheet: its file name, its table, and the path of its key."""
+    name = request.param
     key = ss.rating_sheet(list(runs.values()), tmp_path / name)
+    return name, (pd.read_excel if name.endswith("xlsx") else pd.read_csv)(tmp_path / name), key
+
+
+def test_a_sheet_hides_the_names_of_the_runs(blank):
+    _, sheet, _ = blank
+    assert "short" not in sheet.to_csv()
+
+
+def test_a_sheet_holds_no_formula(blank, tmp_path):
+    name, sheet, _ = blank
     if name.endswith("xlsx"):
         cells = [cell for row in openpyxl.load_workbook(tmp_path / name).active for cell in row]
         assert [cell.data_type for cell in cells if cell.value == "=cats"] == ["s"]
-    sheet = (pd.read_excel if name.endswith("xlsx") else pd.read_csv)(tmp_path / name)
-    assert "short" not in sheet.to_csv() and ("'=cats" in set(sheet["text"])) == name.endswith("csv")
+    assert ("'=cats" in set(sheet["text"])) == name.endswith("csv")
+
+
+def test_the_ratings_of_several_raters_are_averaged(blank, tmp_path):
+    _, sheet, key = blank
     is_long = sheet["text"].isin(TEXTS["long"])
     sheet.assign(conciseness=np.where(is_long, 1, 5), informativeness=3).to_excel(tmp_path / "a.xlsx", index=False)
     sheet.assign(conciseness=np.where(is_long, 2, 4)).rename(columns=str.title).to_csv(
@@ -90,6 +105,10 @@ def test_rating_sheets(runs, tmp_path, name):
         ["run", "criterion"]
     )
     assert table.loc[("llama/short", "conciseness"), ["mean", "diff"]].tolist() == [4.5, 3]
+
+
+def test_a_rating_off_the_scale_is_refused(blank, tmp_path):
+    _, sheet, key = blank
     sheet.assign(conciseness=7).to_csv(tmp_path / "c.csv", index=False)
     with pytest.raises(ss.StepstoreError, match="row 2, has '7'"):
         ss.read_ratings([tmp_path / "c.csv"], key)

@@ -9,7 +9,7 @@ from helpers import QUIET, assert_matches_plain_passes, generated, lists, record
 import stepstore as ss
 
 PADDED = {"falcon", "bloom", "lfm2", "qwen3_next"}
-# Where the test's own hook finds the attention term of layer 1, if not at self_attn.
+# These families get their attention term from a module other than self_attn.
 ATTENTION_TERMS = {
     **dict.fromkeys(["gemma2", "gemma3_text", "olmo2"], "post_attention_layernorm"),
     **dict.fromkeys(["gpt_neox", "gpt_neox-sequential"], "attention"),
@@ -30,24 +30,36 @@ def attention_term(family, model):
     return next(part for name, part in model.named_modules() if name.endswith(suffix))
 
 
-def test_capture(case):
-    family, model, run = case
+def test_only_the_listed_families_need_padded_batches(case):
+    family, model, _ = case
     assert (ss.load_model(model, tiny.tokenizer())._model.kernel is None) == (family in PADDED)
+
+
+def test_capture_equals_plain_passes_and_generate(case):
+    _, model, run = case
     assert_matches_plain_passes(run, model)
     assert [generated(model, ids) for ids, _ in texts(run)] == lists(run["token"])
+
+
+def test_the_stream_is_the_sum_of_its_terms(case):
+    _, _, run = case
     stored = run.dataset.compute()
     entering = stored["resid_post"].shift(layer=1).where(stored["layer"] > 0, stored["embed"])
     np.testing.assert_allclose(entering + stored["attn_out"], stored["resid_mid"], atol=1e-5)
     np.testing.assert_allclose(stored["resid_mid"] + stored["mlp_out"], stored["resid_post"], atol=1e-4)
 
 
-def test_attribution(case):
+def test_attributions_add_up_to_the_logit(case):
     _, _, run = case
     by_layer, by_head = ss.dla(run).compute(), ss.dla(run, heads=True).compute()
     assert abs(by_layer["remainder"]).max() < 1e-3 and abs(by_head["remainder"]).max() < 1e-3
     np.testing.assert_allclose(by_head["attn"].sum("head") + by_head["attn_bias"], by_layer["attn"], atol=1e-4)
     totals = ss.to_table(by_head).groupby(["prompt", "step"])["value"].sum()
     np.testing.assert_allclose(totals, run["token_logit"].to_series().dropna(), atol=1e-4)
+
+
+def test_the_lens_of_the_last_layer_gives_the_logit(case):
+    _, _, run = case
     np.testing.assert_allclose(ss.logit_lens(run)["logit"].sel(layer=1), run["token_logit"], atol=1e-3)
 
 
@@ -86,10 +98,10 @@ def test_a_model_that_does_not_add_up_is_refused(tmp_path, changes):
 def test_sites_are_the_modules_own_values(tmp_path):
     model, seen = tiny.build(), {}
     run = record(tmp_path, model, sites=["attn_out", "resid_mid", "mlp_out", "head_out", "mlp_hidden"], layers=[-1])
-    block = model.model.layers[1]
-    block.self_attn.o_proj.register_forward_hook(lambda _, x, y: seen.update(head_out=x[0], attn_out=y))
-    block.mlp.down_proj.register_forward_hook(lambda _, x, y: seen.update(mlp_hidden=x[0], mlp_out=y))
-    block.post_attention_layernorm.register_forward_pre_hook(lambda _, x: seen.update(resid_mid=x[0]))
+    layer = model.model.layers[1]
+    layer.self_attn.o_proj.register_forward_hook(lambda _, x, y: seen.update(head_out=x[0], attn_out=y))
+    layer.mlp.down_proj.register_forward_hook(lambda _, x, y: seen.update(mlp_hidden=x[0], mlp_out=y))
+    layer.post_attention_layernorm.register_forward_pre_hook(lambda _, x: seen.update(resid_mid=x[0]))
     ids, tokens = texts(run)[1]
     model(torch.tensor([ids + tokens[:-1]]))
     for site, values in seen.items():

@@ -49,7 +49,7 @@ def test_extraction_takes_the_adapter_and_writes_what_was_learnt(cli, model_fold
 
 
 def test_a_resumed_training_equals_an_unbroken_one(tmp_path, monkeypatch):
-    model = tiny.save(tmp_path / "model", "gpt2")  # which has dropout
+    model = tiny.save(tmp_path / "model", "gpt2")  # GPT-2 has dropout, so the random state must resume too.
     options = {
         "model": model,
         "training": ss.Training(epochs=2, batch_size=2, learning_rate=0.01),
@@ -73,7 +73,7 @@ def test_a_resumed_training_equals_an_unbroken_one(tmp_path, monkeypatch):
     torch.testing.assert_close(*(load_file(f / "adapter_model.safetensors") for f in (whole, resumed)), rtol=0, atol=0)
 
 
-def test_qlora(tmp_path):
+def test_qlora_lowers_the_loss_of_the_quantised_model(tmp_path):
     spec = ss.ModelSpec(tiny.save(tmp_path / "model", hidden_size=64, intermediate_size=64), quantize="4bit")
     adapter = ss.finetune(PAIRS, tmp_path / "adapter", model=spec, training=ss.Training(epochs=12, learning_rate=0.01))
     replay = {"prompts": PAIRS, "replay": "completion", "chat": True}
@@ -91,21 +91,42 @@ def test_of_several_references_the_first_is_learnt(tmp_path, model_folder):
     assert losses(ss.finetune(as_json, tmp_path / "c", model=model_folder)) != losses(folders[0])
 
 
-def test_mistakes(cli, model_folder):
-    def finetune(rows, *options, out="adapter", fails=None):
-        Path("pairs.json").write_text(json.dumps(rows))
-        cli("finetune", "pairs.json", "--model", model_folder, "--out", out, *options, fails=fails)
+@pytest.fixture
+def finetune(cli, model_folder):
+    """A function that writes rows to `pairs.json` and runs the command on them."""
 
+    def invoke(rows, *options, out="adapter", **outcome):
+        Path("pairs.json").write_text(json.dumps(rows))
+        return cli("finetune", "pairs.json", "--model", model_folder, "--out", out, *options, **outcome)
+
+    return invoke
+
+
+def test_unusable_pairs_are_refused_before_anything_is_written(finetune):
     finetune([{"prompt": "a", "answer": "b"}], fails="--completion")
     finetune([*PAIRS, {"prompt": "a", "completion": " "}], fails="row 8, has an empty 'completion'")
     finetune([{"prompt": "x" * 200, "completion": "y" * 200}], fails="row 1, is too long")
+    assert not Path("adapter").exists()
+
+
+def test_unusable_options_are_refused_before_anything_is_written(finetune, model_folder):
     finetune(PAIRS, "--learning-rate", "nan", fails="--learning-rate")
     finetune(PAIRS, out=model_folder, fails="holds something else")
     assert not Path("adapter").exists()
-    diverging = ["--model", model_folder, "--out", "adapter", "--learning-rate", "1e30", "--epochs", "9"]
-    assert "lower --learning-rate" in cli("finetune", "pairs.json", *diverging, status=1).err
+
+
+def test_a_diverging_training_says_so_and_can_be_tried_again(finetune):
+    assert "lower --learning-rate" in finetune(PAIRS, "--learning-rate", "1e30", "--epochs", "9", status=1).err
+    finetune(PAIRS)
+
+
+def test_an_adapter_folder_refuses_other_settings(finetune):
     finetune(PAIRS)
     finetune(PAIRS[1:], "--rank", "2", fails="other settings (rank, pairs)")
+
+
+def test_a_damaged_checkpoint_is_named(finetune):
+    finetune(PAIRS)
     Path("adapter/adapter_config.json").unlink()
     Path("adapter/checkpoint.pt").write_bytes(b"cut short")
     finetune(PAIRS, fails="checkpoint.pt is damaged")

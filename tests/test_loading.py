@@ -20,38 +20,53 @@ import stepstore as ss
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_16_bit_values_read_back_bit_for_bit(tmp_path, dtype):
     model, seen = tiny.build(end_tokens=[]).to(dtype), {"mlp_out": [], "resid_mid": []}
-    block = model.model.layers[1]
-    block.mlp.register_forward_hook(lambda _, x, y: seen["mlp_out"].append(y[0, -1]))
-    block.post_attention_layernorm.register_forward_pre_hook(lambda _, x: seen["resid_mid"].append(x[0][0, -1]))
+    layer = model.model.layers[1]
+    layer.mlp.register_forward_hook(lambda _, x, y: seen["mlp_out"].append(y[0, -1]))
+    layer.post_attention_layernorm.register_forward_pre_hook(lambda _, x: seen["resid_mid"].append(x[0][0, -1]))
     stored = xr.open_zarr(record(tmp_path, model, ["The dog"]).path)
     for site, values in seen.items():
         np.testing.assert_array_equal(stored[site][0, :, 1], torch.stack(values[-12:]).float())
 
 
-def test_a_bfloat16_checkpoint_runs_in_float32_on_a_cpu_and_a_name_keeps_its_weights(tmp_path):
+@pytest.fixture
+def from_bfloat16(tmp_path):
+    """A run in the store `s`, made on the CPU from the bfloat16 checkpoint `half`."""
     tiny.build().bfloat16().save_pretrained(tmp_path / "half")
     tiny.tokenizer().save_pretrained(tmp_path / "half")
-    assert record(tmp_path / "s", ss.ModelSpec(tmp_path / "half", device="cpu")).attrs["model"]["dtype"] == "float32"
+    return record(tmp_path / "s", ss.ModelSpec(tmp_path / "half", device="cpu"))
+
+
+def test_a_bfloat16_checkpoint_runs_in_float32_on_a_cpu(from_bfloat16):
+    assert from_bfloat16.attrs["model"]["dtype"] == "float32"
+
+
+def test_a_model_name_refuses_other_weights(from_bfloat16, tmp_path):
     for other in (ss.ModelSpec(tmp_path / "half", dtype="bfloat16"), tiny.build(seed=1)):
         with pytest.raises(ss.StepstoreError, match="--model-name"):
             record(tmp_path / "s", other, model_name="half", run="other")
     assert not (tmp_path / "s/half/other").exists()
 
 
-@pytest.mark.parametrize("bits", ["4bit", "8bit"])
-def test_quantised_models_store_their_effective_weights(tmp_path, bits):
-    folder = tiny.save(tmp_path / "m", hidden_size=64, intermediate_size=64)
-    run = record(tmp_path / "s", ss.ModelSpec(folder, quantize=bits))
+@pytest.fixture(scope="module", params=["4bit", "8bit"])
+def quantised(request, tmp_path_factory):
+    folder = tiny.save(tmp_path_factory.mktemp("models") / "m", hidden_size=64, intermediate_size=64)
+    return record(tmp_path_factory.mktemp("quantised"), ss.ModelSpec(folder, quantize=request.param))
+
+
+def test_quantised_models_store_their_effective_weights(quantised):
     exact = tiny.build(hidden_size=64, intermediate_size=64).model.layers[0].self_attn.o_proj.weight.T.numpy()
-    assert 1e-4 < np.abs(run.weights["out_proj"][0] - exact).max() < 0.2
-    by_head = ss.dla(run, heads=True)["attn"].sum("head", min_count=1)
-    np.testing.assert_allclose(by_head, ss.dla(run)["attn"], atol=0.1)
-    again = ss.intervene(run, ss.Scale(ss.Target("mlp_out", 0), 1), name="again")
-    assert lists(again["token"]) == lists(run["token"])
+    assert 1e-4 < np.abs(quantised.weights["out_proj"][0] - exact).max() < 0.2
+    by_head = ss.dla(quantised, heads=True)["attn"].sum("head", min_count=1)
+    np.testing.assert_allclose(by_head, ss.dla(quantised)["attn"], atol=0.1)
+
+
+def test_an_intervention_quantises_the_model_as_the_run_did(quantised):
+    again = ss.intervene(quantised, ss.Scale(ss.Target("mlp_out", 0), 1), name="again")
+    assert lists(again["token"]) == lists(quantised["token"])
 
 
 @pytest.mark.parametrize("dora", [False, True])
-def test_adapters(tmp_path, model_folder, dora):
+def test_an_adapter_applies_from_a_folder_and_when_already_loaded(tmp_path, model_folder, dora):
     config = peft.LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False, use_dora=dora)
     adapted = peft.get_peft_model(tiny.build(), config).eval()
     adapted.save_pretrained(tmp_path / "lora")
@@ -62,7 +77,7 @@ def test_adapters(tmp_path, model_folder, dora):
     assert lists(loaded["token"]) == lists(run["token"]) != lists(record(tmp_path / "t", model_folder)["token"])
 
 
-def test_a_model_that_accelerate_has_split(tmp_path, model_folder, run):
+def test_a_model_that_accelerate_has_split_equals_the_whole_one(tmp_path, model_folder, run):
     places = dict.fromkeys(("model.embed_tokens", "model.layers.0", "model.norm", "model.rotary_emb", "lm_head"), "cpu")
     options = {"device_map": places | {"model.layers.1": "disk"}, "offload_folder": tmp_path / "offload"}
     split = record(tmp_path / "s", transformers.AutoModelForCausalLM.from_pretrained(model_folder, **options))
@@ -136,11 +151,15 @@ def test_a_dry_run_needs_no_weights_and_counts_the_files(tmp_path):
     assert 0.7 < expected.bytes / sum(path.stat().st_size for path in files) < 1.3
 
 
-def test_mps_is_accepted_only_where_it_exists_and_is_called_untested(model_folder, monkeypatch, caplog):
-    spec, asked = ss.ModelSpec(model_folder, device="mps"), []
+def test_mps_is_refused_where_it_does_not_exist(model_folder, monkeypatch):
+    spec = ss.ModelSpec(model_folder, device="mps")
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: False)
     with pytest.raises(ss.StepstoreError, match="No device 'mps' here"):
         ss.load_model(spec)
+
+
+def test_mps_is_accepted_where_it_exists_and_is_called_untested(model_folder, monkeypatch, caplog):
+    spec, asked = ss.ModelSpec(model_folder, device="mps"), []
 
     def load_on_the_cpu(_, device_map, **__):
         asked.append(device_map)

@@ -29,7 +29,7 @@ def browser():
 
 @contextmanager
 def opened(browser, path):
-    """The page, which must raise no error and ask for no other file."""
+    """Open the page, and check afterwards that it raised no error and asked for no other file."""
     page, faults = browser.new_page(offline=True), []
     page.on("pageerror", faults.append)
     page.on("console", lambda message: faults.append(message.text))
@@ -41,7 +41,7 @@ def opened(browser, path):
 
 
 def titles(page, selector):
-    """The number that ends each element's tooltip."""
+    """Return the number that ends each element's tooltip."""
     found = page.locator(selector).evaluate_all("all => all.map(each => each.title)")
     return [float(title.rpartition(": ")[2].replace("\u2212", "-")) for title in found]
 
@@ -59,57 +59,98 @@ def report(store):
     return ss.write_report(store, store.with_name("report.html"), progress=False)
 
 
-def test_a_click_on_a_token_shows_its_attribution_and_alternatives(browser, report, run):
-    prompt = int(run.table().query("finish_reason == 'eos'")["n_steps"].idxmax())
-    one, step = run.select([prompt]), 2
-    tokens, text = lists(one["token"])[0], one.table().iloc[0]
-    attribution = ss.dla(one, heads=True).isel(prompt=0, step=slice(len(tokens))).compute()
+@pytest.fixture
+def page(browser, report):
     with opened(browser, report) as page:
-        page.select_option("#run", label="tiny/main")
-        page.locator("#list button").nth(prompt).click()
-        assert page.text_content("#asked") == text["prompt_text"]
-        assert "".join(page.locator("#tokens button:not(.silent)").all_text_contents()) == text["completion"].replace(
-            "\n", "↵"
-        )
-        signs = titles(page, "#tokens button")
-        assert np.mean(signs * attribution["mlp"][:, 0]) == pytest.approx(
-            ss.cwa(one, target="n")["mlp"][0, 0].compute().item(), abs=1e-5
-        )
-
-        page.locator("#tokens button").nth(step).click()
-        expected = np.vstack([attribution["attn"][step].T, attribution["mlp"][step]])
-        np.testing.assert_allclose(titles(page, "#map button"), expected.ravel(), atol=0.006)
-        shares = softmax(one["logits"][0, step].to_numpy())
-        shown = [float(cell.rstrip("%")) / 100 for cell in page.locator("#alternatives .n").all_text_contents()]
-        np.testing.assert_allclose(shown, np.sort(shares)[::-1][:5], atol=6e-4)
-        assert page.locator("#alternatives tr").first.get_attribute("class") == "chosen"
-        page.keyboard.press("ArrowLeft")
-        assert page.text_content("#token").startswith(f"Step {step - 1}:")
-
-        page.locator('#map button[title^="layer 1, head 2"]').click()
-        np.testing.assert_allclose(titles(page, "#tokens button"), attribution["attn"][:, 1, 2], atol=0.006)
-        page.get_by_role("button", name="probability").click()
-        probabilities = np.exp(one["token_logprob"][0, : len(tokens)])
-        np.testing.assert_allclose(titles(page, "#tokens button"), probabilities, atol=0.006)
+        yield page
 
 
-def test_search_figures_and_texts_side_by_side(browser, report, store):
-    with opened(browser, report) as page:
-        assert "3 runs, 63 generations" in page.text_content("#summary") and "sample" not in page.inner_text("header")
-        page.fill("#search", "BROWN cat")
-        assert page.locator("#list button").count() == 9
-        page.fill("#search", "brown cat group=b")
-        page.locator("#list button").last.click()
-        assert "scaled_x3 #9" in page.text_content("#about") and "needs a run with" in page.text_content("#map-note")
+@pytest.fixture(scope="module")
+def longest(run):
+    """The longest generation that ended by itself, as a run of one prompt."""
+    return run.select([int(run.table().query("finish_reason == 'eos'")["n_steps"].idxmax())])
 
-        captions = " ".join(page.locator("figcaption").all_text_contents())
-        assert all(part in captions for part in ("tells the step", "units of attn_out", "and head", "By factor"))
-        assert page.locator("img").evaluate_all("all => all.every(image => image.naturalWidth > 500)")
-        page.select_option("#case", "4")
-        for row, name in zip(page.locator("#texts tr").all(), ("main", "scaled_x-3", "scaled_x3"), strict=True):
-            words = " ".join(row.locator("span, ins").all_text_contents()).split()
-            assert words == ss.open_run(store / "tiny" / name).table()["completion"][4].split()
-        assert "factor=-3.0" in page.text_content("#runs")
+
+@pytest.fixture(scope="module")
+def attribution(longest):
+    return ss.dla(longest, heads=True).isel(prompt=0, step=slice(len(lists(longest["token"])[0]))).compute()
+
+
+@pytest.fixture
+def viewer(page, longest):
+    """The page, with that generation selected."""
+    page.select_option("#run", label="tiny/main")
+    page.locator("#list button").nth(int(longest.table().index[0])).click()
+    return page
+
+
+def test_a_generation_shows_its_prompt_and_its_text(viewer, longest):
+    text = longest.table().iloc[0]
+    assert viewer.text_content("#asked") == text["prompt_text"]
+    tokens = viewer.locator("#tokens button:not(.silent)").all_text_contents()
+    assert "".join(tokens) == text["completion"].replace("\n", "↵")
+
+
+def test_the_tokens_first_show_the_signs_that_cwa_uses(viewer, longest, attribution):
+    signs = titles(viewer, "#tokens button")
+    assert np.mean(signs * attribution["mlp"][:, 0]) == pytest.approx(
+        ss.cwa(longest, target="n")["mlp"][0, 0].compute().item(), abs=1e-5
+    )
+
+
+def test_a_click_on_a_token_shows_its_attribution(viewer, attribution):
+    viewer.locator("#tokens button").nth(2).click()
+    expected = np.vstack([attribution["attn"][2].T, attribution["mlp"][2]])
+    np.testing.assert_allclose(titles(viewer, "#map button"), expected.ravel(), atol=0.006)
+
+
+def test_a_click_on_a_token_shows_its_alternatives(viewer, longest):
+    viewer.locator("#tokens button").nth(2).click()
+    probabilities = softmax(longest["logits"][0, 2].to_numpy())
+    shown = [float(cell.rstrip("%")) / 100 for cell in viewer.locator("#alternatives .n").all_text_contents()]
+    np.testing.assert_allclose(shown, np.sort(probabilities)[::-1][:5], atol=6e-4)
+    assert viewer.locator("#alternatives tr").first.get_attribute("class") == "chosen"
+
+
+def test_the_left_arrow_goes_one_step_back(viewer):
+    viewer.locator("#tokens button").nth(2).click()
+    viewer.keyboard.press("ArrowLeft")
+    assert viewer.text_content("#token").startswith("Step 1:")
+
+
+def test_the_tokens_can_be_coloured_by_a_head_or_by_probability(viewer, longest, attribution):
+    viewer.locator("#tokens button").nth(1).click()
+    viewer.locator('#map button[title^="layer 1, head 2"]').click()
+    np.testing.assert_allclose(titles(viewer, "#tokens button"), attribution["attn"][:, 1, 2], atol=0.006)
+    viewer.get_by_role("button", name="probability").click()
+    probabilities = np.exp(longest["token_logprob"][0, : attribution.sizes["step"]])
+    np.testing.assert_allclose(titles(viewer, "#tokens button"), probabilities, atol=0.006)
+
+
+def test_the_page_counts_the_runs_and_lists_their_edits(page):
+    assert "3 runs, 63 generations" in page.text_content("#summary") and "sample" not in page.inner_text("header")
+    assert "factor=-3.0" in page.text_content("#runs")
+
+
+def test_search_matches_words_in_any_case_and_columns(page):
+    page.fill("#search", "BROWN cat")
+    assert page.locator("#list button").count() == 9
+    page.fill("#search", "brown cat group=b")
+    page.locator("#list button").last.click()
+    assert "scaled_x3 #9" in page.text_content("#about") and "needs a run with" in page.text_content("#map-note")
+
+
+def test_every_figure_is_drawn(page):
+    captions = " ".join(page.locator("figcaption").all_text_contents())
+    assert all(part in captions for part in ("tells the step", "units of attn_out", "and head", "By factor"))
+    assert page.locator("img").evaluate_all("all => all.every(image => image.naturalWidth > 500)")
+
+
+def test_a_prompts_texts_stand_side_by_side(page, store):
+    page.select_option("#case", "4")
+    for row, name in zip(page.locator("#texts tr").all(), ("main", "scaled_x-3", "scaled_x3"), strict=True):
+        words = " ".join(row.locator("span, ins").all_text_contents()).split()
+        assert words == ss.open_run(store / "tiny" / name).table()["completion"][4].split()
 
 
 def test_markup_stays_text(browser, tmp_path):
@@ -143,7 +184,7 @@ def test_a_page_that_would_be_too_large_samples_and_says_so(browser, store, tmp_
         assert page.locator("#texts tr").count() in (1, 2, 3) and "Left out for size" in page.text_content("main")
 
 
-def test_runs_that_hold_little(browser, tmp_path, model_folder):
+def test_the_page_explains_what_short_empty_and_unfinished_runs_lack(browser, tmp_path, model_folder):
     run = record(tmp_path / "store", model_folder, ["Hi"], sites=["attn_out", "mlp_out"], layers=[1], max_new_tokens=3)
     ss.intervene(run, ss.Scale(ss.Target("embed"), 3e38, steps="0:"), name="overflow", compute=QUIET)
     record(tmp_path / "store", model_folder, ["Hi"], run="killed")
@@ -163,11 +204,14 @@ def test_a_selection_is_named(browser, store, tmp_path):
         assert page.locator("#list button").count() == 3 * 7
 
 
-def test_mistakes(own_run, cli, tmp_path):
+def test_mistakes_get_one_line(own_run, cli):
     cli("report", "nowhere", fails="No stepstore data")
     cli("report", "store", "--out", "report.pdf", fails="Unknown kind of output")
     cli("report", "store", "--where", "n=9", fails="loosen the condition")
     cli("report", "store", "--target", "nope", fails="no column 'nope'")
     cli("report", "store", "--target", "group", fails="where a number is needed")
+
+
+def test_a_damaged_store_gets_no_report(own_run, cli, tmp_path):
     (tmp_path / "store/tiny/main/resid_mid/c/0/0/0/0").unlink()
     assert "is missing" in cli("report", "store", status=1).err and not (tmp_path / "report.html").exists()

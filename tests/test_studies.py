@@ -1,9 +1,12 @@
 """The two studies from prompts to report on tiny models, with their tables checked against the stored runs."""
 
+import io
 import json
 import shutil
+from contextlib import chdir, redirect_stdout
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -13,6 +16,7 @@ from helpers import lists
 
 import stepstore as ss
 from stepstore.analysis.probes import mlp_training
+from stepstore.cli import main
 from stepstore.extraction.model import loading
 from stepstore.store.folders.local import LocalFolder
 from stepstore.studies.recipes import length_units, word_count
@@ -46,18 +50,23 @@ def counted(tmp_path_factory, model_folder):
 
 
 def test_word_count_runs_what_the_paper_does(counted):
-    study, out = counted
+    _, out = counted
     runs = ss.info(out / "store").set_index(["model", "run"])
     recorded = {key: set(sites) for key, sites in runs["sites"].items() if sites}
     assert recorded == {(name, "matched"): {"mlp_out", "head_out"} for name in ("base", "tuned")}
     base, tuned = (ss.open_run(out / "store" / name / "mismatched") for name in ("base", "tuned"))
     assert [run.attrs["settings"]["chat"] for run in (base, tuned)] == [False, True]
     assert "Schreib 11 Wörter." in set(base.table()["prompt_text"]) and tuned.table()["prompt_text"][0] == "0 Wörter:"
+
+
+def test_the_cost_counts_every_text_and_token(counted):
+    study, out = counted
+    runs = ss.info(out / "store")
     cost = study.cost()
     assert cost["texts"].sum() == runs["prompts"].sum() and cost["new_tokens"].sum() == 24 * runs["prompts"].sum()
 
 
-def test_word_count_tables(counted):
+def test_the_table_of_length_errors_equals_the_stored_texts(counted):
     _, out = counted
     run = ss.open_run(out / "store/tuned/matched").where("n>=3", "language=de")
     texts = run.table()
@@ -65,7 +74,12 @@ def test_word_count_tables(counted):
     errors = texts["words"] - texts["n"]
     assert [row["mean"], row["mae"], row["count"]] == pytest.approx([errors.mean(), errors.abs().mean(), 2 * 2 * 9])
 
-    # Equation 4 for the last MLP, from the stored outputs and the bare unembedding.
+
+def test_the_cwa_tables_equal_equation_4(counted):
+    _, out = counted
+    run = ss.open_run(out / "store/tuned/matched").where("n>=3", "language=de")
+    texts = run.table()
+    # This computes the last MLP's CWA from the stored outputs and the unembedding, without the final norm.
     unembed, outputs, values = run.weights["unembed"].to_numpy(), run["mlp_out"].to_numpy()[:, :, -1], []
     for output, tokens, ends, text in zip(
         outputs, lists(run["token"]), lists(run["char_end"]), texts.itertuples(), strict=True
@@ -90,7 +104,7 @@ def test_the_causal_test_edits_the_heads_of_highest_cwa(counted):
     assert row["diff"] == pytest.approx(after - before) and plain.attrs["settings"]["seed"] == 1
 
 
-def test_a_study_resumes_and_refuses_other_options(counted, tmp_path, monkeypatch):
+def test_a_moved_study_resumes_without_its_models(counted, tmp_path, monkeypatch):
     study, finished = counted
     out = shutil.copytree(finished, tmp_path / "moved")
     shutil.rmtree(out / "tables")
@@ -99,6 +113,12 @@ def test_a_study_resumes_and_refuses_other_options(counted, tmp_path, monkeypatc
     study.run(out, compute=QUIET)
     pd.testing.assert_frame_equal(table(out, "cwa"), table(finished, "cwa"))
     assert "Figure 5" in (out / "report.html").read_text("utf-8")
+
+
+def test_a_studys_folder_refuses_other_options(counted, tmp_path, monkeypatch):
+    study, finished = counted
+    out = shutil.copytree(finished, tmp_path / "moved")
+    forbid_models(monkeypatch)
     for change, message in ({"seed": 5}, "input for base/matched"), ({"size": "medium"}, "another size"):
         with pytest.raises(ss.StepstoreError, match=message):
             replace(study, **change).run(out)
@@ -136,26 +156,49 @@ def write_pairs(count):
     Path("pairs.json").write_text(json.dumps(rows))
 
 
-def test_length_units(cli, tmp_path, monkeypatch):
+@pytest.fixture(scope="module")
+def ranked(tmp_path_factory):
+    """A finished length-units study: its command, what that printed, and its folder."""
+    folder, printed = tmp_path_factory.mktemp("ranked"), io.StringIO()
+    model = tiny.save(folder / "wide", hidden_size=64, intermediate_size=64, max_position_embeddings=512)
+    command = ["study", "length-units", "--data", "pairs.json", "--model", model, "--max-new-tokens", "8"]
+    command += ["--translation", "pairs.json", "--stories", str(STORIES)]
+    with pytest.MonkeyPatch.context() as patch, chdir(folder), redirect_stdout(printed):
+        shrink_length_units(patch)
+        write_pairs(30)
+        main(command)
+    return SimpleNamespace(command=command, printed=printed.getvalue(), out=folder / "length-units")
+
+
+def shrink_length_units(monkeypatch):
     small = length_units._Size(12, 16, (3, (1, 2), (5,)), (2, (2,), (-5,)), 2, 2)
     monkeypatch.setitem(length_units._SIZES, "small", small)
     monkeypatch.setattr(mlp_training, "MAX_EPOCHS", 10)
-    write_pairs(30)
-    model = tiny.save(tmp_path / "wide", hidden_size=64, intermediate_size=64, max_position_embeddings=512)
-    command = ["study", "length-units", "--data", "pairs.json", "--model", model, "--max-new-tokens", "8"]
-    command += ["--translation", "pairs.json", "--stories", STORIES]
-    assert "report.html" in cli(*command).out
-    out = tmp_path / "length-units"
+
+
+def test_length_units_names_its_report(ranked):
+    assert "report.html" in ranked.printed
+
+
+def test_length_units_adds_a_fine_tuned_and_two_quantised_models(ranked):
+    out = ranked.out
     runs = ss.info(out / "store")
     assert set(runs["model"]) == {"wide", "wide-lora", "wide-8bit", "wide-4bit"}
     assert len(pd.read_csv(out / "adapters/wide-lora/losses.csv")) == 2
     assert ss.open_run(out / "store/wide-4bit/priming").attrs["model"]["quantize"] == "4bit"
 
+
+def test_the_probe_table_equals_a_probe_of_the_stored_run(ranked, monkeypatch):
+    shrink_length_units(monkeypatch)
+    out = ranked.out
     papers_way = {"kind": "mlp", "split": "row", "steps": "1:"}
     probed = ss.probe(out / "store/wide-lora/length", sites=["mlp_out"], layers=[1], seeds=2, **papers_way)
     row = table(out, "wide-probe-ends").query("run == 'wide-lora/length' and layer == 1").iloc[0]
     assert row["mlp_out"] == pytest.approx(probed["r2"].compute().item(), abs=1e-4)
 
+
+def test_each_task_scales_the_top_units_of_its_ranking(ranked):
+    out = ranked.out
     best = table(out, "wide-units").query("rank <= 2").groupby("run")["unit"].agg(sorted)
     for name, ranked_on, setting, value in (
         ("wide/story-greedy_top2_x-5", "wide/priming", "temperature", 0),
@@ -168,12 +211,19 @@ def test_length_units(cli, tmp_path, monkeypatch):
         (edit,) = attrs["edits"]
         assert (edit["site"], edit["layer"], edit["start"], edit["factor"]) == ("attn_out", 1, 1, -5)
         assert edit["units"] == best[ranked_on] and attrs["settings"][setting] == value
-    assert {"delta_cr", "rouge_l", "bleu", "perplexity"} <= set(table(out, "wide-scaling")["metric"])
 
+
+def test_the_scaling_table_has_the_papers_metrics(ranked):
+    assert {"delta_cr", "rouge_l", "bleu", "perplexity"} <= set(table(ranked.out, "wide-scaling")["metric"])
+
+
+def test_a_finished_study_runs_again_without_its_models(ranked, cli, monkeypatch):
+    shrink_length_units(monkeypatch)
     forbid_models(monkeypatch)
-    before = table(out, "wide-scaling")
-    cli(*command)
-    pd.testing.assert_frame_equal(table(out, "wide-scaling"), before)
+    monkeypatch.chdir(ranked.out.parent)
+    before = table(ranked.out, "wide-scaling")
+    cli(*ranked.command)
+    pd.testing.assert_frame_equal(table(ranked.out, "wide-scaling"), before)
 
 
 def test_fine_tuning_never_sees_a_studied_sentence(tmp_path, monkeypatch, model_folder):
@@ -184,37 +234,37 @@ def test_fine_tuning_never_sees_a_studied_sentence(tmp_path, monkeypatch, model_
     assert design.tuned.pairs["prompt"].tolist() == expected
 
 
-def test_dry_runs_and_mistakes_write_nothing(cli, model_folder, monkeypatch, tmp_path_factory):
+@pytest.fixture
+def commands(cli, model_folder, monkeypatch):
+    """The start of each study's command, to be run in a folder that holds only `pairs.json`. No model may load."""
     forbid_models(monkeypatch)
     write_pairs(20)
-    pair = ["study", "word-count", "--base", model_folder, "--tuned", model_folder]
-    assert "1200" in cli(*pair, "--size", "paper", "--dry-run").out  # 2 languages, 3 templates, 10 N, 20 repeats
-    units = ["study", "length-units", "--data", "pairs.json", "--model", model_folder]
-    assert "(fine-tuning)" in cli(*units, "--size", "paper", "--limit", "10", "--dry-run").out
-    cli(*units, fails="No sentence is left to fine-tune on")
-    cli(*units, "--limit", "10", "--stories", "pairs.json", fails="InputSentence1")
-    cli(*units, "--limit", "10", "--model", model_folder, fails="same name")
-    cli(
-        *units,
-        "--limit",
-        "10",
-        "--model",
-        shutil.copytree(model_folder, tmp_path_factory.mktemp("m") / "tiny-lora"),
-        fails="same name",
+    return SimpleNamespace(
+        word_count=["study", "word-count", "--base", model_folder, "--tuned", model_folder],
+        length_units=["study", "length-units", "--data", "pairs.json", "--model", model_folder],
     )
-    cli(
-        *units,
-        "--limit",
-        "10",
-        "--stories",
-        STORIES,
-        "--judge",
-        "./absent",
-        "--max-new-tokens",
-        "1",
-        fails="Cannot load",
-    )
-    cli(*pair, "--tuned", "./absent", fails="Cannot load the model")
-    cli(*pair, "--max-words", "2", fails="give 3 or more")
-    cli(*pair, "--out", ".", fails="holds something else")
+
+
+def test_dry_runs_write_nothing(cli, commands):
+    # The paper has 2 languages, 3 templates, 10 lengths and 20 repeats.
+    assert "1200" in cli(*commands.word_count, "--size", "paper", "--dry-run").out
+    assert "(fine-tuning)" in cli(*commands.length_units, "--size", "paper", "--limit", "10", "--dry-run").out
+    assert [path.name for path in Path().iterdir()] == ["pairs.json"]
+
+
+def test_mistakes_in_length_units_write_nothing(cli, commands, model_folder, tmp_path_factory):
+    cli(*commands.length_units, fails="No sentence is left to fine-tune on")
+    limited = [*commands.length_units, "--limit", "10"]
+    cli(*limited, "--stories", "pairs.json", fails="InputSentence1")
+    cli(*limited, "--model", model_folder, fails="same name")
+    named_like_the_tuned = shutil.copytree(model_folder, tmp_path_factory.mktemp("m") / "tiny-lora")
+    cli(*limited, "--model", named_like_the_tuned, fails="same name")
+    cli(*limited, "--stories", STORIES, "--judge", "./absent", "--max-new-tokens", "1", fails="Cannot load")
+    assert [path.name for path in Path().iterdir()] == ["pairs.json"]
+
+
+def test_mistakes_in_word_count_write_nothing(cli, commands):
+    cli(*commands.word_count, "--tuned", "./absent", fails="Cannot load the model")
+    cli(*commands.word_count, "--max-words", "2", fails="give 3 or more")
+    cli(*commands.word_count, "--out", ".", fails="holds something else")
     assert [path.name for path in Path().iterdir()] == ["pairs.json"]
