@@ -14,19 +14,19 @@ QUIET = ss.Compute(batch_size=4, progress=False)
 
 
 def record(store, model, prompts=tiny.PROMPTS, **options):
-    """`extract`, with the options of its groups given flat."""
+    """Call `extract`, taking the fields of `Decoding`, `Recording` and `Compute` as plain keywords."""
     options = {"max_new_tokens": 12, "batch_size": 4, "progress": False, "chat": False, **options}
-    groups = {
-        name: group(**{field.name: options.pop(field.name) for field in fields(group) if field.name in options})
-        for name, group in (("decoding", ss.Decoding), ("recording", ss.Recording), ("compute", ss.Compute))
+    settings = {
+        name: kind(**{field.name: options.pop(field.name) for field in fields(kind) if field.name in options})
+        for name, kind in (("decoding", ss.Decoding), ("recording", ss.Recording), ("compute", ss.Compute))
     }
     if isinstance(model, torch.nn.Module):
         options.setdefault("tokenizer", tiny.tokenizer())
-    return ss.extract(prompts, store, model=model, **groups, **options)
+    return ss.extract(prompts, store, model=model, **settings, **options)
 
 
 def lists(array):
-    """Each prompt's ids, without the padding."""
+    """Return each prompt's ids, without the padding."""
     return [row[row >= 0].tolist() for row in np.asarray(array)]
 
 
@@ -36,7 +36,7 @@ def texts(run):
 
 @torch.inference_mode()
 def plain_pass(model, ids, tokens):
-    """One unpadded, uncached pass: the logits, and the stream entering each layer, at the positions of the steps."""
+    """Return the logits and the stream entering each layer at every step, from one unpadded, uncached pass."""
     out = model(torch.tensor([ids + tokens[:-1]]), use_cache=False, output_hidden_states=True)
     steps = slice(len(ids) - 1, None)
     return out.logits[0, steps].float().numpy(), torch.cat(out.hidden_states[:-1])[:, steps].float().numpy()
@@ -79,7 +79,7 @@ def assert_stream_adds_up_in_bfloat16(run):
 
 
 def replay_rows(run):
-    """Prompts for `replay="ids"` that give the run's texts again."""
+    """Return prompts for `replay="ids"` that give the run's texts again."""
     prompts = run["prompt_text"].to_numpy()
     return [{"prompt": prompt, "ids": ids} for prompt, ids in zip(prompts, lists(run["token"]), strict=True)]
 

@@ -1,7 +1,7 @@
 """CPU tensors that claim to be on a CUDA device, so that the code for GPUs runs, and can be counted, without one.
 
 The values are real. Mixing devices raises, a download on a side stream arrives only once its event is waited for, and
-calls that would stall the host are counted. Speed, kernels, CUDA graphs and the allocator are beyond it.
+calls that would stall the host are counted. Speed, kernels, CUDA graphs and the allocator are not modelled.
 """
 
 import threading
@@ -21,7 +21,7 @@ from torch.overrides import TorchFunctionMode
 from stepstore.extraction.model import loading
 
 CPU = torch.device("cpu")
-# The host cannot go on from these before it has seen values that are on the device.
+# These calls make the host wait for values that are on the device.
 READS = {"item", "tolist", "__bool__", "__int__", "__float__", "__index__", "equal", "allclose"}
 READS |= {"nonzero", "argwhere", "masked_select", "unique", "bincount"}
 
@@ -29,22 +29,22 @@ READS |= {"nonzero", "argwhere", "masked_select", "unique", "bincount"}
 @dataclass
 class Counts:
     waits: Counter = field(default_factory=Counter)
-    """By the name of the call, in the main thread."""
+    """How often the main thread waited for the device, by the name of the call."""
     bytes_waited_for: int = 0
     attention_shapes: set = field(default_factory=set)
     keys_read: int = 0
-    """By attention with one query position for each text, summed over the texts of every call."""
+    """The number of keys that attention read in decode steps, summed over all texts and calls."""
     cudnn_calls: int = 0
     """Calls of attention for which torch was free to choose cuDNN."""
     pinned: int = 0
     most_pinned: int = 0
     on_device: int = 0
     most_on_device: int = 0
-    """Of `torch.empty`, from which the caches and buffers come."""
+    """The peak of the device bytes from `torch.empty`, which allocates the caches and buffers."""
 
 
 def place(tensor):
-    """The mark is on the storage, so that views and parameters share it."""
+    """Return a tensor's pretend device. It is noted on the storage, so that views and parameters have it too."""
     return getattr(tensor.untyped_storage(), "pretend_device", CPU)
 
 
@@ -123,7 +123,7 @@ class _Mode(TorchFunctionMode):
             return {"device": device, "is_cuda": device != CPU, "is_cpu": device == CPU}[function.__self__.__name__]
         if name in ("__get__", "__set__", "size", "dim", "untyped_storage", "_has_compatible_shallow_copy_type"):
             result = function(*args, **kwargs)
-            return _put(result, place(args[0])) if isinstance(result, Tensor) else result  # `.grad` is a new storage
+            return _put(result, place(args[0])) if isinstance(result, Tensor) else result  # `.grad` has new storage.
         if function is torch.device and args and isinstance(args[0], int):
             return _device(args[0])
         if name in ("to", "cpu", "cuda"):
@@ -170,11 +170,11 @@ class _Mode(TorchFunctionMode):
                 self._gpu.wait("upload")
                 return _put(function(*args, **kwargs).clone(), device)
         tensor = function(*args, **kwargs)
-        if is_pinned:  # torch rounds pinned memory up to a power of two
+        if is_pinned:  # torch rounds pinned memory up to a power of two.
             rounded = 1 << (tensor.nbytes - 1).bit_length()
             tensor.untyped_storage().pretend_pinned = _Allocation(self._gpu.counts, "pinned", rounded)
         elif name == "empty" and device.type == "cuda":
-            tensor.view(-1).view(torch.uint8).fill_(0xFF)  # NaN, so that reading it before writing it shows
+            tensor.view(-1).view(torch.uint8).fill_(0xFF)  # These bytes are NaN, so a read before a write shows.
             tensor.untyped_storage().pretend_held = _Allocation(self._gpu.counts, "on_device", tensor.nbytes)
         return _put(tensor, device) if device.type == "cuda" else tensor
 
@@ -242,7 +242,7 @@ class _Mode(TorchFunctionMode):
 @dataclass
 class PretendGpu:
     free_bytes: list[float]
-    """For each device."""
+    """The free memory of each device."""
     has_flash: bool = True
     skips_attention: bool = False
     """Let attention return zeros, for large jobs that are only counted."""
@@ -263,7 +263,7 @@ def pretend_gpu(free_bytes=(60e9,), **options):
     gpu = PretendGpu(list(free_bytes), **options)
     submit, load_module = ThreadPoolExecutor.submit, loading.load_module
 
-    def in_mode(function, *args, **kwargs):  # a mode holds for one thread only
+    def in_mode(function, *args, **kwargs):  # A torch function mode holds for one thread only.
         with _Mode(gpu):
             return function(*args, **kwargs)
 

@@ -15,7 +15,7 @@ DTYPES = [torch.bfloat16, torch.float16, torch.float32]
 
 
 def encoded(values):
-    """A tensor as one chunk, given to the codec in its own precision."""
+    """Encode a tensor as one chunk, handing it to the codec in its own precision."""
     spec = ArraySpec("x", ("unit",), tuple(values.shape), "float32", tuple(values.shape))
     return spec, spec.encode_chunk((values.view(torch.uint16) if values.dtype == torch.bfloat16 else values).numpy())
 

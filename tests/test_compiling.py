@@ -19,7 +19,7 @@ EDITS = [ss.Scale(ss.Target("resid_post", 0, [1, 2]), 3, steps="2:"), ss.Zero(ss
 
 @pytest.fixture
 def graphs():
-    """How many graphs have been compiled."""
+    """A function that returns how many graphs have been compiled during the test."""
     counters = torch._dynamo.utils.counters
     counters.clear()
     return lambda: counters["stats"]["unique_graphs"]

@@ -51,7 +51,9 @@ def test_every_analysis_names_a_damaged_shard(own_run, fault, tmp_path):
         "weights/unembed/c/0/0",
     ],
 )
-def test_verify_repair_and_extract(own_run, run, key, fault, cli, model_folder, prompt_rows):
+def test_verify_finds_the_damage_and_a_repair_redoes_only_that_part(
+    own_run, run, key, fault, cli, model_folder, prompt_rows
+):
     DAMAGE[fault](Path("store/tiny", key))
     report = cli("verify", "store", status=1).out
     assert key in report and ("damaged prompts 4-7" in report) == ("/1" in key)

@@ -30,7 +30,7 @@ LONG_PROMPTS = [*tiny.PROMPTS, "The dog runs fast. " * 12, "abc" * 50]
 
 @pytest.fixture(params=["pretend", pytest.param("real", marks=pytest.mark.gpu)])
 def gpu(request):
-    """Call it for a context in which there is a GPU."""
+    """A function that returns a context in which there is a GPU."""
     return pretend_gpu if request.param == "pretend" else nullcontext
 
 
@@ -109,7 +109,7 @@ def test_mlp_probes_equal_the_cpu(run, gpu):
         np.testing.assert_allclose(ss.probe(run, device="cuda", **options)["r2"].compute(), expected, atol=0.05)
 
 
-def test_a_model_split_over_two_gpus(own_run, gpu):
+def test_a_model_split_over_two_gpus_equals_the_cpu(own_run, gpu):
     if gpu is nullcontext and torch.cuda.device_count() < 2:
         pytest.skip("needs two CUDA devices")
     places = {"model.embed_tokens": 0, "model.rotary_emb": 0, "model.layers.0": 0}

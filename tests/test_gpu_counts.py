@@ -37,7 +37,7 @@ def on_gpu(*args, dtype=torch.bfloat16, **changes):
 
 
 def counted_while_decoding(gpu, passes, monkeypatch):
-    """Leave out loading and storing the weights, which wait for the device as they like."""
+    """Reset the counts when decoding starts, because loading and storing the weights may wait for the device."""
     decode = worker.decode
     monkeypatch.setattr(worker, "decode", lambda *args: (gpu.count_anew(), passes.clear(), decode(*args)))
 
@@ -96,7 +96,7 @@ def test_pinned_memory_is_bounded_and_16_bit(tmp_path, passes, monkeypatch):
         monkeypatch.setattr(machine, "free_memory", lambda: 8 << 20)
         monkeypatch.setattr(machine, "usable_cores", lambda: 64)
         record(tmp_path, model, repeats=20, max_new_tokens=24, batch_size=128, temperature=1.0, logits="none")
-    tile = 32 * 8 * 2 * 256 * 2  # prompts, steps, layers, units and bytes
+    tile = 32 * 8 * 2 * 256 * 2  # The factors are prompts, steps, layers, units and bytes.
     assert tile <= gpu.counts.most_pinned <= (8 << 20) / 4 + tile
     assert gpu.counts.pinned == 0
 
@@ -122,7 +122,8 @@ def test_the_cache_of_a_split_model_counts_every_gpu():
             return MemoryPlan(model, 0).cache_tokens(batch_size=1)
 
     alone = cache_tokens([1e9], "cuda:0")
-    assert alone == pytest.approx(0.8 * 1e9 / (2 * 2 * 16 * 2), rel=0.01)  # layers, keys and values, units and bytes
+    # A token takes a key and a value in each of 2 layers, and each has 16 units of 2 bytes.
+    assert alone == pytest.approx(0.8 * 1e9 / (2 * 2 * 16 * 2), rel=0.01)
     assert cache_tokens([1e9, 1e9], "cuda:1") == pytest.approx(2 * alone, rel=0.01)
     assert cache_tokens([1e9, 1e8], "cuda:1") == pytest.approx(alone / 5, rel=0.01)
 

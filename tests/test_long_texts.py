@@ -21,7 +21,7 @@ BOTH_ENGINES = pytest.mark.parametrize(("family", "engine"), [("llama", PackedEn
 
 
 def watch_engine(monkeypatch, engine):
-    """The generations that joined with tokens of their own, and the cache's size at each step."""
+    """Return two lists that fill up: the resumed generations, and each step's batch size and cached tokens."""
     resumed, sizes, admit, advance = [], [], engine.admit, engine.advance
 
     def admitting(self, generations):

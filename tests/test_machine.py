@@ -25,7 +25,7 @@ SLURM = {
             "memory/slurm/job_7/memory.stat": f"inactive_file 0\ntotal_inactive_file {500 * MB}",
         },
     ),
-    "a container, which sees its own group as the root": (
+    "a container, which sees its own cgroup as the root": (
         "0::/docker/abc\n",
         {"memory.max": 900 * MB, "memory.current": 300 * MB},
     ),

@@ -11,7 +11,7 @@ PROMPTS = ["Name a colour.", "Shorten: The old bridge over the river has reopene
 
 
 @pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2"])
-def test_capture_and_attribution(tmp_path, name):
+def test_a_real_model_is_captured_and_attributed_exactly(tmp_path, name):
     run = record(tmp_path, ss.ModelSpec(name, device="cpu"), PROMPTS, chat=None, max_new_tokens=10)
     model = transformers.AutoModelForCausalLM.from_pretrained(
         name, revision=run.attrs["model"]["revision"], dtype=torch.float32

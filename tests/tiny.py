@@ -25,31 +25,31 @@ CHAT_TEMPLATE = "<s>{% for turn in messages %}{{ turn.role[0] }}:{{ turn.content
 
 def _families():
     dense = {"intermediate_size": 40, "max_position_embeddings": 256}
-    grouped = dense | {"num_key_value_heads": 2}
-    wide = grouped | {"head_dim": 12}
+    gqa = dense | {"num_key_value_heads": 2}
+    wide = gqa | {"head_dim": 12}
     windowed = wide | {"sliding_window": 6, "layer_types": ["sliding_attention", "full_attention"]}
     experts = wide | {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 8}
     linear = {f"linear_{part}": size for part, size in (("num_key_heads", 1), ("num_value_heads", 3))}
     linear |= {"linear_key_head_dim": 8, "linear_value_head_dim": 8, "shared_expert_intermediate_size": 8}
     return {
-        **dict.fromkeys(["llama", "qwen2", "phi3", "olmo2"], grouped),
+        **dict.fromkeys(["llama", "qwen2", "phi3", "olmo2"], gqa),
         **dict.fromkeys(["qwen3", "gemma"], wide),
         **dict.fromkeys(["gpt_neox", "phi"], dense),
         **{name: {} for name in ("falcon", "bloom")},
         "gpt2": {"n_positions": 256},
         "opt": {"ffn_dim": 40, "word_embed_proj_dim": 32, "max_position_embeddings": 256},
         "gpt_neox-sequential": dense | {"use_parallel_residual": False},
-        "mistral": grouped | {"sliding_window": 6},
-        "smollm3": grouped | {"no_rope_layer_interval": 2},
+        "mistral": gqa | {"sliding_window": 6},
+        "smollm3": gqa | {"no_rope_layer_interval": 2},
         "gemma2": windowed
         | {"query_pre_attn_scalar": 12, "final_logit_softcapping": 4.0, "attn_logit_softcapping": 2.0},
         "gemma3_text": windowed | {"query_pre_attn_scalar": 12},
-        "granite": grouped | {"embedding_multiplier": 2.0, "residual_multiplier": 0.3, "logits_scaling": 1.5},
-        "cohere": grouped | {"logit_scale": 0.7},
-        "mixtral": grouped | {"num_local_experts": 3},
+        "granite": gqa | {"embedding_multiplier": 2.0, "residual_multiplier": 0.3, "logits_scaling": 1.5},
+        "cohere": gqa | {"logit_scale": 0.7},
+        "mixtral": gqa | {"num_local_experts": 3},
         "qwen3_moe": experts,
         "gpt_oss": windowed | {"num_local_experts": 3, "num_experts_per_tok": 2, "max_position_embeddings": 131072},
-        "lfm2": grouped | {"layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False},
+        "lfm2": gqa | {"layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False},
         "qwen3_next": experts | linear | {"layer_types": ["linear_attention", "full_attention"]},
     }
 
@@ -59,7 +59,7 @@ FAMILIES = _families()
 
 @cache
 def tokenizer():
-    """One token for each byte, the start and end tokens, and a few whole words."""
+    """Return a tokenizer with a token for each byte, the start and end tokens, and a few whole words."""
     alphabet = bytes_to_unicode()
     backend = Tokenizer(models.BPE({alphabet[byte]: byte for byte in range(256)}, []))
     backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
@@ -76,7 +76,7 @@ def build(family="llama", seed=0, end_tokens=END_TOKENS, **changes):
     config = transformers.AutoConfig.for_model(family.partition("-")[0], **sizes | special | FAMILIES[family] | changes)
     torch.manual_seed(seed)
     model = transformers.AutoModelForCausalLM.from_config(config).eval().requires_grad_(False)
-    for parameter in model.parameters():  # gains of 1 and biases of 0 would hide mistakes
+    for parameter in model.parameters():  # Gains of 1 and biases of 0 would hide mistakes.
         parameter.copy_(0.25 * torch.randn_like(parameter) + (parameter if parameter.ndim == 1 else 0))
     model.generation_config.eos_token_id = end_tokens
     return model
