@@ -4,10 +4,14 @@ BIN = $(VENV)/bin
 SUDO = $(if $(filter 0,$(shell id -u)),,sudo)
 export CHROMIUM ?= chromium
 
-.PHONY: browser demo gpu test
+.PHONY: browser demo docs gpu test
 
 demo: $(VENV)/installed
 	$(BIN)/stepstore demo
+
+docs: $(VENV)/installed
+	$(BIN)/mkdocs build
+	@echo "To read and search the site, run: $(BIN)/mkdocs serve"
 
 # Many tests start Python anew, which takes three times as long if it may not keep its bytecode.
 test: export PYTHONDONTWRITEBYTECODE =

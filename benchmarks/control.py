@@ -51,7 +51,10 @@ def with_end_bias(run, prompts, asked, slope, offset):
 
 
 def tuned_end_bias(run):
-    """Return the slope and offset of the end-token bias that cost least on the learning run."""
+    """Return the slope and offset of the end-token bias that are best on the learning run.
+
+    They are judged by the controller's cost, without its fluency term.
+    """
     asked = np.resize(TARGETS, len(run))
 
     def cost(gains):

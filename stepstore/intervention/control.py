@@ -124,9 +124,9 @@ def control(
     Examples:
         >>> later = ss.difference_of_means(run, site="resid_post", layer=1, of=["step>=8"], minus=["step<4"])
         >>> controller = ss.Controller(later, push=2.0, lead=3.0, hold=0.5)
-        >>> asked = [{"prompt": "Describe snow.", "length": 6}]
-        >>> ss.control(run, asked, target="length", name="six_words", controller=controller, model=model)
-        <Run SmolLM2-135M-Instruct/six_words: 1 prompts, ... steps>
+        >>> asked = [{"prompt": "Describe snow.", "length": 6}, {"prompt": "Describe fog.", "length": 9}]
+        >>> ss.control(run, asked, target="length", name="steered", controller=controller, model=model)
+        <Run SmolLM2-135M-Instruct/steered: 2 prompts, ... steps>
     """
     reader = reader_of(run)
     source = model_source(reader, model, tokenizer)

@@ -136,7 +136,8 @@ function showTokens() {
     showTokens();
   };
   byId("modes").replaceChildren(...Object.keys(modes).map((name) => button(name === mode, choose(name), name)));
-  byId("legend").replaceChildren(...legend.map(([fraction, text]) => paint(element("span", "", text), fraction, colours)));
+  const keys = legend.map(([fraction, text]) => paint(element("span", "", text), fraction, colours));
+  byId("legend").replaceChildren(...keys);
   const tokens = view.generation.pieces.flatMap((piece, step) => {
     const select = () => {
       view.step = step;
