@@ -48,7 +48,7 @@ class Site:
     has_heads: bool = False
     """Whether the units divide evenly among the layer's attention heads."""
     is_summed_stream: bool = False
-    """Whether the site is the sum of earlier terms. An edit here is in no term, so it is stored in the array `edit`."""
+    """Whether the site is the sum of earlier terms. No term shows an edit of it, so the array `edit` records that."""
     is_default: bool = True
     """Whether the site is recorded when the user names no sites."""
 
@@ -93,7 +93,7 @@ def resolve_sites(names: str | Iterable[str]) -> list[Site]:
 
 
 def resolve_layers(layers: int | Iterable[int] | None, n_layers: int) -> list[int]:
-    """True layer numbers, once each and in order. Negative ones count back from the model's last layer."""
+    """Return sorted, distinct layer numbers from 0. Negative ones count back from the end, and None means all."""
     if layers is None:
         return list(range(n_layers))
     wanted = list(layers) if isinstance(layers, Iterable) else [layers]

@@ -51,7 +51,7 @@ def extract(
         replay_end: Whether to close each replayed completion with an end token.
         decoding: How tokens are chosen.
         recording: Which activations and logits are stored.
-        compute: The batch size, workers and other options that do not change the result.
+        compute: The batch size, workers and other options that affect the result only through rounding.
 
     Returns:
         The finished run.

@@ -11,13 +11,13 @@ from stepstore.sites import MLP_OUT, Site
 
 # For each kind of operation, the operand that changes nothing. In a replacement, NaN means "keep this unit".
 NEUTRAL = {"multiply": 1.0, "add": 0.0, "replace": np.nan, "project": 0.0}
-PROMPT_START = -(2**31)
+PROMPT_START = -(2**31)  # As an operation's `start`, this step lies before the first position of any prompt.
 NEVER = 2**31
 
 
 @dataclass(frozen=True)
 class Positions:
-    """The tokens that an operation is about to change, with one entry for each in every field."""
+    """The tokens that an operation is about to change. Every field gives one value for each token."""
 
     prompt: np.ndarray
     step: np.ndarray
@@ -36,7 +36,7 @@ class Operation:
     operand: np.ndarray | Callable[[Positions], np.ndarray]
     """A vector that is the same at every position, or a function that returns (position, unit) values.
 
-    For `project`, the vector must have length 1.
+    For `project`, the vector must have norm 1.
     """
     start: int = 1
     stop: int = NEVER
@@ -45,7 +45,8 @@ class Operation:
 def edit_layers(recording: Recording, operations: Iterable[Operation]) -> list[int]:
     """Return the layers of the array `edit`, which holds what edits added directly to the residual stream.
 
-    DLA needs that array to make its terms add up. It needs `mlp_out` too, so without that site there is no such array.
+    Direct logit attribution needs that array to make its terms add up. It also needs `mlp_out`, so the array is left
+    out if that site is not recorded.
     """
     if MLP_OUT.name not in recording.sites:
         return []

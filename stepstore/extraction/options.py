@@ -78,7 +78,7 @@ class Decoding:
     """
 
     max_new_tokens: int | None = None
-    """The most steps of one generation. The default is 64, or in a replay the length of the longest completion."""
+    """The token limit of each generation. The default is 64, or in a replay the length of the longest completion."""
     temperature: float | None = None
     """The sampling temperature, where 0 is greedy. The default is 1 if `top_k` or `top_p` is given, and else 0."""
     top_k: int | None = None
@@ -150,7 +150,7 @@ class Compute:
     batch_size: int | None = None
     """How many prompts are generated at once. By default it is chosen from free memory. It shrinks if that runs out."""
     workers: int | None = None
-    """Start this many local worker processes. If there are GPUs, each worker gets one."""
+    """Start this many local worker processes. If there are GPUs, they are dealt out to the workers in turn."""
     scheduler: str | None = None
     """The address of a running Dask scheduler, whose workers must be able to reach the model and the store."""
     compile: bool = False

@@ -1,4 +1,4 @@
-"""Checking every byte of a store against its checksums, and marking damaged parts so that they are made again."""
+"""Checking every byte of a store against its checksums, and removing damaged blocks so that they are made again."""
 
 import json
 from collections.abc import Iterator
@@ -179,7 +179,8 @@ def _repair(group: Group, damage: list[Damage]) -> None:
     folder = group.folder
     is_run = group.attrs["stepstore"] == "run"
     with claim(folder, run_writer.CLAIM if is_run else weights.CLAIM):
-        # The completion mark goes first, so that readers stop trusting the group before any of it is removed.
+        # A run loses its completion mark first, so that readers stop trusting it before any of it is removed. Weights
+        # lose their zarr.json, which makes the next job write them again.
         mark = records.COMPLETE if is_run else records.METADATA
         folder.delete(mark)
         folder.sync([mark])

@@ -29,7 +29,7 @@ class FlashKernel(Kernel):
             [*key_starts, key_starts[-1] + feeds[-1].stop],
             [feed.stop for feed in feeds],
         )
-        # These two only size the kernel's grid. It has a faster path for exactly one query.
+        # These two only size the CUDA launch grid, so they may be rounded up. Exactly one query takes a faster path.
         most_queries, most_keys = max(feed.count for feed in feeds), bucket(max(feed.stop for feed in feeds))
         most_queries = 1 if most_queries == 1 else bucket(most_queries, 128)
         return partial(_attend, [Indices(np.array(each, np.int32)) for each in bounds], most_queries, most_keys)

@@ -23,11 +23,11 @@ class Scoring:
     scale: float | None = None
     softcap: float | None = None
     sinks: Tensor | None = None
-    """For each head, the score of a key that takes attention and gives nothing."""
+    """For each head, the score of its attention sink, which takes part in the softmax but has no value vector."""
 
 
 Attend = Callable[[Tensor, Tensor, Tensor, Scoring], Tensor]
-"""Maps (token, head, unit) queries, and a layer's whole cache of keys and of values, to (token, head, unit)."""
+"""Takes (token, head, unit) queries and all of a layer's cached keys and values. It returns (token, head, unit)."""
 
 
 class Kernel(ABC):
@@ -53,7 +53,7 @@ class Kernel(ABC):
         """Do the work that is the same for all layers of a forward pass, and return the function that they call."""
 
 
-class PrefillDone(Exception):  # noqa: N818 - This is no error.
+class PrefillDone(Exception):  # noqa: N818 - This is not an error.
     """Ends a pass that only fills the cache, once the last layer has its keys and values."""
 
 
@@ -84,7 +84,7 @@ compiled_pass: ContextVar[Pass] = ContextVar("compiled_pass")
 """The current pass of a compiled step. It is kept here because a graph can pass only tensors and numbers."""
 
 
-# The compiler does not look inside this operator, so its graph holds whatever the lengths and the cache's size are.
+# The compiler does not look inside this operator, so the graph stays valid when the texts and the cache grow.
 @torch.library.custom_op("stepstore::attend", mutates_args=(), tags=[torch.Tag.cudagraph_unsafe])
 def _opaque_attend(
     layer: int,

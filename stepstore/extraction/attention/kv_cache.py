@@ -75,7 +75,7 @@ class KVCache:
         )
         index = Indices(gathered)
         for pair in self._layers.values():
-            for which, old in enumerate(pair):  # One tensor is moved at a time, so that only one exists twice.
+            for which, old in enumerate(pair):  # Moving one tensor at a time keeps the peak memory low.
                 pair[which] = torch.index_select(old, 1, index.on(old.device), out=self._new_like(old))
 
     def hand_over(self, new_owners: Mapping[Any, Hashable]) -> None:
@@ -94,7 +94,7 @@ class KVCache:
             tensor.index_copy_(1, targets.on(tensor.device), tensor.index_select(1, sources.on(tensor.device)))
 
     def write(self, layer: int, positions: Indices, key: Tensor, value: Tensor) -> list[Tensor]:
-        """Store (head, token, unit) keys and values, and return all of the layer's."""
+        """Store (head, token, unit) keys and values, and return the layer's whole key and value tensors."""
         if layer not in self._layers:
             require_room(self._size * (key[:, 0].nbytes + value[:, 0].nbytes), key.device)
             self._layers[layer] = [self._new_like(key).zero_(), self._new_like(value).zero_()]

@@ -17,7 +17,7 @@ from stepstore.extraction.model.devices import bucket
 
 _SHORT_TEXT = 64  # Up to this length, an extra call costs more than reading some keys needlessly.
 _QUERY_COUNTS = (1, 64, 256, 512)
-_FEWEST_CPU_QUERIES = 4  # With fewer, the CPU kernel is slower: three times, for one query in bfloat16.
+_FEWEST_CPU_QUERIES = 4  # The CPU kernel is slower with fewer. One query in bfloat16 takes three times as long.
 
 
 @dataclass(frozen=True)
@@ -35,16 +35,16 @@ class _Call:
 
 
 class MaskedKernel(Kernel):
-    """Sorts generations by length into spans, and calls `scaled_dot_product_attention` once for each span."""
+    """Sorts generations by length into spans, and computes a decode step's attention with one call for each span."""
 
     cache_overhead = 1.25
     builds_masks = True
 
     def __init__(self, device: torch.device) -> None:
-        # A CPU pays for every padded position. A GPU pays more for every call, and is kept to few shapes.
+        # On a CPU the main cost is padding. On a GPU it is the number of calls and shapes, so lengths are rounded up.
         self._is_bucketed = device.type != "cpu"
         self._planned_waste, self._tolerated_waste = (0.2, 0.3) if self._is_bucketed else (0.1, 0.25)
-        # Generations with several queries each take a call of their own.
+        # A feed of several positions takes a call of its own, which on a GPU pays off only if the feed is long.
         self.shortest_useful_feed = 32 if self._is_bucketed else 1
 
     def rounded(self, length: int) -> int:

@@ -1,4 +1,4 @@
-"""Beam search, as `generate()` does it by default. It only finds the winners, which are then replayed and recorded."""
+"""Beam search with transformers' defaults. It only finds the winning texts, which are then replayed and recorded."""
 
 import math
 from collections import defaultdict
@@ -23,7 +23,7 @@ class _Search:
 
     root: Generation
     finished: list[tuple[float, list[int]]] = field(default_factory=list)
-    """The best finished hypotheses, each with its mean log-probability for a token. The best comes first."""
+    """The best finished hypotheses, each with its mean log-probability per token. The best comes first."""
 
 
 def find_winners(
@@ -35,7 +35,7 @@ def find_winners(
 ) -> None:
     """Set each generation's forced tokens to its best hypothesis. The engine must be empty.
 
-    If the beams outgrow the cache, the last searches are given up, and their generations are left as they were.
+    If the beams outgrow the cache, the last searches are given up. Their `forced` stays None, for a later call.
     """
     search_of = {generation.fork(): _Search(generation) for generation in generations}
     penalty, totals = RepetitionPenalty(decoding.repetition_penalty), [0.0] * len(generations)
@@ -69,7 +69,7 @@ def _continue(
 ) -> list[tuple[float, int, Generation]]:
     """Take one step of one prompt's search. Return the next beams, each with its total and its parent's row.
 
-    Return none if the search is over.
+    Return an empty list if the search is over.
     """
     running: list[tuple[float, int, Generation]] = []
     for rank, (total, row, token) in enumerate(ranked):

@@ -12,7 +12,7 @@ from stepstore.extraction.model.devices import device_of, free_bytes
 _REPLAY_PASS_BYTES = 256 << 20
 _BATCH_FRACTION, _REPLAY_FRACTION = 1 / 3, 1 / 8  # Each takes at most this fraction of the usable memory.
 _COPIES_OF_LOGITS = 8  # Sampling needs this many float32 copies of a step's logits for a moment.
-_COPIES_OF_A_STEP = 18  # These are a tile of 8 steps being filled, another on its way out, and the pass's own buffers.
+_COPIES_OF_A_STEP = 18  # One tile of 8 steps is being filled and one written, and the pass has its own buffers.
 
 
 class MemoryPlan:
@@ -42,14 +42,14 @@ class MemoryPlan:
     def cache_tokens(self, batch_size: int) -> int:
         """Return how many tokens the KV cache may hold. If the model is split over GPUs, the fullest one decides."""
         usable, first = dict(self._usable), self._model.device
-        # The cache keeps half in any case, even if the user has asked for a larger batch than fits.
+        # The cache gets at least half of the memory, even if the user has asked for a larger batch than fits.
         usable[first] -= min(usable[first] / 2, batch_size * self._row_bytes)
         return int(min(usable[device] / n_bytes for device, n_bytes in self._token_bytes.items()))
 
     def replay_rows(self) -> int:
         """Return how many steps one pass of a replay may take, over all its generations."""
         most = _REPLAY_PASS_BYTES * (16 if self._model.device.type == "cuda" else 1)
-        # A step is in the recorder's buffers and the sink's, and its logits exist raw, widened and normalised.
+        # The recorder and the sink each hold a step. Its logits exist raw, as float32, and as log-probabilities.
         step_bytes = 2 * self._step_bytes + 3 * self._logit_bytes
         return int(min(most, _REPLAY_FRACTION * self._usable[self._model.device]) // step_bytes)
 
@@ -71,7 +71,7 @@ def writer_pool_size(tile_bytes: int, tiles_at_once: int) -> tuple[int, int]:
 
     A whole batch completes its tiles in the same step. If all of them can wait, the GPU goes on at once.
     """
-    threads = min(32, max(2, machine.usable_cores()))  # One thread may be waiting for the disk.
+    threads = min(32, max(2, machine.usable_cores()))  # Use at least two, since one may be waiting for the disk.
     # torch rounds pinned memory up to a power of two, which can double a tile's size.
     affordable = machine.free_memory() // 4 // (2 * tile_bytes + 1)
     backlog = max(1, min(affordable, threads + tiles_at_once))

@@ -56,7 +56,7 @@ class Scheduler:
         return max(len(g.tokens) for g in active) - min(len(g.tokens) for g in waiting) >= self._most_lead
 
     def _length_soon(self, generation: Generation) -> int:
-        """Return a length with room to grow. A generation admitted by it is not set aside right after joining."""
+        """Return the length that a generation may soon reach. Planning for it avoids setting new ones aside at once."""
         steps_left = (self._max_steps if generation.forced is None else len(generation.forced)) - len(generation.tokens)
         return generation.position + min(steps_left, max(_LOOKAHEAD, len(generation.tokens) // 4))
 
@@ -80,7 +80,7 @@ class Scheduler:
         return chosen
 
     def _pieces(self) -> Iterator[Cohort]:
-        """Yield the queue in the pieces that may join or leave: the first cohort one by one, and the others whole.
+        """Yield the pieces that may join or leave: each generation of the first cohort, and then whole cohorts.
 
         More cohorts are taken from the source as they are needed.
         """

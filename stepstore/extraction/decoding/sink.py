@@ -35,10 +35,10 @@ class Sink:
     """How many steps a generation may get ahead of the others in its cohort. None means no limit."""
 
     def reserve(self, captured: Captured, n_generations: int) -> None:
-        """Allocate what `add` will need. If memory runs out here, the loop repeats the step with a smaller batch."""
+        """Allocate what `add` will need. If memory runs out here, the loop retries with a smaller batch or cache."""
 
     def add(self, steps: Steps) -> None:
-        """Take the steps. This is called once for each, so an error here ends the job."""
+        """Take the steps of one pass. The loop cannot repeat them, so an error here ends the job."""
 
     def release(self) -> None:
         """Free what `reserve` allocated. No more steps will come."""

@@ -30,7 +30,7 @@ class Engine(ABC):
     can_refill: bool
     """Whether generations can join a batch that is under way."""
     shortest_useful_feed = 1
-    """If a replay can feed fewer positions than this of each generation, it is faster to feed just one."""
+    """If a replay's feeds would be shorter than this, it is faster to feed one position at a time."""
 
     def __init__(self, module: Any, hooks: ModelHooks) -> None:
         self._module, self._hooks = module, hooks

@@ -25,7 +25,7 @@ _LONGEST_SPARE = 2048  # The copy is cut to this length, so that one long prompt
 def attention_windows(config: Any) -> list[int | None] | None:
     """Return each layer's sliding window, or None if this engine cannot run the model.
 
-    It cannot if any layer caches something other than plain keys and values, such as a recurrent state.
+    It cannot if attention is chunked, or if a layer caches more than plain keys and values, such as a recurrent state.
     """
     layers, text = DynamicCache(config=config).layers, config.get_text_config()
     is_plain = all(type(layer) in (DynamicLayer, DynamicSlidingWindowLayer) for layer in layers)
@@ -73,7 +73,7 @@ class PackedEngine(Engine):
         self.active = [*self.active, *generations]
         self._spare_ids = ids[generations[-1]][:_LONGEST_SPARE]
         self._arrange(contents | {_SPARE: (_SPARE, 0)})
-        # This walks down the tree of common prefixes. One member of each branch reads its tokens, and the others copy.
+        # This walks down the tree of common prefixes. One member of each branch is prefilled, and the others copy.
         while found := branches(ids, cached):
             self._prefill(cached, {members[0]: length for members, length in found})
             self._cache.copy([(members[0], other, length) for members, length in found for other in members[1:]])

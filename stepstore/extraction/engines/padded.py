@@ -1,4 +1,4 @@
-"""The fallback engine, which works for any model."""
+"""The fallback engine, for models that the packed engine cannot run."""
 
 import inspect
 from collections.abc import Sequence
@@ -41,12 +41,13 @@ class PaddedEngine(Engine):
         return super().longest_feed([max(lengths)] * len(lengths))
 
     def can_read_together(self, generations: Sequence[Generation]) -> bool:
-        # The first pass is as wide as the lengths differ, and its mask grows with the square of that.
+        # The first prefill pass must cover the spread of the lengths, and its mask grows with the square of that.
         lengths = [generation.position for generation in generations]
         most_cells = 1 << 24 if self._hooks.device.type == "cpu" else 1 << 28
         return len(lengths) * (max(lengths) - min(lengths)) ** 2 <= most_cells
 
     def admit(self, generations: Sequence[Generation]) -> None:
+        # Identical prompts are prefilled once, unless the prompt is edited or has generated tokens already.
         keys = [tuple(g.shareable) if len(g.shareable) == g.position else g for g in generations]
         distinct = dict(zip(keys, generations, strict=True))
         self._cache = DynamicCache(config=self._module.config)

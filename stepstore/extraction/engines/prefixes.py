@@ -1,4 +1,4 @@
-"""Finding the beginnings that prompts have in common, so that each is read only once."""
+"""Finding the prefixes that prompts have in common, so that each is prefilled only once."""
 
 import itertools
 from collections import defaultdict
@@ -19,9 +19,9 @@ def shared_length(*sequences: list[int]) -> int:
 def branches(
     ids: Mapping[Generation, list[int]], cached: Mapping[Generation, int]
 ) -> list[tuple[list[Generation], int]]:
-    """Find sets of generations whose ids agree beyond what they have cached, each with the length of the agreement.
+    """Find sets of generations whose ids agree beyond what they have cached, each with its common prefix's length.
 
-    Return no sets if reading the common tokens only once would not be worth an extra forward pass.
+    Return no sets if prefilling the common tokens only once would not be worth an extra forward pass.
     """
     unread = [generation for generation in ids if cached[generation] < len(ids[generation])]
     by_next_token = defaultdict(list)

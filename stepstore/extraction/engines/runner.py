@@ -63,7 +63,7 @@ class Model:
     """
 
     def __init__(self, module: Any, tokenizer: Any, spec: ModelSpec | None = None) -> None:
-        """Give `spec` only if we loaded the module ourselves, since its weights are then packed in place."""
+        """Give `spec` only if we loaded the module ourselves. On a CPU, oneDNN's copies then replace its weights."""
         self.module, self.tokenizer = unwrapped(module), tokenizer
         module, config = self.module, self.module.config.get_text_config()
         self.device = device_of(module)
@@ -135,7 +135,7 @@ class Model:
         return None
 
     def engine(self, hooks: ModelHooks, *, compiled_rows: int | None = None) -> Engine:
-        """Return a new engine for one decode loop. With `compiled_rows`, it is compiled for that batch size."""
+        """Return a new engine for one decode loop. With `compiled_rows`, compile it for that batch if possible."""
         if self.kernel is None:
             return PaddedEngine(self.module, hooks)
         if compiled_rows and can_compile_exactly(self.device, self.module.dtype):

@@ -99,7 +99,7 @@ class Generation:
         return replace(self, tokens=self.tokens.copy(), running_text=self.running_text.fork())
 
     def read_ahead(self, count: int, ending: Ending) -> None:
-        """Decode the next tokens of a replay before their pass, whose edits may depend on the words so far."""
+        """Turn a replay's next tokens into text before their pass, since its edits may depend on the words so far."""
         for token in (self.forced or [])[len(self.running_text.pieces) : len(self.tokens) + count]:
             self.running_text.add(token, ending.decode_window)
 

@@ -10,7 +10,7 @@ _LONGEST_WINDOW, _CUT_WINDOW = 32, 8
 
 
 class RunningText:
-    """Decodes a generation token by token.
+    """Turns a generation's tokens into text, one token at a time.
 
     A token's text depends on its neighbours, so each is decoded together with a short window of earlier tokens.
     """
@@ -25,13 +25,14 @@ class RunningText:
         self._last_word = ""
 
     def add(self, token: int, decode: Callable[[tuple[int, ...]], str]) -> None:
-        is_special = not decode((token, token))  # Alone, a space can decode to nothing too.
+        is_special = not decode((token, token))  # The token is doubled, since a lone space can also decode to "".
         if is_special:  # It adds no text, and would only push the context out of the window.
             self.pieces.append("")
             return
         window = (*self._window, token)
         text = decode(window)
-        # More bytes may still turn trailing replacement characters into text, but not all those of a long run.
+        # A trailing U+FFFD may be a character whose other bytes are still to come, so it is held back. A long window
+        # holds back only the last one, so that invalid bytes cannot make it grow without end.
         is_long = len(window) > _LONGEST_WINDOW
         whole = text.removesuffix(_UNFINISHED_CHARACTER) if is_long else text.rstrip(_UNFINISHED_CHARACTER)
         piece = whole[self._n_shown :]

@@ -17,7 +17,7 @@ from stepstore.sites import RESID_POST, resolve_layers, resolve_sites
 Captured = dict[str, Tensor]
 """The (token, layer, unit) or (token, unit) values of one forward pass, by the name of their array."""
 FINAL_STREAM = "final"
-"""The stream after the last layer. It is always captured, since `norm_scale` comes from it."""
+"""The key of the residual stream after the last layer. It is always captured, since `norm_scale` comes from it."""
 
 
 class Recorder:

@@ -21,7 +21,7 @@ class _Unwritten:
 
     generation: Generation
     rows: list[int] = field(default_factory=list)
-    """The rows of the tile buffer that hold its steps, from the start of the block's next tile on."""
+    """The rows of the tile buffer that hold its unwritten steps, in order."""
     scores: bytearray = field(default_factory=bytearray)
 
 

@@ -36,7 +36,7 @@ class TileBuffer:
         if len(self._free) >= needed:
             return
         n_rows = max(1 + self.n_lent + expected, self._n_rows * 5 // 4)
-        for spec in self._specs:  # One array grows at a time, so that only one exists twice.
+        for spec in self._specs:  # Growing one array at a time keeps the peak memory low.
             n_chunks, _, _, width = spec.tile_shape
             dtype, old = captured[spec.name].dtype, self._arrays.get(spec.name)
             require_room(n_rows * n_chunks * width * dtype.itemsize, self._device)

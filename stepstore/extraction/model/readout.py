@@ -1,7 +1,7 @@
 """Measuring the weights that attribution needs, by calling the model's modules.
 
-Calling a module, in place of reading its parameters, includes the effect of adapters and quantisation. The results are
-checked against a forward pass.
+Calling a module includes the effect of adapters and quantisation, which its parameters would not show. Only the weight
+of a plain linear layer is read directly. The results are checked against a forward pass.
 """
 
 import threading
@@ -105,7 +105,7 @@ class Readout:
             raise unsupported("its final norm and unembedding do not give its logits")
 
     def weights(self, identity: ModelIdentity, tokenizer: Any) -> Weights:
-        """Return the contents of the store's weights group. The large arrays are measured as they are written."""
+        """Return the contents of the store's weights group. The output projections are measured as they are written."""
         anatomy, layers = self._anatomy, self._anatomy.layers
         head_units = max(layer.head_units for layer in layers)
         unembedding, unembedding_bias = self._unembedding()

@@ -130,7 +130,10 @@ def _array_name(column: str) -> str:
 
 
 def typed_column(values: Sequence[Any]) -> np.ndarray:
-    """Convert a column to numbers if every value is written as one, and else to text. `007` and `NA` are text."""
+    """Convert a column to booleans or numbers if all its values are such, and else to text.
+
+    `007` and `NA` are text. An empty cell among numbers becomes NaN.
+    """
     if all(isinstance(value, bool) for value in values):
         return np.array(values, bool)
     texts = [as_text(value) for value in values]

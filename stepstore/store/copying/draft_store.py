@@ -66,7 +66,7 @@ class DraftFolder(Folder):
         """Do nothing, since a draft starts empty."""
 
     def sync(self, keys: Iterable[str]) -> None:
-        """Do nothing, since the destination is synced once at the end."""
+        """Do nothing. If the destination is a local folder, it is synced once at the end."""
 
     @property
     def bytes_written(self) -> int:

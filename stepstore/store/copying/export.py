@@ -43,8 +43,8 @@ def export(
         source: A store, a model's folder in it, or one run.
         destination: A new folder, `s3://` URL, `.zip` file or `.h5` file.
         runs: The runs to copy, named as `RUN` or `MODEL/RUN`. By default all are copied.
-        sites: The sites to copy. By default all that were recorded.
-        layers: The layers to copy. By default all that were recorded.
+        sites: The sites to copy. The default is all that were recorded.
+        layers: The layers to copy. The default is all that were recorded.
         logits: Whether to copy the logits.
         prompts: The numbers of the prompts to copy. The copy counts from 0 again, and keeps the old numbers in the
             column `original_prompt`.

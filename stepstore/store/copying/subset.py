@@ -75,7 +75,10 @@ class Subset:
             yield start, replace(self, run=self.run.narrowed(prompts))
 
     def tiles(self) -> Iterator[tuple[Rows, dict[str, np.ndarray]]]:
-        """Yield the rows of each tile in turn, with their (row, [layer,] unit) values in each array that is kept."""
+        """Yield the rows of each tile in turn, with their (row, [layer,] unit) values in each array that is kept.
+
+        Call this on a subset from `blocks`, since it divides the rows only by step.
+        """
         rows, size = self.run.rows(), self.layout.tile.steps
         for start in range(0, int(self.run.n_steps.max()), size):
             here = rows[(rows.step >= start) & (rows.step < start + size)]

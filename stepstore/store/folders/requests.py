@@ -13,7 +13,7 @@ R = TypeVar("R")
 
 
 def map_requests(folder: Folder, function: Callable[[T], R], items: Iterable[T]) -> Iterable[R]:
-    """Apply a function to items in order. For a remote folder, several calls wait for the network at once."""
+    """Yield a function's results in the order of the items. Unless the folder is local, the calls run in threads."""
     if isinstance(folder, LocalFolder):
         yield from map(function, items)
         return

@@ -23,7 +23,7 @@ def from_json(record: type[RecordType], document: Json) -> RecordType:
 
 @dataclass(frozen=True, kw_only=True)
 class ModelOutline(ModelSizes):
-    """What planning a job needs to know about a model. Its config tells this much without the weights."""
+    """What planning a job needs to know about a model. It can be predicted from the config, without the weights."""
 
     dtype: str
     vocab: int
@@ -50,7 +50,7 @@ class ModelIdentity(ModelOutline):
 
 @dataclass(frozen=True, kw_only=True)
 class RunSettings:
-    """Everything but the model and the edits that decides what a run holds. Resuming requires the same settings.
+    """The settings that decide what a run holds, apart from its model and edits. Resuming requires the same ones.
 
     The fields mean the same as in `Decoding`, `extract` and `Recording`, with all automatic choices filled in.
     A new field needs a default that describes the runs that were written without it.
@@ -87,7 +87,10 @@ class RunSettings:
 
 @dataclass(frozen=True)
 class ComputeUsed:
-    """How a run was first computed. Later jobs reuse its batch size, since the same batches round alike."""
+    """How a run was first computed.
+
+    An intervention on the same kind of device reuses the batch size, since the same batches give the same rounding.
+    """
 
     device: str = ""
     batch_size: int = 0

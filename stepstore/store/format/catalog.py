@@ -20,7 +20,7 @@ def check_name(what: str, name: str) -> None:
 
 def factor_name(name: str, factor: float) -> str:
     """Name the run of one scaling factor, such as `top10_x-5`."""
-    return f"{name}_x{float(factor) + 0.0!r}".removesuffix(".0")
+    return f"{name}_x{float(factor) + 0.0!r}".removesuffix(".0")  # Adding 0.0 turns -0.0 into 0.0.
 
 
 def check_store(store: Folder) -> None:

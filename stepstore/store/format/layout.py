@@ -32,7 +32,7 @@ class Tile:
 
     @classmethod
     def choose(cls, width: int, n_prompts: int, max_steps: int, batch_size: int) -> "Tile":
-        """Choose a tile for which one layer takes at most 1 MB, and whose blocks divide a batch evenly.
+        """Choose a tile so that one layer of this width takes at most 1 MB, and whole blocks about fill a batch.
 
         A tile has few steps, because the writer holds it in memory and pads it past the end of each generation.
         """

@@ -1,4 +1,4 @@
-"""Reading some prompts of one stored array, without asking for chunks that were never written."""
+"""Reading part of one stored array, without asking for chunks that were never written."""
 
 from typing import Any
 

@@ -33,6 +33,7 @@ class RunReader(PromptTable):
         """The sorted numbers of the selected prompts."""
         starts = np.arange(0, len(self.committed), group.specs["n_steps"].chunks[0])
         self.block_steps = np.where(self.committed[starts], np.maximum.reduceat(self._all_steps, starts), -1)
+        """For each block, the length of its longest generation, or -1 if it has no commit."""
 
     def __str__(self) -> str:
         return str(self.group.folder)

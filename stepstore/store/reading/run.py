@@ -46,12 +46,12 @@ class Run:
 
     @property
     def name(self) -> str:
-        """The last part of its path."""
+        """The run's name, which is the last part of its path."""
         return self._reader.group.folder.name
 
     @property
     def model_name(self) -> str:
-        """The name of its model in the store."""
+        """The name of the run's model in the store."""
         return self._reader.group.folder.parent.name
 
     @property
@@ -61,7 +61,7 @@ class Run:
 
     @cached_property
     def dataset(self) -> xr.Dataset:
-        """All the run's arrays, lazily. A missing chunk raises an error, where `xarray.open_zarr` would give NaN."""
+        """A lazy Dataset of all the run's arrays. A missing chunk is an error, where `xarray.open_zarr` gives NaN."""
         from stepstore.store.reading.dataset import lazy_dataset
 
         dataset = lazy_dataset(self._reader.group, self._reader.block_steps)
@@ -69,7 +69,7 @@ class Run:
 
     @cached_property
     def weights(self) -> xr.Dataset:
-        """The model's unembedding, final norm, output projections and vocabulary, lazily."""
+        """A lazy Dataset of the model's unembedding, final norm, output projections and vocabulary."""
         from stepstore.store.reading.dataset import lazy_dataset
 
         return lazy_dataset(self._reader.weights)

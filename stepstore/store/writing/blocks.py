@@ -65,7 +65,7 @@ def _laid_out(spec: ArraySpec, rows: np.ndarray, prompts: np.ndarray, steps: np.
 
 
 class BlockWriter:
-    """Writes one block. Give it each tile and the end of each prompt once, in any order, and then call `commit`."""
+    """Writes one block. Put each tile and call `end` for each prompt, once and in any order. Then call `commit`."""
 
     def __init__(self, run: Group, block: int, pool: WriterPool) -> None:
         self._run, self._block, self._pool = run, block, pool

@@ -61,7 +61,7 @@ def create_run(folder: Folder, attrs: Json, layout: RunLayout, inputs: RunInputs
 
 
 def restore_inputs(run: Group, layout: RunLayout, inputs: RunInputs) -> None:
-    """Rewrite any damaged object of the fixed arrays, provided that it gets the checksums that it had before."""
+    """Rewrite damaged objects of the arrays from `fixed_contents`. Raise if their checksums would change."""
     for planned, source in fixed_contents(layout, inputs):
         spec = run.specs[planned.name]
         for index in grid(spec.shape, spec.object_shape):
