@@ -1,4 +1,4 @@
-"""The analyses against the plain way of doing each, and out of core. See docs/benchmarks.md."""
+"""Timing the analyses against plain implementations, and on large synthetic runs. See docs/benchmarks.md."""
 
 import argparse
 import json
@@ -97,7 +97,7 @@ def ridge(run, _):
 
 
 def cwa_by_head(run, _):
-    """The plain way is given the texts, so it needs one forward pass for each and no generation."""
+    """Time CWA by head against hooked forward passes. Those are given the texts, so they generate nothing."""
     import torch
     import transformers
 
@@ -141,7 +141,7 @@ JOBS = {
 
 
 def out_of_core(_, __):
-    """Width 4,096 and 128,000 tokens. Each analysis runs in a process of its own."""
+    """Measure time and memory at width 4,096 with a vocabulary of 128,000. Each analysis has a process of its own."""
     noise = np.random.default_rng(0).standard_normal((4099, 4, 4096), np.float32)
     row("Rows", "Activations (GB)", "Analysis", "Seconds", "Peak MB")
     for n_prompts in (200, 2000):

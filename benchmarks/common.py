@@ -1,4 +1,4 @@
-"""What the benchmarks share."""
+"""Measuring time, memory and size, and printing table rows, for all benchmarks."""
 
 import json
 import subprocess
@@ -17,7 +17,7 @@ def timed(function, *args, **kwargs):
 
 
 def peak_megabytes():
-    # Not ru_maxrss, which a child process inherits from its parent.
+    # ru_maxrss would be wrong here, since a child process inherits it from its parent.
     line = next(line for line in Path("/proc/self/status").read_text().splitlines() if line.startswith("VmHWM"))
     return int(line.split()[1]) * 1024 / 1e6
 

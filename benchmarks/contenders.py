@@ -1,4 +1,7 @@
-"""One timed extraction by one tool, for extract.py and gpu.py. It also runs where only the peers are installed."""
+"""One timed extraction by one tool, for extract.py and gpu.py.
+
+Each tool is imported on use, so this also runs in an environment that has only nnsight or TransformerLens.
+"""
 
 import json
 import sys
@@ -31,7 +34,10 @@ def encode(tokenizer, prompts):
 
 
 def in_batches(job, tokenizer, capture):
-    """Sort by length, pad, and save each batch's valid rows. `capture` gives (prompt, step, ...) tensors."""
+    """Return an extraction that sorts prompts by length, pads them, and saves each batch's steps up to the end token.
+
+    `capture(ids, mask)` generates for one batch, and returns (prompt, step, ...) tensors by name.
+    """
 
     def run(prompts, folder):
         ids = encode(tokenizer, [prompt for prompt in prompts for _ in range(job.repeats)])
@@ -66,7 +72,7 @@ def bare_generate(job, tokenizer):
 
 
 def hooked_generate(job, tokenizer, model=None, layers=None):
-    """It records four sites of some layers, or of all layers together with the logits."""
+    """Return an extraction that hooks four sites of `layers`. By default it records all layers, and the logits too."""
     model, has_logits = model or plain_model(job), layers is None
     layers, seen = layers or range(len(model.model.layers)), defaultdict(list)
 

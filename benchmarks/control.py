@@ -1,4 +1,7 @@
-"""Length control beside its baselines, on sentence compression. See docs/benchmarks.md. It resumes."""
+"""Length control beside its baselines, on sentence compression. See docs/benchmarks.md.
+
+After an interruption, the same command resumes.
+"""
 
 import argparse
 from pathlib import Path
@@ -34,7 +37,10 @@ def report_run(name, run, prompts, repeat=1):
 
 
 def with_end_bias(run, prompts, asked, slope, offset):
-    """Greedy texts if the end token's logit gained `slope * (words - target) + offset`: only their ends can move."""
+    """Return the greedy texts if the end token's logit gained `slope * (words - target) + offset` where that is over 0.
+
+    Such a bias can only end a text earlier, so the stored run is enough. Also return whether each text ended.
+    """
     texts, ended = [], []
     arrays = run.dataset[["completion", "char_end", "end_prob", "token_logprob", "n_steps", "finish_reason"]].compute()
     arrays = {name: values.to_numpy() for name, values in arrays.items()}

@@ -41,7 +41,7 @@ def compare(args, contenders, **workload):
 
 
 def large_model(args):
-    """bfloat16 is fast only on a processor that has instructions for it."""
+    """Compare the tools on the larger model. A CPU uses bfloat16 only if it has instructions that make that fast."""
     has_bfloat16 = args.device != "cpu" or re.search("avx512_bf16|amx_bf16", Path("/proc/cpuinfo").read_text())
     larger = argparse.Namespace(
         **vars(args) | {"model": LARGE_MODEL, "dtype": "bfloat16" if has_bfloat16 else "float32"}

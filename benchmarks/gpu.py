@@ -37,7 +37,7 @@ TOY = Size("toy", 12, (3, 40), 10, baseline_batch=4, disk_test_bytes=16 << 20)
 
 
 def disk_speed(scratch, n_bytes):
-    """Bytes a second, for files of 16 MB that 16 threads write and sync."""
+    """Return the bytes a second at which 16 threads write and sync files of 16 MB."""
     folder, data = LocalFolder(scratch / "disk"), os.urandom(16 << 20)
     names = [str(index) for index in range(n_bytes // len(data))]
     with ThreadPoolExecutor(16) as pool:
@@ -76,11 +76,11 @@ class Bench:
         return self._report(name, count, *self._extract(count, recording, self._size.steps, compile))
 
     def theirs(self, name, batch, layers=None):
-        """Sort all prompts by length, and run the two batches that lie a quarter of the way from each end."""
+        """Time generate() with hooks on two batches: those around the first and third quartile of prompt length."""
         by_length, first = sorted(self._prompts, key=len), len(self._prompts) // 4 - batch // 2
         prompts = by_length[first:][:batch] + by_length[::-1][first:][:batch]
         job = SimpleNamespace(device=self._device, batch=batch, steps=self._size.steps, repeats=1)
-        # generate() is spared cuDNN as well, whose plans for every new length would take most of its time.
+        # Like stepstore, generate() runs without cuDNN, whose plans for every new length would take most of its time.
         with tempfile.TemporaryDirectory(dir=self._scratch) as folder, chosen_attention_backends():
             run = hooked_generate(job, self._tokenizer, self._module, layers)
             texts, seconds = timed(run, prompts, Path(folder))
@@ -117,7 +117,7 @@ def main(size, device, scratch, compile):
     show("Everything against the disk's speed", everything.bytes / disk, 0.8)
     hooked = bench.theirs("generate() with hooks, one layer", batch, layer)
     show("One layer against generate() with hooks", one_layer.tokens / hooked.tokens, 5)
-    # It holds a batch's recordings on the device and does not compress them, so its batches are smaller.
+    # generate() holds a batch's recordings on the device and does not compress them, so its batches are smaller.
     hooked = bench.theirs("generate() with hooks, everything", max(1, min(batch // 2, count // 3)))
     show("Everything against generate() with hooks", everything.tokens / hooked.tokens, 5)
     if compile:
@@ -131,7 +131,7 @@ if __name__ == "__main__":
     parser.add_argument("--compile", action="store_true", help="also measure --compile, which takes minutes more")
     args = parser.parse_args()
     logging.basicConfig(format="%(message)s")
-    logging.getLogger("stepstore").setLevel(logging.INFO)  # It says why a faster attention was not chosen.
+    logging.getLogger("stepstore").setLevel(logging.INFO)  # The log says why a faster attention was not chosen.
     has_gpu = torch.cuda.is_available()
     with tempfile.TemporaryDirectory(prefix="gpu-benchmark-", dir=args.folder) as folder:
         main(FULL if has_gpu and not args.toy else TOY, "cuda" if has_gpu else "cpu", Path(folder), args.compile)

@@ -14,7 +14,7 @@ PROMPTS, STEPS, ROUNDS = 32, 128, 3
 
 
 def measure(checkout):
-    """Recording's cost is what a job takes beyond the same job with nothing recorded."""
+    """Return the CPU time, in ns a value, that a job takes beyond the same job with nothing recorded."""
     sys.path.insert(0, checkout)
     import torch
     from shapes import number_tokenizer, random_llama, random_prompts

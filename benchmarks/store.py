@@ -30,7 +30,7 @@ def best_of_three(function, *args):
 
 
 def bytes_per_value(run, scratch):
-    """Replay a few of the run's generations in each precision."""
+    """Replay a few of the run's generations in each precision, and print the stored bytes for each value."""
     few = run.select(range(8)).table()
     for dtype in ("float32", "bfloat16", "float16"):
         spec = ss.ModelSpec(run.attrs["model"]["id"], dtype=dtype)

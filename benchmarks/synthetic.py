@@ -16,7 +16,10 @@ from stepstore.store.writing.weights import Weights, write_weights
 
 
 def write_run(path, n_steps, values, *, width, layers=1, sites=("attn_out",), vocab=16, columns=None, tile=None):
-    """`values(site, prompt, step)` gives (row, layer, unit). Every step writes the word `w`, and the last one ends."""
+    """Write a run whose activations are the (row, layer, unit) arrays that `values(site, prompt, step)` returns.
+
+    Each step writes the word `w`, except for the last one, which ends the text.
+    """
     folder, n_steps = open_folder(path), np.asarray(n_steps)
     n_prompts, max_steps = len(n_steps), int(n_steps.max())
     sizes = {"n_layers": layers, "width": width, "n_heads": [1] * layers, "head_units": [width] * layers}

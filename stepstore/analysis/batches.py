@@ -71,7 +71,7 @@ class RowBatches:
         self._epoch = epoch
 
     def _read(self, rows: Rows) -> np.ndarray:
-        """Read rows, padded with 0 as in the store where another layer of the model has more units."""
+        """Read rows. If another layer has more units, pad them with 0 to that width, as the store does."""
         values, missing = self._source.read(rows), self._width - self._source.width
         return np.pad(values, ((0, 0), (0, missing))) if missing else values
 

@@ -8,7 +8,7 @@ from stepstore.store.reading.run import RunLike, reader_of
 
 
 def most_active(run: RunLike, *, site: str, layer: int, unit: int, k: int = 10) -> pd.DataFrame:
-    """List the steps at which one unit is largest in magnitude. This reads the activations at once.
+    """List the steps at which one unit is largest in magnitude. This is not lazy.
 
     Args:
         run: A run or its path.

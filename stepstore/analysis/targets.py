@@ -83,7 +83,7 @@ def _pick(ordered: pd.DataFrame, k: int, pick: str, seed: int) -> pd.DataFrame:
         raise StepstoreError(f"{k} are asked for, and the result has {len(ordered)}; ask for fewer.")
     if pick != "random":
         return ordered.head(k) if pick == "top" else ordered.tail(k)
-    # A random control should not contain the top k, which it is a control for.
+    # A random control leaves out the top k, which it is a control for, unless too few others are left.
     rest = ordered.iloc[k:] if len(ordered) >= 2 * k else ordered
     return rest.iloc[np.random.default_rng(seed).choice(len(rest), k, replace=False)]
 
@@ -102,7 +102,8 @@ def top_units(
     Args:
         ranking: The result of `units` for one run, its table, or a file that holds either.
         k: How many units to choose.
-        pick: `top` for the best units. As controls, `smallest` takes the worst, and `random` draws from the others.
+        pick: `top` takes the best units. As controls, `smallest` takes the worst, and `random` draws from outside the
+            top k, or from all units if there are fewer than 2k.
         site: Choose only within this site.
         layer: Choose only within this layer.
         seed: The seed for `pick="random"`.
@@ -162,7 +163,7 @@ def top_components(cwa: Result, k: int, *, pick: str = "top", seed: int = 0) -> 
     Args:
         cwa: The result of `cwa` for one run, its table, or a file that holds either.
         k: How many components to choose.
-        pick: `top` for the highest CWA, `smallest` for the most negative, or `random` for a control.
+        pick: `top` takes those of highest CWA, and `smallest` those of lowest. `random` draws as for `top_units`.
         seed: The seed for `pick="random"`.
 
     Returns:

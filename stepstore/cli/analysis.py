@@ -28,7 +28,9 @@ def _columns(_: click.Context, __: click.Parameter, values: tuple[list[str], ...
 
 
 runs_argument = click.argument("runs", nargs=-1, required=True, metavar="RUN...")
-layers_option = click.option("--layers", type=INTEGERS, help="The layers to use. By default all that were recorded.")
+layers_option = click.option(
+    "--layers", type=INTEGERS, help="The layers to use. The default is all that were recorded."
+)
 heads_option = click.option("--heads", is_flag=True, help="Split attention by head.")
 token_option = click.option(
     "--token",
@@ -60,7 +62,7 @@ sample_options = shared.together(
         "--split",
         type=choice(SPLITS),
         default="prompt",
-        help="Hold out whole prompts, or single steps (rows) as the paper does.",
+        help="Hold out whole prompts, or single steps (rows) as Moon et al. do.",
     ),
     click.option("--steps", help="Use only a range of steps, such as 1: or 2:5."),
     click.option("--max-rows", type=int, help="Use a random sample of this many steps."),
@@ -97,7 +99,7 @@ def _largest_components(result: xr.Dataset) -> None:
     "--norm",
     type=choice(NORMS),
     default="final",
-    help="final goes through the final norm. none uses the bare unembedding, as the paper does.",
+    help="final goes through the final norm. none uses the bare unembedding, as Rocchetti and Ferrara do.",
 )
 @token_option
 @click.option("--minus", callback=_token, help="A second token. The difference between the two logits is attributed.")
@@ -131,7 +133,12 @@ def lens(runs: tuple[str, ...], **options: Any) -> None:
 @length_options
 @click.option("--mean", is_flag=True, help="Average over all prompts, and give 95% intervals.")
 @heads_option
-@click.option("--norm", type=choice(NORMS), help="As for dla. The default is final, and the paper uses none.")
+@click.option(
+    "--norm",
+    type=choice(NORMS),
+    help="final goes through the final norm. none uses the bare unembedding, as Rocchetti and Ferrara do. "
+    "The default is final, or what a saved dla file used.",
+)
 @click.option(
     "--sign",
     type=choice(SIGN_RULE_NAMES),
@@ -186,9 +193,13 @@ def _best_probes(result: xr.Dataset) -> None:
     "--kind",
     type=choice(PROBE_KIND_NAMES),
     default="ridge",
-    help="The kind of probe. mlp is the paper's, and logistic predicts classes.",
+    help="The kind of probe. mlp is that of Moon et al., and logistic predicts classes.",
 )
-@click.option("--sites", type=NAMES, help="The sites to probe. By default attn_out, resid_mid, mlp_out and resid_post.")
+@click.option(
+    "--sites",
+    type=NAMES,
+    help="The sites to probe. The default is those of attn_out, resid_mid, mlp_out and resid_post that were recorded.",
+)
 @layers_option
 @sample_options
 @click.option(
@@ -217,12 +228,14 @@ def probe(runs: tuple[str, ...], save: str | None, **options: Any) -> None:
 @click.command()
 @runs_argument
 @site_option
-@click.option("--layer", type=INTEGERS, help="One layer or several. By default all that were recorded.")
+@click.option(
+    "--layer", type=INTEGERS, help="The layers whose units are ranked. The default is all that were recorded."
+)
 @click.option(
     "--kind",
     type=choice(UNIT_SCORER_NAMES),
     default="binned",
-    help="How a unit is scored. mlp is the paper's probe, and is far slower.",
+    help="How a unit is scored. mlp is the probe of Moon et al., and is far slower.",
 )
 @sample_options
 @click.option("--seeds", default=1, help="How many MLPs are averaged for each unit.")

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     import xarray as xr
 
 source_option = click.option(
-    "--source", metavar="COLUMN", help="The column of source texts. The default is the column source."
+    "--source", metavar="COLUMN", help="The column of source texts. The default is source, if there is one."
 )
 
 
@@ -24,7 +24,9 @@ source_option = click.option(
 @runs_argument
 @click.option("--baseline", metavar="RUN", help="Compare with this run by a paired bootstrap.")
 @source_option
-@click.option("--reference", metavar="COLUMN", help="The column of gold texts. The default is the column reference.")
+@click.option(
+    "--reference", metavar="COLUMN", help="The column of gold texts. The default is reference, if there is one."
+)
 @click.option("--target", metavar="COLUMN", help="The column that holds each prompt's requested number of words.")
 @click.option("--judge", metavar="ID_OR_DIR", help="A model that gives each text's perplexity.")
 @click.option(
@@ -55,7 +57,7 @@ def evaluate(runs: tuple[str, ...], baseline: str | None, plot: str | None, **op
 @click.argument("run")
 @click.option("--baseline", required=True, metavar="RUN", help="The run to compare with.")
 @click.option(
-    "--prompt", type=shared.INTEGERS, help="The prompts to show. By default the first ten whose texts differ."
+    "--prompt", type=shared.INTEGERS, help="The prompts to show. The default is the first ten whose texts differ."
 )
 def diff(run: str, baseline: str, prompt: list[int] | None) -> None:
     """Show word by word how texts differ from a baseline's.

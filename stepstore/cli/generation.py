@@ -68,7 +68,7 @@ def extract(
 def prompts(task: str, data: str | None, out: str, **options: Any) -> None:
     """Write one of the papers' prompt sets as a prompt file.
 
-    DATA is the file with the task's source texts. The task word-count needs none.
+    DATA is the file with the task's source texts. The task word-count needs none, or takes a JSON file of templates.
     """
     from stepstore.analysis.results.outputs import write_table
 

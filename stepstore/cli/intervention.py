@@ -17,7 +17,9 @@ from stepstore.extraction.options import TEXT_ONLY
 from stepstore.sites import resolve_layers
 
 regeneration_options = shared.together(
-    click.option("--run", "name", required=True, help="The new run's name."),
+    click.option(
+        "--run", "name", required=True, help="The new run's name, or the start of each name if there are several."
+    ),
     click.option("--store", help="The store to write to. By default the new run goes beside RUN."),
     click.option("--model", metavar="ID_OR_DIR", help="The run's model, if it has moved."),
     click.option("--adapter", help="The run's adapter, if it has moved."),
@@ -155,7 +157,9 @@ def _conditions(name: str, options: Options) -> dict[str, list[ss.Edit]]:
     metavar="FILE",
     help="Add a saved direction, or the direction of a saved probe. May be repeated.",
 )
-@click.option("--strength", type=NUMBERS, help="The multiple of the direction to add. Several write one run each.")
+@click.option(
+    "--strength", type=NUMBERS, help="The multiple of the direction to add. Several multiples write one run each."
+)
 @click.option(
     "--project",
     multiple=True,
@@ -168,7 +172,8 @@ def _conditions(name: str, options: Options) -> dict[str, list[ss.Edit]]:
 def intervene(run: str, name: str, prompts: str | None, **options: Any) -> None:
     """Generate again with edits, and compare the lengths.
 
-    The model, prompts and decoding settings are those of RUN, unless you give others.
+    The model, prompts and decoding settings are those of RUN, unless you give others. No activations or logits are
+    recorded unless you ask for them.
     """
     from stepstore.store.reading.run import reader_of
 
@@ -183,7 +188,10 @@ def intervene(run: str, name: str, prompts: str | None, **options: Any) -> None:
 @click.argument("run")
 @click.option("--ranking", required=True, metavar="FILE", help="The file that units --out wrote.")
 @click.option(
-    "--top", type=INTEGERS, default="1,10", help="How many of the best units to scale. Several sizes are each swept."
+    "--top",
+    type=INTEGERS,
+    default="1,10",
+    help="How many of the best units to scale. Each number listed gets its own set of runs.",
 )
 @click.option("--scale", type=NUMBERS, default="-10,-5,-2,0,2,5,10", help="The factors to scale by.")
 @click.option(
@@ -193,7 +201,7 @@ def intervene(run: str, name: str, prompts: str | None, **options: Any) -> None:
 @prompts_option
 @regeneration_options
 def sweep(run: str, name: str, ranking: str, scale: list[float], prompts: str | None, **options: Any) -> None:
-    """Scale ranked units by many factors, beside controls."""
+    """Scale the best units, and control units, by many factors."""
     opened, common = _take_regeneration(run, options)
     conditions = ss.scaling_conditions(
         name, ranking, scale, **{key: options[key] for key in ("top", "controls", "steps")}

@@ -141,7 +141,7 @@ def length_units(**options: Any) -> None:
 @click.option("--learning-rate", default=ss.Training.learning_rate, help="The peak learning rate.")
 @click.option("--rank", default=ss.Training.rank, help="The rank of the LoRA matrices.")
 @click.option("--seed", default=ss.Training.seed, help="The seed of the initial weights and the order of the pairs.")
-@click.option("--checkpoint-steps", default=20, help="How many steps lie between two saved states.")
+@click.option("--checkpoint-steps", default=20, help="The number of optimiser steps between two checkpoints.")
 @shared.model_options
 def finetune(pairs: str, model: str, out: str, **options: Any) -> None:
     """Train a LoRA adapter on prompts and their completions.

@@ -26,7 +26,7 @@ analysis_options = shared.together(
 
 
 def take_runs(paths: str | tuple[str, ...], options: shared.Options) -> Any:
-    """Open the runs, using up the options that select prompts. Return one run, or a list if there are several."""
+    """Open the runs, and remove `partial` and `where` from `options`. Return a list only if there are several runs."""
     selection = {name: options.pop(name) for name in ("partial", "where")}
     runs = [shared.open_selected(path, selection) for path in ([paths] if isinstance(paths, str) else paths)]
     return runs if len(runs) > 1 else runs[0]

@@ -83,7 +83,8 @@ def _show_steps(run: ss.Run) -> None:
 def verify(path: str, repair: bool) -> int:
     """Check every stored byte against its checksum.
 
-    PATH is a store, a model's folder in it, or one run. The exit status is 1 if there is damage.
+    PATH is a store, a model's folder in it, or one run. The exit status is 1 if there is damage, unless --repair
+    has removed all of it.
     """
     result = ss.verify(path, repair=repair)
     for damage in result.damage:
@@ -116,9 +117,11 @@ def _numbers(text: str) -> list[int]:
 @click.command()
 @click.argument("path")
 @click.argument("dest")
-@click.option("--runs", type=shared.NAMES, help="The runs to copy, named as RUN or MODEL/RUN. By default all.")
-@click.option("--sites", type=shared.NAMES, help="The sites to copy, or none. By default all.")
-@click.option("--layers", type=shared.INTEGERS, help="The layers to copy. By default all.")
+@click.option(
+    "--runs", type=shared.NAMES, help="The runs to copy, named as RUN or MODEL/RUN. By default all are copied."
+)
+@click.option("--sites", type=shared.NAMES, help="The sites to copy, or none. By default all are copied.")
+@click.option("--layers", type=shared.INTEGERS, help="The layers to copy. By default all are copied.")
 @click.option("--logits/--no-logits", default=True, help="Copy the logits.")
 @click.option(
     "--prompts",

@@ -53,7 +53,7 @@ def finetune(
         chat: As for `extract`.
         limit: As for `extract`.
         training: The learning rate, the rank and other settings.
-        checkpoint_steps: How many steps lie between two saved states.
+        checkpoint_steps: The number of optimiser steps between two checkpoints.
         progress: Whether to show a progress bar.
 
     Returns:

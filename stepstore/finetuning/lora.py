@@ -88,7 +88,7 @@ class Trainer:
         self._optimiser.zero_grad()
         losses = []
         try:
-            # The backward pass is inside too, since with checkpointing it runs attention again.
+            # The backward pass needs these backends too, since with activation checkpointing it runs attention again.
             with chosen_attention_backends():
                 for part in self._passes(pairs):
                     part_loss = self._summed_loss(part) / n_tokens

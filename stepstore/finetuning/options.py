@@ -8,7 +8,7 @@ from stepstore.errors import StepstoreError, require_positive
 
 @dataclass(frozen=True, kw_only=True)
 class Training:
-    """How a LoRA adapter is trained. It covers every linear layer but the unembedding, and the optimiser is AdamW."""
+    """How a LoRA adapter is trained, with AdamW. The adapter covers every linear layer but the unembedding."""
 
     epochs: int = 1
     """How many times each pair is used."""

@@ -43,7 +43,7 @@ class _Bench:
     natural_logprob: float
     """The mean log-probability of a token in the unsteered texts."""
     wants_stops: bool
-    """Whether most unsteered texts end in a sentence stop. If so, a steered text needs one to count as finished."""
+    """Whether most unsteered texts end a sentence. If so, a steered text must do so too to count as finished."""
     references: list[list[str]] | None
     batch_size: int | None
 
@@ -170,7 +170,7 @@ def _references(run: RunReader) -> list[list[str]] | None:
 
 
 def _with_opening(best: Controller, bench: _Bench, run: RunReader) -> Controller:
-    """Try adding an opening direction, and keep it if it helps.
+    """Try an opening direction, which is added at step 0 alone, and keep it if it helps.
 
     Models often begin by echoing the prompt, which can use up a short target. The direction leads from such texts to
     those whose first words match their reference. So it can be learnt only from a run with references.

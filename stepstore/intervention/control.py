@@ -41,7 +41,7 @@ def calibrate(
     Args:
         run: A run or its path. Many of its texts must have ended by themselves.
         targets: Lengths in words, like those that you will ask for.
-        held_out: How many of the run's prompts to generate for. They are not learnt from.
+        held_out: How many of the run's prompts to generate for, at most half of them. They are not learnt from.
         model: As for `sweep`.
         tokenizer: As for `sweep`.
         seed: The seed for choosing the held-out prompts.

@@ -22,7 +22,7 @@ class Controller:
     """The settings for steering texts to a target length. Get one from `calibrate` or `Controller.load`.
 
     While a text is far from its target, a multiple of the direction is subtracted. From `lead` words before the target,
-    the multiple rises linearly, and it reaches `push` at the target.
+    the multiple rises linearly. It reaches `push` at the target, and stops rising at twice that.
 
     Examples:
         >>> import numpy as np

@@ -31,7 +31,7 @@ class Scope:
 
     model: ModelSizes
     fingerprint: Callable[[], str]
-    """Returns the model's fingerprint. That can be slow, so it is called only for an edit that has one too."""
+    """A function that returns the model's fingerprint. It can be slow, so it is called only to check an edit's."""
     run: RunReader | None = None
     n_prompts: int | None = None
 
@@ -70,7 +70,7 @@ class Edit(ABC):
         """Yield for each edited place what the run's attributes will record about it, and the operation to apply."""
 
     def _at(self, site: Site, layer: int, kind: Any, operand: Any, **details: Any) -> tuple[Json, Operation]:
-        """Build one such pair. The `details` go into the record."""
+        """Build one pair of a record and an operation for `_resolve`. The `details` go into the record."""
         named = _NAMED_STEPS.get(self.steps) if isinstance(self.steps, str) else None
         start, stop = named or parse_steps(self.steps)
         steps = {"start": None if start == PROMPT_START else start, "stop": None if stop == NEVER else stop}
@@ -140,6 +140,7 @@ class Zero(_OnTargets):
 
     def _resolve(self, scope: Scope) -> Iterator[tuple[Json, Operation]]:
         for site, layer, mask, chosen in self._places(scope):
+            # In a replacement, NaN keeps a unit's own value.
             yield self._at(site, layer, "replace", np.where(mask, 0, np.nan), **chosen)
 
 
@@ -198,7 +199,7 @@ def _stored_values(run: RunReader, source: RowSource, mask: np.ndarray, at: Posi
 
 @dataclass(frozen=True)
 class AlongDirection(Edit):
-    """An edit that is given by a direction."""
+    """The base class of the edits that take a `Direction`."""
 
     direction: Direction
     """The direction, which also says at which site and layer the edit acts."""

@@ -60,7 +60,7 @@ def decoding_of(run: RunLike) -> Decoding:
 def model_source(run: RunReader, model: ModelLike | None, tokenizer: Any) -> ModelSource:
     """Return the model that the user gave, or else the one that the run names."""
     spec = model_spec_of(Run(run))
-    # The model has moved, and is loaded with the run's own precision and adapter.
+    # An id or path only says where the run's model is now, so it gets the run's own precision and adapter.
     if isinstance(model, str | os.PathLike):
         model = replace(spec, id=model, revision=spec.revision if model == spec.id else None)
     if model is None and not spec.id:
@@ -130,9 +130,9 @@ def sweep(
         model: The run's model, if it is loaded already or has moved. Its fingerprint must match the run's.
         tokenizer: The tokenizer, if `model` is a transformers model.
         store: The store to write to. By default the new runs go beside `run`.
-        decoding: Other decoding settings than the run's.
+        decoding: Decoding settings to use in place of the run's.
         recording: Which activations and logits are stored. By default none are.
-        compute: The batch size, workers and other options that do not change the result.
+        compute: The batch size, workers and other options that change nothing but rounding.
 
     Returns:
         The new runs, by their names.

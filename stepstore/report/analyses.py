@@ -22,7 +22,7 @@ from stepstore.sites import ATTN_OUT
 from stepstore.store.reading.run import Run, reader_of
 
 _MOST_RUNS, _MOST_SWEEPS = 8, 24
-_GRID_STEPS = 16_384  # A sample has at most this many prompts times its token limit.
+_GRID_STEPS = 16_384  # A sample's number of prompts is this divided by the token limit, and at least 16.
 # A ridge probe's cost grows with the cube of the width, so wide models are probed at fewer layers.
 _NARROW, _LAYERS_IF_WIDE = 1024, 6
 _MOST_TARGETS = 40

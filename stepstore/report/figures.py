@@ -32,7 +32,8 @@ def plot_probe(result: xr.Dataset) -> "Figure":
         result: The result of `probe`.
 
     Returns:
-        A figure with one panel for each run. MLP probes have a band of one standard error.
+        A figure with one panel for each run. MLP probes have a band of one standard error. The line for shuffled
+        labels is their best score over the sites.
 
     Examples:
         >>> figure = ss.plot_probe(ss.probe(run, layers=[0, 1]))
@@ -98,7 +99,8 @@ def plot_cwa_map(result: xr.Dataset, *, across: str = "head") -> "Figure":
         across: What goes on the other axis: `head`, or one of the result's `by` columns.
 
     Returns:
-        A figure with one map for each component, run and remaining category. All have the same colour scale.
+        A figure with one map for each component, run and remaining category. The maps of one component have the same
+        colour scale.
 
     Examples:
         >>> ss.plot_cwa_map(ss.cwa(run, target="n", heads=True)).axes[0].get_xlabel()

@@ -69,6 +69,7 @@ def _fitting_counts(sizes: Sequence[Sequence[int]], budget: int) -> list[int]:
 def _guessed_sizes(shown_run: ShownRun) -> list[int]:
     """Underestimate each generation's size as JSON, to avoid the work of describing those that cannot fit."""
     run = shown_run.reader
+    # A DLA value has 2 bytes, which are 2.67 characters in base64.
     per_step = 20 + 2.67 * len(map_rows(shown_run)) * len(run.layers) + 60 * (run.settings.logits != "none")
     n_steps = run.n_steps[np.searchsorted(run.prompts, shown_run.shuffled()[:_MOST_GENERATIONS])]
     return list(200 + (per_step * n_steps.clip(max=MOST_STEPS)).astype(int))
@@ -124,6 +125,7 @@ def _alternatives(run: RunReader, vocabulary: np.ndarray) -> Iterator[tuple[int,
     if run.settings.logits == "none":
         return
     rows, is_full = run.rows(slice(0, MOST_STEPS)), "logits" in run.group.specs
+    # This is the log-sum-exp of all logits, so probabilities can be computed even if only the top K are stored.
     totals = run.at(run.read("token_logit") - run.read("token_logprob"), rows)
     chosen = run.at(run.read("token"), rows)
     for batch, logits in read_in_batches(run.array_source("logits" if is_full else "top_logit"), rows):

@@ -72,7 +72,7 @@ def write_report(
     page = _Page(title, shown_runs, sweeps, notes, is_study=sections is not None)
     page.add(analyse(shown_runs, sweeps, progress) if sections is None else sections)
 
-    # The empty page shows how much room is left. A few bytes are kept back for counts that will get more digits.
+    # Rendering without generations shows the room left for them. A few bytes are kept for counts that gain digits.
     budget = MAX_BYTES - len(page.render([[] for _ in shown_runs])) - 10 * len(shown_runs)
     if budget < 0:
         raise StepstoreError(f"{len(shown_runs):,} runs do not fit one page; report on one model or run.")
@@ -98,7 +98,7 @@ def _open_runs(source: RunLike, partial: bool) -> tuple[list[RunReader], list[st
 
 
 def _selected(runs: list[RunReader], where: Sequence[str], notes: list[str]) -> list[RunReader]:
-    """Apply conditions to each run. Runs without the column or a matching prompt are left out, unless that is all."""
+    """Apply conditions to each run. Leave out runs without the column or a matching prompt. If none is left, raise."""
     kept, refusals = [], []
     for run in runs:
         try:

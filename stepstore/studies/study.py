@@ -58,7 +58,7 @@ class Study(ABC):
 
         Args:
             out: The study's folder.
-            compute: The batch size, workers and other options that do not change the result.
+            compute: The batch size, workers and other options that change nothing but rounding.
 
         Returns:
             The path of its report.

@@ -45,7 +45,7 @@ class Workspace:
         jobs: Everything that the study will generate. A later attempt may add more.
         title: The title of the report.
         size: A label for the study's size, which is shown beside the title.
-        compute: The batch size, workers and other options that do not change the result.
+        compute: The batch size, workers and other options that change nothing but rounding.
 
     Examples:
         >>> import pandas as pd
@@ -83,7 +83,7 @@ class Workspace:
                 raise StepstoreError(
                     f"{self._folder} holds a study with another {changed[0]}; repeat its options, or change --out."
                 )
-        # A wrong model or prompt fails here, before anything is recorded.
+        # Estimating the cost makes a wrong model or prompt fail now, before its job's hash is saved.
         cost_of(job for job in jobs if job.key not in bound)
         self._manifest["jobs"] = bound | wanted
         self._save_manifest()

@@ -29,7 +29,7 @@ class Categorised:
 
     values: xr.Dataset
     members: dict[Category, np.ndarray]
-    """Positions along the `prompt` dimension."""
+    """The positions of each category's prompts along the `prompt` dimension."""
 
 
 def categories_of(table: PromptTable, by: list[str]) -> dict[Category, np.ndarray]:
@@ -118,6 +118,7 @@ def _estimate(
     for cell, positions in members.items():
         sides = [sign * table[rows] for sign, table, rows in zip((1, -1), tables, positions, strict=False)]
         mean = sum(side.mean(axis=0, dtype=np.float64) for side in sides)
+        # Both sides use the same seed, so sides of equal size are resampled in pairs.
         resampled = np.sum([resampled_means(side, resamples, seed) for side in sides], axis=0)
         out[:, *cell] = np.vstack([mean, interval(resampled)])
     return out

@@ -58,8 +58,10 @@ def dla(
 
     Returns:
         `attn` and `mlp` by (prompt, step, layer), and `embed` by (prompt, step). With `norm="final"` there are also
-        `bias` and `remainder`, and all of them sum to `logit`. The run's texts and columns come along as coordinates,
-        so that `cwa` can take this result in place of the run.
+        `bias` and `remainder`, and all components sum to `logit`. An edited run may add the component `edit`, and a
+        model that caps its logits `softcap`. For a token other than the chosen one, `logit` and `remainder` exist only
+        if the run has full logits. The run's texts and columns come along as coordinates, so that `cwa` can take this
+        result in place of the run.
 
     Examples:
         >>> result = ss.dla(run, heads=True).compute()
@@ -128,7 +130,8 @@ def _attribute(run: RunReader, layers: list[int], heads: bool, units: bool, norm
 
 
 def _sum_at_each_step(components: list[xr.DataArray]) -> Any:
-    # Sums skip NaN, which marks absent heads and unedited layers. The (prompt, step) components keep it past each end.
+    # xarray's sums skip NaN, which marks absent heads and unedited layers. The (prompt, step) components are added with
+    # a plain +, so that the total is still NaN past the end of each generation.
     split = [each.sum([dim for dim in each.dims if dim not in _GRID]) for each in components if each.ndim > 2]
     return sum(split) + sum(each for each in components if each.ndim == 2)
 
@@ -167,7 +170,7 @@ def _stream_edit(state: Readout, layer: int) -> np.ndarray:
 
 
 def _project(state: Readout, source: RowSource, by_unit: bool) -> np.ndarray:
-    """Return what a term of the residual stream adds to the logit at each step, in all or unit by unit."""
+    """Return what a term of the residual stream adds to the logit at each step, in total or unit by unit."""
     out = np.empty(state.vector.shape if by_unit else len(state.rows), np.float32)
     for batch, values in state.read(source):
         out[batch] = values * state.vector[batch] if by_unit else np.einsum("ru,ru->r", values, state.vector[batch])

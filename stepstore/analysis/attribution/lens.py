@@ -33,7 +33,7 @@ def logit_lens(
     Args:
         runs: A run or its path. A list of them adds the dimensions `model` and `run`.
         token: A token's id, its text, `"end"` for the end token, or `"chosen"` for the token chosen at each step.
-        layers: By default all that were recorded.
+        layers: The layers to unembed. The default is all that were recorded.
         top: Also compute the token's `logprob` and each layer's `top_token`. This is much slower, since it needs the
             logits of the whole vocabulary.
 

@@ -72,8 +72,8 @@ def through_final_norm(run: RunReader, unembed: np.ndarray, bias: np.ndarray) ->
 def readout(part: Part, token: int | None, norm: str) -> Readout:
     """Return the readout of a token, or of each step's chosen token if that is None.
 
-    With the norm `none` it is the bare unembedding. With `final` it goes through the final norm, using the stored
-    divisor. With `own` it does so without any divisor, for a caller that normalises the stream itself.
+    With `norm="none"` it is the bare unembedding. With `"final"` it goes through the final norm, using the stored
+    divisor. With `"own"` it does so without any divisor, for a caller that normalises the stream itself.
     """
     run, rows = part.run, part.rows
     tokens = run.at(run.read("token"), rows) if token is None else np.full(len(rows), token)

@@ -1,4 +1,4 @@
-"""The bootstrap behind every interval and p-value: resampling prompts, and reading off percentiles."""
+"""The bootstrap: resampling prompts or folds, and reading intervals and p-values off the resamples."""
 
 from collections.abc import Iterator, Sequence
 

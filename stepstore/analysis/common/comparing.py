@@ -42,7 +42,7 @@ def _side_by_side(results: Sequence[xr.Dataset]) -> xr.Dataset:
         if run in by_model.setdefault(model, {}):
             raise StepstoreError(f"Two of the runs are called {model}/{run}; rename one's folder, or drop it.")
         flat = result.reset_coords([name for name in result.coords if name not in result.dims])
-        # Truth values become 0 and 1, to make room for NaN.
+        # Booleans become floats, so that the join can fill their gaps with NaN.
         by_model[model][run] = flat.assign(
             {k: v.astype("float32") for k, v in flat.data_vars.items() if v.dtype == bool}
         )

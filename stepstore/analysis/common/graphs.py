@@ -34,7 +34,7 @@ def lazy_array(function: Callable[..., np.ndarray], *args: Any, shape: tuple[int
 
 @dataclass(frozen=True)
 class Part:
-    """The prompts that one task handles. They are whole blocks, and few enough that one layer of them fits 64 MB."""
+    """The prompts that one task handles: whole blocks, of which one layer takes at most 64 MB plus one block."""
 
     run: RunReader
     max_steps: int

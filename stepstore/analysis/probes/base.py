@@ -1,4 +1,4 @@
-"""The interfaces through which `probe`, `fit_probe` and `units` know the kinds of probe."""
+"""The interfaces that each kind of probe implements for `probe`, `fit_probe` and `units`."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -49,7 +49,7 @@ class ProbeKind(ABC):
     detail: str | None = None
     """The name of the result variable for the third column of `score`, if the kind reports one."""
     reads_all_rows_at_once = True
-    """If so, a layer that is too large for memory is subsampled."""
+    """Whether it holds all rows of a layer in memory. If so, the rows are subsampled when they would not fit."""
 
     def __init__(self, options: ProbeOptions) -> None:
         self.options = options
@@ -85,7 +85,7 @@ class UnitScorer(ABC):
 
     name: str
     reads_all_rows_at_once = False
-    """If so, a layer that is too large for memory is subsampled."""
+    """Whether it holds all rows of a layer in memory. If so, the rows are subsampled when they would not fit."""
 
     def __init__(self, options: ProbeOptions) -> None:
         self.options = options

@@ -44,6 +44,7 @@ def _fold_errors(source: RowSource, sample: Sample) -> np.ndarray:
     overall = (fold_sums.sum() - fold_sums) / (fold_counts.sum() - fold_counts)
     others = counts.sum(axis=1, keepdims=True) - counts
     means = np.where(others > 0, (sums.sum(axis=1, keepdims=True) - sums) / np.maximum(others, 1), overall[:, None])
+    # The sum of (target - mean)² is expanded, so that it follows from the counts and sums without a second pass.
     squares = np.bincount(fold, target**2)
     errors = squares + (counts * means**2 - 2 * means * sums).sum(axis=2)
     return np.vstack([errors, squares + fold_counts * overall**2 - 2 * overall * fold_sums])

@@ -59,7 +59,7 @@ class Direction:
 
 
 def difference_of_means(run: RunLike, *, site: str, layer: int, of: Sequence[str], minus: Sequence[str]) -> Direction:
-    """Find the direction from one set of steps to another. This reads the activations at once.
+    """Find the direction from one set of steps to another. This is not lazy.
 
     Args:
         run: A run or its path.

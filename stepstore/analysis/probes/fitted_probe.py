@@ -78,7 +78,7 @@ class Probe:
         return xr.DataArray(values, {"prompt": reader.prompts, "step": range(parts[0].max_steps)}, name=self.target)
 
     def score(self, run: RunLike, *, steps: str | slice | None = None) -> float:
-        """Score the probe on a run. This reads the activations at once.
+        """Score the probe on a run. This is not lazy.
 
         Args:
             run: A run or its path.
@@ -119,6 +119,7 @@ def _predict(part: Part, probe: Probe) -> np.ndarray:
         values = (np.maximum(values, 0) if depth else values) @ matrix + bias
     if probe.classes is None:
         return part.on_grid(rows, values[:, 0])
+    # A probe of two classes has one output, which is the log-odds of the second class.
     return part.on_grid(rows, values[:, 0] > 0 if values.shape[1] == 1 else values.argmax(axis=1))
 
 
@@ -137,7 +138,7 @@ def fit_probe(
     seed: int = 0,
     device: str = "cpu",
 ) -> Probe:
-    """Fit one probe and keep it. This reads the activations at once.
+    """Fit one probe and keep it. This is not lazy.
 
     With the same options, it is the probe that `probe` scores for this site and layer.
 

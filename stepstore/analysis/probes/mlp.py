@@ -36,7 +36,7 @@ class MlpProbe(ProbeKind):
         super().__init__(options)
 
     def divide_into_tasks(self, sources: Sequence[RowSource], n_rows: int) -> list[list[RowSource]]:
-        """A CPU task trains the seeds of one layer, which fit the CPU's cache. A GPU task trains many layers."""
+        """Give a CPU task one layer, whose probes then fit the processor's cache. Give a GPU task many layers."""
         if self.options.device == "cpu":
             return super().divide_into_tasks(sources, n_rows)
         tasks = []

@@ -143,6 +143,7 @@ class Ensemble:
         drawn = {}
         for seed in dict.fromkeys(seeds):
             random = self._randoms[seed]
+            # Each raw draw has 64 bits, which give the 16-bit random numbers of four hidden units.
             noise = random.bit_generator.random_raw(len(self._rows) * HIDDEN // 4).view(np.uint16)
             drawn[seed] = random.permutation(self._rows), noise.reshape(-1, HIDDEN) >= round(DROPOUT * 2**16)
         order, kept = zip(*(drawn[seed] for seed in (seeds if len(drawn) > 1 else drawn)), strict=True)
@@ -173,6 +174,7 @@ class Ensemble:
             # From here on, `error` is scaled in place into the gradient of the loss at each stage.
             torch.sum(error.mul_(2 / error.shape[2]), 2, keepdim=True, out=bias_gradient)
             torch.bmm(error.mul_(dropout_gain), active, out=output_gradient)
+            # The sign of `active` is the ReLU's derivative times the dropout mask.
             torch.bmm(inputs.mul_(error.mT).mT, active.sign_().mul_(output), out=hidden_gradient)
             self.take_step(gradients)
 

@@ -42,8 +42,9 @@ def probe(
         target: A column of the prompts, or a quantity of each step: its number `step`, the steps `remaining`, the
             `words` written before it, or its absolute `position`.
         kind: `ridge`, `mlp`, `logistic` for classes, or any scikit-learn estimator.
-        sites: By default those of `attn_out`, `resid_mid`, `mlp_out` and `resid_post` that were recorded.
-        layers: By default all that were recorded.
+        sites: The sites to probe. The default is those of `attn_out`, `resid_mid`, `mlp_out` and `resid_post` that were
+            recorded. If none of them was, it is all recorded sites.
+        layers: The layers to probe. The default is all that were recorded.
         split: `prompt` keeps all steps and repeats of a prompt on the same side. `row` splits single steps at random,
             as Moon et al. do.
         holdout: The fraction that is held out. The default is 0.1 for `mlp`, as in the paper, and otherwise 0.2.

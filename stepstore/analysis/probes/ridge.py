@@ -51,7 +51,7 @@ class RidgeFit:
 
 
 def fit_ridge(source: RowSource, sample: Sample, alpha: float | None) -> RidgeFit:
-    """Fit on standardised inputs. Without `alpha`, the penalty is chosen on a part of the training rows."""
+    """Fit on standardised inputs. Without `alpha`, the penalty is chosen on a fifth of the training set."""
     (fitting, validation, held_out), shift = _gather_sums(source, sample)
     width = source.width
     alphas = _choose_alphas(fitting, validation, width) if alpha is None else np.full(2, float(alpha))
@@ -76,7 +76,7 @@ def _solve(matrix: np.ndarray, right: np.ndarray) -> np.ndarray:
 
 
 def _gather_sums(source: RowSource, sample: Sample) -> tuple[list[np.ndarray], np.ndarray]:
-    """Accumulate `table.T @ table`, where the table's columns are the inputs, the target, its shuffle, and ones.
+    """Accumulate `table.T @ table`, whose table has as columns the inputs, the target, the shuffled target, and 1.
 
     Return that matrix for the fitting, validation and held-out rows, and the shift that was subtracted from the
     columns.

@@ -47,7 +47,7 @@ def row_values(run: RunReader, rows: Rows, name: str) -> np.ndarray:
         return Position.of(run).at(rows)
     if name == "words":  # The step's own token is not counted, since its activations have not seen it.
         return np.where(rows.step > 0, run.at(np.roll(length_grid(run, "words"), 1, axis=1), rows), 0)
-    if name == "remaining":  # This is unknown if the model did not end the text by itself.
+    if name == "remaining":  # The number is unknown if the model did not end the text by itself.
         return run.at(np.where(run.read("finish_reason") == "eos", run.n_steps - 1, np.nan), rows) - rows.step
     try:
         return run.at(run.column(name), rows)

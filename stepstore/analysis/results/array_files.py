@@ -52,7 +52,7 @@ def write_arrays(result: xr.Dataset, path: Path) -> None:
 
 
 def _write_zarr(result: xr.Dataset, path: Path) -> None:
-    """Write a result a range of prompts at a time. This process does the writing, since workers may lack its disk."""
+    """Write a result a range of prompts at a time. This process writes, since Dask workers may not see its disk."""
     large = [name for name, values in result.data_vars.items() if values.chunks and "prompt" in values.dims]
     result = result.assign(result.drop_vars(large).compute().data_vars)
     template, sizes = result.copy(), {"prompt": _CHUNK_PROMPTS, "layer": 1 if "unit" in result.dims else -1}

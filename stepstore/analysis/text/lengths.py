@@ -48,12 +48,12 @@ def length_grid(run: RunReader, unit: str) -> np.ndarray:
 
 
 def equation_signs(lengths: np.ndarray, target: float, ended: bool) -> np.ndarray:
-    """Give +1 to the steps that are within the target, and -1 to the others, as the paper's equation does."""
+    """Give +1 to the steps that are within the target, and -1 to the others, as in Rocchetti and Ferrara."""
     return np.where(lengths <= target, 1.0, -1.0)
 
 
 def prose_signs(lengths: np.ndarray, target: float, ended: bool) -> np.ndarray:
-    """Give the signs of `equation_signs`, but -1 to an end token that comes too early, as the paper's prose does."""
+    """Give the signs of `equation_signs`, but -1 to an early end token, as in Rocchetti and Ferrara's prose."""
     signs = equation_signs(lengths, target, ended)
     if ended and lengths[-1] < target:
         signs[-1] = -1
@@ -68,7 +68,7 @@ def as_names(by: str | Sequence[str]) -> list[str]:
 
 
 def category_dimension(column: str) -> str:
-    """Name a result's dimension for a `by` column. It gets a prefix if results use the column's name themselves."""
+    """Name a result's dimension for a `by` column. It gets the prefix `col_` if results already use that name."""
     return f"col_{column}" if column in _RESULT_NAMES.split() else column
 
 

@@ -56,7 +56,7 @@ def parse_references(value: str) -> list[str]:
 
 
 def _delta_cr(texts: np.ndarray, golds: Sequence[str], sources: np.ndarray) -> np.ndarray:
-    """Return each text's compression ratio minus its gold text's. As in Moon et al., punctuation alone counts too."""
+    """Return each text's compression ratio minus its gold text's. As in Moon et al., lone punctuation is a word."""
     text, gold, source = (np.array([len(str(each).split()) for each in column]) for column in (texts, golds, sources))
     if not source.all():
         raise StepstoreError("A prompt's source is empty, so it has no compression ratio; check --source.")

@@ -26,7 +26,7 @@ _AS_IN_THE_PAPER = {"kind": "mlp", "split": "row", "steps": "1:"}
 
 @dataclass(frozen=True)
 class _Scaling:
-    """One sweep: the job, the task that its prompts are of, the sizes of the sets of units, and the factors."""
+    """One sweep: its job, the task of its prompts, how many units each set has, and the factors."""
 
     job: ss.StudyJob
     task: str
@@ -58,7 +58,7 @@ class _Size:
     main: tuple[int, Sequence[int], Sequence[int]]
     """The greedy sweep of the Priming prompt: the number of prompts, the sizes of the unit sets, and the factors."""
     others: tuple[int, Sequence[int], Sequence[int]]
-    """The same for every other sweep."""
+    """The same three settings for every other sweep."""
     probed_layers: int | None
     """How many evenly spaced layers get MLP probes, in addition to layer 1. None means all."""
     seeds: int
@@ -153,7 +153,7 @@ class LengthUnitsStudy(ss.Study):
         return designs
 
     def _training_pairs(self, studied: pd.Series) -> pd.DataFrame:
-        """Return each sentence that is not studied once, taking the three summary prompts in turn."""
+        """Return pairs from the sentences that are not studied. Each gets one of the three summary prompts, in turn."""
         tables = [ss.prompt_set(task, self.train or self.data) for task in SUMMARY_TASKS]
         mixed = pd.concat(table.iloc[turn :: len(SUMMARY_TASKS)] for turn, table in enumerate(tables)).sort_index()
         unseen = mixed[~mixed["source"].isin(studied)].iloc[: _SIZES[self.size].training_pairs]

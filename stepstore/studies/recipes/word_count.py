@@ -22,7 +22,7 @@ class _Size:
     repeats: int
     """How many texts are sampled for each prompt."""
     causal_repeats: int
-    """The same number for the causal test."""
+    """How many texts are sampled for each prompt in the causal test."""
     random_sets: int
     """How many random sets of components are the controls of the causal test."""
     base: str = "HuggingFaceTB/SmolLM2-135M"
