@@ -3,6 +3,7 @@ strict: true
 use_directory_urls: false
 exclude_docs: "*.py"
 hooks: [docs/home_page.py]
+extra_css: [site.css]
 validation:
   anchors: warn
   omitted_files: warn

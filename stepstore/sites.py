@@ -31,7 +31,7 @@ class Site:
 
     name: str
     """What users call the site. Its array in a store has the same name."""
-    part: Literal["module", "attention", "mlp", "projection", "down_projection"]
+    hooked: Literal["module", "attention", "mlp", "projection", "down_projection"]
     """The module that is hooked, named by its attribute of `anatomy.Layer`."""
     value: Literal["input", "output", "term", "stream_plus_term"]
     """How the site is derived from that module's call.

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface
 
-from stepstore.extraction.attention.kv_cache import Indices, KVCache, Span, ranges
+from stepstore.extraction.attention.kv_cache import Indices, KVCache, Span, joined_ranges
 from stepstore.extraction.generations.generation import Feed
 
 
@@ -69,7 +69,7 @@ class Pass:
         self._cache, self._windows, self._is_prefill = cache, windows, is_prefill
         self._attend = kernel.prepare(cache, feeds)
         starts = [cache.start[feed.generation] + feed.start for feed in feeds]
-        self._positions = Indices(ranges(starts, [feed.count for feed in feeds]))
+        self._positions = Indices(joined_ranges(starts, [feed.count for feed in feeds]))
         self.n_tokens = feeds[-1].rows.stop
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, *scoring: Any) -> Tensor:

@@ -33,7 +33,7 @@ class Indices:
         return self._uploaded[device]
 
 
-def ranges(starts: Sequence[int], lengths: Sequence[int]) -> np.ndarray:
+def joined_ranges(starts: Sequence[int], lengths: Sequence[int]) -> np.ndarray:
     """Concatenate several ranges of numbers, each given by its start and its length."""
     counts = np.array(lengths, np.int64)
     return np.repeat(np.array(starts, np.int64) - (counts.cumsum() - counts), counts) + np.arange(counts.sum())
@@ -70,7 +70,7 @@ class KVCache:
         kept = {owner: (source, length) for owner, (source, length) in contents.items() if length}
         lengths = [length for _, length in kept.values()]
         gathered = np.full(self._size, _ZERO)
-        gathered[ranges([self.start[owner] for owner in kept], lengths)] = ranges(
+        gathered[joined_ranges([self.start[owner] for owner in kept], lengths)] = joined_ranges(
             [old_start[source] for source, _ in kept.values()], lengths
         )
         index = Indices(gathered)
@@ -89,7 +89,9 @@ class KVCache:
         lengths = [length for _, _, length in copies]
         if not any(lengths):
             return
-        sources, targets = (Indices(ranges([self.start[each[side]] for each in copies], lengths)) for side in (0, 1))
+        sources, targets = (
+            Indices(joined_ranges([self.start[each[side]] for each in copies], lengths)) for side in (0, 1)
+        )
         for tensor in self._tensors():
             tensor.index_copy_(1, targets.on(tensor.device), tensor.index_select(1, sources.on(tensor.device)))
 

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from stepstore.extraction.attention.kernel import Attend, Kernel, Scoring
-from stepstore.extraction.attention.kv_cache import Indices, KVCache, Span, ranges
+from stepstore.extraction.attention.kv_cache import Indices, KVCache, Span, joined_ranges
 from stepstore.extraction.generations.generation import Feed
 from stepstore.extraction.model.devices import bucket
 
@@ -85,8 +85,8 @@ class MaskedKernel(Kernel):
                 queries = slice(n_queries, n_queries := n_queries + each * len(members))
                 calls.append(_Call(start, len(members), capacity, earliest, length, queries))
         counts = [feed.count for feed in feeds]
-        places = ranges([first_query[feed.offset] for feed in feeds], counts)
-        return _MaskedPass(self, calls, places, ranges([feed.start for feed in feeds], counts)).attend
+        places = joined_ranges([first_query[feed.offset] for feed in feeds], counts)
+        return _MaskedPass(self, calls, places, joined_ranges([feed.start for feed in feeds], counts)).attend
 
     def _padded_count(self, count: int) -> int:
         return next(size for size in _QUERY_COUNTS if size >= count) if self._is_bucketed else count

@@ -54,7 +54,7 @@ class Engine(ABC):
         # This is a power of two, since oneDNN keeps code for every size that it meets.
         return 1 << (most.bit_length() - 1)
 
-    def can_read_together(self, generations: Sequence[Generation]) -> bool:
+    def can_prefill_together(self, generations: Sequence[Generation]) -> bool:
         """Tell whether `admit` can prefill all these generations in passes of bounded size."""
         return True
 

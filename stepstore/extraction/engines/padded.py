@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache
 
-from stepstore.extraction.attention.kv_cache import ranges
+from stepstore.extraction.attention.kv_cache import joined_ranges
 from stepstore.extraction.engines.base import Engine
 from stepstore.extraction.generations.generation import Feed, Generation
 from stepstore.extraction.hooks.model_hooks import ModelHooks
@@ -40,7 +40,7 @@ class PaddedEngine(Engine):
     def longest_feed(self, lengths: Sequence[int]) -> int:
         return super().longest_feed([max(lengths)] * len(lengths))
 
-    def can_read_together(self, generations: Sequence[Generation]) -> bool:
+    def can_prefill_together(self, generations: Sequence[Generation]) -> bool:
         # The first prefill pass must cover the spread of the lengths, and its mask grows with the square of that.
         lengths = [generation.position for generation in generations]
         most_cells = 1 << 24 if self._hooks.device.type == "cpu" else 1 << 28
@@ -76,7 +76,7 @@ class PaddedEngine(Engine):
         captured = {**self._hooks.recorder.buffers, "logits": logits.flatten(0, 1)}
         if min(counts) == width:
             return captured
-        real = upload(ranges([feed.offset for feed in feeds], counts), self._hooks.device)
+        real = upload(joined_ranges([feed.offset for feed in feeds], counts), self._hooks.device)
         return {name: values[real.to(values.device)] for name, values in captured.items()}
 
     def _forward(self, feeds: Sequence[Feed], width: int, *, record: bool) -> Tensor:

@@ -40,7 +40,7 @@ def attached(anatomy: Anatomy, hooks: Iterable[Hook]) -> Iterator[None]:
 
 def _register(anatomy: Anatomy, hook: Hook) -> Iterator[RemovableHandle]:
     layer, visit, multiplier = anatomy.layers[hook.layer], hook.visit, anatomy.multiplier
-    part = getattr(layer, hook.site.part)
+    part = getattr(layer, hook.site.hooked)
     match hook.site.value:
         case "input":
             yield _on_input(part, visit)
