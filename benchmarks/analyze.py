@@ -103,7 +103,7 @@ def cwa_by_head(run, _):
 
     ours = timed(lambda: ss.cwa(run.path, target="keep", heads=True).compute())[1]
     model = transformers.AutoModelForCausalLM.from_pretrained(run.attrs["model"]["id"], dtype=torch.float32)
-    seen, projections = [], [block.self_attn.o_proj for block in model.model.layers]
+    seen, projections = [], [layer.self_attn.o_proj for layer in model.model.layers]
     for projection in projections:
         projection.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0][0]))
     ids, tokens = run["input_ids"].to_numpy(), run["token"].to_numpy()

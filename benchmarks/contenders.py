@@ -77,10 +77,10 @@ def hooked_generate(job, tokenizer, model=None, layers=None):
     layers, seen = layers or range(len(model.model.layers)), defaultdict(list)
 
     def attach(index):
-        block = model.model.layers[index]
-        for site, part in (("attn_out", block.self_attn.o_proj), ("mlp_out", block.mlp), ("resid_post", block)):
+        layer = model.model.layers[index]
+        for site, part in (("attn_out", layer.self_attn.o_proj), ("mlp_out", layer.mlp), ("resid_post", layer)):
             yield part.register_forward_hook(lambda _, __, y, site=site: seen[site, index].append(y[:, -1].clone()))
-        yield block.post_attention_layernorm.register_forward_pre_hook(
+        yield layer.post_attention_layernorm.register_forward_pre_hook(
             lambda _, x: seen["resid_mid", index].append(x[0][:, -1].clone())
         )
 
@@ -102,13 +102,13 @@ def nnsight_cache(job, tokenizer):
 
     dtype = getattr(torch, job.dtype)
     model = TransformersModel(job.model, task="text-generation", dtype=dtype, device=job.device, dispatch=True)
-    blocks = list(model.model.layers)
+    layer_modules = list(model.model.layers)
     sources = {
-        "attn_out": [b.self_attn.o_proj for b in blocks],
-        "mlp_out": [b.mlp for b in blocks],
-        "resid_post": blocks,
+        "attn_out": [b.self_attn.o_proj for b in layer_modules],
+        "mlp_out": [b.mlp for b in layer_modules],
+        "resid_post": layer_modules,
     }
-    norms, watched = [b.post_attention_layernorm for b in blocks], [m for each in sources.values() for m in each]
+    norms, watched = [b.post_attention_layernorm for b in layer_modules], [m for each in sources.values() for m in each]
 
     def capture(ids, mask):
         in_place = {"device": None, "detach": False}

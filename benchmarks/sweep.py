@@ -39,7 +39,7 @@ def loop_of_generate(run, model, units, batch_size):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("run", help="a greedy run of a Llama-like model, with attn_out at layer 1")
-    parser.add_argument("--batch-size", type=int, default=32, help="of generate()")
+    parser.add_argument("--batch-size", type=int, default=32, help="the batch size of generate()")
     args = parser.parse_args()
     whole = ss.open_run(args.run)
     run, (target,) = whole.select(range(32)), ss.top_units(ss.units(whole, site="attn_out", layer=1), 1)

@@ -135,7 +135,7 @@ def test_few_parts_of_a_large_run_are_held_at_once(tmp_path, monkeypatch, by):
     run = write_run(
         tmp_path / "m/r", [4] * 40, lambda _, p, s: np.ones((len(p), 3, 4)), columns={"n": [2] * 40}, **shape
     )
-    alive, most, readout = weakref.WeakValueDictionary(), [], dla.readout
+    alive, most, readout = weakref.WeakValueDictionary(), [], dla.make_readout
 
     def counted(*args):
         alive[len(most)] = state = readout(*args)
@@ -143,7 +143,7 @@ def test_few_parts_of_a_large_run_are_held_at_once(tmp_path, monkeypatch, by):
         return state
 
     monkeypatch.setattr("stepstore.analysis.common.graphs._PART_BYTES", 64)
-    monkeypatch.setattr(dla, "readout", counted)
+    monkeypatch.setattr(dla, "make_readout", counted)
     with pytest.warns(UserWarning, match="lacks embed"):
         ss.cwa(run, target="n", by=by).compute(num_workers=2)
     assert len(most) == 40 and max(most) <= 8

@@ -90,20 +90,20 @@ class Trainer:
         try:
             # The backward pass needs these backends too, since with activation checkpointing it runs attention again.
             with chosen_attention_backends():
-                for part in self._passes(pairs):
-                    part_loss = self._summed_loss(part) / n_tokens
-                    part_loss.backward()
-                    losses.append(part_loss.detach())
+                for one_pass in self._passes(pairs):
+                    pass_loss = self._summed_loss(one_pass) / n_tokens
+                    pass_loss.backward()
+                    losses.append(pass_loss.detach())
         except (RuntimeError, MemoryError) as error:
             if loading.is_out_of_memory(error):
                 raise StepstoreError("Out of memory; pass --quantize 4bit or --device auto.") from error
             raise
         norm = torch.nn.utils.clip_grad_norm_(self._weights, 1.0).to(losses[0].device)
-        gradient_norm, *part_losses = torch.stack([norm, *losses]).tolist()
+        gradient_norm, *pass_losses = torch.stack([norm, *losses]).tolist()
         if not math.isfinite(gradient_norm):
             raise StepstoreError(f"Step {step + 1} overflowed; lower --learning-rate, or use --dtype bfloat16.")
         self._optimiser.step()
-        return float(sum(part_losses))
+        return float(sum(pass_losses))
 
     def _passes(self, pairs: list[Pair]) -> Iterator[list[Pair]]:
         """Divide a batch into forward passes. Each has pairs of similar length, and few enough to bound its memory."""

@@ -66,19 +66,19 @@ def _sample(shown_run: ShownRun) -> tuple[Run, str]:
 
 
 def _probes(shown_run: ShownRun) -> Iterator[Item]:
-    (run, source), reader = _sample(shown_run), shown_run.reader
+    (run, sample_note), reader = _sample(shown_run), shown_run.reader
     layers = reader.layers
     if reader.model.width > _NARROW:
         layers = sorted({*layers[:2], *np.quantile(layers, np.linspace(0, 1, _LAYERS_IF_WIDE), method="nearest")})
     scores = probe(run, layers=layers).compute()
-    yield Item.of_figure(f"How well each site and layer tells the step. {source}", plot_probe(scores))
+    yield Item.of_figure(f"How well each site and layer tells the step. {sample_note}", plot_probe(scores))
     best = to_table(scores).nlargest(1, "r2")
     places = {(site, int(layer)): "where the probe is best" for site, layer in best[["site", "layer"]].to_numpy()}
     if ATTN_OUT in reader.sites and 1 in reader.layers:
         places = {(ATTN_OUT.name, 1): "where Moon et al. found length units"} | places
     for (site, layer), why in places.items():
         ranking = units(run, site=site, layer=layer).compute()
-        caption = f"The units of {site} in layer {layer}, {why}: the mean by step and the middle 80% of the best."
+        caption = f"The best units of {site} in layer {layer}, {why}. Bands hold the middle 80% of prompts."
         yield Item.of_figure(caption, plot_units(ranking, run))
         yield Item.of_table("The ten best, with 95% intervals.", to_table(ranking).drop(columns="model").head(10))
 
@@ -86,10 +86,10 @@ def _probes(shown_run: ShownRun) -> Iterator[Item]:
 def _cwa(shown_run: ShownRun) -> Iterator[Item]:
     if (target := shown_run.target) is None:
         raise StepstoreError("CWA needs each prompt's requested length; name its column in --target.")
-    run, source = _sample(shown_run)
+    run, sample_note = _sample(shown_run)
     attribution = dla(run, heads=shown_run.has_heads, layers=shown_run.reader.layers).compute()
     overall = partial(cwa, attribution, target=target)
-    yield Item.of_figure(f"CWA against {target}, with 95% intervals. {source}", plot_cwa(overall(by=[])))
+    yield Item.of_figure(f"CWA against {target}, with 95% intervals. {sample_note}", plot_cwa(overall(by=[])))
     if shown_run.has_heads:
         yield Item.of_figure("CWA by layer and head.", plot_cwa_map(overall(by=[], heads=True)))
     if (n_targets := len(np.unique(reader_of(run).column(target)))) > _MOST_TARGETS:
@@ -99,7 +99,7 @@ def _cwa(shown_run: ShownRun) -> Iterator[Item]:
 
 
 def _sweep(sweep: Sequence[ShownRun]) -> Iterator[Item]:
-    first, source = _sample(sweep[0])
+    first, sample_note = _sample(sweep[0])
     runs = [shown_run.sample(len(first)) for shown_run in sweep]
     measure = partial(text_metrics, source=None, reference=None, target=sweep[0].target, judge=None)
     scores = compare_texts(runs, measure, first, resamples=2000)
@@ -107,8 +107,8 @@ def _sweep(sweep: Sequence[ShownRun]) -> Iterator[Item]:
         name for name in ("words", "mae", "delta_cr", "rouge_l", "cut_off", "looping") if name in scores["metric"]
     ]
     if scores["factor"].notnull().any():
-        yield Item.of_figure(f"By factor, with standard errors. {source}", plot_sweep(scores, metrics=metrics))
-    caption = f"The change in length from {first.name}, with 95% intervals. {source}"
+        yield Item.of_figure(f"By factor, with standard errors. {sample_note}", plot_sweep(scores, metrics=metrics))
+    caption = f"The change in length from {first.name}, with 95% intervals. {sample_note}"
     if len(runs) <= _MOST_CHANGES:
         yield Item.of_figure(caption, plot_changes(scores.isel(run=slice(1, None))))
     yield Item.of_table("Every run and metric.", to_table(scores.sel(metric=metrics)).drop(columns=["model", "factor"]))

@@ -71,7 +71,7 @@ def whole_ticks(*axes: Any) -> None:
         axis.get_major_locator().set_params(integer=True)
 
 
-def labelled_parts(result: xr.Dataset, name: str, keep: Sequence[str]) -> Iterator[tuple[str, xr.Dataset]]:
+def labelled_slices(result: xr.Dataset, name: str, keep: Sequence[str]) -> Iterator[tuple[str, xr.Dataset]]:
     """Split a result into the parts that each get a line or a panel, and yield each with its label.
 
     It is split along every dimension of the variable `name` but those in `keep`. Parts without values are skipped.

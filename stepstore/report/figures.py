@@ -11,7 +11,7 @@ from stepstore.report.drawing import (
     add_legend,
     dimension_of,
     draw_line,
-    labelled_parts,
+    labelled_slices,
     new_panels,
     styled,
     whole_ticks,
@@ -42,7 +42,7 @@ def plot_probe(result: xr.Dataset) -> "Figure":
         >>> figure.savefig("probes.png")
     """
     metric = "r2" if "r2" in result else "accuracy"
-    parts = list(labelled_parts(result.compute(), metric, ["site", "layer"]))
+    parts = list(labelled_slices(result.compute(), metric, ["site", "layer"]))
     figure, axes = new_panels(len(parts), sharey=True)
     for ax, (title, part) in zip(axes, parts, strict=True):
         for site in part["site"].to_numpy():
@@ -81,7 +81,7 @@ def plot_cwa(result: xr.Dataset) -> "Figure":
         result = result.drop_dims("head").assign(attn=result["attn"].sum("head", min_count=1))
     figure, axes = new_panels(2, width=5.2)
     for ax, (name, title) in zip(axes, _COMPONENTS.items(), strict=True):
-        for label, part in labelled_parts(result, name, ["layer"]):
+        for label, part in labelled_slices(result, name, ["layer"]):
             draw_line(ax, part["layer"], part[name], part.get(f"{name}_low"), part.get(f"{name}_high"), label or None)
         ax.axhline(0, color="0.7", linewidth=0.8, zorder=0)
         ax.set(title=title, xlabel="layer", ylabel="CWA (logits)")
@@ -111,7 +111,7 @@ def plot_cwa_map(result: xr.Dataset, *, across: str = "head") -> "Figure":
     result = result.compute()
     result = result[["attn", "mlp"]].mean("prompt") if "prompt" in result.dims else result
     names = [name for name in _COMPONENTS if across in result[name].dims]
-    maps = [(name, *part) for name in names for part in labelled_parts(result, name, ["layer", across])]
+    maps = [(name, *part) for name in names for part in labelled_slices(result, name, ["layer", across])]
     figure, axes = new_panels(len(maps), columns=2 if len(maps) == 4 else 3)
     for ax, (name, label, part) in zip(axes, maps, strict=True):
         values, limit = part[name].transpose("layer", across), float(abs(result[name]).max()) or 1

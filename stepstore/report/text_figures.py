@@ -12,7 +12,7 @@ from stepstore.analysis.common.comparing import Runs, is_one_run
 from stepstore.analysis.text.lengths import length_errors
 from stepstore.columns import as_numbers
 from stepstore.errors import StepstoreError, require_choice
-from stepstore.report.drawing import COLOURS, add_legend, dimension_of, draw_line, labelled_parts, new_panels, styled
+from stepstore.report.drawing import COLOURS, add_legend, dimension_of, draw_line, labelled_slices, new_panels, styled
 from stepstore.store.reading.run import RunLike, reader_of
 
 if TYPE_CHECKING:
@@ -98,10 +98,10 @@ def plot_mae(result: xr.Dataset, *, across: str, lines: str | None = None) -> "F
     across = kept[0]
     for name in kept:
         require_choice("column of the result", name, list(result.dims))
-    parts = list(labelled_parts(result, "mae", kept))
+    parts = list(labelled_slices(result, "mae", kept))
     figure, axes = new_panels(len(parts), width=5.2, sharey=True)
     for ax, (title, part) in zip(axes, parts, strict=True):
-        for label, row in labelled_parts(part, "mae", [across]):
+        for label, row in labelled_slices(part, "mae", [across]):
             margin = _STANDARD_ERRORS_IN_95_PERCENT * row["mae_se"]
             draw_line(ax, row[across], row["mae"], (row["mae"] - margin).clip(0), row["mae"] + margin, label or None)
         ax.set(title=title, xlabel=across, ylabel=f"MAE ({result.attrs['unit']})")
@@ -128,7 +128,7 @@ def plot_changes(result: xr.Dataset, *, metric: str = "words") -> "Figure":
     if "diff" not in result:
         raise StepstoreError("The result has no baseline to differ from; compute evaluate with baseline=.")
     require_choice("metric", metric, result["metric"].to_numpy().tolist())
-    parts = list(labelled_parts(result.sel(metric=metric), "diff", []))
+    parts = list(labelled_slices(result.sel(metric=metric), "diff", []))
     figure, (ax,) = new_panels(1, width=8)
     figure.set_figheight(1.2 + 0.28 * len(parts))
     for row, (_, part) in enumerate(parts):

@@ -9,7 +9,7 @@ import dask
 import numpy as np
 import xarray as xr
 
-from stepstore.analysis.attribution.tokens import Readout, Token, readout, resolve_token, soft_capped
+from stepstore.analysis.attribution.tokens import Readout, Token, make_readout, resolve_token, soft_capped
 from stepstore.analysis.common.comparing import Runs, for_each, labelled
 from stepstore.analysis.common.graphs import once, over_parts, split_into_parts
 from stepstore.analysis.common.resources import task_resources
@@ -100,7 +100,7 @@ def dla(
 
 def _attribute(run: RunReader, layers: list[int], heads: bool, units: bool, norm: str, token: int | None) -> xr.Dataset:
     """Build the lazy components of one token's logit."""
-    softcap = run.readout.softcap  # This also refuses a run whose weights are missing, before any work is done.
+    softcap = run.constants.softcap  # This also refuses a run whose weights are missing, before any work is done.
     graph = _Graph(run, token, norm)
     found = {"embed": graph.term(EMBED, by_unit=units)} if EMBED in run.sites else {}
     found |= graph.heads(layers) if heads else {"attn": graph.term(ATTN_OUT, layers, by_unit=units)}
@@ -141,7 +141,7 @@ class _Graph:
 
     def __init__(self, run: RunReader, token: int | None, norm: str) -> None:
         self._run, self._parts = run, split_into_parts(run)
-        self._readouts = [dask.delayed(readout)(once(part), token, norm) for part in self._parts]
+        self._readouts = [dask.delayed(make_readout)(once(part), token, norm) for part in self._parts]
 
     def array(
         self, function: Callable[..., np.ndarray], *args: Any, layers: list[int] | None = None, **sizes: int
@@ -161,49 +161,49 @@ class _Graph:
         return {"attn": split[..., :-1].assign_coords(head=range(n_heads)), "attn_bias": split[..., -1]}
 
 
-def _site_term(state: Readout, site: Site, by_unit: bool, layer: int = 0) -> np.ndarray:
-    return _project(state, state.part.run.source(site, layer), by_unit)
+def _site_term(readout: Readout, site: Site, by_unit: bool, layer: int = 0) -> np.ndarray:
+    return _project(readout, readout.part.run.source(site, layer), by_unit)
 
 
-def _stream_edit(state: Readout, layer: int) -> np.ndarray:
-    return _project(state, state.part.run.array_source("edit", layer), by_unit=False)
+def _stream_edit(readout: Readout, layer: int) -> np.ndarray:
+    return _project(readout, readout.part.run.array_source("edit", layer), by_unit=False)
 
 
-def _project(state: Readout, source: RowSource, by_unit: bool) -> np.ndarray:
+def _project(readout: Readout, source: RowSource, by_unit: bool) -> np.ndarray:
     """Return what a term of the residual stream adds to the logit at each step, in total or unit by unit."""
-    out = np.empty(state.vector.shape if by_unit else len(state.rows), np.float32)
-    for batch, values in state.read(source):
-        out[batch] = values * state.vector[batch] if by_unit else np.einsum("ru,ru->r", values, state.vector[batch])
-    return state.on_grid(out)
+    out = np.empty(readout.vector.shape if by_unit else len(readout.rows), np.float32)
+    for batch, values in readout.read(source):
+        out[batch] = values * readout.vector[batch] if by_unit else np.einsum("ru,ru->r", values, readout.vector[batch])
+    return readout.on_grid(out)
 
 
-def _heads(state: Readout, most_heads: int, layer: int) -> np.ndarray:
+def _heads(readout: Readout, most_heads: int, layer: int) -> np.ndarray:
     """Return what each head of a layer adds to the logit, with the projection's bias as if it were one more head."""
-    run, weights = state.part.run, state.part.run.weights
+    run, weights = readout.part.run, readout.part.run.weights
     n_heads, n_units = run.model.n_heads[layer], run.model.head_units[layer]
-    out = np.full((len(state.rows), most_heads + 1), np.nan, np.float32)
+    out = np.full((len(readout.rows), most_heads + 1), np.nan, np.float32)
     with task_resources(run.model.n_layers, 12 * n_units * run.model.width):
         projection, bias = weights.read("out_proj", [layer])[0, :n_units], weights.read("out_bias")[layer]
-        for batch, values in state.read(run.source(HEAD_OUT, layer)):
-            vector = state.vector[batch]
+        for batch, values in readout.read(run.source(HEAD_OUT, layer)):
+            vector = readout.vector[batch]
             # A post-norm lies between the heads and the stream. Its divisor is treated as a constant too.
             if "out_norm_gain" in weights.specs:
                 squares = np.square(values @ projection + bias).mean(axis=1, keepdims=True)
-                vector = vector * weights.read("out_norm_gain")[layer] / np.sqrt(squares + run.readout.out_norm_eps)
+                vector = vector * weights.read("out_norm_gain")[layer] / np.sqrt(squares + run.constants.out_norm_eps)
             shape = (len(values), n_heads, -1)
             out[batch, :n_heads] = np.einsum(
                 "rhu,rhu->rh", values.reshape(shape), (vector @ projection.T).reshape(shape)
             )
             out[batch, -1] = vector @ bias
-    return state.on_grid(out)
+    return readout.on_grid(out)
 
 
-def _offset(state: Readout) -> np.ndarray:
-    return state.on_grid(state.offset)
+def _offset(readout: Readout) -> np.ndarray:
+    return readout.on_grid(readout.offset)
 
 
-def _logit(state: Readout, token: int | None) -> np.ndarray:
-    run = state.part.run
+def _logit(readout: Readout, token: int | None) -> np.ndarray:
+    run = readout.part.run
     if token is None:
         return run.read("token_logit")
-    return state.on_grid(run.array_source("logits").read(state.rows, np.array([token]))[:, 0])
+    return readout.on_grid(run.array_source("logits").read(readout.rows, np.array([token]))[:, 0])

@@ -10,7 +10,7 @@ from scipy.special import logsumexp
 from stepstore.analysis.attribution.tokens import (
     Readout,
     Token,
-    readout,
+    make_readout,
     resolve_token,
     soft_capped,
     through_final_norm,
@@ -50,12 +50,12 @@ def logit_lens(
         run.require(RESID_POST)
         chosen, parts = run.pick_layers(layers), split_into_parts(run)
         token_id = resolve_token(run, token)
-        states = [dask.delayed(readout)(once(part), token_id, "own") for part in parts]
+        readouts = [dask.delayed(make_readout)(once(part), token_id, "own") for part in parts]
         dims = ("prompt", "step", "layer")
         coords = {"prompt": run.prompts, "step": range(parts[0].max_steps), "layer": chosen}
-        result = xr.Dataset({"logit": (dims, over_parts(parts, states, _logit, layers=chosen))}, coords)
+        result = xr.Dataset({"logit": (dims, over_parts(parts, readouts, _logit, layers=chosen))}, coords)
         if top:
-            scanned = over_parts(parts, states, _scan_vocabulary, layers=chosen, trailing=(2,))
+            scanned = over_parts(parts, readouts, _scan_vocabulary, layers=chosen, trailing=(2,))
             result["logprob"] = result["logit"] - xr.DataArray(scanned[..., 0], dims=dims)
             result["top_token"] = xr.DataArray(scanned[..., 1], dims=dims).fillna(-1).astype(np.int32)
         return labelled(result, run, "lens", of_token=str(token))
@@ -63,34 +63,34 @@ def logit_lens(
     return for_each(runs, analyse)
 
 
-def _normalised(state: Readout, layer: int) -> np.ndarray:
+def _normalised(readout: Readout, layer: int) -> np.ndarray:
     """Return a layer's residual stream, normalised as by the final norm but without its gain and bias."""
-    run, out = state.part.run, np.empty_like(state.vector)
-    for batch, stream in state.read(run.source(RESID_POST, layer)):
-        if run.readout.norm == "layer":
+    run, out = readout.part.run, np.empty_like(readout.vector)
+    for batch, stream in readout.read(run.source(RESID_POST, layer)):
+        if run.constants.norm == "layer":
             stream -= stream.mean(axis=1, keepdims=True)
-        out[batch] = stream / np.sqrt(np.square(stream).mean(axis=1, keepdims=True) + run.readout.norm_eps)
+        out[batch] = stream / np.sqrt(np.square(stream).mean(axis=1, keepdims=True) + run.constants.norm_eps)
     return out
 
 
-def _logit(state: Readout, layer: int) -> np.ndarray:
-    logits = np.einsum("ru,ru->r", _normalised(state, layer), state.vector) + state.offset
-    return state.on_grid(soft_capped(state.part.run, logits))
+def _logit(readout: Readout, layer: int) -> np.ndarray:
+    logits = np.einsum("ru,ru->r", _normalised(readout, layer), readout.vector) + readout.offset
+    return readout.on_grid(soft_capped(readout.part.run, logits))
 
 
-def _scan_vocabulary(state: Readout, layer: int) -> np.ndarray:
+def _scan_vocabulary(readout: Readout, layer: int) -> np.ndarray:
     """Return each row's log-sum-exp of the logits and its best token. The vocabulary is read a chunk at a time."""
-    run, weights = state.part.run, state.part.run.weights
-    with task_resources(run.model.n_layers, 8 * BATCH_BYTES + state.vector.nbytes):
-        stream, bias = _normalised(state, layer), weights.read("unembed_bias")
+    run, weights = readout.part.run, readout.part.run.weights
+    with task_resources(run.model.n_layers, 8 * BATCH_BYTES + readout.vector.nbytes):
+        stream, bias = _normalised(readout, layer), weights.read("unembed_bias")
         total, best, best_token = (np.full(len(stream), -np.inf, np.float32) for _ in range(3))
         size = weights.specs["unembed"].chunks[0]
         for start in range(0, len(bias), size):
             slab = slice(start, start + size)
             unembed, offset = through_final_norm(run, weights.read("unembed", slab), bias[slab])
-            for rows in state.rows.batches(BATCH_BYTES // (4 * size)):
+            for rows in readout.rows.batches(BATCH_BYTES // (4 * size)):
                 logits = soft_capped(run, stream[rows] @ unembed.T + offset)
                 total[rows] = np.logaddexp(total[rows], logsumexp(logits, axis=1))
                 best_token[rows] = np.where(logits.max(1) > best[rows], start + logits.argmax(1), best_token[rows])
                 best[rows] = np.maximum(best[rows], logits.max(1))
-    return state.on_grid(np.stack([total, best_token], axis=1))
+    return readout.on_grid(np.stack([total, best_token], axis=1))

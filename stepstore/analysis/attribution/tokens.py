@@ -61,15 +61,15 @@ def through_final_norm(run: RunReader, unembed: np.ndarray, bias: np.ndarray) ->
 
     This covers the norm's gain, bias and centring. Its divisor differs from step to step, and is left to the caller.
     """
-    weights, scale = run.weights, np.float32(run.readout.logit_scale)
+    weights, scale = run.weights, np.float32(run.constants.logit_scale)
     offset = scale * (unembed @ weights.read("norm_bias") + bias)
     unembed *= scale * weights.read("norm_gain")
-    if run.readout.norm == "layer":
+    if run.constants.norm == "layer":
         unembed -= unembed.mean(axis=1, keepdims=True)
     return unembed, offset
 
 
-def readout(part: Part, token: int | None, norm: str) -> Readout:
+def make_readout(part: Part, token: int | None, norm: str) -> Readout:
     """Return the readout of a token, or of each step's chosen token if that is None.
 
     With `norm="none"` it is the bare unembedding. With `"final"` it goes through the final norm, using the stored
@@ -89,5 +89,5 @@ def readout(part: Part, token: int | None, norm: str) -> Readout:
 
 def soft_capped(run: RunReader, logits: Any) -> Any:
     """Apply the model's soft cap to logits, if it has one."""
-    cap = run.readout.softcap
+    cap = run.constants.softcap
     return cap * np.tanh(logits / cap) if cap else logits

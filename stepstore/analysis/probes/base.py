@@ -62,7 +62,7 @@ class ProbeKind(ABC):
         """Choose and split the rows for probes of at most `width` units. The options go to `draw_sample`."""
         holdout = self.default_holdout if holdout is None else holdout
         sample = draw_sample(run, target, holdout=holdout, classes=self.classifies, **options)
-        return sample.fitting_in_memory(width) if self.reads_all_rows_at_once else sample
+        return sample.limited_to_memory(width) if self.reads_all_rows_at_once else sample
 
     def divide_into_tasks(self, sources: Sequence[RowSource], n_rows: int) -> list[list[RowSource]]:
         """Return the sources that each Dask task will score, in their order. By default each gets its own task."""

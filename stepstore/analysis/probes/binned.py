@@ -22,8 +22,8 @@ class BinnedScorer(UnitScorer):
     name = "binned"
 
     def lazy_fold_errors(self, sources: Sequence[RowSource], sample: Sample) -> list[Any]:
-        shared = once(sample)
-        return [dask.delayed(_fold_errors)(once(source), shared) for source in sources]
+        sample_node = once(sample)
+        return [dask.delayed(_fold_errors)(once(source), sample_node) for source in sources]
 
 
 def _fold_errors(source: RowSource, sample: Sample) -> np.ndarray:

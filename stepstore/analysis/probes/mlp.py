@@ -72,11 +72,11 @@ class MlpUnitScorer(UnitScorer):
 
     def _layer_errors(self, source: RowSource, sample: Sample) -> Any:
         device, seeds = self.options.device, range(sample.seed, sample.seed + self.options.seeds)
-        size, shared = _UNITS_AT_ONCE[device.partition(":")[0]], once(sample)
-        inputs, starts = dask.delayed(_read_all)(once(source), shared), range(0, source.width, size)
-        fit = partial(dask.delayed(_fit_units), sample=shared, device=device, n_tasks=len(starts) * len(seeds))
+        size, sample_node = _UNITS_AT_ONCE[device.partition(":")[0]], once(sample)
+        inputs, starts = dask.delayed(_read_all)(once(source), sample_node), range(0, source.width, size)
+        fit = partial(dask.delayed(_fit_units), sample=sample_node, device=device, n_tasks=len(starts) * len(seeds))
         pieces = [[fit(inputs[:, start : start + size], seed=seed) for start in starts] for seed in seeds]
-        return dask.delayed(_sum_by_fold)(pieces, shared)
+        return dask.delayed(_sum_by_fold)(pieces, sample_node)
 
 
 def _require_trainer(device: str) -> None:

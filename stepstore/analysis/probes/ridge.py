@@ -17,6 +17,7 @@ from stepstore.store.reading.sources import RowSource
 
 ALPHAS = np.logspace(-2, 8, 21)
 _VALIDATION_FRACTION = 0.2
+_FITTING, _VALIDATION, _HELD_OUT = range(3)
 # At its peak a fit holds this many square matrices: the sums, a standardised copy, and LAPACK's workspace.
 _MATRICES_HELD = 7
 
@@ -83,15 +84,15 @@ def _gather_sums(source: RowSource, sample: Sample) -> tuple[list[np.ndarray], n
     """
     n_training = sample.split_key.max() + 1 - sample.n_held_out_keys
     first_fitting = sample.n_held_out_keys + max(1, round(_VALIDATION_FRACTION * n_training))
-    kinds = np.where(sample.held_out, 2, np.where(sample.split_key < first_fitting, 1, 0))
+    roles = np.where(sample.held_out, _HELD_OUT, np.where(sample.split_key < first_fitting, _VALIDATION, _FITTING))
     targets = np.stack([sample.target, sample.shuffled_target], axis=1)
     size = source.width + 3
     sums, shift = [np.zeros((size, size)) for _ in range(3)], None
     for batch, inputs in sample.batches(source):
         if shift is None:  # Subtracting a rough mean keeps the sums precise, however far the values are from 0.
             shift = np.concatenate([inputs.mean(axis=0, dtype=np.float64), targets.mean(axis=0)])
-        for kind, total in enumerate(sums):
-            rows = np.flatnonzero(kinds[batch] == kind)
+        for role, total in enumerate(sums):
+            rows = np.flatnonzero(roles[batch] == role)
             table = np.ones((len(rows), size))
             np.subtract(inputs[rows], shift[:-2], out=table[:, :-3])
             table[:, -3:-1] = targets[batch][rows] - shift[-2:]

@@ -88,7 +88,7 @@ class Sample:
         kept = np.sort(np.random.default_rng([self.seed, 2]).choice(len(self.rows), n_rows, replace=False))
         return replace(self, rows=self.rows[kept], target=self.target[kept], split_key=self.split_key[kept])
 
-    def fitting_in_memory(self, width: int) -> "Sample":
+    def limited_to_memory(self, width: int) -> "Sample":
         """Keep as many rows as fit in memory at this width, and warn if that is not all of them."""
         most = IN_MEMORY_BYTES // (4 * width)
         if len(self.rows) > most:

@@ -67,7 +67,7 @@ def units(
         width = max(source.width for source in sources)
         sample = draw_sample(run, target, split=split, holdout=0.1, steps=steps, max_rows=max_rows, seed=seed)
         if scorer.reads_all_rows_at_once:
-            sample = sample.fitting_in_memory(width)
+            sample = sample.limited_to_memory(width)
         errors = scorer.lazy_fold_errors(sources, sample)
         ranked = lazy_array(_rank, errors, width, seed, shape=(len(_SCORES), len(layers), width))
         result = xr.Dataset({name: (("layer", "unit"), values) for name, values in zip(_SCORES, ranked, strict=True)})

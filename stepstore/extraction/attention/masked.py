@@ -70,26 +70,41 @@ class MaskedKernel(Kernel):
         return read > (1 + self._tolerated_waste) * sum(max(_SHORT_TEXT, length) for length in lengths.values())
 
     def prepare(self, cache: KVCache, feeds: Sequence[Feed]) -> Attend:
-        if all(feed.count == 1 for feed in feeds):
-            feed_of: dict[Hashable, Feed] = {feed.generation: feed for feed in feeds}
-            batches = [(span.owners[0], [feed_of.get(owner) for owner in span.owners]) for span in cache.spans]
-        else:
-            batches = [(feed.generation, [feed]) for feed in feeds]
         calls, n_queries, first_query = [], 0, dict[int, int]()
-        for first_owner, members in batches:
-            if fed := [feed for feed in members if feed]:
-                each = self._padded_count(fed[0].count)
-                first_query |= {feed.offset: n_queries + each * index for index, feed in enumerate(members) if feed}
-                start, capacity = cache.start[first_owner], cache.capacity[first_owner]
-                earliest, length = min(feed.start for feed in fed), self.rounded(max(feed.stop for feed in fed))
-                queries = slice(n_queries, n_queries := n_queries + each * len(members))
-                calls.append(_Call(start, len(members), capacity, earliest, length, queries))
+        for first_owner, members in _segments_of_each_call(cache, feeds):
+            fed = [feed for feed in members if feed]
+            if not fed:
+                continue
+            per_segment = self._padded_count(fed[0].count)
+            first_query |= {feed.offset: n_queries + per_segment * index for index, feed in enumerate(members) if feed}
+            calls.append(
+                _Call(
+                    start=cache.start[first_owner],
+                    n_segments=len(members),
+                    capacity=cache.capacity[first_owner],
+                    first_position=min(feed.start for feed in fed),
+                    length=self.rounded(max(feed.stop for feed in fed)),
+                    queries=slice(n_queries, n_queries + per_segment * len(members)),
+                )
+            )
+            n_queries = calls[-1].queries.stop
         counts = [feed.count for feed in feeds]
         places = joined_ranges([first_query[feed.offset] for feed in feeds], counts)
         return _MaskedPass(self, calls, places, joined_ranges([feed.start for feed in feeds], counts)).attend
 
     def _padded_count(self, count: int) -> int:
         return next(size for size in _QUERY_COUNTS if size >= count) if self._is_bucketed else count
+
+
+def _segments_of_each_call(cache: KVCache, feeds: Sequence[Feed]) -> list[tuple[Hashable, list[Feed | None]]]:
+    """Return for each call the owner of its first segment, and each segment's feed, or None if its owner has left.
+
+    In a decode step, a call covers a whole span. Feeds of several positions each get a call of their own.
+    """
+    if any(feed.count != 1 for feed in feeds):
+        return [(feed.generation, [feed]) for feed in feeds]
+    feed_of: dict[Hashable, Feed] = {feed.generation: feed for feed in feeds}
+    return [(span.owners[0], [feed_of.get(owner) for owner in span.owners]) for span in cache.spans]
 
 
 class _MaskedPass:

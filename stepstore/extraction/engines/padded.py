@@ -52,19 +52,23 @@ class PaddedEngine(Engine):
         distinct = dict(zip(keys, generations, strict=True))
         self._cache = DynamicCache(config=self._module.config)
         self._mask = torch.zeros(len(distinct), 0, dtype=torch.long, device=self._hooks.device)
-        lengths = [generation.position for generation in distinct.values()]
-        # All padding goes in the first pass: layers with a recurrent state ignore the mask in later ones.
-        behind, width = max(lengths), max(lengths) - min(lengths)
-        while width := min(behind, width + self.longest_feed(lengths)):
-            feeds = []
-            for row, generation in enumerate(distinct.values()):
-                start = max(0, generation.position - behind)
-                count = generation.position - behind + width - start
-                feeds.append(Feed(generation, start, count, (row + 1) * width - count))
-            self._forward(feeds, width, record=False)
-            behind, width = behind - width, 0
+        self._prefill(list(distinct.values()))
         rows = {key: row for row, key in enumerate(distinct)}
         self.branch([rows[key] for key in keys], generations)
+
+    def _prefill(self, generations: Sequence[Generation]) -> None:
+        """Fill the cache in passes of bounded width. The texts are aligned at their ends."""
+        lengths = [generation.position for generation in generations]
+        # All padding goes in the first pass: layers with a recurrent state ignore the mask in later ones.
+        columns_left, padding = max(lengths), max(lengths) - min(lengths)
+        while width := min(columns_left, padding + self.longest_feed(lengths)):
+            feeds = []
+            for row, generation in enumerate(generations):
+                start = max(0, generation.position - columns_left)
+                count = generation.position - columns_left + width - start
+                feeds.append(Feed(generation, start, count, (row + 1) * width - count))
+            self._forward(feeds, width, record=False)
+            columns_left, padding = columns_left - width, 0
 
     def advance(self, counts: Sequence[int]) -> Captured:
         # Padding on the right is safe here: a generation that is fed less than the others ends with this pass.

@@ -66,7 +66,7 @@ class RunReader(PromptTable):
         return open_weights(self.group)
 
     @cached_property
-    def readout(self) -> WeightsAttributes:
+    def constants(self) -> WeightsAttributes:
         """The constants of the model's final norm and logits."""
         return self.weights.attributes_as(WeightsAttributes)
 
