@@ -4,10 +4,13 @@ import json
 import runpy
 import shutil
 from dataclasses import replace
+from functools import partial
 
+import numpy as np
 import pandas as pd
 import pytest
 import tiny
+import xarray as xr
 from helpers import QUIET, texts
 
 import stepstore as ss
@@ -70,3 +73,63 @@ def test_a_copy_of_a_recipe_works_outside_the_package(tmp_path, model_folder):
     copied = runpy.run_path(shutil.copy(word_count.__file__, tmp_path / "mine.py"))["WordCountStudy"]
     models = {"base": model_folder, "tuned": model_folder, "max_new_tokens": 8}
     pd.testing.assert_frame_equal(copied(**models).cost(), ss.WordCountStudy(**models).cost())
+
+
+def test_one_jobs_run_is_not_taken_for_anothers(job, tmp_path):
+    other = replace(job, name="other", prompts=job.prompts[:2])
+    work = workspace(tmp_path, job, other)
+    run = work.extract(job)
+    work.sweep(job, run, scaled(3) | {"other": []})
+    work = workspace(tmp_path, job, other)
+    with pytest.raises(ss.StepstoreError, match="tiny/scaled belongs to the job tiny/main"):
+        work.sweep(other, run, scaled(3))
+    with pytest.raises(ss.StepstoreError, match="tiny/other belongs to the job tiny/main"):
+        work.extract(other)
+
+
+def test_an_edited_run_is_not_taken_for_an_extraction(job, tmp_path):
+    other = replace(job, name="scaled")
+    work = workspace(tmp_path, job, other)
+    work.sweep(other, work.extract(job), scaled(3))
+    with pytest.raises(ss.StepstoreError, match="exists with other edits"):
+        work.extract(other)
+
+
+def test_two_models_of_one_name_are_refused(job, tmp_path):
+    halved = replace(job.model, spec=replace(job.model.spec, dtype="bfloat16"))
+    with pytest.raises(ss.StepstoreError, match="both called 'tiny'"):
+        workspace(tmp_path, job, replace(job, name="other", model=halved))
+    with pytest.raises(ss.StepstoreError, match="both called 'tiny'"):
+        workspace(tmp_path, job).model(halved)
+
+
+def test_a_job_takes_prompts_and_a_model_as_extract_does(model_folder, tmp_path):
+    (tmp_path / "prompts.txt").write_text("One\nTwo\n")
+    model, short = ss.StudyModel("tiny", model_folder), ss.Decoding(max_new_tokens=2)
+    jobs = (
+        ss.StudyJob(model, "list", ["One", "Two"], short),
+        ss.StudyJob(model, "file", tmp_path / "prompts.txt", short),
+    )
+    work = workspace(tmp_path / "study", *jobs)
+    assert [work.extract(job).table()["prompt_text"].tolist() for job in jobs] == [["One", "Two"]] * 2
+
+
+def test_a_result_of_another_function_is_computed_anew(run, tmp_path):
+    work = workspace(tmp_path)
+    assert [work.result("r", each, run).attrs["analysis"] for each in (ss.dla, ss.logit_lens)] == ["dla", "lens"]
+    for layer in (0, 1):
+        assert work.result("r", partial(ss.dla, layers=[layer]), run)["layer"] == [layer]
+
+
+@pytest.mark.parametrize("kind", [np.array, pd.Series, pd.DataFrame, xr.DataArray])
+def test_a_users_own_analysis_is_kept_until_any_value_of_an_option_changes(run, tmp_path, kind):
+    work, calls, weights = workspace(tmp_path), [], np.zeros(2000)
+
+    def total(runs, weights):
+        calls.append(len(runs))
+        return xr.Dataset({"total": np.sum(np.asarray(weights))})
+
+    for middle in (0, 0, 5):
+        weights[1000] = middle
+        assert work.result("own", total, (run, run), weights=kind(weights))["total"] == middle
+    assert calls == [2, 2]

@@ -1,7 +1,5 @@
 """Describing what a study will generate, and working out what that costs."""
 
-import hashlib
-import json
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 from typing import Any
@@ -9,8 +7,12 @@ from typing import Any
 import pandas as pd
 
 from stepstore.extraction.api import estimate
-from stepstore.extraction.options import TEXT_ONLY, Decoding, ModelSpec, Recording
+from stepstore.extraction.options import TEXT_ONLY, Decoding, ModelSpec, Recording, as_spec
 from stepstore.finetuning.options import Training
+from stepstore.studies.digests import digest_of
+from stepstore.tables import TableLike, read_table
+
+_NEEDS = [["prompt"], ["messages"]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,13 +22,18 @@ class StudyModel:
     name: str
     """Its name in the study's store."""
     spec: ModelSpec
-    """How to load it."""
+    """How to load it. A Hub id or a folder can be given in place of a spec."""
     chat: bool | None = None
     """Whether to apply its chat template. By default it is applied if there is one."""
     pairs: pd.DataFrame | None = None
     """A table with the columns `prompt` and `reference`. If given, the model is fine-tuned on it before first use."""
     training: Training = field(default_factory=Training)
     """The settings of that fine-tuning."""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "spec", as_spec(self.spec))
+        if self.pairs is not None:
+            object.__setattr__(self, "pairs", _as_table(self.pairs))
 
     @property
     def probe_device(self) -> str:
@@ -46,7 +53,7 @@ class StudyJob:
     name: str
     """The run's name. The runs of a sweep are named by their conditions."""
     prompts: pd.DataFrame
-    """The prompts, as for `extract`."""
+    """The prompts, with a column `prompt` or `messages`. A file or a list can be given in place of a table."""
     decoding: Decoding = field(default_factory=Decoding)
     """How tokens are chosen."""
     recording: Recording = TEXT_ONLY
@@ -54,10 +61,18 @@ class StudyJob:
     runs: int = 1
     """The number of conditions if the job is a sweep. It is used to estimate the cost."""
 
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "prompts", _as_table(self.prompts))
+
     @property
     def key(self) -> str:
         """`MODEL/NAME`, which identifies the job within its study."""
         return f"{self.model.name}/{self.name}"
+
+
+def _as_table(prompts: TableLike) -> pd.DataFrame:
+    """Read a file or a list now, so that a job's hash covers the prompts themselves."""
+    return prompts if isinstance(prompts, pd.DataFrame) else pd.DataFrame(read_table(prompts, _NEEDS).records)
 
 
 def job_digest(job: StudyJob) -> str:
@@ -67,10 +82,6 @@ def job_digest(job: StudyJob) -> str:
     options = [asdict(each) for each in (job.decoding, job.recording, model.training)]
     facts = spec.id, spec.revision, spec.dtype, spec.quantize, spec.adapter, model.chat, job.runs
     return digest_of([*facts, *options, *tables])
-
-
-def digest_of(facts: object) -> str:
-    return hashlib.sha256(json.dumps(facts, default=repr).encode()).hexdigest()
 
 
 def cost_of(jobs: Iterable[StudyJob]) -> pd.DataFrame:

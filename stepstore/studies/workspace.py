@@ -1,7 +1,7 @@
 """A study's folder, in which every step is done only once."""
 
 import gc
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import pandas as pd
 import xarray as xr
 
+from stepstore.analysis.common.comparing import is_one_run
 from stepstore.analysis.results.array_files import open_arrays
 from stepstore.analysis.results.json_files import loading_json, save_json
 from stepstore.analysis.results.outputs import save, write_table
@@ -26,7 +27,8 @@ from stepstore.store.folders.drafts import draft_path, local_path, require_own_f
 from stepstore.store.folders.locations import Location
 from stepstore.store.format import records
 from stepstore.store.reading.run import Run, open_run, reader_of
-from stepstore.studies.jobs import StudyJob, StudyModel, cost_of, digest_of, job_digest
+from stepstore.studies.digests import digest_of
+from stepstore.studies.jobs import StudyJob, StudyModel, cost_of, job_digest
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -48,9 +50,8 @@ class Workspace:
         compute: The batch size, workers and other options that change nothing but rounding.
 
     Examples:
-        >>> import pandas as pd
         >>> small = ss.StudyModel("small", ss.ModelSpec("HuggingFaceTB/SmolLM2-135M-Instruct"))
-        >>> job = ss.StudyJob(small, "asked", pd.DataFrame(prompts[:4]), ss.Decoding(max_new_tokens=16))
+        >>> job = ss.StudyJob(small, "asked", prompts[:4], ss.Decoding(max_new_tokens=16))
         >>> work = ss.Workspace("my-study", [job], title="Lengths")
         >>> errors = work.result("errors", ss.length_error, work.extract(job), target="n", by="n")
         >>> work.section("Length errors")
@@ -64,7 +65,9 @@ class Workspace:
     ) -> None:
         self._folder, self._compute = local_path(out).absolute(), compute
         self._loaded: dict[str, LoadedModel] = {}
-        self._manifest: dict[str, Any] = {"title": title, "size": size, "sections": [], "finished": False}
+        self._model_digests: dict[str, str] = {}
+        # "owners" says for each run which job wrote it, since the runs of a sweep are not named after their job.
+        self._manifest: dict[str, Any] = {"title": title, "size": size, "owners": {}, "sections": [], "finished": False}
         require_own_folder(self._folder, MANIFEST)
         self._bind(list(jobs))
 
@@ -73,10 +76,14 @@ class Workspace:
         wanted, bound = {job.key: job_digest(job) for job in jobs}, {}
         if len(wanted) < len(jobs):
             raise StepstoreError("Two jobs have the same model name and job name; rename one.")
+        for job in jobs:
+            self._require_one_model_of_its_name(job.model)
         if (self._folder / MANIFEST).exists() and (self._folder / "store").exists():
             with loading_json(self._folder / MANIFEST, "study") as saved:
                 begun = {folder.name for folder in (self._folder / "store").iterdir()}
                 bound = {key: digest for key, digest in saved["jobs"].items() if key.partition("/")[0] in begun}
+                owners = saved.get("owners", {}).items()
+                self._manifest["owners"] = {run: job for run, job in owners if (self._folder / "store" / run).exists()}
                 changed = [name for name in ("title", "size") if saved[name] != self._manifest[name]]
             changed += [f"input for {key}" for key in bound if wanted.get(key) not in (None, bound[key])]
             if changed:
@@ -87,6 +94,11 @@ class Workspace:
         cost_of(job for job in jobs if job.key not in bound)
         self._manifest["jobs"] = bound | wanted
         self._save_manifest()
+
+    def _require_one_model_of_its_name(self, model: StudyModel) -> None:
+        digest = digest_of([model.spec, model.chat, model.pairs, model.training])
+        if self._model_digests.setdefault(model.name, digest) != digest:
+            raise StepstoreError(f"Two different models are both called {model.name!r}; rename one.")
 
     def _save_manifest(self) -> None:
         save_json(self._folder / MANIFEST, "study", self._manifest)
@@ -100,6 +112,7 @@ class Workspace:
         Returns:
             What to pass as `model=` or `judge=`. With workers that is a spec, since they load the model themselves.
         """
+        self._require_one_model_of_its_name(model)
         if model.name in self._loaded:
             return self._loaded[model.name]
         self._loaded.clear()
@@ -115,11 +128,18 @@ class Workspace:
             return spec
         return self._loaded.setdefault(model.name, load_model(spec))
 
-    def _finished(self, job: StudyJob, run_name: str) -> Run | None:
+    def _claim_runs(self, job: StudyJob, names: Iterable[str]) -> dict[str, Run]:
+        """Record that these runs belong to a job, and return those of them that are finished."""
         if self._manifest["jobs"].get(job.key) != job_digest(job):
             raise StepstoreError(f"The job {job.key} is not one of this workspace's; list it when you make that.")
-        path = self._folder / "store" / job.model.name / run_name
-        return open_run(path) if (path / records.COMPLETE).exists() else None
+        keys = {name: f"{job.model.name}/{name}" for name in names}
+        for key in keys.values():
+            if (owner := self._manifest["owners"].get(key, job.key)) != job.key:
+                raise StepstoreError(f"The run {key} belongs to the job {owner}; give that of {job.key} another name.")
+        self._manifest["owners"] |= dict.fromkeys(keys.values(), job.key)
+        self._save_manifest()
+        paths = {name: self._folder / "store" / key for name, key in keys.items()}
+        return {name: open_run(path) for name, path in paths.items() if (path / records.COMPLETE).exists()}
 
     def extract(self, job: StudyJob) -> Run:
         """Generate a job's run, unless it is finished.
@@ -130,7 +150,10 @@ class Workspace:
         Returns:
             The run.
         """
-        return self._finished(job, job.name) or extract(
+        finished = self._claim_runs(job, [job.name]).get(job.name)
+        if finished is not None and not reader_of(finished).edits:
+            return finished
+        return extract(
             job.prompts,
             self._folder / "store",
             model=self.model(job.model),
@@ -153,7 +176,7 @@ class Workspace:
         Returns:
             The runs, by their names.
         """
-        finished = {name: done for name in conditions if (done := self._finished(job, name))}
+        finished = self._claim_runs(job, conditions)
         # If an edit has changed, `sweep` below refuses to take the old run for the new one.
         if len(finished) == len(conditions) and all(
             _has_edits(done, conditions[name], run) for name, done in finished.items()
@@ -172,11 +195,12 @@ class Workspace:
         )
 
     def result(
-        self, name: str, analyse: Callable[..., xr.Dataset], runs: Run | list[Run], **options: Any
+        self, name: str, analyse: Callable[..., xr.Dataset], runs: Run | Sequence[Run], **options: Any
     ) -> xr.Dataset:
-        """Compute an analysis, and keep it in `results/NAME.zarr` for as long as its runs and options stay the same.
+        """Compute an analysis, and keep it in `results/NAME.zarr` while its function, runs and options stay the same.
 
-        A change inside `analyse` goes unnoticed. After one, give the result another name, or delete its file.
+        A function is known by its name, so a change to its code goes unnoticed. After one, give the result another
+        name, or delete its file.
 
         Args:
             name: The result's name.
@@ -188,12 +212,15 @@ class Workspace:
             The result. It is in memory, or lazy if it is large.
         """
         path = self._folder / "results" / f"{name}.zarr"
-        readers = [reader_of(run) for run in (runs if isinstance(runs, list) else [runs])]
-        made_from = digest_of([options, *((run.group.attrs, run.read("completion").tolist()) for run in readers)])
+        listed: Any = [runs] if is_one_run(runs) else runs
+        made_from, made_by = digest_of([options, *map(reader_of, listed)]), digest_of(analyse)
         kept = open_arrays(path) if path.exists() else None
-        if kept is None or kept.attrs.get("made_from") != made_from:
+        # The results of release 1 do not name their function.
+        if kept is None or kept.attrs.get("made_from") != made_from or kept.attrs.get("made_by", made_by) != made_by:
             announce(f"Computing {name}", show=self._compute.progress)
-            save(analyse(runs, **options).assign_attrs(made_from=made_from), path)
+            result = analyse(runs, **options)
+            # Only a result that names an analysis can be opened again, and the user's own function may name none.
+            save(result.assign_attrs({"analysis": "own", **result.attrs}, made_from=made_from, made_by=made_by), path)
             kept = open_arrays(path)
         return kept.compute() if kept.nbytes < _HELD_IN_MEMORY else kept
 

@@ -8,9 +8,9 @@ from __future__ import annotations
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from os import PathLike
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -226,7 +226,11 @@ def _report_probes(
     plain = [runs[f"{name}/{task}"] for task in SUMMARY_TASKS]
     last = plain[0].attrs["model"]["n_layers"] - 1
     spread = None if n_layers is None else sorted({1, *np.linspace(0, last, n_layers).round().astype(int).tolist()})
-    probe = partial(ss.probe, device=design.plain.probe_device)
+
+    # The device is no option of the result, so that a study can be resumed on another one.
+    def probe(run: ss.Run, **options: Any) -> xr.Dataset:
+        return ss.probe(run, device=design.plain.probe_device, **options)
+
     scores = {
         key: work.result(
             f"probes/{key}", probe, run, layers=spread if run in plain else None, **_AS_IN_THE_PAPER, **seeding
@@ -254,7 +258,10 @@ def _report_units(
     name = design.plain.name
     work.section(f"{name}: single units")
     keys = [f"{model.name}/{task}" for model in (design.plain, design.tuned) for task in SUMMARY_TASKS]
-    rank = partial(ss.units, site="attn_out", layer=1, device=design.plain.probe_device)
+
+    def rank(run: ss.Run, **options: Any) -> xr.Dataset:
+        return ss.units(run, site="attn_out", layer=1, device=design.plain.probe_device, **options)
+
     rankings = {key: work.result(f"units/{key}", rank, runs[key], **_AS_IN_THE_PAPER, **seeding) for key in keys}
     table = _stacked(rankings).query("rank <= 5")
     table["top30_mean"] = [rankings[key]["top30_mean"].item() for key in table["run"]]
@@ -275,6 +282,10 @@ def _report_scaling(
     work: ss.Workspace, design: _Design, runs: dict[str, ss.Run], rankings: dict[str, xr.Dataset]
 ) -> None:
     work.section(f"{design.plain.name}: scaling")
+
+    def score(runs: list[ss.Run], judge: ss.StudyModel | None) -> xr.Dataset:
+        return ss.evaluate(runs, baseline=runs[0], judge=work.model(judge) if judge else None)
+
     tables = []
     for each in design.scalings:
         job, label = each.job, each.job.key.replace("/", "-")
@@ -285,7 +296,7 @@ def _report_scaling(
         written = list(work.sweep(job, runs[ranked_on], conditions).values())
 
         judge = design.judge if each.task == "story" else None
-        scores = work.result(f"scaling/{job.key}", partial(_scores, work), written, judge=judge)
+        scores = work.result(f"scaling/{job.key}", score, written, judge=judge)
         metrics = [*_METRICS.get(each.task, ["delta_cr", "rouge_l"]), "cut_off"]
         caption = f"{job.key}: scaling the best and the weakest units, with standard errors (Figures 2 to 7)."
         work.figure(label, caption, ss.plot_sweep(scores, metrics=metrics))
@@ -294,10 +305,6 @@ def _report_scaling(
             work.table(f"{label}-cases", "Table 6: words [-dropped-] and {+added+} in single cases.", _cases(*written))
     caption = "All sweeps, each run paired with the unedited one."
     work.table(f"{design.plain.name}-scaling", caption, pd.concat(tables))
-
-
-def _scores(work: ss.Workspace, runs: list[ss.Run], judge: ss.StudyModel | None) -> xr.Dataset:
-    return ss.evaluate(runs, baseline=runs[0], judge=work.model(judge) if judge else None)
 
 
 def _cases(baseline: ss.Run, *edited: ss.Run) -> pd.DataFrame:

@@ -1,0 +1,38 @@
+"""Hashing the inputs of a study's steps, to tell whether what is in its folder was made from the same ones."""
+
+import hashlib
+import json
+from dataclasses import fields, is_dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from stepstore.store.reading.reader import RunReader
+from stepstore.store.reading.run import Run, reader_of
+
+
+def digest_of(facts: object) -> str:
+    """Hash any nesting of options, tables, arrays, runs and functions. The hash is the same in every process."""
+    return hashlib.sha256(json.dumps(facts, default=_describe).encode()).hexdigest()
+
+
+def _describe(value: Any) -> Any:
+    """Describe a value that is not JSON. A `repr` is the last resort, since it cuts large arrays and tables short."""
+    if isinstance(value, Run):
+        return reader_of(value)
+    if isinstance(value, RunReader):
+        return value.group.attrs, value.read("completion").tolist()
+    if isinstance(value, np.ndarray | pd.Series | pd.Index):
+        return value.tolist()
+    if isinstance(value, pd.DataFrame):
+        return value.to_dict("list")
+    if isinstance(value, xr.Dataset | xr.DataArray):
+        return value.to_dict()
+    if is_dataclass(value) and not isinstance(value, type):
+        return type(value).__name__, {field.name: getattr(value, field.name) for field in fields(value)}
+    if isinstance(value, partial):
+        return value.func, value.args, value.keywords
+    return getattr(value, "__qualname__", None) or repr(value)
