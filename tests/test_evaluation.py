@@ -64,6 +64,11 @@ def test_the_bootstrap_agrees_with_a_t_test():
     )
 
 
+def test_a_p_value_does_not_depend_on_how_ties_are_rounded():
+    whole = np.random.default_rng(0).integers(-3, 4, 30).astype(float)  # Sums of whole numbers are exact.
+    assert paired_bootstrap(whole / 10, 10_000, 0)["p"] == paired_bootstrap(whole, 10_000, 0)["p"]
+
+
 def test_runs_with_other_prompts_cannot_be_paired(runs, run):
     with pytest.raises(ss.StepstoreError, match="different prompts"):
         ss.evaluate(run, baseline=runs["long"])

@@ -39,5 +39,7 @@ def paired_bootstrap(differences: np.ndarray, resamples: int, seed: int) -> dict
         return {"diff": known.mean() if len(known) else np.nan, "diff_low": np.nan, "diff_high": np.nan, "p": np.nan}
     means = resampled_means(known, resamples, seed)
     low, high = interval(means)
-    tail = (min((means <= 0).sum(), (means >= 0).sum()) + 1) / (resamples + 1)
+    # A resample whose differences cancel counts on both sides, whichever way its sum happened to be rounded.
+    rounding = 1e-12 * np.abs(known).max()
+    tail = (min((means <= rounding).sum(), (means >= -rounding).sum()) + 1) / (resamples + 1)
     return {"diff": known.mean(), "diff_low": low, "diff_high": high, "p": min(1.0, 2 * tail)}
