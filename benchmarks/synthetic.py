@@ -23,9 +23,8 @@ def write_run(path, n_steps, values, *, width, layers=1, sites=("attn_out",), vo
     folder, n_steps = open_folder(path), np.asarray(n_steps)
     n_prompts, max_steps = len(n_steps), int(n_steps.max())
     sizes = {"n_layers": layers, "width": width, "n_heads": [1] * layers, "head_units": [width] * layers}
-    unnamed = dict.fromkeys(("revision", "adapter", "quantize"))
     model = ModelIdentity(
-        id="synthetic", fingerprint="synthetic", dtype="float32", vocab=vocab, end_tokens=[0], **unnamed, **sizes
+        id="synthetic", fingerprint="synthetic", dtype="float32", vocab=vocab, end_tokens=[0], **sizes
     )
     write_weights(folder.parent, _weights(model))
     tile = tile or Tile.choose(width, n_prompts, max_steps, 64)
@@ -39,7 +38,7 @@ def write_run(path, n_steps, values, *, width, layers=1, sites=("attn_out",), vo
     settings = RunSettings(
         max_new_tokens=max_steps, sites=list(sites), layers=list(range(layers)), logits="none", prompts=""
     )
-    attrs = asdict(RunAttributes(model=model, settings=settings, edits=[], libraries={}))
+    attrs = asdict(RunAttributes(model=model, settings=settings, edits=[]))
     run = run_writer.create_run(
         folder, attrs, layout, run_writer.RunInputs(per_prompt, np.ones((n_prompts, 7), np.int32).__getitem__)
     )

@@ -97,8 +97,9 @@ class PromptTable(ABC):
 
     def column(self, name: str) -> np.ndarray:
         """Read the column that a user named. Their own column wins over a built-in one of the same name."""
-        if name.startswith(COLUMN_PREFIX) and name.removeprefix(COLUMN_PREFIX) in self.user_columns:
-            return self.read(name)
+        bare = name.removeprefix(COLUMN_PREFIX)
+        if bare != name and (bare in self.user_columns or fold(name) not in map(fold, self.column_names)):
+            name = bare
         name = find_column(name, self.column_names, self)
         return self.read(COLUMN_PREFIX + name if name in self.user_columns else name)
 

@@ -147,3 +147,10 @@ def test_few_parts_of_a_large_run_are_held_at_once(tmp_path, monkeypatch, by):
     with pytest.warns(UserWarning, match="lacks embed"):
         ss.cwa(run, target="n", by=by).compute(num_workers=2)
     assert len(most) == 40 and max(most) <= 8
+
+
+@pytest.mark.parametrize("name", ["n", " N", "col_n", "col_N"])
+def test_a_run_and_its_attribution_find_a_column_by_the_same_names(run, name):
+    expected = ss.cwa(run.where("n>1"), target="n")["mlp"]
+    for source in (run, ss.dla(run)):
+        np.testing.assert_allclose(ss.cwa(source, target=name, where=[f"{name}>1"])["mlp"], expected, atol=1e-6)

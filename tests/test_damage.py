@@ -102,3 +102,12 @@ def test_lost_targets_in_an_attribution_file_are_an_error(run, cli):
     cli("dla", run.path, "--out", "a.zarr")
     Path("a.zarr/col_n/c/0").unlink()
     cli("cwa", "a.zarr", "--target", "n", fails="coordinates in a.zarr")
+
+
+def test_a_lost_attribute_is_named_on_opening_and_by_verify(own_run):
+    path = Path(own_run.path, "zarr.json")
+    path.write_text(path.read_text().replace('"n_heads":', '"unknown":'))
+    with pytest.raises(ss.DamagedStoreError, match="lacks 'n_heads'"):
+        ss.open_run(own_run.path)
+    (damage,) = ss.verify(own_run.path, progress=False).damage
+    assert "lacks 'n_heads'" in damage.fault and not damage.repairable

@@ -143,3 +143,13 @@ def test_a_difference_of_means_equals_xarrays(planted):
     np.testing.assert_allclose(
         direction.vector, values[1::2, 9:].mean(["prompt", "step"]) - values[:, :2].mean(["prompt", "step"]), atol=1e-5
     )
+
+
+def test_probing_no_site_is_a_clear_error(run):
+    with pytest.raises(ss.StepstoreError, match="No site is given"):
+        ss.probe(run, sites=["none"])
+
+
+def test_a_result_in_place_of_a_run_is_a_clear_error(run):
+    with pytest.raises(ss.StepstoreError, match="A Dataset is given where a run is needed"):
+        ss.probe(ss.dla(run))

@@ -48,6 +48,13 @@ def test_a_new_site_is_analysed_and_exported(with_new_site, tmp_path):
     xr.testing.assert_equal(ss.open_run(tmp_path / "copy/tiny/main")["mlp_in"].sel(layer=1), values)
 
 
+def test_dla_adds_up_after_an_edit_of_a_new_stream_site(own_run, monkeypatch):
+    monkeypatch.setitem(SITES, "resid_pre", Site("resid_pre", "module", "input", is_summed_stream=True))
+    edits = [ss.Zero(ss.Target("resid_pre", layer, [1, 2]), steps="0:") for layer in (0, 1)]
+    result = ss.dla(ss.intervene(own_run, edits, name="e", recording=ss.Recording(), compute=QUIET)).compute()
+    assert abs(result["edit"]).max("step").min() > 0 and abs(result["remainder"]).max() < 1e-3
+
+
 @dataclass(frozen=True)
 class Doubled:
     stored: object

@@ -14,7 +14,7 @@ from stepstore.cli.options import INTEGERS, NUMBERS, Options, take
 from stepstore.cli.printing import say, say_lengths
 from stepstore.errors import StepstoreError
 from stepstore.extraction.options import TEXT_ONLY
-from stepstore.sites import resolve_layers
+from stepstore.sites import HEAD_OUT, resolve_layers, site_named
 
 regeneration_options = shared.together(
     click.option(
@@ -67,8 +67,8 @@ def _targets(options: Options) -> list[ss.Target]:
     if (top is None) != (options["ranking"] is None and options["cwa"] is None):
         raise StepstoreError("--top goes with --ranking or --cwa; give both or neither.")
     if top is None:
-        site = site or ("head_out" if options["heads"] else None)
-        if site is None or (layer is None and site != "embed"):
+        site = site or (HEAD_OUT.name if options["heads"] else None)
+        if site is None or (layer is None and site_named(site).has_layers):
             raise StepstoreError("The edit has no target; give --site and --layer, or --ranking and --top.")
         return [ss.Target(site, layer or 0, options["units"], options["heads"])]
     if options["cwa"]:

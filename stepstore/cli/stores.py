@@ -102,7 +102,7 @@ def verify(path: str, repair: bool) -> int:
         say("A group's metadata is lost or damaged; copy that zarr.json again, or remove the group and redo it.")
         return 1
     say(
-        "The damaged blocks are removed; run the same extract command to redo them."
+        "Marked and removed; run the same extract command to redo it."
         if repair
         else "Copy these again, or pass --repair and extract again."
     )

@@ -146,7 +146,13 @@ class Zero(_OnTargets):
 
 @dataclass(frozen=True)
 class Mean(_OnTargets):
-    """Replace activations by their mean over all steps of a stored run."""
+    """Replace activations by their mean over all steps of a stored run.
+
+    Examples:
+        >>> ablated = ss.intervene(run, ss.Mean(ss.Target("mlp_out", 1, units=[4, 7])), name="ablated", model=model)
+        >>> len(ablated.attrs["edits"][0]["vector"])
+        2
+    """
 
     run: RunLike | None = None
     """The run to average over. The default is the run that is being intervened on."""
@@ -167,6 +173,13 @@ class Patch(_OnTargets):
     """Replace activations by those that another stored run had at the same prompt and step.
 
     Past the end of that run's generation, nothing is changed.
+
+    Examples:
+        >>> five, ten = run.select([0]), run.select([1])
+        >>> edit = ss.Patch(ss.Target("resid_post", -1), ten, steps="0")
+        >>> patched = ss.intervene(five, edit, name="patched", model=model)
+        >>> int(patched["token"][0, 0]) == int(ten["token"][0, 0])
+        True
     """
 
     run: RunLike
@@ -235,7 +248,13 @@ class Add(AlongDirection):
 
 @dataclass(frozen=True)
 class Project(AlongDirection):
-    """Remove the part of the activations that lies along a direction."""
+    """Remove the part of the activations that lies along a direction.
+
+    Examples:
+        >>> direction = ss.fit_probe(run, site="resid_post", layer=1).direction()
+        >>> ss.intervene(run.select([0]), ss.Project(direction), name="erased", model=model).attrs["edits"][0]["kind"]
+        'project'
+    """
 
     def _resolve(self, scope: Scope) -> Iterator[tuple[Json, Operation]]:
         site, layer, vector = self._place(scope)

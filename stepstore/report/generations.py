@@ -124,7 +124,7 @@ def _alternatives(run: RunReader, vocabulary: np.ndarray) -> Iterator[tuple[int,
     """Yield for each step its prompt, and the likeliest tokens as (text, probability, whether it was chosen)."""
     if run.settings.logits == "none":
         return
-    rows, is_full = run.rows(slice(0, MOST_STEPS)), "logits" in run.group.specs
+    rows, is_full = run.rows(slice(0, MOST_STEPS)), run.has("logits")
     # This is the log-sum-exp of all logits, so probabilities can be computed even if only the top K are stored.
     totals = run.at(run.read("token_logit") - run.read("token_logprob"), rows)
     chosen = run.at(run.read("token"), rows)

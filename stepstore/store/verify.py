@@ -11,7 +11,7 @@ from stepstore.store.folders.base import Folder
 from stepstore.store.folders.locations import Location, open_folder
 from stepstore.store.format import arrays, catalog, records
 from stepstore.store.format.arrays import ArraySpec, Index
-from stepstore.store.format.attributes import Json
+from stepstore.store.format.attributes import Json, RunAttributes, WeightsAttributes
 from stepstore.store.format.blocks import block_prompts, block_specs, count_blocks
 from stepstore.store.format.group import Group, open_group
 from stepstore.store.format.layout import is_tiled
@@ -75,6 +75,7 @@ def verify(path: Location, *, repair: bool = False, progress: bool = True) -> Ve
             continue
         try:
             group = open_group(folder)
+            group.attributes_as(RunAttributes if group.attrs["stepstore"] == "run" else WeightsAttributes)
         except DamagedStoreError as error:
             damage.append(Damage(str(folder), _fault(error), repairable=False))
             continue

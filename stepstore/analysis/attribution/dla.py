@@ -122,7 +122,7 @@ def _attribute(run: RunReader, layers: list[int], heads: bool, units: bool, norm
         capped = soft_capped(run, total)
         if softcap:
             found["softcap"] = capped - total
-        if token is None or "logits" in run.group.specs:
+        if token is None or run.has("logits"):
             found["logit"] = graph.array(_logit, token)
             found["remainder"] = found["logit"] - capped
     coords = {"prompt": run.prompts, "step": range(run.settings.max_new_tokens)}

@@ -19,5 +19,7 @@ def kind_named(name: str, options: ProbeOptions) -> ProbeKind:
 
 
 def as_kind(kind: Any, options: ProbeOptions) -> ProbeKind:
-    """Return the kind for a name, or for a scikit-learn estimator."""
+    """Return the kind for a name, or for a scikit-learn estimator. None gives the default kind."""
+    if kind is None:
+        return RidgeProbe(options)
     return kind_named(kind, options) if isinstance(kind, str) else EstimatorProbe(options, kind)

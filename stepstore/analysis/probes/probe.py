@@ -12,6 +12,7 @@ from stepstore.analysis.common.graphs import lazy_array, once
 from stepstore.analysis.probes.base import ProbeKind, ProbeOptions
 from stepstore.analysis.probes.kinds import as_kind
 from stepstore.analysis.probes.samples import Position, Sample
+from stepstore.errors import StepstoreError
 from stepstore.sites import ATTN_OUT, MLP_OUT, RESID_MID, RESID_POST, Site, resolve_sites
 from stepstore.store.reading.reader import RunReader
 from stepstore.store.reading.sources import RowSource
@@ -98,6 +99,8 @@ def probe(
 def _pick_sites(run: RunReader, names: Sequence[str] | None) -> list[Site]:
     default = [site for site in _PAPER_SITES if site in run.sites] or run.sites
     chosen = default if names is None else resolve_sites(names)
+    if names is not None and not chosen:
+        raise StepstoreError("No site is given to probe; name at least one, or leave out --sites.")
     run.require(*(chosen or _PAPER_SITES))
     return chosen
 
@@ -106,10 +109,10 @@ def _lazy_scores(
     kind: ProbeKind, sources: list[RowSource], position: Position, sample: Sample
 ) -> tuple[da.Array, da.Array]:
     """Return the three numbers of `ProbeKind.score` for each source, and those for the position baseline."""
-    tasks, shared = kind.divide_into_tasks(sources, len(sample.rows)), once(sample)
+    tasks, sample_node = kind.divide_into_tasks(sources, len(sample.rows)), once(sample)
     baseline_task: list[RowSource] = [position]
     *scores, baseline = (
-        lazy_array(type(kind).score, once(kind), once(task), shared, len(tasks), shape=(len(task), 3))
+        lazy_array(type(kind).score, once(kind), once(task), sample_node, len(tasks), shape=(len(task), 3))
         for task in [*tasks, baseline_task]
     )
     return da.concatenate(scores), baseline[0]

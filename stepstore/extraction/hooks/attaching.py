@@ -30,12 +30,15 @@ class Hook:
 def attached(anatomy: Anatomy, hooks: Iterable[Hook]) -> Iterator[None]:
     """Attach hooks for the length of a `with` statement. Those of one site and layer run in the order given."""
     with ExitStack() as stack:
-        # Hooks on one module run in the order of their registration. A site that is computed from others goes last,
-        # so that it sees their edits.
-        for hook in sorted(hooks, key=lambda hook: hook.site.value == "stream_plus_term"):
+        for hook in sorted(hooks, key=_order_on_its_module):
             for handle in _register(anatomy, hook):
                 stack.enter_context(handle)
         yield
+
+
+def _order_on_its_module(hook: Hook) -> tuple[bool, bool]:
+    """Hooks on one module run in the order of their registration. A sum goes after its terms, to see their edits."""
+    return hook.site.value == "stream_plus_term", hook.site.is_summed_stream
 
 
 def _register(anatomy: Anatomy, hook: Hook) -> Iterator[RemovableHandle]:

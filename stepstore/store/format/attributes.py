@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field, fields, is_dataclass
+from dataclasses import MISSING, asdict, dataclass, field, fields, is_dataclass
 from typing import Any, Literal, TypeVar
 
 from stepstore.sites import ModelSizes
@@ -15,9 +15,12 @@ def from_json(record: type[RecordType], document: Json) -> RecordType:
     """Build a record and the records inside it. Unknown keys are ignored, since a later release may add some."""
     values = {}
     for each in fields(record):  # type: ignore[arg-type]
-        if each.name in document:
-            is_record = isinstance(each.type, type) and is_dataclass(each.type)
-            values[each.name] = from_json(each.type, document[each.name]) if is_record else document[each.name]  # type: ignore[arg-type]
+        name = each.name
+        if name in document:
+            inner: Any = each.type
+            values[name] = from_json(inner, document[name]) if is_dataclass(each.type) else document[name]
+        elif each.default is MISSING and each.default_factory is MISSING:
+            raise ValueError(f"it lacks {name!r}")
     return record(**values)
 
 
@@ -35,9 +38,9 @@ class ModelIdentity(ModelOutline):
     """Exactly which model was loaded, and how to load it again."""
 
     id: str
-    revision: str | None
-    adapter: str | None
-    quantize: str | None
+    revision: str | None = None
+    adapter: str | None = None
+    quantize: str | None = None
     architecture: str = ""
     fingerprint: str
     """A hash of the weights."""
@@ -103,7 +106,7 @@ class RunAttributes:
     model: ModelIdentity
     settings: RunSettings
     compute: ComputeUsed = ComputeUsed()
-    libraries: Mapping[str, str]
+    libraries: Mapping[str, str] = field(default_factory=dict)
     """The version of each library that took part."""
     edits: list[Json]
     """One entry for each edited site and layer. Its keys depend on the kind of edit."""

@@ -48,7 +48,7 @@ class Group:
         """Return the group's attributes as one of the records in `attributes.py`."""
         try:
             return from_json(record, self.attrs)
-        except (TypeError, AttributeError) as error:
+        except (TypeError, ValueError) as error:
             raise damaged(self.folder, records.METADATA, f"is not what stepstore wrote ({error})") from error
 
     def is_fixed(self, spec: ArraySpec) -> bool:

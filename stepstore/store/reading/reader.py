@@ -78,7 +78,7 @@ class RunReader(PromptTable):
     @cached_property
     def edit_layers(self) -> list[int]:
         """The layers that the array `edit` has, if there is one."""
-        return list(self.group.read("edit_layer").tolist()) if "edit" in self.group.specs else []
+        return list(self.group.read("edit_layer").tolist()) if self.has("edit") else []
 
     def layers_edited_at(self, site: Site) -> set[int]:
         return {edit["layer"] for edit in self.edits if edit["site"] == site.name}
@@ -86,12 +86,16 @@ class RunReader(PromptTable):
     @property
     def sites(self) -> list[Site]:
         """The sites that were recorded."""
-        return [site for site in SITES.values() if site.name in self.group.specs]
+        return [site for site in SITES.values() if self.has(site.name)]
+
+    def has(self, name: str) -> bool:
+        """Tell whether the run can give the values of a site or array."""
+        return name in self.group.specs
 
     def require(self, *needed: Site | str) -> None:
         """Refuse to go on without these sites or arrays, and name the option that records them."""
         for name in (each.name if isinstance(each, Site) else each for each in needed):
-            if name in self.group.specs:
+            if self.has(name):
                 continue
             options = {site: f"{site} among --sites" for site in SITES}
             options |= {"logits": "--logits full", "top_token": "--logits K", "top_logit": "--logits K"}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import os
 from collections.abc import Iterable
 from functools import cached_property
 from typing import TYPE_CHECKING
@@ -174,6 +175,8 @@ def open_run(path: Location, *, partial: bool = False) -> Run:
 
 def reader_of(run: RunLike) -> RunReader:
     """Return the reader of an open run or of a path. A run with no committed prompt is refused."""
+    if not isinstance(run, Run | str | os.PathLike):
+        raise StepstoreError(f"A {type(run).__name__} is given where a run is needed; give a run or its path.")
     reader = (run if isinstance(run, Run) else open_run(run))._reader
     if not len(reader.prompts):
         raise StepstoreError(f"{reader} has no committed prompt yet; let the extraction go on, or resume it.")
