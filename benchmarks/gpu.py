@@ -41,7 +41,7 @@ def disk_speed(scratch, n_bytes):
     folder, data = LocalFolder(scratch / "disk"), os.urandom(16 << 20)
     names = [str(index) for index in range(n_bytes // len(data))]
     with ThreadPoolExecutor(16) as pool:
-        _, seconds = timed(lambda: list(pool.map(lambda name: folder.put_durably(name, data), names)))
+        _, seconds = timed(lambda: list(pool.map(lambda name: folder.put(name, data, durably=True), names)))
     shutil.rmtree(folder.path)
     return n_bytes / seconds
 

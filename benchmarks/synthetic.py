@@ -7,21 +7,24 @@ import numpy as np
 from stepstore import open_run
 from stepstore.store.folders.locations import open_folder
 from stepstore.store.format.attributes import ModelIdentity, RunAttributes, RunSettings, WeightsAttributes
-from stepstore.store.format.blocks import count_blocks
+from stepstore.store.format.bands import block_prompts, count_bands
 from stepstore.store.format.layout import PER_STEP, RunLayout, Tile
 from stepstore.store.writing import run_writer
-from stepstore.store.writing.blocks import BlockWriter, WriterPool
+from stepstore.store.writing.bands import BandWriter
 from stepstore.store.writing.consolidating import consolidate
+from stepstore.store.writing.pool import WriterPool
 from stepstore.store.writing.weights import Weights, write_weights
 
 
-def write_run(path, n_steps, values, *, width, layers=1, sites=("attn_out",), vocab=16, columns=None, tile=None):
+def write_run(
+    path, n_steps, values, *, width, layers=1, sites=("attn_out",), vocab=16, columns=None, tile=None, limit=None
+):
     """Write a run whose activations are the (row, layer, unit) arrays that `values(site, prompt, step)` returns.
 
     Each step writes the word `w`, except for the last one, which ends the text.
     """
     folder, n_steps = open_folder(path), np.asarray(n_steps)
-    n_prompts, max_steps = len(n_steps), int(n_steps.max())
+    n_prompts, max_steps = len(n_steps), limit or int(n_steps.max())
     sizes = {"n_layers": layers, "width": width, "n_heads": [1] * layers, "head_units": [width] * layers}
     model = ModelIdentity(
         id="synthetic", fingerprint="synthetic", dtype="float32", vocab=vocab, end_tokens=[0], **sizes
@@ -39,31 +42,36 @@ def write_run(path, n_steps, values, *, width, layers=1, sites=("attn_out",), vo
         max_new_tokens=max_steps, sites=list(sites), layers=list(range(layers)), logits="none", prompts=""
     )
     attrs = asdict(RunAttributes(model=model, settings=settings, edits=[]))
-    run = run_writer.create_run(
-        folder, attrs, layout, run_writer.RunInputs(per_prompt, np.ones((n_prompts, 7), np.int32).__getitem__)
-    )
+    ids = np.ones((n_prompts, per_prompt["n_input"].max()), np.int32)
+    run = run_writer.create_run(folder, attrs, layout, run_writer.RunInputs(per_prompt, ids.__getitem__))
     with WriterPool(threads=3, backlog=4) as pool:
-        for block in range(count_blocks(run)):
-            _write_block(BlockWriter(run, block, pool), n_steps, tile.steps, values, sites, vocab)
+        for band in range(count_bands(run)):
+            out = BandWriter(run, band, pool)
+            for block in out.blocks:
+                prompts = block_prompts(run, block)
+                _put_tiles(out, prompts, n_steps, tile.steps, values, sites)
+                out.end_block(block, [_ending(prompt, n_steps[prompt], vocab) for prompt in prompts])
     run_writer.finish_run(run)
     consolidate(run.folder.parent)
     return open_run(path)
 
 
-def _write_block(out, n_steps, tile_steps, values, sites, vocab):
-    for start in range(0, n_steps[out.prompts].max(), tile_steps):
-        cells = [(p, s) for p in out.prompts for s in range(start, min(start + tile_steps, n_steps[p]))]
+def _put_tiles(out, prompts, n_steps, tile_steps, values, sites):
+    for start in range(0, n_steps[prompts].max(), tile_steps):
+        cells = [(p, s) for p in prompts for s in range(start, min(start + tile_steps, n_steps[p]))]
         prompt, step = np.array(cells).T
-        arrays = {site: np.asarray(values(site, prompt, step), np.float32) for site in sites}
-        out.put_rows(arrays, prompt, step)
-    for prompt in out.prompts:
-        words, step = n_steps[prompt] - 1, np.arange(n_steps[prompt])
-        small = dict.fromkeys(PER_STEP, np.ones(len(step))) | {
-            "token": (7919 * prompt + 104729 * step) % vocab,
-            "char_end": np.minimum(2 * step + 2, 2 * words),
-        }
-        out.end(prompt, small | {"completion": " w" * words, "finish_reason": "eos", "n_steps": len(step)})
-    out.commit()
+        out.put_rows({site: np.asarray(values(site, prompt, step), np.float32) for site in sites}, prompt, step)
+
+
+def _ending(prompt, n_steps, vocab):
+    words, step = max(0, n_steps - 1), np.arange(n_steps)
+    return dict.fromkeys(PER_STEP, np.ones(n_steps)) | {
+        "token": (7919 * prompt + 104729 * step) % vocab,
+        "char_end": np.minimum(2 * step + 2, 2 * words),
+        "completion": " w" * words,
+        "finish_reason": "eos",
+        "n_steps": n_steps,
+    }
 
 
 def _weights(model):

@@ -11,6 +11,7 @@ import stepstore as ss
 from stepstore.cli import main
 from stepstore.store.folders.local import LocalFolder
 
+os.environ["AWS_EC2_METADATA_DISABLED"] = "true"  # Without keys, boto3 would ask a cloud machine's own service.
 if "PYTEST_XDIST_WORKER" in os.environ:  # threads that spin beside another test process slow both tenfold
     torch.set_num_threads(1)
     os.environ["OMP_NUM_THREADS"] = "1"

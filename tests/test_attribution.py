@@ -12,7 +12,7 @@ import stepstore as ss
 @pytest.fixture
 def small_parts(monkeypatch):
     """Make an analysis of even a tiny run take several tasks."""
-    monkeypatch.setattr("stepstore.analysis.common.graphs._PART_BYTES", 8000)
+    monkeypatch.setattr("stepstore.analysis.common.graphs._ONE_LAYER_BYTES", 8000)
 
 
 @pytest.fixture(scope="module")

@@ -137,12 +137,12 @@ def test_few_parts_of_a_large_run_are_held_at_once(tmp_path, monkeypatch, by):
     )
     alive, most, readout = weakref.WeakValueDictionary(), [], dla.make_readout
 
-    def counted(*args):
-        alive[len(most)] = state = readout(*args)
+    def counted(*args, **options):
+        alive[len(most)] = state = readout(*args, **options)
         most.append(len(alive))
         return state
 
-    monkeypatch.setattr("stepstore.analysis.common.graphs._PART_BYTES", 64)
+    monkeypatch.setattr("stepstore.analysis.common.graphs._ONE_LAYER_BYTES", 64)
     monkeypatch.setattr(dla, "make_readout", counted)
     with pytest.warns(UserWarning, match="lacks embed"):
         ss.cwa(run, target="n", by=by).compute(num_workers=2)

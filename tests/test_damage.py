@@ -1,5 +1,6 @@
 """Damaged stores: every reader names the fault, and a repair makes them whole."""
 
+import re
 import shutil
 from pathlib import Path
 
@@ -24,7 +25,7 @@ DAMAGE = {
 
 @pytest.mark.parametrize("fault", DAMAGE)
 def test_every_analysis_names_a_damaged_shard(own_run, fault, tmp_path):
-    DAMAGE[fault](Path(own_run.path, "mlp_out/c/1/0/0/0"))
+    DAMAGE[fault](Path(own_run.path, "mlp_out/c.1.0.0.0"))
     for read in (
         lambda: own_run["mlp_out"].mean().compute(),
         lambda: ss.dla(own_run).compute(),
@@ -34,7 +35,7 @@ def test_every_analysis_names_a_damaged_shard(own_run, fault, tmp_path):
         lambda: list(ss.RowBatches(own_run, site="mlp_out")),
         lambda: ss.export(own_run, tmp_path / "copy"),
     ):
-        with pytest.raises(ss.DamagedStoreError, match=f"mlp_out/c/1/0/0/0 {fault}"):
+        with pytest.raises(ss.DamagedStoreError, match=f"mlp_out/c.1.0.0.0 {fault}"):
             read()
     assert [path.name for path in tmp_path.iterdir()] == ["store"]
 
@@ -43,12 +44,12 @@ def test_every_analysis_names_a_damaged_shard(own_run, fault, tmp_path):
 @pytest.mark.parametrize(
     "key",
     [
-        "main/logits/c/1/0/0",
-        "main/n_steps/c/1",
+        "main/logits/c.1.0.0",
+        "main/n_steps/c.1",
         "main/n_steps/commits/1.json",
-        "main/input_ids/c/0/0",
+        "main/input_ids/c.0.0",
         "main/embed/zarr.json",
-        "weights/unembed/c/0/0",
+        "weights/unembed/c.0.0",
     ],
 )
 def test_verify_finds_the_damage_and_a_repair_redoes_only_that_part(
@@ -56,18 +57,18 @@ def test_verify_finds_the_damage_and_a_repair_redoes_only_that_part(
 ):
     DAMAGE[fault](Path("store/tiny", key))
     report = cli("verify", "store", status=1).out
-    assert key in report and ("damaged prompts 4-7" in report) == ("/1" in key)
-    untouched = Path(own_run.path, "logits/c/0/0/0").stat().st_mtime_ns
+    assert key in report and ("damaged prompts 4-7" in report) == bool(re.search(r"[./]1", key))
+    untouched = Path(own_run.path, "logits/c.0.0.0").stat().st_mtime_ns
     cli("verify", "store", "--repair")
     assert_same_run(record("store", model_folder, prompt_rows, max_new_tokens=20), run)
     assert "No damage" in cli("verify", "store").out
-    assert Path(own_run.path, "logits/c/0/0/0").stat().st_mtime_ns == untouched
+    assert Path(own_run.path, "logits/c.0.0.0").stat().st_mtime_ns == untouched
 
 
 def test_a_sound_shard_in_the_wrong_place_is_detected(own_run):
-    shutil.copy(Path(own_run.path, "embed/c/0/0/0"), Path(own_run.path, "embed/c/1/0/0"))
-    shutil.copytree(Path(own_run.path, "logits/c/2/0"), Path(own_run.path, "logits/c/2/7"))
-    with pytest.raises(ss.DamagedStoreError, match="embed/c/1/0/0"):
+    shutil.copy(Path(own_run.path, "embed/c.0.0.0"), Path(own_run.path, "embed/c.1.0.0"))
+    shutil.copy(Path(own_run.path, "logits/c.2.0.0"), Path(own_run.path, "logits/c.2.7.0"))
+    with pytest.raises(ss.DamagedStoreError, match=r"embed/c\.1\.0\.0"):
         own_run["embed"].compute()
     assert [damage.prompts for damage in ss.verify(own_run.path).damage] == [range(4, 8), range(8, 12)]
 
@@ -75,7 +76,7 @@ def test_a_sound_shard_in_the_wrong_place_is_detected(own_run):
 def test_commits_without_metadata_are_never_overwritten(own_run, tmp_path, model_folder):
     Path(own_run.path, "zarr.json").unlink()
     assert not ss.verify(tmp_path / "store").damage[0].repairable
-    with pytest.raises(ss.DamagedStoreError, match="committed blocks"):
+    with pytest.raises(ss.DamagedStoreError, match="committed prompts"):
         record(tmp_path / "store", model_folder)
 
 

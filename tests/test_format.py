@@ -45,7 +45,7 @@ def test_awkward_values_read_back_exactly(tmp_path):
         assert not stored["attn_out"][1, :2].any() and stored["attn_out"][1, 2:].isnull().all()
         assert stored["token"].dtype == np.int32 and stored["token"][0, 0] == 0
         assert stored["col_s"].to_numpy().tolist() == strings.tolist()
-    assert sorted(path.name for path in (tmp_path / "m/r/attn_out/c/0").iterdir()) == ["0"]
+    assert [path.name for path in (tmp_path / "m/r/attn_out").glob("c.0.*")] == ["c.0.0.0.0"]
 
 
 @pytest.mark.filterwarnings("ignore:Consolidated metadata")
@@ -77,14 +77,14 @@ def test_twice_the_steps_write_twice_the_bytes(tmp_path, monkeypatch):
             repeats=5,
             temperature=1,
         )
-    shards = [(str(path), size) for path, size in written if "/c/" in str(path)]
+    shards = [(str(path), size) for path, size in written if "/c." in str(path)]
     short, long = (sum(size for path, size in shards if f"steps{steps}/" in path) for steps in (64, 128))
     assert len(shards) == len(dict(shards)) and 1.8 < long / short < 2.2
 
 
 def test_a_newer_format_is_refused(own_run, cli):
     path = Path(own_run.path, "zarr.json")
-    path.write_text(path.read_text().replace('"format_version":1', '"format_version":2'))
+    path.write_text(path.read_text().replace('"format_version":2', '"format_version":3'))
     for command in ("info", "dla", "verify"):
         cli(command, own_run.path, fails="upgrade stepstore")
 

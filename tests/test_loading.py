@@ -139,16 +139,16 @@ def test_a_gated_model_says_how_to_log_in(monkeypatch):
         ss.load_model("owner/gated")
 
 
-def test_a_dry_run_needs_no_weights_and_counts_the_files(tmp_path):
+def test_a_dry_run_needs_no_weights_and_counts_the_files_and_folders(tmp_path):
     folder = Path(tiny.save(tmp_path / "m", end_tokens=[]))
     run = record(tmp_path / "s", folder)
-    files = [path for path in Path(run.path).rglob("*") if path.is_file()]
+    files = list(Path(run.path).rglob("*"))
     (folder / "model.safetensors").unlink()
     expected = ss.estimate(
         tiny.PROMPTS, model=folder, chat=False, decoding=ss.decoding_of(run), compute=ss.Compute(batch_size=4)
     )
     assert expected.steps == sum(len(tokens) for _, tokens in texts(run)) and abs(expected.files - len(files)) <= 2
-    assert 0.7 < expected.bytes / sum(path.stat().st_size for path in files) < 1.3
+    assert 0.7 < expected.bytes / sum(path.stat().st_size for path in files if path.is_file()) < 1.3
 
 
 def test_mps_is_refused_where_it_does_not_exist(model_folder, monkeypatch):

@@ -48,7 +48,7 @@ def test_a_run_shows_a_table_in_a_notebook(run):
 
 def activation_reads(reads):
     """Keep the reads of arrays with more than two dimensions."""
-    return [(path, size) for path, size in reads if "/c/" in path and len(path.partition("/c/")[2].split("/")) > 2]
+    return [(path, size) for path, size in reads if path.partition("/c.")[2].count(".") > 1]
 
 
 def test_analyses_read_no_activations_until_they_are_computed(run, reads):
@@ -64,11 +64,12 @@ def test_analyses_read_no_activations_until_they_are_computed(run, reads):
 def test_a_probe_reads_only_its_site_and_layer(run, reads):
     ss.probe(ss.open_run(run.path), sites=["mlp_out"], layers=[1]).compute()
     assert all("/mlp_out/" in path for path, _ in activation_reads(reads))
-    on_disk = sum(path.stat().st_size for path in Path(run.path, "mlp_out/c").rglob("*") if path.is_file())
+    on_disk = sum(path.stat().st_size for path in Path(run.path, "mlp_out").glob("c.*"))
     assert 0.4 < sum(size for _, size in activation_reads(reads)) / on_disk < 0.6
 
 
 def test_no_analysis_reads_a_chunk_twice(run, reads):
+    run["mlp_out"].compute()  # This reads the shards' tables, which are then kept.
     for result in (
         ss.dla(run),
         ss.cwa(run, target="n", by="group"),
@@ -77,8 +78,7 @@ def test_no_analysis_reads_a_chunk_twice(run, reads):
     ):
         reads.clear()
         result.compute()
-        # Each of the 2 layers takes one read of the shard index and one of its chunk.
-        assert sum(path.endswith("mlp_out/c/0/0/0/0") for path, _ in reads) == 2 * 2
+        assert sum(path.endswith("mlp_out/c.0.0.0.0") for path, _ in reads) == 2  # The shard has 2 layers.
 
 
 def test_a_million_chunks_open_from_a_few_reads(tmp_path, reads):

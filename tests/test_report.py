@@ -213,5 +213,5 @@ def test_mistakes_get_one_line(own_run, cli):
 
 
 def test_a_damaged_store_gets_no_report(own_run, cli, tmp_path):
-    (tmp_path / "store/tiny/main/resid_mid/c/0/0/0/0").unlink()
+    (tmp_path / "store/tiny/main/resid_mid/c.0.0.0.0").unlink()
     assert "is missing" in cli("report", "store", status=1).err and not (tmp_path / "report.html").exists()

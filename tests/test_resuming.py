@@ -19,11 +19,12 @@ from helpers import COMMAND, assert_same_run, lists, record
 from synthetic import write_run
 
 import stepstore as ss
-from stepstore.store.folders.local import LocalFolder
+from stepstore.store.folders.local import LocalFolder, LocalUpload
 from stepstore.store.folders.locations import open_folder
 from stepstore.store.format.group import open_group
 from stepstore.store.format.layout import PER_STEP, Tile
-from stepstore.store.writing.blocks import BlockWriter, WriterPool
+from stepstore.store.writing.bands import BandWriter
+from stepstore.store.writing.pool import WriterPool
 
 LONG_JOB = {"temperature": 1.0, "repeats": 30, "max_new_tokens": 24, "sites": ["mlp_out"], "logits": "none"}
 
@@ -74,7 +75,7 @@ def test_a_killed_process_resumes(tmp_path, model_folder, uninterrupted, cli, st
 def test_a_job_resumes_after_a_full_disk_at_any_write(tmp_path, monkeypatch):
     model = ss.load_model(tiny.build(), tiny.tokenizer())
     options = {"prompts": tiny.PROMPTS[:3], "batch_size": 2, "temperature": 1.0, "sites": ["mlp_out"], "logits": "none"}
-    expected, write = record(tmp_path / "expected", model, **options), LocalFolder._write
+    expected, write = record(tmp_path / "expected", model, **options), LocalUpload.append
     monkeypatch.setattr(os, "fsync", lambda _: None)  # Syncing is slow, and only a power cut needs it.
     for failing in itertools.count():
         counter, store = itertools.count(), tmp_path / str(failing)
@@ -82,10 +83,10 @@ def test_a_job_resumes_after_a_full_disk_at_any_write(tmp_path, monkeypatch):
         def full_disk(*args, counter=counter, failing=failing):
             if next(counter) >= failing:
                 raise OSError(errno.ENOSPC, "No space left on device")
-            write(*args)
+            return write(*args)
 
         with monkeypatch.context() as patch:
-            patch.setattr(LocalFolder, "_write", full_disk)
+            patch.setattr(LocalUpload, "append", full_disk)
             try:
                 record(store, model, **options)
                 break
@@ -117,17 +118,16 @@ def test_data_is_synced_before_its_commit(tmp_path, monkeypatch):
 
 
 def attempt(path, n_steps, value, *, finish, midway=lambda: None):
-    """Write block 0 with `value` at every step, and commit it if `finish` is set."""
+    """Write band 0 with `value` at every step, and commit it if `finish` is set."""
     with WriterPool(1, 4) as pool:
-        block = BlockWriter(open_group(open_folder(path)), 0, pool)
+        block = BandWriter(open_group(open_folder(path)), 0, pool)
         for steps in np.split(np.arange(n_steps), range(2, n_steps, 2)):
             block.put_rows({"attn_out": np.full((len(steps), 1, 4), value)}, 0 * steps, steps)
         block.wait_for_tiles()
         midway()
         if finish:
             ending = {"completion": "", "finish_reason": "eos", "n_steps": n_steps}
-            block.end(0, dict.fromkeys(PER_STEP, np.ones(n_steps)) | ending)
-            block.commit()
+            block.end_block(0, [dict.fromkeys(PER_STEP, np.ones(n_steps)) | ending])
 
 
 def test_a_shorter_redo_leaves_nothing_and_a_late_writer_changes_nothing(tmp_path):
@@ -183,7 +183,7 @@ def test_a_writer_out_of_memory_stops_the_job(tmp_path, monkeypatch):
     def fail(*_):
         raise MemoryError
 
-    monkeypatch.setattr(BlockWriter, "_write_tile", fail)
+    monkeypatch.setattr(BandWriter, "_write_tile", fail)
     with pytest.raises(ss.StepstoreError, match="Out of memory while writing"):
         record(tmp_path, tiny.build(), repeats=3)
     assert not len(ss.open_run(tmp_path / "llama/main", partial=True))

@@ -93,10 +93,10 @@ def test_a_run_on_a_static_server_equals_the_local_one(own_run, web, flaky):
 
 
 def test_damage_is_named_over_http(own_run, web):
-    Path(own_run.path, "mlp_out/c/0/0/0/0").write_bytes(b"short")
-    Path(own_run.path, "embed/c/0/0/0").unlink()
+    Path(own_run.path, "mlp_out/c.0.0.0.0").write_bytes(b"short")
+    Path(own_run.path, "embed/c.0.0.0").unlink()
     for name, fault in (("mlp_out", "is cut short"), ("embed", "is missing")):
-        with pytest.raises(ss.DamagedStoreError, match=f"{name}/c/0/0/0.* {fault}"):
+        with pytest.raises(ss.DamagedStoreError, match=f"{name}/c.0.0.0.* {fault}"):
             ss.open_run(f"{web.url}/store/tiny/main")[name].compute()
     assert len(ss.verify(f"{web.url}/store").damage) == 2
 
@@ -138,7 +138,7 @@ def test_a_run_written_to_s3_equals_a_local_one(on_s3, local):
 
 
 def test_a_run_on_s3_is_repaired(bucket, extract_six, local):
-    open_folder(extract_six(f"{bucket}/damaged").path).delete("embed/c/1/0/0")
+    open_folder(extract_six(f"{bucket}/damaged").path).delete("embed/c.1.0.0")
     assert ss.verify(f"{bucket}/damaged", repair=True).damage[0].prompts == range(4, 6)
     assert_same_run(extract_six(f"{bucket}/damaged"), local)
 
@@ -167,10 +167,10 @@ def test_a_live_claim_on_s3_keeps_a_second_writer_out(bucket, short_leases):
 
 def test_a_stale_claim_on_s3_is_taken_over_and_a_lost_one_is_noticed(bucket, short_leases):
     folder, elsewhere = open_folder(f"{bucket}/stale"), json.dumps({"host": "elsewhere", "pid": 1, "id": "x"}).encode()
-    folder.put("c", [elsewhere])
+    folder.put("c", elsewhere)
     with claims.claim(folder, "c") as check:  # The other holder sends no heartbeat, so its lease runs out.
         check()
-        folder.put("c", [elsewhere])
+        folder.put("c", elsewhere)
         with pytest.raises(ss.StepstoreError, match="Another process"):
             for _ in range(200):
                 threading.Event().wait(0.05)

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from stepstore.errors import require_positive
-from stepstore.store.format.group import positions_by_key
+from stepstore.store.format.arrays import positions_by_key
 from stepstore.store.reading.rows import Rows
 from stepstore.store.reading.run import RunLike, reader_of
 

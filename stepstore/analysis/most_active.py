@@ -33,13 +33,13 @@ def most_active(run: RunLike, *, site: str, layer: int, unit: int, k: int = 10) 
     values = source.read(rows, np.array([unit]))[:, 0]
     best = np.argsort(-np.abs(values), kind="stable")[:k]
     rows, chosen = rows[best], reader.narrowed(np.unique(rows.prompt[best]))
-    texts, ends = chosen.at(chosen.read("completion"), rows), chosen.at(chosen.read("char_end"), rows)
+    texts, ends = chosen.at(chosen.read("completion"), rows), chosen.at(chosen.read_steps("char_end"), rows)
     return pd.DataFrame(
         {
             "prompt": rows.prompt,
             "step": rows.step,
             "value": values[best],
-            "token": reader.weights.read("token_text")[chosen.at(chosen.read("token"), rows)],
+            "token": reader.weights.read("token_text")[chosen.at(chosen.read_steps("token"), rows)],
             "text": [text[:end] for text, end in zip(texts, ends, strict=True)],
         }
     )

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from stepstore.analysis.results.array_files import is_array_file, open_arrays
+from stepstore.analysis.results.saved_arrays import is_array_file, open_arrays
 from stepstore.analysis.results.tidy import to_table
 from stepstore.choices import PICKS
 from stepstore.columns import as_numbers

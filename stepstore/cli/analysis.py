@@ -72,13 +72,18 @@ sample_options = shared.together(
 
 
 def _largest_components(result: xr.Dataset) -> None:
+    import xarray as xr
+
+    from stepstore.analysis.common.padding import by_length, ends_of, mean_over_grid
     from stepstore.analysis.results.tidy import COMPONENTS
 
     averaged = [dim for dim in ("prompt", "step") if dim in result.dims]
     if averaged:
-        means = result[[name for name in COMPONENTS if name in result]].mean(averaged)
-        worst = {"worst": abs(result["remainder"]).max()} if "remainder" in result and "step" in averaged else {}
-        result = means.assign(worst).assign_attrs(analysis="cwa").compute()
+        means = result[[name for name in COMPONENTS if name in result]].pipe(mean_over_grid)
+        if "remainder" in result and "step" in averaged:
+            divided = by_length(result[["remainder"]], ends_of(result))
+            means["worst"] = xr.concat([abs(each["remainder"]).max() for _, each in divided], "length").max()
+        result = means.assign_attrs(analysis="cwa").compute()
     table = ss.to_table(result).drop(columns="fingerprint", errors="ignore")
     say(
         "The largest components"
@@ -122,7 +127,9 @@ def lens(runs: tuple[str, ...], **options: Any) -> None:
     """Show a token's logit after each layer (the logit lens)."""
 
     def summarise(result: xr.Dataset) -> None:
-        means = result[[name for name in ("logit", "logprob") if name in result]].mean(["prompt", "step"])
+        from stepstore.analysis.common.padding import mean_over_grid
+
+        means = mean_over_grid(result[[name for name in ("logit", "logprob") if name in result]])
         say_table(means.reset_coords(drop=True).to_dataframe().dropna().reset_index())
 
     deliver(partial(ss.logit_lens, take_runs(runs, options)), options, summarise)
@@ -154,7 +161,7 @@ def cwa(runs: tuple[str, ...], mean: bool, by: list[str], baseline: str | None, 
 
     CWA is cumulative weighted attribution. A RUN may also be a file that dla --out wrote.
     """
-    from stepstore.analysis.results.array_files import is_array_file
+    from stepstore.analysis.results.saved_arrays import is_array_file
 
     is_partial = options.pop("partial")
 

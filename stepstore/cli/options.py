@@ -64,7 +64,7 @@ def take_template(options: Options) -> str | None:
     template, file = options.pop("template"), options.pop("template_file")
     if template is not None and file is not None:
         raise StepstoreError("Both --template and --template-file are given; keep one.")
-    return template if file is None else read_text(file)
+    return template if file is None else read_text(Path(file).expanduser())
 
 
 def open_selected(path: str, options: Mapping[str, Any]) -> ss.Run:
@@ -80,7 +80,7 @@ template_options = together(
     click.option("--template", help="A text with column names in braces, such as 'Shorten: {text}'."),
     click.option(
         "--template-file",
-        type=click.Path(exists=True, dir_okay=False, path_type=Path),
+        metavar="FILE",
         help="A file that holds such a template.",
     ),
 )
@@ -128,6 +128,12 @@ recording_options = together(
     click.option("--layers", type=INTEGERS, help="The layers to record. -1 is the last."),
     click.option(
         "--logits", callback=_logits, metavar="full|none|K", help="Record all logits, none, or the K highest."
+    ),
+    click.option(
+        "--compact",
+        is_flag=True,
+        default=None,
+        help="Take about half the space, by deriving the residual stream and full logits when they are read.",
     ),
 )
 cluster_options = together(

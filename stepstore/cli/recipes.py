@@ -27,7 +27,7 @@ def demo(out: Path, model: str) -> None:
     """Try everything on a small model, in about a minute on a CPU."""
     from stepstore.studies.recipes.demo import run_demo
 
-    run_demo(out, model, say)
+    run_demo(out.expanduser(), model, say)
 
 
 @click.group()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -11,6 +11,9 @@ import stepstore as ss
 from stepstore.cli import options as shared
 from stepstore.cli.printing import say, say_table
 from stepstore.text import format_edit, ranges
+
+if TYPE_CHECKING:
+    from stepstore.store.reading.reader import RunReader
 
 
 @click.command()
@@ -31,20 +34,21 @@ def info(path: str) -> None:
 
 
 def _describe(path: str) -> None:
-    from stepstore.store.folders.locations import open_folder
+    from stepstore.store.format.catalog import locate
     from stepstore.store.format.group import open_group
     from stepstore.store.reading.reader import RunReader
 
-    run = RunReader(open_group(open_folder(path)))
+    run = RunReader(open_group(locate(path)))
     say(f"\nModel: {run.model.describe()}")
     say(f"Settings: {run.settings.describe()}")
     for edit in run.edits:
         say(f"Edit: {format_edit(edit)}")
     say("Arrays:")
-    for name, spec in run.group.specs.items():
+    for name, spec in run.arrays.specs.items():
         if spec.dims != (name,):  # Coordinates are left out.
             sizes = dict(zip(spec.dims, spec.shape, strict=True)) | {"prompt": len(run)}
-            say(f"  {name:<14} ({', '.join(f'{dim}: {size}' for dim, size in sizes.items())})")
+            shape = ", ".join(f"{dim}: {size}" for dim, size in sizes.items())
+            say(f"  {name:<14} ({shape}){'' if name in run.group.specs else ', derived'}")
 
 
 @click.command()
@@ -54,31 +58,36 @@ def _describe(path: str) -> None:
 @shared.selection_options
 def show(run: str, prompt: int | None, limit: int, **options: Any) -> None:
     """Print a run's generations."""
+    from stepstore.store.reading.run import reader_of
+
     opened = shared.open_selected(run, options)
-    numbers = opened.dataset["prompt"].to_numpy()[: max(1, limit)] if prompt is None else [prompt]
+    numbers = reader_of(opened).prompts[: max(1, limit)] if prompt is None else [prompt]
     chosen = opened.select(numbers)
     for number, row in chosen.table().iterrows():
         say(f"[{number}] {row['prompt_text'].strip()}")
         say(f"--> {row['completion']}\n    ({row['n_steps']} steps, {row['finish_reason']})\n")
     if prompt is not None:
-        _show_steps(chosen)
+        _show_steps(reader_of(chosen))
     elif len(chosen) < len(opened):
         say(f"... and {len(opened) - len(chosen):,} more; see --limit, --where and --prompt.")
 
 
-def _show_steps(run: ss.Run) -> None:
+def _show_steps(run: RunReader) -> None:
     import pandas as pd
 
-    steps = run.dataset[["token", "token_logit", "token_logprob", "end_prob"]].isel(prompt=0, drop=True).to_dataframe()
-    steps = steps[steps["token"] >= 0].reset_index()
-    texts = run.weights["token_text"].to_numpy()[steps["token"]]
-    say_table(pd.concat([steps, pd.Series(map(repr, texts), name="text", dtype=object)], axis=1))
+    names = ("token", "token_logit", "token_logprob", "end_prob")
+    steps = pd.DataFrame({name: run.read_steps(name).values for name in names}).rename_axis("step").reset_index()
+    if not run.lacks_weights:
+        steps["text"] = pd.Series(map(repr, run.weights.read("token_text")[steps["token"]]), dtype=object)
+    say_table(steps)
+    if run.lacks_weights:
+        say("The tokens' texts are left out, since the run was exported with --no-weights.")
 
 
 @click.command()
 @click.argument("path")
 @click.option(
-    "--repair", is_flag=True, help="Remove damaged blocks, so that the same extract command generates them again."
+    "--repair", is_flag=True, help="Remove the damaged prompts, so that the same extract command generates them again."
 )
 def verify(path: str, repair: bool) -> int:
     """Check every stored byte against its checksum.
@@ -99,7 +108,7 @@ def verify(path: str, repair: bool) -> int:
         say(f"No damage in {len(result.groups)} groups of arrays.")
         return 0
     if not all(damage.repairable for damage in result.damage):
-        say("A group's metadata is lost or damaged; copy that zarr.json again, or remove the group and redo it.")
+        say("A repair cannot mend a group's metadata; copy that zarr.json again, or move or remove the group.")
         return 1
     say(
         "Marked and removed; run the same extract command to redo it."
@@ -124,6 +133,12 @@ def _numbers(text: str) -> list[int]:
 @click.option("--layers", type=shared.INTEGERS, help="The layers to copy. By default all are copied.")
 @click.option("--logits/--no-logits", default=True, help="Copy the logits.")
 @click.option(
+    "--weights/--no-weights",
+    default=True,
+    help="Copy the models' weights, which attribution, the texts of tokens and a compact run's logits need.",
+)
+@click.option("--full", is_flag=True, help="Write out what a compact run derives, so that plain xarray finds it.")
+@click.option(
     "--prompts",
     type=shared.Listed(_numbers, "0:100,250"),
     help="The prompts to copy. A range such as 0:100 stops before its end.",
@@ -132,7 +147,7 @@ def _numbers(text: str) -> list[int]:
 def export(path: str, dest: str, prompts: list[list[int]] | None, **options: Any) -> None:
     """Copy a store, or a part of it.
 
-    DEST is a new folder, s3:// URL, .zip file or .h5 file.
+    DEST is a new folder, s3:// URL, .zip file or .h5 file. After an interruption, the same command resumes.
     """
     ss.export(path, dest, prompts=None if prompts is None else itertools.chain(*prompts), **options)
     say(f"Wrote {dest}" + ("; open it with xarray.open_datatree." if dest.lower().endswith(".h5") else "."))

@@ -133,6 +133,12 @@ class Recording:
     """The layers to record, by default all. Negative numbers count back from the last layer."""
     logits: Literal["full", "none"] | int = "full"
     """`full`, `none`, or a number K to keep only the K highest logits of each step."""
+    compact: bool = False
+    """Store only what cannot be derived, which takes about half the space.
+
+    stepstore then adds up `resid_mid` and `resid_post` as it reads, bit for bit, and computes full logits from the
+    weights. Plain xarray finds those arrays only in an export with `full=True`.
+    """
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "sites", tuple(site.name for site in resolve_sites(self.sites)))

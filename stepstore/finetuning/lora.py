@@ -159,7 +159,7 @@ class Trainer:
             self._model.save_pretrained(scratch, save_embedding_layers=False)
             # The config is written last, since peft loads nothing without it.
             for name in ("adapter_model.safetensors", "adapter_config.json"):
-                LocalFolder(folder).put_durably(name, Path(scratch, name).read_bytes())
+                LocalFolder(folder).put(name, Path(scratch, name).read_bytes(), durably=True)
 
 
 def _left_padded(rows: list[list[int]], padding: int, width: int) -> np.ndarray:

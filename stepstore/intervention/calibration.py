@@ -135,7 +135,7 @@ def search(
     # over the first few prompts that screening uses.
     spread = np.quantile(list(targets), (np.arange(n_prompts) * 0.618034 + 0.5) % 1, method="inverted_cdf")
     wants_stops = np.mean([ends_a_sentence(text) for text in learning.read("completion")]) > 0.5
-    natural = float(np.nanmean(held_out.read("token_logprob")))
+    natural = float(held_out.read_steps("token_logprob").values.mean())
     bench = _Bench(
         model, decoding, Inputs.of_run(held_out), spread, natural, bool(wants_stops), _references(held_out), batch_size
     )

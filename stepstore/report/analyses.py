@@ -7,6 +7,7 @@ import numpy as np
 
 from stepstore.analysis.attribution.cwa import cwa
 from stepstore.analysis.attribution.dla import dla
+from stepstore.analysis.common.padding import trimmed
 from stepstore.analysis.probes.probe import probe
 from stepstore.analysis.probes.units import units
 from stepstore.analysis.results.tidy import to_table
@@ -22,7 +23,7 @@ from stepstore.sites import ATTN_OUT
 from stepstore.store.reading.run import Run, reader_of
 
 _MOST_RUNS, _MOST_SWEEPS = 8, 24
-_GRID_STEPS = 16_384  # A sample's number of prompts is this divided by the token limit, and at least 16.
+_GRID_STEPS = 16_384  # A sample's number of prompts is this divided by the longest generation, and at least 16.
 # A ridge probe's cost grows with the cube of the width, so wide models are probed at fewer layers.
 _NARROW, _LAYERS_IF_WIDE = 1024, 6
 _MOST_TARGETS = 40
@@ -60,7 +61,7 @@ def _or_reason(items: Iterator[Item]) -> Iterator[Item]:
 
 def _sample(shown_run: ShownRun) -> tuple[Run, str]:
     """Return a sample of a run's prompts, and a sentence for captions that says how large it is."""
-    run = shown_run.sample(max(16, _GRID_STEPS // shown_run.reader.settings.max_new_tokens))
+    run = shown_run.sample(max(16, _GRID_STEPS // max(1, shown_run.reader.n_steps.max())))
     total = len(shown_run.reader.prompts)
     return run, f"From {'all' if len(run) == total else f'a random {len(run):,} of'} {total:,} generations."
 
@@ -70,7 +71,7 @@ def _probes(shown_run: ShownRun) -> Iterator[Item]:
     layers = reader.layers
     if reader.model.width > _NARROW:
         layers = sorted({*layers[:2], *np.quantile(layers, np.linspace(0, 1, _LAYERS_IF_WIDE), method="nearest")})
-    scores = probe(run, layers=layers).compute()
+    scores = trimmed(probe(run, layers=layers)).compute()
     yield Item.of_figure(f"How well each site and layer tells the step. {sample_note}", plot_probe(scores))
     best = to_table(scores).nlargest(1, "r2")
     places = {(site, int(layer)): "where the probe is best" for site, layer in best[["site", "layer"]].to_numpy()}
@@ -87,7 +88,7 @@ def _cwa(shown_run: ShownRun) -> Iterator[Item]:
     if (target := shown_run.target) is None:
         raise StepstoreError("CWA needs each prompt's requested length; name its column in --target.")
     run, sample_note = _sample(shown_run)
-    attribution = dla(run, heads=shown_run.has_heads, layers=shown_run.reader.layers).compute()
+    attribution = trimmed(dla(run, heads=shown_run.has_heads, layers=shown_run.reader.layers)).compute()
     overall = partial(cwa, attribution, target=target)
     yield Item.of_figure(f"CWA against {target}, with 95% intervals. {sample_note}", plot_cwa(overall(by=[])))
     if shown_run.has_heads:

@@ -78,8 +78,8 @@ def _guessed_sizes(shown_run: ShownRun) -> list[int]:
 def _describe(shown_run: ShownRun, prompts: np.ndarray, baseline: ShownRun | None) -> dict[int, Json]:
     """Return all that the page's script shows about each of these generations, by the number of its prompt."""
     run = shown_run.reader.narrowed(prompts)
-    vocabulary, small = run.weights.read("token_text"), ("token", "char_end", "token_logprob", "token_logit")
-    tokens, char_ends, logprobs, logits = (run.read(name)[:, :MOST_STEPS] for name in small)
+    vocabulary = _vocabulary(run)
+    tokens, char_ends, logprobs, logits = map(run.read_steps, ("token", "char_end", "token_logprob", "token_logit"))
     texts, asked, reasons = (run.read(name) for name in ("completion", "prompt_text", "finish_reason"))
     columns = {name: run.column(name) for name in run.user_columns}
     targets = as_numbers(run.column(shown_run.target), shown_run.target) if shown_run.target else None
@@ -87,7 +87,7 @@ def _describe(shown_run: ShownRun, prompts: np.ndarray, baseline: ShownRun | Non
     described = {}
     for row, (prompt, n_steps, text) in enumerate(zip(prompts.tolist(), run.n_steps.tolist(), texts, strict=True)):
         shown = slice(min(n_steps, MOST_STEPS))
-        ends = char_ends[row, shown].tolist()
+        ends = char_ends[row][shown].tolist()
         pieces = [text[start:end] for start, end in zip([0, *ends], ends, strict=False)]
         described[prompt] = entry = {
             "prompt": prompt,
@@ -99,9 +99,9 @@ def _describe(shown_run: ShownRun, prompts: np.ndarray, baseline: ShownRun | Non
             "columns": [[name, shortened(format_cell(values[row]), 300)] for name, values in columns.items()],
             "pieces": pieces,
             # An end token, or part of a character, adds nothing to the text.
-            "silent": {step: vocabulary[tokens[row, step]] for step, piece in enumerate(pieces) if not piece},
-            "p": _rounded(np.exp(logprobs[row, shown]), 4),
-            "logit": _rounded(logits[row, shown], 2),
+            "silent": {step: vocabulary[tokens[row][step]] for step, piece in enumerate(pieces) if not piece},
+            "p": _rounded(np.exp(logprobs[row][shown]), 4),
+            "logit": _rounded(logits[row][shown], 2),
         }
         if targets is not None and n_steps:
             ended = reasons[row] == "eos" and n_steps <= MOST_STEPS
@@ -116,18 +116,25 @@ def _describe(shown_run: ShownRun, prompts: np.ndarray, baseline: ShownRun | Non
     return described
 
 
+def _vocabulary(run: RunReader) -> np.ndarray:
+    """Return each token's text. Without the weights, its id has to do."""
+    if run.lacks_weights:
+        return np.array([f"token {token}" for token in range(run.model.vocab)], object)
+    return run.weights.read("token_text")
+
+
 def _rounded(values: np.ndarray, digits: int) -> list[float]:
     return list(values.astype(float).round(digits).tolist())
 
 
 def _alternatives(run: RunReader, vocabulary: np.ndarray) -> Iterator[tuple[int, list[tuple[str, float, bool]]]]:
     """Yield for each step its prompt, and the likeliest tokens as (text, probability, whether it was chosen)."""
-    if run.settings.logits == "none":
+    if run.settings.logits == "none" or run.lacks_weights:
         return
     rows, is_full = run.rows(slice(0, MOST_STEPS)), run.has("logits")
     # This is the log-sum-exp of all logits, so probabilities can be computed even if only the top K are stored.
-    totals = run.at(run.read("token_logit") - run.read("token_logprob"), rows)
-    chosen = run.at(run.read("token"), rows)
+    totals = run.at(run.read_steps("token_logit"), rows) - run.at(run.read_steps("token_logprob"), rows)
+    chosen = run.at(run.read_steps("token"), rows)
     for batch, logits in read_in_batches(run.array_source("logits" if is_full else "top_logit"), rows):
         ids = None if is_full else run.array_source("top_token").read(rows[batch])
         for row, (prompt, total, own) in enumerate(zip(rows.prompt[batch], totals[batch], chosen[batch], strict=True)):
@@ -143,12 +150,14 @@ def _attributions(shown_run: ShownRun, run: RunReader) -> Iterator[tuple[int, Js
     """Yield each generation's DLA by (step, layer, component), as 16-bit integers that `scale` turns into logits."""
     if not shown_run.has_dla:
         return
-    per_prompt = run.settings.max_new_tokens * len(run.layers) * len(map_rows(shown_run))
+    longest = max(1, min(MOST_STEPS, run.n_steps.max()))
+    per_prompt = longest * len(run.layers) * len(map_rows(shown_run))
     for prompts in np.array_split(
         run.prompts, min(len(run.prompts), 1 + len(run.prompts) * per_prompt // _GRID_VALUES)
     ):
         part = run.narrowed(prompts)
-        result: xr.Dataset = dla(Run(part), heads=shown_run.has_heads, layers=run.layers)[["attn", "mlp"]].compute()
+        result: xr.Dataset = dla(Run(part), heads=shown_run.has_heads, layers=run.layers)[["attn", "mlp"]]
+        result = result.isel(step=slice(longest)).compute()
         attn, mlp = result["attn"].to_numpy(), result["mlp"].to_numpy()[..., None]
         grid = np.concatenate([attn if shown_run.has_heads else attn[..., None], mlp], axis=3)
         for prompt, n_steps, values in zip(prompts, part.n_steps, grid, strict=True):

@@ -18,7 +18,7 @@ from stepstore.report.sections import Item, Section
 from stepstore.report.shown import ShownRun, comparable, facts, with_targets
 from stepstore.report.study import MANIFEST, read_study
 from stepstore.store.folders.drafts import draft_path
-from stepstore.store.folders.locations import Location, open_folder
+from stepstore.store.folders.locations import Location
 from stepstore.store.format import catalog, records
 from stepstore.store.format.attributes import Json
 from stepstore.store.format.group import open_group
@@ -61,10 +61,12 @@ def write_report(
     if study is not None and (study / MANIFEST).is_file():
         (title, sections), source = read_study(study), study / "store"
     else:
-        title, sections = source.name if isinstance(source, Run) else open_folder(source).name, None
+        title, sections = source.name if isinstance(source, Run) else catalog.locate(source).name, None
     readers, notes = _open_runs(source, partial)
     for run in (run for run in readers if not run.is_whole):
         notes.append(f"Only {len(run.prompts):,} of the {len(run.committed):,} prompts of {run.full_name} are used.")
+    if bare := ", ".join(run.full_name for run in readers if run.lacks_weights):
+        notes.append(f"Attribution and alternative tokens are left out for runs exported with --no-weights: {bare}.")
     if where:
         readers = _selected(readers, where, notes)
     shown_runs = with_targets(readers, target)
@@ -87,9 +89,9 @@ def _open_runs(source: RunLike, partial: bool) -> tuple[list[RunReader], list[st
     """Open the runs at a path. Also return a note about the unfinished ones that are left out."""
     if isinstance(source, Run):
         return [reader_of(source)], []
-    if records.kind_of(open_folder(source)) == "run":
+    if records.kind_of(catalog.locate(source)) == "run":
         return [reader_of(open_run(source, partial=partial))], []
-    found = [RunReader(open_group(folder)) for folder in catalog.find_runs(open_folder(source))]
+    found = [RunReader(open_group(folder)) for folder in catalog.find_runs(catalog.locate(source))]
     usable = [run for run in found if run.is_whole or (partial and len(run.prompts))]
     if not usable:
         raise StepstoreError(f"{source} has no finished run; resume one, or pass --partial.")

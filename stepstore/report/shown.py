@@ -33,7 +33,8 @@ class ShownRun:
 
     @property
     def has_dla(self) -> bool:
-        return MLP_OUT in self.reader.sites and (ATTN_OUT in self.reader.sites or self.has_heads)
+        has_terms = MLP_OUT in self.reader.sites and (ATTN_OUT in self.reader.sites or self.has_heads)
+        return has_terms and not self.reader.lacks_weights
 
     @property
     def has_heads(self) -> bool:

@@ -1,22 +1,27 @@
-"""Checking every byte of a store against its checksums, and removing damaged blocks so that they are made again."""
+"""Checking every byte of a store against its checksums, and removing damaged bands so that they are made again."""
 
 import json
-from collections.abc import Iterator
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 
-from stepstore.errors import DamagedStoreError
+import numpy as np
+
+from stepstore.errors import DamagedStoreError, StepstoreError
 from stepstore.progress import progress_bar
 from stepstore.store.folders.base import Folder
-from stepstore.store.folders.locations import Location, open_folder
+from stepstore.store.folders.locations import Location
 from stepstore.store.format import arrays, catalog, records
 from stepstore.store.format.arrays import ArraySpec, Index
 from stepstore.store.format.attributes import Json, RunAttributes, WeightsAttributes
-from stepstore.store.format.blocks import block_prompts, block_specs, count_blocks
+from stepstore.store.format.bands import band_prompts, band_size, band_specs, count_bands, written_chunks
 from stepstore.store.format.group import Group, open_group
-from stepstore.store.format.layout import is_tiled
+from stepstore.store.reading.weights import require_same_model
 from stepstore.store.writing import run_writer, weights
-from stepstore.store.writing.blocks import clear_block
+from stepstore.store.writing.bands import clear_band
 from stepstore.store.writing.claims import claim
 
 
@@ -29,7 +34,7 @@ class Damage:
     fault: str
     """The damaged object, and what is wrong with it."""
     prompts: range | None = None
-    """The prompts that are affected, or None if the fault is not in one block of prompts."""
+    """The prompts that are affected, or None if the fault is not in one band of prompts."""
     repairable: bool = True
     """Whether a repair, followed by the same `extract` call, mends it. If not, the object must be copied again."""
 
@@ -51,7 +56,7 @@ def verify(path: Location, *, repair: bool = False, progress: bool = True) -> Ve
 
     Args:
         path: A store, a model's folder in it, or one run.
-        repair: Remove damaged blocks, so that the next `extract` call for each run generates them again.
+        repair: Remove the damaged bands of prompts, so that the next `extract` call for their run makes them again.
         progress: Whether to show a progress bar.
 
     Returns:
@@ -62,35 +67,61 @@ def verify(path: Location, *, repair: bool = False, progress: bool = True) -> Ve
         >>> result.damage, result.unfinished
         ([], [])
     """
-    top = open_folder(path)
+    top = catalog.locate(path)
     if repair:
         top.require_writable()
-    folders = catalog.find_groups(top)
-    needed = {str(f.parent): f.parent / catalog.WEIGHTS for f in folders}
-    folders = list({str(folder): folder for folder in (*needed.values(), *folders)}.values())
     damage, unfinished = list(_groups_without_metadata(top)), []
-    for folder in folders:
-        if folder.size(records.METADATA) is None:
-            damage.append(Damage(str(folder), f"{folder}/{records.METADATA} is missing"))
-            continue
+    opened: dict[str, Group | None] = {}
+    for folder in _with_their_weights(catalog.find_groups(top)):
         try:
-            group = open_group(folder)
-            group.attributes_as(RunAttributes if group.attrs["stepstore"] == "run" else WeightsAttributes)
+            group = opened[str(folder)] = _open(folder)
         except DamagedStoreError as error:
-            damage.append(Damage(str(folder), _fault(error), repairable=False))
+            opened[str(folder)] = None
+            damage.append(Damage(str(folder), _fault(error), repairable=folder.size(records.METADATA) is None))
             continue
         found = list(_check_fixed(group))
         if group.attrs["stepstore"] == "run":
-            found += _check_blocks(group, progress)
+            found += _check_bands(group, progress)
             if folder.size(records.COMPLETE) is None:
                 unfinished.append(str(folder))
         if repair and found:
             _repair(group, found)
-        damage += found
-    return Verification(list(map(str, folders)), damage, unfinished)
+        damage += [*found, *_check_model(group, opened.get(str(folder.parent / catalog.WEIGHTS)))]
+    return Verification(list(opened), damage, unfinished)
 
 
-def _fault(error: DamagedStoreError) -> str:
+def _with_their_weights(folders: list[Folder]) -> list[Folder]:
+    """Put the weights of these runs before them, unless the runs were exported without any."""
+
+    def is_without_weights(run: Folder) -> bool:
+        with suppress(DamagedStoreError):
+            return bool((outline := records.read_outline(run)) and outline.attributes.get("without_weights"))
+        return False
+
+    needed = [
+        run.parent / catalog.WEIGHTS
+        for run in folders
+        if catalog.has_weights(run.parent) or not is_without_weights(run)
+    ]
+    return list({str(folder): folder for folder in (*needed, *folders)}.values())
+
+
+def _open(folder: Folder) -> Group:
+    if folder.size(records.METADATA) is None:
+        raise records.damaged(folder, records.METADATA, "is missing")
+    group = open_group(folder)
+    group.attributes_as(RunAttributes if group.attrs["stepstore"] == "run" else WeightsAttributes)
+    return group
+
+
+def _check_model(run: Group, its_weights: Group | None) -> Iterator[Damage]:
+    try:
+        require_same_model(run, its_weights or run)
+    except StepstoreError as error:
+        yield Damage(str(run.folder), _fault(error), repairable=False)
+
+
+def _fault(error: StepstoreError) -> str:
     """Return an error's message without the remedy at its end."""
     return str(error).rpartition("; ")[0]
 
@@ -108,12 +139,13 @@ def _groups_without_metadata(folder: Folder) -> Iterator[Damage]:
             yield Damage(str(child), f"{child}/{records.METADATA} is missing", repairable=False)
 
 
-def _object_fault(group: Group, spec: ArraySpec, index: Index) -> str | None:
-    try:
-        group.whole_object(spec, index)
-    except DamagedStoreError as error:
-        return _fault(error)
-    return None
+def _chunk_faults(group: Group, spec: ArraySpec, chunks: Iterable[Index]) -> Iterator[str]:
+    """Check the objects that should hold these chunks."""
+    for index, _, positions in spec.locate(np.array(list(chunks), int).reshape(-1, len(spec.dims))):
+        try:
+            group.stored_object(spec, index).check(positions)
+        except DamagedStoreError as error:
+            yield _fault(error)
 
 
 def _check_fixed(group: Group) -> Iterator[Damage]:
@@ -122,8 +154,8 @@ def _check_fixed(group: Group) -> Iterator[Damage]:
         if not _is_same_json(group.folder.get(key), _listed_metadata(group, name)):
             yield Damage(str(group.folder), f"{group.folder}/{key} is missing or changed")
         if group.is_fixed(spec):
-            faults = (_object_fault(group, spec, index) for index in arrays.grid(spec.shape, spec.object_shape))
-            yield from (Damage(str(group.folder), fault) for fault in faults if fault)
+            faults = _chunk_faults(group, spec, arrays.grid(spec.shape, spec.chunks))
+            yield from (Damage(str(group.folder), fault) for fault in faults)
 
 
 def _listed_metadata(group: Group, name: str) -> Json:
@@ -138,42 +170,47 @@ def _is_same_json(data: bytes | None, expected: Json) -> bool:
         return False
 
 
-def _check_blocks(run: Group, progress: bool) -> list[Damage]:
+def _check_bands(run: Group, progress: bool) -> list[Damage]:
     damage = []
     try:
-        mark = records.read_record(run.folder, records.COMPLETE)
+        mark = run.read_record(records.COMPLETE)
     except DamagedStoreError as error:
         mark = None
         damage.append(Damage(str(run.folder), _fault(error)))
-    blocks = range(count_blocks(run))
+    bands, present = range(count_bands(run)), _objects_by_band(run)
     with (
-        ThreadPoolExecutor(4) as pool,
-        progress_bar(f"Verifying {run.folder.name}", len(blocks), show=progress) as advance,
+        ThreadPoolExecutor(8 if run.folder.is_remote else 4) as pool,
+        progress_bar(f"Verifying {run.folder.name}", len(bands), show=progress) as advance,
     ):
-        for block, faults in enumerate(pool.map(lambda block: list(_block_faults(run, block, mark)), blocks)):
-            damage += [Damage(str(run.folder), fault, block_prompts(run, block)) for fault in faults]
+        for band, faults in enumerate(pool.map(lambda n: list(_band_faults(run, n, mark, present[n])), bands)):
+            damage += [Damage(str(run.folder), fault, band_prompts(run, band)) for fault in faults]
             advance(1)
     return damage
 
 
-def _block_faults(run: Group, block: int, mark: Json | None) -> Iterator[str]:
-    folder, prompts = run.folder, block_prompts(run, block)
-    if mark is None and folder.size(records.commit_key(block)) is None:
-        return
+def _objects_by_band(run: Group) -> dict[int, set[str]]:
+    """List the objects that are there, if the folder can be listed."""
+    present, names = defaultdict(set), {spec.name for spec in band_specs(run)}
+    for key in run.folder.walk() if run.folder.listable else ():
+        if (found := re.fullmatch(r"([^/]+)/c[./](\d+)([./]\d+)*", key)) and found[1] in names:
+            present[int(found[2])].add(key)
+    return present
+
+
+def _band_faults(run: Group, band: int, mark: Json | None, present: set[str]) -> Iterator[str]:
+    folder, prompts = run.folder, band_prompts(run, band)
     try:
-        commit = run.commit(block)
+        commit = run.commit(band) if mark else run.find_commit(band)
     except DamagedStoreError as error:
         yield _fault(error)
         return
+    if commit is None:
+        return
     if mark and commit["n_steps"] != mark["n_steps"][prompts.start : prompts.stop]:
-        yield f"{folder}/{records.commit_key(block)} was changed after the run was complete"
-    for spec in block_specs(run):
-        n_tiles = -(-max(commit["n_steps"]) // spec.chunks[1]) if is_tiled(spec) else 1
-        indices = [(block, tile, 0, 0)[: len(spec.dims)] for tile in range(n_tiles)]
-        yield from filter(None, (_object_fault(run, spec, index) for index in indices))
-        if is_tiled(spec) and folder.listable:
-            present = {key for key in folder.walk(spec.key((block,))) if "/." not in key}
-            yield from (f"{folder}/{key} was written after its commit" for key in present - set(commit["objects"]))
+        yield f"{folder}/{records.commit_key(band)} was changed after the run was complete"
+    for spec in band_specs(run):
+        yield from _chunk_faults(run, spec, written_chunks(spec, prompts.start, commit["n_steps"]))
+    yield from (f"{folder}/{key} was written after its commit" for key in sorted(present - commit["objects"].keys()))
 
 
 def _repair(group: Group, damage: list[Damage]) -> None:
@@ -187,9 +224,8 @@ def _repair(group: Group, damage: list[Damage]) -> None:
         folder.sync([mark])
         if is_run:
             for name in group.specs:
-                folder.put(f"{name}/{records.METADATA}", [records.dump(_listed_metadata(group, name))])
-            block_size = group.specs["n_steps"].chunks[0]
-            for block in {each.prompts.start // block_size for each in damage if each.prompts}:
-                folder.delete(records.commit_key(block))
-                folder.sync([records.commit_key(block)])
-                clear_block(group, block)
+                folder.put(f"{name}/{records.METADATA}", records.dump(_listed_metadata(group, name)))
+            for band in {each.prompts.start // band_size(group) for each in damage if each.prompts}:
+                folder.delete(records.commit_key(band))
+                folder.sync([records.commit_key(band)])
+                clear_band(group, band)

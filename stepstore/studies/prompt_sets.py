@@ -88,8 +88,9 @@ def _record(template: str, source: str, references: list[str]) -> Record:
 
 
 def _translations(data: Location, limit: int | None) -> list[Record]:
+    data = Path(data).expanduser()
     files = [Path(f"{str(data).removesuffix('.en').removesuffix('.de')}.{language}") for language in ("en", "de")]
-    if Path(data).is_file() and Path(data) not in files:
+    if data.is_file() and data not in files:
         return [_record(_TRANSLATION, *pair) for pair in _pairs(data, limit)]
     if absent := [file for file in files if not file.is_file()]:
         raise StepstoreError(f"No file at {absent[0]}; give aligned NAME.en and NAME.de files, or a table of pairs.")
@@ -129,7 +130,7 @@ def _word_count(data: Location | None, max_words: int) -> Iterator[Record]:
 
 
 def _word_count_templates(data: Location | None) -> dict[str, dict[str, list[str]]]:
-    path = Path(__file__).with_name("word_count_templates.json") if data is None else Path(data)
+    path = Path(__file__).with_name("word_count_templates.json") if data is None else Path(data).expanduser()
     try:
         languages = dict(json.loads(read_text(path)))
         listed = [by_style[style] for by_style in languages.values() for style in _STYLES]

@@ -10,9 +10,9 @@ import pandas as pd
 import xarray as xr
 
 from stepstore.analysis.common.comparing import is_one_run
-from stepstore.analysis.results.array_files import open_arrays
 from stepstore.analysis.results.json_files import loading_json, save_json
 from stepstore.analysis.results.outputs import save, write_table
+from stepstore.analysis.results.saved_arrays import open_arrays
 from stepstore.errors import StepstoreError
 from stepstore.extraction.api import extract
 from stepstore.extraction.options import Compute, ModelSpec

@@ -7,7 +7,7 @@ import numpy as np
 import xarray as xr
 
 from stepstore.analysis.attribution.dla import dla
-from stepstore.analysis.results.array_files import is_array_file, open_arrays
+from stepstore.analysis.results.saved_arrays import is_array_file, open_arrays
 from stepstore.columns import COLUMN_PREFIX, PromptTable
 from stepstore.errors import StepstoreError
 from stepstore.store.reading.run import Run, RunLike, open_run

@@ -8,6 +8,7 @@ import xarray as xr
 from stepstore.analysis.attribution.attributed import Attributed, Attribution, open_attribution
 from stepstore.analysis.attribution.category_means import Categorised, categories_of, category_means
 from stepstore.analysis.common.comparing import for_each
+from stepstore.analysis.common.padding import GRID, by_length
 from stepstore.analysis.results.tidy import COMPONENTS
 from stepstore.analysis.text.lengths import SIGN_RULES, SignRule, as_names, lengths_by_step
 from stepstore.choices import LENGTH_UNITS
@@ -98,13 +99,24 @@ def _require_same_options(attribution: Attribution, first: Attribution) -> None:
 def _weigh(attribution: Attribution, target: str, rule: SignRule, unit: str) -> xr.Dataset:
     """Return each prompt's CWA: the mean over its steps of each component's DLA times the step's sign."""
     values, targets = attribution.values, as_numbers(attribution.column(target), target)
-    char_end, n_steps, texts, reasons = map(attribution.read, ("char_end", "n_steps", "completion", "finish_reason"))
-    weights = np.full(char_end.shape, np.nan, np.float32)
-    for row in np.flatnonzero(n_steps):
-        n, ended = n_steps[row], reasons[row] == "eos"
-        lengths = lengths_by_step(str(texts[row]), char_end[row, :n], ended, unit)
-        weights[row, :n] = rule(lengths, targets[row], ended) / n
-    components = values[[name for name in COMPONENTS if name in values]]
-    result = (components * xr.DataArray(weights, dims=("prompt", "step"))).sum("step", min_count=1)
+    n_steps, texts, reasons = map(attribution.read, ("n_steps", "completion", "finish_reason"))
+
+    def weighted_means(positions: np.ndarray, some: xr.Dataset) -> xr.Dataset:
+        char_end = some["char_end"].to_numpy()
+        weights = np.full(char_end.shape, np.nan, np.float32)
+        for row, position in enumerate(positions):
+            if n := n_steps[position]:
+                ended = reasons[position] == "eos"
+                lengths = lengths_by_step(str(texts[position]), char_end[row, :n], ended, unit)
+                weights[row, :n] = rule(lengths, targets[position], ended) / n
+        return (some * xr.DataArray(weights, dims=GRID)).sum("step", min_count=1)
+
+    divided = by_length(values[[name for name in COMPONENTS if name in values]], n_steps)
+    result, *others = (weighted_means(*each) for each in divided)
+    if others:
+        order = np.argsort(np.concatenate([positions for positions, _ in divided]))
+        result = xr.concat([result, *others], "prompt", data_vars="minimal", coords="minimal", compat="override").isel(
+            prompt=order
+        )
     columns = [name for name, coord in result.coords.items() if coord.dims == ("prompt",)]
     return result.drop_vars(set(columns) - {"prompt", "cut_off"}).assign_attrs(norm=values.attrs["norm"])

@@ -5,34 +5,25 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-import dask
 import numpy as np
 import xarray as xr
 
-from stepstore.analysis.attribution.tokens import Readout, Token, make_readout, resolve_token, soft_capped
+from stepstore.analysis.attribution.tokens import Readout, Token, make_readout, resolve_token
 from stepstore.analysis.common.comparing import Runs, for_each, labelled
-from stepstore.analysis.common.graphs import once, over_parts, split_into_parts
+from stepstore.analysis.common.graphs import StepGraph
+from stepstore.analysis.common.padding import GRID, padded, with_ends
 from stepstore.analysis.common.resources import task_resources
 from stepstore.choices import NORMS
 from stepstore.columns import COLUMN_PREFIX
 from stepstore.errors import StepstoreError, require_choice
 from stepstore.sites import ATTN_OUT, EMBED, HEAD_OUT, MLP_OUT, Site
+from stepstore.store.folders.overlapping import map_requests
 from stepstore.store.reading.reader import RunReader
 from stepstore.store.reading.sources import RowSource
+from stepstore.store.reading.weights import soft_capped
 
-_GRID = ("prompt", "step")
-_KEPT = (
-    "token",
-    "token_logprob",
-    "end_prob",
-    "char_end",
-    "n_steps",
-    "prompt_text",
-    "completion",
-    "finish_reason",
-    "repeat",
-    "n_input",
-)
+_KEPT_BY_STEP = ("token", "token_logprob", "end_prob", "char_end")
+_KEPT = ("n_steps", "prompt_text", "completion", "finish_reason", "repeat", "n_input", "words")
 
 
 def dla(
@@ -83,25 +74,28 @@ def dla(
         result = attribute(resolve_token(run, token))
         if minus is not None:
             result = result - attribute(resolve_token(run, minus))
-        names = (*_KEPT, *(COLUMN_PREFIX + name for name in run.user_columns))
-        kept = {name: (run.group.specs[name].dims, run.read(name)) for name in names}
-        kept["words"] = (("prompt",), run.column("words"))
-        return labelled(
-            result.assign_coords(kept),
-            run,
-            "dla",
-            norm=norm,
-            of_token=str(token),
-            minus="" if minus is None else str(minus),
-        )
+        options = {"norm": norm, "of_token": str(token), "minus": "" if minus is None else str(minus)}
+        return with_ends(labelled(result.assign_coords(_kept(run)), run, "dla", **options), run.n_steps)
 
     return for_each(runs, analyse)
+
+
+def _kept(run: RunReader) -> dict[str, xr.Variable]:
+    """Read the run's texts and columns, which come along as coordinates."""
+
+    def read(name: str) -> xr.Variable:
+        if name in _KEPT_BY_STEP:
+            return padded(run.read_steps(name), run.settings.max_new_tokens)
+        return xr.Variable("prompt", run.read(name))
+
+    names = (*_KEPT_BY_STEP, *_KEPT, *(COLUMN_PREFIX + name for name in run.user_columns))
+    return dict(zip(names, map_requests(run.group.folder, read, names), strict=True))
 
 
 def _attribute(run: RunReader, layers: list[int], heads: bool, units: bool, norm: str, token: int | None) -> xr.Dataset:
     """Build the lazy components of one token's logit."""
     softcap = run.constants.softcap  # This also refuses a run whose weights are missing, before any work is done.
-    graph = _Graph(run, token, norm)
+    graph = _Graph(run, token, norm, units)
     found = {"embed": graph.term(EMBED, by_unit=units)} if EMBED in run.sites else {}
     found |= graph.heads(layers) if heads else {"attn": graph.term(ATTN_OUT, layers, by_unit=units)}
     found["mlp"] = graph.term(MLP_OUT, layers, by_unit=units)
@@ -119,7 +113,7 @@ def _attribute(run: RunReader, layers: list[int], heads: bool, units: bool, norm
     if norm == "final":
         found["bias"] = graph.array(_offset)
         total = _sum_at_each_step(list(found.values()))
-        capped = soft_capped(run, total)
+        capped = soft_capped(total, run.constants)
         if softcap:
             found["softcap"] = capped - total
         if token is None or run.has("logits"):
@@ -132,41 +126,47 @@ def _attribute(run: RunReader, layers: list[int], heads: bool, units: bool, norm
 def _sum_at_each_step(components: list[xr.DataArray]) -> Any:
     # xarray's sums skip NaN, which marks absent heads and unedited layers. The (prompt, step) components are added with
     # a plain +, so that the total is still NaN past the end of each generation.
-    split = [each.sum([dim for dim in each.dims if dim not in _GRID]) for each in components if each.ndim > 2]
-    return sum(split) + sum(each for each in components if each.ndim == 2)
+    # In float64, the total does not depend on how the layers are divided among tasks.
+    split = [each.sum(set(each.dims) - set(GRID), dtype=np.float64) for each in components if each.ndim > 2]
+    total: Any = sum((each for each in components if each.ndim == 2), sum(split))
+    return total.astype(np.float32)
 
 
 class _Graph:
     """Builds the lazy arrays of one attribution. They all use the same `Readout` of each part of the run."""
 
-    def __init__(self, run: RunReader, token: int | None, norm: str) -> None:
-        self._run, self._parts = run, split_into_parts(run)
-        self._readouts = [dask.delayed(make_readout)(once(part), token, norm) for part in self._parts]
+    def __init__(self, run: RunReader, token: int | None, norm: str, by_unit: bool) -> None:
+        self._run, self._graph = run, StepGraph(run, partial(make_readout, token=token, norm=norm), is_wide=by_unit)
 
     def array(
-        self, function: Callable[..., np.ndarray], *args: Any, layers: list[int] | None = None, **sizes: int
+        self,
+        function: Callable[..., np.ndarray],
+        *args: Any,
+        layers: list[int] | None = None,
+        site: Site | None = None,
+        **sizes: int,
     ) -> xr.DataArray:
-        """Call `function(readout, *args[, layer])` for each part. `sizes` names any dimensions after the layer."""
-        values = over_parts(self._parts, self._readouts, function, *args, layers=layers, trailing=tuple(sizes.values()))
+        """Call `function(readout, *args[, layer])`, which reads `site`. `sizes` has the dimensions after `layer`."""
+        values = self._graph.array(function, *args, layers=layers, trailing=tuple(sizes.values()), site=site)
         coords = {"layer": layers} if layers else {}
-        return xr.DataArray(values, coords, (*_GRID, *coords, *sizes))
+        return xr.DataArray(values, coords, (*GRID, *coords, *sizes))
 
     def term(self, site: Site, layers: list[int] | None = None, *, by_unit: bool = False) -> xr.DataArray:
         sizes = {"unit": self._run.model.width} if by_unit else {}
-        return self.array(_site_term, site, by_unit, layers=layers, **sizes)
+        return self.array(_site_term, site, by_unit, layers=layers, site=site, **sizes)
 
     def heads(self, layers: list[int]) -> dict[str, xr.DataArray]:
         n_heads = max(self._run.model.n_heads)
-        split = self.array(_heads, n_heads, layers=layers, head=n_heads + 1)
+        split = self.array(_heads, n_heads, layers=layers, site=HEAD_OUT, head=n_heads + 1)
         return {"attn": split[..., :-1].assign_coords(head=range(n_heads)), "attn_bias": split[..., -1]}
 
 
 def _site_term(readout: Readout, site: Site, by_unit: bool, layer: int = 0) -> np.ndarray:
-    return _project(readout, readout.part.run.source(site, layer), by_unit)
+    return _project(readout, readout.run.source(site, layer), by_unit)
 
 
 def _stream_edit(readout: Readout, layer: int) -> np.ndarray:
-    return _project(readout, readout.part.run.array_source("edit", layer), by_unit=False)
+    return _project(readout, readout.run.array_source("edit", layer), by_unit=False)
 
 
 def _project(readout: Readout, source: RowSource, by_unit: bool) -> np.ndarray:
@@ -174,12 +174,12 @@ def _project(readout: Readout, source: RowSource, by_unit: bool) -> np.ndarray:
     out = np.empty(readout.vector.shape if by_unit else len(readout.rows), np.float32)
     for batch, values in readout.read(source):
         out[batch] = values * readout.vector[batch] if by_unit else np.einsum("ru,ru->r", values, readout.vector[batch])
-    return readout.on_grid(out)
+    return out
 
 
 def _heads(readout: Readout, most_heads: int, layer: int) -> np.ndarray:
     """Return what each head of a layer adds to the logit, with the projection's bias as if it were one more head."""
-    run, weights = readout.part.run, readout.part.run.weights
+    run, weights = readout.run, readout.run.weights
     n_heads, n_units = run.model.n_heads[layer], run.model.head_units[layer]
     out = np.full((len(readout.rows), most_heads + 1), np.nan, np.float32)
     with task_resources(run.model.n_layers, 12 * n_units * run.model.width):
@@ -195,15 +195,15 @@ def _heads(readout: Readout, most_heads: int, layer: int) -> np.ndarray:
                 "rhu,rhu->rh", values.reshape(shape), (vector @ projection.T).reshape(shape)
             )
             out[batch, -1] = vector @ bias
-    return readout.on_grid(out)
+    return out
 
 
 def _offset(readout: Readout) -> np.ndarray:
-    return readout.on_grid(readout.offset)
+    return readout.offset
 
 
 def _logit(readout: Readout, token: int | None) -> np.ndarray:
-    run = readout.part.run
+    run = readout.run
     if token is None:
-        return run.read("token_logit")
-    return readout.on_grid(run.array_source("logits").read(readout.rows, np.array([token]))[:, 0])
+        return run.at(run.read_steps("token_logit"), readout.rows)
+    return run.array_source("logits").read(readout.rows, np.array([token]))[:, 0]

@@ -1,8 +1,8 @@
 """The logit lens: what the model would predict if it stopped after each layer."""
 
 from collections.abc import Sequence
+from functools import partial
 
-import dask
 import numpy as np
 import xarray as xr
 from scipy.special import logsumexp
@@ -12,15 +12,16 @@ from stepstore.analysis.attribution.tokens import (
     Token,
     make_readout,
     resolve_token,
-    soft_capped,
     through_final_norm,
 )
 from stepstore.analysis.common.comparing import Runs, for_each, labelled
-from stepstore.analysis.common.graphs import once, over_parts, split_into_parts
+from stepstore.analysis.common.graphs import StepGraph
+from stepstore.analysis.common.padding import with_ends
 from stepstore.analysis.common.resources import task_resources
 from stepstore.sites import RESID_POST
 from stepstore.store.reading.reader import RunReader
 from stepstore.store.reading.sources import BATCH_BYTES
+from stepstore.store.reading.weights import normalised, open_weights, soft_capped
 
 
 def logit_lens(
@@ -48,39 +49,37 @@ def logit_lens(
 
     def analyse(run: RunReader) -> xr.Dataset:
         run.require(RESID_POST)
-        chosen, parts = run.pick_layers(layers), split_into_parts(run)
-        token_id = resolve_token(run, token)
-        readouts = [dask.delayed(make_readout)(once(part), token_id, "own") for part in parts]
+        chosen = run.pick_layers(layers)
+        open_weights(run.group)  # This refuses a run whose weights are missing, before any work is done.
+        graph = StepGraph(run, partial(make_readout, token=resolve_token(run, token), norm="own"))
         dims = ("prompt", "step", "layer")
-        coords = {"prompt": run.prompts, "step": range(parts[0].max_steps), "layer": chosen}
-        result = xr.Dataset({"logit": (dims, over_parts(parts, readouts, _logit, layers=chosen))}, coords)
+        coords = {"prompt": run.prompts, "step": range(run.settings.max_new_tokens), "layer": chosen}
+        result = xr.Dataset({"logit": (dims, graph.array(_logit, layers=chosen, site=RESID_POST))}, coords)
         if top:
-            scanned = over_parts(parts, readouts, _scan_vocabulary, layers=chosen, trailing=(2,))
+            scanned = graph.array(_scan_vocabulary, layers=chosen, trailing=(2,), site=RESID_POST)
             result["logprob"] = result["logit"] - xr.DataArray(scanned[..., 0], dims=dims)
             result["top_token"] = xr.DataArray(scanned[..., 1], dims=dims).fillna(-1).astype(np.int32)
-        return labelled(result, run, "lens", of_token=str(token))
+        return with_ends(labelled(result, run, "lens", of_token=str(token)), run.n_steps)
 
     return for_each(runs, analyse)
 
 
 def _normalised(readout: Readout, layer: int) -> np.ndarray:
     """Return a layer's residual stream, normalised as by the final norm but without its gain and bias."""
-    run, out = readout.part.run, np.empty_like(readout.vector)
+    run, out = readout.run, np.empty_like(readout.vector)
     for batch, stream in readout.read(run.source(RESID_POST, layer)):
-        if run.constants.norm == "layer":
-            stream -= stream.mean(axis=1, keepdims=True)
-        out[batch] = stream / np.sqrt(np.square(stream).mean(axis=1, keepdims=True) + run.constants.norm_eps)
+        out[batch] = normalised(stream, run.constants)
     return out
 
 
 def _logit(readout: Readout, layer: int) -> np.ndarray:
     logits = np.einsum("ru,ru->r", _normalised(readout, layer), readout.vector) + readout.offset
-    return readout.on_grid(soft_capped(readout.part.run, logits))
+    return np.asarray(soft_capped(logits, readout.run.constants))
 
 
 def _scan_vocabulary(readout: Readout, layer: int) -> np.ndarray:
     """Return each row's log-sum-exp of the logits and its best token. The vocabulary is read a chunk at a time."""
-    run, weights = readout.part.run, readout.part.run.weights
+    run, weights = readout.run, readout.run.weights
     with task_resources(run.model.n_layers, 8 * BATCH_BYTES + readout.vector.nbytes):
         stream, bias = _normalised(readout, layer), weights.read("unembed_bias")
         total, best, best_token = (np.full(len(stream), -np.inf, np.float32) for _ in range(3))
@@ -89,8 +88,8 @@ def _scan_vocabulary(readout: Readout, layer: int) -> np.ndarray:
             slab = slice(start, start + size)
             unembed, offset = through_final_norm(run, weights.read("unembed", slab), bias[slab])
             for rows in readout.rows.batches(BATCH_BYTES // (4 * size)):
-                logits = soft_capped(run, stream[rows] @ unembed.T + offset)
+                logits = soft_capped(stream[rows] @ unembed.T + offset, run.constants)
                 total[rows] = np.logaddexp(total[rows], logsumexp(logits, axis=1))
                 best_token[rows] = np.where(logits.max(1) > best[rows], start + logits.argmax(1), best_token[rows])
                 best[rows] = np.maximum(best[rows], logits.max(1))
-    return readout.on_grid(np.stack([total, best_token], axis=1))
+    return np.stack([total, best_token], axis=1)

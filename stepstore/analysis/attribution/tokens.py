@@ -2,14 +2,12 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from stepstore.analysis.common.graphs import Part
 from stepstore.errors import StepstoreError
 from stepstore.store.reading.reader import RunReader
-from stepstore.store.reading.rows import Rows
 from stepstore.store.reading.sources import RowSource, read_in_batches
 
 Token = int | str
@@ -24,7 +22,7 @@ def resolve_token(run: RunReader, token: Token) -> int | None:
         if not run.model.end_tokens:
             raise StepstoreError(f"The model of {run} has no end token; give a token's id or text.")
         # Chat models often end with another token than the tokenizer's own, so we take the one that the run used most.
-        tokens = run.read("token")
+        tokens = run.read_steps("token").values
         return int(max(run.model.end_tokens, key=lambda end: np.count_nonzero(tokens == end)))
     if isinstance(token, str):
         found = np.flatnonzero(run.weights.read("token_text") == token)
@@ -38,22 +36,17 @@ def resolve_token(run: RunReader, token: Token) -> int | None:
 
 
 @dataclass(frozen=True)
-class Readout:
+class Readout(Part):
     """How the residual stream gives a token's logit, for each row of a part.
 
     Before any soft cap, the logit is the dot product of the stream and the row's `vector`, plus its `offset`.
     """
 
-    part: Part
-    rows: Rows
     vector: np.ndarray
     offset: np.ndarray
 
     def read(self, source: RowSource) -> Iterator[tuple[slice, np.ndarray]]:
         return read_in_batches(source, self.rows)
-
-    def on_grid(self, values: np.ndarray) -> np.ndarray:
-        return self.part.on_grid(self.rows, values)
 
 
 def through_final_norm(run: RunReader, unembed: np.ndarray, bias: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -76,18 +69,12 @@ def make_readout(part: Part, token: int | None, norm: str) -> Readout:
     divisor. With `"own"` it does so without any divisor, for a caller that normalises the stream itself.
     """
     run, rows = part.run, part.rows
-    tokens = run.at(run.read("token"), rows) if token is None else np.full(len(rows), token)
+    tokens = run.at(run.read_steps("token"), rows) if token is None else np.full(len(rows), token)
     distinct, inverse = np.unique(tokens, return_inverse=True)
     unembed, offset = run.weights.read("unembed", distinct), np.zeros(len(distinct), np.float32)
     if norm != "none":
         unembed, offset = through_final_norm(run, unembed, run.weights.read("unembed_bias", distinct))
     vector = unembed[inverse]
     if norm == "final":
-        vector /= run.at(run.read("norm_scale"), rows)[:, None]
-    return Readout(part, rows, vector, offset[inverse])
-
-
-def soft_capped(run: RunReader, logits: Any) -> Any:
-    """Apply the model's soft cap to logits, if it has one."""
-    cap = run.constants.softcap
-    return cap * np.tanh(logits / cap) if cap else logits
+        vector /= run.at(run.read_steps("norm_scale"), rows)[:, None]
+    return Readout(run, rows, vector, offset[inverse])

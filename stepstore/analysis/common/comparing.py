@@ -6,6 +6,7 @@ from typing import Any
 
 import xarray as xr
 
+from stepstore.analysis.common.padding import GRID, ends_of, on_grid, with_ends
 from stepstore.errors import StepstoreError
 from stepstore.store.reading.reader import RunReader
 from stepstore.store.reading.run import Run, RunLike, reader_of
@@ -42,15 +43,28 @@ def _side_by_side(results: Sequence[xr.Dataset]) -> xr.Dataset:
         if run in by_model.setdefault(model, {}):
             raise StepstoreError(f"Two of the runs are called {model}/{run}; rename one's folder, or drop it.")
         flat = result.reset_coords([name for name in result.coords if name not in result.dims])
+        flat = flat.assign({name: flat[name].chunk(_chunks(flat)) for name in on_grid(flat) if not flat[name].chunks})
         # Booleans become floats, so that the join can fill their gaps with NaN.
         by_model[model][run] = flat.assign(
             {k: v.astype("float32") for k, v in flat.data_vars.items() if v.dtype == bool}
         )
     models = [_join(list(runs.values()), "run", list(runs)) for runs in by_model.values()]
-    return _join(models, "model", list(by_model))
+    joined = _join(models, "model", list(by_model))
+    # Where the join has turned integers or booleans into floats, their padding is no longer that of their type.
+    grids = [(joined[name].dtype, result[name].dtype) for result in results for name in on_grid(result)]
+    if not grids or any(after != before for after, before in grids):
+        return joined
+    ends = [xr.DataArray(ends_of(result), {"prompt": result["prompt"].to_numpy()}) for result in results]
+    return with_ends(joined, xr.concat(ends, "run", join="outer", fill_value=0).max("run").to_numpy())
 
 
 def _join(results: list[xr.Dataset], dim: str, names: list[str]) -> xr.Dataset:
     bare = [result.drop_vars(["model", "run"] if dim == "run" else []) for result in results]
     joined = xr.concat(bare, dim, data_vars="all", coords="minimal", join="outer", combine_attrs="drop_conflicts")
     return joined.assign_coords({dim: names})
+
+
+def _chunks(result: xr.Dataset) -> dict[str, Any]:
+    """Return how the result's lazy variables are chunked by prompt and step, for its other variables to match."""
+    like = next((result[name].chunksizes for name in on_grid(result) if result[name].chunks), {})
+    return {dim: like.get(dim, "auto") for dim in GRID}

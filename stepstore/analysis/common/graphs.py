@@ -1,18 +1,22 @@
-"""Building Dask graphs over a run, with one task for each part of its prompts and each layer."""
+"""Building Dask graphs over a run, with one task for each part of its rows and each layer."""
 
+import itertools
 import uuid
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import dask
 import dask.array as da
 import numpy as np
 
+from stepstore.analysis.common.padding import step_bounds
+from stepstore.sites import Site
+from stepstore.store.format.layout import tile_of
 from stepstore.store.reading.reader import RunReader
 from stepstore.store.reading.rows import Rows
 
-_PART_BYTES = 64 << 20
+_ONE_LAYER_BYTES, _ALL_LAYERS_BYTES = 64 << 20, 256 << 20
 
 
 def once(value: object) -> Any:
@@ -34,63 +38,123 @@ def lazy_array(function: Callable[..., np.ndarray], *args: Any, shape: tuple[int
 
 @dataclass(frozen=True)
 class Part:
-    """The prompts that one task handles: whole blocks, of which one layer takes at most 64 MB plus one block."""
+    """The rows that one task handles. They are whole tiles, of a few blocks or of a range of one block's steps."""
 
     run: RunReader
-    max_steps: int
-
-    @property
-    def rows(self) -> Rows:
-        return self.run.rows()
-
-    def on_grid(self, rows: Rows, values: np.ndarray) -> np.ndarray:
-        """Turn (row, ...) values into a (prompt, step, ...) array, with NaN past the end of each generation."""
-        grid = np.full((len(self.run.prompts), self.max_steps, *values.shape[1:]), np.nan, np.float32)
-        grid[np.searchsorted(self.run.prompts, rows.prompt), rows.step] = values
-        return grid
+    """The run, narrowed to the part's prompts."""
+    rows: Rows
 
 
-def split_into_parts(run: RunReader) -> list[Part]:
-    block_size, max_steps = run.group.specs["token"].chunks
-    _, starts = np.unique(run.prompts // block_size, return_index=True)
-    rows_before = (np.cumsum(run.n_steps) - run.n_steps)[starts]
-    _, first_blocks = np.unique(rows_before // (_PART_BYTES // (4 * run.model.width)), return_index=True)
-    return [Part(run.narrowed(prompts), max_steps) for prompts in np.split(run.prompts, starts[first_blocks[1:]])]
+def _split_prompts(run: RunReader, most_rows: int) -> list[np.ndarray]:
+    """Split the prompts between blocks. A long generation ends up with few others, since they are padded to it."""
+    _, starts = np.unique(run.prompts // tile_of(run.group.specs).prompts, return_index=True)
+    cuts, n_prompts, n_rows, longest = [], 0, 0, 0
+    for start, n_steps in zip(starts.tolist(), np.split(run.n_steps.astype(np.int64), starts[1:]), strict=True):
+        n_prompts, n_rows, longest = n_prompts + len(n_steps), n_rows + n_steps.sum(), max(longest, n_steps.max())
+        if start and (n_rows > most_rows or n_prompts * longest > 3 * most_rows):
+            cuts.append(start)
+            n_prompts, n_rows, longest = len(n_steps), n_steps.sum(), n_steps.max()
+    return np.split(run.prompts, cuts)
 
 
-def over_parts(
-    parts: Sequence[Part],
-    states: Sequence[Any],
-    function: Callable[..., np.ndarray],
-    *args: Any,
-    layers: Sequence[int] | None = None,
-    trailing: tuple[int, ...] = (),
-) -> da.Array:
-    """Return a lazy (prompt, step, [layer,] *trailing) array, with one chunk for each part and layer.
+def _split_steps(run: RunReader, most_rows: int) -> list[range]:
+    longest, size = int(run.n_steps.max()), tile_of(run.group.specs).steps
+    size = longest if run.n_steps.sum() <= most_rows else size * max(1, most_rows // (size * len(run)))
+    return [range(start, min(start + size, longest)) for start in range(0, longest, max(1, size))]
 
-    `states` has one Dask task for each part. A chunk is `function(state, *args)`, with the layer as a last argument if
-    `layers` is given.
+
+class StepGraph:
+    """Builds lazy (prompt, step, ...) arrays from functions that give a value for each row of a part.
+
+    The work follows the rows that exist. The padding lies in chunks of its own, which cost nothing unless they are
+    asked for.
     """
-    sizes = tuple(len(part.run.prompts) for part in parts)
-    name = f"{function.__name__.strip('_')}-{uuid.uuid4().hex}"
-    per_layer = [()] if layers is None else [(layer,) for layer in layers]
-    tasks = {}
-    for p, state in enumerate(states):
-        for position, layer in enumerate(per_layer):
-            key = (name, p, 0, *[position] * len(layer), *[0] * len(trailing))
-            tasks[key] = (_Call(function, (*args, *layer), has_layer=layers is not None), state.key)
-    graph = dask.highlevelgraph.HighLevelGraph.from_collections(name, tasks, dependencies=states)
-    layer_chunks = [] if layers is None else [(1,) * len(layers)]
-    chunks = (sizes, (parts[0].max_steps,), *layer_chunks, *((size,) for size in trailing))
-    return da.Array(graph, name, chunks, np.float32)
+
+    def __init__(self, run: RunReader, prepare: Callable[[Part], Part] | None = None, *, is_wide: bool = False) -> None:
+        """`prepare` adds to a part what all its tasks need. `is_wide` says that results are as wide as the stream."""
+        self._run, self._bounds = run, step_bounds(int(run.n_steps.max()), run.settings.max_new_tokens)
+        # At a URL, one task reads all the layers of a part, since they lie together and can be fetched together.
+        holds_all_layers = is_wide or run.group.folder.is_remote
+        n_bytes = min(_ONE_LAYER_BYTES, _ALL_LAYERS_BYTES // (len(run.layers) if holds_all_layers else 1))
+        most_rows = max(1, n_bytes // (4 * run.model.width))
+        self._narrowed = [run.narrowed(prompts) for prompts in _split_prompts(run, most_rows)]
+        self._parts = [
+            {steps: dask.delayed(_make_part)(once((each, steps, prepare))) for steps in _split_steps(each, most_rows)}
+            for each in self._narrowed
+        ]
+
+    def array(
+        self,
+        function: Callable[..., np.ndarray],
+        *args: Any,
+        layers: Sequence[int] | None = None,
+        trailing: tuple[int, ...] = (),
+        site: Site | None = None,
+    ) -> da.Array:
+        """Return a (prompt, step, [layer,] *trailing) array of what `function(part, *args[, layer])` gives.
+
+        `site` is what the function reads at each layer.
+        """
+        name = f"{function.__name__.strip('_')}-{uuid.uuid4().hex}"
+        together = len(layers or ()) if self._run.group.folder.is_remote else 1
+        turns = [layers[start : start + together] for start in range(0, len(layers), together)] if layers else [()]
+        tasks: dict[Any, Any] = {}
+        for (p, parts), (t, turn) in itertools.product(enumerate(self._parts), enumerate(turns)):
+            keys = {steps: (f"rows-{name}", p, steps.start, t) for steps in parts}
+            tasks |= {keys[steps]: (_Call(function, args, turn, site), part.key) for steps, part in parts.items()}
+            inner, place = ((len(turn), *trailing), (t,)) if layers else (trailing, ())
+            for s, (start, stop) in enumerate(itertools.pairwise(self._bounds)):
+                needed = [key for steps, key in keys.items() if steps.start < stop and start < steps.stop]
+                pad = _Pad((len(self._narrowed[p]), stop - start, *inner), start)
+                tasks[name, p, s, *place, *[0] * len(trailing)] = (pad, *needed)
+        prepared = [part for parts in self._parts for part in parts.values()]
+        graph = dask.highlevelgraph.HighLevelGraph.from_collections(name, tasks, dependencies=prepared)
+        sizes = [map(len, self._narrowed), np.diff(self._bounds).tolist(), *([map(len, turns)] if layers else [])]
+        return da.Array(graph, name, (*map(tuple, sizes), *((size,) for size in trailing)), np.float32)
+
+
+def _make_part(recipe: tuple[RunReader, range, Callable[[Part], Part] | None]) -> Part:
+    run, steps, prepare = recipe
+    part = Part(run, run.rows(slice(steps.start, steps.stop)))
+    return prepare(part) if prepare else part
+
+
+_Cells = tuple[np.ndarray, np.ndarray, np.ndarray]
+"""For each row, the position of its prompt in the part, its step, and its values."""
 
 
 class _Call:
     """The callable of one task. Holding its arguments here keeps Dask from mistaking them for keys of the graph."""
 
-    def __init__(self, function: Callable[..., np.ndarray], args: tuple[Any, ...], has_layer: bool) -> None:
-        self._function, self._args, self._has_layer = function, args, has_layer
+    def __init__(
+        self,
+        function: Callable[..., np.ndarray],
+        args: tuple[Any, ...],
+        layers: Sequence[int],
+        site: Site | None,
+    ) -> None:
+        self._function, self._args, self._layers, self._site = function, args, layers, site
 
-    def __call__(self, state: Any) -> np.ndarray:
-        grid = self._function(state, *self._args)
-        return grid[:, :, None] if self._has_layer else grid
+    def __call__(self, part: Part) -> _Cells:
+        if self._site and len(self._layers) > 1:
+            sources = [part.run.source(self._site, layer) for layer in self._layers]
+            part = replace(part, run=part.run.holding(sources, part.rows))
+        if self._layers:
+            values = np.stack([self._function(part, *self._args, layer) for layer in self._layers], axis=1)
+        else:
+            values = self._function(part, *self._args)
+        return np.searchsorted(part.run.prompts, part.rows.prompt), part.rows.step, values
+
+
+class _Pad:
+    """The callable that puts rows into one chunk of the result, with NaN past the end of each generation."""
+
+    def __init__(self, shape: tuple[int, ...], first_step: int) -> None:
+        self._shape, self._first_step = shape, first_step
+
+    def __call__(self, *parts: _Cells) -> np.ndarray:
+        chunk = np.full(self._shape, np.nan, np.float32)
+        for prompts, steps, values in parts:
+            here = (steps >= self._first_step) & (steps < self._first_step + self._shape[1])
+            chunk[prompts[here], steps[here] - self._first_step] = values if here.all() else values[here]
+        return chunk

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from stepstore.analysis.common.graphs import Part, once, over_parts, split_into_parts
+from stepstore.analysis.common.graphs import Part, StepGraph
 from stepstore.analysis.probes.base import ProbeOptions
 from stepstore.analysis.probes.directions import Direction
 from stepstore.analysis.probes.kinds import kind_named
@@ -16,7 +16,9 @@ from stepstore.analysis.results.json_files import loading_json, save_json
 from stepstore.columns import as_numbers
 from stepstore.errors import StepstoreError
 from stepstore.store.folders.locations import Location
+from stepstore.store.reading.reader import RunReader
 from stepstore.store.reading.run import RunLike, reader_of
+from stepstore.store.reading.sources import RowSource, read_in_batches
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,12 +72,9 @@ class Probe:
             The prediction by (prompt, step). For classes, it is an index into `classes`.
         """
         reader = reader_of(run)
-        source = reader.source(*reader.pick_place(self.site, self.layer))
-        if (width := source.width) != len(self.weights[0][0]):
-            raise StepstoreError(f"The probe takes {len(self.weights[0][0])} units and {reader} has {width}; fit anew.")
-        parts = split_into_parts(reader)
-        values = over_parts(parts, [once(part) for part in parts], _predict, self)
-        return xr.DataArray(values, {"prompt": reader.prompts, "step": range(parts[0].max_steps)}, name=self.target)
+        _source_for(self, reader)
+        coords = {"prompt": reader.prompts, "step": range(reader.settings.max_new_tokens)}
+        return xr.DataArray(StepGraph(reader).array(_predict, self), coords, name=self.target)
 
     def score(self, run: RunLike, *, steps: str | slice | None = None) -> float:
         """Score the probe on a run. This is not lazy.
@@ -89,7 +88,9 @@ class Probe:
         """
         reader = reader_of(run)
         rows = reader.rows(steps)
-        truth, predicted = row_values(reader, rows, self.target), reader.at(self.predict(run).to_numpy(), rows)
+        batches = read_in_batches(_source_for(self, reader), rows)
+        predicted = np.concatenate([np.empty(0, np.float32), *(_apply(self, values) for _, values in batches)])
+        truth = row_values(reader, rows, self.target)
         if self.classes is not None:
             return float(np.mean(np.array(self.classes)[predicted.astype(int)] == pd.Series(truth).astype(str)))
         known = ~np.isnan(truth) if self.target == "remaining" else slice(None)
@@ -112,15 +113,27 @@ class Probe:
         return Direction(self.site, self.layer, matrix[:, 0] / np.square(matrix).sum(), self.fingerprint)
 
 
+def _source_for(probe: Probe, run: RunReader) -> RowSource:
+    """Return what a probe reads in a run, and refuse a run that it does not fit."""
+    source = run.source(*run.pick_place(probe.site, probe.layer))
+    if source.width != len(probe.weights[0][0]):
+        raise StepstoreError(
+            f"The probe takes {len(probe.weights[0][0])} units and {run} has {source.width}; fit anew."
+        )
+    return source
+
+
 def _predict(part: Part, probe: Probe) -> np.ndarray:
-    rows = part.rows
-    values = part.run.source(*part.run.pick_place(probe.site, probe.layer)).read(rows)
+    return _apply(probe, _source_for(probe, part.run).read(part.rows))
+
+
+def _apply(probe: Probe, values: np.ndarray) -> np.ndarray:
     for depth, (matrix, bias) in enumerate(probe.weights):
         values = (np.maximum(values, 0) if depth else values) @ matrix + bias
     if probe.classes is None:
-        return part.on_grid(rows, values[:, 0])
+        return values[:, 0].astype(np.float32)
     # A probe of two classes has one output, which is the log-odds of the second class.
-    return part.on_grid(rows, values[:, 0] > 0 if values.shape[1] == 1 else values.argmax(axis=1))
+    return np.asarray(values[:, 0] > 0 if values.shape[1] == 1 else values.argmax(axis=1), np.float32)
 
 
 def fit_probe(

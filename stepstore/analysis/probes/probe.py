@@ -9,11 +9,13 @@ import xarray as xr
 
 from stepstore.analysis.common.comparing import Runs, for_each, labelled
 from stepstore.analysis.common.graphs import lazy_array, once
+from stepstore.analysis.common.padding import padded, with_ends
 from stepstore.analysis.probes.base import ProbeKind, ProbeOptions
 from stepstore.analysis.probes.kinds import as_kind
 from stepstore.analysis.probes.samples import Position, Sample
 from stepstore.errors import StepstoreError
 from stepstore.sites import ATTN_OUT, MLP_OUT, RESID_MID, RESID_POST, Site, resolve_sites
+from stepstore.store.reading.ragged import Ragged
 from stepstore.store.reading.reader import RunReader
 from stepstore.store.reading.sources import RowSource
 
@@ -89,9 +91,10 @@ def probe(
             {"site": [site.name for site in chosen_sites], "layer": chosen_layers},
         )
         result = result.assign({f"{metric}_position": ((), position[0])}).assign_coords(held_out=_held_out(run, sample))
-        return labelled(
+        result = labelled(
             result, run, "probe", kind=chosen_kind.name, target=target, split=split, n_rows=len(sample.rows)
         )
+        return with_ends(result, run.n_steps)
 
     return for_each(runs, analyse)
 
@@ -120,6 +123,6 @@ def _lazy_scores(
 
 def _held_out(run: RunReader, sample: Sample) -> xr.DataArray:
     """Mark the held-out rows in a (prompt, step) array."""
-    grid = np.zeros((len(run.prompts), run.settings.max_new_tokens), bool)
-    grid[np.searchsorted(run.prompts, sample.rows.prompt), sample.rows.step] = sample.held_out
-    return xr.DataArray(grid, {"prompt": run.prompts, "step": range(grid.shape[1])})
+    marks, limit = Ragged(np.zeros(run.n_steps.sum(), bool), run.n_steps), run.settings.max_new_tokens
+    marks.values[marks.starts[np.searchsorted(run.prompts, sample.rows.prompt)] + sample.rows.step] = sample.held_out
+    return xr.DataArray(padded(marks, limit), {"prompt": run.prompts, "step": range(limit)})

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pandas as pd
 
-from stepstore.analysis.text.lengths import length_grid
+from stepstore.analysis.text.lengths import lengths_of
 from stepstore.choices import SPLITS
 from stepstore.columns import as_numbers
 from stepstore.errors import StepstoreError, require_choice, require_positive
@@ -46,7 +46,9 @@ def row_values(run: RunReader, rows: Rows, name: str) -> np.ndarray:
     if name == "position":
         return Position.of(run).at(rows)
     if name == "words":  # The step's own token is not counted, since its activations have not seen it.
-        return np.where(rows.step > 0, run.at(np.roll(length_grid(run, "words"), 1, axis=1), rows), 0)
+        return np.where(
+            rows.step > 0, run.at(lengths_of(run, "words"), replace(rows, step=np.maximum(rows.step - 1, 0))), 0
+        )
     if name == "remaining":  # The number is unknown if the model did not end the text by itself.
         return run.at(np.where(run.read("finish_reason") == "eos", run.n_steps - 1, np.nan), rows) - rows.step
     try:

@@ -1,113 +1,140 @@
-"""Saving results as `.zarr` and `.h5` files, and reading them back.
-
-Reading checks every chunk, since Zarr would silently give the fill value for a missing one.
-"""
+"""Saving a result as a `.zarr` or `.h5` file, a piece at a time and without the padding past its generations."""
 
 import hashlib
 import json
+import math
 import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import dask.array as da
+import h5netcdf
 import numpy as np
 import xarray as xr
+import zarr
 from zarr.codecs import Crc32cCodec, ZstdCodec
 
-from stepstore.errors import DamagedStoreError, StepstoreError, first_line
-from stepstore.store.folders.locations import Location, open_folder
-from stepstore.store.format import records
-from stepstore.store.format.arrays import grid
+from stepstore.analysis.common.padding import FIRST_STEPS, ends_of, fill_of, on_grid
+from stepstore.store.folders.hdf5_file import create_variable, guarded_file
 
 ARRAY_KINDS = {".zarr": "zarr", ".h5": "h5netcdf"}
-_CHUNK_PROMPTS = 256
-_PIECE_BYTES = 256 << 20
-_READ_ERRORS = (OSError, ValueError, RuntimeError)
+CHUNK_PROMPTS = 256
+_CHUNK_BYTES, _PIECE_BYTES = 16 << 20, 256 << 20
+Write = Callable[[str, tuple[slice, ...], np.ndarray], None]
 
 
-def is_array_file(path: Location) -> bool:
-    """Tell a saved result from a store or a run, whose folder may also have a name that ends in `.zarr`."""
-    return Path(path).suffix.lower() in ARRAY_KINDS and records.kind_of(open_folder(path)) is None
-
-
-def _coordinates_checksum(result: xr.Dataset) -> str:
-    listed = sorted((str(name), values.to_numpy().tolist()) for name, values in result.coords.items())
-    return hashlib.sha256(json.dumps(listed).encode()).hexdigest()
+def coordinates_checksum(result: xr.Dataset) -> str:
+    """Hash a result's coordinates. Where only some steps are written, that list stands for those by prompt and step."""
+    written = result.attrs.get("steps_written")
+    kept = result.drop_vars(on_grid(result)) if written else result
+    listed = sorted((str(name), values.to_numpy().tolist()) for name, values in kept.coords.items())
+    return hashlib.sha256(json.dumps([listed, written] if written else listed).encode()).hexdigest()
 
 
 def write_arrays(result: xr.Dataset, path: Path) -> None:
+    """Write a result. This process does the writing, since Dask workers may not see its disk."""
     is_hdf5 = path.suffix.lower() == ".h5"
-    texts = {name: values for name, values in result.variables.items() if values.dtype.kind in "OUT"}
-    for name, values in texts.items():
-        cleaned = [str(text).replace("\0", "\u2400" if is_hdf5 else "\0") for text in values.fillna("").to_numpy().flat]
-        result = result.assign({name: (values.dims, np.array(cleaned, object).reshape(values.shape))})
-    result = result.assign_attrs(coordinates_sha256=_coordinates_checksum(result))
-    if is_hdf5:
-        checked = {name: {"fletcher32": True} for name in result.data_vars if result[name].ndim and name not in texts}
-        result.compute().to_netcdf(path, engine="h5netcdf", encoding=checked)
-        return
+    result = _with_plain_texts(result, nul="\u2400" if is_hdf5 else "\0")
+    lazy = [str(name) for name, values in result.data_vars.items() if values.chunks and "prompt" in values.dims]
+    large = [name for name in dict.fromkeys([*lazy, *on_grid(result)]) if result[name].dtype.kind in "fib"]
+    if not all(result[name].size for name in large):
+        large = []
+    sizes = {"prompt": _chunk_prompts([result.variables[name] for name in large]), "step": FIRST_STEPS}
+    longest = _longest_of_each(sizes["prompt"], result) if large else []
+    result = result.assign(result.drop_vars(large).compute().data_vars)
+    result.attrs.pop("steps_written", None)
+    if large and set(on_grid(result)) & set(large) and set(on_grid(result)) <= set(large):
+        result.attrs["steps_written"] = json.dumps({"prompts": sizes["prompt"], "steps": longest})
+    result.attrs["coordinates_sha256"] = coordinates_checksum(result)
+
+    chunks = {name: tuple(min(n, sizes.get(str(d), n)) for d, n in result[name].sizes.items()) for name in large}
+    values = xr.Dataset({name: result.variables[name] for name in large})
+    with (_writing_hdf5 if is_hdf5 else _writing_zarr)(result, path, chunks) as write:
+        for region in _regions(values, sizes["prompt"], longest):
+            for name, piece in values.isel(region, missing_dims="ignore").compute().items():
+                write(str(name), tuple(region.get(str(dim), slice(None)) for dim in piece.dims), piece.to_numpy())
+
+
+def _with_plain_texts(result: xr.Dataset, nul: str) -> xr.Dataset:
+    result = result.copy()
+    for name, values in dict(result.variables).items():
+        if values.dtype.kind in "OUT":
+            cleaned = [str(text).replace("\0", nul) for text in values.fillna("").to_numpy().flat]
+            result = result.assign({name: (values.dims, np.array(cleaned, object).reshape(values.shape))})
+    return result
+
+
+def _cell_bytes(values: xr.Variable) -> int:
+    """Return the bytes that a variable has for one step of one prompt."""
+    return values.dtype.itemsize * math.prod(n for dim, n in values.sizes.items() if dim not in ("prompt", "step"))
+
+
+def _chunk_prompts(variables: list[xr.Variable]) -> int:
+    widest = max((_cell_bytes(each) * min(FIRST_STEPS, each.sizes.get("step", 1)) for each in variables), default=1)
+    return max(1, min(CHUNK_PROMPTS, _CHUNK_BYTES // widest))
+
+
+def _longest_of_each(n_prompts: int, result: xr.Dataset) -> list[int]:
+    return list(np.maximum.reduceat(ends_of(result), range(0, result.sizes["prompt"], n_prompts)).tolist())
+
+
+def _regions(values: xr.Dataset, size: int, longest: list[int]) -> Iterator[dict[str, slice]]:
+    """Yield regions that fit in memory and divide no chunk. `longest` has the steps of each `size` prompts."""
+    most_cells, first = _PIECE_BYTES // max(1, sum(_cell_bytes(each.variable) for each in values.values())), 0
+    while first < len(longest):
+        # A region takes in more prompts for as long as they fit, when all are padded to the longest.
+        n_steps = np.maximum.accumulate(np.maximum(longest[first:], 1))
+        count = max(1, int(np.count_nonzero(n_steps * size * np.arange(1, len(n_steps) + 1) <= most_cells)))
+        stride, end = FIRST_STEPS * max(1, most_cells // (count * size * FIRST_STEPS)), int(n_steps[count - 1])
+        if count > 1:
+            stride = end
+        for start in range(0, end, stride):
+            prompts = slice(first * size, min((first + count) * size, values.sizes["prompt"]))
+            yield {"prompt": prompts, "step": slice(start, min(start + stride, end))}
+        first += count
+
+
+@contextmanager
+def _writing_zarr(result: xr.Dataset, path: Path, chunks: dict[str, tuple[int, ...]]) -> Iterator[Write]:
+    """Write all but the variables in `chunks`, and yield a function that writes regions of those."""
+    template = result.drop_encoding()
+    encoding: dict[Any, Any] = {name: {"compressors": [ZstdCodec(level=1), Crc32cCodec()]} for name in result.variables}
+    for name, shape in chunks.items():
+        like = result.variables[name]
+        template[name] = like.dims, da.empty(like.shape, dtype=like.dtype, chunks=-1), like.attrs
+        encoding[name] |= {"chunks": shape, "fill_value": fill_of(like.dtype)}
+        if "unit" in like.dims:  # Such a result is large enough that one layer should be readable alone.
+            inner = tuple(1 if dim == "layer" else n for dim, n in zip(like.dims, shape, strict=True))
+            encoding[name] |= {"chunks": inner, "shards": shape}
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", message="Consolidated metadata is currently not part")
-        _write_zarr(result, path)
+        template.to_zarr(path, encoding=encoding, zarr_format=3, compute=False, write_empty_chunks=True)
+    arrays = {name: zarr.open_array(path / name).with_config({"write_empty_chunks": True}) for name in chunks}
+    yield lambda name, region, values: arrays[name].set_basic_selection(region, values)
 
 
-def _write_zarr(result: xr.Dataset, path: Path) -> None:
-    """Write a result a range of prompts at a time. This process writes, since Dask workers may not see its disk."""
-    large = [name for name, values in result.data_vars.items() if values.chunks and "prompt" in values.dims]
-    result = result.assign(result.drop_vars(large).compute().data_vars)
-    template, sizes = result.copy(), {"prompt": _CHUNK_PROMPTS, "layer": 1 if "unit" in result.dims else -1}
-    for name in large:
-        values = result[name].variable
-        template[name] = (
-            values.dims,
-            da.empty(values.shape, dtype=values.dtype, chunks=[sizes.get(str(d), -1) for d in values.dims]),
-        )
-    encoding: dict[Any, Any] = {name: {"compressors": [ZstdCodec(level=1), Crc32cCodec()]} for name in result.variables}
-    template.to_zarr(path, encoding=encoding, zarr_format=3, compute=False, write_empty_chunks=True)
-    if large:
-        lazy, n_prompts = xr.Dataset({name: result[name].variable for name in large}), result.sizes["prompt"]
-        size = max(1, _PIECE_BYTES * n_prompts // lazy.nbytes)
-        for start in range(0, n_prompts, size):
-            region = {"prompt": slice(start, min(start + size, n_prompts))}
-            lazy.isel(region).compute().to_zarr(path, region=region, write_empty_chunks=True)
+@contextmanager
+def _writing_hdf5(result: xr.Dataset, path: Path, chunks: dict[str, tuple[int, ...]]) -> Iterator[Write]:
+    """Do as `_writing_zarr` does."""
+    small = result.drop_vars(chunks).drop_encoding()
+    checked = {name: {"fletcher32": True} for name, each in small.items() if each.ndim and each.dtype.kind != "O"}
+    with guarded_file(path) as guard:
+        small.to_netcdf(guard, engine="h5netcdf", encoding=checked)
+        guard.check()
+        with h5netcdf.File(guard, "a") as file:
+            for name, shape in chunks.items():
+                like = result.variables[name]
+                file.dimensions.update({dim: n for dim, n in like.sizes.items() if dim not in file.dimensions})
+                create_variable(file, name, like.dims, like.dtype, fill_of(like.dtype), chunks=shape).attrs.update(
+                    like.attrs
+                )
+            if listed := [str(name) for name in result.coords if name not in result.dims]:
+                file.attrs["coordinates"] = " ".join(name for name in listed if " " not in name)
 
+            def write(name: str, region: tuple[slice, ...], values: np.ndarray) -> None:
+                file[name][region] = values
+                guard.check()
 
-def open_arrays(path: Location) -> xr.Dataset:
-    """Open a saved result lazily. Reading a damaged or missing chunk raises an error."""
-    try:
-        saved = xr.open_dataset(path, engine=ARRAY_KINDS[Path(path).suffix.lower()])
-        saved = saved.assign_coords({name: saved[name].variable.compute() for name in saved.coords})
-    except _READ_ERRORS as error:
-        raise StepstoreError(f"Cannot read {path} ({first_line(error)}); check the path, or copy it again.") from error
-    if "analysis" not in saved.attrs:
-        raise StepstoreError(f"{path} holds no result of stepstore; give a file that --out wrote.")
-    if saved.attrs.pop("coordinates_sha256", None) != _coordinates_checksum(saved):
-        raise DamagedStoreError(f"The coordinates in {path} are missing or changed; copy it again.")
-    checked = {}
-    for name, values in saved.data_vars.items():
-        reader = _CheckedArray(values.variable, f"{path}/{name}", Path(path, str(name)))
-        chunks = values.encoding.get("chunks") or [_CHUNK_PROMPTS if dim == "prompt" else -1 for dim in values.dims]
-        if values.ndim and values.dtype.kind in "fi":
-            meta = np.empty((0,) * values.ndim, values.dtype)
-            checked[name] = (values.dims, da.from_array(reader, tuple(chunks), name=False, meta=meta, fancy=False))
-    return saved.assign(checked)
-
-
-class _CheckedArray:
-    """One array of a saved result, which reports any failure to read it as damage."""
-
-    def __init__(self, values: xr.Variable, name: str, folder: Path) -> None:
-        self._values, self._name = values, name
-        self.shape, self.dtype, self.ndim = values.shape, values.dtype, values.ndim
-        if folder.is_dir() and values.ndim:  # `write_arrays` writes every chunk, so a missing one is damage.
-            for index in grid(values.shape, values.encoding["chunks"]):
-                if not (chunk := folder.joinpath("c", *map(str, index))).exists():
-                    raise DamagedStoreError(f"{chunk} is missing; copy it again.")
-
-    def __getitem__(self, key: Any) -> np.ndarray:
-        try:
-            return self._values[key].to_numpy()
-        except _READ_ERRORS as error:
-            raise DamagedStoreError(
-                f"A chunk of {self._name} is damaged ({first_line(error)}); copy it again."
-            ) from error
+            yield write

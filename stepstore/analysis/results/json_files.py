@@ -27,7 +27,7 @@ def save_json(path: Location, kind: str, fields: dict[str, Any]) -> None:
 def loading_json(path: Location, kind: str) -> Iterator[dict[str, Any]]:
     """Yield a file's fields. If they are wrong, here or in the caller's `with` body, the user gets one clear error."""
     try:
-        fields = json.loads(Path(path).read_text("utf-8"))
+        fields = json.loads(Path(path).expanduser().read_text("utf-8"))
         if (fields.pop("stepstore"), fields.pop("format_version")) != (kind, 1):
             raise ValueError("it holds something else, or is of a newer version")
         yield fields

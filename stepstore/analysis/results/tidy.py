@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
-import numpy as np
 import pandas as pd
 import xarray as xr
 
+from stepstore.analysis.common.padding import pieces
 from stepstore.errors import StepstoreError
 
 COMPONENTS = ("embed", "attn", "attn_bias", "mlp", "edit", "bias", "softcap", "remainder")
@@ -36,16 +36,13 @@ def table_pieces(result: xr.Dataset) -> Iterator[pd.DataFrame]:
     if analysis is None:
         raise StepstoreError("This is no result of a stepstore analysis; use its own to_dataframe().")
     if analysis not in ("dla", "lens"):
-        yield _table(result.compute(), analysis)
+        yield _table(result.drop_vars("held_out", errors="ignore").compute(), analysis)
         return
-    n_prompts = result.sizes["prompt"]
-    per_piece = max(1, _PIECE_VALUES * n_prompts // sum(values.size for values in result.data_vars.values()))
-    first = result["mlp" if analysis == "dla" else "logit"]
-    ends = np.cumsum(first.chunksizes.get("prompt", [n_prompts]))
-    for start, stop in zip([0, *ends], ends, strict=False):
-        part = result.isel(prompt=slice(start, stop)).compute()
-        for offset in range(0, stop - start, per_piece):
-            yield _table(part.isel(prompt=slice(offset, offset + per_piece)), analysis)
+    for lazy in pieces(result):
+        piece, n_prompts = lazy.compute(), lazy.sizes["prompt"]
+        size = max(1, _PIECE_VALUES * n_prompts // sum(values.size for values in piece.data_vars.values()))
+        for start in range(0, n_prompts, size):
+            yield _table(piece.isel(prompt=slice(start, start + size)), analysis)
 
 
 def _frame(values: xr.Dataset) -> pd.DataFrame:
@@ -67,7 +64,7 @@ def _table(result: xr.Dataset, analysis: str) -> pd.DataFrame:
         table = table.sort_values([*runs, "rank"])[[*runs, "site", "layer", "unit", *scores, "fingerprint"]]
         table = table.rename(columns={"model": "model_name", "fingerprint": "model"})
     else:
-        shown = result.drop_vars(["fingerprint", "held_out"], errors="ignore")
+        shown = result.drop_vars("fingerprint", errors="ignore")
         shown = shown.drop_dims(["prompt", "step"]) if analysis == "probe" else shown
         table = _frame(shown).dropna(subset=str(next(iter(shown.data_vars))))
     integers = [name for name in _INTEGERS if name in table and table[name].dtype.kind in "iuf"]

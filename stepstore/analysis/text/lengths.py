@@ -11,6 +11,7 @@ from stepstore.analysis.common.comparing import Runs, for_each, labelled
 from stepstore.choices import LENGTH_UNITS
 from stepstore.columns import as_numbers
 from stepstore.errors import require_choice
+from stepstore.store.reading.ragged import Ragged
 from stepstore.store.reading.reader import RunReader
 
 SignRule = Callable[[np.ndarray, float, bool], np.ndarray]
@@ -35,16 +36,13 @@ def lengths_by_step(completion: str, char_end: np.ndarray, ended: bool, unit: st
     return np.searchsorted(starts, char_end)
 
 
-def length_grid(run: RunReader, unit: str) -> np.ndarray:
-    """Return (prompt, step) lengths. Past the end of a generation, its final length is repeated."""
+def lengths_of(run: RunReader, unit: str) -> Ragged:
+    """Return each generation's length after each of its steps."""
     require_choice("unit of length", unit, LENGTH_UNITS)
-    char_end = run.read("char_end")
-    grid = np.zeros(char_end.shape, np.int32)
-    for row, (text, n, reason) in enumerate(
-        zip(run.read("completion"), run.n_steps, run.read("finish_reason"), strict=True)
-    ):
-        grid[row, :n] = lengths_by_step(text, char_end[row, :n], reason == "eos", unit)
-    return np.maximum.accumulate(grid, axis=1)
+    generations = zip(
+        run.read("completion"), run.read_steps("char_end"), run.read("finish_reason") == "eos", strict=True
+    )
+    return Ragged.join((np.maximum.accumulate(lengths_by_step(*each, unit)) for each in generations), np.int32)
 
 
 def equation_signs(lengths: np.ndarray, target: float, ended: bool) -> np.ndarray:
@@ -74,7 +72,8 @@ def category_dimension(column: str) -> str:
 
 def length_errors(run: RunReader, target: str, unit: str) -> pd.Series:
     """Return each generation's length minus its value in the column `target`."""
-    return pd.Series(length_grid(run, unit)[:, -1] - as_numbers(run.column(target), target))
+    final = np.array([lengths.max(initial=0) for lengths in lengths_of(run, unit)])
+    return pd.Series(final - as_numbers(run.column(target), target))
 
 
 def _within_whiskers(errors: pd.Series) -> pd.Series:

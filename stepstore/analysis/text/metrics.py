@@ -41,7 +41,7 @@ def text_metrics(
         metrics["perplexity"] = judge(texts)
     metrics["finished"] = np.array([ends_a_sentence(text) for text in texts]) & (reasons == "eos")
     metrics["cut_off"] = reasons == "length"
-    metrics["looping"] = np.array([_loops(tokens[tokens >= 0].tolist()) for tokens in run.read("token")])
+    metrics["looping"] = np.array([_loops(tokens.tolist()) for tokens in run.read_steps("token")])
     metrics["nonfinite"] = reasons == "nonfinite"
     return pd.DataFrame(metrics, dtype=float)
 

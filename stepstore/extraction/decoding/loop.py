@@ -146,8 +146,8 @@ class Decoder:
             tokens = choose_tokens(penalty.apply(logits, active), active, self._loop.decoding)
         else:
             tokens = upload([token for f in feeds for token in f.generation.fed(f.start + 1, f.count)], device)
-        scores = self._scores(logits, tokens, captured.pop(FINAL_STREAM))
-        captured |= self._kept_logits(raw_logits)
+        scores = self._scores(logits, tokens, captured[FINAL_STREAM])
+        captured = self._sink.select(captured | self._kept_logits(raw_logits))
         self._sink.reserve(captured, len(active))
         # This is the step's one wait for the device. The sink starts its large copies only afterwards.
         results = torch.stack([*(scores[name] for name in SCORES), tokens.float()], dim=1).cpu().numpy()

@@ -34,6 +34,10 @@ class Sink:
     most_lead: int | None = None
     """How many steps a generation may get ahead of the others in its cohort. None means no limit."""
 
+    def select(self, captured: Captured) -> Captured:
+        """Return the arrays that `reserve` and `add` should get, given those that a pass has captured."""
+        return captured
+
     def reserve(self, captured: Captured, n_generations: int) -> None:
         """Allocate what `add` will need. If memory runs out here, the loop retries with a smaller batch or cache."""
 

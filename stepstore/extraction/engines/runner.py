@@ -23,6 +23,7 @@ from stepstore.extraction.model.anatomy import TRACE_TOKENS, find_anatomy, is_ad
 from stepstore.extraction.model.devices import chosen_attention_backends, device_of
 from stepstore.extraction.model.fingerprint import fingerprint
 from stepstore.extraction.model.readout import Readout, agrees
+from stepstore.extraction.model.summation import find_summation
 from stepstore.extraction.options import ModelSpec, id_or_absolute_path
 from stepstore.store.format.attributes import ModelIdentity
 from stepstore.store.writing.weights import Weights
@@ -75,6 +76,7 @@ class Model:
         with evaluating(module):
             self._trace = trace_forward(module, config.vocab_size)
             self.anatomy = find_anatomy(module, self._trace)
+            self.summation = find_summation(self.anatomy, self._trace)
             self.readout = Readout(self.anatomy, config, module.dtype)
             self.readout.check(self._trace, 0.05 if self._is_rounded else 1e-4)
             self._called = list(self._trace.calls)

@@ -20,6 +20,7 @@ from stepstore.extraction.jobs.worker import generate_assignment
 from stepstore.extraction.options import Compute, ModelSpec
 from stepstore.extraction.source import ModelSource
 from stepstore.progress import Advance
+from stepstore.store.format.bands import band_size
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -62,17 +63,17 @@ class _Cluster:
         return result
 
     def generate(self, assignment: Assignment, advance: Advance, check_claims: Callable[[], object]) -> None:
-        blocks = deque(assignment.blocks)
-        per_batch = max(1, assignment.batch_size // assignment.runs[0].specs["n_steps"].chunks[0])
-        per_task = per_batch * (_BATCHES_PER_COMPILED_TASK if assignment.compile else _BATCHES_PER_TASK)
+        bands = deque(assignment.bands)
+        n_batches = _BATCHES_PER_COMPILED_TASK if assignment.compile else _BATCHES_PER_TASK
+        per_task = max(1, n_batches * assignment.batch_size // band_size(assignment.runs[0]))
         running: dict[Any, int] = {}
-        while blocks or running:
+        while bands or running:
             # Each worker gets one task. Workers come and go, so they are counted anew. Dask reruns a lost worker's
             # task.
             n_workers = max(1, len(self._client.nthreads()))
-            while blocks and len(running) < n_workers:
-                size = min(per_task, math.ceil(len(blocks) / n_workers))
-                piece = assignment.narrowed([blocks.popleft() for _ in range(size)])
+            while bands and len(running) < n_workers:
+                size = min(per_task, math.ceil(len(bands) / n_workers))
+                piece = assignment.narrowed([bands.popleft() for _ in range(size)])
                 future = self._submit(generate_assignment, piece, check_claims=_stop_if_abandoned)
                 running[future] = len(piece.prompts) * len(piece.runs)
             with suppress(TimeoutError):

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -10,9 +10,11 @@ from stepstore.errors import StepstoreError
 from stepstore.extraction.operations import Operation, edit_layers
 from stepstore.extraction.options import DEFAULT_NEW_TOKENS, Decoding, Recording
 from stepstore.extraction.prompts.tokenizing import Inputs
-from stepstore.sites import resolve_layers, resolve_sites
-from stepstore.store.format.attributes import Json, ModelOutline, RunSettings
-from stepstore.store.format.layout import PER_PROMPT, PER_STEP, RunLayout, Tile
+from stepstore.sites import RESID_POST, resolve_layers, resolve_sites
+from stepstore.store.format.attributes import Json, ModelOutline, RunSettings, Summation
+from stepstore.store.format.compact import KEPT_ARRAYS, summed_layers
+from stepstore.store.format.layout import PER_STEP, RunLayout, Tile
+from stepstore.store.writing.run_writer import count_entries
 from stepstore.text import format_bytes
 
 # These are the compressed sizes of real activations, as benchmarks/store.py measures them.
@@ -43,14 +45,14 @@ class Estimate:
     bytes: int
     """The run's size on disk, after compression."""
     files: int
-    """The number of files in the run."""
+    """The number of files and folders in the run, which is what a cluster's quota counts."""
     weight_bytes: int
     """The size of the model's weights group. A store has one for each model, and `bytes` does not include it."""
 
     def __str__(self) -> str:
         return (
             f"{self.prompts:,} prompts with {self.input_tokens:,} input tokens; at the token limit {self.steps:,} "
-            f"steps, about {format_bytes(self.bytes)} in {self.files:,} files, "
+            f"steps, about {format_bytes(self.bytes)} in {self.files:,} files and folders, "
             f"plus {format_bytes(self.weight_bytes)} of weights."
         )
 
@@ -59,9 +61,17 @@ class Plan:
     """A job's options, checked against the model and with all defaults filled in. It needs no weights."""
 
     def __init__(
-        self, model: ModelOutline, context: int | None, inputs: Inputs, decoding: Decoding, recording: Recording
+        self,
+        model: ModelOutline,
+        context: int | None,
+        inputs: Inputs,
+        decoding: Decoding,
+        recording: Recording,
+        summation: Summation | None = None,
     ):
+        """`summation` is known once the model is loaded. Until then it is taken to sum like most others."""
         self.model, self.decoding, self.recording = model, decoding, recording
+        self.summation = (summation or Summation(model.dtype, "in_turn")) if recording.compact else Summation()
         self.inputs = inputs.closed_by(model.end_tokens)
         self.layers = resolve_layers(recording.layers, model.n_layers)
         if self.inputs.completions is None:
@@ -102,16 +112,39 @@ class Plan:
         return widths | ({"logits": model.vocab} if logits == "full" else {})
 
     def layout(self, condition: Condition, batch_size: int) -> RunLayout:
+        """Return the layout of a condition's run."""
+        full = self._full_layout(condition, batch_size)
+        return self._compacted(full, condition) if self.recording.compact else full
+
+    def _full_layout(self, condition: Condition, batch_size: int) -> RunLayout:
         # The tile does not depend on what is recorded. So a run and its intervention are batched alike, and round
         # alike.
         tile = Tile.choose(self.model.width, len(self.inputs), self.max_steps, batch_size)
         edited = edit_layers(self.recording, condition.operations)
         widths = self.widths | ({"edit": self.model.width} if edited else {})
-        return RunLayout(len(self.inputs), self.max_steps, tile, widths, self.layers, edited)
+        return RunLayout(
+            len(self.inputs), self.max_steps, tile, widths, self.layers, {"edit": edited} if edited else {}
+        )
 
-    @property
-    def values_per_step(self) -> int:
-        return sum(math.prod(spec.shape[2:]) for spec in self.layout(Condition(""), 1).tiled_specs()) + len(PER_STEP)
+    def _compacted(self, full: RunLayout, condition: Condition) -> RunLayout:
+        edited = {operation.layer for operation in condition.operations if operation.site.is_summed_stream}
+        sites, last = resolve_sites(self.recording.sites), self.model.n_layers - 1
+        summed = summed_layers(sites, self.layers, self.model.n_layers, edited) if self.summation.order else {}
+        kept = {site: sorted(set(self.layers) - set(layers)) for site, layers in summed.items()}
+        if "logits" in full.widths and not (RESID_POST in sites and last in self.layers):  # They come from this layer.
+            kept[RESID_POST] = [*kept.get(RESID_POST, ()), last]
+        derived = {"logits", *(site.name for site in summed)}
+        own_layers = {KEPT_ARRAYS[site]: layers for site, layers in kept.items() if layers}
+        widths = {name: width for name, width in full.widths.items() if name not in derived}
+        return replace(
+            full,
+            widths=widths | dict.fromkeys(own_layers, self.model.width),
+            own_layers={**full.own_layers, **own_layers},
+        )
+
+    def values_per_step(self, condition: Condition | None = None) -> int:
+        """Count what one step records. A compact run records as much as any other, and only stores less."""
+        return _values_per_step(self._full_layout(condition or Condition(""), 1))
 
     def settings(self) -> RunSettings:
         decoding, inputs = self.decoding, self.inputs
@@ -131,22 +164,23 @@ class Plan:
             sites=list(self.recording.sites),
             layers=self.layers,
             logits=self.recording.logits,
+            compact=self.recording.compact,
             prompts=inputs.digest(),
         )
 
     def estimate(self, batch_size: int) -> Estimate:
         model, layout = self.model, self.layout(Condition(""), batch_size)
-        longest = np.maximum.reduceat(self.steps, np.arange(0, len(self.steps), layout.tile.prompts))
-        tiles = int(np.ceil(longest / layout.tile.steps).sum())
-        small = len(PER_STEP) + len(PER_PROMPT)
-        fixed = 2 * (len(self.inputs.per_prompt) + 5) + len(layout.widths) + small + 3
         density = _BYTES_PER_VALUE.get(model.dtype, 4)
         weights = model.width * (model.vocab + sum(model.head_units))
         return Estimate(
             prompts=len(self.inputs),
             input_tokens=sum(map(len, self.inputs.ids)),
             steps=int(self.steps.sum()),
-            bytes=int(int(self.steps.sum()) * self.values_per_step * density),
-            files=tiles * len(layout.widths) + len(longest) * (small + 1) + fixed,
+            bytes=int(int(self.steps.sum()) * _values_per_step(layout) * density),
+            files=count_entries(layout, self.inputs.for_store(), self.steps),
             weight_bytes=int(weights * density),
         )
+
+
+def _values_per_step(layout: RunLayout) -> int:
+    return sum(math.prod(spec.shape[2:]) for spec in layout.tiled_specs()) + len(PER_STEP)

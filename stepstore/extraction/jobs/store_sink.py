@@ -9,15 +9,16 @@ import torch
 from stepstore.extraction.decoding.sink import SCORES, Sink, Steps
 from stepstore.extraction.generations.generation import Generation
 from stepstore.extraction.hooks.recorder import Captured
+from stepstore.extraction.jobs.compactor import Compactor
 from stepstore.extraction.jobs.tile_buffer import PADDING, TileBuffer
 from stepstore.store.format.group import Group
 from stepstore.store.format.layout import is_tiled, tile_of
-from stepstore.store.writing.blocks import BlockWriter, WriterPool
+from stepstore.store.writing.bands import BandWriter, Ending
 
 
 @dataclass(eq=False)
 class _Unwritten:
-    """What a generation has produced that its block's writer does not have yet."""
+    """What a generation has produced that its band's writer does not have yet."""
 
     generation: Generation
     rows: list[int] = field(default_factory=list)
@@ -29,20 +30,20 @@ class _Unwritten:
 class _Block:
     """A block whose generations have not all ended."""
 
-    writer: BlockWriter
+    writer: BandWriter
+    number: int
     members: list[_Unwritten]
     next_tile: int = 0
 
 
 class StoreSink(Sink):
-    """Writes each tile as soon as all generations of its block have passed it, and commits a block when they end."""
+    """Writes each tile as soon as all generations of its block have passed it, and their texts when they end."""
 
-    def __init__(
-        self, like: Group, device: torch.device, batch_size: int, pool: WriterPool, after_step: Callable[[int], object]
-    ) -> None:
+    def __init__(self, like: Group, device: torch.device, batch_size: int, after_step: Callable[[int], object]) -> None:
         """All runs must have the same arrays as `like`. `after_step` is told how many generations have just ended."""
         specs = [spec for spec in like.specs.values() if is_tiled(spec)]
-        self._tile, self._device, self._pool, self._after_step = tile_of(like.specs), device, pool, after_step
+        self._tile, self._device, self._after_step = tile_of(like.specs), device, after_step
+        self._compactor = Compactor(like, device)
         self._buffer = TileBuffer(specs, device) if specs else None
         self._open: dict[Generation, tuple[_Block, _Unwritten]] = {}
         # A generation's steps wait in the tile buffer for the slowest member of its block. With this limit, one block's
@@ -50,10 +51,13 @@ class StoreSink(Sink):
         if specs:
             self.most_lead = max(64, batch_size * self._tile.steps // self._tile.prompts)
 
-    def open_block(self, run: Group, block: int, generations: Sequence[Generation]) -> None:
+    def open_block(self, writer: BandWriter, block: int, generations: Sequence[Generation]) -> None:
         """Expect the steps of a block's generations, which are in the order of their prompts."""
-        opened = _Block(BlockWriter(run, block, self._pool), [_Unwritten(generation) for generation in generations])
+        opened = _Block(writer, block, [_Unwritten(generation) for generation in generations])
         self._open |= {member.generation: (opened, member) for member in opened.members}
+
+    def select(self, captured: Captured) -> Captured:
+        return self._compactor.select(captured)
 
     def reserve(self, captured: Captured, n_generations: int) -> None:
         if self._buffer:
@@ -85,21 +89,16 @@ class StoreSink(Sink):
         self._buffer = None
 
     def _flush(self, block: _Block) -> None:
-        """Write a block's complete tiles, and commit the block if all its generations have ended."""
+        """Write a block's complete tiles, and end the block if all its generations have ended."""
         running = [member for member in block.members if not member.generation.finish_reason]
         while any(m.rows for m in block.members) and all(len(m.rows) >= self._tile.steps for m in running):
             self._write_next_tile(block)
         if running:
             return
+        self._compactor.check()
+        block.writer.end_block(block.number, [_ending(member) for member in block.members])
         for member in block.members:
-            generation = member.generation
-            scores = np.frombuffer(member.scores, np.float32).reshape(-1, len(SCORES))
-            per_step = {"token": generation.tokens, "char_end": generation.char_ends()}
-            per_step |= dict(zip(SCORES, scores.T, strict=True))
-            ending = {"completion": generation.text, "finish_reason": generation.finish_reason, "n_steps": len(scores)}
-            block.writer.end(generation.prompt, per_step | ending)
-            del self._open[generation]
-        block.writer.commit()
+            del self._open[member.generation]
 
     def _write_next_tile(self, block: _Block) -> None:
         assert self._buffer
@@ -108,6 +107,21 @@ class StoreSink(Sink):
             taken, member.rows = member.rows[: len(place)], member.rows[len(place) :]
             place[: len(taken)] = taken
         for spec, chunks in self._buffer.tiles(rows):
-            block.writer.put_tile(spec, block.next_tile, chunks)
+            block.writer.put_tile(spec, block.number, block.next_tile, chunks)
         self._buffer.release(rows[rows != PADDING].tolist())
         block.next_tile += 1
+
+
+def _ending(member: _Unwritten) -> Ending:
+    generation, scores = member.generation, np.frombuffer(member.scores, np.float32).reshape(-1, len(SCORES))
+    per_step = {
+        "token": generation.tokens,
+        "char_end": generation.char_ends(),
+        **dict(zip(SCORES, scores.T, strict=True)),
+    }
+    return {
+        **per_step,
+        "completion": generation.text,
+        "finish_reason": generation.finish_reason,
+        "n_steps": len(scores),
+    }

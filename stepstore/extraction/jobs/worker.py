@@ -15,16 +15,17 @@ from stepstore.extraction.model.devices import return_freed_memory
 from stepstore.progress import Advance
 from stepstore.store.folders.base import Folder
 from stepstore.store.format import records
-from stepstore.store.format.attributes import ModelBinding, ModelIdentity
-from stepstore.store.format.blocks import block_prompts
+from stepstore.store.format.attributes import ModelBinding, ModelIdentity, Summation
+from stepstore.store.format.bands import band_blocks, block_prompts
 from stepstore.store.format.layout import is_tiled, tile_of
-from stepstore.store.writing.blocks import WriterPool
+from stepstore.store.writing.bands import BandWriter
+from stepstore.store.writing.pool import WriterPool
 from stepstore.store.writing.weights import write_weights
 
 
-def describe(model: Model, step_values: int) -> tuple[ModelIdentity, str, int]:
-    """Return the model's identity, its kind of device, and the batch size that fits there."""
-    return model.identity, model.device.type, MemoryPlan(model, step_values).batch_size()
+def describe(model: Model, step_values: int) -> tuple[ModelIdentity, Summation, str, int]:
+    """Return the model's identity, how it adds up its stream, its kind of device, and the batch size that fits."""
+    return model.identity, model.summation, model.device.type, MemoryPlan(model, step_values).batch_size()
 
 
 def store_weights(model: Model, model_folder: Folder) -> None:
@@ -38,7 +39,7 @@ def generate_assignment(
     advance: Advance = lambda _: None,
     check_claims: Callable[[], object] = lambda: None,
 ) -> None:
-    """Generate an assignment's blocks, and write them into the store."""
+    """Generate an assignment's bands, and write them into the store."""
     first = assignment.runs[0]
     if first.attributes_as(ModelBinding).model.fingerprint != model.identity.fingerprint:
         raise StepstoreError(
@@ -53,11 +54,11 @@ def generate_assignment(
         advance(n_finished)
         check_claims()
 
-    n_writes = (len(tile_sizes) + 1) * n_blocks  # Each block writes a tile of every array, and its commit.
+    n_writes = (len(tile_sizes) + 2) * n_blocks  # A block writes a tile of every array, its endings and a commit.
     try:
         with WriterPool(*writer_pool_size(largest_tile, n_writes)) as pool:
-            sink = StoreSink(first, model.device, loop.batch_size, pool, after_step)
-            decode(model, loop, _cohorts(assignment, sink), sink)
+            sink = StoreSink(first, model.device, loop.batch_size, after_step)
+            decode(model, loop, _cohorts(assignment, sink, pool), sink)
     except MemoryError as error:  # A writer thread can also run out of memory after the last step.
         raise StepstoreError(OUT_OF_MEMORY_WHILE_WRITING) from error
     finally:
@@ -65,7 +66,6 @@ def generate_assignment(
 
 
 def _loop(assignment: Assignment) -> Loop:
-    first = assignment.runs[0]
     return Loop(
         decoding=assignment.decoding,
         max_steps=assignment.max_steps,
@@ -73,27 +73,34 @@ def _loop(assignment: Assignment) -> Loop:
         batch_size=min(
             assignment.batch_size, len(assignment.prompts) * len(assignment.runs) * assignment.decoding.beams
         ),
-        step_values=sum(math.prod(spec.shape[2:]) for spec in first.specs.values() if is_tiled(spec)),
+        step_values=assignment.step_values,
         recording=assignment.recording,
         operations=[operation for operations in assignment.operations for operation in operations],
         compile=assignment.compile,
     )
 
 
-def _cohorts(assignment: Assignment, sink: StoreSink) -> Iterator[Cohort]:
+def _cohorts(assignment: Assignment, sink: StoreSink, pool: WriterPool) -> Iterator[Cohort]:
     """Yield the generations of one block at a time. This way the prompts of one tile advance together."""
     first = assignment.runs[0]
-    for block in assignment.blocks:
-        prompts = block_prompts(first, block)
-        ids = [row[row >= 0].tolist() for row in first.read("input_ids", prompts)]
-        given = list(zip(prompts, ids, first.read("repeat", prompts).tolist(), strict=True))
-        by_run = []
-        for run, operations in zip(assignment.runs, assignment.operations, strict=True):
-            if run.folder.size(records.commit_key(block)) is None:
+    for band in assignment.bands:
+        writers = [
+            (BandWriter(run, band, pool), operations)
+            for run, operations in zip(assignment.runs, assignment.operations, strict=True)
+            if run.folder.size(records.commit_key(band)) is None
+        ]
+        for block in band_blocks(first, band):
+            prompts = block_prompts(first, block)
+            ids = [row[row >= 0].tolist() for row in first.read("input_ids", prompts)]
+            given = list(zip(prompts, ids, first.read("repeat", prompts).tolist(), strict=True))
+            by_run = []
+            for writer, operations in writers:
                 by_run.append([Generation(*each, operations, assignment.completions.get(each[0])) for each in given])
-                sink.open_block(run, block, by_run[-1])
-        if any(map(is_tiled, first.specs.values())):
-            yield from by_run
-        else:  # With no tiles to complete, a prompt's conditions go side by side, so that it is prefilled only once.
-            mixed = [generation for conditions in zip(*by_run, strict=True) for generation in conditions]
-            yield from (mixed[start : start + len(prompts)] for start in range(0, len(mixed), len(prompts)))
+                sink.open_block(writer, block, by_run[-1])
+            yield from by_run if any(map(is_tiled, first.specs.values())) else _side_by_side(by_run, len(prompts))
+
+
+def _side_by_side(by_run: list[Cohort], size: int) -> Iterator[Cohort]:
+    """Put each prompt's conditions together, so that it is prefilled only once. That suits runs without tiles."""
+    mixed = [generation for conditions in zip(*by_run, strict=True) for generation in conditions]
+    return (mixed[start : start + size] for start in range(0, len(mixed), size))

@@ -71,7 +71,7 @@ class Inputs:
     def of_run(cls, run: RunReader) -> "Inputs":
         """Read the selected prompts of a stored run, exactly as its model saw them."""
         settings = run.settings
-        completions = [row[row >= 0].tolist() for row in run.read("token")] if settings.replay else None
+        completions = [row.tolist() for row in run.read_steps("token")] if settings.replay else None
         ids = [row[row >= 0] for row in run.read("input_ids")]
         return cls(
             ids, run.read_given(), settings.template, settings.chat, settings.replay, settings.replay_end, completions

@@ -14,6 +14,10 @@ _INTRODUCTION = """\
 This is a stepstore store: Zarr v3 arrays indexed by prompt, step and layer. Step `s` holds the activations of the
 position whose forward pass chose token `s`. Floats are NaN past the end of a generation.
 """
+_COMPACT = """\
+A compact run stores the residual stream only at a few layers, and no logits. stepstore derives the rest as it reads,
+and `stepstore export --full` writes it out for other readers.
+"""
 
 
 def _verbatim(text: str) -> str:
@@ -30,6 +34,10 @@ def data_card(subsets: Sequence[Subset], size: int | None, *, hdf5: bool = False
     parts = [_INTRODUCTION.replace("a stepstore store: Zarr v3", "a stepstore export: HDF5") if hdf5 else _INTRODUCTION]
     if size is not None:
         parts.append(f"Size: {format_bytes(size)}.\n")
+    if any(subset.settings.compact for subset in subsets):
+        parts.append(_COMPACT)
+    if not all(subset.has_weights for subset in subsets):
+        parts.append("The models' weights are left out, so attribution and the texts of tokens are not available.\n")
     parts.append(f"## How to load\n\n{_verbatim(loading)}\n\n## Runs\n")
     for name, subset in zip(names, subsets, strict=True):
         run, settings = subset.run, asdict(subset.settings)

@@ -1,121 +1,136 @@
-"""The destination of an export, which opens as a store only once it is whole."""
+"""The destination of an export, which opens as a store only once it is whole. Until then it can be resumed."""
 
-import threading
+import os
+import shutil
 import zipfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from pathlib import Path
 
-from stepstore.errors import StepstoreError
-from stepstore.store.folders.base import Folder
+from stepstore.errors import DamagedStoreError, StepstoreError
+from stepstore.store.folders.base import ByteRange, Folder, Upload
 from stepstore.store.folders.drafts import draft_path
-from stepstore.store.folders.local import LocalFolder
+from stepstore.store.folders.local import LocalFolder, sync_path
+from stepstore.store.folders.overlapping import map_requests
 from stepstore.store.format import records
+from stepstore.store.writing.claims import claim
 
-Put = Callable[[str, Iterable[bytes]], None]
-
-
-@dataclass
-class _DraftState:
-    """What all the folders of one draft have in common."""
-
-    put: Put
-    withheld: dict[str, bytes] = field(default_factory=dict)
-    sizes: dict[str, int] = field(default_factory=dict)
+_PLAN, _CLAIM = ".export", ".claim"
+_WITHHELD = f".withheld.{records.METADATA}"
 
 
-class DraftFolder(Folder):
-    """A folder that passes data on to the destination, but holds back all Zarr metadata until `publish`.
+class _Withholding(Folder):
+    """A folder at a URL in which every zarr.json has another name, so that nothing in it can be opened yet."""
 
-    Nothing opens without its metadata, so an export that is interrupted cannot be mistaken for a whole store.
-    """
+    writable = is_remote = True
 
-    writable = True
+    def __init__(self, folder: Folder) -> None:
+        self._folder, self.location = folder, folder.location
 
-    def __init__(self, state: _DraftState, prefix: str = "") -> None:
-        self._state, self._prefix, self.location = state, prefix, f"draft/{prefix}"
-
-    def __truediv__(self, key: str) -> "DraftFolder":
-        return DraftFolder(self._state, f"{self._prefix}{key}/")
+    def __truediv__(self, key: str) -> "_Withholding":
+        return _Withholding(self._folder / key)
 
     @property
-    def parent(self) -> "DraftFolder":
-        above = self._prefix.rstrip("/").rpartition("/")[0]
-        return DraftFolder(self._state, above and f"{above}/")
+    def parent(self) -> "_Withholding":
+        return _Withholding(self._folder.parent)
 
-    def get(self, key: str, byte_range: tuple[int, int] | None = None) -> bytes | None:
-        return self._state.withheld.get(self._prefix + key)
+    def get(self, key: str, byte_range: ByteRange | None = None) -> bytes | None:
+        return self._folder.get(_withheld(key), byte_range)
 
     def size(self, key: str) -> int | None:
-        data = self.get(key)
-        return self._state.sizes.get(self._prefix + key) if data is None else len(data)
+        return self._folder.size(_withheld(key))
 
     def walk(self, prefix: str = "") -> list[str]:
-        keys = [key for key in list(self._state.withheld) if key.startswith(self._prefix + prefix)]
-        return sorted(key.removeprefix(self._prefix) for key in keys)
+        return self._folder.walk(prefix)
 
-    def put(self, key: str, parts: Iterable[bytes]) -> None:
-        if key.rpartition("/")[2] == records.METADATA:
-            self._state.withheld[self._prefix + key] = b"".join(parts)
-        else:
-            data = b"".join(parts)
-            self._state.put(self._prefix + key, [data])
-            self._state.sizes[self._prefix + key] = len(data)
+    def children(self) -> list[str]:
+        return self._folder.children()
+
+    def upload(self, key: str, most_bytes: int = 0) -> Upload:
+        return self._folder.upload(_withheld(key), most_bytes)
 
     def delete(self, key: str) -> None:
-        """Do nothing, since a draft starts empty."""
+        self._folder.delete(_withheld(key))
+
+    def clear(self, stem: str) -> None:
+        self._folder.clear(stem)
 
     def sync(self, keys: Iterable[str]) -> None:
-        """Do nothing. If the destination is a local folder, it is synced once at the end."""
-
-    @property
-    def bytes_written(self) -> int:
-        return sum(self._state.sizes.values())
+        self._folder.sync(map(_withheld, keys))
 
     def publish(self) -> None:
-        """Write the metadata, the deepest first, so that the store's own zarr.json comes last."""
-        for key in sorted(self._state.withheld, key=lambda key: -key.count("/")):
-            self._state.put(key, [self._state.withheld[key]])
+        """Give the metadata its real names, the deepest first, so that the store's own zarr.json comes last."""
+        folder = self._folder
+        withheld = [key for key in folder.walk() if key.endswith(_WITHHELD)]
+
+        def copy(key: str) -> None:
+            folder.put(key.removesuffix(_WITHHELD) + records.METADATA, folder.get(key) or b"")
+
+        for depth in sorted({key.count("/") for key in withheld}, reverse=True):
+            list(map_requests(folder, copy, [key for key in withheld if key.count("/") == depth]))
+        folder.delete(_PLAN)  # The export is whole now, and needs the withheld copies no longer.
+        list(map_requests(folder, folder.delete, withheld))
+
+
+def _withheld(key: str) -> str:
+    above, slash, name = key.rpartition("/")
+    return above + slash + _WITHHELD if name == records.METADATA else key
 
 
 def require_unused(destination: Folder) -> None:
-    """Refuse a destination that holds anything, or that cannot be written."""
-    if destination.parent.size(destination.name) is not None or (destination.listable and destination.walk()):
+    """Refuse a destination that cannot be written, or that holds anything but an unfinished export."""
+    is_file = destination.parent.size(destination.name) is not None
+    if not is_file:
+        destination.require_writable()
+    if is_file or (destination.walk() and destination.size(_PLAN) is None):
         raise StepstoreError(f"{destination} exists already; remove it, or choose another destination.")
-    destination.require_writable()
 
 
 @contextmanager
-def draft_store(destination: Folder) -> Iterator[DraftFolder]:
-    """Yield a folder to write a store into. The store appears at the destination only if no error occurs."""
-    with _object_writer(destination) as put:
-        draft = DraftFolder(_DraftState(put))
-        yield draft
-        draft.publish()
+def draft_store(destination: Folder, plan: str) -> Iterator[Folder]:
+    """Yield a folder to write a store into. The store appears at the destination only if no error occurs.
+
+    `plan` is a hash of what is to be written. If an earlier attempt had the same, the folder has what that wrote.
+    """
+    if isinstance(destination, LocalFolder):
+        with _local_draft(destination, plan) as folder:
+            yield folder
+        return
+    if destination.get(_PLAN) not in (None, plan.encode()):
+        raise StepstoreError(f"{destination} holds part of another export; remove it, or repeat that command.")
+    destination.put(_PLAN, plan.encode())
+    draft = _Withholding(destination)
+    yield draft
+    draft.publish()
 
 
 @contextmanager
-def _object_writer(destination: Folder) -> Iterator[Put]:
-    """Yield a function that writes objects to a URL, a zip file or a local folder. Remove them after an error."""
-    if not isinstance(destination, LocalFolder):
-        try:
-            yield destination.put
-        except BaseException:
-            for key in destination.walk():
-                destination.delete(key)
-            raise
-    elif destination.path.suffix.lower() == ".zip":
-        lock = threading.Lock()
-        # Members are not deflated. Chunks are compressed already, and this way they can be read by byte range.
-        with draft_path(destination.path) as path, zipfile.ZipFile(path, "w") as archive:
+def _local_draft(destination: LocalFolder, plan: str) -> Iterator[Folder]:
+    """Yield a hidden folder beside the path. It then gets the path's name, or is packed into a zip file there."""
+    path = destination.path.resolve()
+    scratch = LocalFolder(path.with_name(f".{path.name}.partial"))
+    draft = scratch / "store"
+    try:
+        with claim(scratch, _CLAIM):
+            if scratch.get(_PLAN) != plan.encode():
+                scratch.delete(draft.name)
+                scratch.put(_PLAN, plan.encode(), durably=True)
+            yield draft
+            if path.suffix.lower() == ".zip":
+                _pack(draft, path)
+            else:
+                for folder, _, _ in os.walk(path, topdown=False):  # It had no files, but may have empty folders.
+                    Path(folder).rmdir()
+                draft.path.replace(path)
+                sync_path(path.parent)
+    except DamagedStoreError:
+        shutil.rmtree(scratch.path)  # The same command would only fail again.
+        raise
+    shutil.rmtree(scratch.path)
 
-            def put(key: str, parts: Iterable[bytes]) -> None:
-                with lock:
-                    archive.writestr(key, b"".join(parts))
 
-            yield put
-    else:
-        with draft_path(destination.path) as path:
-            folder = LocalFolder(path)
-            yield folder.put
-            folder.sync(folder.walk())
+def _pack(folder: LocalFolder, path: Path) -> None:
+    # Members are not deflated. Chunks are compressed already, and this way they can be read by byte range.
+    with draft_path(path) as draft, zipfile.ZipFile(draft, "w") as archive:
+        for key in folder.walk():
+            archive.write(folder.path / key, key)

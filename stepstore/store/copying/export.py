@@ -1,27 +1,25 @@
 """Copying a store, or a part of it, to a folder, a URL, a zip file or an HDF5 file."""
 
+import hashlib
 from collections.abc import Iterable, Sequence
-
-import numpy as np
 
 from stepstore.errors import StepstoreError
 from stepstore.progress import Advance, progress_bar
 from stepstore.store.copying.data_card import data_card
 from stepstore.store.copying.draft_store import draft_store, require_unused
 from stepstore.store.copying.hdf5 import write_hdf5
+from stepstore.store.copying.run_copy import copy_run, copy_weights
 from stepstore.store.copying.subset import Subset
 from stepstore.store.folders.base import Folder
-from stepstore.store.folders.drafts import draft_path
+from stepstore.store.folders.drafts import draft_path, local_path
 from stepstore.store.folders.local import LocalFolder
 from stepstore.store.folders.locations import Location, open_folder
-from stepstore.store.format import arrays, catalog, records
-from stepstore.store.format.group import Group
-from stepstore.store.format.layout import PER_PROMPT, PER_STEP
-from stepstore.store.reading.run import Run, RunLike, open_run, reader_of
-from stepstore.store.writing import run_writer
-from stepstore.store.writing.blocks import BlockWriter, WriterPool
+from stepstore.store.folders.overlapping import map_requests
+from stepstore.store.format import catalog, records
+from stepstore.store.format.bands import band_size, count_bands
+from stepstore.store.format.group import Group, open_group
+from stepstore.store.reading.run import Run, RunLike, open_run_in, reader_of
 from stepstore.store.writing.consolidating import consolidate
-from stepstore.store.writing.groups import put_object
 
 
 def export(
@@ -36,8 +34,12 @@ def export(
     where: Sequence[str] = (),
     partial: bool = False,
     progress: bool = True,
+    weights: bool = True,
+    full: bool = False,
 ) -> None:
     """Copy a store or a part of it, with the weights and a data card. The copy appears only when it is whole.
+
+    The copy has the newest format. If the export is interrupted, the same call resumes it, except to HDF5.
 
     Args:
         source: A store, a model's folder in it, or one run.
@@ -51,6 +53,10 @@ def export(
         where: Conditions on the prompts, as for `Run.where`.
         partial: Accept unfinished runs, and copy their committed prompts.
         progress: Whether to show a progress bar.
+        weights: Whether to copy the models' weights. Attribution, the texts of tokens and a compact run's logits
+            need them.
+        full: Write out what a compact run derives, so that plain xarray finds every array. That is also done for
+            HDF5, and for a choice of sites or layers.
 
     Examples:
         >>> ss.export("store", "small.zip", sites=["resid_post"], layers=[1], logits=False, where=["n=5"])
@@ -62,23 +68,51 @@ def export(
     if str(target).lower().endswith((".zip", ".h5")) and not isinstance(target, LocalFolder):
         raise StepstoreError(f"{target} exists already or is not local; give a new file on this machine.")
     require_unused(target)
-    opened = [source] if isinstance(source, Run) else _open_runs(open_folder(source), runs, partial)
+    opened = [source] if isinstance(source, Run) else _open_runs(catalog.locate(source), runs, partial)
     chosen = None if prompts is None else list(prompts)
     narrowed = [(run if chosen is None else run.select(chosen)).where(*where) for run in opened]
-    subsets = [Subset.of(reader_of(run), sites, layers, logits) for run in narrowed]
+    is_hdf5 = isinstance(target, LocalFolder) and target.path.suffix.lower() == ".h5"
+    subsets = [
+        Subset.of(reader_of(run), sites, layers, logits=logits, weights=weights, full=full or is_hdf5)
+        for run in narrowed
+    ]
     with progress_bar("Exporting", sum(map(len, narrowed)), show=progress) as advance:
-        if isinstance(target, LocalFolder) and target.path.suffix.lower() == ".h5":
-            with draft_path(target.path) as path:
+        if is_hdf5:
+            with draft_path(local_path(str(target))) as path:
                 write_hdf5(path, subsets, advance)
-            return
-        with draft_store(target) as draft:
-            for subset in subsets:
-                folder = subset.run.group.folder
-                _copy_weights(subset.run.weights, draft / folder.parent.name / catalog.WEIGHTS)
-                _copy_run(subset, draft / folder.parent.name / folder.name, advance)
-            for name in {subset.run.group.folder.parent.name for subset in subsets}:
-                consolidate(draft / name)
-            draft.put("README.md", [data_card(subsets, draft.bytes_written).encode()])
+        else:
+            with draft_store(target, _plan_of(subsets)) as draft:
+                _write_store(draft, subsets, advance)
+
+
+def _plan_of(subsets: Sequence[Subset]) -> str:
+    """Hash what an export writes."""
+    plan = hashlib.sha256()
+    for subset in subsets:
+        run = subset.run
+        commit = run.group.commit(int(run.prompts[0]) // band_size(run.group))  # This tells a run from its repetition.
+        plan.update(records.dump([run.full_name, subset.attrs, commit, run.prompts.tolist(), run.n_steps.tolist()]))
+    return plan.hexdigest()
+
+
+def _write_store(draft: Folder, subsets: Sequence[Subset], advance: Advance) -> None:
+    groups = set()
+    for subset in subsets:
+        if subset.has_weights:
+            groups.add(name := f"{subset.run.group.folder.parent.name}/{catalog.WEIGHTS}")
+            copy_weights(subset.run.weights, draft / name)
+        groups.add(subset.run.full_name)
+        copy_run(subset, draft / subset.run.full_name, advance)
+    for model in {name.partition("/")[0] for name in groups}:
+        consolidate(draft / model)
+    size = sum(_stored_bytes(open_group(draft / name)) for name in groups)
+    draft.put("README.md", data_card(subsets, size).encode(), durably=True)
+
+
+def _stored_bytes(group: Group) -> int:
+    bands = range(count_bands(group) if group.attrs["stepstore"] == "run" else 0)
+    listings = [group.fixed_objects, *(commit["objects"] for commit in map_requests(group.folder, group.commit, bands))]
+    return sum(entry["size"] for listing in listings for entry in listing.values())
 
 
 def _open_runs(top: Folder, names: Sequence[str] | None, partial: bool) -> list[Run]:
@@ -91,29 +125,4 @@ def _open_runs(top: Folder, names: Sequence[str] | None, partial: bool) -> list[
         kept |= matching
     if not kept:
         raise StepstoreError(f"{top} has no runs to export; give a store that has.")
-    return [open_run(str(folder), partial=partial) for folder in kept.values()]
-
-
-def _copy_weights(weights: Group, target: Folder) -> None:
-    if target.size(records.METADATA) is not None:
-        return
-    for name, spec in weights.specs.items():
-        target.put(f"{name}/{records.METADATA}", [records.dump(spec.metadata())])
-        for index in arrays.grid(spec.shape, spec.object_shape):
-            put_object(target, spec, index, weights.whole_object(spec, index))
-    records.write_last(target, records.METADATA, weights.metadata)
-
-
-def _copy_run(subset: Subset, target: Folder, advance: Advance) -> None:
-    copy = run_writer.create_run(target, subset.attrs, subset.layout, subset.inputs)
-    with WriterPool(threads=4, backlog=8) as pool:
-        for number, (start, block) in enumerate(subset.blocks()):
-            run, out = block.run, BlockWriter(copy, number, pool)
-            for rows, values in block.tiles():
-                out.put_rows(values, start + np.searchsorted(run.prompts, rows.prompt), rows.step)
-            small = {name: run.read(name) for name in (*PER_STEP, *PER_PROMPT)}
-            for index, prompt in enumerate(out.prompts):
-                out.end(prompt, {name: values[index] for name, values in small.items()})
-            out.commit()
-            advance(len(run.prompts))
-    records.write_record(target, records.COMPLETE, {"n_steps": subset.run.n_steps.tolist()})
+    return [open_run_in(folder, partial) for folder in kept.values()]

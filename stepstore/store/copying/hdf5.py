@@ -1,7 +1,7 @@
 """Writing runs and their weights as one HDF5 file, with named dimensions that xarray understands."""
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,22 +12,26 @@ import numpy as np
 from stepstore.progress import Advance
 from stepstore.store.copying.data_card import data_card
 from stepstore.store.copying.subset import Subset
+from stepstore.store.folders.hdf5_file import create_variable, guarded_file
 from stepstore.store.format import arrays, catalog
 from stepstore.store.format.arrays import ArraySpec
 from stepstore.store.format.attributes import Json
 from stepstore.store.format.group import Group
-from stepstore.store.format.layout import is_tiled
+from stepstore.store.format.layout import PER_PROMPT, PER_STEP
 from stepstore.store.writing.run_writer import fixed_contents
 
 
 def write_hdf5(path: Path, subsets: Sequence[Subset], advance: Advance) -> None:
-    with h5netcdf.File(path, "w") as file:
+    with guarded_file(path) as guard, h5netcdf.File(guard, "w") as file:
         file.attrs["data_card"] = data_card(subsets, None, hdf5=True)
         for subset in subsets:
             folder = subset.run.group.folder
-            if folder.parent.name not in file.groups:
-                _write_weights(file.create_group(f"{folder.parent.name}/{catalog.WEIGHTS}"), subset.run.weights)
-            _write_run(file[folder.parent.name].create_group(folder.name), subset, advance)
+            model = file.groups.get(folder.parent.name) or file.create_group(folder.parent.name)
+            if subset.has_weights and catalog.WEIGHTS not in model.groups:
+                _write_weights(model.create_group(catalog.WEIGHTS), subset.run.weights)
+            for n_prompts in _write_run(model.create_group(folder.name), subset):
+                guard.check()
+                advance(n_prompts)
 
 
 def _declare(target: Any, specs: Iterable[ArraySpec], attrs: Json) -> None:
@@ -40,14 +44,9 @@ def _declare(target: Any, specs: Iterable[ArraySpec], attrs: Json) -> None:
         if spec.data_type == "string":
             target.create_variable(spec.name, spec.dims, h5py.string_dtype())
             continue
-        # xarray would turn integers that have a fill value into floats.
-        fill = np.nan if spec.dtype.kind == "f" else None
-        options = {"compression": "gzip", "compression_opts": 1, "shuffle": True, "fletcher32": True}
+        options = {"compression": "gzip", "compression_opts": 1, "shuffle": True}
         chunks = tuple(map(min, spec.chunks, spec.shape))
-        dtype = np.int8 if spec.dtype == bool else spec.dtype
-        variable = target.create_variable(spec.name, spec.dims, dtype, fillvalue=fill, chunks=chunks, **options)
-        if spec.dtype == bool:
-            variable.attrs["dtype"] = "bool"
+        create_variable(target, spec.name, spec.dims, spec.dtype, spec.fill, chunks=chunks, **options)
 
 
 def _storable(values: np.ndarray) -> np.ndarray:
@@ -56,7 +55,7 @@ def _storable(values: np.ndarray) -> np.ndarray:
 
 
 def _leading_slices(spec: ArraySpec) -> list[slice]:
-    size = spec.object_shape[0]
+    size = spec.chunks[0]
     return [slice(i * size, min((i + 1) * size, spec.shape[0])) for (i,) in arrays.grid(spec.shape[:1], [size])]
 
 
@@ -67,24 +66,26 @@ def _write_weights(target: Any, weights: Group) -> None:
             target[name][rows] = _storable(weights.read(name, rows))
 
 
-def _write_run(target: Any, subset: Subset, advance: Advance) -> None:
+def _write_run(target: Any, subset: Subset) -> Iterator[int]:
+    """Write a run, and yield the number of prompts in each block that is done."""
     layout = subset.layout
     fixed, by_block = fixed_contents(layout, subset.inputs), [*layout.tiled_specs(), *layout.small_specs()]
     _declare(target, [*(spec for spec, _ in fixed), *by_block], subset.attrs)
     for spec, source in fixed:
         for part in _leading_slices(spec):
             target[spec.name][part] = _storable(source(part) if callable(source) else source[part])
-    for start, block in subset.blocks():
-        prompts = slice(start, start + len(block.run.prompts))
-        for spec in by_block:
-            if not is_tiled(spec):
-                target[spec.name][prompts] = _storable(block.run.read(spec.name))
-            elif spec.dtype.kind != "f":
-                target[spec.name][prompts] = spec.fill
-        for rows, values in block.tiles():
+    for start in range(0, layout.n_prompts, layout.tile.prompts):
+        block = subset.narrowed(range(start, start + layout.tile.prompts))
+        run, prompts = block.run, slice(start, start + len(block.run.prompts))
+        for name in PER_PROMPT:
+            target[name][prompts] = _storable(run.read(name))
+        members, steps = np.arange(len(run.prompts)), np.arange(run.n_steps.max())
+        for name in PER_STEP:
+            target[name][prompts, : len(steps)] = run.read_steps(name).grid(members, steps, run.group.specs[name].fill)
+        for rows, values in block.tiles(list(layout.widths)):
             first, last = int(rows.step.min()), int(rows.step.max())
-            for spec in filter(is_tiled, by_block):
-                tile = spec.blank((len(block.run.prompts), last + 1 - first, *spec.shape[2:]))
-                tile[np.searchsorted(block.run.prompts, rows.prompt), rows.step - first] = values[spec.name]
+            for spec in layout.tiled_specs():
+                tile = spec.blank((len(members), last + 1 - first, *spec.shape[2:]))
+                tile[np.searchsorted(run.prompts, rows.prompt), rows.step - first] = values[spec.name]
                 target[spec.name][prompts, first : last + 1] = tile
-        advance(len(block.run.prompts))
+        yield len(members)

@@ -7,10 +7,13 @@ import numpy as np
 
 from stepstore.columns import COLUMN_PREFIX
 from stepstore.sites import MLP_OUT, SITES, resolve_sites
-from stepstore.store.format.attributes import Json, RunSettings
-from stepstore.store.format.layout import RunLayout, Tile, tile_of
+from stepstore.store.folders.overlapping import map_requests
+from stepstore.store.format.attributes import Json, RunSettings, Summation
+from stepstore.store.format.layout import PER_PROMPT, PER_STEP, RunLayout, Tile
 from stepstore.store.reading.reader import RunReader
 from stepstore.store.reading.rows import Rows
+from stepstore.store.reading.sources import RowSource
+from stepstore.store.writing.bands import Ending
 from stepstore.store.writing.run_writer import RunInputs
 
 _LOGITS = ("logits", "top_token", "top_logit")
@@ -22,42 +25,54 @@ class Subset:
 
     run: RunReader
     layout: RunLayout
+    settings: RunSettings
+    """The run's settings, changed to describe only what is kept."""
+    has_weights: bool
 
     @classmethod
-    def of(cls, run: RunReader, sites: Sequence[str] | None, layers: Sequence[int] | None, logits: bool) -> "Subset":
-        specs = run.group.specs
+    def of(
+        cls,
+        run: RunReader,
+        sites: Sequence[str] | None,
+        layers: Sequence[int] | None,
+        *,
+        logits: bool,
+        weights: bool,
+        full: bool,
+    ) -> "Subset":
+        """Choose from a run. A compact one stays compact only with all its sites and layers, which its sums need."""
         kept = run.sites if sites is None else resolve_sites(sites)
         run.require(*kept)
-        names = [site.name for site in kept] + (["edit"] if run.edit_layers and MLP_OUT in kept else [])
-        names += [name for name in _LOGITS if logits and name in specs]
-        tile = tile_of(specs)
-        layout = RunLayout(
-            n_prompts=len(run.prompts),
-            max_steps=specs["token"].shape[1],
-            tile=Tile(min(tile.prompts, len(run.prompts)), tile.steps),
-            widths={name: specs[name].shape[-1] for name in names},
+        settings = replace(
+            run.settings,
+            sites=[site.name for site in kept],
             layers=run.pick_layers(layers),
-            edit_layers=run.edit_layers if "edit" in names else [],
+            logits=run.settings.logits if logits else "none",
+            prompts=run.settings.prompts if run.is_whole else f"part of {run.settings.prompts}",
         )
-        return cls(run, layout)
-
-    @property
-    def settings(self) -> RunSettings:
-        """The run's settings, changed to describe only what is kept."""
-        widths, settings = self.layout.widths, self.run.settings
-        return replace(
-            settings,
-            sites=[name for name in SITES if name in widths],
-            layers=list(self.layout.layers),
-            logits=settings.logits if widths.keys() & _LOGITS else "none",
-            prompts=settings.prompts if self.run.is_whole else f"part of {settings.prompts}",
+        is_compact = settings.compact and not full and (kept, settings.layers) == (run.sites, run.layers)
+        whole = run.arrays.layout(full=not is_compact)
+        dropped = {site.name for site in SITES.values() if site not in kept}
+        dropped |= {*(() if logits else _LOGITS), *(() if MLP_OUT in kept else ["edit"])}
+        layout = replace(
+            whole,
+            n_prompts=len(run.prompts),
+            tile=Tile(min(whole.tile.prompts, len(run.prompts)), whole.tile.steps),
+            widths={name: width for name, width in whole.widths.items() if name not in dropped},
+            layers=settings.layers,
+            own_layers={name: own for name, own in whole.own_layers.items() if name not in dropped},
         )
+        return cls(run, layout, replace(settings, compact=is_compact), weights and not run.lacks_weights)
 
     @property
     def attrs(self) -> Json:
         """The attributes of the copy. They start from the stored JSON, so that keys unknown to us are kept."""
         stored = self.run.group.attrs
-        return stored | {"settings": stored["settings"] | asdict(self.settings)}
+        return stored | {
+            "settings": stored["settings"] | asdict(self.settings),
+            "summation": asdict(self.run.attributes.summation if self.settings.compact else Summation()),
+            "without_weights": not self.has_weights,
+        }
 
     @property
     def inputs(self) -> RunInputs:
@@ -68,24 +83,37 @@ class Subset:
         longest = slice(0, int(per_prompt["n_input"].max()))
         return RunInputs(per_prompt, lambda prompts: run.group.read("input_ids", run.prompts[prompts], longest))
 
-    def blocks(self) -> Iterator[tuple[int, "Subset"]]:
-        """Yield each block of the copy, as the number of its first prompt there and the subset that it holds."""
-        for start in range(0, self.layout.n_prompts, self.layout.tile.prompts):
-            prompts = self.run.prompts[start : start + self.layout.tile.prompts]
-            yield start, replace(self, run=self.run.narrowed(prompts))
+    def narrowed(self, prompts: range) -> "Subset":
+        """Return the subset of the prompts that have these numbers in the copy."""
+        return replace(self, run=self.run.narrowed(self.run.prompts[prompts.start : prompts.stop]))
 
-    def tiles(self) -> Iterator[tuple[Rows, dict[str, np.ndarray]]]:
-        """Yield the rows of each tile in turn, with their (row, [layer,] unit) values in each array that is kept.
+    def endings(self) -> list[Ending]:
+        """Return each prompt's small arrays."""
+        run, names = self.run, [*PER_STEP, *PER_PROMPT]
+        columns = map_requests(run.group.folder, lambda n: run.read_steps(n) if n in PER_STEP else run.read(n), names)
+        return [dict(zip(names, values, strict=True)) for values in zip(*columns, strict=True)]
 
-        Call this on a subset from `blocks`, since it divides the rows only by step.
+    def layers_of(self, name: str) -> Sequence[int] | None:
+        """Return the layers that the copy of a tiled array has, or None if it has no layer dimension."""
+        return self.layout.own_layers.get(
+            name, self.layout.layers if name in SITES and SITES[name].has_layers else None
+        )
+
+    def tiles(self, names: Sequence[str]) -> Iterator[tuple[Rows, dict[str, np.ndarray]]]:
+        """Yield the rows of each tile in turn, with their (row, [layer,] unit) values in some arrays.
+
+        Call this on a subset of one block, since it divides the rows only by step.
         """
-        rows, size = self.run.rows(), self.layout.tile.steps
-        for start in range(0, int(self.run.n_steps.max()), size):
-            here = rows[(rows.step >= start) & (rows.step < start + size)]
-            yield here, {name: self._values(name, here) for name in self.layout.widths}
 
-    def _values(self, name: str, rows: Rows) -> np.ndarray:
-        if len(self.run.group.specs[name].dims) == 3:
-            return self.run.array_source(name).read(rows)
-        layers = self.layout.edit_layers if name == "edit" else self.layout.layers
-        return np.stack([self.run.array_source(name, layer).read(rows) for layer in layers], axis=1)
+        def sources(run: RunReader, name: str) -> list[RowSource]:
+            return [run.array_source(name, layer) for layer in self.layers_of(name) or ()] or [run.array_source(name)]
+
+        def values(run: RunReader, name: str, rows: Rows) -> np.ndarray:
+            by_layer = [source.read(rows) for source in sources(run, name)]
+            return np.stack(by_layer, axis=1) if self.layers_of(name) else by_layer[0]
+
+        size = self.layout.tile.steps
+        for start in range(0, int(self.run.n_steps.max()) if names else 0, size):
+            rows = self.run.rows(slice(start, start + size))
+            run = self.run.holding([source for name in names for source in sources(self.run, name)], rows)
+            yield rows, {name: values(run, name, rows) for name in names}

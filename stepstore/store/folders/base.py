@@ -1,9 +1,31 @@
 """The interface of a place that holds a store's objects."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from stepstore.errors import StepstoreError
+
+ByteRange = tuple[int, int]
+"""The first byte, and the one after the last."""
+
+
+class Upload(ABC):
+    """An object that is being written. Readers see nothing of it until it is finished.
+
+    Its methods raise `FileNotFoundError` if someone has removed it with `Folder.clear`.
+    """
+
+    @abstractmethod
+    def append(self, parts: Sequence[bytes]) -> int:
+        """Write these parts next to each other, and return where they start. Several threads may call this at once."""
+
+    @abstractmethod
+    def finish(self, *, durably: bool = False) -> None:
+        """Make the object appear. With `durably` it is whole or absent even after a power cut."""
+
+    @abstractmethod
+    def discard(self) -> None:
+        """Remove what has been written, unless it is finished. This never raises."""
 
 
 class Folder(ABC):
@@ -14,8 +36,8 @@ class Folder(ABC):
 
     location: str
     writable = False
-    listable = True
-    """Whether the folder can list its contents. A plain web server cannot."""
+    is_remote = False
+    """Whether each read is a request over a network, so that reads are worth joining, overlapping and keeping."""
 
     def __str__(self) -> str:
         return self.location
@@ -24,6 +46,11 @@ class Folder(ABC):
     def name(self) -> str:
         return self.location.rstrip("/").rpartition("/")[2]
 
+    @property
+    def listable(self) -> bool:
+        """Whether the folder can list its contents. A web server cannot, and an S3 key may lack the right to."""
+        return True
+
     @abstractmethod
     def __truediv__(self, key: str) -> "Folder": ...
 
@@ -31,32 +58,48 @@ class Folder(ABC):
     @abstractmethod
     def parent(self) -> "Folder": ...
 
+    @property
+    def link_target(self) -> "Folder":
+        """The folder that this one is a symbolic link to, or else this one."""
+        return self
+
     @abstractmethod
-    def get(self, key: str, byte_range: tuple[int, int] | None = None) -> bytes | None:
-        """Return an object, or None if it is absent. With a (start, stop) range, return those bytes that exist."""
+    def get(self, key: str, byte_range: ByteRange | None = None) -> bytes | None:
+        """Return an object, or None if it is absent. With a range, return those of its bytes that exist."""
 
     @abstractmethod
     def size(self, key: str) -> int | None: ...
 
-    @abstractmethod
     def walk(self, prefix: str = "") -> list[str]:
         """Return the sorted keys of all objects below a prefix."""
+        raise StepstoreError(f"{self} cannot be listed; copy it to a disk.")
 
     def children(self) -> list[str]:
         """Return the names of the folders directly inside this one."""
         return sorted({key.partition("/")[0] for key in self.walk() if "/" in key})
 
-    def put(self, key: str, parts: Iterable[bytes]) -> None:
-        """Write an object from its parts. Readers see it whole or not at all."""
-        self.require_writable()
+    def upload(self, key: str, most_bytes: int = 0) -> Upload:
+        """Start writing an object. S3 needs to know about how large it can become."""
+        raise self._read_only()
 
-    def put_durably(self, key: str, data: bytes) -> None:
-        """Write an object that is whole or absent even after a power cut, and is on disk when this returns."""
-        self.put(key, [data])
+    def put(self, key: str, data: bytes, *, durably: bool = False) -> None:
+        """Write an object. Readers see it whole or not at all. With `durably` it is on disk when this returns."""
+        upload = self.upload(key, len(data))
+        try:
+            upload.append([data])
+            upload.finish(durably=durably)
+        finally:
+            upload.discard()
+        if durably:
+            self.sync([key])
 
     def delete(self, key: str) -> None:
         """Remove an object, or everything below a prefix. It is no error if nothing is there."""
-        self.require_writable()
+        raise self._read_only()
+
+    def clear(self, stem: str) -> None:
+        """Remove the objects and the unfinished uploads whose keys pass `has_stem`."""
+        raise self._read_only()
 
     def sync(self, keys: Iterable[str]) -> None:
         """Make earlier puts and deletes of these keys survive a power cut."""
@@ -68,4 +111,12 @@ class Folder(ABC):
 
     def require_writable(self) -> None:
         if not self.writable:
-            raise StepstoreError(f"{self} is read-only; write to a local folder or an s3:// URL (--store).")
+            raise self._read_only()
+
+    def _read_only(self) -> StepstoreError:
+        return StepstoreError(f"{self} is read-only; write to a local folder or an s3:// URL (--store).")
+
+
+def has_stem(key: str, stem: str) -> bool:
+    """Tell whether a key is the stem, or goes on from it with a dot or a slash. So `c.1.0` has `c.1`, unlike `c.10`."""
+    return key == stem or key.startswith((f"{stem}.", f"{stem}/"))

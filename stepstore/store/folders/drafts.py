@@ -1,12 +1,18 @@
 """Local files and folders that appear only when they are whole."""
 
+import glob
+import os
 import shutil
-import uuid
+import socket
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+import psutil
+
 from stepstore.errors import StepstoreError
+from stepstore.store.folders.local import sync_path
 from stepstore.store.folders.locations import Location
 
 
@@ -27,12 +33,24 @@ def require_own_folder(folder: Path, mark: str) -> None:
 def draft_path(path: Path) -> Iterator[Path]:
     """Yield a hidden path beside `path`. If no error occurs, the file or folder made there replaces `path`."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    scratch = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}")
-    scratch.mkdir()
+    stem = f".{path.name}.{socket.gethostname()}."
+    _remove_drafts_of_the_dead(path.parent, stem)
+    scratch = Path(tempfile.mkdtemp(prefix=f"{stem}{os.getpid()}.", dir=path.parent))
     try:
         yield scratch / path.name
+        for written in (scratch / path.name, *(scratch / path.name).rglob("*")):
+            sync_path(written)
         if path.is_dir():
             path.rename(scratch / ".replaced")
         (scratch / path.name).replace(path)
+        sync_path(path.parent)
     finally:
         shutil.rmtree(scratch)
+
+
+def _remove_drafts_of_the_dead(folder: Path, stem: str) -> None:
+    """Remove the drafts of one path that killed processes of this machine have left."""
+    for draft in folder.glob(f"{glob.escape(stem)}*"):
+        process = draft.name.removeprefix(stem).partition(".")[0]
+        if process.isdecimal() and not psutil.pid_exists(int(process)):
+            shutil.rmtree(draft, ignore_errors=True)

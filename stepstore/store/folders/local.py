@@ -2,16 +2,19 @@
 
 import os
 import shutil
+import threading
 import uuid
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
 
-from stepstore.store.folders import page_cache
-from stepstore.store.folders.base import Folder
+from stepstore.store.folders.base import ByteRange, Folder, Upload, has_stem
+
+_SMALL_FILE = 1 << 20
 
 
 class LocalFolder(Folder):
-    """A folder on a local or mounted disk. A file is written under a hidden name, and then renamed into place."""
+    """A folder on a local or mounted disk."""
 
     writable = True
 
@@ -26,12 +29,17 @@ class LocalFolder(Folder):
     def parent(self) -> "LocalFolder":
         return LocalFolder(self.path.parent)
 
-    def get(self, key: str, byte_range: tuple[int, int] | None = None) -> bytes | None:
+    @property
+    def link_target(self) -> "LocalFolder":
+        return LocalFolder(self.path.resolve()) if self.path.is_symlink() else self
+
+    def get(self, key: str, byte_range: ByteRange | None = None) -> bytes | None:
         try:
-            with open(f"{self.location}/{key}", "rb", buffering=0) as file:
+            with open(f"{self.location}/{key}", "rb") as file:
                 if byte_range is None:
-                    return file.readall()
-                return os.pread(file.fileno(), byte_range[1] - byte_range[0], byte_range[0])
+                    return file.read()
+                file.seek(byte_range[0])
+                return file.read(byte_range[1] - byte_range[0])
         except (FileNotFoundError, NotADirectoryError):
             return None
 
@@ -47,30 +55,10 @@ class LocalFolder(Folder):
         )
 
     def children(self) -> list[str]:
-        return sorted(path.name for path in self.path.glob("*") if path.is_dir())
+        return sorted(entry.name for entry in _entries(self.path) if entry.is_dir())
 
-    def put(self, key: str, parts: Iterable[bytes]) -> None:
-        self._write(key, parts, page_cache.let_go)
-
-    def put_durably(self, key: str, data: bytes) -> None:
-        self._write(key, [data], os.fsync)
-        self.sync([key])
-
-    def _write(self, key: str, parts: Iterable[bytes], settle: Callable[[int], None]) -> None:
-        """Write a file, and call `settle` with its descriptor before the file gets its real name."""
-        path = self.path / key
-        path.parent.mkdir(parents=True, exist_ok=True)
-        draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
-        try:
-            with open(draft, "wb") as file:
-                file.writelines(parts)
-                file.flush()
-                settle(file.fileno())
-                size = file.tell()
-            draft.replace(path)
-            page_cache.note_written(path, size)
-        finally:
-            draft.unlink(missing_ok=True)
+    def upload(self, key: str, most_bytes: int = 0) -> "LocalUpload":
+        return LocalUpload(self.path / key)
 
     def delete(self, key: str) -> None:
         path = self.path / key
@@ -79,15 +67,71 @@ class LocalFolder(Folder):
         else:
             path.unlink(missing_ok=True)
 
+    def clear(self, stem: str) -> None:
+        path = self.path / stem
+        for entry in _entries(path.parent):
+            if has_stem(entry.name.removeprefix("."), path.name):
+                self.delete(entry.path)
+
     def sync(self, keys: Iterable[str]) -> None:
         # A file's name is stored in its directory, so all the directories above it are synced too.
         for path in {self.path / part for key in keys for part in (Path(key), *Path(key).parents)}:
             if path.exists():
-                descriptor = os.open(path, os.O_RDONLY)
-                try:
-                    os.fsync(descriptor)
-                finally:
-                    os.close(descriptor)
+                sync_path(path)
 
     def free_bytes(self) -> int:
         return shutil.disk_usage(next(path for path in (self.path, *self.path.parents) if path.exists())).free
+
+
+def _entries(folder: Path) -> list[os.DirEntry[str]]:
+    try:
+        return list(os.scandir(folder))
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+
+
+def sync_path(path: Path) -> None:
+    """Wait until a file, or the names in a folder, are on disk."""
+    try:
+        descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
+    except PermissionError:
+        return  # Windows cannot open a folder, and needs no sync of one.
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+class LocalUpload(Upload):
+    """A file under a hidden name, which is renamed into place when it is finished.
+
+    The file is opened anew for each write. A job may have thousands of uploads, and a process only 256 open files.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._draft = path, path.with_name(f".{path.name}.{uuid.uuid4().hex}")
+        self._size, self._lock = 0, threading.Lock()
+        path.parent.mkdir(parents=True, exist_ok=True)
+        self._draft.touch()
+
+    def append(self, parts: Sequence[bytes]) -> int:
+        with self._lock:
+            start, self._size = self._size, self._size + sum(map(len, parts))
+        with open(self._draft, "r+b") as file:
+            file.seek(start)
+            file.writelines(parts)
+            file.flush()
+            # This starts writing the new pages, and drops the older ones from the page cache. Linux then reuses the
+            # same few pages, where it would have to find, clear and later reclaim a new one for every 4 kB.
+            if self._size >= _SMALL_FILE and hasattr(os, "posix_fadvise"):
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        return start
+
+    def finish(self, *, durably: bool = False) -> None:
+        if durably:
+            sync_path(self._draft)
+        self._draft.replace(self._path)
+
+    def discard(self) -> None:
+        with suppress(OSError):
+            self._draft.unlink()

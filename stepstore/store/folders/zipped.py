@@ -1,23 +1,29 @@
 """Reading a store inside a zip file, without unpacking or downloading the file."""
 
+import bisect
 import io
 import struct
 import zipfile
 import zlib
-from functools import cached_property
+from dataclasses import dataclass, field
 from typing import Any
 
 from stepstore.errors import DamagedStoreError, StepstoreError
-from stepstore.store.folders.base import Folder
+from stepstore.store.folders.base import ByteRange, Folder
+from stepstore.store.folders.cache import cache, new_scope
 
 _HEADER_BYTES = 30  # A member's local header has this size, and ends with the lengths of its name and extra field.
+_BYTES_OF_A_MEMBER = 700
 
 
-class _SeekableObject(io.RawIOBase):
-    """Presents an object of any folder as a file, so that `zipfile` reads only the parts that it needs."""
+class SeekableObject(io.RawIOBase):
+    """Presents an object of any folder as a file, so that a library reads only the parts that it needs."""
 
     def __init__(self, folder: Folder, key: str, size: int) -> None:
         self._folder, self._key, self._size, self._position = folder, key, size, 0
+
+    def readable(self) -> bool:
+        return True
 
     def seekable(self) -> bool:
         return True
@@ -26,49 +32,65 @@ class _SeekableObject(io.RawIOBase):
         self._position = max(0, offset + (0, self._position, self._size)[whence])
         return self._position
 
-    def read(self, size: int = -1, /) -> bytes:
-        stop = self._size if size < 0 else min(self._size, self._position + size)
-        byte_range, self._position = (self._position, stop), stop
-        return (self._folder.get(self._key, byte_range) or b"") if byte_range[0] < stop else b""
+    def readinto(self, buffer: Any) -> int:
+        stop = min(self._size, self._position + len(buffer))
+        data = (self._folder.get(self._key, (self._position, stop)) or b"") if self._position < stop else b""
+        buffer[: len(data)] = data
+        self._position += len(data)
+        return len(data)
 
 
+@dataclass(frozen=True)
+class _Directory:
+    """What a zip file says that it holds."""
+
+    file: zipfile.ZipFile
+    members: dict[str, zipfile.ZipInfo]
+    keys: list[str]
+    """The keys of `members`, sorted."""
+
+
+@dataclass(frozen=True)
 class Archive:
-    """A zip file and its directory of members, which is read only once."""
+    """A zip file. A process reads its directory and each member's header only once."""
 
-    def __init__(self, folder: Folder, key: str) -> None:
-        self.folder, self.key = folder, key
+    folder: Folder
+    key: str
+    size: int
+    scope: str = field(default_factory=new_scope)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Archive, (self.folder, self.key)
+    @property
+    def directory(self) -> _Directory:
+        return cache.remembered(self.scope, self._read_directory, lambda found: _BYTES_OF_A_MEMBER * len(found.keys))
 
-    @cached_property
-    def _zip(self) -> zipfile.ZipFile:
+    def _read_directory(self) -> _Directory:
         try:
-            return zipfile.ZipFile(_SeekableObject(self.folder, self.key, self.folder.size(self.key) or 0))
+            file = zipfile.ZipFile(SeekableObject(self.folder, self.key, self.size))
         except zipfile.BadZipFile as error:
-            raise StepstoreError(f"{self.folder}/{self.key} is not a whole zip file; copy it again.") from error
-
-    @cached_property
-    def members(self) -> dict[str, zipfile.ZipInfo]:
-        files = [member for member in self._zip.infolist() if not member.is_dir()]
+            raise StepstoreError(f"{self.folder / self.key} is not a whole zip file; copy it again.") from error
+        files = [member for member in file.infolist() if not member.is_dir()]
         # Zipping a store by hand puts its folder's name before every key, so that prefix is removed.
         roots = [member.filename for member in files if member.filename.rpartition("/")[2] == "zarr.json"]
         top = min(roots, key=len, default="").removesuffix("zarr.json")
-        return {member.filename.removeprefix(top): member for member in files}
+        members = {member.filename.removeprefix(top): member for member in files}
+        return _Directory(file, members, sorted(members))
 
     def read(self, member: zipfile.ZipInfo, start: int, stop: int) -> bytes:
         """Return a range of one member's uncompressed bytes."""
         try:
             if member.compress_type != zipfile.ZIP_STORED:
-                with self._zip.open(member) as file:
+                with self.directory.file.open(member) as file:
                     file.seek(start)
                     return file.read(stop - start)
             # zipfile seeks by reading, which would fetch a whole shard to get one chunk.
-            header = self.folder.get(self.key, (member.header_offset, member.header_offset + _HEADER_BYTES))
-            offset = member.header_offset + _HEADER_BYTES + sum(struct.unpack("<26xHH", header or b""))
+            offset = cache.remembered((self.scope, member.filename), lambda: self._data_offset(member), lambda _: 0)
             return self.folder.get(self.key, (offset + start, offset + stop)) or b""
         except (zipfile.BadZipFile, zlib.error, struct.error) as error:
             raise DamagedStoreError(f"{member.filename} in {self.key} is corrupt; copy the zip again.") from error
+
+    def _data_offset(self, member: zipfile.ZipInfo) -> int:
+        header = self.folder.get(self.key, (member.header_offset, member.header_offset + _HEADER_BYTES))
+        return member.header_offset + _HEADER_BYTES + int(sum(struct.unpack("<26xHH", header or b"")))
 
 
 class ZipFolder(Folder):
@@ -76,10 +98,15 @@ class ZipFolder(Folder):
 
     def __init__(self, archive: Archive, prefix: str = "") -> None:
         self._archive, self._prefix = archive, prefix.strip("/")
-        self.location = f"{archive.folder}/{archive.key}/{self._prefix}".rstrip("/")
+        self.location = f"{archive.folder / archive.key}/{self._prefix}".rstrip("/")
+        self.is_remote = archive.folder.is_remote
 
     def _path(self, key: str) -> str:
         return f"{self._prefix}/{key}".strip("/")
+
+    @property
+    def name(self) -> str:
+        return self._prefix.rpartition("/")[2] or self._archive.key
 
     def __truediv__(self, key: str) -> "ZipFolder":
         return ZipFolder(self._archive, self._path(key))
@@ -88,17 +115,18 @@ class ZipFolder(Folder):
     def parent(self) -> "ZipFolder":
         return ZipFolder(self._archive, self._prefix.rpartition("/")[0])
 
-    def get(self, key: str, byte_range: tuple[int, int] | None = None) -> bytes | None:
-        member = self._archive.members.get(self._path(key))
+    def get(self, key: str, byte_range: ByteRange | None = None) -> bytes | None:
+        member = self._archive.directory.members.get(self._path(key))
         if member is None:
             return None
         start, stop = (min(end, member.file_size) for end in byte_range or (0, member.file_size))
         return self._archive.read(member, start, stop) if start < stop else b""
 
     def size(self, key: str) -> int | None:
-        member = self._archive.members.get(self._path(key))
+        member = self._archive.directory.members.get(self._path(key))
         return member.file_size if member else None
 
     def walk(self, prefix: str = "") -> list[str]:
-        below = f"{self._path(prefix)}/".lstrip("/")
-        return sorted(path[len(self._prefix) :].lstrip("/") for path in self._archive.members if path.startswith(below))
+        keys, below = self._archive.directory.keys, f"{self._path(prefix)}/".lstrip("/")
+        found = keys[bisect.bisect_left(keys, below) : bisect.bisect_left(keys, f"{below}\U0010ffff")]
+        return [path[len(self._prefix) :].lstrip("/") for path in found]

@@ -1,4 +1,4 @@
-"""One Zarr v3 array: its metadata, and the bytes of its chunks and shards.
+"""One Zarr v3 array: its metadata, and the bytes of its chunks.
 
 zarr-python can read all of this. We encode it ourselves because a commit needs every chunk's checksum, and because a
 missing chunk must be an error where zarr-python would return the fill value.
@@ -48,6 +48,13 @@ def grid(shape: Iterable[int], cell: Iterable[int]) -> Iterator[Index]:
     return itertools.product(*(range(-(-size // step)) for size, step in zip(shape, cell, strict=True)))
 
 
+def positions_by_key(keys: np.ndarray) -> dict[int, np.ndarray]:
+    """Map each distinct key to the positions at which it occurs."""
+    order = np.argsort(keys, kind="stable")
+    distinct, starts = np.unique(keys[order], return_index=True)
+    return dict(zip(distinct.tolist(), np.split(order, starts[1:]), strict=False))
+
+
 def region(index: Index, cell: Index) -> tuple[slice, ...]:
     """Return the slices that select one cell of a grid."""
     return tuple(slice(i * size, (i + 1) * size) for i, size in zip(index, cell, strict=True))
@@ -64,6 +71,8 @@ class ArraySpec:
     chunks: Index
     shards: Index | None = None
     """The shape of a shard, which is one object that holds several chunks. It is None without sharding."""
+    separator: str = "."
+    """What joins the numbers in an object's key. Format 1 has a slash, which takes a folder for each number."""
 
     @cached_property
     def dtype(self) -> np.dtype:
@@ -86,11 +95,22 @@ class ArraySpec:
     @property
     def tile_shape(self) -> Index:
         """The shape in which one tile of activations is encoded: (chunk, prompt, step, unit)."""
-        return math.prod(self.chunks_per_object), *self.chunks[:2], self.chunks[-1]
+        return math.prod(self.chunks_per_object[2:]), *self.chunks[:2], self.chunks[-1]
 
     def key(self, index: Index) -> str:
         """Return the key of the object with this index, relative to the array's group."""
-        return "/".join([self.name, "c", *map(str, index)])
+        return self.separator.join([f"{self.name}/c", *map(str, index)])
+
+    def locate(self, chunks: np.ndarray) -> Iterator[tuple[Index, np.ndarray, np.ndarray]]:
+        """Sort chunks, given as a (chunk, dim) array of indices, into their objects.
+
+        For each object, yield its index, the indices of its chunks, and their positions in its shard index.
+        """
+        objects, within = np.divmod(chunks, self.chunks_per_object)
+        positions = np.ravel_multi_index(tuple(within.T), self.chunks_per_object)
+        numbers = np.ravel_multi_index(tuple(objects.T), tuple(objects.max(axis=0, initial=0) + 1))
+        for here in positions_by_key(numbers).values():
+            yield tuple(objects[here[0]].tolist()), chunks[here], positions[here]
 
     def blank(self, shape: Index) -> np.ndarray:
         """Return a new NumPy array of this array's type, filled with its fill value."""
@@ -118,10 +138,6 @@ class ArraySpec:
         values = VLenUTF8().decode(plain) if self.data_type == "string" else np.frombuffer(plain, self.dtype)
         return np.reshape(values, self.chunks)
 
-    def encode_object(self, values: np.ndarray) -> list[bytes]:
-        """Encode the values of one object as its chunks, in order."""
-        return [self.encode_chunk(values[region(i, self.chunks)]) for i in grid(self.object_shape, self.chunks)]
-
     def metadata(self) -> Json:
         """Return the contents of the array's zarr.json."""
         is_text = self.data_type == "string"
@@ -142,7 +158,7 @@ class ArraySpec:
             "data_type": self.data_type,
             "dimension_names": list(self.dims),
             "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": list(self.object_shape)}},
-            "chunk_key_encoding": {"name": "default", "configuration": {"separator": "/"}},
+            "chunk_key_encoding": {"name": "default", "configuration": {"separator": self.separator}},
             "fill_value": "NaN" if self.dtype.kind == "f" else self.fill,
             "codecs": codecs,
             "attributes": {},
@@ -155,23 +171,9 @@ class ArraySpec:
             raise ValueError(f"unexpected array {name!r}")
         outer = tuple(metadata["chunk_grid"]["configuration"]["chunk_shape"])
         common = name, tuple(metadata["dimension_names"]), tuple(metadata["shape"]), metadata["data_type"]
-        codec = metadata["codecs"][0]
+        codec, separator = metadata["codecs"][0], metadata["chunk_key_encoding"]["configuration"]["separator"]
+        if separator not in (".", "/"):
+            raise ValueError(f"unexpected separator {separator!r}")
         if codec["name"] == "sharding_indexed":
-            return cls(*common, chunks=tuple(codec["configuration"]["chunk_shape"]), shards=outer)
-        return cls(*common, chunks=outer)
-
-
-def shard_index(chunk_sizes: list[int]) -> bytes:
-    """Encode the index that ends a shard. It gives the offset and size of each chunk."""
-    sizes = np.array(chunk_sizes, "<u8")
-    return seal(np.stack([sizes.cumsum() - sizes, sizes], axis=1).astype("<u8").tobytes())
-
-
-def shard_index_bytes(n_chunks: int) -> int:
-    return 16 * n_chunks + 4
-
-
-def chunk_range(index: bytes, position: int) -> tuple[int, int]:
-    """Look up where one chunk starts and stops, in a shard's index."""
-    offset, size = np.frombuffer(index, "<u8", count=2, offset=16 * position).tolist()
-    return offset, offset + size
+            return cls(*common, chunks=tuple(codec["configuration"]["chunk_shape"]), shards=outer, separator=separator)
+        return cls(*common, chunks=outer, separator=separator)

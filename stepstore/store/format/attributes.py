@@ -1,14 +1,16 @@
 """The attributes of a run and of a model's weights, as typed records. docs/format.md specifies their JSON."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import MISSING, asdict, dataclass, field, fields, is_dataclass
+from functools import reduce
 from typing import Any, Literal, TypeVar
 
 from stepstore.sites import ModelSizes
 
 Json = dict[str, Any]
 RecordType = TypeVar("RecordType")
+Values = TypeVar("Values")
 
 
 def from_json(record: type[RecordType], document: Json) -> RecordType:
@@ -74,12 +76,14 @@ class RunSettings:
     sites: list[str]
     layers: list[int]
     logits: Literal["full", "none"] | int
+    compact: bool = False
     prompts: str
     """A hash of the prompts' texts and columns."""
 
     def of_generation(self) -> Json:
         """Return the settings that affect the generated texts, leaving out those that say what was recorded."""
-        return {name: value for name, value in asdict(self).items() if name not in ("sites", "layers", "logits")}
+        recording = ("sites", "layers", "logits", "compact")
+        return {name: value for name, value in asdict(self).items() if name not in recording}
 
     def describe(self) -> str:
         """Return the decoding and template settings that have a value, as one line."""
@@ -99,6 +103,19 @@ class ComputeUsed:
     batch_size: int = 0
 
 
+@dataclass(frozen=True)
+class Summation:
+    """How a model adds a layer's terms to the residual stream. Both fields decide how the sum is rounded."""
+
+    dtype: str = "float32"
+    order: Literal["in_turn", "terms_first"] | None = None
+    """Whether each term is added to the stream in turn, or their sum is. None means that the stream is not summed."""
+
+    def total(self, stream: Values, terms: Sequence[Values], add: Callable[[Values, Values], Values]) -> Values:
+        """Add terms to a stream. `add` must round to `dtype`, and may overwrite its first argument."""
+        return reduce(add, terms, stream) if self.order == "in_turn" else add(reduce(add, terms), stream)
+
+
 @dataclass(frozen=True, kw_only=True)
 class RunAttributes:
     """The attributes of a run's group."""
@@ -110,6 +127,10 @@ class RunAttributes:
     """The version of each library that took part."""
     edits: list[Json]
     """One entry for each edited site and layer. Its keys depend on the kind of edit."""
+    summation: Summation = Summation()
+    """How a compact run's reader adds up the residual stream."""
+    without_weights: bool = False
+    """Whether the run was exported without its model's weights, so that their absence is no damage."""
 
 
 @dataclass(frozen=True, kw_only=True)

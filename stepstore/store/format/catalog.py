@@ -4,6 +4,8 @@ import re
 
 from stepstore.errors import DamagedStoreError, StepstoreError
 from stepstore.store.folders.base import Folder
+from stepstore.store.folders.locations import Location, open_folder
+from stepstore.store.folders.overlapping import map_requests
 from stepstore.store.format import records
 
 WEIGHTS = "weights"
@@ -32,36 +34,51 @@ def check_store(store: Folder) -> None:
         raise StepstoreError(f"{store} is a {kind or 'foreign Zarr'} folder; give the top folder of a store.")
 
 
-def children(folder: Folder) -> list[Folder]:
-    """Return the folders inside a store or model. Where listing is impossible, the metadata names them."""
+def locate(location: Location) -> Folder:
+    """Return the folder of a store, model or run. A link to a run is followed, unless it has weights beside it."""
+    folder = open_folder(location)
+    target = folder.link_target
+    return target if target is not folder and has_weights(target.parent) > has_weights(folder.parent) else folder
+
+
+def has_weights(model_folder: Folder) -> bool:
+    return (model_folder / WEIGHTS).size(records.METADATA) is not None
+
+
+def children(folder: Folder, outline: records.Outline | None = None) -> list[Folder]:
+    """Return the folders inside a store or model. Where listing is impossible, its outline names them."""
     if folder.listable:
         names = folder.children()
     else:
-        listed = (records.read_group_metadata(folder) or {}).get("consolidated_metadata") or {}
-        names = sorted(name for name in listed.get("metadata", {}) if "/" not in name)
+        outline = outline or records.read_outline(folder) or records.Outline()
+        names = sorted(name for name in outline.nodes if "/" not in name)
     return [folder / name for name in names if not name.startswith(".")]
 
 
-def members(folder: Folder) -> list[Folder]:
-    """Return the children that have their zarr.json, and so exist as groups."""
-    return [child for child in children(folder) if child.size(records.METADATA) is not None]
+def not_found(what: str, folder: Folder, remedy: str) -> StepstoreError:
+    """Return the error for a place that does not hold what the user said."""
+    or_hidden = ", or your credentials may not read it" if folder.writable and not folder.listable else ""
+    return StepstoreError(f"No {what} at {folder}{or_hidden}; {remedy}.")
 
 
 def find_groups(folder: Folder) -> list[Folder]:
     """Return the folders of all runs and weights at or below a store, model or run."""
-    if records.kind_of(folder) is None:
-        raise StepstoreError(f"No stepstore data at {folder}; give STORE, STORE/MODEL or STORE/MODEL/RUN.")
-    return _groups_below(folder)
+    if (outline := records.read_outline(folder)) is None:
+        raise not_found("stepstore data", folder, "give STORE, STORE/MODEL or STORE/MODEL/RUN")
+    return _groups_below(folder, outline)
 
 
-def _groups_below(folder: Folder) -> list[Folder]:
-    try:
-        kind = records.kind_of(folder)
-    except DamagedStoreError:
-        return [folder]  # The damage is reported when the group is opened.
-    if kind in ("store", "model"):
-        return [group for child in members(folder) for group in _groups_below(child)]
-    return [folder] if kind else []
+def _groups_below(folder: Folder, outline: records.Outline) -> list[Folder]:
+    def groups_in(child: Folder) -> list[Folder]:
+        try:
+            found = records.read_outline(child)
+        except DamagedStoreError:
+            return [child]  # The damage is reported when the group is opened.
+        return _groups_below(child, found) if found else []
+
+    if outline.kind not in ("store", "model"):
+        return [folder]
+    return [group for groups in map_requests(folder, groups_in, children(folder, outline)) for group in groups]
 
 
 def find_runs(folder: Folder) -> list[Folder]:

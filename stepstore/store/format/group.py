@@ -1,19 +1,20 @@
 """Reading a Zarr group. Every read is checked against the checksums that the writer listed."""
 
+import copy
 import itertools
-import math
-from collections.abc import Callable
-from functools import lru_cache, partial
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
-from stepstore.errors import StepstoreError
 from stepstore.store.folders.base import Folder
-from stepstore.store.folders.requests import map_requests
-from stepstore.store.format import arrays, records
-from stepstore.store.format.arrays import ArraySpec, Index
+from stepstore.store.folders.cache import cache, new_scope
+from stepstore.store.folders.overlapping import map_requests
+from stepstore.store.format import catalog, records
+from stepstore.store.format.arrays import ArraySpec, Index, positions_by_key
 from stepstore.store.format.attributes import Json, RecordType, from_json
+from stepstore.store.format.layout import is_tiled
+from stepstore.store.format.objects import Request, StoredObject
 from stepstore.store.format.records import damaged
 
 
@@ -21,14 +22,16 @@ class Group:
     """The Zarr group of a run or of a model's weights. It holds only metadata, so it is cheap to send to workers.
 
     Its arrays are of two kinds. Fixed arrays, such as the prompts, are written when the group is created, and their
-    checksums are in its attributes. The others are written block by block, and their checksums are in the commits.
+    checksums are in its attributes. The others are written band by band, and their checksums are in the commits.
     """
 
-    def __init__(self, folder: Folder, metadata: Json) -> None:
-        self.folder, self.metadata = folder, metadata
+    def __init__(self, folder: Folder, metadata: Json, scope: str | None = None) -> None:
+        self.folder, self.metadata, self.scope = folder, metadata, scope or new_scope()
         try:
             self.attrs: Json = dict(metadata["attributes"])
             self.fixed_objects: Json = self.attrs.pop("objects")
+            self.identity: str | None = self.attrs.pop("identity", None)
+            """What a run's commits call it. Format 1 has none."""
             members = metadata["consolidated_metadata"]["metadata"]
             self.specs = {
                 name: ArraySpec.from_metadata(name, member)
@@ -39,10 +42,7 @@ class Group:
         except (KeyError, TypeError, ValueError) as error:
             raise damaged(folder, records.METADATA, f"is not what stepstore wrote ({error})") from error
         self._fixed_names = {key.partition("/")[0] for key in self.fixed_objects}
-        self.commit = lru_cache(maxsize=128)(self._read_commit)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Group, (self.folder, self.metadata)
+        self._held: dict[tuple[str, Index], bytes] = {}
 
     def attributes_as(self, record: type[RecordType]) -> RecordType:
         """Return the group's attributes as one of the records in `attributes.py`."""
@@ -51,63 +51,74 @@ class Group:
         except (TypeError, ValueError) as error:
             raise damaged(self.folder, records.METADATA, f"is not what stepstore wrote ({error})") from error
 
+    @property
+    def version(self) -> int:
+        return int(self.attrs["format_version"])
+
     def is_fixed(self, spec: ArraySpec) -> bool:
-        """Tell whether an array was written when the group was created, and not block by block."""
+        """Tell whether an array was written when the group was created, and not band by band."""
         return spec.name in self._fixed_names
 
-    def _read_commit(self, block: int) -> Json:
-        commit = records.read_record(self.folder, records.commit_key(block))
-        if commit is None:
-            raise damaged(self.folder, records.commit_key(block), "is missing")
+    def read_record(self, key: str) -> Json | None:
+        """Read a commit or the completion mark, and check that it is this run's. Return None if it is absent."""
+        record = records.read_record(self.folder, key)
+        if record is not None and record.get("run") != self.identity:
+            raise damaged(self.folder, key, "belongs to another run")
+        return record
+
+    def find_commit(self, band: int) -> Json | None:
+        key = records.commit_key(band)
+        # As Python objects, a commit takes about five times as many bytes as its JSON.
+        return cache.remembered((self.scope, key), lambda: self.read_record(key), lambda it: 5 * len(records.dump(it)))
+
+    def commit(self, band: int) -> Json:
+        if (commit := self.find_commit(band)) is None:
+            raise damaged(self.folder, records.commit_key(band), "is missing")
         return commit
 
-    def _listing(self, spec: ArraySpec, index: Index) -> Json:
-        """Return the size and the chunks' checksums that the writer listed for one object."""
-        objects = self.fixed_objects if self.is_fixed(spec) else self.commit(index[0])["objects"]
-        listing: Json | None = objects.get(spec.key(index))
-        if listing is None:
-            raise damaged(self.folder, spec.key(index), "is not in its block's commit")
-        return listing
+    def stored_object(self, spec: ArraySpec, index: Index) -> StoredObject:
+        key, is_fixed = spec.key(index), self.is_fixed(spec)
+        entry = (self.fixed_objects if is_fixed else self.commit(index[0])["objects"]).get(key)
+        if entry is None:
+            raise damaged(self.folder, key, "is not in its commit")
+        is_kept = self.folder.is_remote and (is_fixed or not is_tiled(spec))
+        return StoredObject(self.folder, spec, key, entry, self.scope, is_kept)
 
-    def _checked(self, key: str, data: bytes | None, size: int, checksum: int | None = None) -> bytes:
-        if data is None:
-            raise damaged(self.folder, key, "is missing")
-        if len(data) < size:
-            raise damaged(self.folder, key, "is cut short")
-        if len(data) > size or not arrays.is_sealed(data):
-            raise damaged(self.folder, key, "fails its checksum")
-        if checksum not in (None, arrays.checksum(data)):
-            raise damaged(self.folder, key, "was changed after its commit")
-        return data
+    def sealed_chunks(self, spec: ArraySpec, indices: Iterable[Index]) -> Iterator[tuple[Index, bytes]]:
+        """Yield chunks with their indices, checked but still encoded, in the order in which they are stored."""
 
-    def _sealed_chunk(self, spec: ArraySpec, index: Index, position: int, get: Callable[..., bytes | None]) -> bytes:
-        """Fetch and check the chunk at a position in an object. `get` returns a byte range of that object."""
-        key, listing = spec.key(index), self._listing(spec, index)
-        size, checksums = listing["size"], listing["crc32c"]
-        if not spec.shards:
-            return self._checked(key, get(None), size, checksums[0])
-        index_bytes = arrays.shard_index_bytes(len(checksums))
-        start, stop = arrays.chunk_range(self._checked(key, get((size - index_bytes, size)), index_bytes), position)
-        return self._checked(key, get((start, stop)), stop - start, checksums[position])
+        def plan(located: tuple[Index, np.ndarray, np.ndarray]) -> list[tuple[Request, np.ndarray]]:
+            index, chunks, positions = located
+            return [(request, chunks) for request in self.stored_object(spec, index).requests(positions)]
 
-    def chunk(self, spec: ArraySpec, chunk_index: Index) -> np.ndarray:
-        """Read, check and decode one chunk, fetching no other part of its shard."""
-        index, inner = zip(*map(divmod, chunk_index, spec.chunks_per_object), strict=True)
-        position = 0
-        for within, count in zip(inner, spec.chunks_per_object, strict=True):
-            position = position * count + within
-        return spec.decode_chunk(self._sealed_chunk(spec, index, position, partial(self.folder.get, spec.key(index))))
+        def fetch(planned: tuple[Request, np.ndarray]) -> Iterator[tuple[Index, bytes]]:
+            request, chunks = planned
+            found = [tuple(chunks[number].tolist()) for number, *_ in request.chunks]
+            return zip(found, request.stored.read(request), strict=True)
 
-    def whole_object(self, spec: ArraySpec, index: Index) -> list[bytes]:
-        """Read one object in a single request, and return its chunks, checked but still encoded."""
-        data = self.folder.get(spec.key(index))
-        if data is not None and len(data) > self._listing(spec, index)["size"]:
-            raise damaged(self.folder, spec.key(index), "was changed after its commit")
+        wanted = []
+        for index in indices:
+            if sealed := self._held.get((spec.name, index)):
+                yield index, sealed
+            else:
+                wanted.append(index)
+        if wanted:
+            planned = itertools.chain.from_iterable(map_requests(self.folder, plan, spec.locate(np.array(wanted))))
+            yield from itertools.chain.from_iterable(map_requests(self.folder, fetch, planned))
 
-        def get(byte_range: tuple[int, int] | None) -> bytes | None:
-            return data[slice(*byte_range)] if data and byte_range else data
+    def chunks(self, spec: ArraySpec, indices: Iterable[Index]) -> Iterator[tuple[Index, np.ndarray]]:
+        """Yield checked and decoded chunks with their indices, in the order in which they are stored."""
+        return ((index, spec.decode_chunk(sealed)) for index, sealed in self.sealed_chunks(spec, indices))
 
-        return [self._sealed_chunk(spec, index, i, get) for i in range(math.prod(spec.chunks_per_object))]
+    def holding(self, wanted: Mapping[str, Iterable[Index]]) -> "Group":
+        """Fetch chunks of some arrays now, in few requests. Return a copy of the group that has them in memory."""
+
+        def fetch(name: str) -> dict[tuple[str, Index], bytes]:
+            return {(name, index): sealed for index, sealed in self.sealed_chunks(self.specs[name], wanted[name])}
+
+        other = copy.copy(self)
+        other._held = {key: sealed for held in map_requests(self.folder, fetch, wanted) for key, sealed in held.items()}
+        return other
 
     def read(self, name: str, *wanted: Any, exists: Callable[[Index], bool] | None = None) -> np.ndarray:
         """Read part of an array.
@@ -116,33 +127,33 @@ class Group:
         others. `exists` tells which chunks were written. The others get the fill value, without a request.
         """
         spec = self.specs[name]
-        picks = [
-            np.arange(*pick.indices(size)) if isinstance(pick, slice) else np.asarray(pick)
-            for size, pick in zip(spec.shape, itertools.chain(wanted, itertools.repeat(slice(None))), strict=False)
-        ]
+        picks = as_indices(spec.shape, wanted)
         out = spec.blank(tuple(map(len, picks)))
         axes = [positions_by_key(pick // size) for pick, size in zip(picks, spec.chunks, strict=True)]
-
-        def copy(index: Index) -> None:
+        for index, chunk in self.chunks(spec, filter(exists, itertools.product(*axes))):
             targets = [axis[i] for axis, i in zip(axes, index, strict=True)]
             sources = [pick[target] % size for pick, target, size in zip(picks, targets, spec.chunks, strict=True)]
-            out[_outer(targets)] = self.chunk(spec, index)[_outer(sources)]
-
-        list(map_requests(self.folder, copy, filter(exists, itertools.product(*axes))))
+            out[outer_index(targets)] = chunk[outer_index(sources)]
         return out
 
 
-def positions_by_key(keys: np.ndarray) -> dict[int, np.ndarray]:
-    """Map each distinct key to the positions at which it occurs."""
-    order = np.argsort(keys, kind="stable")
-    distinct, starts = np.unique(keys[order], return_index=True)
-    return dict(zip(distinct.tolist(), np.split(order, starts[1:]), strict=False))
+def as_indices(shape: Index, wanted: Iterable[Any]) -> list[np.ndarray]:
+    """Turn a slice or a list for each leading dimension into an array of indices for every dimension."""
+    return [
+        np.arange(*pick.indices(size)) if isinstance(pick, slice) else np.asarray(pick)
+        for size, pick in zip(shape, itertools.chain(wanted, itertools.repeat(slice(None))), strict=False)
+    ]
 
 
-def _outer(picks: list[np.ndarray]) -> tuple[Any, ...]:
+def as_slice(pick: np.ndarray) -> slice | np.ndarray:
+    """Turn indices into a slice if they are consecutive."""
+    return slice(int(pick[0]), int(pick[-1]) + 1) if (np.diff(pick) == 1).all() else pick
+
+
+def outer_index(picks: list[np.ndarray]) -> tuple[Any, ...]:
     """Turn a list of indices for each dimension into a NumPy index that selects all their combinations."""
     # Slices copy many times faster than index arrays, and NumPy needs ix_ only for two or more of those.
-    indices = [slice(pick[0], pick[-1] + 1) if (np.diff(pick) == 1).all() else pick for pick in picks]
+    indices = list(map(as_slice, picks))
     return tuple(indices) if sum(not isinstance(index, slice) for index in indices) < 2 else np.ix_(*picks)
 
 
@@ -150,5 +161,5 @@ def open_group(folder: Folder) -> Group:
     """Open the run or the weights in a folder."""
     metadata = records.read_group_metadata(folder)
     if metadata is None:
-        raise StepstoreError(f"No stepstore data at {folder}; give STORE/MODEL/RUN.")
+        raise catalog.not_found("stepstore data", folder, "give STORE/MODEL/RUN")
     return Group(folder, metadata)

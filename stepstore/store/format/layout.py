@@ -1,11 +1,13 @@
-"""Which arrays a run has, and how they are cut into tiles."""
+"""Which arrays a run has, and how they are cut into chunks and packed into shards."""
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
+
+import numpy as np
 
 from stepstore.sites import SITES
-from stepstore.store.format.arrays import ArraySpec
+from stepstore.store.format.arrays import ArraySpec, Index
 
 PER_STEP = {
     "token": "int32",
@@ -20,6 +22,12 @@ PER_STEP = {
 PER_PROMPT = {"completion": "string", "finish_reason": "string", "n_steps": "int32"}
 """The small arrays with one value for each prompt, and their types."""
 CHUNK_BYTES = 1 << 20
+_SMALL_CHUNK_STEPS = 256
+# A kill loses the bands that are open, so there should be many. Each has a file in every array, so not too many.
+_MOST_BANDS, _MOST_FILES = 100, 1_850
+# Zarr's index has 16 bytes for every chunk that a shard could hold, so a shard must not span a large token limit.
+_MOST_SHARD_TILES, _MOST_SHARD_CHUNKS = 512, 1 << 16
+_MOST_SHARDS_IN_BAND = 96  # This keeps an array's folder under 10,000 files.
 
 
 @dataclass(frozen=True)
@@ -50,41 +58,73 @@ class RunLayout:
     max_steps: int
     tile: Tile
     widths: Mapping[str, int]
-    """The width of each tiled array: the recorded sites, and any of `edit`, `logits`, `top_token` and `top_logit`."""
+    """The width of each tiled array: the stored sites, and any of `edit`, `logits`, `top_token` and `top_logit`."""
     layers: Sequence[int]
-    edit_layers: Sequence[int] = ()
+    own_layers: Mapping[str, Sequence[int]] = field(default_factory=dict)
+    """The layers of those arrays, such as `edit`, that hold other layers than the sites do."""
+
+    @property
+    def band_size(self) -> int:
+        """The number of prompts in a band, which is about a hundredth of the run, in whole blocks."""
+        files_of_band = len(self.widths) + len(PER_STEP) + len(PER_PROMPT) + 1
+        n_bands = min(_MOST_BANDS, _MOST_FILES // files_of_band)
+        return self.tile.prompts * math.ceil(self.n_prompts / self.tile.prompts / n_bands)
 
     def tiled_specs(self) -> list[ArraySpec]:
         """Return the large arrays, which have a vector for each step and are written tile by tile."""
         return [self._tiled(name, width) for name, width in self.widths.items()]
 
     def _tiled(self, name: str, width: int) -> ArraySpec:
-        extent, tile = (self.n_prompts, self.max_steps), (self.tile.prompts, self.tile.steps)
-
-        def flat(last_dim: str, data_type: str = "float32") -> ArraySpec:
-            return ArraySpec(name, ("prompt", "step", last_dim), (*extent, width), data_type, (*tile, width))
-
-        def layered(layer_dim: str, depth: int, last_dim: str) -> ArraySpec:
-            dims, shape = ("prompt", "step", layer_dim, last_dim), (*extent, depth, width)
-            return ArraySpec(name, dims, shape, "float32", (*tile, 1, width), (*tile, depth, width))
-
-        if site := SITES.get(name):
-            return layered("layer", len(self.layers), site.unit_dim) if site.has_layers else flat(site.unit_dim)
-        if name == "edit":
-            return layered("edit_layer", len(self.edit_layers), "unit")
-        if name == "logits":
-            # A tile of the whole vocabulary would be far too large for one chunk.
-            chunk = math.ceil(width / math.ceil(4 * math.prod(tile) * width / CHUNK_BYTES))
-            return replace(flat("vocab"), chunks=(*tile, chunk), shards=(*tile, chunk * math.ceil(width / chunk)))
-        return flat("rank", "int32" if name == "top_token" else "float32")
+        site, tile = SITES.get(name), (self.tile.prompts, self.tile.steps)
+        sizes: dict[str, int]
+        if name in self.own_layers:
+            sizes, chunk = {layer_dimension(name): len(self.own_layers[name]), "unit": width}, [1, width]
+        elif site and site.has_layers:
+            sizes, chunk = {"layer": len(self.layers), site.unit_dim: width}, [1, width]
+        elif name == "logits":  # A tile of the whole vocabulary would be far too large for one chunk.
+            sizes, chunk = {"vocab": width}, [math.ceil(width / math.ceil(4 * math.prod(tile) * width / CHUNK_BYTES))]
+        else:
+            sizes, chunk = {site.unit_dim if site else "rank": width}, [width]
+        return self._spec(
+            name, "int32" if name == "top_token" else "float32", {"step": self.max_steps, **sizes}, (*tile, *chunk)
+        )
 
     def small_specs(self) -> list[ArraySpec]:
         """Return the arrays with one value for each step or prompt, which are written once for each block."""
-        block, shape = self.tile.prompts, (self.n_prompts, self.max_steps)
+        chunk = self.tile.prompts, min(self.max_steps, _SMALL_CHUNK_STEPS)
         return [
-            *(ArraySpec(name, ("prompt", "step"), shape, kind, (block, shape[1])) for name, kind in PER_STEP.items()),
-            *(ArraySpec(name, ("prompt",), shape[:1], kind, (block,)) for name, kind in PER_PROMPT.items()),
+            *(self._spec(name, kind, {"step": self.max_steps}, chunk) for name, kind in PER_STEP.items()),
+            *(self._spec(name, kind, {}, chunk[:1]) for name, kind in PER_PROMPT.items()),
         ]
+
+    def _spec(self, name: str, data_type: str, sizes: Mapping[str, int], chunks: Index) -> ArraySpec:
+        """Return an array whose shards each hold one band over a range of steps. `sizes` leaves out the prompts."""
+        counts = [
+            math.ceil(size / chunk) for size, chunk in zip((self.band_size, *sizes.values()), chunks, strict=True)
+        ]
+        if "step" in sizes:
+            fitting = min(_MOST_SHARD_TILES, _MOST_SHARD_CHUNKS // (math.prod(counts) // counts[1]))
+            counts[1] = min(counts[1], max(fitting, math.ceil(counts[1] / _MOST_SHARDS_IN_BAND)))
+        shards = tuple(count * chunk for count, chunk in zip(counts, chunks, strict=True))
+        shape = self.n_prompts, *sizes.values()
+        return ArraySpec(name, ("prompt", *sizes), shape, data_type, chunks, None if shards == chunks else shards)
+
+    def count_files(self, n_steps: np.ndarray) -> int:
+        """Return how many files the bands of generations with these lengths take, their commits included."""
+        longest = np.maximum.reduceat(n_steps, np.arange(0, self.n_prompts, self.band_size)).tolist()
+        with_steps = [spec for spec in (*self.tiled_specs(), *self.small_specs()) if "step" in spec.dims]
+        shards = sum(math.ceil(steps_written(spec, n) / spec.object_shape[1]) for spec in with_steps for n in longest)
+        return shards + len(longest) * (len(PER_PROMPT) + 1)
+
+
+def layer_dimension(name: str) -> str:
+    """Name the dimension and coordinate of an array that has its own list of layers."""
+    return f"{name}_layer"
+
+
+def steps_written(spec: ArraySpec, longest: int) -> int:
+    """Return how many steps an array's chunks cover in a block, given the length of its longest generation."""
+    return longest if is_tiled(spec) else max(1, longest)
 
 
 def is_tiled(spec: ArraySpec) -> bool:
@@ -93,5 +133,5 @@ def is_tiled(spec: ArraySpec) -> bool:
 
 
 def tile_of(specs: Mapping[str, ArraySpec]) -> Tile:
-    """Return the tile of a run with these arrays. If no array is tiled, the tile covers all steps."""
+    """Return the tile of a run with these arrays. If no array is tiled, it is a chunk of the tokens."""
     return Tile(*next(filter(is_tiled, specs.values()), specs["token"]).chunks[:2])

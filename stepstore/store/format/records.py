@@ -2,23 +2,26 @@
 
 import json
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import google_crc32c
+import msgspec
 
 from stepstore.errors import DamagedStoreError, StepstoreError
 from stepstore.store.folders.base import Folder
 from stepstore.store.format.attributes import Json
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""The version of the groups that are created. All earlier versions are read, and their runs can be resumed."""
 METADATA = "zarr.json"
 # Commits lie inside an array's folder, because Zarr readers warn about unknown files in a group's folder.
 COMMITS = "n_steps/commits"
 COMPLETE = f"{COMMITS}/complete.json"
 
 
-def commit_key(block: int) -> str:
-    return f"{COMMITS}/{block}.json"
+def commit_key(band: int) -> str:
+    return f"{COMMITS}/{band}.json"
 
 
 def damaged(folder: Folder, key: str, fault: str) -> DamagedStoreError:
@@ -40,7 +43,7 @@ def _read_json(folder: Folder, key: str) -> Json | None:
 
 def write_last(folder: Folder, key: str, document: Json) -> None:
     """Write a document durably. Use this for documents whose presence declares that other objects are complete."""
-    folder.put_durably(key, dump(document))
+    folder.put(key, dump(document), durably=True)
 
 
 def write_record(folder: Folder, key: str, record: Json) -> None:
@@ -56,31 +59,69 @@ def read_record(folder: Folder, key: str) -> Json | None:
     return record
 
 
-def group_metadata(kind: str, attrs: Json, members: Mapping[str, Json]) -> Json:
+def group_metadata(kind: str, attrs: Json, members: Mapping[str, Any], version: int = FORMAT_VERSION) -> Json:
     """Return the contents of a group's zarr.json, which also holds the metadata of its members."""
     return {
         "zarr_format": 3,
         "node_type": "group",
-        "attributes": {**attrs, "stepstore": kind, "format_version": FORMAT_VERSION},
+        "attributes": {**attrs, "stepstore": kind, "format_version": version},
         "consolidated_metadata": {"kind": "inline", "must_understand": False, "metadata": dict(members)},
     }
 
 
-def read_group_metadata(folder: Folder) -> Json | None:
-    """Return the metadata of a stepstore group, or None if the folder is not one. Refuse an unknown format version."""
-    metadata = _read_json(folder, METADATA)
-    if metadata is None or "stepstore" not in metadata.get("attributes", {}):
-        return None
-    version = metadata["attributes"].get("format_version")
-    if version != FORMAT_VERSION:
+def _is_ours(folder: Folder, attrs: Json) -> bool:
+    """Tell whether a group's attributes are those of a stepstore group. Refuse an unknown format version."""
+    if "stepstore" in attrs and (version := attrs.get("format_version")) not in range(1, FORMAT_VERSION + 1):
         raise StepstoreError(
-            f"{folder} has format version {version}, and this stepstore reads version {FORMAT_VERSION}; "
+            f"{folder} has format version {version}, and this stepstore reads up to version {FORMAT_VERSION}; "
             "upgrade stepstore."
         )
-    return metadata
+    return "stepstore" in attrs
+
+
+def read_group_metadata(folder: Folder) -> Json | None:
+    """Return the metadata of a stepstore group, or None if the folder is not one."""
+    metadata = _read_json(folder, METADATA)
+    return metadata if metadata and _is_ours(folder, metadata.get("attributes", {})) else None
+
+
+@dataclass
+class _Consolidated:
+    metadata: dict[str, msgspec.Raw] = field(default_factory=dict)
+
+
+@dataclass
+class Outline:
+    """A group's zarr.json, with the metadata of the nodes below it left as JSON text.
+
+    In a store of hundreds of runs that text has several megabytes, and most commands need none of it.
+    """
+
+    attributes: Json = field(default_factory=dict)
+    consolidated_metadata: _Consolidated | None = None
+
+    @property
+    def kind(self) -> str:
+        """`store`, `model`, `weights` or `run`."""
+        return str(self.attributes["stepstore"])
+
+    @property
+    def nodes(self) -> dict[str, msgspec.Raw]:
+        """The metadata of every node below the group, by its path."""
+        return self.consolidated_metadata.metadata if self.consolidated_metadata else {}
+
+
+def read_outline(folder: Folder) -> Outline | None:
+    """Return the outline of a stepstore group, or None if the folder is not one."""
+    data = folder.get(METADATA)
+    try:
+        outline = None if data is None else msgspec.json.decode(data, type=Outline)
+    except msgspec.DecodeError as error:
+        raise damaged(folder, METADATA, "is not valid JSON") from error
+    return outline if outline and _is_ours(folder, outline.attributes) else None
 
 
 def kind_of(folder: Folder) -> str | None:
     """Return `store`, `model`, `weights` or `run`, or None for any other folder."""
-    metadata = read_group_metadata(folder)
-    return metadata["attributes"]["stepstore"] if metadata else None
+    outline = read_outline(folder)
+    return outline.kind if outline else None

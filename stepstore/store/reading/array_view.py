@@ -1,32 +1,68 @@
-"""Reading part of one stored array, without asking for chunks that were never written."""
+"""Indexing one array of a run or of weights like a NumPy array."""
 
+from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from stepstore.store.format.arrays import Index
-from stepstore.store.format.group import Group
-from stepstore.store.format.layout import is_tiled
+from stepstore.store.format.arrays import ArraySpec, Index
+from stepstore.store.format.group import Group, as_indices
+from stepstore.store.format.layout import steps_written
+from stepstore.store.reading.rows import Rows
+from stepstore.store.reading.sources import RowSource
 
 
-class ArrayView:
-    """One stored array, indexed by integers, slices and lists. It skips chunks that were never written."""
+class ArrayView(ABC):
+    """One array, indexed by integers, slices and lists."""
 
-    def __init__(self, group: Group, name: str, block_steps: np.ndarray | None = None) -> None:
-        """For a run, `block_steps` has the length of each block's longest generation, or -1 if it has no commit."""
-        self._group, self._spec = group, group.specs[name]
-        self._block_steps = None if group.is_fixed(self._spec) else block_steps
-        self.shape, self.dtype, self.ndim = self._spec.shape, self._spec.dtype, len(self._spec.shape)
+    def __init__(self, group: Group, spec: ArraySpec) -> None:
+        self._group, self.spec = group, spec
+        self.shape, self.dtype, self.ndim = spec.shape, spec.dtype, len(spec.shape)
 
-    def _exists(self, index: Index) -> bool:
-        if self._block_steps is None:
-            return True
-        longest = int(self._block_steps[index[0]])
-        return index[1] * self._spec.chunks[1] < longest if is_tiled(self._spec) else longest >= 0
+    @abstractmethod
+    def _read(self, wanted: list[Any]) -> np.ndarray:
+        """Read all combinations of a slice or a list of indices for each leading dimension."""
 
     def __getitem__(self, key: Any) -> np.ndarray:
         picks = key if isinstance(key, tuple) else (key,)
         single = [isinstance(pick, int | np.integer) for pick in picks]
         wanted = [[pick] if alone else pick for pick, alone in zip(picks, single, strict=True)]
-        values = self._group.read(self._spec.name, *wanted, exists=self._exists)
-        return values.squeeze(tuple(np.flatnonzero(single)))
+        return self._read(wanted).squeeze(tuple(np.flatnonzero(single)))
+
+
+class StoredView(ArrayView):
+    """A stored array. It skips chunks that were never written."""
+
+    def __init__(self, group: Group, name: str, block_steps: np.ndarray | None = None) -> None:
+        """For a run, `block_steps` has the length of each block's longest generation, or -1 if it has no commit."""
+        super().__init__(group, group.specs[name])
+        self._block_steps = None if group.is_fixed(self.spec) else block_steps
+
+    def _exists(self, index: Index) -> bool:
+        if self._block_steps is None:
+            return True
+        longest = int(self._block_steps[index[0]])
+        return longest >= 0 and (self.ndim == 1 or index[1] * self.spec.chunks[1] < steps_written(self.spec, longest))
+
+    def _read(self, wanted: list[Any]) -> np.ndarray:
+        return self._group.read(self.spec.name, *wanted, exists=self._exists)
+
+
+class DerivedView(ArrayView):
+    """An array that a compact run does not store. Its rows come from sources."""
+
+    def __init__(self, group: Group, spec: ArraySpec, n_steps: np.ndarray, source_at: Callable[..., RowSource]) -> None:
+        """`source_at` takes the position along the array's layer dimension, or nothing if it has none."""
+        super().__init__(group, spec)
+        self._n_steps, self._source_at = n_steps, source_at
+
+    def _read(self, wanted: list[Any]) -> np.ndarray:
+        prompts, steps, *layers, units = picks = as_indices(self.shape, wanted)
+        out = self.spec.blank(tuple(map(len, picks)))
+        cells = np.nonzero(steps < self._n_steps[prompts, None])
+        rows = Rows.at(self._group, prompts[cells[0]], steps[cells[1]])
+        for place in np.ndindex(*map(len, layers)) if len(rows) and out.size else ():
+            source = self._source_at(*(layer[i] for layer, i in zip(layers, place, strict=True)))
+            out[*cells, *place] = source.read(rows, None if np.array_equal(units, range(source.width)) else units)
+        return out

@@ -2,13 +2,14 @@
 
 import math
 import uuid
+from collections.abc import Iterable
 
 import dask.array as da
 import numpy as np
 import xarray as xr
 
 from stepstore.store.format.arrays import ArraySpec, Index
-from stepstore.store.format.group import Group
+from stepstore.store.format.attributes import Json
 from stepstore.store.reading.array_view import ArrayView
 
 _TASK_BYTES = 32 << 20
@@ -24,15 +25,15 @@ def _task_shape(spec: ArraySpec) -> Index:
     return tuple(shape)
 
 
-def lazy_dataset(group: Group, block_steps: np.ndarray | None = None) -> xr.Dataset:
-    """Return all arrays of a group. Only the coordinates are read now. `block_steps` is as for `ArrayView`."""
+def lazy_dataset(views: Iterable[ArrayView], attrs: Json) -> xr.Dataset:
+    """Return a Dataset of these arrays. Only the coordinates are read now."""
     variables, coordinates = {}, {}
-    for name, spec in group.specs.items():
-        view = ArrayView(group, name, block_steps)
+    for view in views:
+        spec, name = view.spec, view.spec.name
         if spec.dims == (name,):
             coordinates[name] = view[:]
         else:
             meta = np.empty((0,) * view.ndim, spec.dtype)
             values = da.from_array(view, _task_shape(spec), name=f"{name}-{uuid.uuid4().hex}", meta=meta, fancy=False)
             variables[name] = (spec.dims, values)
-    return xr.Dataset(variables, coordinates, attrs=group.attrs)
+    return xr.Dataset(variables, coordinates, attrs=attrs)

@@ -2,7 +2,7 @@
 
 import pandas as pd
 
-from stepstore.store.folders.locations import Location, open_folder
+from stepstore.store.folders.locations import Location
 from stepstore.store.format import catalog
 from stepstore.store.format.group import open_group
 from stepstore.store.reading.reader import RunReader
@@ -25,7 +25,7 @@ def info(path: Location) -> pd.DataFrame:
         0  SmolLM2-135M-Instruct  main       16         16   full
     """
     rows = []
-    for folder in catalog.find_runs(open_folder(path)):
+    for folder in catalog.find_runs(catalog.locate(path)):
         run = RunReader(open_group(folder))
         counts = len(run.committed), len(run.prompts), int(run.n_steps.sum())
         recorded = [site.name for site in run.sites], run.settings.layers, run.settings.logits

@@ -1,20 +1,26 @@
 """The reader behind an open run, which the rest of the package works with."""
 
 import copy
+from collections import defaultdict
 from collections.abc import Iterable
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
 from stepstore.columns import COLUMN_PREFIX, PromptTable
 from stepstore.errors import StepstoreError, require_choice
 from stepstore.sites import SITES, Site, resolve_layers, site_named
+from stepstore.store.format.arrays import Index, positions_by_key
 from stepstore.store.format.attributes import RunAttributes, WeightsAttributes
-from stepstore.store.format.blocks import read_progress
+from stepstore.store.format.bands import block_size, read_progress
+from stepstore.store.format.catalog import has_weights
 from stepstore.store.format.group import Group
-from stepstore.store.reading.array_view import ArrayView
+from stepstore.store.format.layout import layer_dimension
+from stepstore.store.reading.array_view import ArrayView, DerivedView, StoredView
+from stepstore.store.reading.ragged import Ragged
 from stepstore.store.reading.rows import Rows, parse_steps
-from stepstore.store.reading.sources import RowSource, StoredSource
+from stepstore.store.reading.run_arrays import RunArrays
+from stepstore.store.reading.sources import RowSource
 from stepstore.store.reading.weights import open_weights
 from stepstore.text import count_words
 
@@ -31,9 +37,10 @@ class RunReader(PromptTable):
         self._all_steps, self.committed = read_progress(group)
         self.prompts = np.flatnonzero(self.committed)
         """The sorted numbers of the selected prompts."""
-        starts = np.arange(0, len(self.committed), group.specs["n_steps"].chunks[0])
+        starts = np.arange(0, len(self.committed), block_size(group))
         self.block_steps = np.where(self.committed[starts], np.maximum.reduceat(self._all_steps, starts), -1)
         """For each block, the length of its longest generation, or -1 if it has no commit."""
+        self.arrays = RunArrays(group)
 
     def __str__(self) -> str:
         return str(self.group.folder)
@@ -61,24 +68,29 @@ class RunReader(PromptTable):
     def n_steps(self) -> np.ndarray:
         return self._all_steps[self.prompts]
 
-    @cached_property
+    @property
     def weights(self) -> Group:
         return open_weights(self.group)
+
+    @property
+    def lacks_weights(self) -> bool:
+        """Whether the run was exported without weights, and none have been put beside it since."""
+        return self.attributes.without_weights and not has_weights(self.group.folder.parent)
 
     @cached_property
     def constants(self) -> WeightsAttributes:
         """The constants of the model's final norm and logits."""
         return self.weights.attributes_as(WeightsAttributes)
 
-    @cached_property
+    @property
     def layers(self) -> list[int]:
         """The layers that were recorded."""
-        return list(self.group.read("layer").tolist())
+        return self.arrays.layers_of("layer")
 
-    @cached_property
+    @property
     def edit_layers(self) -> list[int]:
         """The layers that the array `edit` has, if there is one."""
-        return list(self.group.read("edit_layer").tolist()) if self.has("edit") else []
+        return self.arrays.layers_of(layer_dimension("edit"))
 
     def layers_edited_at(self, site: Site) -> set[int]:
         return {edit["layer"] for edit in self.edits if edit["site"] == site.name}
@@ -90,7 +102,7 @@ class RunReader(PromptTable):
 
     def has(self, name: str) -> bool:
         """Tell whether the run can give the values of a site or array."""
-        return name in self.group.specs
+        return name in self.arrays.specs
 
     def require(self, *needed: Site | str) -> None:
         """Refuse to go on without these sites or arrays, and name the option that records them."""
@@ -99,7 +111,7 @@ class RunReader(PromptTable):
                 continue
             options = {site: f"{site} among --sites" for site in SITES}
             options |= {"logits": "--logits full", "top_token": "--logits K", "top_logit": "--logits K"}
-            require_choice("array", name, {**self.group.specs, **options})
+            require_choice("array", name, {**self.arrays.specs, **options})
             raise StepstoreError(f"{self} did not record {name}; extract a run with {options[name]}.")
 
     def pick_layers(self, layers: int | Iterable[int] | None) -> list[int]:
@@ -122,38 +134,69 @@ class RunReader(PromptTable):
 
     def source(self, site: Site, layer: int = 0) -> RowSource:
         """Return the source of a site's activations in one layer. Every analysis gets its activations here."""
-        index = self.layers.index(layer) if site.has_layers else None
-        return StoredSource(self.group, site.name, index, site.width(self.model, layer))
+        return self.arrays.source(site.name, layer if site.has_layers else None, site.width(self.model, layer))
 
     def array_source(self, name: str, layer: int | None = None) -> RowSource:
-        """Return a source for any array with a vector at each step, such as `logits` or `edit`, exactly as stored."""
-        layers = self.edit_layers if name == "edit" else self.layers
-        index = None if layer is None else layers.index(layer)
-        return StoredSource(self.group, name, index, self.group.specs[name].shape[-1])
+        """Return a source for any array with a vector at each step, such as `logits` or `edit`, in its full width."""
+        return self.arrays.source(name, layer)
+
+    def holding(self, sources: Iterable[RowSource], rows: Rows) -> "RunReader":
+        """Return a reader that has in memory all that these sources need for these rows.
+
+        The layers of a tile lie next to each other, so at a URL this takes far fewer requests than reading each alone.
+        """
+        if not self.group.folder.is_remote:
+            return self
+        wanted: dict[str, dict[Index, np.ndarray]] = defaultdict(dict)
+        for stored in (stored for source in sources for stored in getattr(source, "stored", ())):
+            wanted[stored.name] |= stored.chunks_of(rows)
+        other = copy.copy(self)
+        other.group, other.arrays = self.group.holding(wanted), copy.copy(self.arrays)
+        other.arrays.group = other.group
+        return other
+
+    def views(self) -> list[ArrayView]:
+        """Return a view of each array, for all the run's prompts."""
+        return [
+            StoredView(self.group, name, self.block_steps)
+            if name in self.group.specs
+            else DerivedView(self.group, spec, self._all_steps, partial(self.arrays.source_at, name))
+            for name, spec in self.arrays.specs.items()
+        ]
 
     def read(self, name: str) -> np.ndarray:
-        """Read a small array or a built-in column, for the selected prompts."""
+        """Read an array with a value for each prompt, or a built-in column, for the selected prompts."""
         if name == "words":
             return np.array([count_words(text) for text in self.read("completion")], np.int64)
-        return self.n_steps if name == "n_steps" else ArrayView(self.group, name, self.block_steps)[self.prompts]
+        return self.n_steps if name == "n_steps" else self.group.read(name, self.prompts)
+
+    def read_steps(self, name: str) -> Ragged:
+        """Read an array with one value for each step, such as `token`, for the selected prompts."""
+        spec, n_steps = self.group.specs[name], self.n_steps
+        out, (n_prompts, size) = Ragged(np.empty(n_steps.sum(), spec.dtype), n_steps), spec.chunks
+        members = positions_by_key(self.prompts // n_prompts)
+        longest = {block: int(n_steps[here].max()) for block, here in members.items()}
+        indices = [(block, number) for block in members for number in range(-(-longest[block] // size))]
+        for (block, number), chunk in self.group.chunks(spec, indices):
+            steps = np.arange(number * size, min((number + 1) * size, longest[block]))
+            exists, places = out.locate(members[block], steps)
+            out.values[places] = chunk[self.prompts[members[block]] % n_prompts, : len(steps)][exists]
+        return out
 
     def read_given(self) -> dict[str, np.ndarray]:
         """Read what the user supplied for each selected prompt: its text, its repeat number and their own columns."""
         names = ["prompt_text", "repeat", *(COLUMN_PREFIX + name for name in self.user_columns)]
         return {name: self.read(name) for name in names}
 
-    def at(self, per_prompt: np.ndarray, rows: Rows) -> np.ndarray:
-        """Look up each row's value in a (prompt) or (prompt, step) array of the selected prompts."""
+    def at(self, values: np.ndarray | Ragged, rows: Rows) -> np.ndarray:
+        """Look up each row's value among values for each of the selected prompts, or for each of their steps."""
         position = np.searchsorted(self.prompts, rows.prompt)
-        return per_prompt[position, rows.step] if per_prompt.ndim == 2 else per_prompt[position]
+        return values.values[values.starts[position] + rows.step] if isinstance(values, Ragged) else values[position]
 
     def rows(self, steps: str | slice | None = None) -> Rows:
         """Return the rows of the selected prompts, at all steps or at a range of them."""
-        rows = Rows.of(self.group, self.prompts, self.n_steps)
-        if steps is None:
-            return rows
-        start, stop = parse_steps(steps)
-        return rows[(rows.step >= start) & (rows.step < (np.inf if stop is None else stop))]
+        start, stop = (0, None) if steps is None else parse_steps(steps)
+        return Rows.of(self.group, self.prompts, start, np.minimum(self.n_steps, np.inf if stop is None else stop))
 
     @property
     def user_columns(self) -> list[str]:

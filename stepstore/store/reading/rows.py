@@ -20,10 +20,11 @@ class Rows:
     """For each row, a number that identifies its tile."""
 
     @classmethod
-    def of(cls, run: Group, prompts: np.ndarray, n_steps: np.ndarray) -> "Rows":
-        """Return all rows of some prompts, sorted by tile. `n_steps` has the length of each of their generations."""
-        prompt = np.repeat(prompts, n_steps)
-        step = np.arange(len(prompt)) - np.repeat(np.cumsum(n_steps) - n_steps, n_steps)
+    def of(cls, run: Group, prompts: np.ndarray, start: int, stops: np.ndarray) -> "Rows":
+        """Return the rows of some prompts, sorted by tile. They go from step `start` to before each prompt's stop."""
+        counts = np.maximum(stops.astype(np.int64) - start, 0)
+        prompt = np.repeat(prompts, counts)
+        step = start + np.arange(len(prompt)) - np.repeat(np.cumsum(counts) - counts, counts)
         rows = cls.at(run, prompt, step)
         return rows[np.argsort(rows.tile, kind="stable")]
 

@@ -12,10 +12,12 @@ import numpy as np
 import pandas as pd
 
 from stepstore.errors import StepstoreError
-from stepstore.store.folders.locations import Location, open_folder
+from stepstore.store.folders.base import Folder
+from stepstore.store.folders.locations import Location
 from stepstore.store.format import catalog, records
 from stepstore.store.format.attributes import Json
-from stepstore.store.format.group import open_group
+from stepstore.store.format.group import Group
+from stepstore.store.reading.array_view import StoredView
 from stepstore.store.reading.reader import RunReader
 
 if TYPE_CHECKING:
@@ -65,7 +67,7 @@ class Run:
         """A lazy Dataset of all the run's arrays. A missing chunk is an error, where `xarray.open_zarr` gives NaN."""
         from stepstore.store.reading.dataset import lazy_dataset
 
-        dataset = lazy_dataset(self._reader.group, self._reader.block_steps)
+        dataset = lazy_dataset(self._reader.views(), self._reader.group.attrs)
         return dataset if self._reader.is_whole else dataset.isel(prompt=self._reader.prompts)
 
     @cached_property
@@ -73,7 +75,8 @@ class Run:
         """A lazy Dataset of the model's unembedding, final norm, output projections and vocabulary."""
         from stepstore.store.reading.dataset import lazy_dataset
 
-        return lazy_dataset(self._reader.weights)
+        weights = self._reader.weights
+        return lazy_dataset([StoredView(weights, name) for name in weights.specs], weights.attrs)
 
     def __getitem__(self, name: str) -> xr.DataArray:
         self._reader.require(name)
@@ -157,14 +160,17 @@ def open_run(path: Location, *, partial: bool = False) -> Run:
         >>> ss.open_run("store/SmolLM2-135M-Instruct/main")
         <Run SmolLM2-135M-Instruct/main: 16 prompts, ... steps>
     """
-    folder = open_folder(path)
-    kind = records.kind_of(folder)
-    if kind != "run":
-        parent = folder if kind else folder.parent
+    return open_run_in(catalog.locate(path), partial)
+
+
+def open_run_in(folder: Folder, partial: bool) -> Run:
+    metadata = records.read_group_metadata(folder)
+    if metadata is None or metadata["attributes"]["stepstore"] != "run":
+        parent = folder if metadata else folder.parent
         runs = catalog.find_runs(parent) if parent.listable and records.kind_of(parent) else []
         remedy = f"use one of: {', '.join(map(str, runs[:8]))}" if runs else "give STORE/MODEL/RUN"
-        raise StepstoreError(f"No run at {folder}; {remedy}.")
-    reader = RunReader(open_group(folder))
+        raise catalog.not_found("run", folder, remedy)
+    reader = RunReader(Group(folder, metadata))
     if not reader.is_whole and not partial:
         raise StepstoreError(
             f"{folder} is unfinished, with {len(reader.prompts)} of {len(reader.committed)} prompts; "

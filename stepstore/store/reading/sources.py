@@ -6,8 +6,8 @@ from typing import Protocol
 
 import numpy as np
 
-from stepstore.store.folders.requests import map_requests
-from stepstore.store.format.group import Group, positions_by_key
+from stepstore.store.format.arrays import Index, positions_by_key
+from stepstore.store.format.group import Group
 from stepstore.store.reading.rows import Rows
 
 BATCH_BYTES = 16 << 20
@@ -49,27 +49,37 @@ class StoredSource:
     width: int
     """How many leading units to read. The array is wider if another layer has more units."""
 
-    def read(self, rows: Rows, units: np.ndarray | None = None) -> np.ndarray:
-        spec = self.group.specs[self.name]
-        tile_prompts, tile_steps, chunk_width = spec.chunks[0], spec.chunks[1], spec.chunks[-1]
+    @property
+    def stored(self) -> list["StoredSource"]:
+        """The stored sources that this one reads. A derived source has them too, so that they can be fetched ahead."""
+        return [self]
+
+    def chunks_of(self, rows: Rows, units: np.ndarray | None = None) -> dict[Index, np.ndarray]:
+        """Return the indices of the chunks that hold these rows and units, each with the positions of its rows."""
+        tile_prompts, tile_steps, *_, chunk_width = self.group.specs[self.name].chunks
         layer = () if self.layer_index is None else (self.layer_index,)
-        wanted = np.arange(self.width) if units is None else units
-        out = np.empty((len(rows), len(wanted)), spec.dtype)
-        row_in_chunk = rows.prompt % tile_prompts * tile_steps + rows.step % tile_steps
         # Only the logits have several chunks side by side along their last dimension.
-        columns_by_chunk = positions_by_key(wanted // chunk_width)
-        is_one_chunk_wide = units is None and len(columns_by_chunk) == 1
+        columns = range(-(-self.width // chunk_width)) if units is None else np.unique(units // chunk_width).tolist()
+        return {
+            (int(rows.prompt[here[0]]) // tile_prompts, int(rows.step[here[0]]) // tile_steps, *layer, column): here
+            for here in positions_by_key(rows.tile).values()
+            for column in columns
+        }
 
-        def copy_tile(here: np.ndarray) -> None:
-            tile = int(rows.prompt[here[0]]) // tile_prompts, int(rows.step[here[0]]) // tile_steps
-            for index, columns in columns_by_chunk.items():
-                chunk = self.group.chunk(spec, (*tile, *layer, index)).reshape(-1, chunk_width)
-                if is_one_chunk_wide and here[-1] - here[0] == len(here) - 1:
-                    # Whole neighbouring rows can be copied straight into place, which is much faster.
-                    target = out[here[0] : here[-1] + 1]
-                    chunk[:, : self.width].take(row_in_chunk[here], axis=0, out=target, mode="clip")
-                else:
-                    out[np.ix_(here, columns)] = chunk[np.ix_(row_in_chunk[here], wanted[columns] % chunk_width)]
-
-        list(map_requests(self.group.folder, copy_tile, positions_by_key(rows.tile).values()))
+    def read(self, rows: Rows, units: np.ndarray | None = None) -> np.ndarray:
+        spec, rows_by_chunk = self.group.specs[self.name], self.chunks_of(rows, units)
+        tile_prompts, tile_steps, *_, chunk_width = spec.chunks
+        out = np.empty((len(rows), self.width if units is None else len(units)), spec.dtype)
+        row_in_chunk = rows.prompt % tile_prompts * tile_steps + rows.step % tile_steps
+        columns_by_chunk = {} if units is None else positions_by_key(units // chunk_width)
+        for index, chunk in self.group.chunks(spec, rows_by_chunk):
+            here, chunk, first = rows_by_chunk[index], chunk.reshape(-1, chunk_width), index[-1] * chunk_width
+            if units is not None:
+                columns = columns_by_chunk[index[-1]]
+                out[np.ix_(here, columns)] = chunk[np.ix_(row_in_chunk[here], units[columns] - first)]
+            elif self.width == chunk_width and here[-1] - here[0] == len(here) - 1:
+                # Whole neighbouring rows can be copied straight into place, which is much faster.
+                chunk.take(row_in_chunk[here], axis=0, out=out[here[0] : here[-1] + 1], mode="clip")
+            else:
+                out[here, first : first + chunk_width] = chunk[row_in_chunk[here], : self.width - first]
         return out

@@ -1,1 +1,1 @@
-"""Creating runs and weights, and writing their blocks so that a kill damages nothing."""
+"""Creating runs and weights, and writing their bands so that a kill damages nothing."""

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import logging
 import os
 import socket
 import threading
@@ -9,6 +10,8 @@ import time
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, cast
 
 import filelock
 import psutil
@@ -16,14 +19,22 @@ import psutil
 from stepstore.errors import StepstoreError
 from stepstore.store.folders.base import Folder
 from stepstore.store.folders.local import LocalFolder
-from stepstore.store.folders.remote import RemoteFolder
+
+if TYPE_CHECKING:
+    from stepstore.store.folders.s3 import S3Folder
 
 HEARTBEAT_SECONDS = 3.0
 LEASE_SECONDS = 30.0
+_MOST_REFUSALS = 5
+log = logging.getLogger("stepstore")
 
 
-def _taken(folder: Folder) -> StepstoreError:
-    return StepstoreError(f"Another process is writing {folder}; wait for it, or choose another --run.")
+def _taken(folder: Folder, remedy: str = "") -> StepstoreError:
+    return StepstoreError(f"Another process is writing {folder}; wait for it, or choose another --run.{remedy}")
+
+
+def removed(folder: Folder) -> StepstoreError:
+    return StepstoreError(f"{folder} was removed or replaced while this job wrote it; start the job again.")
 
 
 @contextmanager
@@ -33,17 +44,37 @@ def claim(folder: Folder, key: str, *, wait: bool = False) -> Iterator[Callable[
     If another process holds the claim, wait for it or else refuse. A local folder uses a file lock, and S3 a lease.
     """
     folder.require_writable()
-    if isinstance(folder, RemoteFolder):
-        with _Lease(folder, key, wait) as lease:
+    if isinstance(folder, LocalFolder):
+        with _file_lock(folder, folder.path / key, wait) as check:
+            yield check
+    else:
+        with _Lease(cast("S3Folder", folder), key, wait) as lease:
             yield lease.check
-    elif isinstance(folder, LocalFolder):
-        (folder.path / key).parent.mkdir(parents=True, exist_ok=True)
-        try:
-            held = filelock.FileLock(folder.path / key).acquire(blocking=wait)
-        except filelock.Timeout:
-            raise _taken(folder) from None
-        with held:
-            yield lambda: None
+
+
+@contextmanager
+def _file_lock(folder: Folder, path: Path, wait: bool) -> Iterator[Callable[[], None]]:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    # Where the file system has no locks, the file's presence is the lock, and that outlives a killed process.
+    remedy = f" If none is, a killed job has left its lock; delete {path}."
+    lock = filelock.FileLock(path)
+    try:
+        lock.acquire(timeout=HEARTBEAT_SECONDS if wait else 0)
+    except filelock.Timeout:
+        if not wait:
+            raise _taken(folder, remedy) from None
+        log.warning("Waiting for another process, which is writing %s.%s", folder, remedy)
+        lock.acquire()
+    try:
+        locked = path.stat()
+
+        def check() -> None:
+            if not path.exists() or not os.path.samestat(path.stat(), locked):
+                raise removed(folder)
+
+        yield check
+    finally:
+        lock.release()
 
 
 class _Lease:
@@ -53,47 +84,73 @@ class _Lease:
     machines are never compared.
     """
 
-    def __init__(self, folder: RemoteFolder, key: str, wait: bool) -> None:
+    def __init__(self, folder: "S3Folder", key: str, wait: bool) -> None:
         self._folder, self._key, self._wait = folder, key, wait
         self._holder = {"host": socket.gethostname(), "pid": os.getpid(), "id": uuid.uuid4().hex}
         self._beats = itertools.count()
         self._tag: str | None = None
+        self._renewed, self._renewing = time.monotonic(), threading.Lock()
         self._released = threading.Event()
         self._heart = threading.Thread(target=self._beat, daemon=True)
 
     def __enter__(self) -> "_Lease":
+        refused: list[str | None] = []
         while self._tag is None:
-            self._tag = self._write(self._tag_of_lapsed_claim())
+            # Losing to a rival changes the ETag. The same refusal again and again means that the server is at fault.
+            if refused.count(lapsed := self._tag_of_lapsed_claim()) == _MOST_REFUSALS:
+                raise self._unsupported()
+            refused.append(lapsed)
+            self._tag = self._write(lapsed)
         self._heart.start()
         return self
 
     def __exit__(self, *_: object) -> None:
         self._released.set()
         self._heart.join()
-        if self._tag is not None:
+        if self._tag is not None and not self._is_overdue():
             self._folder.delete(self._key)
 
     def check(self) -> None:
+        if self._is_overdue():  # Others may take the lease now. If it cannot be renewed, that error stops the job.
+            self._renew()
         if self._tag is None:
             raise _taken(self._folder)
 
+    def _is_overdue(self) -> bool:
+        return time.monotonic() - self._renewed > LEASE_SECONDS * 2 / 3
+
+    def _unsupported(self) -> StepstoreError:
+        return StepstoreError(
+            f"The server of {self._folder} refuses conditional writes, which keep a second writer out; "
+            "write to a disk, and export the store to it."
+        )
+
     def _write(self, tag: str | None) -> str | None:
-        body = json.dumps({**self._holder, "beat": next(self._beats)}).encode()
-        written = self._folder.put_if(self._key, body, tag)
+        """Write the claim if it still has this ETag. Return its new ETag, or None if it is not ours."""
+        started, body = time.monotonic(), json.dumps({**self._holder, "beat": next(self._beats)}).encode()
+        written = self._folder.put_if(self._key, body, tag, HEARTBEAT_SECONDS)
         # If the reply to a successful write was lost, the retry fails its condition. The claim is then still ours.
-        if written is None and (found := self._folder.get_with_tag(self._key)):
-            return found[1] if json.loads(found[0])["id"] == self._holder["id"] else None
+        if written is None and (found := self._folder.get_with_tag(self._key, HEARTBEAT_SECONDS)):
+            if found[1] == tag == self._tag:
+                raise self._unsupported()
+            written = found[1] if json.loads(found[0])["id"] == self._holder["id"] else None
+        if written:
+            self._renewed = started
         return written
+
+    def _renew(self) -> None:
+        with self._renewing:
+            self._tag = self._tag and self._write(self._tag)
 
     def _beat(self) -> None:
         while self._tag is not None and not self._released.wait(HEARTBEAT_SECONDS):
             with suppress(StepstoreError):  # If this write fails, the next one may still get through in time.
-                self._tag = self._write(self._tag)
+                self._renew()
 
     def _tag_of_lapsed_claim(self) -> str | None:
         """Watch the claim until its holder is known to be dead. Return its ETag then, or None if there is no claim."""
         watched, since = None, time.monotonic()
-        while found := self._folder.get_with_tag(self._key):
+        while found := self._folder.get_with_tag(self._key, LEASE_SECONDS):
             holder, tag = json.loads(found[0]), found[1]
             if holder["host"] == self._holder["host"] and not psutil.pid_exists(holder["pid"]):
                 return tag

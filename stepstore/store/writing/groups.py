@@ -1,41 +1,43 @@
-"""Writing a Zarr group and the objects of its arrays."""
+"""Writing a Zarr group and its fixed arrays."""
 
+import hashlib
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 
 import numpy as np
 
 from stepstore.store.folders.base import Folder
+from stepstore.store.folders.overlapping import map_requests
 from stepstore.store.format import arrays, records
 from stepstore.store.format.arrays import ArraySpec, Index
 from stepstore.store.format.attributes import Json
+from stepstore.store.writing.objects import ObjectWriter
 
 ArrayContents = np.ndarray | Callable[[slice], np.ndarray]
 """An array's values, or a function that returns a slice of its first dimension if the whole is too large to hold."""
 
 
-def put_object(folder: Folder, spec: ArraySpec, index: Index, chunks: Iterable[bytes]) -> Json:
-    """Write one object from its encoded chunks, as they arrive. Return its entry for a commit."""
-    sizes, checksums = [], []
+@contextmanager
+def writing_fixed_object(
+    folder: Folder, spec: ArraySpec, index: Index, source: ArrayContents, version: int = records.FORMAT_VERSION
+) -> Iterator[Json]:
+    """Write an object of a fixed array, and yield its entry. The object appears unless the caller then raises.
 
-    def parts() -> Iterator[bytes]:
-        for chunk in chunks:
-            sizes.append(len(chunk))
-            checksums.append(arrays.checksum(chunk))
-            yield chunk
-        if spec.shards:
-            yield arrays.shard_index(sizes)
-
-    folder.put(spec.key(index), parts())
-    size = sum(sizes) + (arrays.shard_index_bytes(len(sizes)) if spec.shards else 0)
-    return {spec.key(index): {"size": size, "crc32c": checksums}}
-
-
-def encode_from(source: ArrayContents, spec: ArraySpec, index: Index) -> list[bytes]:
-    """Encode the chunks of one object of an array."""
-    first, *rest = arrays.region(index, spec.object_shape)
-    return spec.encode_object((source(first) if callable(source) else source[first])[:, *rest])
+    A fixed array is chunked only along its first dimension.
+    """
+    writer, first = ObjectWriter(folder, spec, index, version), index[0] * spec.object_shape[0]
+    try:
+        for position, start in enumerate(
+            range(first, min(first + spec.object_shape[0], spec.shape[0]), spec.chunks[0])
+        ):
+            rows = slice(start, start + spec.chunks[0])
+            writer.append([position], [spec.encode_chunk(source(rows) if callable(source) else source[rows])])
+        yield writer.close()
+        writer.upload.finish()
+    finally:
+        writer.upload.discard()
 
 
 def create_group(
@@ -43,31 +45,33 @@ def create_group(
 ) -> None:
     """Write a group's arrays, and then the zarr.json that makes it exist.
 
-    An array whose contents are None gets only its metadata. Its values are written later, block by block.
+    An array whose contents are None gets only its metadata. Its values are written later, band by band.
     """
 
-    def write(job: tuple[ArraySpec, ArrayContents, Index]) -> Json:
-        spec, source, index = job
-        return put_object(folder, spec, index, encode_from(source, spec, index))
+    def write(job: tuple[ArraySpec, Index, ArrayContents]) -> tuple[str, Json]:
+        with writing_fixed_object(folder, *job) as entry:
+            return job[0].key(job[1]), entry
 
     if folder.size(records.METADATA) is None:
         _clear_earlier_attempt(folder)
     members = {spec.name: spec.metadata() for spec, _ in contents}
-    for name, metadata in members.items():
-        folder.put(f"{name}/{records.METADATA}", [records.dump(metadata)])
+    documents = {f"{name}/{records.METADATA}": records.dump(metadata) for name, metadata in members.items()}
+    list(map_requests(folder, lambda key: folder.put(key, documents[key]), documents))
     jobs = [
-        (spec, source, index)
+        (spec, index, source)
         for spec, source in contents
         if source is not None
         for index in arrays.grid(spec.shape, spec.object_shape)
     ]
     with ThreadPoolExecutor(4) as pool:
-        objects = {key: entry for written in pool.map(write, jobs) for key, entry in written.items()}
-    folder.sync([*objects, *(f"{name}/{records.METADATA}" for name in members)])
-    records.write_last(folder, records.METADATA, records.group_metadata(kind, {**attrs, "objects": objects}, members))
+        attrs = {**attrs, "objects": dict(pool.map(write, jobs))}
+    folder.sync([*attrs["objects"], *documents])
+    if kind == "run":  # Commits name this hash, so that those of one run can never pass for another's.
+        attrs["identity"] = hashlib.sha256(records.dump([attrs, members])).hexdigest()[:32]
+    records.write_last(folder, records.METADATA, records.group_metadata(kind, attrs, members))
 
 
 def _clear_earlier_attempt(folder: Folder) -> None:
     for key in folder.walk():
-        if re.fullmatch(r"[^/]+/(zarr\.json|c(/\d+)+)", key):
+        if re.fullmatch(r"[^/]+/\.?(zarr\.json|c([./]\d+)+)(\.[0-9a-f]{32})?", key):
             folder.delete(key)

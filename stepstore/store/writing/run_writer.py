@@ -1,5 +1,6 @@
 """Creating a run, restoring its inputs when it is resumed, and marking it complete."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
@@ -8,14 +9,16 @@ import numpy as np
 from stepstore.errors import DamagedStoreError, StepstoreError
 from stepstore.store.folders.base import Folder
 from stepstore.store.format import records
-from stepstore.store.format.arrays import ArraySpec, checksum, grid
+from stepstore.store.format.arrays import ArraySpec, Index, grid
 from stepstore.store.format.attributes import Json
-from stepstore.store.format.blocks import read_progress
+from stepstore.store.format.bands import read_progress
 from stepstore.store.format.group import Group, open_group
-from stepstore.store.format.layout import CHUNK_BYTES, RunLayout
-from stepstore.store.writing.groups import ArrayContents, create_group, encode_from, put_object
+from stepstore.store.format.layout import CHUNK_BYTES, RunLayout, layer_dimension
+from stepstore.store.writing.bands import require_same_run, write_record
+from stepstore.store.writing.groups import ArrayContents, create_group, writing_fixed_object
 
 CLAIM = "n_steps/.claim"
+_MOST_SHARD_CHUNKS = 256
 
 
 @dataclass(frozen=True)
@@ -28,56 +31,77 @@ class RunInputs:
     """Returns the token ids of some prompts, padded with -1 to the length of the run's longest prompt."""
 
 
+def _fixed_spec(name: str, dims: tuple[str, ...], shape: Index, data_type: str, rows: int) -> ArraySpec:
+    """Return an array that is chunked along its first dimension, with about this many rows in a chunk."""
+    rows = max(1, min(rows, shape[0]))
+    n_chunks = min(_MOST_SHARD_CHUNKS, math.ceil(shape[0] / rows))
+    shards = (n_chunks * rows, *shape[1:]) if n_chunks > 1 else None
+    return ArraySpec(name, dims, shape, data_type, (rows, *shape[1:]), shards)
+
+
 def _vector(name: str, dim: str, values: np.ndarray, chunk: int) -> tuple[ArraySpec, ArrayContents]:
     data_type = "string" if values.dtype == object else values.dtype.name
-    return ArraySpec(name, (dim,), values.shape, data_type, (min(chunk, len(values)),)), values
+    return _fixed_spec(name, (dim,), values.shape, data_type, chunk), values
 
 
 def fixed_contents(layout: RunLayout, inputs: RunInputs) -> list[tuple[ArraySpec, ArrayContents]]:
     """Return the specs and values of the arrays that are written when a run is created."""
-    n_prompts, positions = layout.n_prompts, int(inputs.per_prompt["n_input"].max())
-    rows = max(1, min(n_prompts, CHUNK_BYTES // (4 * positions)))
-    ids = ArraySpec("input_ids", ("prompt", "position"), (n_prompts, positions), "int32", (rows, positions))
+    shape = layout.n_prompts, int(inputs.per_prompt["n_input"].max())
+    ids = _fixed_spec("input_ids", ("prompt", "position"), shape, "int32", CHUNK_BYTES // (4 * shape[1]))
     coordinates = {
-        "prompt": range(n_prompts),
+        "prompt": range(layout.n_prompts),
         "step": range(layout.max_steps),
         "layer": layout.layers,
-        "edit_layer": layout.edit_layers,
+        **{layer_dimension(name): layers for name, layers in layout.own_layers.items()},
     }
     return [
-        *(_vector(dim, dim, np.array(values, np.int64), len(values)) for dim, values in coordinates.items() if values),
+        *(_vector(dim, dim, np.array(values, np.int64), len(values)) for dim, values in coordinates.items()),
         *(_vector(name, "prompt", values, 8192) for name, values in inputs.per_prompt.items()),
         (ids, inputs.input_ids),
     ]
 
 
+def count_entries(layout: RunLayout, inputs: RunInputs, n_steps: np.ndarray) -> int:
+    """Return how many files and folders a finished run has, if its generations have these lengths."""
+    fixed = [spec for spec, _ in fixed_contents(layout, inputs)]
+    n_arrays = len(fixed) + len(layout.tiled_specs()) + len(layout.small_specs())
+    fixed_objects = sum(math.ceil(spec.shape[0] / spec.object_shape[0]) for spec in fixed)
+    # An array has a folder and a zarr.json. So has the run, and also a folder of commits, their mark and a claim.
+    return 2 * n_arrays + 5 + fixed_objects + layout.count_files(n_steps)
+
+
 def create_run(folder: Folder, attrs: Json, layout: RunLayout, inputs: RunInputs) -> Group:
-    """Write a new run's inputs and metadata. It has no committed block yet."""
+    """Write a new run's inputs and metadata. It has no committed band yet."""
     if folder.walk(records.COMMITS):
-        raise DamagedStoreError(f"{folder} has committed blocks but no {records.METADATA}; restore it or move the run.")
-    by_block = [(spec, None) for spec in (*layout.tiled_specs(), *layout.small_specs())]
-    create_group(folder, "run", attrs, [*fixed_contents(layout, inputs), *by_block])
+        raise DamagedStoreError(
+            f"{folder} has committed prompts but no {records.METADATA}; restore it or move the run."
+        )
+    by_band = [(spec, None) for spec in (*layout.tiled_specs(), *layout.small_specs())]
+    create_group(folder, "run", attrs, [*fixed_contents(layout, inputs), *by_band])
     return open_group(folder)
 
 
 def restore_inputs(run: Group, layout: RunLayout, inputs: RunInputs) -> None:
     """Rewrite damaged objects of the arrays from `fixed_contents`. Raise if their checksums would change."""
     for planned, source in fixed_contents(layout, inputs):
-        spec = run.specs[planned.name]
-        for index in grid(spec.shape, spec.object_shape):
+        if (spec := run.specs.get(planned.name)) is None:
+            continue  # Which arrays a compact run keeps can differ between machines.
+        for index, _, positions in spec.locate(np.array(list(grid(spec.shape, spec.chunks)))):
+            stored = run.stored_object(spec, index)
             try:
-                run.whole_object(spec, index)
+                stored.check(positions)
             except DamagedStoreError:
-                chunks = encode_from(source, spec, index)
-                if list(map(checksum, chunks)) != run.fixed_objects[spec.key(index)]["crc32c"]:
-                    raise
-                run.folder.sync(put_object(run.folder, spec, index, chunks))
+                with writing_fixed_object(run.folder, spec, index, source, run.version) as entry:
+                    if entry != stored.entry:
+                        raise
+                run.folder.sync([stored.key])
 
 
 def finish_run(run: Group) -> None:
     """Write the completion mark. It repeats every prompt's number of steps, so readers need not open the commits."""
+    require_same_run(run)
     n_steps, committed = read_progress(run)
     if not committed.all():
         raise StepstoreError(f"{run.folder} lacks {(~committed).sum()} prompts; run the same command again.")
     if run.folder.size(records.COMPLETE) is None:
-        records.write_record(run.folder, records.COMPLETE, {"n_steps": n_steps.tolist()})
+        write_record(run, records.COMPLETE, {"n_steps": n_steps.tolist()})

@@ -51,20 +51,20 @@ def _spec(name: str, sizes: Mapping[str, int]) -> ArraySpec:
 
 def check_binding(model_folder: Folder, model: ModelIdentity) -> None:
     """Refuse a model whose weights differ from those of the runs that are already stored under this name."""
-    for member in catalog.members(model_folder):
+    # Each run was checked against the weights when it was written, so the first group that opens speaks for all.
+    for member in (model_folder / name for name in (catalog.WEIGHTS, *model_folder.children())):
         try:
-            bound = open_group(member).attributes_as(ModelBinding).model if records.kind_of(member) else model
+            if records.kind_of(member) is None:
+                continue
+            bound = open_group(member).attributes_as(ModelBinding).model
         except DamagedStoreError:
             continue
-        if bound.fingerprint != model.fingerprint:
-            raise StepstoreError(
-                f"{model_folder} is bound to {bound.describe()}, not to {model.describe()}; "
-                "give these weights their own --model-name."
-            )
-
-
-def has_weights(model_folder: Folder) -> bool:
-    return (model_folder / catalog.WEIGHTS).size(records.METADATA) is not None
+        if bound.fingerprint == model.fingerprint:
+            return
+        raise StepstoreError(
+            f"{model_folder} is bound to {bound.describe()}, not to {model.describe()}; "
+            "give these weights their own --model-name."
+        )
 
 
 def write_weights(model_folder: Folder, weights: Weights) -> None:
@@ -72,6 +72,6 @@ def write_weights(model_folder: Folder, weights: Weights) -> None:
     folder = model_folder / catalog.WEIGHTS
     with claim(folder, CLAIM, wait=True):
         check_binding(model_folder, weights.attributes.model)
-        if not has_weights(model_folder):
+        if not catalog.has_weights(model_folder):
             contents = [(_spec(name, weights.sizes), source) for name, source in weights.sources.items()]
             create_group(folder, "weights", asdict(weights.attributes), contents)

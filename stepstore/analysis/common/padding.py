@@ -1,0 +1,152 @@
+"""Keeping the padding of a (prompt, step) result from costing time or memory.
+
+A result is as long as the token limit, which may be a thousand times the length of its generations. So it knows where
+its generations end, and whatever computes all of it leaves the rest out.
+"""
+
+import itertools
+import operator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import reduce
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from xarray.core import indexing
+
+from stepstore.store.format.arrays import positions_by_key
+from stepstore.store.format.group import as_indices
+from stepstore.store.reading.ragged import Ragged
+
+GRID = ("prompt", "step")
+FIRST_STEPS = 64
+_BOUNDS = FIRST_STEPS * 4 ** np.arange(6)
+
+
+def step_bounds(longest: int, limit: int) -> list[int]:
+    """Return where a result's chunks start and end along `step`. They grow fourfold, so that there are few."""
+    return sorted({0, *_BOUNDS[longest > _BOUNDS].tolist(), longest, limit})
+
+
+def fill_of(dtype: np.dtype) -> Any:
+    """Return the value that pads an array of this type."""
+    return {"f": np.nan, "b": False}.get(dtype.kind, -1)
+
+
+def on_grid(result: xr.Dataset) -> list[str]:
+    """Return the names of the variables and coordinates that have both `prompt` and `step`."""
+    return [str(name) for name, values in result.variables.items() if set(GRID) <= set(values.dims)]
+
+
+class LazyArray(xr.backends.BackendArray):
+    """An array that Dask or xarray can index. `read` takes an array of indices for each dimension."""
+
+    def __init__(self, shape: tuple[int, ...], dtype: np.dtype, read: Callable[..., np.ndarray]) -> None:
+        self.shape, self.dtype, self._read = shape, dtype, read
+
+    def __getitem__(self, key: Any) -> np.ndarray:
+        if isinstance(key, indexing.ExplicitIndexer):
+            return np.asarray(
+                indexing.explicit_indexing_adapter(key, self.shape, indexing.IndexingSupport.OUTER, self.__getitem__)
+            )
+        single = [isinstance(pick, int | np.integer) for pick in key]
+        picks = as_indices(self.shape, [[pick] if alone else pick for pick, alone in zip(key, single, strict=True)])
+        return self._read(*picks).squeeze(tuple(np.flatnonzero(single)))
+
+    def as_variable(self, dims: Any) -> xr.Variable:
+        """Return a variable that acts as if it were in memory, and is read when its values are used."""
+        lazy: Any = indexing.LazilyIndexedArray(self)
+        return xr.Variable(dims, indexing.MemoryCachedArray(indexing.CopyOnWriteArray(lazy)))
+
+
+def padded(values: Ragged, limit: int) -> xr.Variable:
+    """Present values as a (prompt, step) variable, without making the padding yet."""
+    dtype = values.values.dtype
+    return LazyArray((len(values.n_steps), limit), dtype, _Padded(values)).as_variable(GRID)
+
+
+@dataclass(frozen=True)
+class _Padded:
+    values: Ragged
+
+    def __call__(self, prompts: np.ndarray, steps: np.ndarray) -> np.ndarray:
+        return self.values.grid(prompts, steps, fill_of(self.values.values.dtype))
+
+
+@dataclass(frozen=True)
+class _Ends:
+    """Where a result's generations end, and which arrays that is known of."""
+
+    n_steps: np.ndarray
+    prompts: np.ndarray
+    dask_names: dict[str, str | None]
+
+
+def _dask_names(result: xr.Dataset) -> dict[str, str | None]:
+    variables = {name: result.variables[name] for name in on_grid(result)}
+    return {name: values.data.name if values.chunks else None for name, values in variables.items()}
+
+
+def with_ends(result: xr.Dataset, n_steps: np.ndarray) -> xr.Dataset:
+    """Note in a result that it has only padding past each prompt's number of steps."""
+    result = result.copy()
+    result.encoding["ends"] = _Ends(n_steps, result["prompt"].to_numpy(), _dask_names(result))
+    return result
+
+
+def ends_of(result: xr.Dataset) -> np.ndarray:
+    """Return for each prompt the number of steps that may hold values.
+
+    A user may change a result, as with `fillna`. That gives its Dask arrays new names, and then all steps count.
+    """
+    ends, names = result.encoding.get("ends"), _dask_names(result)
+    is_unchanged = (
+        isinstance(ends, _Ends)
+        and names.items() <= ends.dask_names.items()
+        and all(dask_name or name in result.coords for name, dask_name in names.items())
+        and np.array_equal(result["prompt"], ends.prompts)
+        and np.array_equal(result.get("step", []), range(result.sizes.get("step", 0)))
+    )
+    return ends.n_steps if ends and is_unchanged else np.full(result.sizes["prompt"], result.sizes.get("step", 1))
+
+
+def _prompt_chunks(result: xr.Dataset) -> list[slice]:
+    chunked = (values.chunksizes for values in result.data_vars.values() if "prompt" in values.chunksizes)
+    sizes = next(chunked, {"prompt": [result.sizes["prompt"]]})["prompt"]
+    return [slice(*bounds) for bounds in itertools.pairwise(np.cumsum([0, *sizes]).tolist())]
+
+
+def _cut(result: xr.Dataset, prompts: slice | np.ndarray, ends: np.ndarray) -> xr.Dataset:
+    return result.isel(step=slice(max(1, ends[prompts].max(initial=0))), missing_dims="ignore").isel(prompt=prompts)
+
+
+def trimmed(result: xr.Dataset) -> xr.Dataset:
+    """Cut a result off after its longest generation."""
+    return _cut(result, slice(None), ends_of(result))
+
+
+def pieces(result: xr.Dataset) -> Iterator[xr.Dataset]:
+    """Yield a result one Dask chunk of prompts at a time, each cut off after its longest generation."""
+    ends = ends_of(result)
+    return (_cut(result, prompts, ends) for prompts in _prompt_chunks(result))
+
+
+def by_length(result: xr.Dataset, ends: np.ndarray) -> list[tuple[np.ndarray, xr.Dataset]]:
+    """Divide a result into a few of similar length, each cut off after its longest generation.
+
+    Each comes with the positions of its prompts. This suits a lazy reduction, for which `pieces` would be too many.
+    """
+    chunks = _prompt_chunks(result)
+    classes = np.searchsorted(_BOUNDS, [ends[prompts].max(initial=0) for prompts in chunks])
+    found = positions_by_key(np.repeat(classes, [prompts.stop - prompts.start for prompts in chunks])).values()
+    return [(positions, _cut(result, positions if len(found) > 1 else slice(None), ends)) for positions in found]
+
+
+def mean_over_grid(result: xr.Dataset) -> xr.Dataset:
+    """Average a result's variables over all the prompts and steps that have a value, lazily."""
+    divided = [each for _, each in by_length(result, ends_of(result))]
+    dims = [dim for dim in GRID if dim in result.dims]
+    total = reduce(operator.add, [each.sum(dims) for each in divided])
+    count = reduce(operator.add, [each.count(dims) for each in divided])
+    return xr.Dataset((total / count.where(count > 0)).data_vars).astype(np.float32)

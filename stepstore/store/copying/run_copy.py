@@ -1,0 +1,67 @@
+"""Copying a run, or a model's weights, into a folder. A copy that was interrupted goes on where it stopped."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from stepstore.progress import Advance
+from stepstore.store.copying.subset import Subset
+from stepstore.store.folders.base import Folder
+from stepstore.store.format import records
+from stepstore.store.format.arrays import ArraySpec, Index
+from stepstore.store.format.bands import band_prompts, block_prompts, missing_bands, written_chunks
+from stepstore.store.format.group import Group, open_group
+from stepstore.store.writing import run_writer
+from stepstore.store.writing.bands import BandWriter
+from stepstore.store.writing.groups import create_group
+from stepstore.store.writing.pool import WriterPool
+
+
+def copy_weights(weights: Group, target: Folder) -> None:
+    if target.size(records.METADATA) is None:
+        contents = [(replace(spec, separator="."), partial(weights.read, name)) for name, spec in weights.specs.items()]
+        create_group(target, "weights", weights.attrs, contents)
+
+
+def copy_run(subset: Subset, target: Folder, advance: Advance) -> None:
+    if target.size(records.METADATA) is None:
+        run_writer.create_run(target, subset.attrs, subset.layout, subset.inputs)
+    copy = open_group(target)
+    missing = missing_bands(copy)
+    advance(subset.layout.n_prompts - sum(len(band_prompts(copy, band)) for band in missing))
+    with WriterPool(threads=4, backlog=8) as pool:
+        for band in missing:
+            _copy_band(subset, copy, BandWriter(copy, band, pool))
+            advance(len(band_prompts(copy, band)))
+    run_writer.finish_run(copy)
+
+
+def _copy_band(subset: Subset, copy: Group, out: BandWriter) -> None:
+    recoded = []
+    for name in subset.layout.widths:
+        original = subset.run.group.specs.get(name)
+        if subset.run.is_whole and original and original.chunks == copy.specs[name].chunks:
+            out.put_sealed(copy.specs[name], _same_chunks(subset, original, copy.specs[name], out.prompts))
+        else:
+            recoded.append(name)
+    endings = subset.narrowed(out.prompts).endings()
+    for block in out.blocks:
+        prompts = block_prompts(copy, block)
+        of_block = subset.narrowed(prompts)
+        for rows, values in of_block.tiles(recoded):
+            out.put_rows(values, prompts.start + np.searchsorted(of_block.run.prompts, rows.prompt), rows.step)
+        out.end_block(block, endings[prompts.start - out.prompts.start : prompts.stop - out.prompts.start])
+
+
+def _same_chunks(subset: Subset, original: ArraySpec, copy: ArraySpec, prompts: range) -> Iterator[tuple[Index, bytes]]:
+    """Yield the chunks of a band under their indices in the copy, without decoding them."""
+    run, indices = subset.run, written_chunks(copy, prompts.start, subset.narrowed(prompts).run.n_steps)
+    if layers := subset.layers_of(copy.name):
+        places = [run.arrays.layers_of(original.dims[2]).index(layer) for layer in layers]
+        in_copy = {(*index[:2], places[index[2]], *index[3:]): index for index in indices}
+    else:
+        in_copy = {index: index for index in indices}
+    for index, sealed in run.group.sealed_chunks(original, in_copy):
+        yield in_copy[index], sealed

@@ -1,0 +1,74 @@
+"""How a run's prompts divide into bands and blocks, which chunks those have, and which bands are committed."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from stepstore.store.folders.overlapping import map_requests
+from stepstore.store.format import records
+from stepstore.store.format.arrays import ArraySpec, Index, grid
+from stepstore.store.format.group import Group
+from stepstore.store.format.layout import steps_written
+
+
+def band_specs(run: Group) -> list[ArraySpec]:
+    """Return the arrays that are written band by band, with n_steps last."""
+    return sorted((spec for spec in run.specs.values() if not run.is_fixed(spec)), key=lambda s: s.name == "n_steps")
+
+
+def block_size(run: Group) -> int:
+    return run.specs["n_steps"].chunks[0]
+
+
+def band_size(run: Group) -> int:
+    """Return the number of prompts in a band. In format 1 a band is one block."""
+    return run.specs["n_steps"].object_shape[0]
+
+
+def _prompts(run: Group, number: int, size: int) -> range:
+    return range(number * size, min((number + 1) * size, run.specs["n_steps"].shape[0]))
+
+
+def block_prompts(run: Group, block: int) -> range:
+    return _prompts(run, block, block_size(run))
+
+
+def band_prompts(run: Group, band: int) -> range:
+    return _prompts(run, band, band_size(run))
+
+
+def band_blocks(run: Group, band: int) -> range:
+    prompts = band_prompts(run, band)
+    return range(prompts.start // block_size(run), prompts[-1] // block_size(run) + 1)
+
+
+def count_bands(run: Group) -> int:
+    return -(-run.specs["n_steps"].shape[0] // band_size(run))
+
+
+def written_chunks(spec: ArraySpec, first_prompt: int, n_steps: Sequence[int] | np.ndarray) -> Iterator[Index]:
+    """Yield the indices of an array's chunks for whole blocks, given the length of each of their generations."""
+    size = spec.chunks[0]
+    for start in range(0, len(n_steps), size):
+        steps = [steps_written(spec, int(np.max(n_steps[start : start + size])))][: len(spec.dims) - 1]
+        inner = grid([*steps, *spec.shape[2:]], spec.chunks[1:])
+        yield from (((first_prompt + start) // size, *index) for index in inner)
+
+
+def read_progress(run: Group) -> tuple[np.ndarray, np.ndarray]:
+    """Return two arrays: each prompt's number of steps, and whether its band is committed."""
+    n_prompts = run.specs["n_steps"].shape[0]
+    if mark := run.read_record(records.COMPLETE):
+        return np.array(mark["n_steps"], np.int32), np.ones(n_prompts, bool)
+    n_steps, committed = np.zeros(n_prompts, np.int32), np.zeros(n_prompts, bool)
+    for band, commit in enumerate(map_requests(run.folder, run.find_commit, range(count_bands(run)))):
+        if commit:
+            prompts = band_prompts(run, band)
+            n_steps[prompts], committed[prompts] = commit["n_steps"], True
+    return n_steps, committed
+
+
+def missing_bands(run: Group) -> list[int]:
+    """Return the numbers of the bands that have no commit yet."""
+    _, committed = read_progress(run)
+    return np.flatnonzero(~committed[:: band_size(run)]).tolist()

@@ -1,0 +1,127 @@
+"""Reading the chunks of one stored object. Each is checked against what the writer listed."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from stepstore.errors import DamagedStoreError
+from stepstore.store.folders.base import ByteRange, Folder
+from stepstore.store.folders.cache import cache
+from stepstore.store.format import arrays, shards
+from stepstore.store.format.arrays import ArraySpec
+from stepstore.store.format.attributes import Json
+from stepstore.store.format.records import damaged
+from stepstore.store.format.shards import ChunkTable
+
+_REQUEST_BYTES = 16 << 20
+_PAGE_BYTES = 8 << 20
+_SMALL_INDEX = 64 << 10
+
+
+@dataclass(frozen=True)
+class StoredObject:
+    """A shard, or a chunk of an array that has no shards."""
+
+    folder: Folder
+    spec: ArraySpec
+    key: str
+    entry: Json
+    """What the commit, or the group's attributes, say about the object."""
+    scope: str
+    is_kept: bool
+    """Whether to fetch it in large pages that stay in the cache. That suits small arrays and weights at a URL."""
+
+    def _damaged(self, fault: str) -> DamagedStoreError:
+        return damaged(self.folder, self.key, fault)
+
+    def _fetch(self, start: int, stop: int) -> bytes:
+        data = self.folder.get(self.key, (start, stop))
+        if data is None:
+            raise self._damaged("is missing")
+        if len(data) < stop - start:
+            raise self._damaged("is cut short")
+        return data
+
+    def _page(self, start: int) -> bytes:
+        stop = min(start + _PAGE_BYTES, self.entry["size"])
+        return cache.remembered((self.scope, self.key, start), lambda: self._fetch(start, stop), len)
+
+    def _get(self, start: int, stop: int) -> bytes:
+        if not self.is_kept:
+            return self._fetch(start, stop)
+        offsets = range(start - start % _PAGE_BYTES, stop, _PAGE_BYTES)
+        return b"".join(self._page(offset)[max(0, start - offset) : stop - offset] for offset in offsets)
+
+    def _checked(self, data: bytes, checksum: int | None = None) -> bytes:
+        if not arrays.is_sealed(data):
+            raise self._damaged("fails its checksum")
+        if checksum not in (None, arrays.checksum(data)):
+            raise self._damaged("was changed after its commit")
+        return data
+
+    @property
+    def _index_range(self) -> ByteRange:
+        return self.entry["size"] - shards.index_bytes(math.prod(self.spec.chunks_per_object)), self.entry["size"]
+
+    def table(self) -> ChunkTable:
+        if not self.spec.shards:
+            return ChunkTable.of(np.array([[0, self.entry["size"], self.entry["crc32c"][0]]]))
+        return cache.remembered((self.scope, self.key), self._read_table, lambda table: table.nbytes)
+
+    def _read_table(self) -> ChunkTable:
+        index_start, end = self._index_range
+        if "table" not in self.entry:
+            return ChunkTable.of_full_shard(self._checked(self._get(index_start, end)), self.entry["crc32c"])
+        n_bytes = shards.table_bytes(self.entry["chunks"])
+        # We need no index, but other readers do. So a small one is checked in passing, and of a large one its end.
+        if end - index_start <= _SMALL_INDEX:
+            tail = self._get(index_start - n_bytes, end)
+            self._checked(tail[n_bytes:])
+        else:
+            self._get(end - 1, end)
+            tail = self._get(index_start - n_bytes, index_start)
+        return ChunkTable.decode(self._checked(tail[:n_bytes], self.entry["table"]))
+
+    def requests(self, positions: np.ndarray) -> list["Request"]:
+        """Plan how to fetch the chunks at these positions. At a URL, neighbouring chunks go into one request."""
+        table = self.table()
+        rows = np.searchsorted(table.positions, positions.astype(table.positions.dtype))
+        if rows.max() == len(table.positions) or (table.positions[rows] != positions).any():
+            raise self._damaged("lacks a chunk that its commit calls for")
+        order = np.argsort(table.starts[rows])
+        columns = (order, *(column[rows[order]] for column in (table.starts, table.sizes, table.checksums)))
+        requests: list[Request] = []
+        first = end = -1
+        for number, start, size, checksum in zip(*(column.tolist() for column in columns), strict=True):
+            if start != end or not self.folder.is_remote or end - first >= _REQUEST_BYTES:
+                requests.append(Request(self, []))
+                first = start
+            end = start + size
+            requests[-1].chunks.append((number, start, end, checksum))
+        return requests
+
+    def read(self, request: "Request") -> list[bytes]:
+        """Return a request's chunks, checked but still encoded."""
+        first = request.chunks[0][1]
+        data = self._get(first, request.chunks[-1][2])
+        return [self._checked(data[start - first : end - first], crc) for _, start, end, crc in request.chunks]
+
+    def check(self, positions: np.ndarray) -> None:
+        """Read every byte, and raise unless the object is as it was written and has the chunks at these positions."""
+        table = self.table()
+        for request in self.requests(np.union1d(positions, table.positions)):
+            self.read(request)
+        is_longer = self.folder.size(self.key) != self.entry["size"]
+        n_positions = math.prod(self.spec.chunks_per_object)
+        if is_longer or (self.spec.shards and self._get(*self._index_range) != table.encode_index(n_positions)):
+            raise self._damaged("was changed after its commit")
+
+
+@dataclass(frozen=True)
+class Request:
+    """Chunks that lie next to each other in one object."""
+
+    stored: StoredObject
+    chunks: list[tuple[int, int, int, int]]
+    """For each chunk, its number among those that were asked for, its start, its end and its checksum."""

@@ -1,0 +1,44 @@
+"""Values by prompt and step, held without the padding that a (prompt, step) array would have."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Ragged:
+    """A value for each step of some generations. Its size follows the steps that exist, and not the token limit."""
+
+    values: np.ndarray
+    """The steps of the first generation, then those of the second, and so on."""
+    n_steps: np.ndarray
+
+    @classmethod
+    def join(cls, generations: Iterable[np.ndarray], dtype: Any) -> "Ragged":
+        listed = list(generations)
+        return cls(np.concatenate(listed, dtype=dtype, casting="unsafe"), np.array([len(each) for each in listed], int))
+
+    @cached_property
+    def starts(self) -> np.ndarray:
+        return np.cumsum(self.n_steps, dtype=np.int64) - self.n_steps
+
+    def __getitem__(self, generation: int) -> np.ndarray:
+        return self.values[self.starts[generation] : self.starts[generation] + self.n_steps[generation]]
+
+    def __iter__(self) -> Iterator[np.ndarray]:
+        return (self[generation] for generation in range(len(self.n_steps)))
+
+    def locate(self, generations: np.ndarray, steps: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return which cells of a (generation, step) grid exist, and where those are in `values`."""
+        exists = steps < self.n_steps[generations, None]
+        return exists, (self.starts[generations, None] + steps)[exists]
+
+    def grid(self, generations: np.ndarray, steps: np.ndarray, fill: Any) -> np.ndarray:
+        """Return a (generation, step) array, with `fill` past the end of each generation."""
+        exists, places = self.locate(generations, steps)
+        out = np.full(exists.shape, fill, self.values.dtype)
+        out[exists] = self.values[places]
+        return out

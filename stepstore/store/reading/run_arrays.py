@@ -1,0 +1,73 @@
+"""The arrays that a run offers, and whether each is stored or derived."""
+
+from functools import cached_property
+
+from stepstore.sites import EMBED, RESID_POST, SITES
+from stepstore.store.folders.cache import cache
+from stepstore.store.format.arrays import ArraySpec
+from stepstore.store.format.attributes import RunAttributes
+from stepstore.store.format.compact import KEPT_ARRAYS, TERMS
+from stepstore.store.format.group import Group
+from stepstore.store.format.layout import RunLayout, is_tiled, layer_dimension, tile_of
+from stepstore.store.reading.derived import LogitSource, SummedSource
+from stepstore.store.reading.sources import RowSource, StoredSource
+
+_HIDDEN = {name for kept in KEPT_ARRAYS.values() for name in (kept, layer_dimension(kept))}
+
+
+class RunArrays:
+    """Presents a compact run as if it stored everything. Any other run's arrays are just those of its group."""
+
+    def __init__(self, group: Group) -> None:
+        self.group, self._attributes = group, group.attributes_as(RunAttributes)
+
+    def layers_of(self, dimension: str) -> list[int]:
+        """Return the layers along a dimension, or none if the run lacks it."""
+        if dimension not in self.group.specs:
+            return []
+        return list(cache.remembered((self.group.scope, dimension), lambda: self.group.read(dimension).tolist(), len))
+
+    @cached_property
+    def _derived_widths(self) -> dict[str, int]:
+        model, settings = self._attributes.model, self._attributes.settings
+        widths = {site.name: model.width for site in TERMS if site.name in settings.sites}
+        widths |= {"logits": model.vocab} if settings.logits == "full" else {}
+        return {name: width for name, width in widths.items() if settings.compact and name not in self.group.specs}
+
+    def layout(self, *, full: bool) -> RunLayout:
+        """Return the layout of the run as it is stored, or as it would be if it stored everything."""
+        tiled = [spec for spec in self.group.specs.values() if is_tiled(spec) and not self.group.is_fixed(spec)]
+        widths = {spec.name: spec.shape[-1] for spec in tiled if not (full and spec.name in _HIDDEN)}
+        own_layers = {name: layers for name in widths if (layers := self.layers_of(layer_dimension(name)))}
+        n_prompts, max_steps = self.group.specs["token"].shape
+        widths |= self._derived_widths if full else {}
+        return RunLayout(n_prompts, max_steps, tile_of(self.group.specs), widths, self.layers_of("layer"), own_layers)
+
+    @cached_property
+    def specs(self) -> dict[str, ArraySpec]:
+        """The arrays that users see."""
+        derived = {spec.name: spec for spec in self.layout(full=True).tiled_specs()} if self._derived_widths else {}
+        return derived | {name: spec for name, spec in self.group.specs.items() if name not in _HIDDEN}
+
+    def _stored(self, name: str, layer: int | None, width: int | None = None) -> StoredSource | None:
+        spec = self.group.specs.get(name)
+        if spec is None or (layer is not None and layer not in (layers := self.layers_of(spec.dims[2]))):
+            return None
+        return StoredSource(self.group, name, None if layer is None else layers.index(layer), width or spec.shape[-1])
+
+    def source(self, name: str, layer: int | None = None, width: int | None = None) -> RowSource:
+        """Return the source of an array at a layer. `width` leaves out the units that pad a narrower layer."""
+        if stored := self._stored(name, layer, width):
+            return stored
+        model = self._attributes.model
+        if layer is None:
+            return LogitSource(self.group, self.source(RESID_POST.name, model.n_layers - 1), model.vocab)
+        if kept := self._stored(KEPT_ARRAYS[SITES[name]], layer):
+            return kept
+        entering = self.source(RESID_POST.name, layer - 1) if layer else self.source(EMBED.name)
+        terms = tuple(self.source(term.name, layer) for term in TERMS[SITES[name]])
+        return SummedSource(entering, terms, self._attributes.summation)
+
+    def source_at(self, name: str, position: int | None = None) -> RowSource:
+        """Return the source of an array at a position along its layer dimension."""
+        return self.source(name, None if position is None else self.layers_of("layer")[position])
