@@ -4,7 +4,7 @@ BIN = $(VENV)/bin
 SUDO = $(if $(filter 0,$(shell id -u)),,sudo)
 export CHROMIUM ?= chromium
 
-.PHONY: browser demo docs gpu test
+.PHONY: browser demo docs gpu s3 test
 
 demo: $(VENV)/installed
 	$(BIN)/stepstore demo
@@ -32,6 +32,11 @@ gpu:
 	end=$$(($$(date +%s) + 470)); \
 	timeout --foreground -s INT 170 $(GPU_PYTHON) -um pytest -v --tb=short -m gpu tests/test_gpu.py; tests=$$?; \
 	timeout --foreground -s INT $$((end - $$(date +%s))) $(GPU_PYTHON) -u benchmarks/gpu.py $(GPU_OPTIONS) && exit $$tests
+
+# This runs the S3 tests against SeaweedFS in place of the mock. conda-forge has it, as `seaweedfs`.
+WEED ?= weed
+s3: $(VENV)/installed
+	STEPSTORE_TEST_WEED=$(WEED) $(BIN)/pytest tests/test_s3.py
 
 # The report's tests drive Chromium. Off Debian, install it yourself, or name another in CHROMIUM.
 browser:

@@ -6,6 +6,7 @@ import pytest
 import tiny
 import torch
 from helpers import record
+from static_server import serving
 
 import stepstore as ss
 from stepstore.cli import main
@@ -73,6 +74,13 @@ def cli(capsys, tmp_path, monkeypatch):
         return SimpleNamespace(out=out, err=err)
 
     return invoke
+
+
+@pytest.fixture
+def web(tmp_path):
+    """A web server of `tmp_path`."""
+    with serving(tmp_path) as server:
+        yield server
 
 
 @pytest.fixture

@@ -1,6 +1,5 @@
-"""The format as it is written, and as other readers and later releases see it."""
+"""The format as it is written, and as other readers see it."""
 
-import json
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -16,8 +15,6 @@ from synthetic import write_run
 
 import stepstore as ss
 from stepstore.store.format.layout import Tile
-
-FROZEN = Path(__file__).with_name("format_1.zip")
 
 
 def test_plain_xarray_reads_the_same(run):
@@ -87,12 +84,3 @@ def test_a_newer_format_is_refused(own_run, cli):
     path.write_text(path.read_text().replace('"format_version":2', '"format_version":3'))
     for command in ("info", "dla", "verify"):
         cli(command, own_run.path, fails="upgrade stepstore")
-
-
-def test_the_frozen_store_of_format_1_opens_whole():
-    assert not ss.verify(FROZEN, progress=False).damage
-    run, edited = (ss.open_run(FROZEN / "tiny" / name) for name in ("main", "edited"))
-    expected = json.loads(FROZEN.with_suffix(".json").read_text())
-    assert run.table()["completion"].tolist() == expected["completion"]
-    assert float(run["resid_post"].sum()) == pytest.approx(expected["resid_post_sum"])
-    assert all(abs(ss.dla(each, heads=True)["remainder"]).max() < 1e-3 for each in (run, edited))

@@ -69,19 +69,26 @@ class StoredObject:
             return ChunkTable.of(np.array([[0, self.entry["size"], self.entry["crc32c"][0]]]))
         return cache.remembered((self.scope, self.key), self._read_table, lambda table: table.nbytes)
 
+    @property
+    def _has_large_index(self) -> bool:
+        return shards.index_bytes(math.prod(self.spec.chunks_per_object)) > _SMALL_INDEX
+
     def _read_table(self) -> ChunkTable:
         index_start, end = self._index_range
         if "table" not in self.entry:
             return ChunkTable.of_full_shard(self._checked(self._get(index_start, end)), self.entry["crc32c"])
         n_bytes = shards.table_bytes(self.entry["chunks"])
         # We need no index, but other readers do. So a small one is checked in passing, and of a large one its end.
-        if end - index_start <= _SMALL_INDEX:
-            tail = self._get(index_start - n_bytes, end)
-            self._checked(tail[n_bytes:])
-        else:
+        if self._has_large_index:
             self._get(end - 1, end)
-            tail = self._get(index_start - n_bytes, index_start)
-        return ChunkTable.decode(self._checked(tail[:n_bytes], self.entry["table"]))
+        tail = self._get(index_start - n_bytes, index_start if self._has_large_index else end)
+        table = ChunkTable.decode(self._checked(tail[:n_bytes], self.entry["table"]))
+        if not self._has_large_index:
+            self._check_index(tail[n_bytes:], table)
+        return table
+
+    def _check_index(self, index: bytes, table: ChunkTable) -> None:
+        self._checked(index, arrays.checksum(table.encode_index(math.prod(self.spec.chunks_per_object))))
 
     def requests(self, positions: np.ndarray) -> list["Request"]:
         """Plan how to fetch the chunks at these positions. At a URL, neighbouring chunks go into one request."""
@@ -112,9 +119,9 @@ class StoredObject:
         table = self.table()
         for request in self.requests(np.union1d(positions, table.positions)):
             self.read(request)
-        is_longer = self.folder.size(self.key) != self.entry["size"]
-        n_positions = math.prod(self.spec.chunks_per_object)
-        if is_longer or (self.spec.shards and self._get(*self._index_range) != table.encode_index(n_positions)):
+        if self._has_large_index:
+            self._check_index(self._get(*self._index_range), table)
+        if self.folder.size(self.key) != self.entry["size"]:
             raise self._damaged("was changed after its commit")
 
 

@@ -1,0 +1,157 @@
+"""Exports to folders, zip files and HDF5 files."""
+
+import errno
+import itertools
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tiny
+import xarray as xr
+from helpers import assert_same_run, record
+
+import stepstore as ss
+from stepstore.store.folders.local import LocalUpload
+from stepstore.store.folders.locations import open_folder
+
+
+@pytest.fixture(scope="module")
+def edited(run, tmp_path_factory):
+    """An edited run, in a copy of the shared store."""
+    store = shutil.copytree(Path(run.path).parents[1], tmp_path_factory.mktemp("edited") / "store")
+    edit = ss.Zero(ss.Target("resid_post", 0, [1]))
+    return ss.intervene(store / "tiny/main", edit, name="e", recording=ss.Recording(logits=3))
+
+
+@pytest.fixture(params=["copy", "copy.zip"])
+def exported(request, edited, tmp_path):
+    ss.export(Path(edited.path).parents[1], tmp_path / request.param)
+    return tmp_path / request.param
+
+
+def test_a_whole_copy_is_sound_and_equal_on_disk_and_over_http(exported, run, edited, web):
+    assert_same_run(ss.open_run(exported / "tiny/e"), edited, 0)
+    assert_same_run(ss.open_run(f"{web.url}/{exported.name}/tiny/main"), run, 0)
+    assert not ss.verify(exported).damage
+
+
+def test_a_copy_has_a_data_card(exported):
+    assert 'run: "tiny/main"' in open_folder(exported).get("README.md").decode()
+
+
+def test_a_copy_is_never_overwritten(exported, run):
+    with pytest.raises(ss.StepstoreError, match="exists already"):
+        ss.export(run, exported)
+
+
+def test_a_store_zipped_by_hand_opens(own_run, tmp_path):
+    archive = shutil.make_archive(tmp_path / "mine", "zip", tmp_path, "store")
+    assert_same_run(ss.open_run(f"{archive}/tiny/main"), own_run, 0)
+
+
+@pytest.mark.parametrize("name", ["part", "part.h5"])
+def test_a_subset_holds_only_the_chosen_sites_layers_and_prompts(run, cli, name):
+    cli(
+        "export",
+        run.path,
+        name,
+        "--sites",
+        "mlp_out,embed",
+        "--layers",
+        "-1",
+        "--prompts",
+        "1:12,20",
+        "--where",
+        "n!=2",
+    )
+    copy = xr.open_dataset(name, group="tiny/main", engine="h5netcdf" if name.endswith("h5") else "zarr")
+    prompts = [prompt for prompt in [*range(1, 12), 20] if prompt % 3 != 1]
+    assert copy["col_original_prompt"].to_numpy().tolist() == prompts and "attn_out" not in copy
+    for array in ("mlp_out", "embed", "logits", "token", "char_end", "n_steps", "col_group"):
+        expected = run.dataset.sel(prompt=prompts, layer=[1])[array]
+        assert copy[array].dims == expected.dims and (copy[array].dtype == expected.dtype or array == "col_group")
+        np.testing.assert_array_equal(copy[array], expected)
+
+
+def test_hdf5_gets_a_visible_symbol_for_a_nul_character(tmp_path):
+    ss.export(record(tmp_path / "s", tiny.build(), ["a\0b"]), tmp_path / "a.h5")
+    assert xr.open_datatree(tmp_path / "a.h5")["llama/main/prompt_text"].item() == "a\u2400b"
+
+
+KILLED_AT_THIRD_COMMIT = """
+import os, signal, sys, stepstore
+from stepstore.store.format import records
+
+def write(folder, key, record, real=records.write_record):
+    real(folder, key, record)
+    if key.endswith("/2.json"):
+        os.kill(os.getpid(), signal.SIGKILL)
+
+records.write_record = write
+stepstore.export(*sys.argv[1:])
+"""
+
+
+@pytest.mark.parametrize("name", ["copy", "copy.zip"])
+def test_a_killed_export_resumes_and_leaves_nothing_behind(run, tmp_path, reads, name):
+    killed = subprocess.run([sys.executable, "-c", KILLED_AT_THIRD_COMMIT, run.path, tmp_path / name])
+    assert killed.returncode == -signal.SIGKILL and not (tmp_path / name).exists()
+    ss.export(run.path, tmp_path / name)
+    shards = {path.removeprefix(f"{run.path}/") for path, _ in reads}
+    assert "mlp_out/c.5.0.0.0" in shards and "mlp_out/c.2.0.0.0" not in shards
+    assert [path.name for path in tmp_path.iterdir()] == [name] and not ss.verify(tmp_path / name).damage
+    assert_same_run(ss.open_run(tmp_path / name / "tiny/main"), run, 0)
+    assert not [key for key in open_folder(tmp_path / name).walk() if "/." in f"/{key}"]
+
+
+def test_what_another_export_left_is_not_taken_over(run, tmp_path, monkeypatch):
+    counter, write = itertools.count(), LocalUpload.append
+
+    def full_disk(*args):
+        if next(counter) > 150:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        return write(*args)
+
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="No space"):
+        patch.setattr(LocalUpload, "append", full_disk)
+        ss.export(run, tmp_path / "copy", prompts=range(16))
+    assert list(tmp_path.glob(".copy.partial/**/commits/0.json"))
+    ss.export(run, tmp_path / "copy", prompts=range(5, 21))
+    np.testing.assert_array_equal(ss.open_run(tmp_path / "copy/tiny/main")["mlp_out"], run["mlp_out"][5:])
+
+
+def test_a_copy_without_weights_is_sound_and_says_what_needs_them(run, cli):
+    cli("export", run.path, "bare", "--no-weights")
+    assert not Path("bare/tiny/weights").exists() and "No damage" in cli("verify", "bare").out
+    xr.testing.assert_equal(ss.probe("bare/tiny/main").compute(), ss.probe(run).compute())
+    for command in (["dla"], ["lens"], ["cwa", "--target", "n"]):
+        cli(*command, "bare/tiny/main", fails="exported with --no-weights")
+    for command in (["info"], ["lengths", "--target", "n"], ["units", "--site", "mlp_out"]):
+        cli(*command, "bare/tiny/main")
+    cli("report", "bare", "--out", "report.html")
+    assert "--no-weights" in Path("report.html").read_text()
+    cli("export", "bare", "again.zip")
+    assert_same_run(ss.open_run("again.zip/tiny/main"), run, 0)
+    shutil.copytree(Path(run.path).with_name("weights"), "bare/tiny/weights")
+    xr.testing.assert_equal(ss.dla("bare/tiny/main").compute(), ss.dla(run).compute())
+
+
+def test_verifying_a_zip_reads_it_about_once(run, tmp_path, reads):
+    ss.export(run, tmp_path / "copy.zip")
+    reads.clear()
+    assert not ss.verify(tmp_path / "copy.zip").damage
+    assert sum(size for _, size in reads) < 1.2 * (tmp_path / "copy.zip").stat().st_size
+
+
+@pytest.mark.parametrize("command", ["export {} out.h5", "dla {} --units --out out.h5"])
+def test_hdf5_on_a_full_disk_is_one_line(run, tmp_path, command):
+    limited = "import resource, stepstore.cli; resource.setrlimit(resource.RLIMIT_FSIZE, (150_000, 150_000)); "
+    arguments = [sys.executable, "-c", limited + "stepstore.cli.main()", *command.format(run.path).split()]
+    done = subprocess.run(arguments, cwd=tmp_path, capture_output=True, text=True)
+    lines = [line for line in done.stderr.splitlines() if "%" not in line]  # That leaves out the progress bar.
+    assert done.returncode == 1 and len(lines) == 1 and "free some disk space" in lines[0], done.stderr[:2000]
+    assert not list(tmp_path.iterdir())

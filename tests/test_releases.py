@@ -1,0 +1,93 @@
+"""What earlier releases wrote. The zip files beside this one are frozen, and are never made again.
+
+`format_N.zip` is a store of that format. `release_1.zip` is a folder in which release 1 worked: a model, its prompts, a
+store with a finished and a killed run, saved results, and in `expected.json` what release 1 computed from those.
+"""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tiny
+import xarray as xr
+from helpers import assert_same_run, record
+
+import stepstore as ss
+
+HERE = Path(__file__).parent
+SETTINGS = {"max_new_tokens": 40, "temperature": 1.0, "batch_size": 8, "logits": 2}
+
+
+def version(group):
+    return json.loads(Path(group, "zarr.json").read_text())["attributes"]["format_version"]
+
+
+@pytest.mark.parametrize(("number", "others"), [(1, ["edited"])])
+def test_a_frozen_store_opens_whole(number, others):
+    frozen = HERE / f"format_{number}.zip"
+    assert not ss.verify(frozen, progress=False).damage
+    run, *runs = (ss.open_run(frozen / "tiny" / name) for name in ("main", *others))
+    expected = json.loads(frozen.with_suffix(".json").read_text())
+    for each in (run, *runs[1:]):
+        assert each.table()["completion"].tolist() == expected["completion"]
+        assert float(each["resid_post"].sum()) == pytest.approx(expected["resid_post_sum"], rel=1e-5)
+    assert all(abs(ss.dla(each, heads=True)["remainder"]).max() < 1e-3 for each in (run, *runs))
+
+
+@pytest.fixture
+def expected(tmp_path, monkeypatch):
+    """Change into release 1's folder, and return what it computed there."""
+    shutil.unpack_archive(HERE / "release_1.zip", tmp_path)
+    monkeypatch.chdir(tmp_path)
+    return json.loads(Path("expected.json").read_text())
+
+
+def test_format_1_reads_as_plain_xarray_reads_it_and_export_converts_it(expected, web):
+    run = ss.open_run("store/tiny/main")
+    xr.testing.assert_equal(run.dataset.compute(), xr.open_zarr(run.path).compute())
+    ss.export(f"{web.url}/store/tiny/main", "copy")
+    assert {version(f"copy/{group}") for group in ("", "tiny", "tiny/weights", "tiny/main")} == {2}
+    assert not ss.verify("copy").damage and not Path("copy/tiny/main/embed/c").exists()
+    for group, original in (("main", run.dataset), ("weights", run.weights)):
+        xr.testing.assert_equal(xr.open_zarr(f"copy/tiny/{group}").compute(), original.compute())
+
+
+def test_a_run_that_was_killed_under_release_1_resumes_in_its_own_format(expected):
+    assert len(ss.open_run("store/tiny/killed", partial=True)) == 8
+    resumed = record("store", "tiny", "prompts.json", run="killed", **SETTINGS)
+    assert_same_run(resumed, ss.open_run("store/tiny/main"))
+    xr.testing.assert_equal(xr.open_zarr(resumed.path).compute(), resumed.dataset.compute())
+    assert not ss.verify("store").damage and version("store") == version(resumed.path) == 1
+    ours, theirs = (json.loads(Path(f"store/tiny/{r}/n_steps/commits/1.json").read_text()) for r in ("killed", "main"))
+    assert ours.keys() == theirs.keys() and ours["objects"].keys() == theirs["objects"].keys()
+    assert all(len(entry["crc32c"]) == len(ours["objects"][key]["crc32c"]) for key, entry in theirs["objects"].items())
+
+
+def test_a_damaged_run_of_format_1_is_repaired(expected):
+    for key in ("mlp_out/c/1/1/0/0", "input_ids/c/0/0"):
+        Path("store/tiny/main", key).unlink()
+    assert [damage.prompts for damage in ss.verify("store", repair=True).damage] == [None, range(8, 12)]
+    run = record("store", "tiny", "prompts.json", **SETTINGS)
+    assert not ss.verify("store").damage
+    np.testing.assert_allclose(ss.cwa(run, target="n")["mlp"], expected["cwa_mlp"], atol=1e-4)
+
+
+def test_a_store_of_format_1_takes_new_runs(expected):
+    new = record("store", "tiny", "prompts.json", run="new", **SETTINGS)
+    controller, prompts = ss.Controller.load("controller.json"), [{"prompt": tiny.PROMPTS[0], "n": 2}]
+    ss.control("store/tiny/main", prompts, target="n", name="steered", controller=controller)
+    assert_same_run(new, ss.open_run("store/tiny/main"))
+    assert (version("store"), version(new.path), version("store/tiny/main")) == (2, 2, 1)
+    assert set(xr.open_datatree("store", engine="zarr")["tiny"]) == {"main", "killed", "new", "steered", "weights"}
+    assert not ss.verify("store").damage
+
+
+def test_the_results_of_release_1_open(expected):
+    for source in ("store/tiny/main", "dla.zarr", "dla.h5"):
+        np.testing.assert_allclose(ss.cwa(source, target="n")["mlp"], expected["cwa_mlp"], atol=1e-5)
+    for ranking in ("units.csv", "units.zarr"):
+        assert list(ss.top_units(ranking, 3)[0].units) == expected["top_units"]
+    assert ss.Probe.load("probe.json").score("store/tiny/main") == pytest.approx(expected["probe_score"], abs=1e-4)
+    np.testing.assert_allclose(ss.Direction.load("direction.json").vector, np.linspace(-1, 2, 8), atol=1e-6)

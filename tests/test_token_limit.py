@@ -1,0 +1,109 @@
+"""The cost and the values of an analysis follow the generated steps, however high the token limit is."""
+
+import tracemalloc
+from collections import Counter
+from functools import partial
+
+import numpy as np
+import pytest
+import xarray as xr
+from synthetic import write_run
+from zarr.storage import LocalStore
+
+import stepstore as ss
+from stepstore.analysis.results import array_files
+from stepstore.analysis.results.saved_arrays import open_arrays
+from stepstore.store.format.layout import Tile
+
+SITES = ("embed", "attn_out", "mlp_out", "head_out", "resid_post")
+pytestmark = pytest.mark.filterwarnings("ignore:.*lacks embed")
+
+
+def ragged_run(path, n_steps, limit=None):
+    def values(site, prompt, step):
+        found = np.sin(len(site) * (1 + prompt[:, None, None]) + np.outer(1 + step, range(16)).reshape(-1, 2, 8))
+        return found[:, 0] if site == "embed" else found
+
+    columns = {"n": 1 + np.arange(len(n_steps)) % 9}
+    return write_run(
+        path, n_steps, values, width=8, layers=2, sites=SITES, columns=columns, limit=limit, tile=Tile(8, 8)
+    )
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    n_steps = np.random.default_rng(0).integers(2, 17, 80)
+    return [ragged_run(tmp_path_factory.mktemp("limit") / "m/r", n_steps, limit) for limit in (64, 32_768)]
+
+
+def peak_bytes(function, *args):
+    tracemalloc.start()
+    try:
+        function(*args)
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "dla --heads --out x.zarr",
+        "dla --out x.h5",
+        "dla --out x.csv",
+        "lens --out x.zarr",
+        "cwa --target n --by n",
+        "lengths --target n",
+        "probe --sites mlp_out",
+        "report --out x.html",
+        "export x.zip",
+    ],
+)
+def test_a_high_limit_takes_no_more_memory(runs, cli, command):
+    name, *options = command.split()
+    low, high = (
+        peak_bytes(cli, name, run.path, *(option.replace("x.", f"{number}.") for option in options))
+        for number, run in enumerate(runs)
+    )
+    assert high < low + 2 * 80 * 32_768  # One padded (prompt, step) array of floats would take twice that.
+
+
+@pytest.mark.parametrize("name", ["dla.zarr", "dla.h5"])
+def test_ragged_results_are_saved_whole_in_pieces(tmp_path, monkeypatch, name):
+    monkeypatch.setattr("stepstore.analysis.common.graphs._ONE_LAYER_BYTES", 10_000)
+    monkeypatch.setattr(array_files, "_PIECE_BYTES", 60_000)
+    monkeypatch.setattr(array_files, "CHUNK_PROMPTS", 6)
+    n_steps = np.array([3] * 20 + [300, 2, 70] + [5] * 17)
+    run = ragged_run(tmp_path / "m/r", n_steps, limit=400)
+    result = ss.dla(run, norm="none")
+    vectors = run.weights["unembed"].to_numpy()[run["token"].to_numpy()]
+    expected = np.einsum("pslu,psu->psl", run["mlp_out"].to_numpy(), vectors)
+    ss.save(result, tmp_path / name)
+    for saved in (result, open_arrays(tmp_path / name), xr.open_dataset(tmp_path / name)):
+        np.testing.assert_allclose(saved["mlp"], expected, atol=1e-4)
+        np.testing.assert_array_equal(saved["token"], run["token"])
+    signs = {"target": "n", "norm": "none", "sign": lambda lengths, *_: np.ones(len(lengths))}
+    for source in (run, tmp_path / name):
+        np.testing.assert_allclose(ss.cwa(source, **signs)["mlp"], np.nanmean(expected, axis=1), atol=1e-4)
+
+
+@pytest.mark.parametrize("change", [lambda result: result.fillna(7), partial(xr.Dataset.shift, step=30)])
+def test_a_result_that_the_user_changed_is_saved_with_its_padding(runs, tmp_path, change):
+    changed = change(ss.dla(runs[0]))
+    ss.save(changed, tmp_path / "changed.zarr")
+    np.testing.assert_array_equal(xr.open_zarr(tmp_path / "changed.zarr")["mlp"], changed["mlp"])
+
+
+def test_each_chunk_of_a_result_is_written_once(tmp_path, monkeypatch):
+    written, write = Counter(), LocalStore.set
+    monkeypatch.setattr(
+        LocalStore,
+        "set",
+        lambda store, key, value: (written.update([f"{store.root}/{key}"]), write(store, key, value))[1],
+    )
+    monkeypatch.setattr("stepstore.analysis.common.graphs._ALL_LAYERS_BYTES", 10_000)
+    monkeypatch.setattr(array_files, "_PIECE_BYTES", 100_000)
+    monkeypatch.setattr(array_files, "_CHUNK_BYTES", 30_000)
+    ss.save(ss.dla(ragged_run(tmp_path / "m/r", [100, 20] * 15), units=True), tmp_path / "units.zarr")
+    counts = [count for key, count in written.items() if "/mlp/c/" in key]
+    assert len(counts) > 5 and set(counts) == {1}
