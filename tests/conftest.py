@@ -86,12 +86,12 @@ def web(tmp_path):
 @pytest.fixture
 def reads(monkeypatch):
     """The (path, bytes) of every read from a local store."""
-    log, get = [], LocalFolder.get
+    log, get_each = [], LocalFolder.get_each
 
-    def logged(self, key, span=None):
-        data = get(self, key, span)
-        log.append((f"{self}/{key}", len(data or b"")))
-        return data
+    def logged(self, key, byte_ranges):
+        for data in get_each(self, key, byte_ranges):
+            log.append((f"{self}/{key}", len(data or b"")))
+            yield data
 
-    monkeypatch.setattr(LocalFolder, "get", logged)
+    monkeypatch.setattr(LocalFolder, "get_each", logged)
     return log

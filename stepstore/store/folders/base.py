@@ -1,7 +1,7 @@
 """The interface of a place that holds a store's objects."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from stepstore.errors import StepstoreError
 
@@ -66,6 +66,10 @@ class Folder(ABC):
     @abstractmethod
     def get(self, key: str, byte_range: ByteRange | None = None) -> bytes | None:
         """Return an object, or None if it is absent. With a range, return those of its bytes that exist."""
+
+    def get_each(self, key: str, byte_ranges: Iterable[ByteRange | None]) -> Iterator[bytes | None]:
+        """Yield what `get` returns for each of some ranges."""
+        return (self.get(key, byte_range) for byte_range in byte_ranges)
 
     @abstractmethod
     def size(self, key: str) -> int | None: ...

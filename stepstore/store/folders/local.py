@@ -4,7 +4,7 @@ import os
 import shutil
 import threading
 import uuid
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -34,14 +34,18 @@ class LocalFolder(Folder):
         return LocalFolder(self.path.resolve()) if self.path.is_symlink() else self
 
     def get(self, key: str, byte_range: ByteRange | None = None) -> bytes | None:
+        (data,) = self.get_each(key, [byte_range])
+        return data
+
+    def get_each(self, key: str, byte_ranges: Iterable[ByteRange | None]) -> Iterator[bytes | None]:
+        # The file is opened only once. On a cluster's file system, each opening is a request to a server.
         try:
             with open(f"{self.location}/{key}", "rb") as file:
-                if byte_range is None:
-                    return file.read()
-                file.seek(byte_range[0])
-                return file.read(byte_range[1] - byte_range[0])
+                for byte_range in byte_ranges:
+                    file.seek(byte_range[0] if byte_range else 0)
+                    yield file.read(byte_range[1] - byte_range[0] if byte_range else None)
         except (FileNotFoundError, NotADirectoryError):
-            return None
+            yield from (None for _ in byte_ranges)
 
     def size(self, key: str) -> int | None:
         path = self.path / key

@@ -1,6 +1,8 @@
 """Reading the chunks of one stored object. Each is checked against what the writer listed."""
 
 import math
+from collections import deque
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -36,10 +38,12 @@ class StoredObject:
         return damaged(self.folder, self.key, fault)
 
     def _fetch(self, start: int, stop: int) -> bytes:
-        data = self.folder.get(self.key, (start, stop))
+        return self._whole(self.folder.get(self.key, (start, stop)), stop - start)
+
+    def _whole(self, data: bytes | None, n_bytes: int) -> bytes:
         if data is None:
             raise self._damaged("is missing")
-        if len(data) < stop - start:
+        if len(data) < n_bytes:
             raise self._damaged("is cut short")
         return data
 
@@ -91,7 +95,7 @@ class StoredObject:
         self._checked(index, arrays.checksum(table.encode_index(math.prod(self.spec.chunks_per_object))))
 
     def requests(self, positions: np.ndarray) -> list["Request"]:
-        """Plan how to fetch the chunks at these positions. At a URL, neighbouring chunks go into one request."""
+        """Plan how to fetch the chunks at these positions. At a URL, only neighbours go into one request."""
         table = self.table()
         rows = np.searchsorted(table.positions, positions.astype(table.positions.dtype))
         if rows.max() == len(table.positions) or (table.positions[rows] != positions).any():
@@ -101,24 +105,30 @@ class StoredObject:
         requests: list[Request] = []
         first = end = -1
         for number, start, size, checksum in zip(*(column.tolist() for column in columns), strict=True):
-            if start != end or not self.folder.is_remote or end - first >= _REQUEST_BYTES:
+            if not requests or (self.folder.is_remote and (start != end or end - first >= _REQUEST_BYTES)):
                 requests.append(Request(self, []))
                 first = start
             end = start + size
             requests[-1].chunks.append((number, start, end, checksum))
         return requests
 
-    def read(self, request: "Request") -> list[bytes]:
-        """Return a request's chunks, checked but still encoded."""
-        first = request.chunks[0][1]
-        data = self._get(first, request.chunks[-1][2])
-        return [self._checked(data[start - first : end - first], crc) for _, start, end, crc in request.chunks]
+    def read(self, request: "Request") -> Iterator[bytes]:
+        """Return a request's chunks, checked but still encoded. From a URL they are fetched now, from a disk lazily."""
+        _, starts, ends, checksums = zip(*request.chunks, strict=True)
+        ranges = list(zip(starts, ends, strict=True))
+        if self.folder.is_remote:
+            joined = self._get(starts[0], ends[-1])
+            chunks = (joined[start - starts[0] : end - starts[0]] for start, end in ranges)
+        else:
+            found = zip(self.folder.get_each(self.key, ranges), ranges, strict=True)
+            chunks = (self._whole(data, end - start) for data, (start, end) in found)
+        return map(self._checked, chunks, checksums)
 
     def check(self, positions: np.ndarray) -> None:
         """Read every byte, and raise unless the object is as it was written and has the chunks at these positions."""
         table = self.table()
         for request in self.requests(np.union1d(positions, table.positions)):
-            self.read(request)
+            deque(self.read(request), maxlen=0)
         if self._has_large_index:
             self._check_index(self._get(*self._index_range), table)
         if self.folder.size(self.key) != self.entry["size"]:
@@ -127,7 +137,7 @@ class StoredObject:
 
 @dataclass(frozen=True)
 class Request:
-    """Chunks that lie next to each other in one object."""
+    """Chunks of one object that are read in one go."""
 
     stored: StoredObject
     chunks: list[tuple[int, int, int, int]]
