@@ -24,7 +24,7 @@ def version(group):
     return json.loads(Path(group, "zarr.json").read_text())["attributes"]["format_version"]
 
 
-@pytest.mark.parametrize(("number", "others"), [(1, ["edited"])])
+@pytest.mark.parametrize(("number", "others"), [(1, ["edited"]), (2, ["edited", "compact"])])
 def test_a_frozen_store_opens_whole(number, others):
     frozen = HERE / f"format_{number}.zip"
     assert not ss.verify(frozen, progress=False).damage
