@@ -165,16 +165,12 @@ def test_a_band_of_another_run_is_refused_even_with_its_commit(tmp_path, model):
     assert [damage.prompts for damage in ss.verify(ours, progress=False).damage] == [range(4, 7)]
 
 
-def test_adding_a_run_opens_none_of_the_others(tmp_path, model, reads):
-    for name in "abc":
+def test_adding_a_run_reads_one_file_of_each_other_run_once(tmp_path, model, reads):
+    for name in ("old1", "old2"):
         record(tmp_path, model, ["Hi"], run=name, sites=[])
     reads.clear()
     record(tmp_path, model, ["Hi"], run="new", sites=[])
-    assert {Path(path).relative_to(tmp_path).parts[1] for path, _ in reads if "llama/" in path} == {
-        "new",
-        "weights",
-        "zarr.json",
-    }
+    assert [path.rpartition("llama/")[2] for path, _ in reads if "/old" in path] == ["old1/zarr.json", "old2/zarr.json"]
 
 
 SWEEP_WITH_FEW_FILES = """

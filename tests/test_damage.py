@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+import zarr
 from helpers import assert_same_run, record
 
 import stepstore as ss
@@ -37,7 +38,7 @@ def test_every_analysis_names_a_damaged_shard(own_run, fault, tmp_path):
     ):
         with pytest.raises(ss.DamagedStoreError, match=f"mlp_out/c.1.0.0.0 {fault}"):
             read()
-    assert [path.name for path in tmp_path.iterdir()] == ["store"]
+    assert not (tmp_path / "copy").exists()
 
 
 @pytest.mark.parametrize("fault", DAMAGE)
@@ -112,3 +113,12 @@ def test_a_lost_attribute_is_named_on_opening_and_by_verify(own_run):
         ss.open_run(own_run.path)
     (damage,) = ss.verify(own_run.path, progress=False).damage
     assert "lacks 'n_heads'" in damage.fault and not damage.repairable
+
+
+def test_verify_reports_a_changed_setting_but_not_a_note_that_a_user_added(own_run):
+    group = zarr.open_group(own_run.path)
+    group.attrs["note"] = "mine"
+    assert not ss.verify(own_run.path).damage
+    group.attrs["summation"] = {"dtype": "bfloat16", "order": "in_turn"}
+    (damage,) = ss.verify(own_run.path).damage
+    assert "zarr.json was changed" in damage.fault and not damage.repairable

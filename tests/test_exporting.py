@@ -6,7 +6,9 @@ import shutil
 import signal
 import subprocess
 import sys
+import threading
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -17,6 +19,8 @@ from helpers import assert_same_run, record
 import stepstore as ss
 from stepstore.store.folders.local import LocalUpload
 from stepstore.store.folders.locations import open_folder
+from stepstore.store.writing.bands import BandWriter
+from stepstore.store.writing.pool import WriterPool
 
 
 @pytest.fixture(scope="module")
@@ -155,3 +159,36 @@ def test_hdf5_on_a_full_disk_is_one_line(run, tmp_path, command):
     lines = [line for line in done.stderr.splitlines() if "%" not in line]  # That leaves out the progress bar.
     assert done.returncode == 1 and len(lines) == 1 and "free some disk space" in lines[0], done.stderr[:2000]
     assert not list(tmp_path.iterdir())
+
+
+def test_ctrl_c_does_not_wait_for_a_band_to_be_copied(run, tmp_path, monkeypatch):
+    stopped, copied, append = threading.Event(), [], BandWriter._append
+
+    def slow_append(writer, *args):
+        copied.append(args)
+        stopped.wait(10)
+        append(writer, *args)
+
+    def leave(pool, *error, real=WriterPool.__exit__):
+        threading.Timer(0.2, stopped.set).start()
+        real(pool, *error)
+
+    monkeypatch.setattr(BandWriter, "_append", slow_append)
+    monkeypatch.setattr(BandWriter, "end_block", Mock(side_effect=KeyboardInterrupt))
+    monkeypatch.setattr(WriterPool, "__exit__", leave)
+    with pytest.raises(KeyboardInterrupt):
+        ss.export(run, tmp_path / "copy")
+    assert len(copied) <= 4 and not list(tmp_path.iterdir())  # Each of the four threads ends its one chunk.
+
+
+def test_an_export_goes_on_once_its_damaged_source_is_mended(own_run, run, tmp_path, reads, caplog):
+    shard = Path(own_run.path, "mlp_out/c.5.0.0.0")
+    shard.rename(tmp_path / "aside")
+    with pytest.raises(ss.DamagedStoreError):
+        ss.export(own_run.path, tmp_path / "copy")
+    assert ".copy.partial" in caplog.text
+    (tmp_path / "aside").rename(shard)
+    reads.clear()
+    ss.export(own_run.path, tmp_path / "copy")
+    assert not [path for path, _ in reads if path.endswith("mlp_out/c.0.0.0.0")]
+    assert_same_run(ss.open_run(tmp_path / "copy/tiny/main"), run, 0)

@@ -91,3 +91,11 @@ def test_the_results_of_release_1_open(expected):
         assert list(ss.top_units(ranking, 3)[0].units) == expected["top_units"]
     assert ss.Probe.load("probe.json").score("store/tiny/main") == pytest.approx(expected["probe_score"], abs=1e-4)
     np.testing.assert_allclose(ss.Direction.load("direction.json").vector, np.linspace(-1, 2, 8), atol=1e-6)
+
+
+def test_plain_xarray_sees_a_run_that_was_replaced_by_hand_after_the_next_job(expected):
+    ss.export("store/tiny/main", "copy")
+    shutil.rmtree("store/tiny/main")
+    shutil.move("copy/tiny/main", "store/tiny/main")
+    new = record("store", "tiny", "prompts.json", run="new", **SETTINGS)
+    np.testing.assert_allclose(xr.open_datatree("store", engine="zarr")["tiny/main/mlp_out"], new["mlp_out"], atol=1e-4)

@@ -206,3 +206,18 @@ def test_a_writer_stops_when_its_heartbeats_keep_failing(bucket, server, short_l
         server.refuse = lambda *_: (403, "AccessDenied")
         with pytest.raises(ss.StepstoreError, match="AccessDenied"):
             keep_checking(check)
+
+
+def test_a_second_export_is_refused_even_where_writes_cannot_be_conditional(bucket, server, run, short_leases):
+    destination, refused = f"{bucket}/twice", []
+
+    def meanwhile(operation, request):
+        if "mlp_out/c.2" in request.url and not refused:
+            refused.append(operation)
+            with pytest.raises(ss.StepstoreError, match="Another process is writing"):
+                ss.export(run, destination)
+        return {"If-Match", "If-None-Match"} & set(request.headers) and (501, "NotImplemented")
+
+    server.refuse = meanwhile
+    ss.export(run, destination)
+    assert refused and not ss.verify(destination).damage

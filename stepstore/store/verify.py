@@ -18,7 +18,7 @@ from stepstore.store.format import arrays, catalog, records
 from stepstore.store.format.arrays import ArraySpec, Index
 from stepstore.store.format.attributes import Json, RunAttributes, WeightsAttributes
 from stepstore.store.format.bands import band_prompts, band_size, band_specs, count_bands, written_chunks
-from stepstore.store.format.group import Group, open_group
+from stepstore.store.format.group import Group, identity_of, open_group
 from stepstore.store.reading.weights import require_same_model
 from stepstore.store.writing import run_writer, weights
 from stepstore.store.writing.bands import clear_band
@@ -111,6 +111,8 @@ def _open(folder: Folder) -> Group:
         raise records.damaged(folder, records.METADATA, "is missing")
     group = open_group(folder)
     group.attributes_as(RunAttributes if group.attrs["stepstore"] == "run" else WeightsAttributes)
+    if group.identity not in (None, identity_of(group.metadata["attributes"], group.specs.values())):
+        raise records.damaged(folder, records.METADATA, "was changed after the run was created")
     return group
 
 

@@ -143,7 +143,7 @@ class _Job:
                 self.host.call(worker.store_weights, self.model_folder)
             weights.check_binding(self.model_folder, self.unedited.model)
             runs = list(map(self._open_or_create, conditions))
-            consolidate(self.model_folder, names)
+            consolidate(self.model_folder)
             for assignment in self._assignments(runs, conditions):
                 self.host.generate(assignment, advance, lambda: [check() for check in checks])
             for run in runs:

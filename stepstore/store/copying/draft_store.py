@@ -1,13 +1,14 @@
 """The destination of an export, which opens as a store only once it is whole. Until then it can be resumed."""
 
+import logging
 import os
 import shutil
 import zipfile
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
-from stepstore.errors import DamagedStoreError, StepstoreError
+from stepstore.errors import StepstoreError
 from stepstore.store.folders.base import ByteRange, Folder, Upload
 from stepstore.store.folders.drafts import draft_path
 from stepstore.store.folders.local import LocalFolder, sync_path
@@ -17,6 +18,9 @@ from stepstore.store.writing.claims import claim
 
 _PLAN, _CLAIM = ".export", ".claim"
 _WITHHELD = f".withheld.{records.METADATA}"
+Draft = tuple[Folder, Callable[[], None]]
+"""A folder to write into, and a function that raises if this export has lost its claim on it."""
+log = logging.getLogger("stepstore")
 
 
 class _Withholding(Folder):
@@ -82,51 +86,65 @@ def require_unused(destination: Folder) -> None:
     is_file = destination.parent.size(destination.name) is not None
     if not is_file:
         destination.require_writable()
-    if is_file or (destination.walk() and destination.size(_PLAN) is None):
+    if is_file or (set(destination.walk()) - {_CLAIM} and destination.size(_PLAN) is None):
         raise StepstoreError(f"{destination} exists already; remove it, or choose another destination.")
 
 
-@contextmanager
-def draft_store(destination: Folder, plan: str) -> Iterator[Folder]:
-    """Yield a folder to write a store into. The store appears at the destination only if no error occurs.
+def draft_store(destination: Folder, plan: str) -> AbstractContextManager[Draft]:
+    """Open a folder to write a store into. The store appears at the destination only if no error occurs.
 
     `plan` is a hash of what is to be written. If an earlier attempt had the same, the folder has what that wrote.
     """
-    if isinstance(destination, LocalFolder):
-        with _local_draft(destination, plan) as folder:
-            yield folder
-        return
-    if destination.get(_PLAN) not in (None, plan.encode()):
-        raise StepstoreError(f"{destination} holds part of another export; remove it, or repeat that command.")
-    destination.put(_PLAN, plan.encode())
-    draft = _Withholding(destination)
-    yield draft
-    draft.publish()
+    return _local_draft(destination, plan) if isinstance(destination, LocalFolder) else _remote_draft(destination, plan)
 
 
 @contextmanager
-def _local_draft(destination: LocalFolder, plan: str) -> Iterator[Folder]:
+def _remote_draft(destination: Folder, plan: str) -> Iterator[Draft]:
+    # An export is the only way to get a store onto a server that has no conditional writes.
+    with claim(destination, _CLAIM, conditional=False) as check:
+        require_unused(destination)  # Another export may have finished in the meantime.
+        if destination.get(_PLAN) not in (None, plan.encode()):
+            raise StepstoreError(
+                f"{destination} holds part of another export, with other options or of a source that has changed; "
+                "remove it, or choose another destination."
+            )
+        destination.put(_PLAN, plan.encode())
+        draft = _Withholding(destination)
+        yield draft, check
+        check()
+        draft.publish()
+
+
+@contextmanager
+def _local_draft(destination: LocalFolder, plan: str) -> Iterator[Draft]:
     """Yield a hidden folder beside the path. It then gets the path's name, or is packed into a zip file there."""
     path = destination.path.resolve()
     scratch = LocalFolder(path.with_name(f".{path.name}.partial"))
     draft = scratch / "store"
-    try:
-        with claim(scratch, _CLAIM):
-            if scratch.get(_PLAN) != plan.encode():
-                scratch.delete(draft.name)
-                scratch.put(_PLAN, plan.encode(), durably=True)
-            yield draft
-            if path.suffix.lower() == ".zip":
-                _pack(draft, path)
+    with claim(scratch, _CLAIM) as check:
+        if scratch.get(_PLAN) != plan.encode():
+            scratch.delete(draft.name)
+            scratch.put(_PLAN, plan.encode(), durably=True)
+        try:
+            yield draft, check
+            _move(draft, path)
+        except BaseException:
+            if any(records.COMMITS in key for key in draft.walk()):
+                log.warning("What is copied so far stays in %s, and the same command goes on from there.", scratch)
             else:
-                for folder, _, _ in os.walk(path, topdown=False):  # It had no files, but may have empty folders.
-                    Path(folder).rmdir()
-                draft.path.replace(path)
-                sync_path(path.parent)
-    except DamagedStoreError:
-        shutil.rmtree(scratch.path)  # The same command would only fail again.
-        raise
+                shutil.rmtree(scratch.path, ignore_errors=True)
+            raise
     shutil.rmtree(scratch.path)
+
+
+def _move(draft: LocalFolder, path: Path) -> None:
+    if path.suffix.lower() == ".zip":
+        _pack(draft, path)
+        return
+    for folder, _, _ in os.walk(path, topdown=False):  # The path had no files, but may have empty folders.
+        Path(folder).rmdir()
+    draft.path.replace(path)
+    sync_path(path.parent)
 
 
 def _pack(folder: LocalFolder, path: Path) -> None:

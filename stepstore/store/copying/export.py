@@ -81,8 +81,13 @@ def export(
             with draft_path(local_path(str(target))) as path:
                 write_hdf5(path, subsets, advance)
         else:
-            with draft_store(target, _plan_of(subsets)) as draft:
-                _write_store(draft, subsets, advance)
+            with draft_store(target, _plan_of(subsets)) as (draft, check_claim):
+
+                def after_band(n_prompts: int) -> None:
+                    advance(n_prompts)
+                    check_claim()
+
+                _write_store(draft, subsets, after_band)
 
 
 def _plan_of(subsets: Sequence[Subset]) -> str:

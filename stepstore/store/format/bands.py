@@ -50,8 +50,9 @@ def written_chunks(spec: ArraySpec, first_prompt: int, n_steps: Sequence[int] | 
     """Yield the indices of an array's chunks for whole blocks, given the length of each of their generations."""
     size = spec.chunks[0]
     for start in range(0, len(n_steps), size):
-        steps = [steps_written(spec, int(np.max(n_steps[start : start + size])))][: len(spec.dims) - 1]
-        inner = grid([*steps, *spec.shape[2:]], spec.chunks[1:])
+        longest = int(np.max(n_steps[start : start + size]))
+        covered = [steps_written(spec, longest), *spec.shape[2:]] if "step" in spec.dims else []
+        inner = grid(covered, spec.chunks[1:])
         yield from (((first_prompt + start) // size, *index) for index in inner)
 
 

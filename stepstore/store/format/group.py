@@ -1,7 +1,9 @@
 """Reading a Zarr group. Every read is checked against the checksums that the writer listed."""
 
 import copy
+import hashlib
 import itertools
+import json
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -135,6 +137,13 @@ class Group:
             sources = [pick[target] % size for pick, target, size in zip(picks, targets, spec.chunks, strict=True)]
             out[outer_index(targets)] = chunk[outer_index(sources)]
         return out
+
+
+def identity_of(attrs: Json, specs: Iterable[ArraySpec]) -> str:
+    """Hash what decides a run's values. Attributes that a user adds are left out, and so is the order of keys."""
+    deciding = {name: attrs.get(name) for name in ("model", "settings", "edits", "summation", "objects")}
+    arrays = {spec.name: [spec.dims, spec.shape, spec.data_type, spec.chunks, spec.shards] for spec in specs}
+    return hashlib.sha256(json.dumps([deciding, arrays], sort_keys=True).encode()).hexdigest()[:32]
 
 
 def as_indices(shape: Index, wanted: Iterable[Any]) -> list[np.ndarray]:

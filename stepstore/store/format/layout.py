@@ -103,8 +103,8 @@ class RunLayout:
             math.ceil(size / chunk) for size, chunk in zip((self.band_size, *sizes.values()), chunks, strict=True)
         ]
         if "step" in sizes:
-            fitting = min(_MOST_SHARD_TILES, _MOST_SHARD_CHUNKS // (math.prod(counts) // counts[1]))
-            counts[1] = min(counts[1], max(fitting, math.ceil(counts[1] / _MOST_SHARDS_IN_BAND)))
+            n_blocks, n_tiles, *within_tile = counts
+            counts[1] = _tiles_in_shard(n_tiles, n_blocks * math.prod(within_tile))
         shards = tuple(count * chunk for count, chunk in zip(counts, chunks, strict=True))
         shape = self.n_prompts, *sizes.values()
         return ArraySpec(name, ("prompt", *sizes), shape, data_type, chunks, None if shards == chunks else shards)
@@ -115,6 +115,13 @@ class RunLayout:
         with_steps = [spec for spec in (*self.tiled_specs(), *self.small_specs()) if "step" in spec.dims]
         shards = sum(math.ceil(steps_written(spec, n) / spec.object_shape[1]) for spec in with_steps for n in longest)
         return shards + len(longest) * (len(PER_PROMPT) + 1)
+
+
+def _tiles_in_shard(n_tiles: int, chunks_per_tile: int) -> int:
+    """Return how many of a block's tiles a shard spans. `chunks_per_tile` counts those of all the band's blocks."""
+    for_small_index = min(_MOST_SHARD_TILES, _MOST_SHARD_CHUNKS // chunks_per_tile)
+    for_few_files = math.ceil(n_tiles / _MOST_SHARDS_IN_BAND)
+    return min(n_tiles, max(for_small_index, for_few_files))
 
 
 def layer_dimension(name: str) -> str:

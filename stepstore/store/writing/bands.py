@@ -3,7 +3,7 @@
 import itertools
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import Future, wait
+from concurrent.futures import CancelledError, Future, wait
 from typing import Any
 
 import numpy as np
@@ -55,8 +55,8 @@ class BandWriter:
 
     The band's shards stay hidden until its last block has ended. Then they appear, and the commit is written.
 
-    A worker that was wrongly taken for dead may still be writing a band that another has taken over. Whichever starts
-    later removes the other's uploads, and the other then gives up without a word.
+    A worker that was wrongly taken for dead may still be writing a band that another has taken over. A writer gives up
+    without a word when it finds that the other has removed its uploads, or has committed the band.
     """
 
     def __init__(self, run: Group, band: int, pool: WriterPool) -> None:
@@ -133,6 +133,8 @@ class BandWriter:
 
     def _write_sealed(self, spec: ArraySpec, chunks: Iterable[tuple[Index, bytes]]) -> None:
         for index, sealed in chunks:
+            if self._pool.is_abandoned:  # Copying the rest of a band can take hours.
+                raise CancelledError
             self._append(spec, [index], [sealed])
 
     def _write_endings(self, block: int, endings: Sequence[Ending]) -> None:

@@ -30,7 +30,9 @@ log = logging.getLogger("stepstore")
 
 
 def _taken(folder: Folder, remedy: str = "") -> StepstoreError:
-    return StepstoreError(f"Another process is writing {folder}; wait for it, or choose another --run.{remedy}")
+    return StepstoreError(
+        f"Another process is writing {folder}; wait for it, or choose another --run or destination.{remedy}"
+    )
 
 
 def removed(folder: Folder) -> StepstoreError:
@@ -38,17 +40,18 @@ def removed(folder: Folder) -> StepstoreError:
 
 
 @contextmanager
-def claim(folder: Folder, key: str, *, wait: bool = False) -> Iterator[Callable[[], None]]:
+def claim(folder: Folder, key: str, *, wait: bool = False, conditional: bool = True) -> Iterator[Callable[[], None]]:
     """Hold a claim, and yield a function that raises if it has been lost.
 
     If another process holds the claim, wait for it or else refuse. A local folder uses a file lock, and S3 a lease.
+    A lease that is not `conditional` works on any server, but relies on a write taking less than a second.
     """
     folder.require_writable()
     if isinstance(folder, LocalFolder):
         with _file_lock(folder, folder.path / key, wait) as check:
             yield check
     else:
-        with _Lease(cast("S3Folder", folder), key, wait) as lease:
+        with _Lease(cast("S3Folder", folder), key, wait, conditional) as lease:
             yield lease.check
 
 
@@ -84,8 +87,9 @@ class _Lease:
     machines are never compared.
     """
 
-    def __init__(self, folder: "S3Folder", key: str, wait: bool) -> None:
+    def __init__(self, folder: "S3Folder", key: str, wait: bool, conditional: bool) -> None:
         self._folder, self._key, self._wait = folder, key, wait
+        self._put_if = folder.put_if if conditional else self._look_and_put
         self._holder = {"host": socket.gethostname(), "pid": os.getpid(), "id": uuid.uuid4().hex}
         self._beats = itertools.count()
         self._tag: str | None = None
@@ -128,7 +132,7 @@ class _Lease:
     def _write(self, tag: str | None) -> str | None:
         """Write the claim if it still has this ETag. Return its new ETag, or None if it is not ours."""
         started, body = time.monotonic(), json.dumps({**self._holder, "beat": next(self._beats)}).encode()
-        written = self._folder.put_if(self._key, body, tag, HEARTBEAT_SECONDS)
+        written = self._put_if(self._key, body, tag, HEARTBEAT_SECONDS)
         # If the reply to a successful write was lost, the retry fails its condition. The claim is then still ours.
         if written is None and (found := self._folder.get_with_tag(self._key, HEARTBEAT_SECONDS)):
             if found[1] == tag == self._tag:
@@ -137,6 +141,14 @@ class _Lease:
         if written:
             self._renewed = started
         return written
+
+    def _look_and_put(self, key: str, body: bytes, tag: str | None, patience: float) -> None:
+        """Imitate a conditional write. The caller must read the claim to learn whether it worked."""
+        found = self._folder.get_with_tag(key, patience)
+        if (found[1] if found else None) == tag:
+            self._folder.put(key, body)
+            if self._tag is None:  # A rival that looked at the same moment writes meanwhile, and the last one wins.
+                time.sleep(HEARTBEAT_SECONDS / 3)
 
     def _renew(self) -> None:
         with self._renewing:

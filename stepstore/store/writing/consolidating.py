@@ -1,33 +1,31 @@
 """Keeping the consolidated metadata of a model's folder and of its store up to date."""
 
-from collections import defaultdict
-from collections.abc import Collection
-
 import msgspec
 
 from stepstore.errors import DamagedStoreError
 from stepstore.store.folders.base import Folder
 from stepstore.store.folders.overlapping import map_requests
-from stepstore.store.format import catalog, records
+from stepstore.store.format import records
 
 Nodes = dict[str, msgspec.Raw]
 
 
-def consolidate(model: Folder, written: Collection[str] | None = None) -> None:
-    """Rewrite the metadata of a model's folder and of its store, so that they list all the groups below them.
-
-    `written` names the runs that may have changed. Of the others, only those that are not listed yet are read, so the
-    cost hardly grows with the store. Without it, all are read.
-    """
-    _update(model, "model", None if written is None else {*written, catalog.WEIGHTS})
-    _update(model.parent, "store", None)
+def consolidate(model: Folder) -> None:
+    """Rewrite the metadata of a model's folder and of its store, so that they list all the groups below them."""
+    _update(model, "model")
+    _update(model.parent, "store")
 
 
-def _update(folder: Folder, kind: str, written: Collection[str] | None) -> None:
+def _update(folder: Folder, kind: str) -> None:
+    by_child: dict[str, Nodes] = {}
     # Another writer may add a run at the same moment. Repeating until nothing changes makes a lock unnecessary.
     while True:
         found = _current(folder)
-        nodes = _nodes_below(folder, found.nodes if found else {}, written)
+        names = [name for name in folder.children() if not name.startswith(".")]
+        # A model's metadata changes with each new run. That of a run never does, so it is read only once.
+        unread = [name for name in names if kind == "store" or not by_child.get(name)]
+        by_child |= zip(unread, map_requests(folder, lambda name: _nodes_of(folder / name), unread), strict=True)
+        nodes = {path: node for name in names for path, node in by_child[name].items()}
         if found and nodes == found.nodes:
             return
         # Release 1 can go on using a folder for as long as it holds nothing newer.
@@ -49,17 +47,6 @@ def _current(folder: Folder) -> records.Outline | None:
         return records.read_outline(folder)
     except DamagedStoreError:
         return None
-
-
-def _nodes_below(folder: Folder, listed: Nodes, written: Collection[str] | None) -> Nodes:
-    """Return the metadata of all the nodes that are below a folder now, given those that it lists."""
-    by_child: dict[str, Nodes] = defaultdict(dict)
-    for path, node in listed.items() if written is not None else ():
-        by_child[path.partition("/")[0]][path] = node
-    names = [name for name in folder.children() if not name.startswith(".")]
-    stale = [name for name in names if name not in by_child or name in (written or ())]
-    by_child |= zip(stale, map_requests(folder, lambda name: _nodes_of(folder / name), stale), strict=True)
-    return {path: node for name in names for path, node in by_child[name].items()}
 
 
 def _nodes_of(child: Folder) -> Nodes:

@@ -1,6 +1,5 @@
 """Writing a Zarr group and its fixed arrays."""
 
-import hashlib
 import re
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -13,6 +12,7 @@ from stepstore.store.folders.overlapping import map_requests
 from stepstore.store.format import arrays, records
 from stepstore.store.format.arrays import ArraySpec, Index
 from stepstore.store.format.attributes import Json
+from stepstore.store.format.group import identity_of
 from stepstore.store.writing.objects import ObjectWriter
 
 ArrayContents = np.ndarray | Callable[[slice], np.ndarray]
@@ -67,7 +67,7 @@ def create_group(
         attrs = {**attrs, "objects": dict(pool.map(write, jobs))}
     folder.sync([*attrs["objects"], *documents])
     if kind == "run":  # Commits name this hash, so that those of one run can never pass for another's.
-        attrs["identity"] = hashlib.sha256(records.dump([attrs, members])).hexdigest()[:32]
+        attrs["identity"] = identity_of(attrs, [spec for spec, _ in contents])
     records.write_last(folder, records.METADATA, records.group_metadata(kind, attrs, members))
 
 

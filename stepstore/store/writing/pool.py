@@ -15,11 +15,14 @@ class WriterPool:
         self._pending: set[Future[Any]] = set()
         self.cleanups: set[Callable[[], None]] = set()
         """What to call after the last job. A writer lists itself here for as long as it has unfinished uploads."""
+        self.is_abandoned = False
+        """Whether the caller has failed or was interrupted. A long job should then stop."""
 
     def __enter__(self) -> "WriterPool":
         return self
 
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        self.is_abandoned = error_type is not None
         # This also runs after Ctrl-C, so that bands which are fully generated get their commits.
         self._pool.shutdown()
         for cleanup in list(self.cleanups):
