@@ -15,6 +15,7 @@ PARTS = {
     "sharing": store_size.sharing,
     "many": store_size.many_prompts,
     "ragged": store_size.ragged_lengths,
+    "sampled": store_size.sampled_lengths,
     "layer": store_speed.one_layer,
     "codec": store_speed.against_the_codec,
     "opening": store_speed.opening,

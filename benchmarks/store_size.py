@@ -11,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 from common import MODEL, in_new_process, peak_megabytes, row, stored_bytes
+from shapes import number_tokenizer, random_llama, random_prompts
 
 import stepstore as ss
 from stepstore.extraction.jobs.store_sink import StoreSink
@@ -58,6 +59,12 @@ def _options(kind):
     if kind == "many":
         prompts = [f"{number % 200} plus {number // 200} is" for number in range(20_000)]
         return options | {"prompts": prompts, "decoding": ss.Decoding(max_new_tokens=4)}
+    if kind == "sampled":  # A toy model ends each text at random, so a few are ten times as long as the mean.
+        toy = random_llama("toy").float()
+        toy.generation_config.eos_token_id = list(range(10))
+        options |= {"model": toy, "tokenizer": number_tokenizer(300), "model_name": Path(MODEL).name}
+        options |= {"recording": ss.Recording(logits=5), "decoding": ss.Decoding(max_new_tokens=1024, temperature=1)}
+        return options | {"prompts": random_prompts(20_000, 3, 6, 300)}
     random = np.random.default_rng(0)
     lengths = random.permutation(np.geomspace(20, 3000, 128).astype(int))
     prompts = [{"prompt": "Go on:", "ids": random.integers(100, 2000, length - 1).tolist()} for length in lengths]
@@ -91,9 +98,11 @@ def _large_run(kind, fatal_band, scratch):
     halves = json.loads(killed.stdout.splitlines()[-1]), in_new_process(sys.executable, __file__, kind, scratch, -1)
     (most_unsaved, peak), path = np.max(halves, axis=0), scratch / Path(MODEL).name / "main"
     entries, n_steps = list(path.rglob("*")), ss.open_run(path).table()["n_steps"]
-    row(f"{kind}: prompts, steps, MB, peak MB", len(n_steps), n_steps.sum(), stored_bytes(path) // 10**6, round(peak))
+    row(f"{kind}: prompts, steps, longest", len(n_steps), n_steps.sum(), n_steps.max())
+    row("MB; peak memory (MB)", stored_bytes(path) // 10**6, round(peak))
+    planned = ss.estimate(**{name: value for name, value in _options(kind).items() if name != "model_name"}).files
     fullest = max(Counter(entry.parent for entry in entries).values())
-    row("files and folders; by --dry-run; most in a folder", len(entries), ss.estimate(**_options(kind)).files, fullest)
+    row("files and folders; by --dry-run; most in a folder", len(entries), planned, fullest)
     shares = (100 * float(steps) / n_steps.sum() for steps in (most_unsaved, BATCH_SIZE * n_steps.mean()))
     row("most work that a kill could lose; one batch (% of the steps)", *shares)
     row("damaged objects", len(ss.verify(scratch, progress=False).damage))
@@ -105,6 +114,10 @@ def many_prompts(_, scratch):
 
 def ragged_lengths(_, scratch):
     _large_run("ragged", 2, scratch)
+
+
+def sampled_lengths(_, scratch):
+    _large_run("sampled", 40, scratch)
 
 
 if __name__ == "__main__":

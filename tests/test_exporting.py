@@ -1,11 +1,13 @@
 """Exports to folders, zip files and HDF5 files."""
 
 import errno
+import gc
 import itertools
 import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 import threading
 from pathlib import Path
 from unittest.mock import Mock
@@ -15,10 +17,13 @@ import pytest
 import tiny
 import xarray as xr
 from helpers import assert_same_run, record
+from synthetic import write_run
 
 import stepstore as ss
+from stepstore.store.folders.cache import cache
 from stepstore.store.folders.local import LocalUpload
 from stepstore.store.folders.locations import open_folder
+from stepstore.store.format.layout import Tile
 from stepstore.store.writing.bands import BandWriter
 from stepstore.store.writing.pool import WriterPool
 
@@ -192,3 +197,16 @@ def test_an_export_goes_on_once_its_damaged_source_is_mended(own_run, run, tmp_p
     ss.export(own_run.path, tmp_path / "copy")
     assert not [path for path, _ in reads if path.endswith("mlp_out/c.0.0.0.0")]
     assert_same_run(ss.open_run(tmp_path / "copy/tiny/main"), run, 0)
+
+
+def test_a_compressed_zip_is_read_about_once_and_leaves_no_copies(tmp_path, monkeypatch, reads):
+    values = np.random.default_rng(0).normal(size=(8, 128, 4, 256)).astype(np.float32)
+    write_run(tmp_path / "s/m/r", [128] * 8, lambda _, p, s: values[p, s], width=256, layers=4, tile=Tile(8, 8))
+    archive = shutil.make_archive(tmp_path / "mine", "zip", tmp_path, "s")
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    reads.clear()
+    np.testing.assert_array_equal(ss.open_run(f"{archive}/m/r")["attn_out"], values)
+    assert sum(size for _, size in reads) < 1.2 * Path(archive).stat().st_size and list(tmp_path.glob("stepstore-*/*"))
+    cache.reset()
+    gc.collect()
+    assert not list(tmp_path.glob("stepstore-*"))

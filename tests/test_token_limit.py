@@ -87,11 +87,67 @@ def test_ragged_results_are_saved_whole_in_pieces(tmp_path, monkeypatch, name):
         np.testing.assert_allclose(ss.cwa(source, **signs)["mlp"], np.nanmean(expected, axis=1), atol=1e-4)
 
 
-@pytest.mark.parametrize("change", [lambda result: result.fillna(7), partial(xr.Dataset.shift, step=30)])
-def test_a_result_that_the_user_changed_is_saved_with_its_padding(runs, tmp_path, change):
-    changed = change(ss.dla(runs[0]))
+def overwrite_in_place(result):
+    result["token"][:, 40] = 7
+    return result
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda result: result.fillna(7),
+        partial(xr.Dataset.shift, step=30),
+        lambda result: result.assign_coords(end_prob=result["end_prob"].fillna(0)),
+        lambda result: result.assign(token=result["token"].clip(0)),
+        lambda result: result.compute().fillna(7),
+        overwrite_in_place,
+    ],
+)
+def test_a_result_that_the_user_changed_is_saved_with_its_padding(tmp_path, monkeypatch, change):
+    monkeypatch.setattr(array_files, "FIRST_STEPS", 8)
+    changed = change(ss.dla(ragged_run(tmp_path / "m/r", [3, 9, 5], limit=100)))
     ss.save(changed, tmp_path / "changed.zarr")
-    np.testing.assert_array_equal(xr.open_zarr(tmp_path / "changed.zarr")["mlp"], changed["mlp"])
+    for saved in (xr.open_zarr(tmp_path / "changed.zarr"), open_arrays(tmp_path / "changed.zarr")):
+        for name in ("mlp", "token", "end_prob"):
+            np.testing.assert_array_equal(saved[name], changed[name])
+
+
+@pytest.mark.parametrize("command", ["dla", "dla --out x.zarr", "probe --sites mlp_out --out x.zarr"])
+def test_a_high_limit_takes_no_more_memory_for_runs_that_differ(runs, tmp_path, cli, command):
+    name, *options = command.split()
+    other = ragged_run(tmp_path / "m/other", [5] * 70, limit=32)
+    low, high = (
+        peak_bytes(cli, name, run.path, other.path, *(option.replace("x.", f"{number}.") for option in options))
+        for number, run in enumerate(runs)
+    )
+    assert high < low + 2 * 80 * 32_768
+
+
+def test_runs_that_differ_are_joined_with_the_padding_of_each_type(runs, tmp_path):
+    other = ragged_run(tmp_path / "m/other", [5] * 70, limit=32)
+    ss.save(ss.dla([runs[0], other]), tmp_path / "both.zarr")
+    saved = xr.open_zarr(tmp_path / "both.zarr").sel(model="m", run="other")
+    tokens = np.pad(other["token"], [(0, 10), (0, 32)], constant_values=-1)
+    np.testing.assert_array_equal(saved["token"], tokens)
+    np.testing.assert_array_equal(saved["embed"].isnull(), tokens < 0)
+
+
+@pytest.mark.filterwarnings("ignore::zarr.errors.ZarrUserWarning", "ignore::zarr.errors.UnstableSpecificationWarning")
+@pytest.mark.parametrize("limit", [100, 1100])
+def test_xarray_itself_can_write_a_result(tmp_path, limit):
+    run = ragged_run(tmp_path / "m/r", [3, 70, 9, 20] * 3, limit)
+    probe = ss.fit_probe(run, site="mlp_out", layer=1)
+    results = [ss.dla(run)["mlp"], ss.logit_lens(run)["logit"], probe.predict(run).rename("predicted")]
+    for number, result in enumerate([*results, *[2 * results[0]] * (limit == 100)]):
+        result.to_zarr(tmp_path / f"{number}.zarr")
+        np.testing.assert_array_equal(xr.open_zarr(tmp_path / f"{number}.zarr")[result.name], result)
+
+
+def test_an_attribution_without_prompts_is_still_a_table(runs):
+    result = ss.dla(runs[0])
+    whole = ss.to_table(result)
+    np.testing.assert_array_equal(ss.to_table(result.isel(prompt=3))["value"], whole[whole["prompt"] == 3]["value"])
+    assert ss.to_table(result.isel(prompt=slice(0))).empty
 
 
 def test_each_chunk_of_a_result_is_written_once(tmp_path, monkeypatch):

@@ -1,6 +1,7 @@
 """Stores and results on a web server at the loopback address."""
 
 import itertools
+import pickle
 import shutil
 import socket
 import time
@@ -9,6 +10,7 @@ from email.utils import formatdate
 from pathlib import Path
 from types import SimpleNamespace
 
+import cloudpickle
 import numpy as np
 import pytest
 import xarray as xr
@@ -165,3 +167,11 @@ def test_an_attribution_in_hdf5_is_read_from_a_url(run, tmp_path, web):
     np.testing.assert_allclose(
         ss.cwa(f"{web.url}/dla.h5", target="n")["mlp"], ss.cwa(run, target="n")["mlp"], atol=1e-6
     )
+
+
+def test_an_hdf5_result_at_a_url_can_be_sent_to_workers(run, web, tmp_path):
+    ss.save(ss.dla(run), tmp_path / "dla.h5")
+    sent = pickle.loads(cloudpickle.dumps(ss.cwa(f"{web.url}/dla.h5", target="n")))
+    xr.testing.assert_allclose(sent["mlp"], ss.cwa(run, target="n")["mlp"])
+    with pytest.raises(ss.StepstoreError, match="no such file"):
+        ss.cwa(f"{web.url}/absent.h5", target="n")

@@ -4,14 +4,17 @@ import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import dask.array as da
+import numpy as np
 import xarray as xr
 
-from stepstore.analysis.common.padding import GRID, ends_of, on_grid, with_ends
+from stepstore.analysis.common.padding import ends_of, fill_of, on_grid, step_bounds, with_ends
 from stepstore.errors import StepstoreError
 from stepstore.store.reading.reader import RunReader
 from stepstore.store.reading.run import Run, RunLike, reader_of
 
 Runs = RunLike | Sequence[RunLike]
+_CHUNK_PROMPTS = 1024
 
 
 def labelled(result: xr.Dataset, run: RunReader, analysis: str, **attrs: str | float) -> xr.Dataset:
@@ -34,37 +37,56 @@ def for_each(runs: Any, analyse: Callable[[Any], xr.Dataset], open_one: Callable
 
 
 def _side_by_side(results: Sequence[xr.Dataset]) -> xr.Dataset:
-    """Join results along `model` and `run`, with NaN where a model lacks a run, layer or prompt."""
+    """Join results along `model` and `run`, with NaN where a model lacks a run, layer or prompt.
+
+    What has a value for each step is filled with its own padding instead, so that the padding need never be computed.
+    """
     if not results:
         raise StepstoreError("The list of runs is empty; give at least one.")
     by_model: dict[str, dict[str, xr.Dataset]] = {}
+    limit = max(result.sizes.get("step", 0) for result in results)
     for result in results:
         model, run = str(result["model"].item()), str(result["run"].item())
         if run in by_model.setdefault(model, {}):
             raise StepstoreError(f"Two of the runs are called {model}/{run}; rename one's folder, or drop it.")
         flat = result.reset_coords([name for name in result.coords if name not in result.dims])
-        flat = flat.assign({name: flat[name].chunk(_chunks(flat)) for name in on_grid(flat) if not flat[name].chunks})
+        flat = flat.assign({name: flat[name].chunk(_chunks(result)) for name in on_grid(flat) if not flat[name].chunks})
+        flat = _lengthened(flat, limit)
         # Booleans become floats, so that the join can fill their gaps with NaN.
-        by_model[model][run] = flat.assign(
-            {k: v.astype("float32") for k, v in flat.data_vars.items() if v.dtype == bool}
-        )
+        booleans = [name for name, values in flat.items() if values.dtype == bool and name not in on_grid(flat)]
+        by_model[model][run] = flat.assign({name: flat[name].astype("float32") for name in booleans})
     models = [_join(list(runs.values()), "run", list(runs)) for runs in by_model.values()]
     joined = _join(models, "model", list(by_model))
-    # Where the join has turned integers or booleans into floats, their padding is no longer that of their type.
-    grids = [(joined[name].dtype, result[name].dtype) for result in results for name in on_grid(result)]
-    if not grids or any(after != before for after, before in grids):
+    if not on_grid(joined):
         return joined
     ends = [xr.DataArray(ends_of(result), {"prompt": result["prompt"].to_numpy()}) for result in results]
     return with_ends(joined, xr.concat(ends, "run", join="outer", fill_value=0).max("run").to_numpy())
 
 
+def _lengthened(result: xr.Dataset, limit: int) -> xr.Dataset:
+    """Pad a result to a higher token limit, in a chunk of its own. The join would mix the padding with the values."""
+    if not on_grid(result) or result.sizes["step"] == limit:
+        return result
+    longer = {}
+    for name in on_grid(result):
+        values, axis = result[name].data, result[name].dims.index("step")
+        chunks = (*values.chunks[:axis], (limit - result.sizes["step"],), *values.chunks[axis + 1 :])
+        padding = da.full(tuple(map(sum, chunks)), fill_of(values.dtype), dtype=values.dtype, chunks=chunks)
+        longer[name] = result[name].dims, da.concatenate([values, padding], axis)
+    return result.drop_dims("step").assign_coords(step=range(limit)).assign(longer)[list(result)]
+
+
 def _join(results: list[xr.Dataset], dim: str, names: list[str]) -> xr.Dataset:
     bare = [result.drop_vars(["model", "run"] if dim == "run" else []) for result in results]
-    joined = xr.concat(bare, dim, data_vars="all", coords="minimal", join="outer", combine_attrs="drop_conflicts")
+    fills = {name: fill_of(result[name].dtype) for result in results for name in on_grid(result)}
+    joined = xr.concat(
+        bare, dim, data_vars="all", coords="minimal", join="outer", fill_value=fills, combine_attrs="drop_conflicts"
+    )
     return joined.assign_coords({dim: names})
 
 
 def _chunks(result: xr.Dataset) -> dict[str, Any]:
     """Return how the result's lazy variables are chunked by prompt and step, for its other variables to match."""
     like = next((result[name].chunksizes for name in on_grid(result) if result[name].chunks), {})
-    return {dim: like.get(dim, "auto") for dim in GRID}
+    bounds = step_bounds(int(ends_of(result).max(initial=0)), result.sizes["step"])
+    return {"prompt": like.get("prompt", _CHUNK_PROMPTS), "step": like.get("step", tuple(np.diff(bounds).tolist()))}

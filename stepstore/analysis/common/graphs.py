@@ -97,19 +97,22 @@ class StepGraph:
         """
         name = f"{function.__name__.strip('_')}-{uuid.uuid4().hex}"
         together = len(layers or ()) if self._run.group.folder.is_remote else 1
-        turns = [layers[start : start + together] for start in range(0, len(layers), together)] if layers else [()]
+        # One task computes the rows of one part for one batch of layers. Further tasks put those rows into chunks.
+        batches = [layers[start : start + together] for start in range(0, len(layers), together)] if layers else [()]
         tasks: dict[Any, Any] = {}
-        for (p, parts), (t, turn) in itertools.product(enumerate(self._parts), enumerate(turns)):
-            keys = {steps: (f"rows-{name}", p, steps.start, t) for steps in parts}
-            tasks |= {keys[steps]: (_Call(function, args, turn, site), part.key) for steps, part in parts.items()}
-            inner, place = ((len(turn), *trailing), (t,)) if layers else (trailing, ())
-            for s, (start, stop) in enumerate(itertools.pairwise(self._bounds)):
+        numbered = enumerate(batches)
+        for (prompt_chunk, parts), (layer_chunk, batch) in itertools.product(enumerate(self._parts), numbered):
+            keys = {steps: (f"rows-{name}", prompt_chunk, steps.start, layer_chunk) for steps in parts}
+            tasks |= {keys[steps]: (_Call(function, args, batch, site), part.key) for steps, part in parts.items()}
+            inner_shape = (len(batch), *trailing) if layers else trailing
+            inner_index = (layer_chunk, *[0] * len(trailing))[: len(inner_shape)]
+            for step_chunk, (start, stop) in enumerate(itertools.pairwise(self._bounds)):
                 needed = [key for steps, key in keys.items() if steps.start < stop and start < steps.stop]
-                pad = _Pad((len(self._narrowed[p]), stop - start, *inner), start)
-                tasks[name, p, s, *place, *[0] * len(trailing)] = (pad, *needed)
+                pad = _Pad((len(self._narrowed[prompt_chunk]), stop - start, *inner_shape), start)
+                tasks[name, prompt_chunk, step_chunk, *inner_index] = (pad, *needed)
         prepared = [part for parts in self._parts for part in parts.values()]
         graph = dask.highlevelgraph.HighLevelGraph.from_collections(name, tasks, dependencies=prepared)
-        sizes = [map(len, self._narrowed), np.diff(self._bounds).tolist(), *([map(len, turns)] if layers else [])]
+        sizes = [map(len, self._narrowed), np.diff(self._bounds).tolist(), *([map(len, batches)] if layers else [])]
         return da.Array(graph, name, (*map(tuple, sizes), *((size,) for size in trailing)), np.float32)
 
 

@@ -5,7 +5,9 @@ its generations end, and whatever computes all of it leaves the rest out.
 """
 
 import itertools
+import math
 import operator
+import uuid
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import reduce
@@ -22,11 +24,25 @@ from stepstore.store.reading.ragged import Ragged
 GRID = ("prompt", "step")
 FIRST_STEPS = 64
 _BOUNDS = FIRST_STEPS * 4 ** np.arange(6)
+_FEWEST_STEPS, _MOST_EVEN_CHUNKS = 16, 16
 
 
 def step_bounds(longest: int, limit: int) -> list[int]:
-    """Return where a result's chunks start and end along `step`. They grow fourfold, so that there are few."""
-    return sorted({0, *_BOUNDS[longest > _BOUNDS].tolist(), longest, limit})
+    """Return where a result's chunks start and end along `step`.
+
+    Chunks of one size suit xarray's `to_zarr`. Under a high limit they would be too many, and so they grow fourfold.
+    """
+    longest = _FEWEST_STEPS * max(1, math.ceil(longest / _FEWEST_STEPS))
+    if limit <= FIRST_STEPS * _MOST_EVEN_CHUNKS:
+        size = max(min(longest, FIRST_STEPS), math.ceil(limit / _MOST_EVEN_CHUNKS))
+        return [*range(0, limit, size), limit]
+    return sorted({0, *_BOUNDS[longest > _BOUNDS].tolist(), min(longest, limit), limit})
+
+
+def allow_to_zarr(values: xr.Variable) -> None:
+    """Name Zarr chunks that divide a variable's Dask chunks. Without them, xarray refuses to write uneven ones."""
+    if values.chunks and any(set(sizes[:-1]) - {sizes[0]} or sizes[-1] > sizes[0] for sizes in values.chunks):
+        values.encoding["chunks"] = tuple(math.gcd(*sizes[:-1]) or sizes[0] for sizes in values.chunks)
 
 
 def fill_of(dtype: np.dtype) -> Any:
@@ -44,6 +60,7 @@ class LazyArray(xr.backends.BackendArray):
 
     def __init__(self, shape: tuple[int, ...], dtype: np.dtype, read: Callable[..., np.ndarray]) -> None:
         self.shape, self.dtype, self._read = shape, dtype, read
+        self.name = uuid.uuid4().hex
 
     def __getitem__(self, key: Any) -> np.ndarray:
         if isinstance(key, indexing.ExplicitIndexer):
@@ -80,35 +97,55 @@ class _Ends:
 
     n_steps: np.ndarray
     prompts: np.ndarray
-    dask_names: dict[str, str | None]
+    origins: dict[str, str | None]
 
 
-def _dask_names(result: xr.Dataset) -> dict[str, str | None]:
-    variables = {name: result.variables[name] for name in on_grid(result)}
-    return {name: values.data.name if values.chunks else None for name, values in variables.items()}
+def _origin(values: xr.Variable) -> str | None:
+    """Return the name of the lazy array that gives a variable's values, or None if they are loaded or rearranged.
+
+    Any change to a Dask array gives it a new name. Any change to a `LazyArray` loads it.
+    """
+    if values.chunks:
+        return str(values.data.name)
+    data: Any = values._data  # xarray has no public way to look at a variable without loading it.
+    while isinstance(data, indexing.MemoryCachedArray | indexing.CopyOnWriteArray):
+        data = data.array
+    if isinstance(data, indexing.LazilyIndexedArray) and isinstance(data.array, LazyArray):
+        is_whole = all(isinstance(pick, slice) and pick == slice(None) for pick in data.key.tuple)
+        return data.array.name if is_whole else None
+    return None
 
 
 def with_ends(result: xr.Dataset, n_steps: np.ndarray) -> xr.Dataset:
     """Note in a result that it has only padding past each prompt's number of steps."""
     result = result.copy()
-    result.encoding["ends"] = _Ends(n_steps, result["prompt"].to_numpy(), _dask_names(result))
+    origins = {name: _origin(result.variables[name]) for name in on_grid(result)}
+    result.encoding["ends"] = _Ends(n_steps, result["prompt"].to_numpy(), origins)
+    for values in result.variables.values():
+        allow_to_zarr(values)
     return result
 
 
 def ends_of(result: xr.Dataset) -> np.ndarray:
     """Return for each prompt the number of steps that may hold values.
 
-    A user may change a result, as with `fillna`. That gives its Dask arrays new names, and then all steps count.
+    A user may have put values into the padding, as with `fillna`. Unless that can be ruled out, all steps count.
     """
-    ends, names = result.encoding.get("ends"), _dask_names(result)
+    ends = result.encoding.get("ends")
     is_unchanged = (
         isinstance(ends, _Ends)
-        and names.items() <= ends.dask_names.items()
-        and all(dask_name or name in result.coords for name, dask_name in names.items())
         and np.array_equal(result["prompt"], ends.prompts)
         and np.array_equal(result.get("step", []), range(result.sizes.get("step", 0)))
+        and all(_is_padded(result.variables[name], ends.origins.get(name), ends.n_steps) for name in on_grid(result))
     )
     return ends.n_steps if ends and is_unchanged else np.full(result.sizes["prompt"], result.sizes.get("step", 1))
+
+
+def _is_padded(values: xr.Variable, first_origin: str | None, n_steps: np.ndarray) -> bool:
+    if origin := _origin(values):
+        return origin == first_origin
+    exists = xr.Variable("step", np.arange(values.sizes["step"])) < xr.Variable("prompt", n_steps)
+    return bool((exists | (values.isnull() if values.dtype.kind == "f" else values == fill_of(values.dtype))).all())
 
 
 def _prompt_chunks(result: xr.Dataset) -> list[slice]:

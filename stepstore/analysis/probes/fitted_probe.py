@@ -8,6 +8,7 @@ import pandas as pd
 import xarray as xr
 
 from stepstore.analysis.common.graphs import Part, StepGraph
+from stepstore.analysis.common.padding import allow_to_zarr
 from stepstore.analysis.probes.base import ProbeOptions
 from stepstore.analysis.probes.directions import Direction
 from stepstore.analysis.probes.kinds import kind_named
@@ -74,7 +75,9 @@ class Probe:
         reader = reader_of(run)
         _source_for(self, reader)
         coords = {"prompt": reader.prompts, "step": range(reader.settings.max_new_tokens)}
-        return xr.DataArray(StepGraph(reader).array(_predict, self), coords, name=self.target)
+        predicted = xr.DataArray(StepGraph(reader).array(_predict, self), coords, name=self.target)
+        allow_to_zarr(predicted.variable)
+        return predicted
 
     def score(self, run: RunLike, *, steps: str | slice | None = None) -> float:
         """Score the probe on a run. This is not lazy.

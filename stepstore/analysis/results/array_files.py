@@ -26,7 +26,7 @@ Write = Callable[[str, tuple[slice, ...], np.ndarray], None]
 
 
 def coordinates_checksum(result: xr.Dataset) -> str:
-    """Hash a result's coordinates. Where only some steps are written, that list stands for those by prompt and step."""
+    """Hash a result's coordinates. If only some steps are written, hash which, and skip the large coordinates."""
     written = result.attrs.get("steps_written")
     kept = result.drop_vars(on_grid(result)) if written else result
     listed = sorted((str(name), values.to_numpy().tolist()) for name, values in kept.coords.items())
@@ -45,7 +45,7 @@ def write_arrays(result: xr.Dataset, path: Path) -> None:
     longest = _longest_of_each(sizes["prompt"], result) if large else []
     result = result.assign(result.drop_vars(large).compute().data_vars)
     result.attrs.pop("steps_written", None)
-    if large and set(on_grid(result)) & set(large) and set(on_grid(result)) <= set(large):
+    if on_grid(result) and all(name in large for name in on_grid(result)):
         result.attrs["steps_written"] = json.dumps({"prompts": sizes["prompt"], "steps": longest})
     result.attrs["coordinates_sha256"] = coordinates_checksum(result)
 
@@ -87,9 +87,9 @@ def _regions(values: xr.Dataset, size: int, longest: list[int]) -> Iterator[dict
         # A region takes in more prompts for as long as they fit, when all are padded to the longest.
         n_steps = np.maximum.accumulate(np.maximum(longest[first:], 1))
         count = max(1, int(np.count_nonzero(n_steps * size * np.arange(1, len(n_steps) + 1) <= most_cells)))
-        stride, end = FIRST_STEPS * max(1, most_cells // (count * size * FIRST_STEPS)), int(n_steps[count - 1])
-        if count > 1:
-            stride = end
+        end = int(n_steps[count - 1])
+        # One chunk of prompts may be too large by itself. It is then divided along its steps.
+        stride = end if count > 1 else FIRST_STEPS * max(1, most_cells // (size * FIRST_STEPS))
         for start in range(0, end, stride):
             prompts = slice(first * size, min((first + count) * size, values.sizes["prompt"]))
             yield {"prompt": prompts, "step": slice(start, min(start + stride, end))}

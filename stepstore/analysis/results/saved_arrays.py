@@ -64,12 +64,21 @@ def _open(folder: Folder) -> xr.Dataset:
         if folder.size(records.METADATA) is None:
             raise FileNotFoundError(f"it has no {records.METADATA}")
         return xr.open_dataset(_StrictStore(folder), engine="zarr", consolidated=True, zarr_format=3, cache=False)  # type: ignore[arg-type]
-    file: Any = str(folder)
-    if not isinstance(folder, LocalFolder):
-        file = io.BufferedReader(
-            SeekableObject(folder.parent, folder.name, folder.parent.size(folder.name) or 0), 1 << 18
-        )
+    if (size := folder.parent.size(folder.name)) is None:
+        raise FileNotFoundError("there is no such file")
+    file: Any = str(folder) if isinstance(folder, LocalFolder) else _RemoteFile(folder, size)
     return xr.open_dataset(file, engine="h5netcdf", cache=False)
+
+
+class _RemoteFile(io.BufferedReader):
+    """A file at a URL or in a zip file. Unlike other open files, it can be sent to Dask workers."""
+
+    def __init__(self, file: Folder, size: int) -> None:
+        super().__init__(SeekableObject(file.parent, file.name, size), 1 << 18)
+        self._arguments = file, size
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _RemoteFile, self._arguments
 
 
 def open_arrays(path: Location) -> xr.Dataset:

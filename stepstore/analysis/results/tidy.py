@@ -35,12 +35,12 @@ def table_pieces(result: xr.Dataset) -> Iterator[pd.DataFrame]:
     analysis = result.attrs.get("analysis")
     if analysis is None:
         raise StepstoreError("This is no result of a stepstore analysis; use its own to_dataframe().")
-    if analysis not in ("dla", "lens"):
+    if analysis not in ("dla", "lens") or not result.sizes.get("prompt"):
         yield _table(result.drop_vars("held_out", errors="ignore").compute(), analysis)
         return
     for lazy in pieces(result):
         piece, n_prompts = lazy.compute(), lazy.sizes["prompt"]
-        size = max(1, _PIECE_VALUES * n_prompts // sum(values.size for values in piece.data_vars.values()))
+        size = max(1, _PIECE_VALUES * n_prompts // max(1, sum(values.size for values in piece.values())))
         for start in range(0, n_prompts, size):
             yield _table(piece.isel(prompt=slice(start, start + size)), analysis)
 

@@ -14,14 +14,22 @@ Location = str | os.PathLike[str]
 def open_folder(location: Location) -> Folder:
     """Return the folder at a local path or URL, which may lead into a zip file. The folder need not exist yet."""
     text, query = os.fspath(location).removeprefix("file://"), ""
-    # The path inside a zip file may stand before a URL's query, or after it as in `x.zip?download=1/MODEL/RUN`.
-    if queried := re.fullmatch(r"(https?://[^?]*\.zip)(\?[^/]*)(.*)|(https?://[^?]*)(\?.*)", text, flags=re.IGNORECASE):
-        text, query = (queried[1] + queried[3], queried[2]) if queried[1] else (queried[4], queried[5])
+    if text.lower().startswith(("http://", "https://")):
+        text, query = _without_query(text)
     if zipped := re.fullmatch(r"(.*?\.zip)([/\\].*)?", text, flags=re.IGNORECASE):
         file = _plain_folder(zipped[1] + query)
         if (size := file.parent.size(file.name)) is not None:
             return ZipFolder(Archive(file.parent, file.name, size), (zipped[2] or "").replace("\\", "/"))
     return _plain_folder(text + query)
+
+
+def _without_query(url: str) -> tuple[str, str]:
+    """Split a URL from its query. The path inside a zip file may follow the query: `x.zip?download=1/MODEL/RUN`."""
+    base, mark, query = url.partition("?")
+    if base.lower().endswith(".zip"):
+        query, slash, inside = query.partition("/")
+        base += slash + inside
+    return base, mark + query
 
 
 def _plain_folder(location: str) -> Folder:

@@ -2,10 +2,15 @@
 
 import bisect
 import io
+import os
+import shutil
 import struct
+import tempfile
+import weakref
 import zipfile
 import zlib
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from stepstore.errors import DamagedStoreError, StepstoreError
@@ -14,6 +19,7 @@ from stepstore.store.folders.cache import cache, new_scope
 
 _HEADER_BYTES = 30  # A member's local header has this size, and ends with the lengths of its name and extra field.
 _BYTES_OF_A_MEMBER = 700
+_SMALL_MEMBER = 1 << 20
 
 
 class SeekableObject(io.RawIOBase):
@@ -40,6 +46,32 @@ class SeekableObject(io.RawIOBase):
         return len(data)
 
 
+class _Unpacked:
+    """Temporary copies of the large compressed members of a zip file. They are removed together with this object.
+
+    A compressed member can be read only from its start. Without a copy, each chunk of a shard would cost the whole.
+    """
+
+    def __init__(self, file: zipfile.ZipFile) -> None:
+        self._file, self._folder = file, Path(tempfile.gettempdir(), f"stepstore-{new_scope()}")
+        weakref.finalize(self, _remove_own, self._folder, os.getpid())
+
+    def path_of(self, member: zipfile.ZipInfo) -> Path:
+        path = self._folder / str(member.header_offset)  # Its name could be any path at all.
+        with cache.turn(path):
+            if not path.exists():
+                self._folder.mkdir(mode=0o700, exist_ok=True)
+                with self._file.open(member) as packed, path.with_suffix(".part").open("wb") as copy:
+                    shutil.copyfileobj(packed, copy, 8 * _SMALL_MEMBER)
+                path.with_suffix(".part").replace(path)
+        return path
+
+
+def _remove_own(folder: Path, process: int) -> None:
+    if os.getpid() == process:  # A forked process must leave its parent's copies alone.
+        shutil.rmtree(folder, ignore_errors=True)
+
+
 @dataclass(frozen=True)
 class _Directory:
     """What a zip file says that it holds."""
@@ -48,6 +80,7 @@ class _Directory:
     members: dict[str, zipfile.ZipInfo]
     keys: list[str]
     """The keys of `members`, sorted."""
+    unpacked: _Unpacked
 
 
 @dataclass(frozen=True)
@@ -73,13 +106,14 @@ class Archive:
         roots = [member.filename for member in files if member.filename.rpartition("/")[2] == "zarr.json"]
         top = min(roots, key=len, default="").removesuffix("zarr.json")
         members = {member.filename.removeprefix(top): member for member in files}
-        return _Directory(file, members, sorted(members))
+        return _Directory(file, members, sorted(members), _Unpacked(file))
 
     def read(self, member: zipfile.ZipInfo, start: int, stop: int) -> bytes:
         """Return a range of one member's uncompressed bytes."""
         try:
             if member.compress_type != zipfile.ZIP_STORED:
-                with self.directory.file.open(member) as file:
+                directory, is_small = self.directory, member.file_size <= _SMALL_MEMBER
+                with directory.file.open(member) if is_small else directory.unpacked.path_of(member).open("rb") as file:
                     file.seek(start)
                     return file.read(stop - start)
             # zipfile seeks by reading, which would fetch a whole shard to get one chunk.
