@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 from types import SimpleNamespace
@@ -21,6 +22,19 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # threads that spin beside another test
 def pytest_collection_modifyitems(items):
     """The longest file goes first, so that no worker is left with it at the end."""
     items.sort(key=lambda item: item.path.name != "test_studies.py")
+
+
+def pytest_collection_finish():
+    """Keep the garbage collector from walking torch and transformers again and again."""
+    gc.freeze()
+
+
+@pytest.fixture(autouse=True, scope="session")
+def no_waiting_for_the_disk():
+    """Syncing is slow, and only a power cut needs it. A test of its own checks that it is asked for."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(os, "fsync", lambda _: None)
+        yield
 
 
 def pytest_runtest_setup(item):

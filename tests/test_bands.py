@@ -4,7 +4,6 @@ import contextlib
 import errno
 import itertools
 import json
-import os
 import shutil
 import subprocess
 import sys
@@ -41,7 +40,6 @@ def test_any_lengths_batches_and_kills_read_back_through_zarr(tmp_path, monkeypa
     }
     for name, bounds in sizes.items():
         monkeypatch.setattr(layout, name, int(random.integers(*bounds)))
-    monkeypatch.setattr(os, "fsync", lambda _: None)
     lengths = np.ceil(40 * random.random(random.integers(5, 25)) ** 3).astype(int)
     rows = [{"prompt": f"p {i}", "ids": random.integers(30, 250, n).tolist()} for i, n in enumerate(lengths)]
     options = {"replay": "ids", "max_new_tokens": 60, "sites": ["embed", "resid_post"], "logits": "full"}
@@ -95,7 +93,6 @@ def test_a_job_of_8b_size_has_few_files_and_many_commits(n_prompts, steps, limit
 
 
 def test_the_files_of_a_long_job_are_counted_and_a_kill_would_lose_little(tmp_path, monkeypatch):
-    monkeypatch.setattr(os, "fsync", lambda _: None)
     model = tiny.save(tmp_path / "tiny")
     decoding = ss.Decoding(temperature=1.0, max_new_tokens=8)
     options = {"prompts": [f"{number}" for number in range(2000)], "model": model, "chat": False, "decoding": decoding}

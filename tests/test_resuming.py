@@ -76,7 +76,6 @@ def test_a_job_resumes_after_a_full_disk_at_any_write(tmp_path, monkeypatch):
     model = ss.load_model(tiny.build(), tiny.tokenizer())
     options = {"prompts": tiny.PROMPTS[:3], "batch_size": 2, "temperature": 1.0, "sites": ["mlp_out"], "logits": "none"}
     expected, write = record(tmp_path / "expected", model, **options), LocalUpload.append
-    monkeypatch.setattr(os, "fsync", lambda _: None)  # Syncing is slow, and only a power cut needs it.
     for failing in itertools.count():
         counter, store = itertools.count(), tmp_path / str(failing)
 
