@@ -11,6 +11,7 @@ from .analysis.probes.fitted_probe import Probe as Probe
 from .analysis.probes.fitted_probe import fit_probe as fit_probe
 from .analysis.probes.probe import probe as probe
 from .analysis.probes.units import units as units
+from .analysis.results.outputs import open_result as open_result
 from .analysis.results.outputs import save as save
 from .analysis.results.tidy import to_table as to_table
 from .analysis.targets import Target as Target
@@ -45,6 +46,7 @@ from .intervention.edits import Project as Project
 from .intervention.edits import Scale as Scale
 from .intervention.edits import Zero as Zero
 from .intervention.evaluation import evaluate as evaluate
+from .intervention.replaying import replay as replay
 from .intervention.sweeps import decoding_of as decoding_of
 from .intervention.sweeps import intervene as intervene
 from .intervention.sweeps import model_spec_of as model_spec_of

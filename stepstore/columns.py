@@ -1,26 +1,22 @@
-"""Finding a column of the prompts by the name that a user typed, and selecting prompts by its values."""
+"""Finding a column of the prompts by the name that a user typed, and selecting prompts by the columns."""
 
-import operator
-import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
-import pandas as pd
 
 from stepstore.errors import StepstoreError
+from stepstore.messages import warn
+from stepstore.values import as_list, matches
 
 COLUMN_PREFIX = "col_"
 """A user's column is stored as an array with this prefix, so that it cannot collide with an array of ours."""
-_COMPARISONS = {
-    "<=": operator.le,
-    ">=": operator.ge,
-    "!=": operator.ne,
-    "==": operator.eq,
-    "=": operator.eq,
-    "<": operator.lt,
-    ">": operator.gt,
-}
+BUILT_IN_PREFIX = "run_"
+"""With this prefix, a name means our column even if the user has one of the same name."""
+ORIGINAL_PROMPT = "original_prompt"
+"""The column in which a run that was made from a selection keeps the numbers that its prompts had."""
+BUILT_IN_COLUMNS = ("prompt_text", "completion", "finish_reason", "words", "n_steps", "n_input", "repeat")
+REASONING_COLUMNS = ("reasoning_text", "answer_text", "answer_words", "answer_step")
 
 
 def fold(name: str) -> str:
@@ -35,36 +31,6 @@ def find_column(name: str, names: Iterable[str], owner: object) -> str:
     if len(matches) != 1:
         raise StepstoreError(f"{owner} has no column {name!r}; use one of: {', '.join(known) or '(it has none)'}.")
     return matches[0]
-
-
-def as_numbers(values: np.ndarray, name: str) -> np.ndarray:
-    """Convert a column to floats, and refuse any value that is not a finite number."""
-    numbers = pd.to_numeric(pd.Series(values), errors="coerce").to_numpy(float)
-    if not np.isfinite(numbers).all():
-        bad = values[~np.isfinite(numbers)].tolist()[0]
-        raise StepstoreError(
-            f"Column {name!r} holds {bad!r} where a number is needed; mend it, or leave those prompts out."
-        )
-    return numbers
-
-
-def matches(condition: str, column: Callable[[str], np.ndarray]) -> np.ndarray:
-    """Test a condition such as `keep>=5` on every value of its column. The user's text is never evaluated as code."""
-    parts = re.fullmatch(rf"(.+?)({'|'.join(_COMPARISONS)})(.*)", condition, flags=re.DOTALL)
-    if parts is None:
-        raise StepstoreError(f"{condition!r} is no condition; write it as 'keep>=5' or 'language=en'.")
-    name, compare, text = parts[1].strip(), _COMPARISONS[parts[2]], parts[3].strip()
-    values = column(name)
-    if values.dtype.kind in "iuf":
-        try:
-            return np.asarray(compare(values, float(text)))
-        except ValueError:
-            raise StepstoreError(f"Column {name!r} holds numbers, and {text!r} is none; give a number.") from None
-    if parts[2][0] in "<>" and re.fullmatch(r"-?[\d.]+", text):  # Compared as text, "12" would come before "5".
-        return np.asarray(compare(as_numbers(values, name), pd.to_numeric(text, errors="coerce")))
-    if values.dtype == bool:
-        return np.asarray(compare(values, text.lower() in ("true", "1", "yes")))
-    return np.asarray(compare(values, text), bool)
 
 
 class PromptTable(ABC):
@@ -92,20 +58,69 @@ class PromptTable(ABC):
         """Read a built-in column by its exact name, or a user's column by its name with `COLUMN_PREFIX`."""
 
     @property
-    def column_names(self) -> list[str]:
-        return list(dict.fromkeys([*self.built_in_columns, *self.user_columns]))
+    @abstractmethod
+    def numbers(self) -> np.ndarray:
+        """The prompts' numbers in their run."""
 
-    def column(self, name: str) -> np.ndarray:
-        """Read the column that a user named. Their own column wins over a built-in one of the same name."""
-        bare = name.removeprefix(COLUMN_PREFIX)
-        if bare != name and (bare in self.user_columns or fold(name) not in map(fold, self.column_names)):
-            name = bare
-        name = find_column(name, self.column_names, self)
+    @property
+    @abstractmethod
+    def decoded(self) -> str:
+        """How the texts came about: `greedy`, `sampled` or `replay`."""
+
+    @property
+    @abstractmethod
+    def reasoning(self) -> str | None:
+        """The name of the marks around the model's reasoning, if the run records where that ends."""
+
+    @property
+    @abstractmethod
+    def is_selection(self) -> bool:
+        """Whether these may be only some of the prompts of a run."""
+
+    @abstractmethod
+    def prompt_groups(self) -> np.ndarray:
+        """Return a key for each prompt, which is the same for its repeats and duplicates."""
+
+    def original_prompts(self) -> np.ndarray:
+        """Return the numbers that the prompts had in the run that they were selected from, or else their own."""
+        kept = self.read(COLUMN_PREFIX + ORIGINAL_PROMPT) if ORIGINAL_PROMPT in self.user_columns else self.numbers
+        return kept if kept.dtype.kind == "i" and len(set(kept)) == len(kept) else self.numbers
+
+    @property
+    def column_names(self) -> list[str]:
+        """All columns as a table shows them. A user's column gets its prefix if one of ours has the same name."""
+        ours = self.built_in_columns
+        return [*ours, *(COLUMN_PREFIX + name if name in ours else name for name in self.user_columns)]
+
+    def shown_column(self, name: str) -> np.ndarray:
+        """Read one of `column_names`."""
+        if name in self.built_in_columns:
+            return self.read(name)
         return self.read(COLUMN_PREFIX + name if name in self.user_columns else name)
 
-    def meets(self, conditions: Sequence[str]) -> np.ndarray:
+    def column(self, name: str) -> np.ndarray:
+        """Read the column that a user named in an option. Their own wins over one of ours with the same name."""
+        return self.read(self._array_named(name))
+
+    def _array_named(self, name: str) -> str:
+        ours, theirs = self.built_in_columns, self.user_columns
+        bare = name.removeprefix(COLUMN_PREFIX)
+        if bare != name and (bare in theirs or fold(name) not in map(fold, theirs)):
+            return COLUMN_PREFIX + find_column(bare, theirs, self)
+        if fold(name) in map(fold, theirs):
+            found = find_column(name, theirs, self)
+            if fold(found) in ours:
+                warn(
+                    f"{name!r} is taken for your own column; write {COLUMN_PREFIX}{found} to say so, or "
+                    f"{BUILT_IN_PREFIX}{fold(found)} for the run's."
+                )
+            return COLUMN_PREFIX + found
+        bare = name.removeprefix(BUILT_IN_PREFIX)
+        return find_column(bare if bare in ours else name, self.column_names, self)
+
+    def meets(self, conditions: str | Sequence[str]) -> np.ndarray:
         """Return for each prompt whether it meets all the conditions. It is an error if none does."""
-        kept = np.ones(len(self), bool)
+        kept, conditions = np.ones(len(self), bool), as_list(conditions)
         for condition in conditions:
             kept &= matches(condition, self.column)
         if conditions and not kept.any():

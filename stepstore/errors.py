@@ -3,9 +3,14 @@
 import importlib.util
 from collections.abc import Collection
 
+from stepstore.messages import worded
+
 
 class StepstoreError(Exception):
     """A mistake that the user can mend. The message is one line, which gives the cause and then the remedy."""
+
+    def __str__(self) -> str:
+        return worded(super().__str__())
 
 
 class DamagedStoreError(StepstoreError):

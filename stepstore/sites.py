@@ -23,6 +23,12 @@ class ModelSizes:
     """For each layer, the number of units in all its heads together."""
     neurons: Sequence[int] = ()
     """For each layer, the width of the MLP's hidden layer. It is 0 in a mixture of experts."""
+    has_layer_embed: bool = False
+    """Whether each layer adds an embedding of its own to the residual stream, as in the smaller models of Gemma 4."""
+
+    @property
+    def layer_embed_width(self) -> int:
+        return self.width * self.has_layer_embed
 
 
 @dataclass(frozen=True)
@@ -31,7 +37,7 @@ class Site:
 
     name: str
     """What users call the site. Its array in a store has the same name."""
-    hooked: Literal["module", "attention", "mlp", "projection", "down_projection"]
+    hooked: Literal["module", "attention", "mlp", "projection", "down_projection", "extra"]
     """The module that is hooked, named by its attribute of `anatomy.Layer`."""
     value: Literal["input", "output", "term", "stream_plus_term"]
     """How the site is derived from that module's call.
@@ -39,7 +45,7 @@ class Site:
     A term is what a sublayer adds to the residual stream: its output, times the model's residual multiplier.
     """
     _: KW_ONLY
-    size: Literal["width", "head_units", "neurons"] = "width"
+    size: Literal["width", "head_units", "neurons", "layer_embed_width"] = "width"
     """The field of `ModelSizes` that gives the number of units."""
     unit_dim: str = "unit"
     """The name of the array's last dimension."""
@@ -57,6 +63,13 @@ class Site:
         size = getattr(sizes, self.size)
         return int(size if isinstance(size, int) else size[layer])
 
+    @property
+    def lacked_by(self) -> str:
+        """Why a model may not have the site, for messages."""
+        return (
+            "a dense MLP, which a mixture of experts lacks" if self.size == "neurons" else "a model that has that term"
+        )
+
     def array_width(self, sizes: ModelSizes, layers: Iterable[int]) -> int:
         """Return the width of an array that holds these layers. Narrower layers are padded with 0."""
         return max(self.width(sizes, layer) for layer in layers)
@@ -73,9 +86,12 @@ RESID_POST = Site("resid_post", "module", "output", is_summed_stream=True)
 HEAD_OUT = Site("head_out", "projection", "input", size="head_units", unit_dim="head_unit", has_heads=True)
 EMBED = Site("embed", "module", "input", has_layers=False)
 MLP_HIDDEN = Site("mlp_hidden", "down_projection", "input", size="neurons", unit_dim="neuron", is_default=False)
+LAYER_EMBED = Site("layer_embed", "extra", "term", size="layer_embed_width", is_default=False)
 
 # A run's settings list its sites in this order, and resuming compares those lists. So add new sites at the end.
-SITES = {site.name: site for site in (ATTN_OUT, RESID_MID, MLP_OUT, RESID_POST, HEAD_OUT, EMBED, MLP_HIDDEN)}
+SITES = {
+    site.name: site for site in (ATTN_OUT, RESID_MID, MLP_OUT, RESID_POST, HEAD_OUT, EMBED, MLP_HIDDEN, LAYER_EMBED)
+}
 DEFAULT_SITES = tuple(site.name for site in SITES.values() if site.is_default)
 
 
@@ -96,7 +112,9 @@ def resolve_layers(layers: int | Iterable[int] | None, n_layers: int) -> list[in
     """Return sorted, distinct layer numbers from 0. Negative ones count back from the end, and None means all."""
     if layers is None:
         return list(range(n_layers))
-    wanted = list(layers) if isinstance(layers, Iterable) else [layers]
+    from stepstore.indices import as_indices  # The command line's help must not wait for NumPy.
+
+    wanted = as_indices(layers, "layers", range(n_layers)).tolist()
     if not wanted:
         raise StepstoreError("The list of layers is empty; name at least one.")
     for layer in wanted:

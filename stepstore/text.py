@@ -1,18 +1,35 @@
 """Counting and comparing words, and formatting values for people to read."""
 
 import difflib
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
+
+# Chinese and Japanese are written without spaces, so each of their characters counts as a word.
+CHARACTER_WORDS = "\u3005\u3007\u3041-\u3096\u30a1-\u30fa\u3400-\u4dbf\u4e00-\u9fff\uf900-\ufaff\U00020000-\U0003134f"
+_WORD = re.compile(rf"[{CHARACTER_WORDS}]\u30fc*|[^\W_][^\s{CHARACTER_WORDS}]*")
+_PIECE = re.compile(rf"[{CHARACTER_WORDS}]|[^\s{CHARACTER_WORDS}]+")
+
+
+def word_starts(text: str) -> list[int]:
+    """Return where each word has its first letter or digit."""
+    return [match.start() for match in _WORD.finditer(text)]
 
 
 def count_words(text: str) -> int:
     """Count the whitespace-separated pieces that contain a letter or digit. `The dog .` has 2 words."""
-    return sum(any(char.isalnum() for char in piece) for piece in text.split())
+    return len(_WORD.findall(text))
+
+
+def split_pieces(text: str) -> list[str]:
+    """Split a text into its words and its lone punctuation."""
+    return _PIECE.findall(text)
 
 
 def ends_a_sentence(text: str) -> bool:
     """Tell whether a text ends in a sentence stop. Closing quotes, brackets and spaces after it are allowed."""
-    return text.rstrip(" \t\r\n\"')]*\u201d\u2019\u00bb").endswith(tuple(".!?\u3002"))
+    closing, stops = " \t\r\n\"')]*\u201d\u2019\u00bb\u300d\u300f\uff09", ".!?\u3002\uff01\uff1f\u061f\u0964"
+    return text.rstrip(closing).endswith(tuple(stops))
 
 
 def word_changes(before: str, after: str) -> Iterator[tuple[str, str]]:

@@ -64,10 +64,10 @@ def test_the_text_and_the_repeat_can_define_categories(run):
     assert ss.cwa(run, target="n", by=["prompt_text", "repeat"])["count"].sum() == 21
 
 
-def test_the_interval_is_about_as_wide_as_the_normal_one(run, each_prompt):
+def test_the_interval_is_about_as_wide_as_students(run, each_prompt):
     pooled = ss.cwa(run, target="n", by=[], resamples=4000).compute()
     np.testing.assert_allclose(
-        pooled["mlp_high"] - pooled["mlp_low"], 3.92 * each_prompt["mlp"].std("prompt") / 21**0.5, rtol=0.1
+        pooled["mlp_high"] - pooled["mlp_low"], 2 * 2.086 * each_prompt["mlp"].std("prompt", ddof=1) / 21**0.5, rtol=0.1
     )
 
 

@@ -58,7 +58,7 @@ def test_perplexity_equals_the_judges_loss(runs):
 
 def test_the_bootstrap_agrees_with_a_t_test():
     differences = np.random.default_rng(0).normal(0.1, 1, 300)
-    found, expected = paired_bootstrap(differences, 20_000, 0), stats.ttest_1samp(differences, 0)
+    found, expected = paired_bootstrap(differences, np.arange(300), 20_000, 0), stats.ttest_1samp(differences, 0)
     assert [found[key] for key in ("diff_low", "diff_high", "p")] == pytest.approx(
         [*expected.confidence_interval(), expected.pvalue], abs=0.015
     )
@@ -66,7 +66,7 @@ def test_the_bootstrap_agrees_with_a_t_test():
 
 def test_a_p_value_does_not_depend_on_how_ties_are_rounded():
     whole = np.random.default_rng(0).integers(-3, 4, 30).astype(float)  # Sums of whole numbers are exact.
-    assert paired_bootstrap(whole / 10, 10_000, 0)["p"] == paired_bootstrap(whole, 10_000, 0)["p"]
+    assert len({paired_bootstrap(each, np.arange(30), 10_000, 0)["p"] for each in (whole, whole / 10)}) == 1
 
 
 def test_runs_with_other_prompts_cannot_be_paired(runs, run):

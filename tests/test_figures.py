@@ -23,7 +23,7 @@ def lengths(tmp_path_factory):
 def test_plot_mae_draws_the_mean_and_interval_without_a_box_plots_outliers(lengths):
     kept = [count for count in WORDS if count not in boxplot_stats(np.array(WORDS))[0]["fliers"]]
     result = ss.length_error(lengths, target="n", by=["kind", "n"], outliers=False)
-    margin = 1.96 * np.std(kept, ddof=1) / len(kept) ** 0.5
+    margin = 2.570582 * np.std(kept, ddof=1) / len(kept) ** 0.5
     assert len(kept) == 6 and result["count"].to_numpy().tolist() == [[6, 6]]
     (ax,) = ss.plot_mae(result, across="n", lines="kind").axes
     np.testing.assert_allclose(ax.lines[0].get_xydata(), [[2, np.mean(kept)], [5, np.mean(kept)]])

@@ -122,7 +122,7 @@ def test_a_diverging_training_says_so_and_can_be_tried_again(finetune):
 
 def test_an_adapter_folder_refuses_other_settings(finetune):
     finetune(PAIRS)
-    finetune(PAIRS[1:], "--rank", "2", fails="other settings (rank, pairs)")
+    finetune(PAIRS[1:], "--rank", "2", fails="other settings (rank, pairs, ids)")
 
 
 def test_a_damaged_checkpoint_is_named(finetune):

@@ -42,7 +42,7 @@ def test_a_bfloat16_checkpoint_runs_in_float32_on_a_cpu(from_bfloat16):
 
 def test_a_model_name_refuses_other_weights(from_bfloat16, tmp_path):
     for other in (ss.ModelSpec(tmp_path / "half", dtype="bfloat16"), tiny.build(seed=1)):
-        with pytest.raises(ss.StepstoreError, match="--model-name"):
+        with pytest.raises(ss.StepstoreError, match="model_name="):
             record(tmp_path / "s", other, model_name="half", run="other")
     assert not (tmp_path / "s/half/other").exists()
 

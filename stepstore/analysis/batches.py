@@ -8,6 +8,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from stepstore.errors import require_positive
+from stepstore.steps import Steps
 from stepstore.store.format.arrays import positions_by_key
 from stepstore.store.reading.rows import Rows
 from stepstore.store.reading.run import RunLike, reader_of
@@ -27,7 +28,7 @@ class RowBatches:
         site: The site to read.
         layer: The layer to read.
         batch_size: The number of rows in a batch.
-        steps: Use only a range of steps, such as `"1:"`.
+        steps: Use only a range of steps, such as `"1:"`, or only the `reasoning` or the `answer`.
         buffer_bytes: About how many bytes of rows are held in memory and shuffled together.
         seed: The seed of the order.
 
@@ -44,7 +45,7 @@ class RowBatches:
         site: str,
         layer: int = 0,
         batch_size: int = 1024,
-        steps: str | slice | None = None,
+        steps: Steps | None = None,
         buffer_bytes: int = 256 << 20,
         seed: int = 0,
     ) -> None:

@@ -11,11 +11,12 @@ import xarray as xr
 from stepstore.analysis.results.saved_arrays import is_array_file, open_arrays
 from stepstore.analysis.results.tidy import to_table
 from stepstore.choices import PICKS
-from stepstore.columns import as_numbers
 from stepstore.errors import StepstoreError, require_choice, require_positive
+from stepstore.messages import either
 from stepstore.sites import ATTN_OUT, HEAD_OUT, MLP_OUT, site_named
 from stepstore.store.folders.locations import Location
-from stepstore.tables import read_table
+from stepstore.tables.reading import read_table
+from stepstore.values import as_numbers
 
 _SITE_OF_COMPONENT = {"attn": ATTN_OUT, "mlp": MLP_OUT}
 Result = xr.Dataset | pd.DataFrame | Location
@@ -36,7 +37,7 @@ class Target:
     layer: int = 0
     """The layer. Negative numbers count back from the last."""
     units: Sequence[int] | None = None
-    """The units to edit. By default all are."""
+    """The units to edit, as numbers or as a mask. By default all are."""
     heads: Sequence[int] | None = None
     """The heads to edit, in place of units. The site must then be `head_out`."""
     fingerprint: str | None = None
@@ -53,7 +54,7 @@ class Target:
 def _as_table(result: Result, columns: list[str]) -> pd.DataFrame:
     if isinstance(result, str | os.PathLike):
         if not is_array_file(result):
-            table = read_table(result, [columns], remedy="give a file that the analysis wrote with --out")
+            table = read_table(result, [columns], remedy=f"give a file that {either('--out', 'save')} wrote")
             return pd.DataFrame(table.records).rename(columns=str.lower).replace("", None)
         result = open_arrays(result)
     frame = result if isinstance(result, pd.DataFrame) else to_table(result)
@@ -78,7 +79,7 @@ def _whole_numbers(column: pd.Series) -> np.ndarray:
 def _pick(ordered: pd.DataFrame, k: int, pick: str, seed: int) -> pd.DataFrame:
     """Take k rows of a table that is sorted from best to worst."""
     require_choice("pick", pick, PICKS)
-    require_positive(top=k)
+    require_positive(**{either("top", "k"): k})
     if k > len(ordered):
         raise StepstoreError(f"{k} are asked for, and the result has {len(ordered)}; ask for fewer.")
     if pick != "random":

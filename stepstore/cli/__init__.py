@@ -13,6 +13,7 @@ import click
 from stepstore.cli import analysis, evaluation, generation, intervention, recipes, stores
 from stepstore.cli.printing import printable
 from stepstore.errors import StepstoreError
+from stepstore.messages import on_the_command_line
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110, "show_default": True})
@@ -40,10 +41,14 @@ def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
 
 def main(args: list[str] | None = None) -> None:
     """Run the command line, and turn every error that the user can mend into one line."""
+    with warnings.catch_warnings(), on_the_command_line():
+        warnings.showwarning = _show_warning
+        _run(args)
+
+
+def _run(args: list[str] | None) -> None:
     try:
-        with warnings.catch_warnings():
-            warnings.showwarning = _show_warning
-            status = cli.main(args, prog_name="stepstore", standalone_mode=False)
+        status = cli.main(args, prog_name="stepstore", standalone_mode=False)
     except click.exceptions.NoArgsIsHelpError as error:
         click.echo(error.format_message())
         sys.exit(2)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 import stepstore as ss
-from stepstore.choices import LENGTH_UNITS, NORMS, PROBE_KIND_NAMES, SIGN_RULE_NAMES, SPLITS, UNIT_SCORER_NAMES
+from stepstore.choices import LENGTH_UNITS, NORMS, PROBE_KIND_NAMES, SIGN_RULE_NAMES, SIGNS, SPLITS, UNIT_SCORER_NAMES
 from stepstore.cli import options as shared
 from stepstore.cli.options import INTEGERS, NAMES, choice
 from stepstore.cli.printing import say, say_table
@@ -32,11 +32,16 @@ layers_option = click.option(
     "--layers", type=INTEGERS, help="The layers to use. The default is all that were recorded."
 )
 heads_option = click.option("--heads", is_flag=True, help="Split attention by head.")
-token_option = click.option(
-    "--token",
-    default="chosen",
-    callback=_token,
-    help="The token whose logit is used: chosen (at each step), end, id:N, or a token's text.",
+token_option = shared.together(
+    click.option(
+        "--token",
+        default="chosen",
+        callback=_token,
+        help="The token whose logit is used: chosen (at each step), end, id:N, or a token's text.",
+    ),
+    click.option(
+        "--token-column", metavar="COLUMN", help="A column with each prompt's own token, as text or as an id."
+    ),
 )
 site_option = click.option("--site", required=True, help="The site to read, such as attn_out or resid_post.")
 length_options = shared.together(
@@ -51,6 +56,7 @@ length_options = shared.together(
         help="Give one result for each combination of values in these columns.",
     ),
     click.option("--unit", type=choice(LENGTH_UNITS), default="words", help="What length is counted in."),
+    shared.steps_option,
 )
 sample_options = shared.together(
     click.option(
@@ -60,11 +66,12 @@ sample_options = shared.together(
     ),
     click.option(
         "--split",
-        type=choice(SPLITS),
+        type=shared.ChoiceOrColumn(SPLITS),
         default="prompt",
-        help="Hold out whole prompts, or single steps (rows) as Moon et al. do.",
+        metavar="prompt|row|COLUMN",
+        help="Hold out whole prompts, all prompts with the same value in a column, or single steps as Moon et al. do.",
     ),
-    click.option("--steps", help="Use only a range of steps, such as 1: or 2:5."),
+    shared.steps_option,
     click.option("--max-rows", type=int, help="Use a random sample of this many steps."),
     click.option("--seed", default=0, help="The seed of the split and of any training."),
     click.option("--device", default="cpu", help="Where MLP probes are trained, such as cuda."),
@@ -108,6 +115,7 @@ def _largest_components(result: xr.Dataset) -> None:
 )
 @token_option
 @click.option("--minus", callback=_token, help="A second token. The difference between the two logits is attributed.")
+@click.option("--minus-column", metavar="COLUMN", help="A column with each prompt's own second token.")
 @layers_option
 @analysis_options
 def dla(runs: tuple[str, ...], **options: Any) -> None:
@@ -266,11 +274,16 @@ def units(runs: tuple[str, ...], **options: Any) -> None:
 @click.option("--layer", default=0, help="The unit's layer.")
 @click.option("--unit", type=int, required=True, help="The unit's number.")
 @click.option("--top", "k", default=10, help="How many steps to list.")
+@click.option(
+    "--sign", type=choice(SIGNS), default="both", help="List the highest values, the lowest, or the largest of both."
+)
+@shared.steps_option
 @shared.selection_options
 def active(run: str, **options: Any) -> None:
     """List the steps and texts at which a unit is most active."""
     table = ss.most_active(take_runs(run, options), **options)
-    say_table(table.assign(token=table["token"].map(repr), text=table["text"].str[-70:]))
+    tokens = {"read": table["read_token"].map(repr), "chose": table["token"].map(repr)}
+    say_table(table[["prompt", "step", "value"]].assign(**tokens, text=table["text"].str[-70:]))
 
 
 @click.command()

@@ -11,6 +11,8 @@ from stepstore.cli import options as shared
 from stepstore.cli.analysis import runs_argument
 from stepstore.cli.printing import say, say_table
 from stepstore.cli.results import deliver, take_runs
+from stepstore.errors import StepstoreError
+from stepstore.text import ranges
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -28,6 +30,7 @@ source_option = click.option(
     "--reference", metavar="COLUMN", help="The column of gold texts. The default is reference, if there is one."
 )
 @click.option("--target", metavar="COLUMN", help="The column that holds each prompt's requested number of words.")
+@shared.steps_option
 @click.option("--judge", metavar="ID_OR_DIR", help="A model that gives each text's perplexity.")
 @click.option(
     "--out", metavar="FILE", help="Write a .csv, .parquet, .zarr or .h5 file. Without this, the table is printed."
@@ -64,12 +67,16 @@ def diff(run: str, baseline: str, prompt: list[int] | None) -> None:
 
     Dropped words are shown as [-old-], and added words as {+new+}.
     """
-    from stepstore.analysis.text.paired import require_same_prompts
+    from stepstore.analysis.common.evidence import require_pairs
     from stepstore.store.reading.run import reader_of
 
-    runs = [ss.open_run(path).select(prompt) if prompt else ss.open_run(path) for path in (run, baseline)]
-    require_same_prompts(*map(reader_of, runs))
-    after, before = (each.table() for each in runs)
+    runs = [ss.open_run(path) for path in (run, baseline)]
+    pairs = require_pairs(*map(reader_of, runs))
+    # Both tables are indexed by the baseline's numbers, which a run that was made from a selection has kept.
+    after, before = (each.table().iloc[positions] for each, positions in zip(runs, pairs, strict=True))
+    after.index = before.index
+    if absent := [number for number in prompt or () if number not in before.index]:
+        raise StepstoreError(f"The runs have no prompt {absent[0]} in common; use {ranges(before.index)[:200]}.")
     numbers = prompt or after.index[after["completion"] != before["completion"]][:10].tolist()
     for number in numbers:
         old, new = before["completion"][number], after["completion"][number]

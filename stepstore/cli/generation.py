@@ -12,12 +12,18 @@ from stepstore.cli import options as shared
 from stepstore.cli.options import take
 from stepstore.cli.printing import say
 
+model_option = click.option("--model", required=True, metavar="ID_OR_DIR", help="A Hugging Face model id or a folder.")
+model_name_option = click.option(
+    "--model-name", help="The model's name in the store. The default is the last part of its id."
+)
+adapter_option = click.option("--adapter", help="The folder or Hub id of a peft adapter to apply.")
+
 
 @click.command()
 @click.argument("prompts")
 @click.argument("store")
-@click.option("--model", required=True, metavar="ID_OR_DIR", help="A Hugging Face model id or a folder.")
-@click.option("--model-name", help="The model's name in the store. The default is the last part of its id.")
+@model_option
+@model_name_option
 @click.option("--run", default="main", help="The run's name.")
 @shared.prompt_options
 @click.option("--repeats", default=1, help="How many texts to generate for each prompt.")
@@ -30,7 +36,7 @@ from stepstore.cli.printing import say
 @shared.decoding_options
 @shared.recording_options
 @shared.model_options
-@click.option("--adapter", help="The folder or Hub id of a LoRA adapter to apply.")
+@adapter_option
 @shared.compute_options
 @click.option(
     "--dry-run", is_flag=True, help="Print the expected size and number of files, without loading any weights."
@@ -54,9 +60,39 @@ def extract(
         say(str(ss.estimate(prompts, **records, **options)))
         return
     written = ss.extract(prompts, store, model_name=model_name, run=run, **records, **options)
-    table = written.table()
+    _say_written(written)
+
+
+def _say_written(run: ss.Run) -> None:
+    table = run.table()
     endings = ", ".join(f"{count} {reason}" for reason, count in table["finish_reason"].value_counts().items())
-    say(f"{written.path}: {len(table):,} prompts, {table['n_steps'].sum():,} steps; ended by {endings}.")
+    say(f"{run.path}: {len(table):,} prompts, {table['n_steps'].sum():,} steps; ended by {endings}.")
+
+
+@click.command()
+@click.argument("run")
+@model_option
+@model_name_option
+@click.option("--run", "name", help="The new run's name. The default is that of RUN.")
+@click.option("--store", help="The store to write to. The default is that of RUN.")
+@shared.selection_options
+@shared.recording_options
+@shared.model_options
+@adapter_option
+@shared.compute_options
+def replay(run: str, model: str, **options: Any) -> None:
+    """Record another model on exactly the tokens of RUN.
+
+    The two runs then agree in every prompt and step, such as for a base model against its tuned form.
+    """
+    written = ss.replay(
+        shared.open_selected(run, options),
+        model=ss.ModelSpec(model, **take(options, ss.ModelSpec)),
+        recording=ss.Recording(**take(options, ss.Recording)),
+        compute=ss.Compute(**take(options, ss.Compute)),
+        **{name: options[name] for name in ("model_name", "name", "store")},
+    )
+    _say_written(written)
 
 
 @click.command()
@@ -77,4 +113,4 @@ def prompts(task: str, data: str | None, out: str, **options: Any) -> None:
     say(f"{out}: {len(table):,} prompts with the columns {', '.join(table.columns)}.")
 
 
-COMMANDS = [extract, prompts]
+COMMANDS = [extract, replay, prompts]

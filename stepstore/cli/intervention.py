@@ -30,18 +30,28 @@ regeneration_options = shared.together(
     shared.recording_options,
     shared.compute_options,
 )
-prompts_option = click.option(
-    "--prompts", metavar="FILE", help="A file of new prompts. By default those of RUN are used."
+prompts_option = shared.together(
+    click.option("--prompts", metavar="FILE", help="A file of new prompts. By default those of RUN are used."),
+    click.option(
+        "--generate", is_flag=True, help="If RUN is a replay, generate new texts in place of replaying its own."
+    ),
 )
-steps_option = click.option(
-    "--steps",
-    default="generated",
-    help="When edits apply: generated (from step 1), prompt, all, or a range such as 0: or 2:5.",
+steps_option = shared.together(
+    click.option(
+        "--steps",
+        default="generated",
+        help="When edits apply: generated (from step 1), prompt, all, reasoning, answer, or a range such as 0: or 2:5.",
+    ),
+    click.option(
+        "--any-model", is_flag=True, help="Accept a direction or ranking from another model of the same shape."
+    ),
 )
 
 
-def _take_regeneration(path: str, options: Options) -> tuple[ss.Run, Options]:
+def _take_regeneration(path: str, options: Options, *, generating: bool) -> tuple[ss.Run, Options]:
     """Open the run, and build the arguments that `sweep` and `control` have in common."""
+    from stepstore.intervention.sweeps import decoding_like
+
     run = shared.open_selected(path, options)
     spec, moved = ss.model_spec_of(run), options["model"]
     if moved is not None and moved != spec.id:
@@ -51,7 +61,7 @@ def _take_regeneration(path: str, options: Options) -> tuple[ss.Run, Options]:
         decoding.setdefault("temperature", 1.0)
     return run, {
         "model": replace(spec, **take(options, ss.ModelSpec)),
-        "decoding": replace(ss.decoding_of(run), **decoding),
+        "decoding": replace(decoding_like(run, generating=generating), **decoding),
         "recording": replace(TEXT_ONLY, **take(options, ss.Recording)),
         "compute": ss.Compute(**take(options, ss.Compute)),
         "template": shared.take_template(options),
@@ -67,6 +77,8 @@ def _targets(options: Options) -> list[ss.Target]:
     if (top is None) != (options["ranking"] is None and options["cwa"] is None):
         raise StepstoreError("--top goes with --ranking or --cwa; give both or neither.")
     if top is None:
+        if options["pick"] != "top":
+            raise StepstoreError("--pick goes with --ranking or --cwa; give one of them, or leave it out.")
         site = site or (HEAD_OUT.name if options["heads"] else None)
         if site is None or (layer is None and site_named(site).has_layers):
             raise StepstoreError("The edit has no target; give --site and --layer, or --ranking and --top.")
@@ -98,6 +110,11 @@ def _check_only_directions(options: Options) -> None:
                 raise StepstoreError(
                     f"The direction acts on all of {direction.site} in layer {direction.layer}; leave out --{name}."
                 )
+
+
+def _allowed(conditions: dict[str, list[ss.Edit]], options: Options) -> dict[str, list[ss.Edit]]:
+    """Apply `--any-model` to every edit."""
+    return {name: [replace(e, any_model=options["any_model"]) for e in edits] for name, edits in conditions.items()}
 
 
 def _conditions(name: str, options: Options) -> dict[str, list[ss.Edit]]:
@@ -169,7 +186,7 @@ def _conditions(name: str, options: Options) -> dict[str, list[ss.Edit]]:
 @steps_option
 @prompts_option
 @regeneration_options
-def intervene(run: str, name: str, prompts: str | None, **options: Any) -> None:
+def intervene(run: str, name: str, prompts: str | None, generate: bool, **options: Any) -> None:
     """Generate again with edits, and compare the lengths.
 
     The model, prompts and decoding settings are those of RUN, unless you give others. No activations or logits are
@@ -177,10 +194,12 @@ def intervene(run: str, name: str, prompts: str | None, **options: Any) -> None:
     """
     from stepstore.store.reading.run import reader_of
 
-    opened, common = _take_regeneration(run, options)
+    opened, common = _take_regeneration(run, options, generating=generate or prompts is not None)
     if options["layer"] is not None:
         (options["layer"],) = resolve_layers(options["layer"], reader_of(opened).model.n_layers)
-    written = ss.sweep(opened, _conditions(name, options), prompts=prompts, **common)
+    written = ss.sweep(
+        opened, _allowed(_conditions(name, options), options), prompts=prompts, generate=generate, **common
+    )
     say_lengths(written, None if prompts else opened)
 
 
@@ -200,13 +219,15 @@ def intervene(run: str, name: str, prompts: str | None, **options: Any) -> None:
 @steps_option
 @prompts_option
 @regeneration_options
-def sweep(run: str, name: str, ranking: str, scale: list[float], prompts: str | None, **options: Any) -> None:
+def sweep(
+    run: str, name: str, ranking: str, scale: list[float], prompts: str | None, generate: bool, **options: Any
+) -> None:
     """Scale the best units, and control units, by many factors."""
-    opened, common = _take_regeneration(run, options)
+    opened, common = _take_regeneration(run, options, generating=generate or prompts is not None)
     conditions = ss.scaling_conditions(
         name, ranking, scale, **{key: options[key] for key in ("top", "controls", "steps")}
     )
-    written = ss.sweep(opened, conditions, prompts=prompts, **common)
+    written = ss.sweep(opened, _allowed(conditions, options), prompts=prompts, generate=generate, **common)
     baseline = written.pop(f"{name}_baseline")
     say_lengths(written, baseline)
 
@@ -227,7 +248,7 @@ def control(
 
     How to steer is learnt from RUN, unless you give a saved --controller.
     """
-    opened, common = _take_regeneration(run, options)
+    opened, common = _take_regeneration(run, options, generating=True)
     saved = None if controller is None else ss.Controller.load(controller)
     written = ss.control(opened, prompts, target=target, name=name, controller=saved, save=save, **common)
     edit, means = written.attrs["edits"][0], ss.evaluate(written, target=target)["mean"].to_series()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import fields
 from pathlib import Path
@@ -52,6 +53,13 @@ def choice(values: Sequence[str]) -> click.Choice[str]:
     return click.Choice(list(values), case_sensitive=False)
 
 
+class ChoiceOrColumn(click.Choice[str]):
+    """The type of an option that takes one of some words, or else the name of a column."""
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        return value.lower() if value.lower() in self.choices else value
+
+
 def take(options: Options, record: type) -> Options:
     """Remove from `options` those that are fields of the dataclass `record`, and return the ones that were given."""
     taken = {field.name: options.pop(field.name) for field in fields(record) if field.name in options}
@@ -59,7 +67,7 @@ def take(options: Options, record: type) -> Options:
 
 
 def take_template(options: Options) -> str | None:
-    from stepstore.tables import read_text
+    from stepstore.tables.reading import read_text
 
     template, file = options.pop("template"), options.pop("template_file")
     if template is not None and file is not None:
@@ -76,6 +84,19 @@ def _logits(_: click.Context, __: click.Parameter, value: str | None) -> str | i
     return int(value) if value and value.isdecimal() else value and value.lower()
 
 
+def _chat_options(_: click.Context, __: click.Parameter, pairs: tuple[str, ...]) -> Options:
+    options = {}
+    for pair in pairs:
+        key, has_value, value = (part.strip() for part in pair.partition("="))
+        if not (key and has_value):
+            raise click.BadParameter(f"{pair!r} is not KEY=VALUE")
+        try:
+            options[key] = json.loads(value.lower() if value.lower() in ("true", "false") else value)
+        except ValueError:
+            options[key] = value
+    return options
+
+
 template_options = together(
     click.option("--template", help="A text with column names in braces, such as 'Shorten: {text}'."),
     click.option(
@@ -90,6 +111,19 @@ prompt_options = together(
         "--chat/--no-chat",
         default=None,
         help="Apply the model's chat template. By default it is applied if there is one.",
+    ),
+    click.option(
+        "--chat-option",
+        "chat_options",
+        multiple=True,
+        callback=_chat_options,
+        metavar="KEY=VALUE",
+        help="A variable for the chat template, as JSON or text, such as enable_thinking=false. May be repeated.",
+    ),
+    click.option(
+        "--bos/--no-bos",
+        default=None,
+        help="Begin each prompt with the start token. By default that is up to the tokenizer or the template.",
     ),
     click.option("--limit", type=int, help="Use only this many of the first rows."),
 )
@@ -154,6 +188,9 @@ compute_options = together(
         default=True,
         help="Refuse a job that would not fit the disk if every text reached the token limit.",
     ),
+)
+steps_option = click.option(
+    "--steps", help="Use only a range of steps, such as 1: or 2:5, or only the reasoning or the answer."
 )
 where_option = click.option(
     "--where",

@@ -32,11 +32,18 @@ def say_table(table: pd.DataFrame, *, most: int | None = None) -> None:
         say(f"... and {len(table) - len(shown):,} more rows; --out writes them all.")
 
 
+def _mean_logprob(run: ss.Run) -> float:
+    from stepstore.store.reading.run import reader_of
+
+    return float(reader_of(run).read_steps("token_logprob").values.sum(dtype=float) / len(run))
+
+
 def say_lengths(runs: Mapping[str, ss.Run], baseline: ss.Run | None) -> None:
     """Print the mean length of each run's texts, and how they differ from those of a baseline with the same prompts."""
     import pandas as pd
 
     before = None if baseline is None else baseline.table()
+    is_replay = all(run.attrs["settings"]["replay"] for run in runs.values())  # Its texts cannot change.
     rows = []
     for name, run in {**({f"{baseline.name} (before)": baseline} if baseline else {}), **runs}.items():
         table = run.table()
@@ -44,7 +51,11 @@ def say_lengths(runs: Mapping[str, ss.Run], baseline: ss.Run | None) -> None:
         row["cut off"], row["nonfinite"] = (
             int((table["finish_reason"] == end).sum()) for end in ("length", "nonfinite")
         )
-        if before is not None and run is not baseline:
+        if baseline and is_replay:
+            row["log-probability"] = _mean_logprob(run)
+            if run is not baseline:
+                row["its change"] = f"{row['log-probability'] - _mean_logprob(baseline):+.3f}"
+        elif before is not None and run is not baseline:
             row["change in words"] = f"{row['words'] - before['words'].mean():+.2f}"
             row["texts changed"] = (
                 f"{(table['completion'].to_numpy() != before['completion'].to_numpy()).sum()}/{len(table)}"

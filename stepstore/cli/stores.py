@@ -13,7 +13,7 @@ from stepstore.cli.printing import say, say_table
 from stepstore.text import format_edit, ranges
 
 if TYPE_CHECKING:
-    from stepstore.store.reading.reader import RunReader
+    pass
 
 
 @click.command()
@@ -53,7 +53,11 @@ def _describe(path: str) -> None:
 
 @click.command()
 @click.argument("run")
-@click.option("--prompt", type=int, help="Show this prompt's tokens, step by step.")
+@click.option(
+    "--prompt",
+    type=int,
+    help="Show the exact text that the model saw for this prompt, and then its tokens step by step.",
+)
 @click.option("--limit", default=20, help="How many generations to print.")
 @shared.selection_options
 def show(run: str, prompt: int | None, limit: int, **options: Any) -> None:
@@ -65,23 +69,29 @@ def show(run: str, prompt: int | None, limit: int, **options: Any) -> None:
     chosen = opened.select(numbers)
     for number, row in chosen.table().iterrows():
         say(f"[{number}] {row['prompt_text'].strip()}")
-        say(f"--> {row['completion']}\n    ({row['n_steps']} steps, {row['finish_reason']})\n")
+        if reader_of(opened).reasoning and row["answer_step"]:
+            say(f"Reasoning: {row['reasoning_text']}")
+        answer = row["answer_text" if reader_of(opened).reasoning else "completion"]
+        say(f"--> {answer}\n    ({row['n_steps']} steps, {row['finish_reason']})\n")
     if prompt is not None:
-        _show_steps(reader_of(chosen))
+        _show_steps(chosen)
     elif len(chosen) < len(opened):
         say(f"... and {len(opened) - len(chosen):,} more; see --limit, --where and --prompt.")
 
 
-def _show_steps(run: RunReader) -> None:
-    import pandas as pd
+def _show_steps(run: ss.Run) -> None:
+    from stepstore.store.reading.run import reader_of
+    from stepstore.store.reading.weights import spelled_out
 
-    names = ("token", "token_logit", "token_logprob", "end_prob")
-    steps = pd.DataFrame({name: run.read_steps(name).values for name in names}).rename_axis("step").reset_index()
-    if not run.lacks_weights:
-        steps["text"] = pd.Series(map(repr, run.weights.read("token_text")[steps["token"]]), dtype=object)
-    say_table(steps)
-    if run.lacks_weights:
+    reader, steps = reader_of(run), run.tokens().drop(columns="prompt")
+    ids = reader.read("input_ids")[0, : reader.read("n_input")[0]]
+    if reader.lacks_weights:
+        say(f"The model saw these {len(ids):,} tokens: {ids.tolist()}\n")
+        say_table(steps)
         say("The tokens' texts are left out, since the run was exported with --no-weights.")
+    else:
+        say(f"The model saw these {len(ids):,} tokens:\n{spelled_out(reader.weights, ids)}\n")
+        say_table(steps.assign(text=steps["text"].map(repr)))
 
 
 @click.command()

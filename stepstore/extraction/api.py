@@ -1,5 +1,6 @@
 """The public functions `extract` and `estimate`."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from stepstore.extraction.jobs.plan import Condition, Estimate, Plan
@@ -7,10 +8,11 @@ from stepstore.extraction.options import Compute, Decoding, Recording
 from stepstore.extraction.prompts.reading import read_prompts
 from stepstore.extraction.prompts.tokenizing import encode
 from stepstore.extraction.source import ModelLike, ModelSource
+from stepstore.messages import warn
 from stepstore.store.folders.locations import Location, open_folder
 from stepstore.store.format import catalog
 from stepstore.store.reading.run import Run
-from stepstore.tables import TableLike
+from stepstore.tables.reading import TableLike
 
 
 def extract(
@@ -23,6 +25,8 @@ def extract(
     run: str = "main",
     template: str | None = None,
     chat: bool | None = None,
+    chat_options: Mapping[str, Any] | None = None,
+    bos: bool | None = None,
     limit: int | None = None,
     repeats: int = 1,
     replay: str | None = None,
@@ -36,8 +40,9 @@ def extract(
     If the job is interrupted, the same call resumes it.
 
     Args:
-        prompts: A file, a DataFrame, or a list of strings or dicts. A table needs a column `prompt` or `messages`, or
-            else the columns that `template` names. Its other columns are stored with the run.
+        prompts: A file, a DataFrame, a Hugging Face `Dataset`, or a list of strings, dicts or lists of token ids. A
+            table needs a column `prompt`, `messages` or `input_ids`, or else the columns that `template` names. Its
+            other columns are stored with the run.
         store: A folder or an `s3://` URL.
         model: A Hub id, a folder, a `ModelSpec`, a `LoadedModel`, or a transformers model.
         tokenizer: The tokenizer, if `model` is a transformers model.
@@ -45,6 +50,9 @@ def extract(
         run: The run's name.
         template: A text with column names in braces, such as `"Shorten: {text}"`, which is filled in for each row.
         chat: Whether to apply the tokenizer's chat template. By default it is applied if there is one.
+        chat_options: Variables for the chat template, such as `{"enable_thinking": False}`. A row's own, in the columns
+            `chat_template_kwargs` and `tools`, win over these.
+        bos: Whether a prompt begins with the start token. By default that is up to the tokenizer or the template.
         limit: Use only this many of the first rows.
         repeats: How many texts to generate for each prompt. They are stored next to each other.
         replay: A column of completions, as text or as token ids. They are recorded, and nothing is generated.
@@ -69,9 +77,21 @@ def extract(
     """
     table = read_prompts(prompts, template, limit, repeats)
     source = ModelSource(model, tokenizer)
-    inputs = encode(table, source.tokenizer, source.limits, chat, repeats, replay, replay_end)
+    inputs = encode(
+        table,
+        source.tokenizer,
+        source.limits,
+        chat=chat,
+        chat_options=chat_options,
+        bos=bos,
+        repeats=repeats,
+        replay=replay,
+        replay_end=replay_end,
+    )
     model_name = source.default_name if model_name is None else model_name
     catalog.check_name("model (--model-name)", model_name)
+    if repeats > 1 and not decoding.effective_temperature:
+        warn("--repeats gives copies of one text, since nothing is sampled; give a --temperature.")
     from stepstore.extraction.jobs.job import run_job
 
     return run_job(source, inputs, open_folder(store) / model_name, [Condition(run)], decoding, recording, compute)[0]
@@ -84,6 +104,8 @@ def estimate(
     tokenizer: Any = None,
     template: str | None = None,
     chat: bool | None = None,
+    chat_options: Mapping[str, Any] | None = None,
+    bos: bool | None = None,
     limit: int | None = None,
     repeats: int = 1,
     replay: str | None = None,
@@ -100,6 +122,8 @@ def estimate(
         tokenizer: As for `extract`.
         template: As for `extract`.
         chat: As for `extract`.
+        chat_options: As for `extract`.
+        bos: As for `extract`.
         limit: As for `extract`.
         repeats: As for `extract`.
         replay: As for `extract`.
@@ -118,5 +142,15 @@ def estimate(
     """
     table = read_prompts(prompts, template, limit, repeats)
     source = ModelSource(model, tokenizer)
-    inputs = encode(table, source.tokenizer, source.limits, chat, repeats, replay, replay_end)
+    inputs = encode(
+        table,
+        source.tokenizer,
+        source.limits,
+        chat=chat,
+        chat_options=chat_options,
+        bos=bos,
+        repeats=repeats,
+        replay=replay,
+        replay_end=replay_end,
+    )
     return Plan(source.outline, source.limits.context, inputs, decoding, recording).estimate(compute.batch_size or 64)

@@ -40,6 +40,8 @@ class Operation:
     """
     start: int = 1
     stop: int = NEVER
+    part: str | None = None
+    """If it is `reasoning` or `answer`, the operation applies to that part of each text in place of those steps."""
 
 
 def edit_layers(recording: Recording, operations: Iterable[Operation]) -> list[int]:

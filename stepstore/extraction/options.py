@@ -4,6 +4,7 @@ import math
 import os
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
+from numbers import Integral
 from pathlib import Path
 from typing import Literal
 
@@ -68,6 +69,10 @@ def as_spec(model: str | os.PathLike[str] | ModelSpec) -> ModelSpec:
     return model if isinstance(model, ModelSpec) else ModelSpec(model)
 
 
+class ImpliedGreedy(float):
+    """A temperature of 0 that nobody asked for. Like None, it gives way when `top_k` or `top_p` is added."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Decoding:
     """How tokens are chosen. Decoding is greedy unless you ask otherwise, whatever the checkpoint's config says.
@@ -113,7 +118,7 @@ class Decoding:
     @property
     def effective_temperature(self) -> float:
         """The temperature that is used, with the default filled in."""
-        if self.temperature is None:
+        if self.temperature is None or isinstance(self.temperature, ImpliedGreedy):
             return 0.0 if self.top_k is None and self.top_p is None else 1.0
         return float(self.temperature)
 
@@ -142,7 +147,9 @@ class Recording:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "sites", tuple(site.name for site in resolve_sites(self.sites)))
-        if self.logits not in ("full", "none") and not (isinstance(self.logits, int) and self.logits > 0):
+        if isinstance(self.logits, Integral) and not isinstance(self.logits, bool):
+            object.__setattr__(self, "logits", int(self.logits))
+        if self.logits not in ("full", "none") and not (type(self.logits) is int and self.logits > 0):
             raise StepstoreError(f"--logits is {self.logits!r}; give full, none or a positive number.")
 
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, Union
 
 from stepstore.errors import StepstoreError, require_model_extra
 from stepstore.extraction.options import ModelSpec, as_spec
-from stepstore.extraction.prompts.tokenizing import Limits
+from stepstore.extraction.prompts.inputs import Limits
 
 if TYPE_CHECKING:
     from torch import nn
@@ -53,7 +53,7 @@ class ModelSource:
 
     def __init__(self, model: ModelLike, tokenizer: Any = None) -> None:
         require_model_extra("Running a model")
-        from stepstore.extraction.model import loading
+        from stepstore.extraction.model import configs, loading
 
         self.spec: ModelSpec | None = None
         self._module: Any = None
@@ -69,9 +69,9 @@ class ModelSource:
         self._config = loading.load_config(self.spec) if self.spec else self._module.config
         self.has_own_tokenizer = tokenizer is None
         self.tokenizer = loading.load_tokenizer(self.spec) if self.spec and tokenizer is None else tokenizer
-        self.limits: Limits = loading.limits_of(self._config)
+        self.limits: Limits = configs.limits_of(self._config)
         dtype = loading.resolve_dtype(self.spec, self._config) if self.spec else str(self._module.dtype)
-        self.outline = loading.outline(self._config, self.tokenizer, dtype.removeprefix("torch."))
+        self.outline = configs.outline(self._config, self.tokenizer, dtype.removeprefix("torch."))
 
     @property
     def default_name(self) -> str:

@@ -3,23 +3,26 @@
 import hashlib
 import json
 import math
+from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 from stepstore.analysis.results.json_files import loading_json, save_json
 from stepstore.analysis.text.metrics import parse_references
 from stepstore.columns import fold
 from stepstore.errors import StepstoreError, require_positive
 from stepstore.extraction.options import ModelSpec, as_spec
+from stepstore.extraction.prompts.inputs import Inputs
 from stepstore.extraction.prompts.reading import as_text, filled_column, read_prompts
-from stepstore.extraction.prompts.tokenizing import Inputs, encode
+from stepstore.extraction.prompts.tokenizing import encode
 from stepstore.extraction.source import ModelSource
 from stepstore.finetuning.options import Training
 from stepstore.store.folders.drafts import local_path, require_own_folder
 from stepstore.store.folders.local import LocalFolder
 from stepstore.store.folders.locations import Location
 from stepstore.store.writing.claims import claim
-from stepstore.tables import TableLike
+from stepstore.tables.reading import TableLike
 
 _SETTINGS = "training.json"
 _CHECKPOINT = "checkpoint.pt"
@@ -34,6 +37,8 @@ def finetune(
     completion: str | None = None,
     template: str | None = None,
     chat: bool | None = None,
+    chat_options: Mapping[str, Any] | None = None,
+    bos: bool | None = None,
     limit: int | None = None,
     training: Training = Training(),
     checkpoint_steps: int = 20,
@@ -51,6 +56,8 @@ def finetune(
             references, the first is used.
         template: As for `extract`.
         chat: As for `extract`.
+        chat_options: As for `extract`.
+        bos: As for `extract`.
         limit: As for `extract`.
         training: The learning rate, the rank and other settings.
         checkpoint_steps: The number of optimiser steps between two checkpoints.
@@ -71,8 +78,8 @@ def finetune(
         raise StepstoreError("finetune trains a new adapter; give the model without one.")
     require_own_folder(folder, _SETTINGS)
     source = ModelSource(spec)
-    inputs = _read_pairs(pairs, source, completion, template, chat, limit)
-    texts = json.dumps([inputs.per_prompt["prompt_text"].tolist(), inputs.completions, inputs.chat])
+    inputs = _read_pairs(pairs, source, completion, template, limit, chat=chat, chat_options=chat_options, bos=bos)
+    texts = json.dumps([inputs.per_prompt["prompt_text"].tolist(), inputs.completions, inputs.shaping.chat])
     settings = {
         **asdict(training),
         "model": spec.id,
@@ -80,6 +87,7 @@ def finetune(
         "dtype": spec.dtype,
         "quantize": spec.quantize,
         "pairs": hashlib.sha256(texts.encode()).hexdigest(),
+        "ids": inputs.ids_digest(),
     }
     with claim(LocalFolder(folder), ".claim"):
         _require_same(folder, settings)
@@ -97,11 +105,11 @@ def _read_pairs(
     source: ModelSource,
     column: str | None,
     template: str | None,
-    chat: bool | None,
     limit: int | None,
+    **options: Any,
 ) -> Inputs:
     """Tokenise the pairs as a replay would, so that the adapter learns from the ids that extraction will give it."""
-    prompts = read_prompts(pairs, template, limit)
+    prompts = read_prompts(pairs, template, limit, is_for_a_run=False)
     table = prompts.table
     column = column or table.spelling("completion") or table.spelling("reference")
     if column is None:
@@ -110,7 +118,7 @@ def _read_pairs(
         # Only references are lists of alternatives. In another column, JSON text may be what is to be learnt.
         if fold(column) == "reference" or not isinstance(value, str):
             record[table.spelling(column) or column] = parse_references(as_text(value))[0]
-    inputs = encode(prompts, source.tokenizer, source.limits, chat, replay=column)
+    inputs = encode(prompts, source.tokenizer, source.limits, replay=column, **options)
     for index, (ids, completion) in enumerate(zip(inputs.ids, inputs.completions or (), strict=True)):
         if not completion:
             raise StepstoreError(f"{table.where(index)}, has an empty {column!r}; fill it in or remove the row.")
@@ -126,7 +134,7 @@ def _require_same(folder: Path, settings: dict[str, object]) -> None:
     """Refuse to resume a training that was begun with other settings."""
     if (folder / _CHECKPOINT).exists() or (folder / _WRITTEN_LAST).exists():
         with loading_json(folder / _SETTINGS, "training") as saved:
-            changed = [name for name, value in settings.items() if saved[name] != value]
+            changed = [name for name, value in settings.items() if saved.get(name, value) != value]
         if changed:
             raise StepstoreError(
                 f"{folder} was trained with other settings ({', '.join(changed)}); repeat them, or change --out."

@@ -20,7 +20,7 @@ from stepstore.extraction.engines.runner import find_end_tokens
 from stepstore.extraction.model import loading
 from stepstore.extraction.model.devices import bucket, chosen_attention_backends, upload
 from stepstore.extraction.options import ModelSpec
-from stepstore.extraction.prompts.tokenizing import Inputs
+from stepstore.extraction.prompts.inputs import Inputs
 from stepstore.progress import progress_bar
 from stepstore.store.folders.drafts import draft_path
 from stepstore.store.folders.local import LocalFolder
@@ -47,7 +47,7 @@ class Trainer:
         seed: int,
     ) -> None:
         module = loading.load_module(spec)
-        completions = inputs.closed_by(find_end_tokens(module, tokenizer)).completions or ()
+        completions = inputs.ended_by(find_end_tokens(module, tokenizer)).completions or ()
         self._pairs: list[Pair] = [(ids.tolist(), done) for ids, done in zip(inputs.ids, completions, strict=True)]
         orders = [np.random.default_rng([seed, epoch]).permutation(len(inputs)) for epoch in range(epochs)]
         self._batches = [order[i : i + batch_size] for order in orders for i in range(0, len(order), batch_size)]

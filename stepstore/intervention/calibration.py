@@ -5,17 +5,17 @@ from dataclasses import dataclass, replace
 
 import dask
 import numpy as np
-import pandas as pd
 
 from stepstore.analysis.probes.directions import Direction, lazy_mean
 from stepstore.analysis.probes.samples import row_values
-from stepstore.analysis.text.metrics import default_column, parse_references, rouge_l
+from stepstore.analysis.text.metrics import default_column, parse_references
+from stepstore.analysis.text.overlap import rouge_l
 from stepstore.errors import StepstoreError
 from stepstore.extraction.decoding.unstored import generate_unstored
 from stepstore.extraction.engines.runner import Model
 from stepstore.extraction.generations.generation import Generation
 from stepstore.extraction.options import Decoding
-from stepstore.extraction.prompts.tokenizing import Inputs
+from stepstore.extraction.prompts.inputs import Inputs
 from stepstore.intervention.controller import Controller, Steer
 from stepstore.intervention.edits import Scope, resolve
 from stepstore.progress import progress_bar
@@ -53,7 +53,9 @@ class _Bench:
         conditions = [resolve("", Steer(c.direction, c, self.targets), scope).operations for c in candidates]
         ids = [self.inputs.ids[prompt].tolist() for prompt in prompts]
         steered = [[Generation(p, ids[p], 0, operations) for operations in conditions] for p in prompts]
-        generate_unstored(self.model, [g for row in steered for g in row], self.decoding, self.batch_size)
+        generate_unstored(
+            self.model, [g for row in steered for g in row], self.decoding, self.batch_size, self.inputs.end_tokens
+        )
         # Fluency is measured as the log-probability of the steered text under the unsteered model.
         distinct = {(g.prompt, tuple(g.tokens)) for row in steered for g in row if g.tokens}
         replays = {key: Generation(key[0], ids[key[0]], forced=list(key[1])) for key in sorted(distinct)}
@@ -82,7 +84,7 @@ class _Bench:
 def split_prompts(run: RunReader, n_held_out: int, seed: int) -> tuple[RunReader, RunReader]:
     """Split a run into the generations to learn from, and one generation of each held-out prompt."""
     run.require(RESID_POST)
-    text_ids = pd.factorize(run.read("prompt_text"))[0]
+    text_ids = run.prompt_groups()
     distinct, first = np.unique(text_ids, return_index=True)
     held_out = np.random.default_rng(seed).permutation(distinct)[: min(n_held_out, len(distinct) // 2)]
     learning = run.prompts[~np.isin(text_ids, held_out) & (run.read("finish_reason") == "eos")]
@@ -137,7 +139,14 @@ def search(
     wants_stops = np.mean([ends_a_sentence(text) for text in learning.read("completion")]) > 0.5
     natural = float(held_out.read_steps("token_logprob").values.mean())
     bench = _Bench(
-        model, decoding, Inputs.of_run(held_out), spread, natural, bool(wants_stops), _references(held_out), batch_size
+        model,
+        decoding,
+        Inputs.of_run(held_out, replayed=False),
+        spread,
+        natural,
+        bool(wants_stops),
+        _references(held_out),
+        batch_size,
     )
     layers = list(directions)
     screened = {layers[round(depth * (len(layers) - 1))] for depth in np.linspace(0.3, 0.9, _SCREENED_LAYERS)}

@@ -7,19 +7,21 @@ from typing import Any
 import numpy as np
 
 from stepstore.analysis.results.json_files import check_json_path
-from stepstore.columns import COLUMN_PREFIX, as_numbers, find_column
+from stepstore.columns import COLUMN_PREFIX, find_column
 from stepstore.errors import StepstoreError, require_positive
 from stepstore.extraction.jobs.plan import Plan
 from stepstore.extraction.options import TEXT_ONLY, Compute, Decoding, Recording
-from stepstore.extraction.prompts.tokenizing import Inputs
+from stepstore.extraction.prompts.inputs import Inputs
 from stepstore.extraction.source import ModelLike, ModelSource
 from stepstore.intervention.controller import Controller, Steer
-from stepstore.intervention.sweeps import decoding_of, inputs_for, model_folder, model_source, write_conditions
+from stepstore.intervention.sweeps import decoding_like, inputs_like, model_folder, model_source, write_conditions
+from stepstore.messages import either
 from stepstore.store.folders.locations import Location
 from stepstore.store.format import catalog, records
 from stepstore.store.reading.reader import RunReader
 from stepstore.store.reading.run import Run, RunLike, reader_of
-from stepstore.tables import TableLike
+from stepstore.tables.reading import TableLike
+from stepstore.values import as_numbers
 
 _HELD_OUT_PROMPTS = 48
 
@@ -57,7 +59,15 @@ def calibrate(
     """
     require_positive(held_out=held_out)
     reader, wanted = reader_of(run), _checked(np.array(list(targets), float))
-    return _calibrate(reader, model_source(reader, model, tokenizer), wanted, decoding_of(run), held_out, seed, compute)
+    return _calibrate(
+        reader,
+        model_source(reader, model, tokenizer),
+        wanted,
+        decoding_like(run, generating=True),
+        held_out,
+        seed,
+        compute,
+    )
 
 
 def _checked(targets: np.ndarray) -> np.ndarray:
@@ -130,8 +140,8 @@ def control(
     """
     reader = reader_of(run)
     source = model_source(reader, model, tokenizer)
-    inputs = inputs_for(reader, source, prompts, template)
-    targets, decoding = _targets(inputs, target), decoding or decoding_of(run)
+    inputs = inputs_like(reader, source, prompts, template)
+    targets, decoding = _targets(inputs, target), decoding or decoding_like(run, generating=True)
     if (decoding.max_new_tokens or np.inf) <= targets.max():
         raise StepstoreError(
             f"{targets.max():g} words do not fit {decoding.max_new_tokens} tokens; raise --max-new-tokens."
@@ -144,7 +154,9 @@ def control(
         if save is not None:
             check_json_path(save)
         if (folder / name).size(records.COMPLETE) is not None:
-            raise StepstoreError(f"{folder / name} exists; choose another --run, or give its saved --controller.")
+            raise StepstoreError(
+                f"{folder / name} exists; choose another {either('--run', 'name')}, or give its saved --controller."
+            )
         controller = _calibrate(reader, source, targets, replace(decoding, beams=1), _HELD_OUT_PROMPTS, 0, compute)
     if save is not None:
         controller.save(save)

@@ -4,9 +4,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
-from stepstore.errors import require_model_extra
+from stepstore.errors import StepstoreError, require_model_extra
 from stepstore.extraction.generations.generation import Feed, Generation
 from stepstore.intervention.edits import Edits, Scope, resolve
+from stepstore.messages import warn
 
 if TYPE_CHECKING:
     from torch import nn
@@ -37,9 +38,10 @@ def editing(model: "nn.Module", edits: Edits, *, prompt_length: int | None = Non
         False
     """
     require_model_extra("Editing a model")
-    from stepstore.extraction.engines.runner import evaluating, unwrapped
+    from stepstore.extraction.engines.runner import evaluating
     from stepstore.extraction.hooks.attaching import attached
     from stepstore.extraction.hooks.editor import Editor
+    from stepstore.extraction.model.adapters import unwrapped
     from stepstore.extraction.model.anatomy import find_anatomy, trace_forward
     from stepstore.extraction.model.devices import device_of
     from stepstore.extraction.model.fingerprint import remembered_fingerprint
@@ -49,6 +51,9 @@ def editing(model: "nn.Module", edits: Edits, *, prompt_length: int | None = Non
         anatomy = find_anatomy(module, trace_forward(module, module.config.get_text_config().vocab_size))
     scope = Scope(anatomy.sizes(), lambda: remembered_fingerprint(module))
     operations = resolve("", edits, scope).operations
+    if any(operation.part for operation in operations):
+        raise StepstoreError("editing() sees no text, so it cannot tell reasoning from answer; give a range of steps.")
+    untouched = {(operation.site.name, operation.layer) for operation in operations}
     editor, sequence = Editor(anatomy, device_of(module), operations), _SequenceTracker(prompt_length)
 
     def before_pass(_: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -58,11 +63,14 @@ def editing(model: "nn.Module", edits: Edits, *, prompt_length: int | None = Non
         prompt = [0] * sequence.prompt_length(inputs, start, is_cached=cache is not None)
         feeds = [Feed(Generation(row, prompt, 0, operations), start, width, row * width) for row in range(n_rows)]
         editor.operands = editor.operands_for(feeds, n_rows * width)
+        untouched.difference_update(editor.operands)
 
     # The hook goes on the inner decoder, since peft calls the outer module's forward() without its hooks.
     decoder = module.get_decoder()
     with decoder.register_forward_pre_hook(before_pass, with_kwargs=True), attached(anatomy, editor.hooks()):
         yield
+    if untouched:
+        warn(f"The edit of {min(untouched)[0]} touched no position; choose other --steps, such as --steps all.")
 
 
 class _SequenceTracker:

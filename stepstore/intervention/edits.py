@@ -15,10 +15,13 @@ from stepstore.analysis.targets import Target
 from stepstore.errors import StepstoreError
 from stepstore.extraction.jobs.plan import Condition
 from stepstore.extraction.operations import NEVER, PROMPT_START, Operation, Positions
+from stepstore.indices import as_indices
+from stepstore.messages import warn
 from stepstore.sites import ModelSizes, Site, resolve_layers, site_named
+from stepstore.steps import PARTS, Steps, parse_steps
 from stepstore.store.format.attributes import Json, ModelIdentity
 from stepstore.store.reading.reader import RunReader
-from stepstore.store.reading.rows import Rows, parse_steps
+from stepstore.store.reading.rows import Rows
 from stepstore.store.reading.run import RunLike, reader_of
 from stepstore.store.reading.sources import RowSource
 
@@ -33,22 +36,19 @@ class Scope:
     fingerprint: Callable[[], str]
     """A function that returns the model's fingerprint. It can be slow, so it is called only to check an edit's."""
     run: RunReader | None = None
-    n_prompts: int | None = None
+    order: np.ndarray | None = None
+    """For each prompt of the new run, its place in the list that the user gave."""
 
     @classmethod
-    def of(cls, model: ModelIdentity, run: RunReader | None = None, n_prompts: int | None = None) -> "Scope":
-        return cls(model, lambda: model.fingerprint, run, n_prompts)
-
-    def check_fingerprint(self, fingerprint: str | None, what: str) -> None:
-        if fingerprint is not None and fingerprint != self.fingerprint():
-            raise StepstoreError(f"The {what} comes from another model's weights; compute it from a run of this model.")
+    def of(cls, model: ModelIdentity, run: RunReader | None = None, order: np.ndarray | None = None) -> "Scope":
+        return cls(model, lambda: model.fingerprint, run, order)
 
     def locate(self, site_name: str, layer: int) -> tuple[Site, int, int]:
         """Return the site, the layer's number counted from 0, and the site's width in that layer."""
         site = site_named(site_name)
         layer = resolve_layers(layer, self.model.n_layers)[0] if site.has_layers else 0
         if not (width := site.width(self.model, layer)):
-            raise StepstoreError(f"Layer {layer} has no {site.name}, being a mixture of experts; edit mlp_out.")
+            raise StepstoreError(f"{site.name} needs {site.lacked_by}; edit mlp_out in layer {layer}.")
         return site, layer, width
 
 
@@ -59,11 +59,20 @@ class Edit(ABC):
     Give edits to `intervene`, `sweep` or `editing`. Those at the same site and layer apply in the order given.
     """
 
-    steps: str | slice = field(default="generated", kw_only=True)
-    """When the edit applies: `generated`, `prompt`, `all`, or a range of steps such as `"0:"`.
+    steps: Steps = field(default="generated", kw_only=True)
+    """When the edit applies: `generated`, `prompt`, `all`, `reasoning`, `answer`, or a range such as `"0:"`.
 
     `generated` means from step 1 on. `prompt` means every prompt position, which includes step 0.
     """
+    any_model: bool = field(default=False, kw_only=True)
+    """Whether to accept a direction, ranking or mean that was found in another model of the same shape."""
+
+    def _check_origin(self, scope: Scope, fingerprint: str | None, what: str) -> None:
+        if fingerprint is not None and not self.any_model and fingerprint != scope.fingerprint():
+            raise StepstoreError(
+                f"The {what} comes from another model's weights; compute it from a run of this model, or pass "
+                "--any-model to the edit."
+            )
 
     @abstractmethod
     def _resolve(self, scope: Scope) -> Iterator[tuple[Json, Operation]]:
@@ -72,10 +81,12 @@ class Edit(ABC):
     def _at(self, site: Site, layer: int, kind: Any, operand: Any, **details: Any) -> tuple[Json, Operation]:
         """Build one pair of a record and an operation for `_resolve`. The `details` go into the record."""
         named = _NAMED_STEPS.get(self.steps) if isinstance(self.steps, str) else None
-        start, stop = named or parse_steps(self.steps)
-        steps = {"start": None if start == PROMPT_START else start, "stop": None if stop == NEVER else stop}
+        part = str(self.steps) if self.steps in PARTS else None
+        start, stop = named or parse_steps("0:" if part else self.steps)
+        steps: Json = {"start": None if start == PROMPT_START else start, "stop": None if stop == NEVER else stop}
+        steps |= {"part": part} if part else {}
         record = {"kind": type(self).__name__.lower(), "site": site.name, "layer": layer, **steps, **details}
-        return record, Operation(site, layer, kind, operand, start, stop or NEVER)
+        return record, Operation(site, layer, kind, operand, start, stop or NEVER, part)
 
 
 def _check_finite(what: str, value: float) -> float:
@@ -97,11 +108,15 @@ class _OnTargets(Edit):
         if not targets:
             raise StepstoreError("The edit has no target; give at least one.")
         for target in targets:
-            scope.check_fingerprint(target.fingerprint, "ranking")
+            self._check_origin(scope, target.fingerprint, "ranking")
             site, layer, width = scope.locate(target.site, target.layer)
             what, chosen = ("unit", target.units) if target.heads is None else ("head", target.heads)
             count = width if target.heads is None else scope.model.n_heads[layer]
-            indices = list(range(count)) if chosen is None else sorted({int(index) for index in chosen})
+            indices = (
+                list(range(count))
+                if chosen is None
+                else sorted(set(as_indices(chosen, f"{what}s", range(count)).tolist()))
+            )
             if not indices or indices[0] < 0 or indices[-1] >= count:
                 wrong = next((f"{what} {i}" for i in indices if not 0 <= i < count), f"{what} selected")
                 raise StepstoreError(f"{target.site} of layer {layer} has no {wrong}; use 0 to {count - 1}.")
@@ -161,7 +176,7 @@ class Mean(_OnTargets):
         run = scope.run if self.run is None else reader_of(self.run)
         if run is None:
             raise StepstoreError("Mean needs the run to average over; pass it as run=.")
-        scope.check_fingerprint(run.model.fingerprint, "mean")
+        self._check_origin(scope, run.model.fingerprint, "mean")
         for site, layer, mask, chosen in self._places(scope):
             (mean,) = dask.compute(lazy_mean(run.source(*run.pick_place(site.name, layer)), run.rows()))
             vector = mean[mask].astype(np.float32).tolist()
@@ -172,7 +187,7 @@ class Mean(_OnTargets):
 class Patch(_OnTargets):
     """Replace activations by those that another stored run had at the same prompt and step.
 
-    Past the end of that run's generation, nothing is changed.
+    Past the end of that run's generation, nothing is changed. Selected prompts are paired in the order given.
 
     Examples:
         >>> five, ten = run.select([0]), run.select([1])
@@ -187,8 +202,10 @@ class Patch(_OnTargets):
 
     def _resolve(self, scope: Scope) -> Iterator[tuple[Json, Operation]]:
         run = reader_of(self.run)
-        if scope.n_prompts not in (None, len(run.prompts)):
-            raise StepstoreError(f"{run} has {len(run.prompts)} prompts, not {scope.n_prompts}; patch one for one.")
+        if scope.order is not None and len(scope.order) != len(run.as_given):
+            raise StepstoreError(f"{run} has {len(run.as_given)} prompts, not {len(scope.order)}; patch one for one.")
+        donors = run.as_given if scope.order is None else run.as_given[scope.order]
+        is_as_stored = np.array_equal(donors, range(len(run.committed)))
         if self.steps in ("prompt", "all"):
             raise StepstoreError("A run stores no prompt position but step 0; patch with --steps 0: or a later range.")
         for site, layer, mask, chosen in self._places(scope):
@@ -197,15 +214,22 @@ class Patch(_OnTargets):
                 raise StepstoreError(
                     f"{site.name} of {run} has another width than this model's; patch from a like model."
                 )
-            origin = {"run": run.full_name, "prompts": run.settings.prompts}
-            yield self._at(site, layer, "replace", partial(_stored_values, run, source, mask), **chosen, source=origin)
+            origin: Json = {"run": run.full_name, "prompts": run.settings.prompts}
+            origin |= {} if is_as_stored else {"selection": donors.tolist()}
+            values = partial(_stored_values, run, donors, source, mask)
+            record, operation = self._at(site, layer, "replace", values, **chosen, source=origin)
+            if operation.start >= run.n_steps.max():
+                warn(f"No text of {run} has a step {operation.start} to patch from; try --steps 0:.")
+            yield record, operation
 
 
-def _stored_values(run: RunReader, source: RowSource, mask: np.ndarray, at: Positions) -> np.ndarray:
+def _stored_values(
+    run: RunReader, donors: np.ndarray, source: RowSource, mask: np.ndarray, at: Positions
+) -> np.ndarray:
     """Read the replacements for some positions. They are NaN, which means "keep", where there is none."""
     values = np.full((len(at.step), len(mask)), np.nan, np.float32)
-    stored = at.step < run.n_steps[at.prompt]
-    rows = Rows.at(run.group, run.prompts[at.prompt[stored]], at.step[stored])
+    stored = at.step < run.n_steps[np.searchsorted(run.prompts, donors[at.prompt])]
+    rows = Rows.at(run.group, donors[at.prompt[stored]], at.step[stored])
     values[np.ix_(stored, mask)] = source.read(rows, np.flatnonzero(mask))
     return values
 
@@ -219,7 +243,7 @@ class AlongDirection(Edit):
 
     def _place(self, scope: Scope) -> tuple[Site, int, np.ndarray]:
         vector = self.direction.vector
-        scope.check_fingerprint(self.direction.fingerprint, "direction")
+        self._check_origin(scope, self.direction.fingerprint, "direction")
         site, layer, width = scope.locate(self.direction.site, self.direction.layer)
         if len(vector) != width:
             raise StepstoreError(

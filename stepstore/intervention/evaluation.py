@@ -13,6 +13,7 @@ from stepstore.errors import require_positive
 from stepstore.extraction.generations.generation import Generation
 from stepstore.extraction.options import Decoding
 from stepstore.extraction.source import ModelLike, ModelSource
+from stepstore.steps import Steps
 from stepstore.store.reading.run import RunLike
 
 
@@ -25,6 +26,7 @@ def evaluate(
     target: str | None = None,
     judge: ModelLike | None = None,
     tokenizer: Any = None,
+    steps: Steps | None = None,
     resamples: int = 10_000,
     seed: int = 0,
 ) -> xr.Dataset:
@@ -32,12 +34,14 @@ def evaluate(
 
     Args:
         runs: A run or its path. A list of them adds the dimensions `model` and `run`.
-        baseline: A run with the same prompts, to compare with by a paired bootstrap.
+        baseline: A run with the same prompts, or the run that they were selected from. It is compared with by a paired
+            bootstrap over prompts.
         source: The column of source texts, for the compression ratio. The default is `source`, if there is one.
         reference: The column of gold texts, or of JSON lists of them. The default is `reference`, if there is one.
         target: The column of requested lengths in words, for the mean absolute error.
         judge: A model that gives each text's perplexity.
         tokenizer: The judge's tokenizer, if it is a transformers model.
+        steps: Score only the `answer` or the `reasoning` of each text, or a range of its steps.
         resamples: How many resamples the bootstrap draws.
         seed: The seed of the bootstrap.
 
@@ -51,7 +55,7 @@ def evaluate(
     """
     require_positive(resamples=resamples)
     judging = None if judge is None else partial(_perplexity, judge=ModelSource(judge, tokenizer))
-    measure = partial(text_metrics, source=source, reference=reference, target=target, judge=judging)
+    measure = partial(text_metrics, source=source, reference=reference, target=target, judge=judging, steps=steps)
     return compare_texts(runs, measure, baseline, resamples, seed)
 
 

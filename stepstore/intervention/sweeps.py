@@ -5,20 +5,33 @@ from collections.abc import Mapping, Sequence
 from dataclasses import fields, replace
 from typing import Any
 
+import numpy as np
+
 from stepstore.analysis.targets import Result, top_units
 from stepstore.choices import PICKS
 from stepstore.errors import StepstoreError
-from stepstore.extraction.options import TEXT_ONLY, Compute, Decoding, ModelSpec, Recording
+from stepstore.extraction.options import (
+    DEFAULT_NEW_TOKENS,
+    TEXT_ONLY,
+    Compute,
+    Decoding,
+    ImpliedGreedy,
+    ModelSpec,
+    Recording,
+)
+from stepstore.extraction.prompts.inputs import Inputs
 from stepstore.extraction.prompts.reading import read_prompts
-from stepstore.extraction.prompts.tokenizing import Inputs, encode
+from stepstore.extraction.prompts.tokenizing import encode
 from stepstore.extraction.source import ModelLike, ModelSource
 from stepstore.intervention.edits import Edit, Edits, Scale, Scope, resolve
+from stepstore.messages import warn
+from stepstore.steps import Steps
 from stepstore.store.folders.base import Folder
 from stepstore.store.folders.locations import Location, open_folder
 from stepstore.store.format.catalog import factor_name
 from stepstore.store.reading.reader import RunReader
 from stepstore.store.reading.run import Run, RunLike, reader_of
-from stepstore.tables import TableLike
+from stepstore.tables.reading import TableLike
 
 
 def model_spec_of(run: RunLike) -> ModelSpec:
@@ -54,7 +67,16 @@ def decoding_of(run: RunLike) -> Decoding:
         32
     """
     settings = reader_of(run).settings
-    return Decoding(**{field.name: getattr(settings, field.name) for field in fields(Decoding)})
+    stored = {field.name: getattr(settings, field.name) for field in fields(Decoding)}
+    is_implied = not (settings.temperature or settings.top_k or settings.top_p)
+    return replace(Decoding(**stored), temperature=ImpliedGreedy() if is_implied else settings.temperature)
+
+
+def decoding_like(run: RunLike, *, generating: bool) -> Decoding:
+    """Return a run's decoding for a new run. A replay's token limit is only its longest text, which may be short."""
+    decoding, settings = decoding_of(run), reader_of(run).settings
+    is_too_short = generating and settings.replay and settings.max_new_tokens < DEFAULT_NEW_TOKENS
+    return replace(decoding, max_new_tokens=DEFAULT_NEW_TOKENS) if is_too_short else decoding
 
 
 def model_source(run: RunReader, model: ModelLike | None, tokenizer: Any) -> ModelSource:
@@ -68,12 +90,12 @@ def model_source(run: RunReader, model: ModelLike | None, tokenizer: Any) -> Mod
     return ModelSource(spec if model is None else model, tokenizer)
 
 
-def inputs_for(run: RunReader, source: ModelSource, prompts: TableLike | None, template: str | None) -> Inputs:
-    """Return the run's own prompts, or new ones prepared with the run's template and chat setting."""
-    if prompts is None:
-        return Inputs.of_run(run)
-    table = read_prompts(prompts, template, fallback_template=run.settings.template)
-    return encode(table, source.tokenizer, source.limits, run.settings.chat)
+def inputs_like(run: RunReader, source: ModelSource, prompts: TableLike, template: str | None) -> Inputs:
+    """Prepare new prompts as those of a run were."""
+    settings = run.settings
+    table = read_prompts(prompts, template, fallback_template=settings.template)
+    options: Any = {"chat": settings.chat, "chat_options": settings.chat_options, "bos": settings.bos}
+    return encode(table, source.tokenizer, source.limits, **options)
 
 
 def model_folder(run: RunReader, store: Location | None) -> Folder:
@@ -91,17 +113,17 @@ def write_conditions(
     decoding: Decoding | None,
     recording: Recording,
     compute: Compute,
+    order: np.ndarray | None = None,
 ) -> dict[str, Run]:
-    """Check each condition's edits, and generate one run for each."""
+    """Check each condition's edits, and generate one run for each. `order` is that of `Scope`."""
     from stepstore.extraction.jobs.job import run_job
 
     if not conditions:
         raise StepstoreError("There is no condition to run; give at least one.")
-    resolved = [resolve(name, edits, Scope.of(run.model, run, len(inputs))) for name, edits in conditions.items()]
-    folder = model_folder(run, store)
-    runs = run_job(
-        source, inputs, folder, resolved, decoding or decoding_of(Run(run)), recording, compute, run.attributes
-    )
+    scope = Scope.of(run.model, run, np.arange(len(inputs)) if order is None else order)
+    resolved = [resolve(name, edits, scope) for name, edits in conditions.items()]
+    decoding = decoding or decoding_like(Run(run), generating=inputs.completions is None)
+    runs = run_job(source, inputs, model_folder(run, store), resolved, decoding, recording, compute, run.attributes)
     return dict(zip(conditions, runs, strict=True))
 
 
@@ -111,6 +133,7 @@ def sweep(
     *,
     prompts: TableLike | None = None,
     template: str | None = None,
+    generate: bool = False,
     model: ModelLike | None = None,
     tokenizer: Any = None,
     store: Location | None = None,
@@ -127,6 +150,7 @@ def sweep(
         conditions: The name of each new run, with its edits. An empty list gives an unedited baseline.
         prompts: New prompts, in place of the run's.
         template: A template for the new prompts. By default the run's is used if they have its columns.
+        generate: If the run is a replay, generate new texts. By default its own are replayed under the edits.
         model: The run's model, if it is loaded already or has moved. Its fingerprint must match the run's.
         tokenizer: The tokenizer, if `model` is a transformers model.
         store: The store to write to. By default the new runs go beside `run`.
@@ -135,7 +159,7 @@ def sweep(
         compute: The batch size, workers and other options that change nothing but rounding.
 
     Returns:
-        The new runs, by their names.
+        The new runs, by their names. Those of a selection keep its numbers in the column `original_prompt`.
 
     Examples:
         >>> conditions = {"plain": [], "no_mlp": ss.Zero(ss.Target("mlp_out", 1))}
@@ -145,8 +169,19 @@ def sweep(
     """
     reader = reader_of(run)
     source = model_source(reader, model, tokenizer)
-    inputs = inputs_for(reader, source, prompts, template)
-    return write_conditions(reader, source, inputs, conditions, store, decoding, recording, compute)
+    if prompts is not None:
+        inputs, order = inputs_like(reader, source, prompts, template), None
+    else:
+        replayed = reader.decoded == "replay" and not generate
+        inputs, order = Inputs.of_run(reader, replayed=replayed), np.unique(reader.as_given, return_index=True)[1]
+        if template is not None:
+            warn("--template has no effect without new --prompts.")
+        if replayed:
+            warn(
+                f"{reader} is a replay, so its texts are replayed again, and edits change only their log-probability; "
+                "pass --generate for new texts."
+            )
+    return write_conditions(reader, source, inputs, conditions, store, decoding, recording, compute, order)
 
 
 def intervene(
@@ -156,6 +191,7 @@ def intervene(
     name: str,
     prompts: TableLike | None = None,
     template: str | None = None,
+    generate: bool = False,
     model: ModelLike | None = None,
     tokenizer: Any = None,
     store: Location | None = None,
@@ -171,6 +207,7 @@ def intervene(
         name: The new run's name.
         prompts: As for `sweep`.
         template: As for `sweep`.
+        generate: As for `sweep`.
         model: As for `sweep`.
         tokenizer: As for `sweep`.
         store: As for `sweep`.
@@ -191,6 +228,7 @@ def intervene(
         {name: edits},
         prompts=prompts,
         template=template,
+        generate=generate,
         model=model,
         tokenizer=tokenizer,
         store=store,
@@ -207,7 +245,7 @@ def scaling_conditions(
     *,
     top: Sequence[int] = (1, 10),
     controls: bool = True,
-    steps: str | slice = "generated",
+    steps: Steps = "generated",
     seed: int = 0,
 ) -> dict[str, list[Edit]]:
     """Build the conditions for a `sweep` that scales the best units of a ranking by several factors.

@@ -56,7 +56,7 @@ def _or_reason(items: Iterator[Item]) -> Iterator[Item]:
     except DamagedStoreError:
         raise
     except StepstoreError as error:
-        yield Item(f"Left out: {error}")
+        yield Item(f"Left out: {error.args[0]}")
 
 
 def _sample(shown_run: ShownRun) -> tuple[Run, str]:

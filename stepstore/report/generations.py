@@ -10,7 +10,6 @@ from jinja2.utils import htmlsafe_json_dumps
 
 from stepstore.analysis.attribution.dla import dla
 from stepstore.analysis.text.lengths import lengths_by_step, prose_signs
-from stepstore.columns import as_numbers
 from stepstore.progress import progress_bar
 from stepstore.report.sections import shortened
 from stepstore.report.shown import ShownRun
@@ -19,6 +18,7 @@ from stepstore.store.reading.reader import RunReader
 from stepstore.store.reading.run import Run
 from stepstore.store.reading.sources import read_in_batches
 from stepstore.text import count_words, format_cell, word_changes
+from stepstore.values import as_numbers
 
 MOST_STEPS = 512
 _MOST_GENERATIONS = 1000
@@ -81,7 +81,7 @@ def _describe(shown_run: ShownRun, prompts: np.ndarray, baseline: ShownRun | Non
     vocabulary = _vocabulary(run)
     tokens, char_ends, logprobs, logits = map(run.read_steps, ("token", "char_end", "token_logprob", "token_logit"))
     texts, asked, reasons = (run.read(name) for name in ("completion", "prompt_text", "finish_reason"))
-    columns = {name: run.column(name) for name in run.user_columns}
+    columns = {name: run.shown_column(name) for name in run.column_names if name not in run.built_in_columns}
     targets = as_numbers(run.column(shown_run.target), shown_run.target) if shown_run.target else None
     before = baseline.reader.narrowed(prompts).read("completion") if baseline else None
     described = {}

@@ -24,6 +24,7 @@ from stepstore.store.format.attributes import Json
 from stepstore.store.format.group import open_group
 from stepstore.store.reading.reader import RunReader
 from stepstore.store.reading.run import Run, RunLike, open_run, reader_of
+from stepstore.values import as_list
 
 MAX_BYTES = 19_500_000
 _SECTIONS_FRACTION = 0.6
@@ -68,7 +69,7 @@ def write_report(
     if bare := ", ".join(run.full_name for run in readers if run.lacks_weights):
         notes.append(f"Attribution and alternative tokens are left out for runs exported with --no-weights: {bare}.")
     if where:
-        readers = _selected(readers, where, notes)
+        readers = _selected(readers, as_list(where), notes)
     shown_runs = with_targets(readers, target)
     sweeps = comparable(shown_runs)
     page = _Page(title, shown_runs, sweeps, notes, is_study=sections is not None)

@@ -8,13 +8,13 @@ import numpy as np
 import pandas as pd
 
 from stepstore.analysis.text.metrics import default_column
-from stepstore.columns import as_numbers
 from stepstore.errors import StepstoreError
 from stepstore.report.sections import shortened
 from stepstore.sites import ATTN_OUT, HEAD_OUT, MLP_OUT
 from stepstore.store.reading.reader import RunReader
 from stepstore.store.reading.run import Run
 from stepstore.text import format_edit, ranges
+from stepstore.values import as_numbers
 
 _USUAL_TARGETS = ("n", "keep")
 

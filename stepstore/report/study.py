@@ -5,9 +5,9 @@ from pathlib import Path
 import pandas as pd
 
 from stepstore.analysis.results.json_files import loading_json
-from stepstore.analysis.results.outputs import without_spreadsheet_guard
 from stepstore.errors import StepstoreError
 from stepstore.report.sections import Item, Section
+from stepstore.tables.spreadsheets import without_guard
 
 MANIFEST = "study.json"
 
@@ -31,4 +31,4 @@ def _item(folder: Path, kind: str, name: str, caption: str) -> Item:
     if kind == "figure":
         return Item.of_png(caption, (folder / file).read_bytes())
     table = pd.read_csv(folder / file, keep_default_na=False, na_values=[""], dtype_backend="numpy_nullable")
-    return Item.of_table(f"{caption} [{file}]", table.map(without_spreadsheet_guard).astype(table.dtypes))
+    return Item.of_table(f"{caption} [{file}]", table.map(without_guard).astype(table.dtypes))

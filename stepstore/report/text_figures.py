@@ -8,12 +8,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import xarray as xr
 
+from stepstore.analysis.common.bootstrap import standard_errors_in_interval
 from stepstore.analysis.common.comparing import Runs, is_one_run
 from stepstore.analysis.text.lengths import length_errors
-from stepstore.columns import as_numbers
 from stepstore.errors import StepstoreError, require_choice
 from stepstore.report.drawing import COLOURS, add_legend, dimension_of, draw_line, labelled_slices, new_panels, styled
+from stepstore.steps import Steps
 from stepstore.store.reading.run import RunLike, reader_of
+from stepstore.values import as_numbers
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -30,16 +32,14 @@ _METRICS = {
 }
 
 
-_STANDARD_ERRORS_IN_95_PERCENT = 1.96
-
-
 @styled
-def plot_length_errors(runs: Runs | Mapping[str, RunLike], *, target: str) -> "Figure":
+def plot_length_errors(runs: Runs | Mapping[str, RunLike], *, target: str, steps: Steps | None = None) -> "Figure":
     """Plot the words written minus the words asked for, as box plots.
 
     Args:
         runs: A run, a list of runs, or a dict that gives each run its label.
         target: The column that holds each prompt's requested number of words.
+        steps: As for `length_error`.
 
     Returns:
         A figure with one box for each requested length and run.
@@ -59,7 +59,7 @@ def plot_length_errors(runs: Runs | Mapping[str, RunLike], *, target: str) -> "F
     levels, width = np.unique(np.concatenate(list(asked.values()))), 0.8 / len(runs)
     figure, (ax,) = new_panels(1, width=10.4)
     for index, ((label, run), colour) in enumerate(zip(readers.items(), itertools.cycle(COLOURS))):
-        errors = length_errors(run, target, "words")
+        errors = length_errors(run, target, "words", steps)
         ax.boxplot(
             [errors[asked[label] == level] for level in levels],
             positions=np.arange(len(levels)) - 0.4 + (index + 0.5) * width,
@@ -102,7 +102,7 @@ def plot_mae(result: xr.Dataset, *, across: str, lines: str | None = None) -> "F
     figure, axes = new_panels(len(parts), width=5.2, sharey=True)
     for ax, (title, part) in zip(axes, parts, strict=True):
         for label, row in labelled_slices(part, "mae", [across]):
-            margin = _STANDARD_ERRORS_IN_95_PERCENT * row["mae_se"]
+            margin = standard_errors_in_interval(row.get("n_units", np.inf)) * row["mae_se"]
             draw_line(ax, row[across], row["mae"], (row["mae"] - margin).clip(0), row["mae"] + margin, label or None)
         ax.set(title=title, xlabel=across, ylabel=f"MAE ({result.attrs['unit']})")
     add_legend(figure)

@@ -10,7 +10,7 @@ from stepstore.extraction.api import estimate
 from stepstore.extraction.options import TEXT_ONLY, Decoding, ModelSpec, Recording, as_spec
 from stepstore.finetuning.options import Training
 from stepstore.studies.digests import digest_of
-from stepstore.tables import TableLike, read_table
+from stepstore.tables.reading import TableLike, read_table
 
 _NEEDS = [["prompt"], ["messages"]]
 

@@ -12,7 +12,7 @@ from stepstore.choices import TASKS
 from stepstore.errors import StepstoreError, first_line, require_choice, require_positive
 from stepstore.extraction.prompts.reading import as_text, fill_template, filled_column, template_fields
 from stepstore.store.folders.locations import Location
-from stepstore.tables import Record, read_table, read_text
+from stepstore.tables.reading import Record, read_table, read_text
 
 SUMMARY_TEMPLATES = {
     "no-constraint": "Sentence:\n{source}\nThe sentence without the less important tokens would be:\n",

@@ -8,8 +8,9 @@ import xarray as xr
 
 from stepstore.analysis.attribution.dla import dla
 from stepstore.analysis.results.saved_arrays import is_array_file, open_arrays
-from stepstore.columns import COLUMN_PREFIX, PromptTable
+from stepstore.columns import COLUMN_PREFIX, ORIGINAL_PROMPT, PromptTable
 from stepstore.errors import StepstoreError
+from stepstore.messages import either
 from stepstore.store.reading.run import Run, RunLike, open_run
 
 Attributed = RunLike | xr.Dataset
@@ -37,6 +38,25 @@ class Attribution(PromptTable):
     def built_in_columns(self) -> list[str]:
         return [name for name in self._arrays if name != "prompt" and not name.startswith(COLUMN_PREFIX)]
 
+    @property
+    def numbers(self) -> np.ndarray:
+        return self.values["prompt"].to_numpy()
+
+    @property
+    def decoded(self) -> str:
+        return str(self.values.attrs.get("decoded", "greedy"))
+
+    @property
+    def reasoning(self) -> str | None:
+        return self.values.attrs.get("reasoning")
+
+    @property
+    def is_selection(self) -> bool:
+        return ORIGINAL_PROMPT in self.user_columns or not np.array_equal(self.numbers, range(len(self)))
+
+    def prompt_groups(self) -> np.ndarray:
+        return self.read("prompt_group" if "prompt_group" in self._arrays else "prompt_text")
+
     def read(self, name: str) -> np.ndarray:
         values = self.values[name].to_numpy()
         return values if values.dtype.kind in "biuf" else values.astype(object)
@@ -47,17 +67,18 @@ def open_attribution(source: Attributed, *, heads: bool, norm: str | None, where
     if isinstance(source, str | os.PathLike):
         source = open_arrays(source) if is_array_file(source) else open_run(source)
     if isinstance(source, Run):
-        return Attribution(dla(source.where(*where), heads=heads, norm=norm or "final"))
+        return Attribution(dla(source.where(where), heads=heads, norm=norm or "final"))
     if source.attrs.get("analysis") != "dla" or "run" in source.dims:
         raise StepstoreError(
-            "cwa takes runs or the dla result of one run; save one with: stepstore dla RUN --out F.zarr"
+            "cwa takes runs or the dla result of one run; "
+            + either("save one with: stepstore dla RUN --out F.zarr", "give a run, or dla(run).")
         )
     if norm not in (None, source.attrs["norm"]):
         raise StepstoreError(
             f"The attribution was made with --norm {source.attrs['norm']}; use that, or the run itself."
         )
     if heads and "head" not in source.dims:
-        raise StepstoreError("The attribution is not by head; save it again with dla --heads.")
+        raise StepstoreError("The attribution is not by head; make it again with --heads.")
     if not source.sizes["prompt"]:
         raise StepstoreError("The attribution has no prompts; select at least one.")
     if where:

@@ -4,22 +4,23 @@ A category is the prompts that have the same values in the `by` columns.
 """
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
 import dask.array as da
 import numpy as np
-import pandas as pd
 import xarray as xr
 
 from stepstore.analysis.common.bootstrap import interval, resampled_means
+from stepstore.analysis.common.evidence import Evidence, find_pairs
 from stepstore.analysis.common.graphs import lazy_array, once
-from stepstore.analysis.text.lengths import category_dimension
+from stepstore.analysis.text.lengths import Category, category_dimension, note_single_prompts
 from stepstore.columns import PromptTable
 from stepstore.errors import StepstoreError
 
-Category = tuple[Any, ...]
-"""A value for each of the `by` columns."""
+_Sample = tuple[np.ndarray, np.ndarray]
+"""The positions of some prompts, and their units of evidence."""
 _SUFFIXES = ("", "_low", "_high")
 
 
@@ -27,17 +28,10 @@ _SUFFIXES = ("", "_low", "_high")
 class Categorised:
     """One run's per-prompt values, and which of its prompts belong to each category."""
 
+    run: PromptTable
     values: xr.Dataset
     members: dict[Category, np.ndarray]
     """The positions of each category's prompts along the `prompt` dimension."""
-
-
-def categories_of(table: PromptTable, by: list[str]) -> dict[Category, np.ndarray]:
-    """Return the positions of each category's prompts. A prompt without steps has no CWA, and is left out."""
-    # The nameless constant column gives one category of all prompts when `by` is empty.
-    keys = pd.DataFrame({"": 0, **{name: table.column(name) for name in by}}, index=range(len(table)))
-    grouped = keys[table.read("n_steps") > 0].groupby(["", *by])
-    return {tuple(key)[1:]: members.index.to_numpy() for key, members in grouped}
 
 
 def category_means(
@@ -45,7 +39,7 @@ def category_means(
 ) -> xr.Dataset:
     """Return each component's mean and 95% interval by category, lazily. A baseline's means are subtracted."""
     sides = [own] if baseline is None else _made_comparable(own, baseline)
-    categories = [category for category in own.members if all(category in side.members for side in sides)]
+    categories = [category for category in sides[0].members if all(category in side.members for side in sides)]
     if not categories:
         raise StepstoreError(f"No category of {', '.join(by) or 'prompts'} has steps in every run; check --by.")
     grid = _Grid(by, categories)
@@ -53,13 +47,13 @@ def category_means(
 
     # All components go through one task, or Dask would read the activations again for each of them.
     tables = [_flattened(side.values[list(components)]) for side in sides]
-    members = {grid.cell(category): [side.members[category] for side in sides] for category in categories}
+    members = dict(zip(map(grid.cell, categories), _samples(sides, categories), strict=True))
     shape = (len(_SUFFIXES), *grid.shape, tables[0].shape[1])
     estimates = lazy_array(_estimate, tables, once(members), shape, resamples, seed, shape=shape)
     means = xr.Dataset(coords=grid.levels, attrs=components.attrs).assign(_unflattened(estimates, components, grid))
 
     count, cut_off = np.zeros(grid.shape, np.int64), np.full(grid.shape, np.nan)
-    for cell, (positions, *_) in members.items():
+    for cell, ((positions, _), *_) in members.items():
         count[cell], cut_off[cell] = len(positions), components["cut_off"].to_numpy()[positions].mean()
     kept = {name: coord for name, coord in components.coords.items() if "prompt" not in coord.dims}
     return means.assign_coords(kept).assign_coords(count=(grid.dims, count), cut_off=(grid.dims, cut_off))
@@ -79,6 +73,8 @@ class _Grid:
 
 def _made_comparable(own: Categorised, baseline: Categorised) -> list[Categorised]:
     sides = [own, baseline]
+    if pairs := find_pairs(own.run, baseline.run):  # If one side is a selection, the other is cut down to it.
+        sides = [_restricted(side, kept) for side, kept in zip(sides, pairs, strict=True)]
     if not all(np.array_equal(own.values.get(dim, []), baseline.values.get(dim, [])) for dim in ("layer", "head")):
         raise StepstoreError("The baseline has other layers or heads than the run; compare models of one shape.")
     if not any("edit" in side.values for side in sides):
@@ -86,6 +82,23 @@ def _made_comparable(own: Categorised, baseline: Categorised) -> list[Categorise
     # A run or layer without edits has an edit component of 0.
     edits = [side.values.get("edit", 0 * side.values["mlp"]).fillna(0) for side in sides]
     return [replace(side, values=side.values.assign(edit=edit)) for side, edit in zip(sides, edits, strict=True)]
+
+
+def _restricted(side: Categorised, kept: np.ndarray) -> Categorised:
+    members = {category: each[np.isin(each, kept)] for category, each in side.members.items()}
+    return replace(side, members={category: each for category, each in members.items() if len(each)})
+
+
+def _samples(sides: list[Categorised], categories: list[Category]) -> Iterator[list[_Sample]]:
+    """Yield each category's sample of each side. If the sides have the same prompts, they get the same units."""
+    evidence, texts = [Evidence(side.run) for side in sides], [side.run.read("prompt_text") for side in sides]
+    note_single_prompts(sides[0].run, evidence[0], (sides[0].members[category] for category in categories))
+    for category in categories:
+        positions = [side.members[category] for side in sides]
+        asked = [own[at] for own, at in zip(texts, positions, strict=True)]
+        if len(sides) > 1 and set(asked[0]) == set(asked[1]):
+            positions = [at[np.argsort(own, kind="stable")] for at, own in zip(positions, asked, strict=True)]
+        yield [(at, each.units(at)) for each, at in zip(evidence, positions, strict=True)]
 
 
 def _flattened(components: xr.Dataset) -> da.Array:
@@ -108,17 +121,20 @@ def _unflattened(estimates: da.Array, like: xr.Dataset, grid: _Grid) -> dict[str
 
 def _estimate(
     tables: list[np.ndarray],
-    members: dict[tuple[int, ...], list[np.ndarray]],
+    members: dict[tuple[int, ...], list[_Sample]],
     shape: tuple[int, ...],
     resamples: int,
     seed: int,
 ) -> np.ndarray:
     """Return the mean, low and high for each cell of the grid and each column. A second table is subtracted."""
     out: Any = np.full(shape, np.nan)
-    for cell, positions in members.items():
-        sides = [sign * table[rows] for sign, table, rows in zip((1, -1), tables, positions, strict=False)]
-        mean = sum(side.mean(axis=0, dtype=np.float64) for side in sides)
-        # Both sides use the same seed, so sides of equal size are resampled in pairs.
-        resampled = np.sum([resampled_means(side, resamples, seed) for side in sides], axis=0)
+    for cell, samples in members.items():
+        mean: Any = 0
+        resampled: Any = 0
+        for sign, table, (positions, units) in zip((1, -1), tables, samples, strict=False):
+            # Sides with as many units get the same seed, and so are resampled in pairs.
+            own_seed = seed if units.max() == samples[0][1].max() else [seed, 1]
+            mean += sign * table[positions].mean(axis=0, dtype=np.float64)
+            resampled += sign * resampled_means(table[positions], units, resamples, own_seed)
         out[:, *cell] = np.vstack([mean, interval(resampled)])
     return out

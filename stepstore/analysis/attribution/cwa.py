@@ -1,19 +1,21 @@
 """Cumulative weighted attribution (CWA): DLA with a sign that says whether each step keeps to a target length."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 import xarray as xr
 
 from stepstore.analysis.attribution.attributed import Attributed, Attribution, open_attribution
-from stepstore.analysis.attribution.category_means import Categorised, categories_of, category_means
+from stepstore.analysis.attribution.category_means import Categorised, category_means
 from stepstore.analysis.common.comparing import for_each
 from stepstore.analysis.common.padding import GRID, by_length
 from stepstore.analysis.results.tidy import COMPONENTS
-from stepstore.analysis.text.lengths import SIGN_RULES, SignRule, as_names, lengths_by_step
+from stepstore.analysis.text.lengths import SIGN_RULES, SignRule, categories_of, lengths_within
 from stepstore.choices import LENGTH_UNITS
-from stepstore.columns import as_numbers
 from stepstore.errors import StepstoreError, require_choice, require_positive
+from stepstore.steps import Steps, note_reasoning, step_bounds
+from stepstore.values import as_list, as_numbers
 
 
 def cwa(
@@ -26,7 +28,8 @@ def cwa(
     sign: str | SignRule = "prose",
     unit: str = "words",
     baseline: Attributed | None = None,
-    where: Sequence[str] = (),
+    where: str | Sequence[str] = (),
+    steps: Steps | None = None,
     resamples: int = 1000,
     seed: int = 0,
 ) -> xr.Dataset:
@@ -46,6 +49,7 @@ def cwa(
         unit: What length is counted in: `words`, `characters` or `tokens`.
         baseline: A run or attribution whose means are subtracted, such as a base model's from a tuned model's.
         where: Conditions on the prompts, as for `Run.where`.
+        steps: Use only the `answer` or the `reasoning` of each text, or a range of steps. Length counts from there.
         resamples: How many resamples the bootstrap draws.
         seed: The seed of the bootstrap.
 
@@ -65,7 +69,8 @@ def cwa(
         require_choice("sign rule", sign, SIGN_RULES)
     rule = SIGN_RULES[sign] if isinstance(sign, str) else sign
 
-    by_names = as_names(by or ())
+    by_names = as_list(by or ())
+    weigh = partial(_weigh, target=target, rule=rule, unit=unit, steps=steps)
     opened: list[Attribution] = []
 
     def open_one(source: Attributed) -> Attribution:
@@ -74,13 +79,14 @@ def cwa(
         return opened[-1]
 
     def by_category(attribution: Attribution) -> Categorised:
-        return Categorised(_weigh(attribution, target, rule, unit), categories_of(attribution, by_names))
+        has_steps = np.less(*step_bounds(attribution, steps))  # A prompt without steps has no CWA.
+        return Categorised(attribution, weigh(attribution), categories_of(attribution, by_names, has_steps))
 
     subtracted = None if baseline is None else by_category(open_one(baseline))
 
     def analyse(attribution: Attribution) -> xr.Dataset:
         if by is None and subtracted is None:
-            result = _weigh(attribution, target, rule, unit)
+            result = weigh(attribution)
         else:
             result = category_means(by_category(attribution), subtracted, by_names, resamples, seed)
         return result.assign_attrs(analysis="cwa", target=target, unit=unit, sign=getattr(sign, "__name__", str(sign)))
@@ -96,19 +102,19 @@ def _require_same_options(attribution: Attribution, first: Attribution) -> None:
             )
 
 
-def _weigh(attribution: Attribution, target: str, rule: SignRule, unit: str) -> xr.Dataset:
+def _weigh(attribution: Attribution, target: str, rule: SignRule, unit: str, steps: Steps | None) -> xr.Dataset:
     """Return each prompt's CWA: the mean over its steps of each component's DLA times the step's sign."""
     values, targets = attribution.values, as_numbers(attribution.column(target), target)
-    n_steps, texts, reasons = map(attribution.read, ("n_steps", "completion", "finish_reason"))
+    n_steps, measure = attribution.read("n_steps"), lengths_within(attribution, unit, steps)
+    note_reasoning(attribution, steps)
 
     def weighted_means(positions: np.ndarray, some: xr.Dataset) -> xr.Dataset:
         char_end = some["char_end"].to_numpy()
         weights = np.full(char_end.shape, np.nan, np.float32)
         for row, position in enumerate(positions):
-            if n := n_steps[position]:
-                ended = reasons[position] == "eos"
-                lengths = lengths_by_step(str(texts[position]), char_end[row, :n], ended, unit)
-                weights[row, :n] = rule(lengths, targets[position], ended) / n
+            span, lengths, ended = measure(position, char_end[row])
+            if len(lengths):
+                weights[row, span] = rule(lengths, targets[position], ended) / len(lengths)
         return (some * xr.DataArray(weights, dims=GRID)).sum("step", min_count=1)
 
     divided = by_length(values[[name for name in COMPONENTS if name in values]], n_steps)

@@ -1,6 +1,5 @@
 """Direct logit attribution: what each layer, head or unit adds to a token's logit."""
 
-import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from stepstore.analysis.attribution.tokens import Readout, Token, make_readout, resolve_token
+from stepstore.analysis.attribution.tokens import Readout, Token, Tokens, make_readout, resolve_tokens
 from stepstore.analysis.common.comparing import Runs, for_each, labelled
 from stepstore.analysis.common.graphs import StepGraph
 from stepstore.analysis.common.padding import GRID, padded, with_ends
@@ -16,8 +15,10 @@ from stepstore.analysis.common.resources import task_resources
 from stepstore.choices import NORMS
 from stepstore.columns import COLUMN_PREFIX
 from stepstore.errors import StepstoreError, require_choice
-from stepstore.sites import ATTN_OUT, EMBED, HEAD_OUT, MLP_OUT, Site
+from stepstore.messages import warn
+from stepstore.sites import ATTN_OUT, EMBED, HEAD_OUT, LAYER_EMBED, MLP_OUT, Site
 from stepstore.store.folders.overlapping import map_requests
+from stepstore.store.format.arrays import positions_by_key
 from stepstore.store.reading.reader import RunReader
 from stepstore.store.reading.sources import RowSource
 from stepstore.store.reading.weights import soft_capped
@@ -32,8 +33,10 @@ def dla(
     heads: bool = False,
     units: bool = False,
     norm: str = "final",
-    token: Token = "chosen",
-    minus: Token | None = None,
+    token: Token | Sequence[Token] = "chosen",
+    minus: Token | Sequence[Token] | None = None,
+    token_column: str | None = None,
+    minus_column: str | None = None,
     layers: Sequence[int] | None = None,
 ) -> xr.Dataset:
     """Attribute a token's logit to the components that wrote to the residual stream, lazily.
@@ -44,13 +47,17 @@ def dla(
         units: Split `embed`, `attn` and `mlp` by unit of the residual stream.
         norm: `final` goes through the final norm, treating its divisor as a constant. `none` uses the bare unembedding.
         token: A token's id, its text, `"end"` for the end token, or `"chosen"` for the token chosen at each step.
+            A list gives one id or text for each prompt.
         minus: A second token, given the same way. The difference between the two logits is then attributed.
+        token_column: A column with each prompt's own token, as its exact text or its id, in place of `token`.
+        minus_column: Such a column in place of `minus`.
         layers: The layers to attribute to, by default all that were recorded. The others end up in `remainder`.
 
     Returns:
         `attn` and `mlp` by (prompt, step, layer), and `embed` by (prompt, step). With `norm="final"` there are also
         `bias` and `remainder`, and all components sum to `logit`. An edited run may add the component `edit`, and a
-        model that caps its logits `softcap`. For a token other than the chosen one, `logit` and `remainder` exist only
+        model that caps its logits `softcap`. Gemma 4 may add `layer_embed`.
+        For a token other than the chosen one, `logit` and `remainder` exist only
         if the run has full logits. The run's texts and columns come along as coordinates, so that `cwa` can take this
         result in place of the run.
 
@@ -69,12 +76,14 @@ def dla(
         run.require(HEAD_OUT if heads else ATTN_OUT, MLP_OUT)
         chosen = run.pick_layers(layers)
         if norm == "final" and layers is None and (len(chosen) < run.model.n_layers or EMBED not in run.sites):
-            warnings.warn(f"{run} lacks embed or some layers, so `remainder` includes them.", stacklevel=2)
+            warn(f"{run} lacks embed or some layers, so `remainder` includes them.")
         attribute = partial(_attribute, run, chosen, heads, units, norm)
-        result = attribute(resolve_token(run, token))
-        if minus is not None:
-            result = result - attribute(resolve_token(run, minus))
-        options = {"norm": norm, "of_token": str(token), "minus": "" if minus is None else str(minus)}
+        first = resolve_tokens(run, token, token_column, "token")
+        result, options = attribute(first), {"norm": norm, "of_token": first.label if first else "chosen", "minus": ""}
+        if minus is not None or minus_column is not None:
+            second = resolve_tokens(run, "chosen" if minus is None else minus, minus_column, "minus")
+            result, options["minus"] = result - attribute(second), second.label if second else "chosen"
+        options |= {"decoded": run.decoded} | ({"reasoning": run.reasoning} if run.reasoning else {})
         return with_ends(labelled(result.assign_coords(_kept(run)), run, "dla", **options), run.n_steps)
 
     return for_each(runs, analyse)
@@ -88,17 +97,26 @@ def _kept(run: RunReader) -> dict[str, xr.Variable]:
             return padded(run.read_steps(name), run.settings.max_new_tokens)
         return xr.Variable("prompt", run.read(name))
 
-    names = (*_KEPT_BY_STEP, *_KEPT, *(COLUMN_PREFIX + name for name in run.user_columns))
-    return dict(zip(names, map_requests(run.group.folder, read, names), strict=True))
+    names = [*_KEPT_BY_STEP, *_KEPT, *(COLUMN_PREFIX + name for name in run.user_columns)]
+    names += ["answer_step", "answer_words"] if run.reasoning else []
+    kept = dict(zip(names, map_requests(run.group.folder, read, names), strict=True))
+    groups = run.prompt_groups()  # They are needed only where the texts do not show which prompts are the same.
+    is_plain = len(set(groups)) == len(set(kept["prompt_text"].to_numpy()))
+    return kept if is_plain else kept | {"prompt_group": xr.Variable("prompt", groups)}
 
 
-def _attribute(run: RunReader, layers: list[int], heads: bool, units: bool, norm: str, token: int | None) -> xr.Dataset:
+def _attribute(
+    run: RunReader, layers: list[int], heads: bool, units: bool, norm: str, token: Tokens | None
+) -> xr.Dataset:
     """Build the lazy components of one token's logit."""
     softcap = run.constants.softcap  # This also refuses a run whose weights are missing, before any work is done.
     graph = _Graph(run, token, norm, units)
     found = {"embed": graph.term(EMBED, by_unit=units)} if EMBED in run.sites else {}
     found |= graph.heads(layers) if heads else {"attn": graph.term(ATTN_OUT, layers, by_unit=units)}
     found["mlp"] = graph.term(MLP_OUT, layers, by_unit=units)
+
+    if LAYER_EMBED in run.sites:
+        found["layer_embed"] = graph.term(LAYER_EMBED, layers)
 
     edits = []
     # An edit of the attention term comes after the heads, so it belongs to none of them.
@@ -135,7 +153,7 @@ def _sum_at_each_step(components: list[xr.DataArray]) -> Any:
 class _Graph:
     """Builds the lazy arrays of one attribution. They all use the same `Readout` of each part of the run."""
 
-    def __init__(self, run: RunReader, token: int | None, norm: str, by_unit: bool) -> None:
+    def __init__(self, run: RunReader, token: Tokens | None, norm: str, by_unit: bool) -> None:
         self._run, self._graph = run, StepGraph(run, partial(make_readout, token=token, norm=norm), is_wide=by_unit)
 
     def array(
@@ -162,11 +180,18 @@ class _Graph:
 
 
 def _site_term(readout: Readout, site: Site, by_unit: bool, layer: int = 0) -> np.ndarray:
-    return _project(readout, readout.run.source(site, layer), by_unit)
+    return _project(readout, readout.run.source(site, layer), by_unit) * _surviving(readout.run, layer)
 
 
 def _stream_edit(readout: Readout, layer: int) -> np.ndarray:
-    return _project(readout, readout.run.array_source("edit", layer), by_unit=False)
+    return _project(readout, readout.run.array_source("edit", layer), by_unit=False) * _surviving(
+        readout.run, layer + 1
+    )
+
+
+def _surviving(run: RunReader, layer: int) -> np.float32:
+    """Return the factor by which this layer and the later ones scale what is in the stream. It is 1 in most models."""
+    return np.float32(run.weights.read("stream_scale")[layer:].prod() if "stream_scale" in run.weights.specs else 1)
 
 
 def _project(readout: Readout, source: RowSource, by_unit: bool) -> np.ndarray:
@@ -195,15 +220,18 @@ def _heads(readout: Readout, most_heads: int, layer: int) -> np.ndarray:
                 "rhu,rhu->rh", values.reshape(shape), (vector @ projection.T).reshape(shape)
             )
             out[batch, -1] = vector @ bias
-    return out
+    return out * _surviving(run, layer)
 
 
 def _offset(readout: Readout) -> np.ndarray:
     return readout.offset
 
 
-def _logit(readout: Readout, token: int | None) -> np.ndarray:
+def _logit(readout: Readout, token: Tokens | None) -> np.ndarray:
     run = readout.run
     if token is None:
         return run.at(run.read_steps("token_logit"), readout.rows)
-    return run.array_source("logits").read(readout.rows, np.array([token]))[:, 0]
+    logits, source = np.empty(len(readout.rows), np.float32), run.array_source("logits")
+    for wanted, here in positions_by_key(token.at(readout.rows)).items():
+        logits[here] = source.read(readout.rows[here], np.array([wanted]))[:, 0]
+    return logits

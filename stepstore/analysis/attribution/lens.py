@@ -11,7 +11,7 @@ from stepstore.analysis.attribution.tokens import (
     Readout,
     Token,
     make_readout,
-    resolve_token,
+    resolve_tokens,
     through_final_norm,
 )
 from stepstore.analysis.common.comparing import Runs, for_each, labelled
@@ -25,7 +25,12 @@ from stepstore.store.reading.weights import normalised, open_weights, soft_cappe
 
 
 def logit_lens(
-    runs: Runs, *, token: Token = "chosen", layers: Sequence[int] | None = None, top: bool = False
+    runs: Runs,
+    *,
+    token: Token | Sequence[Token] = "chosen",
+    token_column: str | None = None,
+    layers: Sequence[int] | None = None,
+    top: bool = False,
 ) -> xr.Dataset:
     """Unembed the residual stream after each layer, as if it were the last, lazily.
 
@@ -33,7 +38,8 @@ def logit_lens(
 
     Args:
         runs: A run or its path. A list of them adds the dimensions `model` and `run`.
-        token: A token's id, its text, `"end"` for the end token, or `"chosen"` for the token chosen at each step.
+        token: As for `dla`.
+        token_column: As for `dla`.
         layers: The layers to unembed. The default is all that were recorded.
         top: Also compute the token's `logprob` and each layer's `top_token`. This is much slower, since it needs the
             logits of the whole vocabulary.
@@ -51,7 +57,8 @@ def logit_lens(
         run.require(RESID_POST)
         chosen = run.pick_layers(layers)
         open_weights(run.group)  # This refuses a run whose weights are missing, before any work is done.
-        graph = StepGraph(run, partial(make_readout, token=resolve_token(run, token), norm="own"))
+        tokens = resolve_tokens(run, token, token_column, "token")
+        graph = StepGraph(run, partial(make_readout, token=tokens, norm="own"))
         dims = ("prompt", "step", "layer")
         coords = {"prompt": run.prompts, "step": range(run.settings.max_new_tokens), "layer": chosen}
         result = xr.Dataset({"logit": (dims, graph.array(_logit, layers=chosen, site=RESID_POST))}, coords)
@@ -59,7 +66,7 @@ def logit_lens(
             scanned = graph.array(_scan_vocabulary, layers=chosen, trailing=(2,), site=RESID_POST)
             result["logprob"] = result["logit"] - xr.DataArray(scanned[..., 0], dims=dims)
             result["top_token"] = xr.DataArray(scanned[..., 1], dims=dims).fillna(-1).astype(np.int32)
-        return with_ends(labelled(result, run, "lens", of_token=str(token)), run.n_steps)
+        return with_ends(labelled(result, run, "lens", of_token=tokens.label if tokens else "chosen"), run.n_steps)
 
     return for_each(runs, analyse)
 

@@ -1,24 +1,76 @@
 """The token whose logit is attributed, and the direction in the residual stream that raises that logit."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from stepstore.analysis.common.graphs import Part
+from stepstore.columns import fold
 from stepstore.errors import StepstoreError
+from stepstore.messages import warn
 from stepstore.store.reading.reader import RunReader
+from stepstore.store.reading.rows import Rows
 from stepstore.store.reading.sources import RowSource, read_in_batches
 
 Token = int | str
 """A token's id, its exact text, `"chosen"` for each step's own token, or `"end"` for the run's usual end token."""
 
 
-def resolve_token(run: RunReader, token: Token) -> int | None:
-    """Return a token's id, or None if it is the one chosen at each step."""
+@dataclass(frozen=True)
+class Tokens:
+    """The token of interest of each prompt."""
+
+    prompts: np.ndarray
+    ids: np.ndarray
+    label: str
+    """How the user named it, for a result's attributes."""
+
+    def at(self, rows: Rows) -> np.ndarray:
+        return np.asarray(self.ids[np.searchsorted(self.prompts, rows.prompt)])
+
+
+def resolve_tokens(run: RunReader, token: Token | Sequence[Token], column: str | None, option: str) -> Tokens | None:
+    """Return the tokens that the arguments `option` and `option_column` name, or None for those chosen at each step."""
+    if column is not None:
+        if not (isinstance(token, str) and token == "chosen"):
+            raise StepstoreError(f"Both --{option} and --{option}-column are given; keep one.")
+        return Tokens(run.prompts, _ids_in_column(run, column), f"column {column}")
+    if not isinstance(token, str | int | np.integer):
+        listed = list(token.tolist() if hasattr(token, "tolist") else token)
+        if len(listed) not in (1, len(run)):
+            raise StepstoreError(f"--{option} lists {len(listed)} tokens for {len(run)} prompts; give one for each.")
+        return Tokens(run.prompts, np.resize(_ids(run, listed), len(run)), "a list")
     if token == "chosen":
         return None
-    if token == "end":
+    is_column = isinstance(token, str) and fold(token) in map(fold, run.user_columns)
+    advice = f"for each prompt's own token from that column, pass --{option}-column"
+    if is_column and token != "end" and token not in run.weights.read("token_text"):
+        raise StepstoreError(f"{token!r} is not one token of the model; {advice}.")
+    if is_column:
+        warn(f"{token!r} is taken for a token, but it is a column too; {advice}.")
+    return Tokens(run.prompts, np.full(len(run), _token_id(run, token)), str(token))
+
+
+def _ids(run: RunReader, tokens: list[Any]) -> np.ndarray:
+    """Look up tokens that are ids or texts. No text has a special meaning here."""
+    texts = {text: token for token, text in enumerate(run.weights.read("token_text"))}
+    known = {token: texts[token] if token in texts else _token_id(run, token, is_plain=True) for token in set(tokens)}
+    return np.array([known[token] for token in tokens])
+
+
+def _ids_in_column(run: RunReader, column: str) -> np.ndarray:
+    values = run.column(column)
+    if values.dtype.kind == "f":
+        raise StepstoreError(f"Column {column!r} has an empty cell or a fraction; give each prompt a token.")
+    if values.dtype.kind == "i" and values.max() < 10:
+        warn(f"The numbers in {column!r} are taken for token ids; for digits, pass a list of their texts as the token.")
+    return _ids(run, (values.astype(str) if values.dtype == bool else values).tolist())
+
+
+def _token_id(run: RunReader, token: Token, *, is_plain: bool = False) -> int:
+    if token == "end" and not is_plain:
         if not run.model.end_tokens:
             raise StepstoreError(f"The model of {run} has no end token; give a token's id or text.")
         # Chat models often end with another token than the tokenizer's own, so we take the one that the run used most.
@@ -62,14 +114,14 @@ def through_final_norm(run: RunReader, unembed: np.ndarray, bias: np.ndarray) ->
     return unembed, offset
 
 
-def make_readout(part: Part, token: int | None, norm: str) -> Readout:
+def make_readout(part: Part, token: Tokens | None, norm: str) -> Readout:
     """Return the readout of a token, or of each step's chosen token if that is None.
 
     With `norm="none"` it is the bare unembedding. With `"final"` it goes through the final norm, using the stored
     divisor. With `"own"` it does so without any divisor, for a caller that normalises the stream itself.
     """
     run, rows = part.run, part.rows
-    tokens = run.at(run.read_steps("token"), rows) if token is None else np.full(len(rows), token)
+    tokens = run.at(run.read_steps("token"), rows) if token is None else token.at(rows)
     distinct, inverse = np.unique(tokens, return_inverse=True)
     unembed, offset = run.weights.read("unembed", distinct), np.zeros(len(distinct), np.float32)
     if norm != "none":

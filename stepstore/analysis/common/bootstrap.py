@@ -1,8 +1,10 @@
-"""The bootstrap: resampling prompts or folds, and reading intervals and p-values off the resamples."""
+"""Standard errors, and the bootstrap: resampling units of evidence, and reading intervals and p-values off them."""
 
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
+from scipy.special import ndtri, stdtrit
 
 _PERCENTILES = (2.5, 97.5)
 
@@ -16,12 +18,47 @@ def resampled_counts(n: int, resamples: int, seed: int | Sequence[int]) -> Itera
         yield np.bincount(draws.ravel(), minlength=size * n).reshape(size, n).astype(np.float64)
 
 
-def resampled_means(values: np.ndarray, resamples: int, seed: int | Sequence[int]) -> np.ndarray:
-    """Return the mean over the first axis of `values` for each resample.
+def effective_count(sizes: np.ndarray) -> float:
+    """Return how many equal units are worth as much as units of these sizes. A few large ones count for little."""
+    count = float(sizes.sum() ** 2 / np.square(sizes, dtype=float).sum()) if sizes.any() else 0.0
+    return max(count, min(2, int(np.count_nonzero(sizes))))
 
-    The draws depend only on the number of items and the seed. So two samples of the same size are resampled in pairs.
+
+def standard_errors_in_interval(n_units: Any) -> Any:
+    """Return how many standard errors a 95% interval reaches to each side. It is NaN for fewer than two units."""
+    return stdtrit(n_units - 1, _PERCENTILES[1] / 100)
+
+
+def widened(resampled: np.ndarray, estimate: Any, n_units: float) -> np.ndarray:
+    """Spread resamples out from their estimate, so that their percentiles make Student's interval.
+
+    Plain percentiles are too narrow for few units: with 5, a 95% interval would hold the truth about 84% of the time.
     """
-    return np.concatenate([counts @ values for counts in resampled_counts(len(values), resamples, seed)]) / len(values)
+    if n_units < 2:
+        return np.full_like(resampled, np.nan)
+    factor = standard_errors_in_interval(n_units) / ndtri(_PERCENTILES[1] / 100) * np.sqrt(n_units / (n_units - 1))
+    return np.asarray(estimate + factor * (resampled - estimate))
+
+
+def resampled_means(values: np.ndarray, units: np.ndarray, resamples: int, seed: int | Sequence[int]) -> np.ndarray:
+    """Return the mean over the first axis of `values` for each resample of their units, which are numbered from 0.
+
+    The draws depend only on the number of units and the seed. So two samples with the same units are drawn in pairs.
+    """
+    sizes = np.bincount(units)
+    sums = np.add.reduceat(values[np.argsort(units, kind="stable")], np.cumsum(sizes) - sizes, dtype=np.float64)
+    means = [((counts @ sums).T / (counts @ sizes)).T for counts in resampled_counts(len(sizes), resamples, seed)]
+    return widened(np.concatenate(means), sums.sum(axis=0) / len(units), effective_count(sizes))
+
+
+def standard_error(values: np.ndarray, units: np.ndarray) -> float:
+    """Return the standard error of a mean whose values may depend on each other within a unit. NaN is skipped."""
+    known = ~np.isnan(values)
+    values, units = values[known], units[known]
+    if (n_units := effective_count(np.bincount(units))) < 2:
+        return np.nan
+    deviations = np.bincount(units, values - values.mean())
+    return float(np.sqrt(np.square(deviations).sum() * n_units / (n_units - 1)) / len(values))
 
 
 def interval(resampled: np.ndarray, *, interpolate: bool = True) -> np.ndarray:
@@ -32,12 +69,13 @@ def interval(resampled: np.ndarray, *, interpolate: bool = True) -> np.ndarray:
     return np.asarray(np.percentile(resampled, _PERCENTILES, axis=0, method="linear" if interpolate else "nearest"))
 
 
-def paired_bootstrap(differences: np.ndarray, resamples: int, seed: int) -> dict[str, float]:
-    """Return the mean of per-prompt differences, its 95% interval, and the two-sided p-value of no difference."""
-    known = differences[~np.isnan(differences)]
-    if len(known) < 2:
+def paired_bootstrap(differences: np.ndarray, units: np.ndarray, resamples: int, seed: int) -> dict[str, float]:
+    """Return the mean of some differences, its 95% interval, and the two-sided p-value of no difference."""
+    is_known = ~np.isnan(differences)
+    known, (distinct, units) = differences[is_known], np.unique(units[is_known], return_inverse=True)
+    if len(distinct) < 2:
         return {"diff": known.mean() if len(known) else np.nan, "diff_low": np.nan, "diff_high": np.nan, "p": np.nan}
-    means = resampled_means(known, resamples, seed)
+    means = resampled_means(known, units, resamples, seed)
     low, high = interval(means)
     # A resample whose differences cancel counts on both sides, whichever way its sum happened to be rounded.
     rounding = 1e-12 * np.abs(known).max()

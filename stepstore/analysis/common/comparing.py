@@ -9,6 +9,7 @@ import numpy as np
 import xarray as xr
 
 from stepstore.analysis.common.padding import ends_of, fill_of, on_grid, step_bounds, with_ends
+from stepstore.columns import PromptTable
 from stepstore.errors import StepstoreError
 from stepstore.store.reading.reader import RunReader
 from stepstore.store.reading.run import Run, RunLike, reader_of
@@ -33,7 +34,19 @@ def for_each(runs: Any, analyse: Callable[[Any], xr.Dataset], open_one: Callable
     """Open and analyse one run, or each of a list. A list adds the dimensions `model` and `run` to the result."""
     if is_one_run(runs):
         return analyse(open_one(runs))
-    return _side_by_side([analyse(open_one(run)) for run in runs])
+    opened = [open_one(run) for run in runs]
+    return _side_by_side(_by_original_prompt([analyse(run) for run in opened], opened))
+
+
+def _by_original_prompt(results: list[xr.Dataset], runs: Sequence[PromptTable]) -> list[xr.Dataset]:
+    """Give the prompts of a run that was made from a selection their old numbers, so that the right ones line up."""
+    numbers = [run.original_prompts() for run in runs] if any("prompt" in each.dims for each in results) else []
+    if all(np.array_equal(each, numbers[0]) for each in numbers):
+        return results
+    return [
+        result.assign_coords(prompt=own) if (np.diff(own) > 0).all() else result
+        for result, own in zip(results, numbers, strict=True)
+    ]
 
 
 def _side_by_side(results: Sequence[xr.Dataset]) -> xr.Dataset:

@@ -10,7 +10,6 @@ import numpy as np
 from stepstore.analysis.common.graphs import once
 from stepstore.analysis.probes.samples import row_values
 from stepstore.analysis.results.json_files import loading_json, save_json
-from stepstore.columns import matches
 from stepstore.errors import StepstoreError
 from stepstore.sites import site_named
 from stepstore.store.folders.locations import Location
@@ -18,6 +17,7 @@ from stepstore.store.reading.reader import RunReader
 from stepstore.store.reading.rows import Rows
 from stepstore.store.reading.run import RunLike, reader_of
 from stepstore.store.reading.sources import RowSource, read_in_batches
+from stepstore.values import matches
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
 from stepstore.analysis.common.resources import task_resources
 from stepstore.analysis.probes.base import Fit, ProbeKind, ProbeOptions
@@ -40,10 +39,8 @@ class EstimatorProbe(ProbeKind):
         """Return a fitted copy of the estimator, and its accuracy or R² on the held-out rows."""
         from sklearn import base, metrics
 
-        if self.classifies:
-            target = pd.Series(target).astype(str).to_numpy(object)
-            if len(set(target[~held_out])) < 2:
-                raise StepstoreError("The training rows are all of one class; add prompts, or pass --split row.")
+        if self.classifies and len(set(target[~held_out])) < 2:
+            raise StepstoreError("The training rows are all of one class; add prompts of the others.")
         fitted = base.clone(self._estimator).fit(inputs[~held_out], target[~held_out])
         score = metrics.accuracy_score if self.classifies else metrics.r2_score
         return fitted, float(score(target[held_out], fitted.predict(inputs[held_out])))

@@ -1,25 +1,27 @@
 """One fitted probe, which can be saved, applied to other runs and steered with."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 
 import numpy as np
-import pandas as pd
 import xarray as xr
 
 from stepstore.analysis.common.graphs import Part, StepGraph
 from stepstore.analysis.common.padding import allow_to_zarr
 from stepstore.analysis.probes.base import ProbeOptions
 from stepstore.analysis.probes.directions import Direction
-from stepstore.analysis.probes.kinds import kind_named
-from stepstore.analysis.probes.samples import row_values
+from stepstore.analysis.probes.kinds import kind_named, note_idle_options
+from stepstore.analysis.probes.samples import known_targets
+from stepstore.analysis.probes.splits import text_hashes, training_hashes
 from stepstore.analysis.results.json_files import loading_json, save_json
-from stepstore.columns import as_numbers
 from stepstore.errors import StepstoreError
+from stepstore.messages import warn
+from stepstore.steps import Steps
 from stepstore.store.folders.locations import Location
 from stepstore.store.reading.reader import RunReader
 from stepstore.store.reading.run import RunLike, reader_of
 from stepstore.store.reading.sources import RowSource, read_in_batches
+from stepstore.values import as_labels
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,6 +53,8 @@ class Probe:
     """The (input, output) matrix and the bias of each of its layers, for raw activations. ReLUs lie between them."""
     classes: Sequence[str] | None = None
     """The names of the classes, or None if it predicts a number."""
+    trained_on: Sequence[str] = field(default=(), repr=False)
+    """Short hashes of the prompts that it learnt from, so that `score` can tell when it meets them again."""
 
     def save(self, path: Location) -> None:
         """Write the probe to the JSON file `path`."""
@@ -79,28 +83,30 @@ class Probe:
         allow_to_zarr(predicted.variable)
         return predicted
 
-    def score(self, run: RunLike, *, steps: str | slice | None = None) -> float:
-        """Score the probe on a run. This is not lazy.
+    def score(self, run: RunLike, *, steps: Steps | None = None) -> float:
+        """Score the probe on a run. This is not lazy. It warns if the run has prompts that the probe learnt from.
 
         Args:
             run: A run or its path.
-            steps: Use only a range of steps, such as `"1:"`.
+            steps: Use only a range of steps, such as `"1:"`, or only the `reasoning` or the `answer`.
 
         Returns:
             R², or for classes the accuracy.
         """
         reader = reader_of(run)
-        rows = reader.rows(steps)
+        rows, truth = known_targets(reader, reader.rows(steps), self.target, classes=self.classes is not None)
         batches = read_in_batches(_source_for(self, reader), rows)
         predicted = np.concatenate([np.empty(0, np.float32), *(_apply(self, values) for _, values in batches)])
-        truth = row_values(reader, rows, self.target)
+        if n_known := _count_trained_on(self, reader):
+            warn(
+                f"The probe was trained on {n_known} of these {len(reader)} prompts, so this score is too high; "
+                f"its score on held-out prompts is {self.held_out_score:.3f}."
+            )
         if self.classes is not None:
-            return float(np.mean(np.array(self.classes)[predicted.astype(int)] == pd.Series(truth).astype(str)))
-        known = ~np.isnan(truth) if self.target == "remaining" else slice(None)
-        truth = as_numbers(truth[known], self.target)
+            return _accuracy(as_labels(np.array(self.classes, object)), predicted.astype(int), truth)
         if len(np.unique(truth)) < 2:
             raise StepstoreError(f"The target {self.target!r} is constant in {reader}; R² needs it to vary.")
-        return float(1 - np.mean((truth - predicted[known]) ** 2) / truth.var())
+        return float(1 - np.mean((truth - predicted) ** 2) / truth.var())
 
     def direction(self) -> Direction:
         """Turn a ridge probe, or a logistic probe of two classes, into a direction to steer with.
@@ -114,6 +120,22 @@ class Probe:
                 "Only a ridge probe or a logistic one of two classes has a direction; fit one of those."
             )
         return Direction(self.site, self.layer, matrix[:, 0] / np.square(matrix).sum(), self.fingerprint)
+
+
+def _count_trained_on(probe: Probe, run: RunReader) -> int:
+    known = set(probe.trained_on)
+    hashes = zip(*(text_hashes(run, with_completion=each) for each in (False, True)), strict=True)
+    return sum(not known.isdisjoint(both) for both in hashes)
+
+
+def _accuracy(classes: np.ndarray, predicted: np.ndarray, truth: np.ndarray) -> float:
+    if not len(truth):
+        raise StepstoreError("None of these steps has a label; give a run that has some.")
+    if {*classes, *truth} == {"0", "1", "False", "True"}:  # One file wrote as numbers what the other wrote as words.
+        classes, truth = (np.where(np.isin(each, ["1", "True"]), "1", "0") for each in (classes, truth))
+    if unknown := sorted(set(truth) - set(classes)):
+        warn(f"The probe knows no class {unknown[0]!r}, so it gets all such steps wrong.")
+    return float(np.mean(classes[predicted] == truth))
 
 
 def _source_for(probe: Probe, run: RunReader) -> RowSource:
@@ -148,7 +170,7 @@ def fit_probe(
     kind: str = "ridge",
     split: str = "prompt",
     holdout: float | None = None,
-    steps: str | slice | None = None,
+    steps: Steps | None = None,
     max_rows: int | None = None,
     alpha: float | None = None,
     seed: int = 0,
@@ -180,10 +202,12 @@ def fit_probe(
         ['10', '5']
     """
     chosen_kind, reader = kind_named(kind, ProbeOptions(alpha=alpha, device=device)), reader_of(run)
+    note_idle_options(kind, alpha=alpha is not None, device=device != "cpu")
     found, layer = reader.pick_place(site, layer)
     source = reader.source(found, layer)
     sample = chosen_kind.sample(
         reader, target, source.width, holdout, split=split, steps=steps, max_rows=max_rows, seed=seed
     )
     fit = chosen_kind.fit(source, sample)
-    return Probe(site, layer, target, reader.model.fingerprint, float(fit.score), fit.weights, fit.classes)
+    trained_on = training_hashes(reader, sample.rows, sample.held_out)
+    return Probe(site, layer, target, reader.model.fingerprint, float(fit.score), fit.weights, fit.classes, trained_on)

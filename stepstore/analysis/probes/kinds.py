@@ -8,6 +8,7 @@ from stepstore.analysis.probes.estimators import EstimatorProbe, LogisticProbe
 from stepstore.analysis.probes.mlp import MlpProbe, MlpUnitScorer
 from stepstore.analysis.probes.ridge import RidgeProbe
 from stepstore.errors import require_choice
+from stepstore.messages import warn
 
 KINDS: dict[str, type[ProbeKind]] = {kind.name: kind for kind in (RidgeProbe, MlpProbe, LogisticProbe)}
 UNIT_SCORERS: dict[str, type[UnitScorer]] = {scorer.name: scorer for scorer in (BinnedScorer, MlpUnitScorer)}
@@ -23,3 +24,10 @@ def as_kind(kind: Any, options: ProbeOptions) -> ProbeKind:
     if kind is None:
         return RidgeProbe(options)
     return kind_named(kind, options) if isinstance(kind, str) else EstimatorProbe(options, kind)
+
+
+def note_idle_options(kind: str, **is_given: bool) -> None:
+    """Warn of options that were given, but belong to another kind of probe."""
+    for option, owner in (("alpha", "ridge"), ("seeds", "mlp"), ("device", "mlp")):
+        if is_given.get(option) and kind != owner:
+            warn(f"--{option} has no effect, since it is for {owner} probes and this is {kind}.")

@@ -11,10 +11,11 @@ from stepstore.analysis.common.comparing import Runs, for_each, labelled
 from stepstore.analysis.common.graphs import lazy_array, once
 from stepstore.analysis.common.padding import padded, with_ends
 from stepstore.analysis.probes.base import ProbeKind, ProbeOptions
-from stepstore.analysis.probes.kinds import as_kind
+from stepstore.analysis.probes.kinds import as_kind, note_idle_options
 from stepstore.analysis.probes.samples import Position, Sample
 from stepstore.errors import StepstoreError
 from stepstore.sites import ATTN_OUT, MLP_OUT, RESID_MID, RESID_POST, Site, resolve_sites
+from stepstore.steps import Steps
 from stepstore.store.reading.ragged import Ragged
 from stepstore.store.reading.reader import RunReader
 from stepstore.store.reading.sources import RowSource
@@ -31,7 +32,7 @@ def probe(
     layers: Sequence[int] | None = None,
     split: str = "prompt",
     holdout: float | None = None,
-    steps: str | slice | None = None,
+    steps: Steps | None = None,
     max_rows: int | None = None,
     alpha: float | None = None,
     seeds: int = 5,
@@ -48,10 +49,10 @@ def probe(
         sites: The sites to probe. The default is those of `attn_out`, `resid_mid`, `mlp_out` and `resid_post` that were
             recorded. If none of them was, it is all recorded sites.
         layers: The layers to probe. The default is all that were recorded.
-        split: `prompt` keeps all steps and repeats of a prompt on the same side. `row` splits single steps at random,
-            as Moon et al. do.
+        split: `prompt` keeps all steps and repeats of a prompt on the same side. A column also keeps together the
+            prompts that have the same value in it. `row` splits single steps at random, as Moon et al. do.
         holdout: The fraction that is held out. The default is 0.1 for `mlp`, as in the paper, and otherwise 0.2.
-        steps: Use only a range of steps, such as `"1:"`.
+        steps: Use only a range of steps, such as `"1:"`, or only the `reasoning` or the `answer`.
         max_rows: Use only a random sample of this many steps.
         alpha: The ridge penalty, for standardised inputs. By default it is chosen on the training rows.
         seeds: How many MLPs are trained for each site and layer.
@@ -69,6 +70,7 @@ def probe(
         {'site': 2, 'layer': 2}
     """
     chosen_kind = as_kind(kind, ProbeOptions(alpha=alpha, seeds=seeds, device=device))
+    note_idle_options(chosen_kind.name, alpha=alpha is not None, seeds=seeds != 5, device=device != "cpu")
 
     def analyse(run: RunReader) -> xr.Dataset:
         chosen_sites, chosen_layers = _pick_sites(run, sites), run.pick_layers(layers)

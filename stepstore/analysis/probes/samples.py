@@ -1,19 +1,20 @@
 """The rows that a probe learns from: their targets, and their split into training and held-out rows."""
 
-import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
-import pandas as pd
 
+from stepstore.analysis.probes.splits import check_classes, group_rows, order_groups
 from stepstore.analysis.text.lengths import lengths_of
-from stepstore.choices import SPLITS
-from stepstore.columns import as_numbers
-from stepstore.errors import StepstoreError, require_choice, require_positive
+from stepstore.columns import COLUMN_PREFIX, fold
+from stepstore.errors import StepstoreError, require_positive
+from stepstore.messages import warn
+from stepstore.steps import Steps
 from stepstore.store.reading.reader import RunReader
 from stepstore.store.reading.rows import Rows
 from stepstore.store.reading.sources import RowSource, read_in_batches
+from stepstore.values import as_labels, as_numbers, is_empty
 
 STEP_TARGETS = ("step", "remaining", "words", "position")
 IN_MEMORY_BYTES = 256 << 20
@@ -41,6 +42,8 @@ class Position:
 
 def row_values(run: RunReader, rows: Rows, name: str) -> np.ndarray:
     """Return a target's value for each row. The target is one of `STEP_TARGETS`, or a column of the prompts."""
+    if name in STEP_TARGETS and name in map(fold, run.user_columns):
+        warn(f"{name!r} is taken for the quantity of each step; write {COLUMN_PREFIX}{name} for your own column.")
     if name == "step":
         return rows.step
     if name == "position":
@@ -57,6 +60,14 @@ def row_values(run: RunReader, rows: Rows, name: str) -> np.ndarray:
         if type(error) is not StepstoreError:
             raise
         raise StepstoreError(f"{str(error).rstrip('.')}, or {', '.join(STEP_TARGETS)}.") from None
+
+
+def known_targets(run: RunReader, rows: Rows, name: str, *, classes: bool) -> tuple[Rows, np.ndarray]:
+    """Return the rows that have a value for a target, and those values as labels or numbers."""
+    values = row_values(run, rows, name)
+    if (empty := is_empty(values)).any() and name != "remaining":
+        warn(f"{len(np.unique(rows.prompt[empty]))} prompts of {run} have an empty {name!r}, and are left out.")
+    return rows[~empty], as_labels(values[~empty]) if classes else as_numbers(values[~empty], name)
 
 
 @dataclass(frozen=True)
@@ -95,7 +106,7 @@ class Sample:
         most = IN_MEMORY_BYTES // (4 * width)
         if len(self.rows) > most:
             message = f"A layer's {len(self.rows):,} rows do not fit in memory at once; using {most:,} at random."
-            warnings.warn(message, stacklevel=2)
+            warn(message)
         return self.at_most(most)
 
 
@@ -105,42 +116,34 @@ def draw_sample(
     *,
     split: str,
     holdout: float,
-    steps: str | slice | None,
+    steps: Steps | None,
     max_rows: int | None,
     seed: int,
     classes: bool = False,
 ) -> Sample:
     """Choose the rows for a probe and split them. The options are those of `probe`.
 
-    With `classes`, the target is left as it is. Otherwise it must be numeric.
+    With `classes`, the target is turned into labels. Otherwise it must be numeric.
     """
-    require_choice("split", split, SPLITS)
     require_positive(max_rows=max_rows)
     if not 0 < holdout < 1 or seed < 0:
         raise StepstoreError(
             f"--holdout is {holdout} and --seed {seed}; give a fraction between 0 and 1, and 0 or more."
         )
-    rows = run.rows(steps)
-    values = row_values(run, rows, target)
-    if target == "remaining":
-        rows, values = rows[~np.isnan(values)], values[~np.isnan(values)]
-    values = values if classes else as_numbers(values, target)
+    rows, values = known_targets(run, run.rows(steps), target, classes=classes)
     sample = Sample(rows, values, np.arange(len(rows)), 0, seed)
     sample = sample.at_most(max_rows or len(rows))
     if len(sample.rows) < 10:
         which = " of generations that ended by themselves" if target == "remaining" else ""
         raise StepstoreError(f"{run} gives only {len(sample.rows)} steps{which}; a probe needs at least 10.")
-    keys = sample.split_key if split == "row" else run.at(pd.factorize(run.read("prompt_text"))[0], sample.rows)
-    distinct, inverse = np.unique(keys, return_inverse=True)
-    if len(distinct) < 3:
-        raise StepstoreError(f"{run} has too few different prompts to hold some out; add more, or pass --split row.")
-    n_held_out = min(max(1, round(holdout * len(distinct))), len(distinct) - 2)
-    sample = replace(
-        sample, split_key=np.random.default_rng(seed).permutation(len(distinct))[inverse], n_held_out_keys=n_held_out
-    )
+    groups = group_rows(run, sample.rows, sample.target, split)
+    keys, n_held_out = order_groups(groups, holdout, seed, sample.target if classes else None)
+    sample = replace(sample, split_key=keys, n_held_out_keys=n_held_out)
     for name, part in (("", sample.target), *(() if classes else [(" held-out", sample.target[sample.held_out])])):
         if (part == part[0]).all():
             raise StepstoreError(
                 f"The target {target!r} is constant over the{name} rows; choose another, or more rows."
             )
+    if classes:
+        check_classes(sample.target, sample.held_out)
     return sample

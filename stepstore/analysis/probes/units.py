@@ -5,13 +5,14 @@ from collections.abc import Sequence
 import numpy as np
 import xarray as xr
 
-from stepstore.analysis.common.bootstrap import interval, resampled_counts
+from stepstore.analysis.common.bootstrap import interval, resampled_counts, widened
 from stepstore.analysis.common.comparing import Runs, for_each, labelled
 from stepstore.analysis.common.graphs import lazy_array
 from stepstore.analysis.probes.base import ProbeOptions
-from stepstore.analysis.probes.kinds import UNIT_SCORERS
+from stepstore.analysis.probes.kinds import UNIT_SCORERS, note_idle_options
 from stepstore.analysis.probes.samples import draw_sample
 from stepstore.errors import require_choice
+from stepstore.steps import Steps
 from stepstore.store.reading.reader import RunReader
 
 _RESAMPLES = 200
@@ -26,7 +27,7 @@ def units(
     target: str = "step",
     kind: str = "binned",
     split: str = "prompt",
-    steps: str | slice | None = None,
+    steps: Steps | None = None,
     max_rows: int | None = None,
     seeds: int = 1,
     seed: int = 0,
@@ -42,7 +43,7 @@ def units(
         kind: `binned` predicts from a unit's quantile bin, and is cross-validated over all rows. `mlp` is the probe of
             Moon et al., with a tenth held out, and is far slower.
         split: As for `probe`.
-        steps: Use only a range of steps, such as `"1:"`.
+        steps: Use only a range of steps, such as `"1:"`, or only the `reasoning` or the `answer`.
         max_rows: Use only a random sample of this many steps.
         seeds: How many MLPs are averaged for each unit.
         seed: The seed of the split, the training and the bootstrap.
@@ -59,6 +60,7 @@ def units(
     """
     require_choice("kind of unit score", kind, UNIT_SCORERS)
     scorer = UNIT_SCORERS[kind](ProbeOptions(seeds=seeds, device=device))
+    note_idle_options(kind, seeds=seeds != 1, device=device != "cpu")
 
     def analyse(run: RunReader) -> xr.Dataset:
         found = run.pick_site(site)
@@ -91,11 +93,15 @@ def _rank(errors: list[np.ndarray], width: int, seed: int) -> np.ndarray:
     counts = np.vstack(list(resampled_counts(len(baseline), _RESAMPLES, seed)))
     resampled = 1 - counts @ by_unit.T / (counts @ baseline)[:, None].clip(np.finfo(np.float32).tiny)
     r2 = 1 - by_unit.sum(axis=1) / baseline.sum()
+    n_folds = int(np.count_nonzero(baseline))
+    resampled = widened(resampled, r2, n_folds)
     out = np.full((len(_SCORES), len(errors), width), np.nan)
     exists = np.arange(width) < np.array([len(layer) - 1 for layer in errors])[:, None]
     resampled_ranks = np.array([_ranks(scores) for scores in resampled])
     r2_bounds, rank_bounds = (interval(each, interpolate=False) for each in (resampled, resampled_ranks))
-    out[:, exists] = np.vstack([r2, r2_bounds, _ranks(r2), rank_bounds])
+    if n_folds < 2:
+        rank_bounds = r2_bounds
+    out[:, exists] = np.vstack([r2, r2_bounds.clip(max=1), _ranks(r2), rank_bounds])
     return out
 
 

@@ -1,9 +1,9 @@
-"""Writing results and tables to files, which appear only when they are whole."""
+"""Saving results and tables in files, which appear only when they are whole, and opening them again."""
 
+import csv
 import json
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
 import pandas as pd
 import pyarrow
@@ -11,14 +11,15 @@ import pyarrow.parquet
 import xarray as xr
 
 from stepstore.analysis.results.array_files import write_arrays
-from stepstore.analysis.results.tidy import table_pieces
-from stepstore.errors import StepstoreError, require_choice
+from stepstore.analysis.results.saved_arrays import is_array_file, open_arrays
+from stepstore.analysis.results.tidy import table_pieces, with_whole_numbers
+from stepstore.errors import StepstoreError, first_line, require_choice
 from stepstore.store.folders.drafts import draft_path, local_path
 from stepstore.store.folders.locations import Location
+from stepstore.tables.spreadsheets import as_spreadsheet_text, has_guards, without_guard
 
 RESULT_KINDS = (".csv", ".parquet", ".h5", ".zarr")
 TABLE_KINDS = (".csv", ".parquet", ".jsonl")
-_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
 def check_output(path: Location, kinds: Iterable[str]) -> Path:
@@ -56,20 +57,34 @@ def save(result: xr.Dataset, path: Location) -> None:
             write_arrays(result, draft)
 
 
-def as_spreadsheet_text(table: pd.DataFrame) -> pd.DataFrame:
-    """Put an apostrophe before text that a spreadsheet would run as a formula."""
+def open_result(path: Location) -> xr.Dataset | pd.DataFrame:
+    """Open what `save` or a command's `--out` wrote.
 
-    def guarded(value: Any) -> Any:
-        return f"'{value}" if isinstance(value, str) and value.lstrip(" ").startswith(_FORMULA_STARTS) else value
+    Args:
+        path: A `.zarr` or `.h5` file, on a disk or at a URL, or a local `.csv` or `.parquet` file.
 
-    texts = {name: column.map(guarded) for name, column in table.items() if column.dtype.kind not in "biuf"}
-    return pd.DataFrame({guarded(name): texts.get(name, column) for name, column in table.items()})
+    Returns:
+        The result as it was saved: lazy arrays in which a damaged chunk is an error, or the table of `to_table`.
 
-
-def without_spreadsheet_guard(value: Any) -> Any:
-    """Remove the apostrophe that `as_spreadsheet_text` added to a value."""
-    is_guarded = isinstance(value, str) and value.startswith("'") and value[1:].lstrip(" ").startswith(_FORMULA_STARTS)
-    return value[1:] if is_guarded else value
+    Examples:
+        >>> ss.save(ss.dla(run), "dla.zarr")
+        >>> ss.open_result("dla.zarr")["mlp"].dims
+        ('prompt', 'step', 'layer')
+    """
+    if is_array_file(path):
+        return open_arrays(path)
+    path = local_path(path)
+    require_choice(f"kind of result file for {path.name}:", path.suffix.lower(), RESULT_KINDS)
+    if not path.is_file():
+        raise StepstoreError(f"No result at {path}; check the path. For a run, use open_run.")
+    try:
+        if path.suffix.lower() == ".parquet":
+            return pd.read_parquet(path)
+        table = pd.read_csv(path, keep_default_na=False, na_values=[""], float_precision="round_trip")
+    except (ValueError, pyarrow.ArrowException) as error:
+        raise StepstoreError(f"Cannot read {path} ({first_line(error)}); save it again.") from error
+    texts = {str(name): column.map(without_guard) for name, column in table.items() if column.dtype.kind not in "biuf"}
+    return with_whole_numbers(table.assign(**texts).rename(columns=without_guard))
 
 
 def write_table(pieces: Iterable[pd.DataFrame], path: Location) -> None:
@@ -87,6 +102,11 @@ def write_table(pieces: Iterable[pd.DataFrame], path: Location) -> None:
         with open(draft, "w", encoding="utf-8", newline="") as file:
             for index, piece in enumerate(pieces):
                 if path.suffix.lower() == ".csv":
-                    as_spreadsheet_text(piece).to_csv(file, header=index == 0, index=False)
+                    piece = as_spreadsheet_text(piece)
+                    if index == 0:  # Quoted names tell our reader that the apostrophes are guards.
+                        piece[:0].to_csv(
+                            file, index=False, quoting=csv.QUOTE_ALL if has_guards(piece) else csv.QUOTE_MINIMAL
+                        )
+                    piece.to_csv(file, header=False, index=False)
                 else:
                     file.write(piece.to_json(orient="records", lines=True, force_ascii=False))

@@ -19,6 +19,7 @@ from zarr.storage import MemoryStore
 from stepstore.analysis.common.padding import LazyArray, fill_of, on_grid, step_bounds, with_ends
 from stepstore.analysis.results.array_files import ARRAY_KINDS, CHUNK_PROMPTS, coordinates_checksum
 from stepstore.errors import DamagedStoreError, StepstoreError, first_line
+from stepstore.messages import either
 from stepstore.store.folders.base import Folder
 from stepstore.store.folders.local import LocalFolder
 from stepstore.store.folders.locations import Location, open_folder
@@ -93,7 +94,7 @@ def open_arrays(path: Location) -> xr.Dataset:
     except _READ_ERRORS as error:
         raise StepstoreError(f"Cannot read {path} ({first_line(error)}); check the path, or copy it again.") from error
     if "analysis" not in saved.attrs:
-        raise StepstoreError(f"{path} holds no result of stepstore; give a file that --out wrote.")
+        raise StepstoreError(f"{path} holds no result of stepstore; give a file that {either('--out', 'save')} wrote.")
     if saved.attrs.pop("coordinates_sha256", None) != coordinates_checksum(saved):
         raise lost
     written = json.loads(saved.attrs.pop("steps_written", "null"))

@@ -1,6 +1,6 @@
 """Turning results into tidy tables, which have one row for each value."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import pandas as pd
 import xarray as xr
@@ -8,9 +8,10 @@ import xarray as xr
 from stepstore.analysis.common.padding import pieces
 from stepstore.errors import StepstoreError
 
-COMPONENTS = ("embed", "attn", "attn_bias", "mlp", "edit", "bias", "softcap", "remainder")
+COMPONENTS = ("embed", "attn", "attn_bias", "mlp", "layer_embed", "edit", "bias", "softcap", "remainder")
 """The variables of a DLA or CWA result, in the order of their table."""
 _INTEGERS = ("prompt", "step", "layer", "head", "unit", "rank", "rank_low", "rank_high", "top_token", "count")
+_DIMENSIONS = ("prompt", "step", "site", "layer", "head", "unit", "metric")
 _PIECE_VALUES = 2_000_000
 
 
@@ -35,6 +36,13 @@ def table_pieces(result: xr.Dataset) -> Iterator[pd.DataFrame]:
     analysis = result.attrs.get("analysis")
     if analysis is None:
         raise StepstoreError("This is no result of a stepstore analysis; use its own to_dataframe().")
+    # A selection such as `sel(prompt=0)` has turned a dimension into a single value. It becomes a column again.
+    picked = [dim for dim in _DIMENSIONS if dim in result.coords and not result[dim].ndim]
+    if "site" in picked and analysis == "units":
+        picked.remove("site")
+    if picked:
+        yield _table(result.drop_vars("held_out", errors="ignore").compute(), analysis, picked)
+        return
     if analysis not in ("dla", "lens") or not result.sizes.get("prompt"):
         yield _table(result.drop_vars("held_out", errors="ignore").compute(), analysis)
         return
@@ -53,7 +61,26 @@ def _frame(values: xr.Dataset) -> pd.DataFrame:
     return values.to_dataframe(dim_order=widest.dims).reset_index()
 
 
-def _table(result: xr.Dataset, analysis: str) -> pd.DataFrame:
+def _with_dimensions(result: xr.Dataset, analysis: str, picked: Sequence[str]) -> xr.Dataset:
+    """Give the variables back the dimensions from which one value was picked."""
+    restored = {}
+    for name, values in result.items():
+        own = [dim for dim in picked if _has_dimension(str(name), dim, analysis)]
+        values = values.reset_coords(drop=True).expand_dims({dim: [result[dim].item()] for dim in own})
+        restored[name] = values.transpose(..., *(dim for dim in _DIMENSIONS if dim in values.dims))
+    others = {name: coord.variable for name, coord in result.coords.items() if name not in picked}
+    return xr.Dataset(restored, others, result.attrs)
+
+
+def _has_dimension(variable: str, dim: str, analysis: str) -> bool:
+    if analysis not in ("dla", "cwa") or dim in ("prompt", "step"):
+        return True
+    by_dimension = {"layer": ("attn", "attn_bias", "mlp", "layer_embed", "edit"), "head": ("attn",)}
+    return variable.removesuffix("_low").removesuffix("_high") in by_dimension.get(dim, ("embed", "attn", "mlp"))
+
+
+def _table(result: xr.Dataset, analysis: str, picked: Sequence[str] = ()) -> pd.DataFrame:
+    result = _with_dimensions(result, analysis, picked) if picked else result
     if analysis in ("dla", "cwa"):
         table = _components(result, analysis)
     elif analysis == "units":
@@ -64,9 +91,13 @@ def _table(result: xr.Dataset, analysis: str) -> pd.DataFrame:
         table = table.sort_values([*runs, "rank"])[[*runs, "site", "layer", "unit", *scores, "fingerprint"]]
         table = table.rename(columns={"model": "model_name", "fingerprint": "model"})
     else:
-        shown = result.drop_vars("fingerprint", errors="ignore")
-        shown = shown.drop_dims(["prompt", "step"]) if analysis == "probe" else shown
+        shown = result.drop_vars(["fingerprint", "n_units"], errors="ignore")
+        shown = shown.drop_dims(["prompt", "step"], errors="ignore") if analysis == "probe" else shown
         table = _frame(shown).dropna(subset=str(next(iter(shown.data_vars))))
+    return with_whole_numbers(table)
+
+
+def with_whole_numbers(table: pd.DataFrame) -> pd.DataFrame:
     integers = [name for name in _INTEGERS if name in table and table[name].dtype.kind in "iuf"]
     return table.astype(dict.fromkeys(integers, "Int64")).reset_index(drop=True)
 
@@ -83,7 +114,7 @@ def _components(result: xr.Dataset, analysis: str) -> pd.DataFrame:
         frames.append(_frame(values).dropna(subset="value").assign(component=name.removeprefix("attn_")))
     table = pd.concat(frames, ignore_index=True)
     inner = [dim for dim in ("layer", "head", "unit") if dim in table]
-    outer = [str(dim) for dim in result["mlp"].dims if dim not in inner]
+    outer = [str(dim) for dim in max(result.values(), key=lambda each: each.ndim).dims if dim not in inner]
     table = table[
         [
             *outer,

@@ -1,19 +1,27 @@
 """The lengths of generations, step by step and against a target, and the signs that CWA gives their steps."""
 
-import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import numpy as np
 import pandas as pd
 import xarray as xr
 
+from stepstore.analysis.common.bootstrap import effective_count, standard_error
 from stepstore.analysis.common.comparing import Runs, for_each, labelled
+from stepstore.analysis.common.evidence import Evidence
 from stepstore.choices import LENGTH_UNITS
-from stepstore.columns import as_numbers
-from stepstore.errors import require_choice
+from stepstore.columns import PromptTable
+from stepstore.errors import StepstoreError, require_choice
+from stepstore.messages import warn
+from stepstore.steps import Steps, note_reasoning, step_bounds, text_of_steps
 from stepstore.store.reading.ragged import Ragged
 from stepstore.store.reading.reader import RunReader
+from stepstore.text import word_starts
+from stepstore.values import as_list, as_numbers
 
+Category = tuple[Any, ...]
+"""A value for each of the `by` columns."""
 SignRule = Callable[[np.ndarray, float, bool], np.ndarray]
 """A function that returns each step's sign for one generation.
 
@@ -21,9 +29,9 @@ It takes the length after each step, the target length, and whether the last ste
 """
 _RESULT_NAMES = (
     "prompt step layer head unit model run fingerprint component value low high count cut_off "
-    "mean std min q25 median q75 max mae se mae_se embed attn attn_bias mlp edit bias softcap remainder"
+    "mean std min q25 median q75 max mae se mae_se n_units "
+    "embed attn attn_bias mlp layer_embed edit bias softcap remainder"
 )
-_WORD_FROM_ITS_FIRST_LETTER = re.compile(r"[^\W_]\S*")
 
 
 def lengths_by_step(completion: str, char_end: np.ndarray, ended: bool, unit: str) -> np.ndarray:
@@ -32,17 +40,32 @@ def lengths_by_step(completion: str, char_end: np.ndarray, ended: bool, unit: st
         return np.minimum(np.arange(1, len(char_end) + 1), len(char_end) - ended)
     if unit == "characters":
         return char_end
-    starts = [match.start() for match in _WORD_FROM_ITS_FIRST_LETTER.finditer(completion)]
-    return np.searchsorted(starts, char_end)
+    return np.searchsorted(word_starts(completion), char_end)
 
 
-def lengths_of(run: RunReader, unit: str) -> Ragged:
-    """Return each generation's length after each of its steps."""
+def lengths_within(
+    run: PromptTable, unit: str, steps: Steps | None
+) -> Callable[[int, np.ndarray], tuple[slice, np.ndarray, bool]]:
+    """Return a function that measures one generation at some steps, as if they were all of it.
+
+    It takes the generation's position and its `char_end`. It returns the steps, the length after each, and whether the
+    last of them is an end token.
+    """
     require_choice("unit of length", unit, LENGTH_UNITS)
-    generations = zip(
-        run.read("completion"), run.read_steps("char_end"), run.read("finish_reason") == "eos", strict=True
-    )
-    return Ragged.join((np.maximum.accumulate(lengths_by_step(*each, unit)) for each in generations), np.int32)
+    texts, (starts, stops) = run.read("completion"), step_bounds(run, steps)
+    ended = (run.read("finish_reason") == "eos") & (stops == run.read("n_steps"))
+
+    def measure(at: int, char_end: np.ndarray) -> tuple[slice, np.ndarray, bool]:
+        text, ends = text_of_steps(str(texts[at]), char_end, starts[at], stops[at], steps, run.reasoning)
+        return slice(starts[at], stops[at]), lengths_by_step(text, ends, ended[at], unit), ended[at]
+
+    return measure
+
+
+def lengths_of(run: RunReader, unit: str, steps: Steps | None = None) -> Ragged:
+    """Return each generation's length after each of these steps."""
+    measure, generations = lengths_within(run, unit, steps), enumerate(run.read_steps("char_end"))
+    return Ragged.join((np.maximum.accumulate(measure(*each)[1]) for each in generations), np.int32)
 
 
 def equation_signs(lengths: np.ndarray, target: float, ended: bool) -> np.ndarray:
@@ -61,8 +84,21 @@ def prose_signs(lengths: np.ndarray, target: float, ended: bool) -> np.ndarray:
 SIGN_RULES: dict[str, SignRule] = {"prose": prose_signs, "equation": equation_signs}
 
 
-def as_names(by: str | Sequence[str]) -> list[str]:
-    return [by] if isinstance(by, str) else list(by)
+def categories_of(run: PromptTable, by: list[str], kept: np.ndarray) -> dict[Category, np.ndarray]:
+    """Return the positions of the prompts that have the same values in some columns, among those that are `kept`."""
+    # The nameless constant column gives one category of all prompts when `by` is empty.
+    keys = pd.DataFrame({"": 0, **{name: run.column(name) for name in by}}, index=range(len(run)))[kept]
+    for name, count in keys.isna().sum().items():
+        if count:
+            warn(f"{count} prompts of {run} have an empty {name!r}, and are left out.")
+    return {tuple(key)[1:]: members.index.to_numpy() for key, members in keys.groupby(["", *by])}
+
+
+def note_single_prompts(run: PromptTable, evidence: Evidence, categories: Iterable[np.ndarray]) -> None:
+    if count := sum(map(evidence.rests_on_one_prompt, categories)):
+        warn(
+            f"{count} categories of {run} have the samples of one prompt only; their errors hold for that prompt alone."
+        )
 
 
 def category_dimension(column: str) -> str:
@@ -70,9 +106,10 @@ def category_dimension(column: str) -> str:
     return f"col_{column}" if column in _RESULT_NAMES.split() else column
 
 
-def length_errors(run: RunReader, target: str, unit: str) -> pd.Series:
+def length_errors(run: RunReader, target: str, unit: str, steps: Steps | None = None) -> pd.Series:
     """Return each generation's length minus its value in the column `target`."""
-    final = np.array([lengths.max(initial=0) for lengths in lengths_of(run, unit)])
+    note_reasoning(run, steps)
+    final = np.array([lengths.max(initial=0) for lengths in lengths_of(run, unit, steps)])
     return pd.Series(final - as_numbers(run.column(target), target))
 
 
@@ -81,8 +118,23 @@ def _within_whiskers(errors: pd.Series) -> pd.Series:
     return errors.between(low - 1.5 * (high - low), high + 1.5 * (high - low))
 
 
+def _statistics(errors: pd.Series, units: np.ndarray) -> dict[Any, float]:
+    return errors.describe().rename({"25%": "q25", "50%": "median", "75%": "q75"}).to_dict() | {
+        "mae": errors.abs().mean(),
+        "se": standard_error(errors.to_numpy(), units),
+        "mae_se": standard_error(errors.abs().to_numpy(), units),
+        "n_units": effective_count(np.bincount(units)),
+    }
+
+
 def length_error(
-    runs: Runs, *, target: str, by: str | Sequence[str] = (), unit: str = "words", outliers: bool = True
+    runs: Runs,
+    *,
+    target: str,
+    by: str | Sequence[str] = (),
+    unit: str = "words",
+    outliers: bool = True,
+    steps: Steps | None = None,
 ) -> xr.Dataset:
     """Describe how far the texts' lengths are from their targets. This reads the texts, and no activations.
 
@@ -92,11 +144,12 @@ def length_error(
         by: Columns to break the statistics down by. Each becomes a dimension.
         unit: What length is counted in: `words`, `characters` or `tokens`.
         outliers: If false, leave out the errors that lie past the whiskers of their category's box plot.
+        steps: Measure only the `answer` or the `reasoning` of each text, or a range of its steps.
 
     Returns:
         The `count`, `mean`, `std`, `min`, `q25`, `median`, `q75` and `max` of length minus target, and its mean
-        absolute value `mae`. `se` and `mae_se` are the standard errors of the two means. `cut_off` is the fraction of
-        texts that reached the token limit.
+        absolute value `mae`. `se` and `mae_se` are the standard errors of the two means, and the coordinate `n_units`
+        says how many independent prompts they rest on. `cut_off` is the fraction of texts that reached the token limit.
 
     Examples:
         >>> ss.length_error(run, target="n", by="n")["count"].to_series().to_dict()
@@ -104,16 +157,18 @@ def length_error(
     """
 
     def analyse(run: RunReader) -> xr.Dataset:
-        error, cut_off = length_errors(run, target, unit), pd.Series(run.read("finish_reason") == "length")
-        keys = [pd.Series(run.column(name), name=category_dimension(name)) for name in as_names(by)]
-        categories = keys or [pd.Series(0, error.index, name="all")]
-        if not outliers:
-            kept = error.groupby(categories, dropna=False).transform(_within_whiskers)
-            error, cut_off = error[kept], cut_off[kept]
-        signed, absolute = error.groupby(categories), error.abs().groupby(categories)
-        table = signed.describe().rename(columns={"25%": "q25", "50%": "median", "75%": "q75"})
-        table = table.assign(mae=absolute.mean(), se=signed.sem(), mae_se=absolute.sem())
-        result = table.assign(cut_off=cut_off.groupby(categories).mean()).to_xarray()
-        return labelled(result if keys else result.squeeze(drop=True), run, "length_error", target=target, unit=unit)
+        errors, cut_off = length_errors(run, target, unit, steps), run.read("finish_reason") == "length"
+        names, evidence, rows = as_list(by), Evidence(run), []
+        categories = categories_of(run, names, np.ones(len(run), bool))
+        if not categories:
+            raise StepstoreError(f"No prompt of {run} has a value for {' and '.join(names)}; check --by.")
+        note_single_prompts(run, evidence, categories.values())
+        for members in categories.values():
+            kept = members if outliers else members[_within_whiskers(errors[members])]
+            rows.append(_statistics(errors[kept], evidence.units(kept)) | {"cut_off": cut_off[kept].mean()})
+        keys = pd.DataFrame(list(categories), columns=[category_dimension(name) for name in names])
+        table = pd.DataFrame(rows)
+        result = table.join(keys).set_index(list(keys)).to_xarray() if names else table.to_xarray().squeeze(drop=True)
+        return labelled(result.set_coords("n_units"), run, "length_error", target=target, unit=unit)
 
     return for_each(runs, analyse)

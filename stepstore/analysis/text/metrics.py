@@ -2,15 +2,18 @@
 
 import json
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import pandas as pd
 
-from stepstore.columns import as_numbers, fold
+from stepstore.analysis.text.overlap import rouge_and_bleu
+from stepstore.columns import fold
 from stepstore.errors import StepstoreError
+from stepstore.steps import Steps, note_reasoning, step_bounds
 from stepstore.store.reading.reader import RunReader
-from stepstore.text import count_words, ends_a_sentence
+from stepstore.text import count_words, ends_a_sentence, split_pieces
+from stepstore.values import as_numbers
 
 _LOOP_TOKENS, _LOOP_REPEATS = 4, 4
 Judge = Callable[[np.ndarray], np.ndarray]
@@ -23,10 +26,17 @@ def default_column(run: RunReader, given: str | None, name: str) -> str | None:
 
 
 def text_metrics(
-    run: RunReader, source: str | None, reference: str | None, target: str | None, judge: Judge | None
+    run: RunReader,
+    source: str | None,
+    reference: str | None,
+    target: str | None,
+    judge: Judge | None,
+    steps: Steps | None = None,
 ) -> pd.DataFrame:
     """Return a table with a row for each generation, and a column for each metric that its inputs allow."""
-    texts, reasons = run.read("completion"), run.read("finish_reason")
+    note_reasoning(run, steps)
+    texts, reasons = run.texts(steps), run.read("finish_reason")
+    spans = [slice(*bounds) for bounds in zip(*step_bounds(run, steps), strict=True)]
     words = np.array([count_words(text) for text in texts], float)
     metrics = {"words": words}
     source, reference = default_column(run, source, "source"), default_column(run, reference, "reference")
@@ -36,12 +46,17 @@ def text_metrics(
         references = [parse_references(str(value)) for value in run.column(reference)]
         if source:
             metrics["delta_cr"] = _delta_cr(texts, [first for first, *_ in references], run.column(source))
-        metrics |= _rouge_and_bleu(texts, references)
+        metrics |= rouge_and_bleu(texts, references)
     if judge:
         metrics["perplexity"] = judge(texts)
+    if run.decoded == "replay":  # Its texts are given, so only their probability can tell such runs apart.
+        logprobs = zip(run.read_steps("token_logprob"), spans, strict=True)
+        metrics["logprob"] = np.array([values[span].sum(dtype=float) for values, span in logprobs])
     metrics["finished"] = np.array([ends_a_sentence(text) for text in texts]) & (reasons == "eos")
     metrics["cut_off"] = reasons == "length"
-    metrics["looping"] = np.array([_loops(tokens.tolist()) for tokens in run.read_steps("token")])
+    metrics["looping"] = np.array(
+        [_loops(ids[span].tolist()) for ids, span in zip(run.read_steps("token"), spans, strict=True)]
+    )
     metrics["nonfinite"] = reasons == "nonfinite"
     return pd.DataFrame(metrics, dtype=float)
 
@@ -57,32 +72,12 @@ def parse_references(value: str) -> list[str]:
 
 def _delta_cr(texts: np.ndarray, golds: Sequence[str], sources: np.ndarray) -> np.ndarray:
     """Return each text's compression ratio minus its gold text's. As in Moon et al., lone punctuation is a word."""
-    text, gold, source = (np.array([len(str(each).split()) for each in column]) for column in (texts, golds, sources))
+    text, gold, source = (
+        np.array([len(split_pieces(str(each))) for each in column]) for column in (texts, golds, sources)
+    )
     if not source.all():
         raise StepstoreError("A prompt's source is empty, so it has no compression ratio; check --source.")
     return np.asarray((text - gold) / source)
-
-
-def rouge_l(texts: Iterable[str], references: Iterable[list[str]]) -> np.ndarray:
-    """Return each text's ROUGE-L F-measure against the best of its references."""
-    from rouge_score.rouge_scorer import RougeScorer
-    from rouge_score.tokenizers import DefaultTokenizer
-
-    rouge = RougeScorer(["rougeL"], tokenizer=DefaultTokenizer(use_stemmer=True))
-    return np.array(
-        [rouge.score_multi(gold, text)["rougeL"].fmeasure for text, gold in zip(texts, references, strict=True)]
-    )
-
-
-def _rouge_and_bleu(texts: np.ndarray, references: list[list[str]]) -> dict[str, np.ndarray]:
-    from sacrebleu.metrics.bleu import BLEU
-
-    pairs = list(zip(texts, references, strict=True))
-    scores = {"rouge_l": rouge_l(texts, references)}
-    for order in (1, 2):
-        bleu = BLEU(max_ngram_order=order, effective_order=True)
-        scores[f"bleu_{order}"] = np.array([bleu.sentence_score(text, gold).score / 100 for text, gold in pairs])
-    return scores | {"bleu": (scores["bleu_1"] + scores["bleu_2"]) / 2}
 
 
 def _loops(tokens: list[int]) -> bool:

@@ -6,19 +6,12 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from stepstore.analysis.common.bootstrap import paired_bootstrap
+from stepstore.analysis.common.bootstrap import paired_bootstrap, standard_error
 from stepstore.analysis.common.comparing import Runs, for_each, labelled
-from stepstore.errors import StepstoreError
+from stepstore.analysis.common.evidence import Evidence, require_pairs
 from stepstore.store.format.catalog import factor_name
 from stepstore.store.reading.reader import RunReader
 from stepstore.store.reading.run import RunLike, reader_of
-
-
-def require_same_prompts(run: RunReader, baseline: RunReader) -> None:
-    if not np.array_equal(run.read("prompt_text"), baseline.read("prompt_text")):
-        raise StepstoreError(
-            f"{run} and {baseline} have different prompts, so they cannot be paired; compare like runs."
-        )
 
 
 def compare_texts(
@@ -33,13 +26,14 @@ def compare_texts(
     base_values = None if base is None else measure(base)
 
     def analyse(run: RunReader) -> xr.Dataset:
-        values = measure(run)
-        table = pd.DataFrame({"mean": values.mean(), "se": values.sem(), "count": values.count()})
+        values, evidence = measure(run), Evidence(run)
+        errors = {name: standard_error(column.to_numpy(), evidence.units()) for name, column in values.items()}
+        table = pd.DataFrame({"mean": values.mean(), "se": pd.Series(errors), "count": values.count()})
         if base is not None and base_values is not None:
-            require_same_prompts(run, base)
-            differences = (values - base_values)[values.columns]
-            tests = {name: paired_bootstrap(column.to_numpy(), resamples, seed) for name, column in differences.items()}
-            table = table.join(pd.DataFrame(tests).T)
+            own, other = require_pairs(run, base)
+            differences = values.to_numpy()[own] - base_values.reindex(columns=values.columns).to_numpy()[other]
+            tests = [paired_bootstrap(column, evidence.units(own), resamples, seed) for column in differences.T]
+            table = table.join(pd.DataFrame(tests, table.index))
         result = xr.Dataset(
             {name: ("metric", column.to_numpy()) for name, column in table.items()}, {"metric": list(table.index)}
         )

@@ -7,15 +7,16 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from stepstore.analysis.common.bootstrap import paired_bootstrap
+from stepstore.analysis.common.bootstrap import paired_bootstrap, standard_error
+from stepstore.analysis.common.evidence import Evidence, numbered, require_pairs
 from stepstore.analysis.results.outputs import check_output, write_table
 from stepstore.analysis.text.metrics import default_column
-from stepstore.analysis.text.paired import require_same_prompts
 from stepstore.errors import StepstoreError, require_choice, require_positive
 from stepstore.store.folders.drafts import draft_path
 from stepstore.store.folders.locations import Location
 from stepstore.store.reading.run import RunLike, reader_of
-from stepstore.tables import Table, read_table
+from stepstore.tables.reading import read_table
+from stepstore.tables.table import Table
 
 CRITERIA = ("conciseness", "informativeness")
 
@@ -25,7 +26,7 @@ def rating_sheet(
 ) -> Path:
     """Write a sheet on which people rate texts for conciseness and informativeness, from 1 to 5.
 
-    The sheet does not say which run wrote a text. Its key does, so keep that from the raters.
+    The sheet does not say which run wrote a text. Its key does, so keep that from the raters. Reasoning is not shown.
 
     Args:
         runs: Runs with the same prompts.
@@ -47,23 +48,27 @@ def rating_sheet(
     if existing := [file for file in (path, key_path) if file.exists()]:
         raise StepstoreError(f"{existing[0]} exists, and ratings may depend on it; choose another name.")
     random, first = np.random.default_rng(seed), readers[0]
-    chosen = random.permutation(len(first.prompts))[:prompts]
-    shown = first.column(default_column(first, source, "source") or "prompt_text")[chosen]
-    frames = []
-    for run in readers:
-        require_same_prompts(run, first)
-        name = run.full_name
-        frames.append(
-            pd.DataFrame(
-                {"run": name, "prompt": first.prompts[chosen], "source": shown, "text": run.read("completion")[chosen]}
-            )
+    # For each run, this gives the position of each prompt of the first run, or NaN.
+    places = pd.DataFrame({i: pd.Series(*require_pairs(run, first)) for i, run in enumerate(readers)}).dropna()
+    places = places.sort_index().astype(int).iloc[random.permutation(len(places))[:prompts]]
+    chosen = places.index.to_numpy()
+    common = {
+        "prompt": first.prompts[chosen],
+        "unit": Evidence(first).units(chosen),
+        "source": first.column(default_column(first, source, "source") or "prompt_text")[chosen],
+    }
+    frames = [
+        pd.DataFrame(
+            {"run": run.full_name, **common, "text": run.texts("answer" if run.reasoning else None)[places[i]]}
         )
+        for i, run in enumerate(readers)
+    ]
     items = pd.concat(frames).iloc[random.permutation(len(chosen) * len(readers))]
     # Every item's name contains a hash of this sheet, so that the key of another sheet is refused.
     mark = hashlib.sha256(items.to_json(orient="values").encode()).hexdigest()[:6]
     items.insert(0, "item", [f"s{mark}-{number}" for number in range(1, len(items) + 1)])
     sheet = items[["item", "source", "text"]].assign(**dict.fromkeys(CRITERIA, ""))
-    write_table([items[["item", "run", "prompt"]]], key_path)
+    write_table([items[["item", "run", "prompt", "unit"]]], key_path)
     if path.suffix.lower() == ".csv":
         write_table([sheet], path)
     else:
@@ -127,6 +132,8 @@ def read_ratings(
     if ratings.empty:
         raise StepstoreError("The sheets hold no ratings; fill in the last two columns with numbers from 1 to 5.")
     by_prompt = ratings.pivot_table(index="prompt", columns=["run", "criterion"], values="rating")
+    unit_of = {entry["prompt"]: entry.get("unit", entry["prompt"]) for entry in items.values()}
+    units = numbered(by_prompt.index.map(unit_of).to_numpy())
     names = list(dict.fromkeys(ratings["run"]))
     if baseline is not None:
         baseline = next(
@@ -136,9 +143,10 @@ def read_ratings(
     rows = []
     for name, criterion in ratings[["run", "criterion"]].drop_duplicates().sort_values(["run", "criterion"]).to_numpy():
         values = by_prompt[name, criterion]
-        row = {"run": name, "criterion": criterion, "mean": values.mean(), "se": values.sem(), "count": values.count()}
+        error = standard_error(values.to_numpy(), units)
+        row = {"run": name, "criterion": criterion, "mean": values.mean(), "se": error, "count": values.count()}
         if name != baseline and (baseline, criterion) in by_prompt:
-            row |= paired_bootstrap((values - by_prompt[baseline, criterion]).to_numpy(), resamples, seed)
+            row |= paired_bootstrap((values - by_prompt[baseline, criterion]).to_numpy(), units, resamples, seed)
         rows.append(row)
     return pd.DataFrame(rows)
 

@@ -24,6 +24,7 @@ from stepstore.extraction.model.devices import return_freed_memory, upload
 from stepstore.extraction.model.loading import is_out_of_memory
 from stepstore.extraction.operations import Operation
 from stepstore.extraction.options import TEXT_ONLY, Decoding, Recording
+from stepstore.reasoning import Marks
 
 OUT_OF_MEMORY_WHILE_WRITING = "Out of memory while writing; lower --batch-size, and run the command again."
 _FIRST_PATIENCE = 32
@@ -43,6 +44,9 @@ class Loop:
     recording: Recording = TEXT_ONLY
     operations: Sequence[Operation] = ()
     compile: bool = False
+    end_tokens: Sequence[int] | None = None
+    """The default is the checkpoint's own."""
+    reasoning: Marks | None = None
 
 
 def decode(model: Model, loop: Loop, cohorts: Iterable[Cohort], sink: Sink) -> None:
@@ -65,15 +69,22 @@ class Decoder:
 
     def __init__(self, model: Model, loop: Loop, cohorts: Iterable[Cohort], sink: Sink) -> None:
         self._model, self._loop, self._sink = model, loop, sink
-        self._ending = Ending(model.tokenizer, model.end_tokens, loop.max_steps, loop.decoding.stop)
-        self._end_tokens = upload(model.end_tokens, model.device, torch.long)
+        end_tokens = list(model.end_tokens if loop.end_tokens is None else loop.end_tokens)
+        self._ending = Ending(model.tokenizer, end_tokens, loop.max_steps, loop.decoding.stop, loop.reasoning)
+        self._end_tokens = upload(end_tokens, model.device, torch.long)
         self._memory = MemoryPlan(model, loop.step_values)
         self._replay_rows = self._memory.replay_rows()
         self._planned_cache = self._memory.cache_tokens(loop.batch_size)
+        cohorts = map(self._tracked, cohorts)
         self._scheduler = Scheduler(cohorts, loop.batch_size, self._planned_cache, loop.max_steps, sink.most_lead)
         self._patience = _FIRST_PATIENCE
         self._n_running, self._n_cached = loop.batch_size, 0
         self._is_handing_over = False
+
+    def _tracked(self, cohort: Cohort) -> Cohort:
+        for generation in cohort:
+            generation.reasoning = self._ending.tracker(generation.input_ids)
+        return cohort
 
     def run(self) -> None:
         while not self._attempt():

@@ -72,7 +72,7 @@ class Scheduler:
                 continue
             lengths += map(length, piece)
             has_room = seen <= most and engine.cached_tokens(lengths) <= self.cache_tokens
-            if chosen and not (has_room and engine.can_prefill_together([*chosen, *piece])):
+            if chosen and not (has_room and engine.can_prefill_together([*chosen, *piece], self._max_steps)):
                 break
             chosen += piece
             if seen == most:

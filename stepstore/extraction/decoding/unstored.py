@@ -11,12 +11,22 @@ from stepstore.extraction.options import DEFAULT_NEW_TOKENS, Decoding
 
 
 def generate_unstored(
-    model: Model, generations: Sequence[Generation], decoding: Decoding, batch_size: int | None = None
+    model: Model,
+    generations: Sequence[Generation],
+    decoding: Decoding,
+    batch_size: int | None = None,
+    end_tokens: Sequence[int] | None = None,
 ) -> None:
     """Run the generations to their ends, in place. They are all replays, or none is."""
     if not generations:
         return
     max_steps = max(len(g.forced or ()) for g in generations) or decoding.max_new_tokens or DEFAULT_NEW_TOKENS
     operations = list(dict.fromkeys(operation for generation in generations for operation in generation.operations))
-    loop = Loop(decoding, max_steps, batch_size or MemoryPlan(model, 0).batch_size(), operations=operations)
+    loop = Loop(
+        decoding,
+        max_steps,
+        batch_size or MemoryPlan(model, 0).batch_size(),
+        operations=operations,
+        end_tokens=end_tokens,
+    )
     decode(model, loop, ([generation] for generation in generations), Sink())

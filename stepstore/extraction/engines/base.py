@@ -8,6 +8,7 @@ from typing import Any
 from stepstore.extraction.generations.generation import Generation
 from stepstore.extraction.hooks.model_hooks import ModelHooks
 from stepstore.extraction.hooks.recorder import Captured
+from stepstore.extraction.model.configs import layer_config
 
 LONGEST_FEED = 512
 """The most positions of one generation in a forward pass."""
@@ -15,7 +16,7 @@ LONGEST_FEED = 512
 
 def heads_per_key(config: Any) -> int:
     """Return how many attention heads use the same keys and values. It is above 1 in grouped-query attention."""
-    text = config.get_text_config()
+    text = layer_config(config, 0)
     key_heads = getattr(text, "num_key_value_heads", None)
     return int(text.num_attention_heads // key_heads) if key_heads else 1
 
@@ -54,8 +55,8 @@ class Engine(ABC):
         # This is a power of two, since oneDNN keeps code for every size that it meets.
         return 1 << (most.bit_length() - 1)
 
-    def can_prefill_together(self, generations: Sequence[Generation]) -> bool:
-        """Tell whether `admit` can prefill all these generations in passes of bounded size."""
+    def can_prefill_together(self, generations: Sequence[Generation], max_steps: int) -> bool:
+        """Tell whether these generations can share a batch, and `admit` can prefill them in passes of bounded size."""
         return True
 
     @abstractmethod

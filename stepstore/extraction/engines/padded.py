@@ -40,9 +40,13 @@ class PaddedEngine(Engine):
     def longest_feed(self, lengths: Sequence[int]) -> int:
         return super().longest_feed([max(lengths)] * len(lengths))
 
-    def can_prefill_together(self, generations: Sequence[Generation]) -> bool:
-        # The first prefill pass must cover the spread of the lengths, and its mask grows with the square of that.
+    def can_prefill_together(self, generations: Sequence[Generation], max_steps: int) -> bool:
         lengths = [generation.position for generation in generations]
+        # From some position on, Llama 4 scales its queries by a position that counts the padding too.
+        config = self._module.config.get_text_config()
+        if getattr(config, "attn_temperature_tuning", False) and max(lengths) + max_steps >= config.floor_scale:
+            return max(lengths) == min(lengths)
+        # The first prefill pass must cover the spread of the lengths, and its mask grows with the square of that.
         most_cells = 1 << 24 if self._hooks.device.type == "cpu" else 1 << 28
         return len(lengths) * (max(lengths) - min(lengths)) ** 2 <= most_cells
 

@@ -18,13 +18,15 @@ from stepstore.extraction.engines.packed import PackedEngine, attention_windows
 from stepstore.extraction.engines.padded import PaddedEngine
 from stepstore.extraction.generations.generation import Generation
 from stepstore.extraction.hooks.model_hooks import ModelHooks
-from stepstore.extraction.model import loading, onednn
+from stepstore.extraction.model import configs, loading, onednn
+from stepstore.extraction.model.adapters import check_wrapper, unwrapped
 from stepstore.extraction.model.anatomy import TRACE_TOKENS, find_anatomy, is_adapted, trace_forward, unsupported
 from stepstore.extraction.model.devices import chosen_attention_backends, device_of
-from stepstore.extraction.model.fingerprint import fingerprint
+from stepstore.extraction.model.fingerprint import buffers_digest, fingerprint
 from stepstore.extraction.model.readout import Readout, agrees
 from stepstore.extraction.model.summation import find_summation
 from stepstore.extraction.options import ModelSpec, id_or_absolute_path
+from stepstore.messages import warn
 from stepstore.store.format.attributes import ModelIdentity
 from stepstore.store.writing.weights import Weights
 
@@ -45,16 +47,6 @@ def evaluating(module: Any) -> Iterator[None]:
             part.training = was_training
 
 
-def unwrapped(module: Any) -> Any:
-    """Return the transformers model inside a peft or torch.compile wrapper. Its LoRA layers are still in effect."""
-    module = getattr(module, "_orig_mod", module)
-    if not hasattr(module, "get_base_model"):
-        return module
-    if module.active_peft_config.is_prompt_learning:
-        raise unsupported("its adapter adds virtual tokens")
-    return module.get_base_model()
-
-
 class Model:
     """A transformers model together with all that we have found out about it.
 
@@ -65,7 +57,7 @@ class Model:
 
     def __init__(self, module: Any, tokenizer: Any, spec: ModelSpec | None = None) -> None:
         """Give `spec` only if we loaded the module ourselves. On a CPU, oneDNN's copies then replace its weights."""
-        self.module, self.tokenizer = unwrapped(module), tokenizer
+        wrapper, self.module, self.tokenizer = module, unwrapped(module), tokenizer
         module, config = self.module, self.module.config.get_text_config()
         self.device = device_of(module)
         if not hasattr(module, "get_output_embeddings") or module.get_output_embeddings() is None:
@@ -73,8 +65,12 @@ class Model:
         self.end_tokens = find_end_tokens(module, tokenizer)
         weights_hash = fingerprint(module)  # This must come before packing, which frees the plain weights.
         self._is_rounded = bool(_quantization(module)) or module.dtype != torch.float32
+        if _quantization(module) == "8bit":
+            warn("In 8 bits a prompt's values depend on the others in its batch; pass --batch-size 1 to avoid that.")
         with evaluating(module):
             self._trace = trace_forward(module, config.vocab_size)
+            check_wrapper(wrapper, self._trace)
+            self._corrections = configs.corrections(module, self._trace)
             self.anatomy = find_anatomy(module, self._trace)
             self.summation = find_summation(self.anatomy, self._trace)
             self.readout = Readout(self.anatomy, config, module.dtype)
@@ -85,7 +81,8 @@ class Model:
                 still_read |= {part for part in module.modules() if is_adapted(part)}  # DoRA reads its base weight.
                 still_read = {inner for part in still_read for inner in part.modules()}
                 onednn.pack_in_place([part for part in self._called if part not in still_read])
-            self.kernel = self._choose_kernel()
+            with configs.changed(module.config, self._corrections):
+                self.kernel = self._choose_kernel()
         self.identity = ModelIdentity(
             **asdict(self.anatomy.sizes()),
             id=str(spec.id) if spec else id_or_absolute_path(module.config.name_or_path),
@@ -95,6 +92,8 @@ class Model:
             quantize=_quantization(module),
             architecture=module.config.model_type,
             fingerprint=weights_hash,
+            buffers=buffers_digest(module),
+            config=configs.arithmetic_entries(module.config),
             vocab=self._trace.logits.shape[1],
             end_tokens=self.end_tokens,
         )
@@ -139,6 +138,8 @@ class Model:
     def engine(self, hooks: ModelHooks, *, compiled_rows: int | None = None) -> Engine:
         """Return a new engine for one decode loop. With `compiled_rows`, compile it for that batch if possible."""
         if self.kernel is None:
+            if compiled_rows:
+                warn("--compile has no effect on this model, which runs in padded batches.")
             return PaddedEngine(self.module, hooks)
         if compiled_rows and can_compile_exactly(self.device, self.module.dtype):
             return CompiledEngine(self.module, hooks, self.kernel, compiled_rows)
@@ -149,7 +150,11 @@ class Model:
     @contextmanager
     def generating(self) -> Iterator[None]:
         """Put the model into the state for generating, for the length of a `with` statement."""
-        with evaluating(self.module), onednn.packed(self._called):
+        with (
+            evaluating(self.module),
+            onednn.packed(self._called),
+            configs.changed(self.module.config, self._corrections),
+        ):
             yield
 
     def weights(self) -> Weights:

@@ -1,6 +1,8 @@
 """One generation while it is under way, and the pieces of it that go into a forward pass."""
 
+import copy
 import hashlib
+import itertools
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
@@ -9,7 +11,8 @@ from typing import Any
 import numpy as np
 
 from stepstore.extraction.generations.running_text import RunningText
-from stepstore.extraction.operations import Operation
+from stepstore.extraction.operations import NEVER, Operation
+from stepstore.reasoning import Marks, ReasoningTracker
 
 
 @dataclass(frozen=True)
@@ -20,10 +23,32 @@ class Ending:
     end_tokens: Collection[int]
     max_steps: int
     stop: Sequence[str] = ()
+    reasoning: Marks | None = None
 
     def decode(self, tokens: Sequence[int]) -> str:
-        kept = [token for token in tokens if token not in self.end_tokens]
-        return str(self.tokenizer.decode(kept, skip_special_tokens=True, clean_up_tokenization_spaces=False))
+        """Return the text that tokens add to a prompt."""
+        anchor, n_characters = self._anchor
+        return self._decode([*anchor, *(token for token in tokens if token not in self.end_tokens)])[n_characters:]
+
+    def _decode(self, tokens: Sequence[int], *, skip_special: bool = True) -> str:
+        return str(self.tokenizer.decode(tokens, skip_special_tokens=skip_special, clean_up_tokenization_spaces=False))
+
+    @cached_property
+    def _anchor(self) -> tuple[list[int], int]:
+        """Ids that stand in for the prompt, and their length as text. SentencePiece drops a first token's space."""
+        ids = self.tokenizer("a", add_special_tokens=False)["input_ids"]
+        return ids, len(self._decode(ids))
+
+    @cached_property
+    def special_texts(self) -> dict[int, str]:
+        return {token: added.content for token, added in self.tokenizer.added_tokens_decoder.items() if added.special}
+
+    def tracker(self, prompt: list[int]) -> ReasoningTracker | None:
+        """Return what follows the reasoning of a text after this prompt, if the model may reason."""
+        if self.reasoning is None:
+            return None
+        last_turn = list(itertools.takewhile(lambda token: token not in self.end_tokens, reversed(prompt)))[::-1]
+        return ReasoningTracker.after(self.reasoning, self._decode(last_turn, skip_special=False))
 
     @cached_property
     def decode_window(self) -> Callable[[tuple[int, ...]], str]:
@@ -64,6 +89,7 @@ class Generation:
     logprob: float = 0.0
     """The sum of its tokens' log-probabilities."""
     running_text: RunningText = field(default_factory=RunningText)
+    reasoning: ReasoningTracker | None = None
     text: str = ""
     """The completion. It is set when the generation ends."""
     finish_reason: str | None = None
@@ -96,19 +122,34 @@ class Generation:
 
     def fork(self) -> "Generation":
         """Return an independent copy, as beam search needs for each continuation."""
-        return replace(self, tokens=self.tokens.copy(), running_text=self.running_text.fork())
+        return replace(
+            self, tokens=self.tokens.copy(), running_text=self.running_text.fork(), reasoning=copy.copy(self.reasoning)
+        )
 
     def read_ahead(self, count: int, ending: Ending) -> None:
         """Turn a replay's next tokens into text before their pass, since its edits may depend on the words so far."""
         for token in (self.forced or [])[len(self.running_text.pieces) : len(self.tokens) + count]:
-            self.running_text.add(token, ending.decode_window)
+            self._add_text(token, ending)
+
+    def _add_text(self, token: int, ending: Ending) -> None:
+        self.running_text.add(token, ending.decode_window)
+        if self.reasoning:
+            self.reasoning.add(self.running_text.pieces[-1] or ending.special_texts.get(token, ""))
+
+    def steps_of(self, operation: Operation) -> tuple[int, int]:
+        """Return an operation's first step, and the one after its last, as far as they are known by now."""
+        if operation.part is None:
+            return operation.start, operation.stop
+        border = self.reasoning.answers_from if self.reasoning else 0
+        border = NEVER if border is None else border
+        return (border, NEVER) if operation.part == "answer" else (0, border)
 
     def accept(self, token: int, ending: Ending) -> None:
         """Append the token that was chosen, and finish the generation if that ends it."""
         step = len(self.tokens)
         self.tokens.append(token)
         if len(self.running_text.pieces) == step:
-            self.running_text.add(token, ending.decode_window)
+            self._add_text(token, ending)
         if ending.stop:
             self._tail = self._tail[-ending.longest_stop :] + self.running_text.pieces[step]
         is_last = len(self.tokens) == (ending.max_steps if self.forced is None else len(self.forced))

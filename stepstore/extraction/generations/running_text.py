@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable
 
-from stepstore.text import count_words
+from stepstore.text import count_words, word_starts
 
 _UNFINISHED_CHARACTER = "\ufffd"
 _LONGEST_WINDOW, _CUT_WINDOW = 32, 8
@@ -52,7 +52,7 @@ class RunningText:
             # A piece can continue the last word, so that word is counted again with it.
             tail = self._last_word + piece
             self._word_counts.append(self._word_counts[-1] - count_words(self._last_word) + count_words(tail))
-            self._last_word = tail.split()[-1] if tail[-1:].strip() else ""
+            self._last_word = tail[max(word_starts(tail), default=len(tail)) :] if tail[-1:].strip() else ""
         return self._word_counts[max(0, min(step, len(self.pieces)))]
 
     def fork(self) -> "RunningText":

@@ -54,8 +54,9 @@ class Editor:
         touched: dict[Operation, list[Feed]] = defaultdict(list)
         for feed in feeds:
             for operation in feed.generation.operations:
-                skipped = max(0, operation.start - feed.first_step)
-                if (count := min(feed.count, operation.stop - feed.first_step) - skipped) > 0:
+                start, stop = feed.generation.steps_of(operation)
+                skipped = max(0, start - feed.first_step)
+                if (count := min(feed.count, stop - feed.first_step) - skipped) > 0:
                     touched[operation].append(Feed(feed.generation, feed.start + skipped, count, feed.offset + skipped))
         operands: Operands = defaultdict(list)
         for operation in self._operations:

@@ -73,7 +73,11 @@ class Recorder:
         in_stream = [hook for hook in edits if hook.site.is_summed_stream and self._edit_layers]
         hooks = [*(Hook(hook.site, hook.layer, self._remember) for hook in in_stream), *edits]
         for hook in in_stream:
-            hooks.append(Hook(hook.site, hook.layer, partial(self._record_edit, self._edit_layers.index(hook.layer))))
+            # The array `edit` holds what is added by the end of the layer, which may scale the stream before that.
+            scale = 1.0 if hook.site == RESID_POST else self._anatomy.layers[hook.layer].stream_scale
+            hooks.append(
+                Hook(hook.site, hook.layer, partial(self._record_edit, self._edit_layers.index(hook.layer), scale))
+            )
         for site in self._sites:
             for index, layer in enumerate(site.layers_among(self._layers)):
                 hooks.append(Hook(site, layer, partial(self._record, site.name, index if site.has_layers else None)))
@@ -90,7 +94,7 @@ class Recorder:
     def _remember(self, x: Tensor) -> None:
         self._unedited = x
 
-    def _record_edit(self, column: int, x: Tensor) -> None:
+    def _record_edit(self, column: int, scale: float, x: Tensor) -> None:
         if self.buffers:
             added = (x.float() - self._unedited.float()).reshape(-1, self._anatomy.width)
-            self.buffers["edit"][:, column].add_(added.to(self._device))
+            self.buffers["edit"][:, column].add_(added.to(self._device), alpha=scale)

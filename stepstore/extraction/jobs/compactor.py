@@ -68,5 +68,5 @@ class Compactor:
         if self._differs:
             raise StepstoreError(
                 "The model's residual stream is not exactly the sum of its terms in this job; leave out --compact, "
-                "and choose another --run."
+                "and give the run another name."
             )

@@ -10,16 +10,18 @@ from stepstore.errors import StepstoreError
 from stepstore.extraction.jobs import worker
 from stepstore.extraction.jobs.assignment import Assignment
 from stepstore.extraction.jobs.hosts import Host, open_host
+from stepstore.extraction.jobs.notes import note_idle_options, note_outcome
 from stepstore.extraction.jobs.plan import Condition, Plan
+from stepstore.extraction.jobs.resuming import resumable
 from stepstore.extraction.options import Compute, Decoding, Recording
-from stepstore.extraction.prompts.tokenizing import Inputs
+from stepstore.extraction.prompts.inputs import Inputs
 from stepstore.extraction.source import ModelSource
 from stepstore.progress import Advance, progress_bar
 from stepstore.store.folders.base import Folder
-from stepstore.store.format import catalog, records
+from stepstore.store.format import catalog
 from stepstore.store.format.attributes import ComputeUsed, ModelIdentity, RunAttributes
 from stepstore.store.format.bands import missing_bands, read_progress
-from stepstore.store.format.group import Group, open_group
+from stepstore.store.format.group import Group
 from stepstore.store.format.layout import RunLayout
 from stepstore.store.reading.reader import RunReader
 from stepstore.store.reading.run import Run
@@ -52,6 +54,7 @@ def run_job(
     folders = [model_folder / condition.name for condition in conditions]
     # A first plan, from the config alone, finds most mistakes before the weights are loaded.
     draft = Plan(source.outline, source.limits.context, inputs, decoding, recording)
+    note_idle_options(inputs, decoding, recording)
     with open_host(source, compute) as host:
         identity, summation, device, fitting = host.call(worker.describe, draft.values_per_step())
         if like is not None:
@@ -59,13 +62,16 @@ def run_job(
         weights.check_binding(model_folder, identity)
         plan = Plan(identity, source.limits.context, inputs, decoding, recording, summation)
         unedited = RunAttributes(
-            model=identity,
+            model=replace(identity, end_tokens=plan.inputs.end_tokens),
             settings=plan.settings(),
             libraries={name: version(name) for name in _LIBRARIES},
             edits=[],
             summation=plan.summation,
         )
-        existing = [_resumable(folder, unedited, each) for folder, each in zip(folders, conditions, strict=True)]
+        existing = [
+            resumable(folder, replace(unedited, edits=list(each.edits)), plan.inputs)
+            for folder, each in zip(folders, conditions, strict=True)
+        ]
         batch_size = compute.batch_size or _batch_size(fitting, device, like, existing)
         if compute.check_space:
             _check_space(plan, batch_size, model_folder, existing)
@@ -77,32 +83,15 @@ def run_job(
         done = sum(int(read_progress(run)[1].sum()) for run in existing if run)
         with progress_bar(label, len(inputs) * len(conditions), done=done, show=compute.progress) as advance:
             turns = [conditions[start : start + _RUNS_AT_ONCE] for start in range(0, len(conditions), _RUNS_AT_ONCE)]
-            return [Run(RunReader(run)) for turn in turns for run in job.write(turn, advance)]
+            written = [RunReader(run) for turn in turns for run in job.write(turn, advance)]
+    for run in written:
+        note_outcome(run)
+    return list(map(Run, written))
 
 
 def check_same_model(identity: ModelIdentity, expected: ModelIdentity) -> None:
-    if identity.fingerprint != expected.fingerprint:
-        raise StepstoreError(
-            f"The run was made with {expected.describe()}, not {identity.describe()}; give the same weights as --model."
-        )
-
-
-def _resumable(folder: Folder, unedited: RunAttributes, condition: Condition) -> Group | None:
-    """Return the run in this folder, or None if there is none. Refuse a run with another model, settings or edits."""
-    if folder.size(records.METADATA) is None:
-        return None
-    run = open_group(folder)
-    found = run.attributes_as(RunAttributes)
-    old, new = (
-        {"model": each.model.fingerprint, **asdict(each.settings), "edits": edits}
-        for each, edits in ((found, found.edits), (unedited, list(condition.edits)))
-    )
-    for name in new:
-        if old[name] != new[name]:
-            change = f"{name} {old[name]!r}, not {new[name]!r}"
-            change = f"other {name}" if name in ("model", "prompts", "edits") or len(change) > 200 else change
-            raise StepstoreError(f"{folder} exists with {change}; choose another --run, or repeat its settings.")
-    return run
+    if difference := expected.difference(identity):
+        raise StepstoreError(f"The run was made with {difference}; give the same weights as --model.")
 
 
 def _batch_size(fitting: int, device: str, like: RunAttributes | None, existing: Sequence[Group | None]) -> int:
@@ -159,9 +148,9 @@ class _Job:
             self._layout(condition),
             self.plan.inputs.for_store(),
         )
-        run = _resumable(folder, self.unedited, condition)  # This is checked again, now that we hold the claim.
+        attrs = replace(self.unedited, edits=list(condition.edits))
+        run = resumable(folder, attrs, self.plan.inputs)  # This is checked again, now that we hold the claim.
         if run is None:
-            attrs = replace(self.unedited, edits=list(condition.edits))
             return run_writer.create_run(folder, asdict(attrs), layout, inputs)
         run_writer.restore_inputs(run, layout, inputs)
         return run
@@ -172,8 +161,9 @@ class _Job:
         missing = [missing_bands(run) for run in runs]
         for index, (run, condition) in enumerate(zip(runs, conditions, strict=True)):
             own_layers = map(tuple, self._layout(condition).own_layers.values())
+            end_tokens = tuple(run.attributes_as(RunAttributes).model.end_tokens)
             if missing[index]:
-                together[(*run.specs.values(), *own_layers, tuple(missing[index]))].append(index)
+                together[(*run.specs.values(), *own_layers, end_tokens, tuple(missing[index]))].append(index)
         completions = {prompt: ids[: plan.max_steps] for prompt, ids in enumerate(plan.inputs.completions or ())}
         return [
             Assignment(

@@ -2,15 +2,15 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 
 import numpy as np
 
 from stepstore.errors import StepstoreError
 from stepstore.extraction.operations import Operation, edit_layers
 from stepstore.extraction.options import DEFAULT_NEW_TOKENS, Decoding, Recording
-from stepstore.extraction.prompts.tokenizing import Inputs
-from stepstore.sites import RESID_POST, resolve_layers, resolve_sites
+from stepstore.extraction.prompts.inputs import Inputs
+from stepstore.sites import LAYER_EMBED, MLP_OUT, RESID_POST, resolve_layers, resolve_sites
 from stepstore.store.format.attributes import Json, ModelOutline, RunSettings, Summation
 from stepstore.store.format.compact import KEPT_ARRAYS, summed_layers
 from stepstore.store.format.layout import PER_STEP, RunLayout, Tile
@@ -70,9 +70,11 @@ class Plan:
         summation: Summation | None = None,
     ):
         """`summation` is known once the model is loaded. Until then it is taken to sum like most others."""
+        if model.has_layer_embed and MLP_OUT.name in recording.sites:  # Attribution needs this term as well.
+            recording = replace(recording, sites=[*recording.sites, LAYER_EMBED.name])
         self.model, self.decoding, self.recording = model, decoding, recording
         self.summation = (summation or Summation(model.dtype, "in_turn")) if recording.compact else Summation()
-        self.inputs = inputs.closed_by(model.end_tokens)
+        self.inputs = inputs.ended_by(model.end_tokens)
         self.layers = resolve_layers(recording.layers, model.n_layers)
         if self.inputs.completions is None:
             self.max_steps = decoding.max_new_tokens or DEFAULT_NEW_TOKENS
@@ -101,9 +103,7 @@ class Plan:
         sites = resolve_sites(self.recording.sites)
         for site in sites:
             if not all(site.width(model, layer) for layer in self.layers):
-                raise StepstoreError(
-                    f"{site.name} needs a dense MLP, which a mixture of experts lacks; leave that site out."
-                )
+                raise StepstoreError(f"{site.name} needs {site.lacked_by}; leave that site out.")
         if isinstance(logits, int) and logits > model.vocab:
             raise StepstoreError(f"--logits {logits} is more than the {model.vocab:,} tokens; use --logits full.")
         widths = {site.name: site.array_width(model, self.layers) for site in sites}
@@ -122,9 +122,8 @@ class Plan:
         tile = Tile.choose(self.model.width, len(self.inputs), self.max_steps, batch_size)
         edited = edit_layers(self.recording, condition.operations)
         widths = self.widths | ({"edit": self.model.width} if edited else {})
-        return RunLayout(
-            len(self.inputs), self.max_steps, tile, widths, self.layers, {"edit": edited} if edited else {}
-        )
+        own_layers, has_reasoning = {"edit": edited} if edited else {}, self.inputs.shaping.reasoning is not None
+        return RunLayout(len(self.inputs), self.max_steps, tile, widths, self.layers, own_layers, has_reasoning)
 
     def _compacted(self, full: RunLayout, condition: Condition) -> RunLayout:
         edited = {operation.layer for operation in condition.operations if operation.site.is_summed_stream}
@@ -157,15 +156,13 @@ class Plan:
             seed=decoding.seed,
             beams=decoding.beams,
             stop=list(decoding.stop),
-            template=inputs.template,
-            chat=inputs.chat,
-            replay=inputs.replay,
-            replay_end=inputs.replay_end,
+            **asdict(inputs.shaping),
             sites=list(self.recording.sites),
             layers=self.layers,
             logits=self.recording.logits,
             compact=self.recording.compact,
             prompts=inputs.digest(),
+            ids=inputs.ids_digest(),
         )
 
     def estimate(self, batch_size: int) -> Estimate:

@@ -123,5 +123,6 @@ def _ending(member: _Unwritten) -> Ending:
         **per_step,
         "completion": generation.text,
         "finish_reason": generation.finish_reason,
+        "answer_step": generation.reasoning.answer_step(len(scores)) if generation.reasoning else 0,
         "n_steps": len(scores),
     }

@@ -13,9 +13,10 @@ from stepstore.extraction.jobs.assignment import Assignment
 from stepstore.extraction.jobs.store_sink import StoreSink
 from stepstore.extraction.model.devices import return_freed_memory
 from stepstore.progress import Advance
+from stepstore.reasoning import MARKS
 from stepstore.store.folders.base import Folder
 from stepstore.store.format import records
-from stepstore.store.format.attributes import ModelBinding, ModelIdentity, Summation
+from stepstore.store.format.attributes import ModelBinding, ModelIdentity, RunAttributes, Summation
 from stepstore.store.format.bands import band_blocks, block_prompts
 from stepstore.store.format.layout import is_tiled, tile_of
 from stepstore.store.writing.bands import BandWriter
@@ -41,7 +42,7 @@ def generate_assignment(
 ) -> None:
     """Generate an assignment's bands, and write them into the store."""
     first = assignment.runs[0]
-    if first.attributes_as(ModelBinding).model.fingerprint != model.identity.fingerprint:
+    if first.attributes_as(ModelBinding).model.difference(model.identity):
         raise StepstoreError(
             f"A worker's weights are not those of {first.folder}; give all the same model and --dtype."
         )
@@ -66,6 +67,7 @@ def generate_assignment(
 
 
 def _loop(assignment: Assignment) -> Loop:
+    stored = assignment.runs[0].attributes_as(RunAttributes)  # A resumed run ends its texts as it did before.
     return Loop(
         decoding=assignment.decoding,
         max_steps=assignment.max_steps,
@@ -77,6 +79,8 @@ def _loop(assignment: Assignment) -> Loop:
         recording=assignment.recording,
         operations=[operation for operations in assignment.operations for operation in operations],
         compile=assignment.compile,
+        end_tokens=stored.model.end_tokens,
+        reasoning=MARKS.get(stored.settings.reasoning or ""),
     )
 
 

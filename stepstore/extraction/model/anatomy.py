@@ -92,6 +92,10 @@ class Layer:
     """The attention output projection, whose input is `head_out`."""
     down_projection: nn.Module | None
     """The module whose input is `mlp_hidden`. It is None in a mixture of experts."""
+    extra: nn.Module | None
+    """The module whose output is `layer_embed`, a third term that only a few models have."""
+    stream_scale: float
+    """The factor on the whole residual stream at the end of the layer. It is 1 in most models."""
     is_post_norm: bool
     n_heads: int
     head_units: int
@@ -118,6 +122,7 @@ class Anatomy:
             n_heads=[layer.n_heads for layer in self.layers],
             head_units=[layer.head_units for layer in self.layers],
             neurons=[layer.neurons for layer in self.layers],
+            has_layer_embed=all(layer.extra is not None for layer in self.layers),
         )
 
 
@@ -176,19 +181,26 @@ def _find_layer(index: int, layer_module: nn.Module, trace: Trace, config: Any, 
         for part, call in trace.calls.items()
         if part in inside and part not in wrapped and call.output is not None and call.output.shape == leaving.shape
     }
-    terms = _find_terms({part: output.double() * multiplier for part, output in outputs.items()}, entering, leaving)
+    scale = float(getattr(layer_module, "layer_scalar", 1.0))
+    scaled = {part: output.double() * multiplier for part, output in outputs.items()}
+    terms = _find_terms(scaled, entering, leaving, scale, 2)
+    if terms is None and getattr(config, "hidden_size_per_layer_input", None):
+        terms = _find_terms(scaled, entering, leaving, scale, 3)
     if terms is None:
         raise unsupported(f"in layer {index}, no attention term and MLP term add up to the change of the stream")
-    projection, down_projection = (_matrix_behind(term, outputs, trace) for term in terms)
+    projection, down_projection = (_matrix_behind(term, outputs, trace) for term in terms[:2])
     head_out = trace.calls[projection].input if projection else None
     if projection is None or head_out is None:
         raise unsupported(f"layer {index} has no attention output projection")
     hidden = trace.calls[down_projection].input if down_projection else None
     return Layer(
         layer_module,
-        *terms,
+        terms[0],
+        terms[1],
         projection,
         down_projection,
+        extra=terms[2] if len(terms) > 2 else None,
+        stream_scale=scale,
         is_post_norm=not _same(outputs[projection], outputs[terms[0]]),
         n_heads=_count_heads(config, index, head_out.shape[1]),
         head_units=head_out.shape[1],
@@ -196,18 +208,20 @@ def _find_layer(index: int, layer_module: nn.Module, trace: Trace, config: Any, 
     )
 
 
-def _find_terms(terms: dict[nn.Module, Tensor], entering: Tensor, leaving: Tensor) -> tuple[Any, Any] | None:
-    """Find the two modules whose outputs add up to the change of the stream across a layer.
+def _find_terms(
+    terms: dict[nn.Module, Tensor], entering: Tensor, leaving: Tensor, scale: float, count: int
+) -> tuple[nn.Module, ...] | None:
+    """Find the modules whose outputs add up to the change of the stream across a layer, before `scale` acts on it.
 
     A wrapper and its last child give the same output. The wrapper finishes later, so taking the last match prefers it.
     """
-    precision = torch.finfo(leaving.dtype)
-    found = None
-    for (first, a), (second, b) in itertools.combinations(terms.items(), 2):
+    precision, found = torch.finfo(leaving.dtype), None
+    for parts in itertools.combinations(terms, count):
+        summands = torch.stack([entering.double(), *(terms[part] for part in parts)]) * scale
         # The comparison is unit by unit, since a few huge units would hide a wrong pair in any overall norm.
-        rounding = 2 * precision.eps * (entering.double().abs() + a.abs() + b.abs()) + precision.tiny
-        if ((entering.double() + a + b - leaving.double()).abs() <= rounding).all():
-            found = first, second
+        rounding = count * precision.eps * summands.abs().sum(0) + precision.tiny
+        if ((summands.sum(0) - leaving.double()).abs() <= rounding).all():
+            found = parts
     return found
 
 

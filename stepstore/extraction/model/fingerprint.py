@@ -63,3 +63,15 @@ def _signs_of_change(parameter: Tensor) -> object:
     values = parameter.data.reshape(-1)
     sample = values[:: len(values) // _SAMPLED_VALUES | 1].clone(memory_format=torch.contiguous_format)
     return parameter.data_ptr(), None if parameter.is_inference() else parameter._version, _digest(sample)
+
+
+def buffers_digest(module: nn.Module) -> str:
+    """Hash what the fingerprint leaves out: the buffers that a checkpoint saves, and the factors of adapters."""
+    hashed = hashlib.sha256()
+    for part in module.modules():
+        for name, buffer in part.named_buffers(recurse=False):
+            if name not in part._non_persistent_buffers_set and not buffer.is_meta:
+                hashed.update(_digest(buffer))
+        if hasattr(part, "base_layer"):
+            hashed.update(repr(getattr(part, "scaling", None)).encode())
+    return hashed.hexdigest()

@@ -13,20 +13,24 @@ from huggingface_hub import try_to_load_from_cache
 from huggingface_hub.errors import GatedRepoError, RevisionNotFoundError
 
 from stepstore.errors import StepstoreError, first_line, require_device
+from stepstore.extraction.model.adapters import apply_adapter, find_file
 from stepstore.extraction.options import ModelSpec
-from stepstore.extraction.prompts.tokenizing import Limits
-from stepstore.store.format.attributes import ModelOutline
+from stepstore.messages import warn
+
+_ADAPTER_REMEDY = "check that it is a whole peft adapter of this model."
 
 
 @contextmanager
-def _explained(name: object) -> Iterator[None]:
+def _explained(
+    name: object, remedy: str = "check that it is a whole model.", *, is_model: bool = True
+) -> Iterator[None]:
     """Turn any error in loading `name` into a one-line message with a remedy."""
     try:
         yield
     except StepstoreError:
         raise
     except Exception as error:  # A broken checkpoint can fail in any of several libraries, each with its own errors.
-        raise StepstoreError(_explanation(name, error)) from error
+        raise StepstoreError(_explanation(name, error, remedy, is_model)) from error
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -35,7 +39,7 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(phrase in str(error) for phrase in phrases)
 
 
-def _explanation(name: object, error: BaseException) -> str:
+def _explanation(name: object, error: BaseException, remedy: str, is_model: bool) -> str:
     causes: list[BaseException] = [error]
     while cause := causes[-1].__cause__:
         causes.append(cause)
@@ -46,8 +50,15 @@ def _explanation(name: object, error: BaseException) -> str:
     if "trust_remote_code" in str(error):
         return f"{name} comes with code of its own; read that code, then pass --trust-remote-code to run it."
     if is_out_of_memory(error):
-        return f"{name} does not fit in memory; pass --device auto or --quantize 4bit."
-    return f"Cannot load the model {name} ({first_line(error)}); check the id or folder, or log in: hf auth login"
+        return f"{name} does not fit in memory; pass --device auto, or --quantize 4bit unless it has experts."
+    folder = Path(str(name))
+    if "gguf" in f"{name} {error}".lower() or any(folder.glob("*.gguf")):
+        return f"{name} is in the GGUF format, which is not read; give the model's safetensors checkpoint."
+    if (folder / "adapter_config.json").is_file() and not (folder / "config.json").is_file() and is_model:
+        return f"{name} is an adapter; give it as --adapter, and its base model as --model."
+    is_unreachable = isinstance(error, OSError) and not folder.exists()
+    remedy = "check the id or folder, or log in: hf auth login" if is_unreachable else remedy
+    return f"Cannot load the {'model' if is_model else 'adapter'} {name} ({first_line(error)}); {remedy}"
 
 
 def _source(spec: ModelSpec) -> dict[str, Any]:
@@ -60,8 +71,19 @@ def load_config(spec: ModelSpec) -> Any:
 
 
 def load_tokenizer(spec: ModelSpec) -> Any:
+    """Load the tokenizer and chat template that were saved with the adapter, or else the model's."""
+    own_template = None
+    if spec.adapter is not None:
+        with _explained(spec.adapter, _ADAPTER_REMEDY, is_model=False):
+            if find_file(spec.adapter, "tokenizer_config.json"):
+                return transformers.AutoTokenizer.from_pretrained(
+                    spec.adapter, trust_remote_code=spec.trust_remote_code
+                )
+            own_template = find_file(spec.adapter, "chat_template.jinja")
     with _explained(spec.id):
         tokenizer = transformers.AutoTokenizer.from_pretrained(spec.id, **_source(spec))
+    if own_template:
+        tokenizer.chat_template = Path(own_template).read_text("utf-8")
     if len(tokenizer) <= len(tokenizer.all_special_ids):
         raise StepstoreError(f"{spec.id} has no tokenizer; save one there with tokenizer.save_pretrained.")
     return tokenizer
@@ -73,33 +95,6 @@ def cached_commit(spec: ModelSpec) -> str | None:
         return None
     config = try_to_load_from_cache(str(spec.id), "config.json", revision=spec.revision)
     return Path(config).parent.name if isinstance(config, str) else spec.revision
-
-
-def outline(config: Any, tokenizer: Any, dtype: str) -> ModelOutline:
-    """Predict a model's sizes from its config. They may differ a little from what the loaded model reports."""
-    text = config.get_text_config()
-    n_layers, width = text.num_hidden_layers, text.hidden_size
-    head_width = getattr(text, "head_dim", None)
-    return ModelOutline(
-        dtype=dtype,
-        n_layers=n_layers,
-        width=width,
-        vocab=text.vocab_size,
-        n_heads=[getattr(text, "num_attention_heads", 1)] * n_layers,
-        head_units=[head_width * text.num_attention_heads if head_width else width] * n_layers,
-        neurons=[getattr(text, "intermediate_size", None) or 4 * width] * n_layers,
-        end_tokens=[tokenizer.eos_token_id],
-    )
-
-
-def limits_of(config: Any) -> Limits:
-    text = config.get_text_config()
-    context = getattr(text, "max_position_embeddings", None)
-    rope = getattr(text, "rope_parameters", None) or {}
-    # Past this length LongRoPE changes its frequencies for all positions, so cached decoding would not be exact.
-    if rope.get("rope_type") == "longrope":
-        context = rope.get("original_max_position_embeddings", context)
-    return Limits(context, text.vocab_size)
 
 
 def resolve_device(device: str | None) -> str:
@@ -125,16 +120,34 @@ def load_module(spec: ModelSpec) -> Any:
     options = {"dtype": dtype, "device_map": device, "output_loading_info": True, **_source(spec)}
     if spec.quantize:
         options["quantization_config"] = _quantization(spec.quantize, dtype)
-    with _explained(spec.id), _no_loading_bar():
-        module, report = transformers.AutoModelForCausalLM.from_pretrained(spec.id, **options)
+    remedy = "check that it is a whole causal language model."
+    if method := dict(getattr(config, "quantization_config", None) or {}).get("quant_method"):
+        remedy = f"it is quantised with {method}, so install what that needs, or give the unquantised checkpoint."
+    with _explained(spec.id, remedy), _no_loading_bar():
+        module, report = _auto_class(config).from_pretrained(spec.id, **options)
     if missing := sorted(report["missing_keys"]):
         raise StepstoreError(f"{spec.id} lacks weights such as {missing[0]}; use a whole causal language model.")
+    if spec.quantize and (share := _share_of_experts(module)):
+        warn(f"--quantize leaves a mixture's experts as they are, and they take {share:.0%} of this model's memory.")
     if spec.adapter is None:
         return module
-    import peft
+    with _explained(spec.adapter, _ADAPTER_REMEDY, is_model=False):
+        return apply_adapter(module, spec.adapter)
 
-    with _explained(spec.adapter):
-        return peft.PeftModel.from_pretrained(module, spec.adapter)
+
+def _auto_class(config: Any) -> Any:
+    """Some text models come only inside a wrapper that can see images too, such as Mistral 3 and Qwen3-VL."""
+    is_wrapped = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    if is_wrapped and type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        return transformers.AutoModelForImageTextToText
+    return transformers.AutoModelForCausalLM
+
+
+def _share_of_experts(module: Any) -> float:
+    """bitsandbytes replaces linear layers, and transformers keeps the experts of a layer stacked in one parameter."""
+    sizes = {name: (weight.nbytes, weight.ndim) for name, weight in module.named_parameters()}
+    stacked = sum(size for name, (size, ndim) in sizes.items() if ndim == 3 and "expert" in name)
+    return float(stacked / sum(size for size, _ in sizes.values()))
 
 
 @contextmanager

@@ -15,6 +15,7 @@ from transformers.pytorch_utils import Conv1D
 
 from stepstore.extraction.model.anatomy import Anatomy, Layer, Trace, unsupported
 from stepstore.extraction.model.devices import device_of
+from stepstore.extraction.model.vocabulary import token_bytes, token_texts
 from stepstore.store.format.attributes import ModelIdentity, WeightsAttributes
 from stepstore.store.writing.groups import ArrayContents
 from stepstore.store.writing.weights import Weights
@@ -121,10 +122,12 @@ class Readout:
             return multiplier * np.stack([np.pad(w, ((0, head_units - len(w)), (0, 0))) for w in weights])
 
         biases = [_call(layer.projection, torch.zeros(1, layer.head_units), self._dtype) for layer in layers]
+        texts = token_texts(tokenizer, len(unembedding))
         sources: dict[str, ArrayContents] = {
             "unembed": lambda rows: unembedding[rows].float().cpu().numpy(),
             "unembed_bias": unembedding_bias.numpy(),
-            "token_text": _token_texts(tokenizer, len(unembedding)),
+            "token_text": texts,
+            "token_bytes": token_bytes(tokenizer, texts),
             "norm_gain": self.norm.gain.numpy(),
             "norm_bias": self.norm.bias.numpy(),
             "out_proj": projections,
@@ -135,6 +138,8 @@ class Readout:
         }
         if self._post_norms:
             sources["out_norm_gain"] = anatomy.multiplier * np.stack([norm.gain.numpy() for norm in self._post_norms])
+        if any(layer.stream_scale != 1 for layer in layers):
+            sources["stream_scale"] = np.array([layer.stream_scale for layer in layers])
         attributes = WeightsAttributes(
             model=identity,
             norm="layer" if self.norm.is_centred else "rms",
@@ -157,14 +162,3 @@ def agrees(values: Tensor, reference: Tensor | None, tolerance: float) -> bool:
     """Tell whether values match a reference, with a tolerance that is relative to the reference's norm."""
     expected = _float(reference)
     return bool((values - expected).norm() <= tolerance * expected.norm())
-
-
-def _token_texts(tokenizer: Any, vocabulary: int) -> np.ndarray:
-    known = min(vocabulary, len(tokenizer))
-    # Each token is decoded after another one, because SentencePiece drops the leading space of a first token.
-    anchor = tokenizer("a", add_special_tokens=False)["input_ids"][:1]
-    if backend := getattr(tokenizer, "backend_tokenizer", None):
-        texts = backend.decode_batch([anchor, *([*anchor, i] for i in range(known))], skip_special_tokens=False)
-    else:
-        texts = [tokenizer.decode(ids) for ids in [anchor, *([*anchor, i] for i in range(known))]]
-    return np.array([text.removeprefix(texts[0]) for text in texts[1:]] + [""] * (vocabulary - known), object)

@@ -70,7 +70,7 @@ def export(
     require_unused(target)
     opened = [source] if isinstance(source, Run) else _open_runs(catalog.locate(source), runs, partial)
     chosen = None if prompts is None else list(prompts)
-    narrowed = [(run if chosen is None else run.select(chosen)).where(*where) for run in opened]
+    narrowed = [(run if chosen is None else run.select(chosen)).where(where) for run in opened]
     is_hdf5 = isinstance(target, LocalFolder) and target.path.suffix.lower() == ".h5"
     subsets = [
         Subset.of(reader_of(run), sites, layers, logits=logits, weights=weights, full=full or is_hdf5)

@@ -17,7 +17,7 @@ from stepstore.store.format import arrays, catalog
 from stepstore.store.format.arrays import ArraySpec
 from stepstore.store.format.attributes import Json
 from stepstore.store.format.group import Group
-from stepstore.store.format.layout import PER_PROMPT, PER_STEP
+from stepstore.store.format.layout import PER_STEP
 from stepstore.store.writing.run_writer import fixed_contents
 
 
@@ -77,7 +77,7 @@ def _write_run(target: Any, subset: Subset) -> Iterator[int]:
     for start in range(0, layout.n_prompts, layout.tile.prompts):
         block = subset.narrowed(range(start, start + layout.tile.prompts))
         run, prompts = block.run, slice(start, start + len(block.run.prompts))
-        for name in PER_PROMPT:
+        for name in layout.per_prompt:
             target[name][prompts] = _storable(run.read(name))
         members, steps = np.arange(len(run.prompts)), np.arange(run.n_steps.max())
         for name in PER_STEP:

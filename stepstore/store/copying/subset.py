@@ -5,11 +5,10 @@ from dataclasses import asdict, dataclass, replace
 
 import numpy as np
 
-from stepstore.columns import COLUMN_PREFIX
 from stepstore.sites import MLP_OUT, SITES, resolve_sites
 from stepstore.store.folders.overlapping import map_requests
 from stepstore.store.format.attributes import Json, RunSettings, Summation
-from stepstore.store.format.layout import PER_PROMPT, PER_STEP, RunLayout, Tile
+from stepstore.store.format.layout import PER_STEP, RunLayout, Tile
 from stepstore.store.reading.reader import RunReader
 from stepstore.store.reading.rows import Rows
 from stepstore.store.reading.sources import RowSource
@@ -77,9 +76,7 @@ class Subset:
     @property
     def inputs(self) -> RunInputs:
         run = self.run
-        per_prompt = run.read_given() | {"n_input": run.read("n_input")}
-        if not run.is_whole:
-            per_prompt.setdefault(f"{COLUMN_PREFIX}original_prompt", run.prompts)
+        per_prompt = run.read_given() | {"n_input": run.read("n_input")} | run.read_original()
         longest = slice(0, int(per_prompt["n_input"].max()))
         return RunInputs(per_prompt, lambda prompts: run.group.read("input_ids", run.prompts[prompts], longest))
 
@@ -89,7 +86,7 @@ class Subset:
 
     def endings(self) -> list[Ending]:
         """Return each prompt's small arrays."""
-        run, names = self.run, [*PER_STEP, *PER_PROMPT]
+        run, names = self.run, [*PER_STEP, *self.layout.per_prompt]
         columns = map_requests(run.group.folder, lambda n: run.read_steps(n) if n in PER_STEP else run.read(n), names)
         return [dict(zip(names, values, strict=True)) for values in zip(*columns, strict=True)]
 

@@ -46,6 +46,24 @@ class ModelIdentity(ModelOutline):
     architecture: str = ""
     fingerprint: str
     """A hash of the weights."""
+    buffers: str | None = None
+    """A hash of what else the checkpoint and its adapter hold. Release 1 kept none."""
+    config: Json = field(default_factory=dict)
+    """The entries of the config that affect the arithmetic, such as the scaling of positions."""
+
+    def difference(self, other: "ModelIdentity") -> str | None:
+        """Say what this model is and the other is not, or return None if they are the same.
+
+        Only what both have recorded is compared, since releases of transformers differ in the keys of a config.
+        """
+        if self.fingerprint != other.fingerprint:
+            return f"{self.describe()}, not {other.describe()}"
+        for key, value in self.config.items():
+            if other.config.get(key, value) != value:
+                return f"{self.id} whose config has {key} {value}, not {other.config[key]}"
+        if self.buffers and other.buffers and self.buffers != other.buffers:
+            return f"{self.describe()}, which has other values in its buffers or its adapter's settings"
+        return None
 
     def describe(self) -> str:
         """Return one line that tells this model from others, for messages."""
@@ -71,6 +89,12 @@ class RunSettings:
     stop: list[str] = field(default_factory=list)
     template: str | None = None
     chat: bool = False
+    chat_options: Json = field(default_factory=dict)
+    chat_template: str | None = None
+    """A hash of the chat template, if one was applied."""
+    bos: bool | None = None
+    reasoning: str | None = None
+    """The name of the marks around the model's reasoning. If it is set, the run has the array `answer_step`."""
     replay: str | None = None
     replay_end: bool | None = None
     sites: list[str]
@@ -79,15 +103,17 @@ class RunSettings:
     compact: bool = False
     prompts: str
     """A hash of the prompts' texts and columns."""
+    ids: str | None = None
+    """A hash of the prompts' token ids, and of any that are replayed. Release 1 kept none."""
 
     def of_generation(self) -> Json:
-        """Return the settings that affect the generated texts, leaving out those that say what was recorded."""
-        recording = ("sites", "layers", "logits", "compact")
-        return {name: value for name, value in asdict(self).items() if name not in recording}
+        """Return the settings that affect the generated texts, and that a user chooses. The prompts count as one."""
+        others = ("sites", "layers", "logits", "compact", "reasoning", "chat_template", "ids")
+        return {name: value for name, value in asdict(self).items() if name not in others}
 
     def describe(self) -> str:
         """Return the decoding and template settings that have a value, as one line."""
-        shown = {name: value for name, value in self.of_generation().items() if value not in (None, [])}
+        shown = {name: value for name, value in self.of_generation().items() if value not in (None, [], {})}
         del shown["prompts"]
         return ", ".join(f"{name}={json.dumps(value, ensure_ascii=False)}" for name, value in shown.items())
 

@@ -20,7 +20,7 @@ PER_STEP = {
 """The small arrays with one value for each step, and their types. Every run has them."""
 # n_steps is written last, since it tells plain Zarr readers that the rest of a block is there.
 PER_PROMPT = {"completion": "string", "finish_reason": "string", "n_steps": "int32"}
-"""The small arrays with one value for each prompt, and their types."""
+"""The small arrays with one value for each prompt that every run has, and their types."""
 CHUNK_BYTES = 1 << 20
 _SMALL_CHUNK_STEPS = 256
 # A kill loses the bands that are open, so there should be many. Each has a file in every array, so not too many.
@@ -62,11 +62,17 @@ class RunLayout:
     layers: Sequence[int]
     own_layers: Mapping[str, Sequence[int]] = field(default_factory=dict)
     """The layers of those arrays, such as `edit`, that hold other layers than the sites do."""
+    has_reasoning: bool = False
+
+    @property
+    def per_prompt(self) -> Mapping[str, str]:
+        """The small arrays with one value for each prompt, and their types."""
+        return ({"answer_step": "int32"} if self.has_reasoning else {}) | PER_PROMPT
 
     @property
     def band_size(self) -> int:
         """The number of prompts in a band, which is about a hundredth of the run, in whole blocks."""
-        files_of_band = len(self.widths) + len(PER_STEP) + len(PER_PROMPT) + 1
+        files_of_band = len(self.widths) + len(PER_STEP) + len(self.per_prompt) + 1
         n_bands = min(_MOST_BANDS, _MOST_FILES // files_of_band)
         return self.tile.prompts * math.ceil(self.n_prompts / self.tile.prompts / n_bands)
 
@@ -94,7 +100,7 @@ class RunLayout:
         chunk = self.tile.prompts, min(self.max_steps, _SMALL_CHUNK_STEPS)
         return [
             *(self._spec(name, kind, {"step": self.max_steps}, chunk) for name, kind in PER_STEP.items()),
-            *(self._spec(name, kind, {}, chunk[:1]) for name, kind in PER_PROMPT.items()),
+            *(self._spec(name, kind, {}, chunk[:1]) for name, kind in self.per_prompt.items()),
         ]
 
     def _spec(self, name: str, data_type: str, sizes: Mapping[str, int], chunks: Index) -> ArraySpec:
@@ -114,7 +120,7 @@ class RunLayout:
         longest = np.maximum.reduceat(n_steps, np.arange(0, self.n_prompts, self.band_size)).tolist()
         with_steps = [spec for spec in (*self.tiled_specs(), *self.small_specs()) if "step" in spec.dims]
         shards = sum(math.ceil(steps_written(spec, n) / spec.object_shape[1]) for spec in with_steps for n in longest)
-        return shards + len(longest) * (len(PER_PROMPT) + 1)
+        return shards + len(longest) * (len(self.per_prompt) + 1)
 
 
 def _tiles_in_shard(n_tiles: int, chunks_per_tile: int) -> int:

@@ -9,6 +9,7 @@ import google_crc32c
 import msgspec
 
 from stepstore.errors import DamagedStoreError, StepstoreError
+from stepstore.messages import either
 from stepstore.store.folders.base import Folder
 from stepstore.store.format.attributes import Json
 
@@ -26,7 +27,8 @@ def commit_key(band: int) -> str:
 
 def damaged(folder: Folder, key: str, fault: str) -> DamagedStoreError:
     """Return the error for a damaged object. `fault` completes a sentence that starts with its path."""
-    return DamagedStoreError(f"{folder}/{key} {fault}; copy it again, or run: stepstore verify --repair {folder}")
+    repair = either(f"run: stepstore verify --repair {folder}", f"call verify({str(folder)!r}, repair=True).")
+    return DamagedStoreError(f"{folder}/{key} {fault}; copy it again, or {repair}")
 
 
 def dump(document: Any) -> bytes:

@@ -6,10 +6,12 @@ from collections.abc import Iterable
 from functools import cached_property, partial
 
 import numpy as np
+import pandas as pd
 
-from stepstore.columns import COLUMN_PREFIX, PromptTable
+from stepstore.columns import BUILT_IN_COLUMNS, COLUMN_PREFIX, ORIGINAL_PROMPT, REASONING_COLUMNS, PromptTable
 from stepstore.errors import StepstoreError, require_choice
 from stepstore.sites import SITES, Site, resolve_layers, site_named
+from stepstore.steps import Steps, step_bounds, text_of_steps
 from stepstore.store.format.arrays import Index, positions_by_key
 from stepstore.store.format.attributes import RunAttributes, WeightsAttributes
 from stepstore.store.format.bands import block_size, read_progress
@@ -18,7 +20,7 @@ from stepstore.store.format.group import Group
 from stepstore.store.format.layout import layer_dimension
 from stepstore.store.reading.array_view import ArrayView, DerivedView, StoredView
 from stepstore.store.reading.ragged import Ragged
-from stepstore.store.reading.rows import Rows, parse_steps
+from stepstore.store.reading.rows import Rows
 from stepstore.store.reading.run_arrays import RunArrays
 from stepstore.store.reading.sources import RowSource
 from stepstore.store.reading.weights import open_weights
@@ -37,6 +39,8 @@ class RunReader(PromptTable):
         self._all_steps, self.committed = read_progress(group)
         self.prompts = np.flatnonzero(self.committed)
         """The sorted numbers of the selected prompts."""
+        self.as_given = self.prompts
+        """The same prompts in the order in which the user named them, and as often. Patching pairs them that way."""
         starts = np.arange(0, len(self.committed), block_size(group))
         self.block_steps = np.where(self.committed[starts], np.maximum.reduceat(self._all_steps, starts), -1)
         """For each block, the length of its longest generation, or -1 if it has no commit."""
@@ -49,9 +53,9 @@ class RunReader(PromptTable):
         return len(self.prompts)
 
     def narrowed(self, prompts: np.ndarray) -> "RunReader":
-        """Return a reader of the same run that selects these prompts, which must be sorted."""
+        """Return a reader of the same run that selects these prompts."""
         other = copy.copy(self)
-        other.prompts = prompts
+        other.prompts, other.as_given = np.unique(prompts), prompts
         return other
 
     @property
@@ -166,9 +170,18 @@ class RunReader(PromptTable):
 
     def read(self, name: str) -> np.ndarray:
         """Read an array with a value for each prompt, or a built-in column, for the selected prompts."""
-        if name == "words":
-            return np.array([count_words(text) for text in self.read("completion")], np.int64)
+        if name in ("words", "answer_words"):
+            return np.array([count_words(text) for text in self.texts(None if name == "words" else "answer")], np.int64)
+        if name in ("reasoning_text", "answer_text"):
+            return self.texts(name.removesuffix("_text"))
         return self.n_steps if name == "n_steps" else self.group.read(name, self.prompts)
+
+    def texts(self, steps: Steps | None) -> np.ndarray:
+        """Return the text that each selected prompt has at these steps."""
+        if steps is None:
+            return self.read("completion")
+        each = zip(self.read("completion"), self.read_steps("char_end"), *step_bounds(self, steps), strict=True)
+        return np.array([text_of_steps(*one, steps, self.reasoning)[0] for one in each], object)
 
     def read_steps(self, name: str) -> Ragged:
         """Read an array with one value for each step, such as `token`, for the selected prompts."""
@@ -188,15 +201,48 @@ class RunReader(PromptTable):
         names = ["prompt_text", "repeat", *(COLUMN_PREFIX + name for name in self.user_columns)]
         return {name: self.read(name) for name in names}
 
+    def read_original(self) -> dict[str, np.ndarray]:
+        """Return the column that a new run of only the selected prompts gains, unless this one has it already."""
+        is_needed = not self.is_whole and ORIGINAL_PROMPT not in self.user_columns
+        return {COLUMN_PREFIX + ORIGINAL_PROMPT: self.prompts} if is_needed else {}
+
+    def prompt_groups(self) -> np.ndarray:
+        groups = pd.factorize(self.read("prompt_text"))[0]
+        first = np.unique(groups, return_index=True)[1]
+        if not self.read("repeat")[first].any():
+            return groups
+        # Some prompt is the first with its text, but not with its ids. A chat template may have trimmed it, say.
+        batches = (
+            self.group.read("input_ids", part) for part in np.array_split(self.prompts[first], 1 + len(first) // 1024)
+        )
+        return np.asarray(
+            pd.factorize(np.array([hash(ids.tobytes()) for batch in batches for ids in batch]))[0][groups]
+        )
+
     def at(self, values: np.ndarray | Ragged, rows: Rows) -> np.ndarray:
         """Look up each row's value among values for each of the selected prompts, or for each of their steps."""
         position = np.searchsorted(self.prompts, rows.prompt)
         return values.values[values.starts[position] + rows.step] if isinstance(values, Ragged) else values[position]
 
-    def rows(self, steps: str | slice | None = None) -> Rows:
-        """Return the rows of the selected prompts, at all steps or at a range of them."""
-        start, stop = (0, None) if steps is None else parse_steps(steps)
-        return Rows.of(self.group, self.prompts, start, np.minimum(self.n_steps, np.inf if stop is None else stop))
+    def rows(self, steps: Steps | None = None) -> Rows:
+        """Return the rows of the selected prompts, at all steps or at some."""
+        return Rows.of(self.group, self.prompts, *step_bounds(self, steps))
+
+    @property
+    def numbers(self) -> np.ndarray:
+        return self.prompts
+
+    @property
+    def decoded(self) -> str:
+        return "replay" if self.settings.replay else "sampled" if self.settings.temperature else "greedy"
+
+    @property
+    def reasoning(self) -> str | None:
+        return self.settings.reasoning
+
+    @property
+    def is_selection(self) -> bool:
+        return not self.is_whole or ORIGINAL_PROMPT in self.user_columns
 
     @property
     def user_columns(self) -> list[str]:
@@ -204,4 +250,4 @@ class RunReader(PromptTable):
 
     @property
     def built_in_columns(self) -> list[str]:
-        return ["prompt_text", "completion", "finish_reason", "words", "n_steps", "n_input", "repeat"]
+        return [*BUILT_IN_COLUMNS, *(REASONING_COLUMNS if self.reasoning else ())]

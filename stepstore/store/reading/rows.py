@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from stepstore.errors import StepstoreError
 from stepstore.store.format.group import Group
 from stepstore.store.format.layout import tile_of
 
@@ -20,11 +19,11 @@ class Rows:
     """For each row, a number that identifies its tile."""
 
     @classmethod
-    def of(cls, run: Group, prompts: np.ndarray, start: int, stops: np.ndarray) -> "Rows":
-        """Return the rows of some prompts, sorted by tile. They go from step `start` to before each prompt's stop."""
-        counts = np.maximum(stops.astype(np.int64) - start, 0)
+    def of(cls, run: Group, prompts: np.ndarray, starts: np.ndarray | int, stops: np.ndarray) -> "Rows":
+        """Return the rows of some prompts, sorted by tile. They go from each one's start to before its stop."""
+        counts = np.maximum(stops.astype(np.int64) - starts, 0)
         prompt = np.repeat(prompts, counts)
-        step = start + np.arange(len(prompt)) - np.repeat(np.cumsum(counts) - counts, counts)
+        step = np.arange(len(prompt)) - np.repeat(np.cumsum(counts) - counts - starts, counts)
         rows = cls.at(run, prompt, step)
         return rows[np.argsort(rows.tile, kind="stable")]
 
@@ -47,18 +46,3 @@ class Rows:
             stop = int(np.searchsorted(self.tile, self.tile[min(start + size, len(self)) - 1], side="right"))
             yield slice(start, stop)
             start = stop
-
-
-def parse_steps(steps: str | slice) -> tuple[int, int | None]:
-    """Parse `3`, `1:`, `:8`, `2:5` or a slice. Return the first step, and the one after the last or None."""
-    try:
-        if isinstance(steps, str):
-            first, is_range, last = steps.partition(":")
-            stop = (int(last) if last.strip() else None) if is_range else int(first) + 1
-            steps = slice(int(first.strip() or 0), stop)
-        start = steps.start or 0
-        if start >= 0 and steps.step in (None, 1) and (steps.stop is None or steps.stop > start):
-            return start, steps.stop
-    except ValueError:
-        pass
-    raise StepstoreError(f"{steps!r} is no range of steps; write it as 3, 1: or 2:5, counting from 0.")

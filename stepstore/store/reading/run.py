@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -12,6 +12,7 @@ import numpy as np
 import pandas as pd
 
 from stepstore.errors import StepstoreError
+from stepstore.indices import as_indices
 from stepstore.store.folders.base import Folder
 from stepstore.store.folders.locations import Location
 from stepstore.store.format import catalog, records
@@ -19,6 +20,7 @@ from stepstore.store.format.attributes import Json
 from stepstore.store.format.group import Group
 from stepstore.store.reading.array_view import StoredView
 from stepstore.store.reading.reader import RunReader
+from stepstore.values import as_list
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -82,6 +84,42 @@ class Run:
         self._reader.require(name)
         return self.dataset[name]
 
+    def __contains__(self, name: object) -> bool:
+        return name in self._reader.arrays.specs
+
+    @property
+    def sites(self) -> list[str]:
+        """The names of the sites that were recorded."""
+        return [site.name for site in self._reader.sites]
+
+    @property
+    def layers(self) -> list[int]:
+        """The numbers of the layers that were recorded."""
+        return self._reader.layers if any(site.has_layers for site in self._reader.sites) else []
+
+    def tokens(self) -> pd.DataFrame:
+        """Read the generated tokens.
+
+        Returns:
+            A table with one row for each step: the `token` that it chose, its `text`, and its scores. In a run with
+            reasoning, `part` says whether the step is of the `reasoning` or of the `answer`. A run that was exported
+            without weights has no `text`.
+
+        Examples:
+            >>> list(run.select([0]).tokens())
+            ['prompt', 'step', 'token', 'text', 'token_logit', 'token_logprob', 'end_prob']
+        """
+        reader, n_steps = self._reader, self._reader.n_steps
+        tokens = reader.read_steps("token")
+        step = np.arange(n_steps.sum()) - np.repeat(tokens.starts, n_steps)
+        columns = {"prompt": np.repeat(reader.prompts, n_steps), "step": step, "token": tokens.values}
+        if not reader.lacks_weights:
+            columns["text"] = reader.weights.read("token_text")[tokens.values]
+        columns |= {name: reader.read_steps(name).values for name in ("token_logit", "token_logprob", "end_prob")}
+        if reader.reasoning:
+            columns["part"] = np.where(step < np.repeat(reader.read("answer_step"), n_steps), "reasoning", "answer")
+        return pd.DataFrame(columns)
+
     def __len__(self) -> int:
         return len(self._reader.prompts)
 
@@ -90,15 +128,17 @@ class Run:
 
         Returns:
             A table with one row for each prompt: its text, its completion, their lengths, and the user's own columns.
+            One that has the name of another column is shown as `col_NAME`. A run with reasoning also has
+            `reasoning_text`, `answer_text`, `answer_words` and the answer's first step, `answer_step`.
 
         Examples:
             >>> list(run.table())
             ['prompt_text', 'completion', 'finish_reason', 'words', 'n_steps', 'n_input', 'repeat', 'n']
         """
-        columns = {name: self._reader.column(name) for name in self._reader.column_names}
+        columns = {name: self._reader.shown_column(name) for name in self._reader.column_names}
         return pd.DataFrame(columns, index=pd.Index(self._reader.prompts, name="prompt"))
 
-    def where(self, *conditions: str) -> Run:
+    def where(self, *conditions: str | Sequence[str]) -> Run:
         """Select prompts by the columns of `table()`.
 
         Args:
@@ -111,22 +151,25 @@ class Run:
             >>> len(run.where("n>=10"))
             8
         """
-        return Run(self._reader.narrowed(self._reader.prompts[self._reader.meets(conditions)]))
+        reader = self._reader
+        kept = reader.meets([each for condition in conditions for each in as_list(condition)])
+        return Run(reader.narrowed(reader.as_given[np.isin(reader.as_given, reader.prompts[kept])]))
 
     def select(self, prompts: Iterable[int]) -> Run:
-        """Select prompts by their numbers.
+        """Select prompts by their numbers, or by a mask.
 
         Args:
-            prompts: The numbers, counted from 0.
+            prompts: The numbers, counted from 0, or one boolean for each prompt.
 
         Returns:
-            The same run with only these prompts. They keep their numbers.
+            The same run with only these prompts. They keep their numbers, and are read in the order of those. Only
+            `Patch` takes them in the order given.
 
         Examples:
             >>> run.select([5, 2]).table().index.tolist()
             [2, 5]
         """
-        wanted = np.unique(np.fromiter(prompts, np.int64))
+        wanted = as_indices(prompts, "prompts", self._reader.prompts)
         absent = np.setdiff1d(wanted, self._reader.prompts)
         if len(absent) or not len(wanted):
             which = f"prompt {absent[0]}" if len(absent) else "prompt selected"

@@ -41,7 +41,8 @@ class RunArrays:
         own_layers = {name: layers for name in widths if (layers := self.layers_of(layer_dimension(name)))}
         n_prompts, max_steps = self.group.specs["token"].shape
         widths |= self._derived_widths if full else {}
-        return RunLayout(n_prompts, max_steps, tile_of(self.group.specs), widths, self.layers_of("layer"), own_layers)
+        tile, has_reasoning = tile_of(self.group.specs), "answer_step" in self.group.specs
+        return RunLayout(n_prompts, max_steps, tile, widths, self.layers_of("layer"), own_layers, has_reasoning)
 
     @cached_property
     def specs(self) -> dict[str, ArraySpec]:

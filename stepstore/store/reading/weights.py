@@ -32,7 +32,7 @@ def _open(run: Group) -> Group:
 
 
 def require_same_model(run: Group, weights: Group) -> None:
-    if weights.attributes_as(ModelBinding).model.fingerprint != run.attributes_as(ModelBinding).model.fingerprint:
+    if weights.attributes_as(ModelBinding).model.difference(run.attributes_as(ModelBinding).model):
         raise StepstoreError(f"{weights.folder} holds another model's weights than {run.folder}; move the run back.")
 
 
@@ -47,3 +47,11 @@ def normalised(stream: np.ndarray, constants: WeightsAttributes) -> np.ndarray:
 def soft_capped(logits: Any, constants: WeightsAttributes) -> Any:
     """Apply the model's soft cap to logits, if it has one."""
     return constants.softcap * np.tanh(logits / constants.softcap) if constants.softcap else logits
+
+
+def spelled_out(weights: Group, ids: np.ndarray) -> str:
+    """Return the text of some tokens, special ones included. Characters that span tokens are put together again."""
+    texts = weights.read("token_text")[ids]
+    parts = weights.read("token_bytes")[ids] if "token_bytes" in weights.specs else [""] * len(ids)
+    joined = b"".join(bytes.fromhex(part) or text.encode() for text, part in zip(texts, parts, strict=True))
+    return joined.decode(errors="replace")

@@ -31,7 +31,7 @@ log = logging.getLogger("stepstore")
 
 def _taken(folder: Folder, remedy: str = "") -> StepstoreError:
     return StepstoreError(
-        f"Another process is writing {folder}; wait for it, or choose another --run or destination.{remedy}"
+        f"Another process is writing {folder}; wait for it, or choose another name or destination.{remedy}"
     )
 
 

@@ -18,11 +18,13 @@ _ARRAYS = {
     "unembed": (("vocab", "unit"), "float32"),
     "unembed_bias": (("vocab",), "float32"),
     "token_text": (("vocab",), "string"),
+    "token_bytes": (("vocab",), "string"),
     "norm_gain": (("unit",), "float32"),
     "norm_bias": (("unit",), "float32"),
     "out_proj": (("layer", "head_unit", "unit"), "float32"),
     "out_bias": (("layer", "unit"), "float32"),
     "out_norm_gain": (("layer", "unit"), "float32"),
+    "stream_scale": (("layer",), "float32"),
     "n_heads": (("layer",), "int32"),
     "head_width": (("layer",), "int32"),
     "layer": (("layer",), "int64"),
@@ -59,12 +61,9 @@ def check_binding(model_folder: Folder, model: ModelIdentity) -> None:
             bound = open_group(member).attributes_as(ModelBinding).model
         except DamagedStoreError:
             continue
-        if bound.fingerprint == model.fingerprint:
-            return
-        raise StepstoreError(
-            f"{model_folder} is bound to {bound.describe()}, not to {model.describe()}; "
-            "give these weights their own --model-name."
-        )
+        if difference := bound.difference(model):
+            raise StepstoreError(f"{model_folder} is bound to {difference}; give these weights their own --model-name.")
+        return
 
 
 def write_weights(model_folder: Folder, weights: Weights) -> None:

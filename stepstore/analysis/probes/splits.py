@@ -1,0 +1,105 @@
+"""Dividing rows into training and held-out ones, so that nothing that was learnt from is tested on."""
+
+import hashlib
+
+import numpy as np
+import pandas as pd
+
+from stepstore.analysis.common.evidence import Evidence, numbered
+from stepstore.choices import SPLITS
+from stepstore.errors import StepstoreError
+from stepstore.messages import warn
+from stepstore.store.reading.reader import RunReader
+from stepstore.store.reading.rows import Rows
+from stepstore.values import as_labels, is_empty
+
+_FEWEST_GROUPS = 3
+
+
+def group_rows(run: RunReader, rows: Rows, target: np.ndarray, split: str) -> np.ndarray:
+    """Return a number for each row. Rows with the same number must stay on the same side."""
+    evidence = Evidence(run)
+    if split == "row":
+        if len(set(evidence.units())) < len(run):
+            warn(f"{run} has repeats or duplicates, which --split row puts on both sides; scores will be too high.")
+        return np.arange(len(rows))
+    prompts = run.at(evidence.prompts, rows)
+    # If the target follows from the prompt, other texts of the same prompt would give it away.
+    follows_prompt = _FEWEST_GROUPS <= len(np.unique(prompts)) == numbered(prompts, target).max() + 1
+    groups = evidence.prompts if follows_prompt else evidence.units()
+    if split not in SPLITS:
+        groups = _joined(groups, _column(run, split))
+    groups = np.unique(run.at(groups, rows), return_inverse=True)[1]
+    if groups.max() + 1 < _FEWEST_GROUPS:
+        what = "different prompts" if split in SPLITS else f"values of {split!r} with different prompts"
+        raise StepstoreError(f"{run} has too few {what} to hold some out; a probe needs {_FEWEST_GROUPS} or more.")
+    return groups
+
+
+def _column(run: RunReader, name: str) -> np.ndarray:
+    try:
+        values = run.column(name)
+    except StepstoreError as error:
+        if type(error) is not StepstoreError:
+            raise
+        raise StepstoreError(f"{str(error).rstrip('.')}, or {', '.join(SPLITS)}.") from None
+    if is_empty(values).any():
+        warn(f"Column {name!r} has empty cells; their prompts count as one group.")
+    return numbered(as_labels(values))
+
+
+def _joined(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """Return the smallest groups that divide no group of either kind."""
+    from scipy.sparse import coo_array, csgraph
+
+    size = 2 * len(first)
+    links = coo_array((np.ones(len(first)), (first, len(first) + second)), shape=(size, size))
+    return np.asarray(csgraph.connected_components(links, directed=False)[1][first])
+
+
+def order_groups(groups: np.ndarray, holdout: float, seed: int, labels: np.ndarray | None) -> tuple[np.ndarray, int]:
+    """Number the groups at random, with the held-out ones first. Return each row's number, and how many those are.
+
+    With `labels`, each class that has two groups or more is on both sides.
+    """
+    n_groups = groups.max() + 1
+    turn = np.random.default_rng(seed).permutation(n_groups)
+    held_out = turn < min(max(1, round(holdout * n_groups)), n_groups - 2)
+    if labels is not None:
+        stratified = _stratified(turn, _rarest_class(groups, labels), holdout)
+        held_out = stratified if 0 < stratified.sum() <= n_groups - 2 else held_out
+    return np.argsort(np.lexsort([turn, ~held_out]))[groups], int(held_out.sum())
+
+
+def _rarest_class(groups: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """Return for each group the one of its classes that the fewest groups have."""
+    pairs = pd.DataFrame({"group": groups, "label": numbered(labels)}).drop_duplicates()
+    pairs["size"] = pairs.groupby("label")["group"].transform("size")
+    return pairs.sort_values(["group", "size", "label"]).drop_duplicates("group")["label"].to_numpy()
+
+
+def _stratified(turn: np.ndarray, classes: np.ndarray, holdout: float) -> np.ndarray:
+    sizes = np.bincount(classes)[classes]
+    place = pd.Series(turn).groupby(classes).rank().to_numpy()
+    return np.asarray(place <= np.minimum(np.maximum(1, np.round(holdout * sizes)), sizes - 1))
+
+
+def check_classes(labels: np.ndarray, held_out: np.ndarray) -> None:
+    trained, tested = set(labels[~held_out]), set(labels[held_out])
+    if lonely := sorted(trained ^ tested):
+        side = "learnt" if lonely[0] in tested else "tested"
+        warn(f"The class {lonely[0]!r} has too few prompts to be on both sides of the split, so it is never {side}.")
+
+
+def text_hashes(run: RunReader, *, with_completion: bool) -> np.ndarray:
+    """Return a short hash of each prompt, by which a saved probe knows those that it was fitted on."""
+    texts = zip(run.read("prompt_text"), run.read("completion") if with_completion else [""] * len(run), strict=True)
+    return np.array([hashlib.sha256("\0".join(pair).encode()).hexdigest()[:12] for pair in texts], object)
+
+
+def training_hashes(run: RunReader, rows: Rows, held_out: np.ndarray) -> list[str]:
+    """Return the hashes of the training prompts. If one is held out too, with another text, they cover the texts."""
+    hashes = run.at(text_hashes(run, with_completion=False), rows)
+    if run.decoded == "replay" and set(hashes[held_out]) & set(hashes[~held_out]):
+        hashes = run.at(text_hashes(run, with_completion=True), rows)
+    return sorted(set(hashes[~held_out]))

@@ -1,0 +1,51 @@
+"""Warnings about a job: options that can have no effect, and runs that did not turn out as they were meant to."""
+
+import numpy as np
+
+from stepstore.extraction.options import Decoding, Recording
+from stepstore.extraction.prompts.inputs import Inputs
+from stepstore.messages import warn
+from stepstore.sites import resolve_sites
+from stepstore.steps import step_bounds
+from stepstore.store.format.attributes import Json
+from stepstore.store.reading.reader import RunReader
+
+
+def note_idle_options(inputs: Inputs, decoding: Decoding, recording: Recording) -> None:
+    is_greedy, is_replay = not decoding.effective_temperature, inputs.completions is not None
+    has_layers = any(site.has_layers for site in resolve_sites(recording.sites))
+    idle = {
+        "--top-k has no effect at a temperature of 0.": is_greedy and decoding.top_k,
+        "--top-p has no effect at a temperature of 0.": is_greedy and decoding.top_p,
+        "--seed has no effect, since nothing is sampled; give a --temperature.": is_greedy and decoding.seed,
+        "--repetition-penalty has no effect in a replay.": is_replay and decoding.repetition_penalty != 1,
+        "--layers has no effect, since no site with layers is among --sites.": recording.layers is not None
+        and not has_layers,
+    }
+    for message, applies in idle.items():
+        if applies:
+            warn(message)
+
+
+def note_outcome(run: RunReader) -> None:
+    if run.reasoning:
+        unanswered = (run.read("answer_step") == run.n_steps) & (run.read("finish_reason") == "length")
+        if unanswered.mean() > 0.5:
+            warn(
+                f"{unanswered.sum():,} of the {len(run):,} texts of {run} were cut off while still reasoning, and so "
+                "have no answer; raise --max-new-tokens."
+            )
+    if idle := [edit for edit in run.edits if not _touches_a_step(edit, run)]:
+        edit = idle[0]
+        lacked = f"any {edit['part']}" if "part" in edit else f"a step {edit['start']}"
+        warn(
+            f"The {edit['kind']} edit of {edit['site']} touched no position in {run}, where no text has {lacked}; "
+            "choose other --steps, such as --steps 0:."
+        )
+
+
+def _touches_a_step(edit: Json, run: RunReader) -> bool:
+    if "part" in edit:
+        return bool(np.less(*step_bounds(run, edit["part"])).any())
+    # A text that turned non-finite was edited at one step more than it has.
+    return (edit["start"] or 0) < run.n_steps.max() or "nonfinite" in run.read("finish_reason")

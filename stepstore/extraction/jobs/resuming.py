@@ -1,0 +1,87 @@
+"""Deciding whether a run that exists is the one that a job would write."""
+
+from dataclasses import asdict
+
+import numpy as np
+
+from stepstore.errors import DamagedStoreError, StepstoreError
+from stepstore.extraction.prompts.chat import TODAY
+from stepstore.extraction.prompts.inputs import Inputs
+from stepstore.messages import either, warn
+from stepstore.store.folders.base import Folder
+from stepstore.store.format import records
+from stepstore.store.format.attributes import Json, RunAttributes
+from stepstore.store.format.group import Group, open_group
+from stepstore.store.reading.reader import RunReader
+
+_NOT_SHOWN = {
+    "model": "model",
+    "prompts": "prompts",
+    "edits": "edits",
+    "ids": "token ids",
+    "chat_template": "chat template",
+}
+
+
+def resumable(folder: Folder, wanted: RunAttributes, inputs: Inputs) -> Group | None:
+    """Return the run in this folder, or None if there is none. Refuse a run with another model, settings or edits."""
+    if folder.size(records.METADATA) is None:
+        return None
+    run = open_group(folder)
+    found = run.attributes_as(RunAttributes)
+    old, new = (
+        {"model": None, **asdict(each.settings), "end_tokens": sorted(each.model.end_tokens), "edits": each.edits}
+        for each in (found, wanted)
+    )
+    new["model"] = found.model.difference(wanted.model)
+    is_of_release_1 = found.settings.ids is None
+    is_outdated = is_of_release_1 and old["prompts"] == new["prompts"] and not _has_same_ids(RunReader(run), inputs)
+    if is_of_release_1:
+        new = _as_release_1_recorded(new, old, has_other_lengths=is_outdated and bool(found.settings.replay))
+    for name in new:
+        if old[name] != new[name]:
+            change = f"{name} {old[name]!r}, not {new[name]!r}"
+            change = f"other {_NOT_SHOWN.get(name, name)}" if name in _NOT_SHOWN or len(change) > 200 else change
+            raise StepstoreError(f"{folder} exists with {change}; {_other_name()}, or repeat its settings.")
+    if is_outdated:
+        _report_outdated(RunReader(run))
+    return run
+
+
+def _other_name() -> str:
+    return either("choose another --run", "give the run another name")
+
+
+def _as_release_1_recorded(new: Json, old: Json, *, has_other_lengths: bool) -> Json:
+    """Leave out of a comparison what release 1 did not record. The ids themselves are compared instead."""
+    unknown = ["ids", "chat_template", "reasoning", "end_tokens", *["max_new_tokens"] * has_other_lengths]
+    options = {name: value for name, value in new["chat_options"].items() if name != TODAY}
+    edits = [dict(edit) for edit in new["edits"]]
+    for edit in edits:  # It always patched in sorted order.
+        if (selection := edit.get("source", {}).get("selection")) and selection == sorted(selection):
+            edit["source"] = {name: value for name, value in edit["source"].items() if name != "selection"}
+    return new | {name: old[name] for name in unknown} | {"chat_options": options, "edits": edits}
+
+
+def _has_same_ids(run: RunReader, inputs: Inputs) -> bool:
+    if set(run.model.end_tokens) != set(inputs.end_tokens):
+        return False
+    for start in range(0, len(inputs), 4096):
+        try:
+            stored = run.group.read("input_ids", slice(start, min(start + 4096, len(inputs))))
+        except DamagedStoreError:  # The job writes them again, and then checks them against their checksums.
+            continue
+        if not all(np.array_equal(row[row >= 0], ids) for row, ids in zip(stored, inputs.ids[start:], strict=False)):
+            return False
+    if inputs.completions is None or not len(run):
+        return True
+    limit, pairs = run.settings.max_new_tokens, zip(run.prompts.tolist(), run.read_steps("token"), strict=True)
+    return all(tokens.tolist() == inputs.completions[prompt][:limit] for prompt, tokens in pairs)
+
+
+def _report_outdated(run: RunReader) -> None:
+    """A run keeps the ids and end tokens that it began with. Only the tokens still to be replayed are not stored."""
+    cause = f"{run} was begun by release 1, with other token ids or end tokens than these prompts get now"
+    if run.settings.replay and not run.is_whole:
+        raise StepstoreError(f"{cause}, so resuming would mix the two; {_other_name()}.")
+    warn(f"{cause}. It keeps its own; for the corrected ones, {_other_name()}.")

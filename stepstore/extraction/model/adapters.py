@@ -1,0 +1,67 @@
+"""Applying a peft adapter, and making sure that it acts as it does in peft."""
+
+import warnings
+from typing import Any
+
+import torch
+from transformers.utils import cached_file
+
+from stepstore.errors import StepstoreError, first_line
+from stepstore.extraction.model.anatomy import Trace, unsupported
+
+
+def find_file(adapter: Any, name: str) -> Any:
+    """Return the local path of one of an adapter's files, or None if it has no such file."""
+    return cached_file(str(adapter), name, _raise_exceptions_for_missing_entries=False)
+
+
+def apply_adapter(module: Any, adapter: Any) -> Any:
+    """Return the peft model. peft itself only warns of weights that it finds no place for, or does not find."""
+    import peft
+
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", message=".*(missing|unexpected) adapter keys")
+        try:
+            adapted = peft.PeftModel.from_pretrained(module, adapter)
+        except (RuntimeError, ValueError) as error:
+            if (mismatch := next((line for line in str(error).splitlines() if "size mismatch" in line), None)) is None:
+                raise
+            raise StepstoreError(
+                f"{adapter} has weights of another shape than the model's ({first_line(Exception(mismatch))[:200]}); "
+                "give its base model. If it added tokens, resize the model yourself and pass it in Python, or merge it."
+            ) from error
+        unwrapped(adapted)
+        report = adapted.load_adapter(adapter, adapted.active_adapter, torch_device="cpu")
+    for keys, fault in (
+        (report.unexpected_keys, "has the weight {}, which fits no module"),
+        (report.missing_keys, "lacks {}"),
+    ):
+        if keys:
+            raise StepstoreError(
+                f"The adapter {adapter} {fault.format(keys[0])}; give its own base model, or save it again from the "
+                "plain peft model, without a wrapper such as torch.compile."
+            )
+    return adapted
+
+
+def unwrapped(module: Any) -> Any:
+    """Return the transformers model inside a peft or torch.compile wrapper. Its adapted layers are still in effect."""
+    module = getattr(module, "_orig_mod", module)
+    if not hasattr(module, "peft_config"):
+        return module
+    for config in module.peft_config.values():
+        if config.is_prompt_learning:
+            raise unsupported("its adapter adds virtual tokens")
+        if getattr(config, "alora_invocation_tokens", None):
+            raise unsupported("its adapter is an activated LoRA, which peft switches on partway through a text")
+    inner = module.get_base_model() if hasattr(module, "get_base_model") else module
+    return inner if hasattr(type(inner), "get_output_embeddings") else inner.base_model.model
+
+
+def check_wrapper(wrapper: Any, trace: Trace) -> None:
+    """Refuse an adapter that does part of its work in peft's own forward pass, which we go around."""
+    wrapper = getattr(wrapper, "_orig_mod", wrapper)
+    if wrapper is not unwrapped(wrapper):
+        logits = wrapper(input_ids=torch.tensor([trace.ids], device=wrapper.device), use_cache=False).logits
+        if not torch.allclose(logits[0].float().cpu(), trace.logits, atol=1e-3 * float(trace.logits.abs().max())):
+            raise unsupported("its kind of adapter acts only inside peft's own forward pass")

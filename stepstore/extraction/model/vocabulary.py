@@ -1,0 +1,31 @@
+"""What each token stands for, so that a store can show texts without the tokenizer."""
+
+import re
+from typing import Any
+
+import numpy as np
+from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+
+def token_texts(tokenizer: Any, vocabulary: int) -> np.ndarray:
+    known = min(vocabulary, len(tokenizer))
+    # Each token is decoded after another one, because SentencePiece drops the leading space of a first token.
+    anchor = tokenizer("a", add_special_tokens=False)["input_ids"]
+    if backend := getattr(tokenizer, "backend_tokenizer", None):
+        texts = backend.decode_batch([anchor, *([*anchor, i] for i in range(known))], skip_special_tokens=False)
+    else:
+        texts = [tokenizer.decode(ids) for ids in [anchor, *([*anchor, i] for i in range(known))]]
+    return np.array([text.removeprefix(texts[0]) for text in texts[1:]] + [""] * (vocabulary - known), object)
+
+
+def token_bytes(tokenizer: Any, texts: np.ndarray) -> np.ndarray:
+    """Return in hexadecimal the bytes of the tokens that hold part of a character, and nothing for the others."""
+    byte_of = {character: byte for byte, character in bytes_to_unicode().items()}
+    found = np.full(len(texts), "", object)
+    for token in (token for token, text in enumerate(texts) if "\ufffd" in text):
+        name = str(tokenizer.convert_ids_to_tokens(token))
+        if match := re.fullmatch("<0x(..)>", name):  # This is SentencePiece's spelling, and the other is GPT-2's.
+            found[token] = match[1].lower()
+        elif set(name) <= byte_of.keys():
+            found[token] = bytes(map(byte_of.__getitem__, name)).hex()
+    return found

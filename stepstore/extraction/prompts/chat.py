@@ -1,0 +1,129 @@
+"""A model's chat template, with the options that a run gives it. transformers does the rendering."""
+
+import hashlib
+import json
+import re
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from datetime import date
+from functools import cached_property, lru_cache
+from typing import Any
+
+from stepstore.errors import StepstoreError, first_line
+from stepstore.extraction.prompts.conversations import Messages
+from stepstore.messages import warn
+from stepstore.store.format.attributes import Json
+
+TODAY = "today"
+"""The option that sets the date for templates that ask the clock. Without a fixed one, ids would change overnight."""
+_DEFAULT_DAY = "2024-07-26"  # Llama 3's template falls back on this day too.
+# transformers passes no function of ours to a template, so a macro takes the place of its `strftime_now`.
+_FIXED_CLOCK = (
+    "{%- macro strftime_now(format) -%}{%- for piece in format.split('%%') -%}{%- set out = namespace(text=piece) -%}"
+    "{%- for code, value in date_codes.items() -%}{%- set out.text = out.text.replace(code, value) -%}{%- endfor -%}"
+    "{{ out.text }}{{ '' if loop.last else '%' }}{%- endfor -%}{%- endmacro %}\n"
+)
+_ENDINGS = ("add_generation_prompt", "continue_final_message")
+_NOT_VARIABLES = re.compile(r"chat_template|conversation|messages|tokeniz.*|padding|truncation|max_length|return_.*")
+
+
+class ChatFormat:
+    """Turns conversations into token ids."""
+
+    def __init__(self, tokenizer: Any, options: Mapping[str, Any], of_rows: Iterable[Json] = ()) -> None:
+        """`options` go to the template for every row. `of_rows` are only checked here."""
+        self._tokenizer = tokenizer
+        self.source = json.dumps(tokenizer.chat_template, sort_keys=True, ensure_ascii=False)
+        """The text of the template, or of all of them if the tokenizer has several."""
+        self.options = ({TODAY: _DEFAULT_DAY} if "strftime_now" in self.source else {}) | _as_json(options)
+        for name in dict.fromkeys(name for each in (options, *of_rows) for name in each):
+            if _NOT_VARIABLES.fullmatch(name):
+                raise StepstoreError(f"{name!r} is no variable of a chat template; leave that option out.")
+            sought = f"{TODAY}|strftime_now" if name == TODAY else re.escape(name)
+            if name not in _ENDINGS and not re.search(rf"(?:\b|\\n)(?:{sought})\b", self.source):
+                warn(f"The model's chat template never uses {name!r}, so that has no effect.")
+
+    @property
+    def digest(self) -> str:
+        return hashlib.sha256(self.source.encode()).hexdigest()[:16]
+
+    def _apply(self, messages: Messages, options: Json, *, tokenize: bool) -> Any:
+        template = self._tokenizer.get_chat_template(None, options.get("tools"))
+        if "strftime_now" in template:
+            template, options = _FIXED_CLOCK + template, options | {"date_codes": _date_codes(str(options[TODAY]))}
+        return self._tokenizer.apply_chat_template(
+            messages, chat_template=template, tokenize=tokenize, return_dict=False, **options
+        )
+
+    def _for_prompt(self, messages: Messages, of_row: Json) -> Json:
+        """Return a prompt's options. Unless they say otherwise, an assistant's last words are continued."""
+        options, last = self.options | of_row, messages[-1]
+        is_prefill = last["role"] == "assistant" and last.get("content") is not None and not last.get("tool_calls")
+        continues = options.get("continue_final_message", is_prefill and not options.get("add_generation_prompt"))
+        return {"add_generation_prompt": not continues, "continue_final_message": continues} | options
+
+    def prompt(self, messages: Messages, of_row: Json, where: str, *, tokenize: bool = True) -> Any:
+        """Return the ids, or else the text, after which the assistant writes."""
+        try:
+            return self._apply(messages, self._for_prompt(messages, of_row), tokenize=tokenize)
+        except StepstoreError:
+            raise
+        except Exception as error:  # A chat template is a program, and may raise any error.
+            raise StepstoreError(f"{where}, is refused by the chat template ({first_line(error)}); mend it.") from error
+
+    def answered(self, messages: Messages, of_row: Json, answer: str, *, closed: bool) -> list[int] | None:
+        """Return the ids of a conversation with its answer, up to the token that would end the turn.
+
+        With `closed`, they include any space that the template puts before that token. Return None if it refuses.
+        """
+        options = self._for_prompt(messages, of_row)
+        turn = {"role": "assistant", "content": answer}
+        with suppress(Exception):  # The caller then joins the texts itself.
+            if options["continue_final_message"]:
+                messages, turn = messages[:-1], messages[-1] | {"content": messages[-1]["content"] + answer}
+            is_whole = closed and self.turn_end is not None
+            options |= {"add_generation_prompt": False, "continue_final_message": not is_whole}
+            ids = list(self._apply([*messages, turn], options, tokenize=True))
+            return ids[: len(ids) - 1 - ids[::-1].index(self.turn_end)] if is_whole else ids
+        return None
+
+    @cached_property
+    def turn_end(self) -> int | None:
+        """The token with which the template ends an assistant's last turn, or None if it writes none."""
+        turns = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Yes"}]
+        options = self.options | dict.fromkeys(_ENDINGS, False)
+        with suppress(Exception):  # Some templates want more than this conversation has.
+            after = self._apply(turns, options, tokenize=False).rpartition("Yes")[2]
+            added = self._tokenizer.added_tokens_decoder
+            for token in self._tokenizer(after, add_special_tokens=False)["input_ids"]:
+                if token in added and (added[token].special or re.fullmatch(r"<.+>|\[.+\]", added[token].content)):
+                    return int(token)
+        return None
+
+
+def _as_json(options: Mapping[str, Any]) -> Json:
+    """Return options as a run's settings will hold them. A tool that is a function becomes its schema."""
+
+    def convert(value: Any) -> Any:
+        from transformers.utils import get_json_schema
+
+        if isinstance(value, date):
+            return value.isoformat()[:10]
+        return get_json_schema(value) if callable(value) else value.tolist()
+
+    try:
+        return dict(json.loads(json.dumps(dict(options), default=convert)))
+    except Exception as error:  # transformers has errors of its own for a function that it cannot describe.
+        raise StepstoreError(
+            f"--chat-option must be plain data ({first_line(error)}); give what JSON holds."
+        ) from error
+
+
+@lru_cache
+def _date_codes(day: str) -> dict[str, str]:
+    try:
+        known = date.fromisoformat(day)
+    except ValueError:
+        raise StepstoreError(f"The chat option {TODAY} is {day!r}; give a date such as {_DEFAULT_DAY}.") from None
+    codes = {f"%{code}": known.strftime(f"%{code}") for code in "aAbBcdDeFGHIjmMpRSTuUVwWxXyYzZ"}
+    return codes | {f"%-{code}": str(int(codes[f"%{code}"])) for code in "dHIjmM"}

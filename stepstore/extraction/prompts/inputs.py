@@ -1,0 +1,96 @@
+"""A run's prompts as token ids, with all that shaped them."""
+
+import hashlib
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, field, fields, replace
+
+import numpy as np
+
+from stepstore.errors import StepstoreError
+from stepstore.store.format.attributes import Json
+from stepstore.store.reading.reader import RunReader
+from stepstore.store.writing.run_writer import RunInputs
+
+
+@dataclass(frozen=True)
+class Limits:
+    """What input a model can take."""
+
+    context: int | None
+    """The most positions that the model can take."""
+    vocabulary: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Shaping:
+    """How rows became token ids. Each field is also one of `RunSettings`."""
+
+    template: str | None
+    chat: bool
+    chat_options: Json
+    chat_template: str | None
+    bos: bool | None
+    reasoning: str | None
+    replay: str | None
+    replay_end: bool | None
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """A run's prompts as token ids, with one entry for each repeat."""
+
+    ids: Sequence[np.ndarray]
+    per_prompt: dict[str, np.ndarray]
+    """The arrays `prompt_text` and `repeat`, and the user's columns."""
+    shaping: Shaping
+    completions: Sequence[list[int]] | None = None
+    """In a replay, the token ids to record for each prompt."""
+    end_tokens: Sequence[int] = ()
+    """Tokens that end a text, besides the checkpoint's own. The first one closes a replay."""
+    original: dict[str, np.ndarray] = field(default_factory=dict)
+    """The column with the prompts' old numbers, if they are a selection. It is no part of `digest`."""
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def digest(self) -> str:
+        """Hash the prompts' texts and columns, which are the same for every model."""
+        hashed = hashlib.sha256()
+        for name in sorted(self.per_prompt):
+            hashed.update(json.dumps([name, self.per_prompt[name].tolist()]).encode())
+        return hashed.hexdigest()
+
+    def ids_digest(self) -> str:
+        hashed = hashlib.sha256()
+        for ids in (*self.ids, *map(np.array, self.completions or ())):
+            hashed.update(np.append(ids, -1).astype("<i4").tobytes())
+        return hashed.hexdigest()
+
+    def ended_by(self, own_end_tokens: Sequence[int]) -> "Inputs":
+        """Add the checkpoint's end tokens, and close each replayed completion if `replay_end` asks for that."""
+        ends, completions = list(dict.fromkeys([*self.end_tokens, *own_end_tokens])), self.completions
+        if completions is not None and self.shaping.replay_end:
+            if not ends:
+                raise StepstoreError("The model has no end token to close a replay with; pass --no-replay-end.")
+            completions = [ids if ids and ids[-1] in ends else [*ids, ends[0]] for ids in completions]
+        return replace(self, completions=completions, end_tokens=ends)
+
+    def for_store(self) -> RunInputs:
+        n_input = np.array([len(ids) for ids in self.ids], np.int32)
+        longest = n_input.max()
+
+        def padded(prompts: slice) -> np.ndarray:
+            return np.stack([np.pad(ids, (0, longest - len(ids)), constant_values=-1) for ids in self.ids[prompts]])
+
+        return RunInputs({**self.per_prompt, **self.original, "n_input": n_input}, padded)
+
+    @classmethod
+    def of_run(cls, run: RunReader, *, replayed: bool) -> "Inputs":
+        """Read the selected prompts of a stored run, exactly as its model saw them. `replayed` adds its tokens."""
+        shaping = Shaping(**{each.name: getattr(run.settings, each.name) for each in fields(Shaping)})
+        if replayed != bool(shaping.replay):
+            shaping = replace(shaping, replay="token" if replayed else None, replay_end=False if replayed else None)
+        completions = [row.tolist() for row in run.read_steps("token")] if replayed else None
+        ids = [row[row >= 0] for row in run.read("input_ids")]
+        return cls(ids, run.read_given(), shaping, completions, run.model.end_tokens, run.read_original())

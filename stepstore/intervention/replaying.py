@@ -1,0 +1,82 @@
+"""Replaying a stored run's texts through another model."""
+
+from typing import Any
+
+import numpy as np
+
+from stepstore.errors import StepstoreError
+from stepstore.extraction.jobs.plan import Condition
+from stepstore.extraction.options import Compute, Decoding, Recording
+from stepstore.extraction.prompts.inputs import Inputs
+from stepstore.extraction.source import ModelLike, ModelSource
+from stepstore.messages import either, warn
+from stepstore.store.folders.locations import Location, open_folder
+from stepstore.store.format import catalog
+from stepstore.store.reading.reader import RunReader
+from stepstore.store.reading.run import Run, RunLike, reader_of
+
+
+def replay(
+    run: RunLike,
+    *,
+    model: ModelLike,
+    tokenizer: Any = None,
+    model_name: str | None = None,
+    name: str | None = None,
+    store: Location | None = None,
+    recording: Recording = Recording(),
+    compute: Compute = Compute(),
+) -> Run:
+    """Record a model on exactly the token ids of a stored run, such as a base model on a tuned model's texts.
+
+    The two runs then agree in every prompt and step, so their arrays can be subtracted. The same call resumes.
+
+    Args:
+        run: The run whose prompts and tokens are replayed.
+        model: As for `extract`. It must have the same vocabulary as the run's model.
+        tokenizer: As for `extract`.
+        model_name: As for `extract`.
+        name: The new run's name. The default is that of `run`.
+        store: The store to write to. The default is that of `run`.
+        recording: As for `extract`.
+        compute: As for `extract`.
+
+    Returns:
+        The new run.
+
+    Examples:
+        >>> again = ss.replay(run, model=model, name="again", recording=ss.Recording(sites=["mlp_out"], logits="none"))
+        >>> bool((again["token"] == run["token"]).all())
+        True
+    """
+    from stepstore.extraction.jobs.job import run_job
+
+    reader, source = reader_of(run), ModelSource(model, tokenizer)
+    if not reader.n_steps.all():
+        raise StepstoreError(f"{reader} has texts without a step; leave them out with the condition 'n_steps>0'.")
+    inputs = Inputs.of_run(reader, replayed=True)
+    _require_same_vocabulary(reader, inputs, source)
+    model_name = source.default_name if model_name is None else model_name
+    catalog.check_name("model (--model-name)", model_name)
+    own = reader.group.folder
+    folder = (own.parent.parent if store is None else open_folder(store)) / model_name
+    decoding = Decoding(max_new_tokens=reader.settings.max_new_tokens)
+    return run_job(source, inputs, folder, [Condition(name or own.name)], decoding, recording, compute)[0]
+
+
+def _require_same_vocabulary(run: RunReader, inputs: Inputs, source: ModelSource) -> None:
+    from stepstore.extraction.model.vocabulary import token_texts
+
+    used = np.unique(np.concatenate([*inputs.ids, *(inputs.completions or ())]))
+    theirs = token_texts(source.tokenizer, source.limits.vocabulary)
+    ours = run.weights.read("token_text")
+    special = {token for token, added in source.tokenizer.added_tokens_decoder.items() if added.special}
+    differing = [token for token in used.tolist() if token >= len(theirs) or theirs[token] != ours[token]]
+    # A base model often has only reserved tokens where its tuned form has those of the chat template.
+    if wrong := [token for token in differing if token not in special]:
+        remedy = either(
+            "extract from a file of its texts with --replay", "use extract(run.table(), replay='completion')"
+        )
+        raise StepstoreError(f"Token {wrong[0]} is {ours[wrong[0]]!r} in {run}, but not in this model; {remedy}.")
+    if differing:
+        warn(f"The special token {ours[differing[0]]!r} of {run} is {theirs[differing[0]]!r} to this model.")

@@ -1,0 +1,89 @@
+"""The marks with which models set their reasoning apart from their answer, and finding them in a growing text."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Marks:
+    """How one family of models opens and closes its reasoning."""
+
+    opening: str
+    closing: str
+    sign: str
+    """A token that is in the vocabulary or the chat template of every such model."""
+    seen_first: str = ""
+    seen_last: str = ""
+    """What is left of the two marks in a text without special tokens, if that is neither all nor nothing."""
+
+    def without_marks(self, reasoning: str) -> slice:
+        """Return where the reasoning itself lies in the text of its steps."""
+        first, last = (
+            "|".join(map(re.escape, (*both, "")))
+            for both in (
+                (self.opening, self.seen_first or self.opening),
+                (self.closing, self.seen_last or self.closing),
+            )
+        )
+        start = re.match(rf"\s*(?:{first})\s*", reasoning)
+        end = re.search(rf"(?:{last})\s*$", reasoning)
+        assert start and end  # Either a mark or the empty text always matches.
+        return slice(start.end(), len(reasoning[: end.start()].rstrip()))
+
+
+MARKS = {
+    "think": Marks("<think>", "</think>", "</think>"),
+    "harmony": Marks(
+        "<|channel|>analysis<|message|>", "<|channel|>final<|message|>", "<|channel|>", "analysis", "assistantfinal"
+    ),
+    "gemma": Marks("<|channel>thought", "<channel|>", "<channel|>", "thought"),
+    "magistral": Marks("[THINK]", "[/THINK]", "[/THINK]"),
+    "seed": Marks("<seed:think>", "</seed:think>", "</seed:think>"),
+}
+
+
+def find_marks(texts: Iterable[str]) -> str | None:
+    """Return the name of the marks that the first telling one of these texts has, or None if none has any."""
+    found = (name for text in texts for name, marks in MARKS.items() if marks.sign in text or marks.opening in text)
+    return next(found, None)
+
+
+@dataclass
+class ReasoningTracker:
+    """Follows one generation token by token, to find the step at which its answer begins."""
+
+    marks: Marks
+    is_open: bool = False
+    """Whether reasoning has begun. A chat template may begin it in the prompt."""
+    answers_from: int | None = None
+    """The first step that was known, before its token was chosen, to be part of the answer."""
+    _closed_at: int | None = None
+    _n_steps: int = 0
+    _tail: str = ""
+
+    @classmethod
+    def after(cls, marks: Marks, prompt_end: str) -> "ReasoningTracker":
+        """Start after the last turn of a prompt, which is given with its special tokens."""
+        opened, closed = prompt_end.rfind(marks.opening), prompt_end.rfind(marks.closing)
+        is_closed = closed >= 0 and prompt_end.rstrip().endswith(marks.closing)
+        return cls(marks, opened > closed, 0 if is_closed else None)
+
+    def add(self, piece: str) -> None:
+        """Take the text of the next token, which may be a special one."""
+        self._n_steps += 1
+        if self._closed_at is not None:
+            return
+        marks, text = self.marks, self._tail + piece
+        _, closing, rest = text.partition(marks.closing)
+        self.is_open |= marks.opening in text
+        if closing:  # A token that both ends the mark and begins a word belongs to the answer.
+            self._closed_at = self._n_steps - bool(rest.strip())
+        could_be_a_mark = any(mark.startswith(text.lstrip()) for mark in (marks.opening, marks.closing))
+        if self.answers_from is None and (closing or not (self.is_open or could_be_a_mark)):
+            self.answers_from = self._n_steps
+        self._tail = text[-max(len(marks.opening), len(marks.closing)) :]
+
+    def answer_step(self, n_steps: int) -> int:
+        """Return the first step of a finished text's answer: 0 if it never reasoned, `n_steps` if it never stopped."""
+        return min(n_steps, self._closed_at) if self._closed_at is not None else n_steps * self.is_open
