@@ -17,7 +17,18 @@ from stepstore.store.writing.weights import Weights, write_weights
 
 
 def write_run(
-    path, n_steps, values, *, width, layers=1, sites=("attn_out",), vocab=16, columns=None, tile=None, limit=None
+    path,
+    n_steps,
+    values,
+    *,
+    width,
+    layers=1,
+    sites=("attn_out",),
+    vocab=16,
+    columns=None,
+    tile=None,
+    limit=None,
+    prompts=None,
 ):
     """Write a run whose activations are the (row, layer, unit) arrays that `values(site, prompt, step)` returns.
 
@@ -33,7 +44,9 @@ def write_run(
     tile = tile or Tile.choose(width, n_prompts, max_steps, 64)
     layout = RunLayout(n_prompts, max_steps, tile, dict.fromkeys(sites, width), range(layers))
     per_prompt = {
-        "prompt_text": np.array([f"prompt {index}" for index in range(n_prompts)], object),
+        "prompt_text": np.array(
+            [f"prompt {index}" for index in range(n_prompts)] if prompts is None else list(map(str, prompts)), object
+        ),
         "n_input": 1 + np.arange(n_prompts, dtype=np.int32) % 7,
         "repeat": np.zeros(n_prompts, np.int32),
         **{f"col_{name}": np.asarray(column) for name, column in (columns or {}).items()},
@@ -48,9 +61,9 @@ def write_run(
         for band in range(count_bands(run)):
             out = BandWriter(run, band, pool)
             for block in out.blocks:
-                prompts = block_prompts(run, block)
-                _put_tiles(out, prompts, n_steps, tile.steps, values, sites)
-                out.end_block(block, [_ending(prompt, n_steps[prompt], vocab) for prompt in prompts])
+                members = block_prompts(run, block)
+                _put_tiles(out, members, n_steps, tile.steps, values, sites)
+                out.end_block(block, [_ending(prompt, n_steps[prompt], vocab) for prompt in members])
     run_writer.finish_run(run)
     consolidate(run.folder.parent)
     return open_run(path)

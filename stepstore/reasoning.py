@@ -15,19 +15,13 @@ class Marks:
     """A token that is in the vocabulary or the chat template of every such model."""
     seen_first: str = ""
     seen_last: str = ""
-    """What is left of the two marks in a text without special tokens, if that is neither all nor nothing."""
+    """Patterns for what is left of the marks in a text without special tokens, if that is neither all nor nothing."""
 
     def without_marks(self, reasoning: str) -> slice:
         """Return where the reasoning itself lies in the text of its steps."""
-        first, last = (
-            "|".join(map(re.escape, (*both, "")))
-            for both in (
-                (self.opening, self.seen_first or self.opening),
-                (self.closing, self.seen_last or self.closing),
-            )
-        )
-        start = re.match(rf"\s*(?:{first})\s*", reasoning)
-        end = re.search(rf"(?:{last})\s*$", reasoning)
+        first, last = f"{re.escape(self.opening)}|{self.seen_first}", f"{re.escape(self.closing)}|{self.seen_last}"
+        start = re.match(rf"\s*(?:{first}|)\s*", reasoning)
+        end = re.search(rf"(?:{last}|)\s*$", reasoning)
         assert start and end  # Either a mark or the empty text always matches.
         return slice(start.end(), len(reasoning[: end.start()].rstrip()))
 
@@ -35,7 +29,11 @@ class Marks:
 MARKS = {
     "think": Marks("<think>", "</think>", "</think>"),
     "harmony": Marks(
-        "<|channel|>analysis<|message|>", "<|channel|>final<|message|>", "<|channel|>", "analysis", "assistantfinal"
+        "<|channel|>analysis<|message|>",
+        "<|channel|>final<|message|>",
+        "<|channel|>",
+        "analysis",
+        "(?:assistant)?final",
     ),
     "gemma": Marks("<|channel>thought", "<channel|>", "<channel|>", "thought"),
     "magistral": Marks("[THINK]", "[/THINK]", "[/THINK]"),

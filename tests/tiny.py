@@ -55,6 +55,12 @@ def _families():
 
 
 FAMILIES = _families()
+# These have tests of their own.
+_OTHERS = {
+    "gemma4_text": FAMILIES["gemma"]
+    | {"sliding_window": 6, "hidden_size_per_layer_input": 4, "vocab_size_per_layer_input": 300},
+    "llama4_text": FAMILIES["gemma"],
+}
 
 
 @cache
@@ -73,7 +79,8 @@ def tokenizer():
 def build(family="llama", seed=0, end_tokens=END_TOKENS, **changes):
     sizes = {"vocab_size": len(tokenizer()), "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
     special = {"bos_token_id": START, "eos_token_id": END, "pad_token_id": END}
-    config = transformers.AutoConfig.for_model(family.partition("-")[0], **sizes | special | FAMILIES[family] | changes)
+    own = (FAMILIES | _OTHERS)[family]
+    config = transformers.AutoConfig.for_model(family.partition("-")[0], **sizes | special | own | changes)
     torch.manual_seed(seed)
     model = transformers.AutoModelForCausalLM.from_config(config).eval().requires_grad_(False)
     for parameter in model.parameters():  # Gains of 1 and biases of 0 would hide mistakes.

@@ -19,7 +19,7 @@ from stepstore.extraction.engines.padded import PaddedEngine
 from stepstore.extraction.generations.generation import Generation
 from stepstore.extraction.hooks.model_hooks import ModelHooks
 from stepstore.extraction.model import configs, loading, onednn
-from stepstore.extraction.model.adapters import check_wrapper, unwrapped
+from stepstore.extraction.model.adapters import changed_by_adapters, check_wrapper, unwrapped
 from stepstore.extraction.model.anatomy import TRACE_TOKENS, find_anatomy, is_adapted, trace_forward, unsupported
 from stepstore.extraction.model.devices import chosen_attention_backends, device_of
 from stepstore.extraction.model.fingerprint import buffers_digest, fingerprint
@@ -75,7 +75,8 @@ class Model:
             self.summation = find_summation(self.anatomy, self._trace)
             self.readout = Readout(self.anatomy, config, module.dtype)
             self.readout.check(self._trace, 0.05 if self._is_rounded else 1e-4)
-            self._called = list(self._trace.calls)
+            unpackable = changed_by_adapters(module)
+            self._called = [part for part in self._trace.calls if part not in unpackable]
             if spec is not None:
                 still_read = {self.anatomy.unembedding, *(layer.projection for layer in self.anatomy.layers)}
                 still_read |= {part for part in module.modules() if is_adapted(part)}  # DoRA reads its base weight.

@@ -7,7 +7,9 @@ import torch
 from transformers.utils import cached_file
 
 from stepstore.errors import StepstoreError, first_line
-from stepstore.extraction.model.anatomy import Trace, unsupported
+from stepstore.extraction.model.anatomy import Trace, is_adapted, unsupported
+
+_PLAIN_LORA = "peft.tuners.lora.layer.Linear"
 
 
 def find_file(adapter: Any, name: str) -> Any:
@@ -56,6 +58,16 @@ def unwrapped(module: Any) -> Any:
             raise unsupported("its adapter is an activated LoRA, which peft switches on partway through a text")
     inner = module.get_base_model() if hasattr(module, "get_base_model") else module
     return inner if hasattr(type(inner), "get_output_embeddings") else inner.base_model.model
+
+
+def changed_by_adapters(module: Any) -> set[Any]:
+    """Return the modules whose weights an adapter may swap during a pass, which a packed copy would not follow.
+
+    Only LoRA's plain linear layer is known to leave its base weight alone.
+    """
+    adapted = (part for part in module.modules() if is_adapted(part))
+    others = (part for part in adapted if f"{type(part).__module__}.{type(part).__name__}" != _PLAIN_LORA)
+    return {inner for part in others for inner in part.modules()}
 
 
 def check_wrapper(wrapper: Any, trace: Trace) -> None:

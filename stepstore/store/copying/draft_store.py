@@ -138,6 +138,8 @@ def _local_draft(destination: LocalFolder, plan: str) -> Iterator[Draft]:
 
 
 def _move(draft: LocalFolder, path: Path) -> None:
+    for key in (key for key in draft.walk() if "/." in f"/{key}"):  # A killed attempt was still writing these.
+        draft.delete(key)
     if path.suffix.lower() == ".zip":
         _pack(draft, path)
         return
