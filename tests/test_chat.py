@@ -2,7 +2,6 @@
 
 import copy
 import datetime
-import functools
 import json
 import operator
 import warnings
@@ -61,9 +60,9 @@ def test_ids_are_those_of_the_whole_conversation(kind, template):
         whole = turns(*contents[:-1], contents[-1] + answer) if is_prefill else turns(*contents, answer)
         expected = templated(tokenizer, whole)
         expected = expected[: len(expected) - expected[::-1].index(end)]
-        assert functools.reduce(operator.iadd, encoded(rows, tokenizer, replay="answer")[0], []) == expected
+        assert operator.add(*encoded(rows, tokenizer, replay="answer")[0]) == expected
         unclosed = encoded(rows, tokenizer, replay="answer", replay_end=False)[0]
-        assert functools.reduce(operator.iadd, unclosed, []) == templated(tokenizer, whole, continue_final_message=True)
+        assert operator.add(*unclosed) == templated(tokenizer, whole, continue_final_message=True)
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -147,7 +146,7 @@ def test_finetuning_learns_the_ids_of_the_whole_conversation(tmp_path, monkeypat
     learnt, tokenizer = [], chats.tokenizer("sentencepiece", "gemma")
     monkeypatch.setattr("stepstore.finetuning.lora.Trainer.train", lambda self, *_: learnt.extend(self._pairs))
     ss.finetune([{"prompt": "Hi", "completion": "B"}], tmp_path / "adapter", model=tmp_path / "m")
-    assert functools.reduce(operator.iadd, learnt[0], []) == templated(tokenizer, turns("Hi", "B"))[:-1]
+    assert operator.add(*learnt[0]) == templated(tokenizer, turns("Hi", "B"))[:-1]
 
 
 def test_a_prompt_has_one_start_token_unless_asked_otherwise():

@@ -43,7 +43,7 @@ def data(tmp_path, monkeypatch):
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")])
 def test_python_examples(page, stand_in, data, capsys):
     code = blocks(page, "python")
-    exec(code.replace(REAL_MODEL, stand_in), {})
+    exec(re.sub(r"HuggingFaceTB/[\w.-]+", stand_in, code), {})
     written = re.findall(r'"(\w+\.(?:png|html))"', code)
     assert capsys.readouterr().out and all(Path(name).stat().st_size > 10_000 for name in written)
 

@@ -251,7 +251,7 @@ def control(
     opened, common = _take_regeneration(run, options, generating=True)
     saved = None if controller is None else ss.Controller.load(controller)
     written = ss.control(opened, prompts, target=target, name=name, controller=saved, save=save, **common)
-    edit, means = written.attrs["edits"][0], ss.evaluate(written, target=target)["mean"].to_series()
+    edit, means = written.attrs["edits"][0], ss.evaluate(written, target=target, steps="all")["mean"].to_series()
     say(f"Steered at layer {edit['layer']}: push {edit['push']:.2f}, lead {edit['lead']:.1f}, hold {edit['hold']:.2f}.")
     say(f"{written.path}: length error {means['mae']:.2f} words; {means['finished']:.0%} end in a stop by themselves.")
 

@@ -48,6 +48,7 @@ def say_lengths(runs: Mapping[str, ss.Run], baseline: ss.Run | None) -> None:
     for name, run in {**({f"{baseline.name} (before)": baseline} if baseline else {}), **runs}.items():
         table = run.table()
         row = {"run": name, "words": table["words"].mean(), "steps": table["n_steps"].mean()}
+        row |= {"answer words": table["answer_words"].mean()} if "answer_step" in run else {}
         row["cut off"], row["nonfinite"] = (
             int((table["finish_reason"] == end).sum()) for end in ("length", "nonfinite")
         )

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from stepstore.errors import StepstoreError
 from stepstore.extraction.jobs.plan import Condition, Estimate, Plan
 from stepstore.extraction.options import Compute, Decoding, Recording
 from stepstore.extraction.prompts.reading import read_prompts
@@ -75,19 +76,12 @@ def extract(
         >>> short["mlp_out"].shape[:3]
         (2, 8, 1)
     """
+    if isinstance(prompts, Run):
+        raise StepstoreError("The prompts are a run; give its table() to generate anew, or call replay for its texts.")
     table = read_prompts(prompts, template, limit, repeats)
     source = ModelSource(model, tokenizer)
-    inputs = encode(
-        table,
-        source.tokenizer,
-        source.limits,
-        chat=chat,
-        chat_options=chat_options,
-        bos=bos,
-        repeats=repeats,
-        replay=replay,
-        replay_end=replay_end,
-    )
+    shaping: Any = {"chat": chat, "chat_options": chat_options, "bos": bos, "replay": replay, "replay_end": replay_end}
+    inputs = encode(table, source.tokenizer, source.limits, repeats=repeats, **shaping)
     model_name = source.default_name if model_name is None else model_name
     catalog.check_name("model (--model-name)", model_name)
     if repeats > 1 and not decoding.effective_temperature:
@@ -142,15 +136,6 @@ def estimate(
     """
     table = read_prompts(prompts, template, limit, repeats)
     source = ModelSource(model, tokenizer)
-    inputs = encode(
-        table,
-        source.tokenizer,
-        source.limits,
-        chat=chat,
-        chat_options=chat_options,
-        bos=bos,
-        repeats=repeats,
-        replay=replay,
-        replay_end=replay_end,
-    )
+    shaping: Any = {"chat": chat, "chat_options": chat_options, "bos": bos, "replay": replay, "replay_end": replay_end}
+    inputs = encode(table, source.tokenizer, source.limits, repeats=repeats, **shaping)
     return Plan(source.outline, source.limits.context, inputs, decoding, recording).estimate(compute.batch_size or 64)

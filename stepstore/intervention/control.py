@@ -15,7 +15,7 @@ from stepstore.extraction.prompts.inputs import Inputs
 from stepstore.extraction.source import ModelLike, ModelSource
 from stepstore.intervention.controller import Controller, Steer
 from stepstore.intervention.sweeps import decoding_like, inputs_like, model_folder, model_source, write_conditions
-from stepstore.messages import either
+from stepstore.messages import either, warn
 from stepstore.store.folders.locations import Location
 from stepstore.store.format import catalog, records
 from stepstore.store.reading.reader import RunReader
@@ -146,6 +146,8 @@ def control(
         raise StepstoreError(
             f"{targets.max():g} words do not fit {decoding.max_new_tokens} tokens; raise --max-new-tokens."
         )
+    if inputs.shaping.reasoning:
+        warn("This model may reason, and the controller counts the words of its reasoning too; switch that off.")
     if controller is None:  # Calibrating takes minutes, so every mistake that can be found now is refused first.
         folder = model_folder(reader, store)
         catalog.check_store(folder.parent)

@@ -63,7 +63,8 @@ def _sample(shown_run: ShownRun) -> tuple[Run, str]:
     """Return a sample of a run's prompts, and a sentence for captions that says how large it is."""
     run = shown_run.sample(max(16, _GRID_STEPS // max(1, shown_run.reader.n_steps.max())))
     total = len(shown_run.reader.prompts)
-    return run, f"From {'all' if len(run) == total else f'a random {len(run):,} of'} {total:,} generations."
+    part = " Lengths are those of the answers." if shown_run.measured else ""
+    return run, f"From {'all' if len(run) == total else f'a random {len(run):,} of'} {total:,} generations.{part}"
 
 
 def _probes(shown_run: ShownRun) -> Iterator[Item]:
@@ -89,7 +90,7 @@ def _cwa(shown_run: ShownRun) -> Iterator[Item]:
         raise StepstoreError("CWA needs each prompt's requested length; name its column in --target.")
     run, sample_note = _sample(shown_run)
     attribution = trimmed(dla(run, heads=shown_run.has_heads, layers=shown_run.reader.layers)).compute()
-    overall = partial(cwa, attribution, target=target)
+    overall = partial(cwa, attribution, target=target, steps=shown_run.measured)
     yield Item.of_figure(f"CWA against {target}, with 95% intervals. {sample_note}", plot_cwa(overall(by=[])))
     if shown_run.has_heads:
         yield Item.of_figure("CWA by layer and head.", plot_cwa_map(overall(by=[], heads=True)))
@@ -102,7 +103,9 @@ def _cwa(shown_run: ShownRun) -> Iterator[Item]:
 def _sweep(sweep: Sequence[ShownRun]) -> Iterator[Item]:
     first, sample_note = _sample(sweep[0])
     runs = [shown_run.sample(len(first)) for shown_run in sweep]
-    measure = partial(text_metrics, source=None, reference=None, target=sweep[0].target, judge=None)
+    measure = partial(
+        text_metrics, source=None, reference=None, target=sweep[0].target, judge=None, steps=sweep[0].measured
+    )
     scores = compare_texts(runs, measure, first, resamples=2000)
     metrics = [
         name for name in ("words", "mae", "delta_cr", "rouge_l", "cut_off", "looping") if name in scores["metric"]

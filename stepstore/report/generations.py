@@ -9,7 +9,7 @@ import xarray as xr
 from jinja2.utils import htmlsafe_json_dumps
 
 from stepstore.analysis.attribution.dla import dla
-from stepstore.analysis.text.lengths import lengths_by_step, prose_signs
+from stepstore.analysis.text.lengths import lengths_within, prose_signs
 from stepstore.progress import progress_bar
 from stepstore.report.sections import shortened
 from stepstore.report.shown import ShownRun
@@ -84,7 +84,7 @@ def _describe(shown_run: ShownRun, prompts: np.ndarray, baseline: ShownRun | Non
     columns = {name: run.shown_column(name) for name in run.column_names if name not in run.built_in_columns}
     targets = as_numbers(run.column(shown_run.target), shown_run.target) if shown_run.target else None
     before = baseline.reader.narrowed(prompts).read("completion") if baseline else None
-    described = {}
+    described, measure = {}, lengths_within(run, "words", shown_run.measured)
     for row, (prompt, n_steps, text) in enumerate(zip(prompts.tolist(), run.n_steps.tolist(), texts, strict=True)):
         shown = slice(min(n_steps, MOST_STEPS))
         ends = char_ends[row][shown].tolist()
@@ -104,9 +104,9 @@ def _describe(shown_run: ShownRun, prompts: np.ndarray, baseline: ShownRun | Non
             "logit": _rounded(logits[row][shown], 2),
         }
         if targets is not None and n_steps:
-            ended = reasons[row] == "eos" and n_steps <= MOST_STEPS
-            signs = prose_signs(lengths_by_step(text, np.array(ends), ended, "words"), targets[row], ended)
-            entry |= {"target": targets[row], "signs": signs.astype(int).tolist()}
+            signs, (span, lengths, ended) = np.zeros(n_steps, int), measure(row, char_ends[row])
+            signs[span] = prose_signs(lengths, targets[row], ended) if len(lengths) else 0
+            entry |= {"target": targets[row], "signs": signs[shown].tolist()}
         if before is not None:
             entry["changes"] = list(word_changes(shortened(before[row]), shortened(text)))
     for prompt, alternatives in _alternatives(run, vocabulary):

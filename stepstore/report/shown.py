@@ -32,6 +32,11 @@ class ShownRun:
         return bool(self.reader.edits)
 
     @property
+    def measured(self) -> str | None:
+        """The steps whose length and quality are measured. Those are the answer's, if the model reasons."""
+        return "answer" if self.reader.reasoning else None
+
+    @property
     def has_dla(self) -> bool:
         has_terms = MLP_OUT in self.reader.sites and (ATTN_OUT in self.reader.sites or self.has_heads)
         return has_terms and not self.reader.lacks_weights

@@ -47,6 +47,7 @@ def write_arrays(result: xr.Dataset, path: Path) -> None:
     result.attrs.pop("steps_written", None)
     if on_grid(result) and all(name in large for name in on_grid(result)):
         result.attrs["steps_written"] = json.dumps({"prompts": sizes["prompt"], "steps": longest})
+    result.attrs["variable_order"] = json.dumps(list(result.data_vars))  # Zarr lists them alphabetically.
     result.attrs["coordinates_sha256"] = coordinates_checksum(result)
 
     chunks = {name: tuple(min(n, sizes.get(str(d), n)) for d, n in result[name].sizes.items()) for name in large}

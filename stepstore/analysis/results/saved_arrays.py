@@ -97,6 +97,8 @@ def open_arrays(path: Location) -> xr.Dataset:
         raise StepstoreError(f"{path} holds no result of stepstore; give a file that {either('--out', 'save')} wrote.")
     if saved.attrs.pop("coordinates_sha256", None) != coordinates_checksum(saved):
         raise lost
+    order = json.loads(saved.attrs.pop("variable_order", "[]"))
+    saved = saved.drop_vars(order).assign({name: saved[name].variable for name in order})
     written = json.loads(saved.attrs.pop("steps_written", "null"))
     ends = np.repeat(written["steps"], written["prompts"])[: saved.sizes["prompt"]] if written else None
     for name, values in dict(saved.variables).items():

@@ -54,7 +54,7 @@ def run_job(
     folders = [model_folder / condition.name for condition in conditions]
     # A first plan, from the config alone, finds most mistakes before the weights are loaded.
     draft = Plan(source.outline, source.limits.context, inputs, decoding, recording)
-    note_idle_options(inputs, decoding, recording)
+    note_idle_options(inputs, decoding, recording, source.tokenizer)
     with open_host(source, compute) as host:
         identity, summation, device, fitting = host.call(worker.describe, draft.values_per_step())
         if like is not None:

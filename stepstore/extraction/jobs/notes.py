@@ -1,5 +1,7 @@
 """Warnings about a job: options that can have no effect, and runs that did not turn out as they were meant to."""
 
+from typing import Any
+
 import numpy as np
 
 from stepstore.extraction.options import Decoding, Recording
@@ -11,10 +13,10 @@ from stepstore.store.format.attributes import Json
 from stepstore.store.reading.reader import RunReader
 
 
-def note_idle_options(inputs: Inputs, decoding: Decoding, recording: Recording) -> None:
+def note_idle_options(inputs: Inputs, decoding: Decoding, recording: Recording, tokenizer: Any) -> None:
     is_greedy, is_replay = not decoding.effective_temperature, inputs.completions is not None
     has_layers = any(site.has_layers for site in resolve_sites(recording.sites))
-    idle = {
+    idle: dict[str, object] = {
         "--top-k has no effect at a temperature of 0.": is_greedy and decoding.top_k,
         "--top-p has no effect at a temperature of 0.": is_greedy and decoding.top_p,
         "--seed has no effect, since nothing is sampled; give a --temperature.": is_greedy and decoding.seed,
@@ -22,6 +24,11 @@ def note_idle_options(inputs: Inputs, decoding: Decoding, recording: Recording) 
         "--layers has no effect, since no site with layers is among --sites.": recording.layers is not None
         and not has_layers,
     }
+    for token in (added.content for added in tokenizer.added_tokens_decoder.values() if added.special):
+        mixed = [stop for stop in decoding.stop if token in stop and token != stop]
+        idle[f"--stop has no effect with {token} among other text, as texts lack special tokens; give it alone."] = (
+            mixed
+        )
     for message, applies in idle.items():
         if applies:
             warn(message)
