@@ -13,8 +13,8 @@ COLUMN_PREFIX = "col_"
 """A user's column is stored as an array with this prefix, so that it cannot collide with an array of ours."""
 BUILT_IN_PREFIX = "run_"
 """With this prefix, a name means our column even if the user has one of the same name."""
-ORIGINAL_PROMPT = "original_prompt"
-"""The column in which a run that was made from a selection keeps the numbers that its prompts had."""
+ORIGINAL_PROMPT = ("original_prompt", "original_prompt_number")
+"""A run that was made from a selection keeps its prompts' old numbers in the first of these columns that is free."""
 BUILT_IN_COLUMNS = ("prompt_text", "completion", "finish_reason", "words", "n_steps", "n_input", "repeat")
 REASONING_COLUMNS = ("reasoning_text", "answer_text", "answer_words", "answer_step")
 
@@ -81,10 +81,14 @@ class PromptTable(ABC):
     def prompt_groups(self) -> np.ndarray:
         """Return a key for each prompt, which is the same for its repeats and duplicates."""
 
+    def kept_numbers(self) -> np.ndarray | None:
+        """Return the numbers that the prompts had in a run that they were selected from, if there is one."""
+        columns = (self.read(COLUMN_PREFIX + name) for name in ORIGINAL_PROMPT[::-1] if name in self.user_columns)
+        return next((kept for kept in columns if kept.dtype.kind == "i" and len(set(kept)) == len(kept)), None)
+
     def original_prompts(self) -> np.ndarray:
-        """Return the numbers that the prompts had in the run that they were selected from, or else their own."""
-        kept = self.read(COLUMN_PREFIX + ORIGINAL_PROMPT) if ORIGINAL_PROMPT in self.user_columns else self.numbers
-        return kept if kept.dtype.kind == "i" and len(set(kept)) == len(kept) else self.numbers
+        kept = self.kept_numbers()
+        return self.numbers if kept is None else kept
 
     @property
     def column_names(self) -> list[str]:

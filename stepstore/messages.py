@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 _FLAG = re.compile(
+    r"(?<!\w)'[^']*'(?!\w)|"  # Quoted text is the user's own, and stays as it is.
     r"(?<![^\s(])--([a-z][a-z-]*)( (?:auto|4bit|float32|bfloat16|full|row|mlp|final|none|answer|all|0:|\d+)(?!\w))?"
 )
 # Most flags are an argument's name with hyphens. These are not, or take no value.
@@ -46,6 +47,8 @@ def worded(message: str) -> str:
 
 def _as_argument(match: re.Match[str]) -> str:
     flag, value = match[1], (match[2] or "").strip()
+    if flag is None:
+        return match[0]
     if flag in _ARGUMENTS:
         return _ARGUMENTS[flag] + (match[2] or "")
     if flag.startswith("no-"):

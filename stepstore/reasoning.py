@@ -4,6 +4,8 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+_LONGEST_MARK = 64
+
 
 @dataclass(frozen=True)
 class Marks:
@@ -16,6 +18,9 @@ class Marks:
     seen_first: str = ""
     seen_last: str = ""
     """Patterns for what is left of the marks in a text without special tokens, if that is neither all nor nothing."""
+
+    closing_pattern: str = ""
+    """A pattern for the closing mark, if that has variants."""
 
     def without_marks(self, reasoning: str) -> slice:
         """Return where the reasoning itself lies in the text of its steps."""
@@ -33,7 +38,8 @@ MARKS = {
         "<|channel|>final<|message|>",
         "<|channel|>",
         "analysis",
-        "(?:assistant)?final",
+        "(?:assistant)?final(?: ?json)?",
+        r"<\|channel\|>final ?(?:<\|constrain\|>)?\w*<\|message\|>",
     ),
     "gemma": Marks("<|channel>thought", "<channel|>", "<channel|>", "thought"),
     "magistral": Marks("[THINK]", "[/THINK]", "[/THINK]"),
@@ -62,10 +68,11 @@ class ReasoningTracker:
 
     @classmethod
     def after(cls, marks: Marks, prompt_end: str) -> "ReasoningTracker":
-        """Start after the last turn of a prompt, which is given with its special tokens."""
-        opened, closed = prompt_end.rfind(marks.opening), prompt_end.rfind(marks.closing)
-        is_closed = closed >= 0 and prompt_end.rstrip().endswith(marks.closing)
-        return cls(marks, opened > closed, 0 if is_closed else None)
+        """Start after a prompt, of which `prompt_end` is what follows the last header of a turn."""
+        before, opening, after = prompt_end.rpartition(marks.opening)
+        # A mark in the middle of a sentence is only talked about, unless the prompt ends with it.
+        is_open = bool(opening) and marks.closing not in after and (before[-1:] in "\n>]" or not after.strip())
+        return cls(marks, is_open, 0 if prompt_end.rstrip().endswith(marks.closing) else None)
 
     def add(self, piece: str) -> None:
         """Take the text of the next token, which may be a special one."""
@@ -73,14 +80,14 @@ class ReasoningTracker:
         if self._closed_at is not None:
             return
         marks, text = self.marks, self._tail + piece
-        _, closing, rest = text.partition(marks.closing)
+        closing = re.search(marks.closing_pattern or re.escape(marks.closing), text)
         self.is_open |= marks.opening in text
         if closing:  # A token that both ends the mark and begins a word belongs to the answer.
-            self._closed_at = self._n_steps - bool(rest.strip())
+            self._closed_at = self._n_steps - bool(text[closing.end() :].strip())
         could_be_a_mark = any(mark.startswith(text.lstrip()) for mark in (marks.opening, marks.closing))
         if self.answers_from is None and (closing or not (self.is_open or could_be_a_mark)):
             self.answers_from = self._n_steps
-        self._tail = text[-max(len(marks.opening), len(marks.closing)) :]
+        self._tail = text[-_LONGEST_MARK:]
 
     def answer_step(self, n_steps: int) -> int:
         """Return the first step of a finished text's answer: 0 if it never reasoned, `n_steps` if it never stopped."""

@@ -121,3 +121,10 @@ def resolve_layers(layers: int | Iterable[int] | None, n_layers: int) -> list[in
         if not -n_layers <= layer < n_layers:
             raise StepstoreError(f"The model has no layer {layer}; use 0 to {n_layers - 1}, or -1 for the last.")
     return sorted({int(layer) % n_layers for layer in wanted})
+
+
+def resolve_layer(layer: int, n_layers: int) -> int:
+    first, *others = resolve_layers(layer, n_layers)
+    if others:
+        raise StepstoreError(f"The layers {layer} are given where one is needed; give one at a time.")
+    return first

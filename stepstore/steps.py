@@ -58,7 +58,9 @@ def text_of_steps(
     return text[first:last], np.clip(char_end[start:stop], first, last) - first
 
 
-def note_reasoning(run: PromptTable, steps: Steps | None) -> None:
-    """Warn when texts are about to be measured with their reasoning, and the user has not said that they want that."""
+def note_measured_steps(run: PromptTable, steps: Steps | None) -> None:
+    """Warn when texts are about to be measured at no step at all, or with reasoning that nobody asked for."""
+    if steps is not None and not np.less(*step_bounds(run, steps)).any():
+        warn(f"No text of {run} has the steps {steps!r}, so all count as empty.")
     if steps is None and run.reasoning and run.read("answer_step").any():
         warn(f"The texts of {run} are measured with their reasoning; pass --steps answer, or else --steps all.")

@@ -34,7 +34,7 @@ def ends_a_sentence(text: str) -> bool:
 
 def word_changes(before: str, after: str) -> Iterator[tuple[str, str]]:
     """Compare two texts, and yield stretches of words labelled `kept`, `dropped` or `added`."""
-    old, new = before.split(), after.split()
+    old, new = split_pieces(before), split_pieces(after)
     for tag, i, j, k, m in difflib.SequenceMatcher(None, old, new, autojunk=False).get_opcodes():
         if j > i:
             yield "kept" if tag == "equal" else "dropped", " ".join(old[i:j])

@@ -27,7 +27,7 @@ _COMPARISONS = {
 
 def as_list(names: str | Sequence[str]) -> list[str]:
     """Accept one name or condition where a list of them is expected."""
-    return [names] if isinstance(names, str) else list(names)
+    return [names] if isinstance(names, str) else list(dict.fromkeys(names))
 
 
 def as_numbers(values: np.ndarray, name: str) -> np.ndarray:
@@ -45,28 +45,34 @@ def is_empty(values: np.ndarray) -> np.ndarray:
     """Tell which cells have no value. Those are NaN among numbers, and blank among texts."""
     if values.dtype.kind in "biuf":
         return np.isnan(values)
-    return pd.Series(values, dtype=str).str.strip().eq("").to_numpy(bool)
+    return pd.Series(values, dtype=str).str.strip(" ").eq("").to_numpy(bool)
 
 
-def as_labels(values: Any) -> np.ndarray:
-    """Write values as names of classes, so that equal values have equal names: 1.0 and "1", or True and "TRUE"."""
-    codes, distinct = pd.factorize(np.asarray(values), use_na_sentinel=False)
-    return np.array([_label(str(value).strip()) for value in distinct], object)[codes]
+def value_key(value: Any) -> str:
+    """Return a text that is the same for equal values, such as 1, "1.0" and "TRUE". Spaces count, as in tokens."""
+    text = {"true": "1", "false": "0"}.get(str(value).lower(), str(value))
+    return str(float(text)).removesuffix(".0") if DECIMAL.fullmatch(text) else text
 
 
-def _label(text: str) -> str:
-    if DECIMAL.fullmatch(text):
-        return str(float(text)).removesuffix(".0")
-    return text.capitalize() if text.lower() in ("true", "false") else text
+def as_labels(values: np.ndarray) -> np.ndarray:
+    """Write values as names of classes. Equal values get the spelling that comes first, and 1.0 is written as 1."""
+    codes, distinct = pd.factorize(values, use_na_sentinel=False)
+    spellings: dict[str, str] = {}
+    spell = value_key if values.dtype.kind == "f" else str
+    return np.array([spellings.setdefault(value_key(value), spell(value)) for value in distinct], object)[codes]
 
 
 def matches(condition: str, column: Callable[[str], np.ndarray]) -> np.ndarray:
     """Test a condition such as `keep>=5` on every value of its column. The user's text is never evaluated as code."""
+    if not isinstance(condition, str):
+        raise StepstoreError("A condition is a text such as 'keep>=5'; for a mask or numbers, use select.")
     parts = re.fullmatch(rf"(.+?)({'|'.join(_COMPARISONS)})(.*)", condition, flags=re.DOTALL)
     if parts is None:
         raise StepstoreError(f"{condition!r} is no condition; write it as 'keep>=5' or 'language=en'.")
     name, sign, text = parts[1].strip(), parts[2], parts[3].strip()
     values, compare = column(name), _COMPARISONS[sign]
+    if re.search(r"\s(and|or|&+|\|+)\s+\w+\s*[<>=!]", text) and text not in set(values):
+        raise StepstoreError(f"{condition!r} is several conditions; give each by itself, and all must hold.")
     if values.dtype == bool:
         if text.lower() not in _TRUTH:
             raise StepstoreError(f"Column {name!r} holds true and false, and {text!r} is neither; give one of them.")
@@ -75,10 +81,10 @@ def matches(condition: str, column: Callable[[str], np.ndarray]) -> np.ndarray:
         return np.asarray(compare(values, _number(text, name)))
     if sign[0] in "<>":
         # Compared as text, "12" would come before "5".
-        is_numeric = _LIKE_A_NUMBER.fullmatch(text) or all(_LIKE_A_NUMBER.fullmatch(v.strip()) for v in set(values))
-        return np.asarray(
-            compare(as_numbers(values, name), _number(text, name)) if is_numeric else compare(values, text), bool
-        )
+        filled = ~is_empty(values)
+        if _LIKE_A_NUMBER.fullmatch(text) or all(_LIKE_A_NUMBER.fullmatch(v.strip()) for v in set(values[filled])):
+            return np.asarray(compare(as_numbers(values, name), _number(text, name)))
+        return np.asarray(compare(values, text), bool) & filled
     # In `name = Dan` the spaces are layout. In `name= Dan` the space may be that of a token.
     equal = _equal_texts(values, text if parts[1].endswith(" ") else parts[3])
     if sign == "!=" and not equal.any():
@@ -97,9 +103,10 @@ def _number(text: str, name: str) -> float:
 
 def _equal_texts(values: np.ndarray, typed: str) -> np.ndarray:
     """Find the cells that equal a text as it was typed. If none does, ignore the spaces and quotes around it."""
-    for text in (typed, typed.strip()):
-        if text.strip().lower() not in ("true", "false") and (equal := np.asarray(values == text)).any():
-            return equal
-    labels = as_labels(values)
-    equal = np.asarray(labels == _label(typed.strip()))
-    return equal if equal.any() else np.asarray(labels == _label(typed.strip().strip("'\"").strip()))
+    codes, distinct = pd.factorize(values)
+    exact, loose = ([value_key(trim(value)) for value in distinct] for trim in (str, str.strip))
+    bare = typed.strip()
+    for keys, text in ((exact, typed), (exact, bare), (exact, bare.strip("'\"")), (loose, bare.strip("'\" "))):
+        if value_key(text) in keys:
+            return np.array([key == value_key(text) for key in keys])[codes]
+    return np.zeros(len(values), bool)

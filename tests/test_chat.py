@@ -145,7 +145,9 @@ def test_finetuning_learns_the_ids_of_the_whole_conversation(tmp_path, monkeypat
         part.save_pretrained(tmp_path / "m")
     learnt, tokenizer = [], chats.tokenizer("sentencepiece", "gemma")
     monkeypatch.setattr("stepstore.finetuning.lora.Trainer.train", lambda self, *_: learnt.extend(self._pairs))
-    ss.finetune([{"prompt": "Hi", "completion": "B"}], tmp_path / "adapter", model=tmp_path / "m")
+    ss.finetune(
+        [{"prompt": turns("Hi"), "completion": turns("Hi", "B")[1:]}], tmp_path / "adapter", model=tmp_path / "m"
+    )
     assert operator.add(*learnt[0]) == templated(tokenizer, turns("Hi", "B"))[:-1]
 
 
@@ -237,3 +239,35 @@ def test_show_prints_the_exact_text_that_the_model_saw(cli, tmp_path, kind):
     cli("extract", "p.txt", "s", "--model", "m", "--max-new-tokens", 2, "--chat-option", "date_string=1 May")
     seen = tokenizer.decode(templated(tokenizer, turns("Grüße 🙂 潮"), add_generation_prompt=True, date_string="1 May"))
     assert seen in cli("show", "s/m/main", "--prompt", 0).out
+
+
+def with_template(template):
+    tokenizer = copy.deepcopy(chats.tokenizer("bpe", "qwen3"))
+    tokenizer.chat_template = template
+    return tokenizer
+
+
+@pytest.mark.parametrize("content", ["m.content", "m.content.split('</think>')[-1]"], ids=["kept", "dropped"])
+def test_reasoning_that_the_template_opens_is_opened_once(content):
+    turn = "{% for m in messages %}<|head|>{{ " + content + " }}<|eot|>{% endfor %}"
+    tokenizer = with_template(turn + "{{ '<|head|><think>\n' if add_generation_prompt }}")
+    for answer in ("<think>\nhm</think>B", "hm</think>B"):
+        ((ids, tokens),) = encoded([{"prompt": "Hi", "a": answer}], tokenizer, replay="a")
+        assert tokenizer.decode(ids + tokens) == "<|head|>Hi<|eot|><|head|><think>\nhm</think>B<|eot|>"
+
+
+def test_a_turn_ends_at_the_token_that_ends_the_users_too():
+    tokenizer = with_template(
+        "{% for m in messages %}<|head|>{{ m.content }}{{ '<|tail|>' if m.role == 'assistant' }}<|eot|>{% endfor %}"
+        "<|head|>"
+    )
+    ((_, tokens),) = encoded([{"prompt": "Hi", "a": [{"role": "assistant", "content": "B"}]}], tokenizer, replay="a")
+    assert tokenizer.decode(tokens) == "B<|tail|><|eot|>"
+
+
+def test_tools_from_parquet_gain_no_parameters_of_other_tools(tmp_path):
+    rows = [{"prompt": "Hi", "tools": [{"function": {"properties": {name: {"type": "string"}}}}]} for name in "ab"]
+    pd.DataFrame(rows).to_parquet(tmp_path / "p.parquet")
+    assert encoded(tmp_path / "p.parquet", chats.tokenizer("bpe", "qwen3")) == encoded(
+        rows, chats.tokenizer("bpe", "qwen3")
+    )

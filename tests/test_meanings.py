@@ -45,7 +45,7 @@ def test_a_column_never_hides_what_the_model_wrote(columns, cli):
 def test_conditions_mean_what_they_say(columns):
     for condition in ("name== Dan", "name=Dan", "name == 'Dan'", "ok=TRUE", "name!=Ann"):
         assert columns.where(condition).table().index.tolist() == [0, 2]
-    for condition in ("ok=Ture", "score>5,5", "score>5", "k>one"):
+    for condition in ("ok=Ture", "score>5,5", "score>5", "k>one", "name>=a and k<3"):
         with pytest.raises(ss.StepstoreError, match=r"give|write|mend"):
             columns.where(condition)
     with pytest.warns(UserWarning, match="leaves nothing out"):
@@ -60,7 +60,8 @@ def test_prompts_with_an_empty_category_are_mentioned(columns, analyse):
 
 
 def test_each_prompt_can_have_its_own_token(columns):
-    found = ss.dla(columns, token_column="right", minus_column="wrong").compute()
+    with pytest.warns(UserWarning, match="'wrong' are taken for token ids"):
+        found = ss.dla(columns, token_column="right", minus_column="wrong").compute()
     right = tiny.tokenizer().convert_tokens_to_ids([" dog", " cat"] * 2)
     logits = columns["logits"].to_numpy()[range(4), 0]
     np.testing.assert_allclose(found["logit"][:, 0], logits[range(4), right] - logits[range(4), range(97, 101)])
@@ -76,7 +77,7 @@ def test_each_prompt_can_have_its_own_token(columns):
 
 def test_masks_pick_what_they_mark(own_run):
     mask = own_run.table()["n"] == 2
-    for given in (mask, mask.tolist(), own_run["col_n"] == 2):
+    for given in (mask, mask.sort_values(), mask.tolist(), own_run["col_n"] == 2):
         assert own_run.select(given).table().index.tolist() == list(range(1, 21, 3))
     edit = ss.Zero([ss.Target("mlp_out", 0, torch.arange(32) > 29), ss.Target("head_out", 0, heads=[False, True] * 2)])
     units, heads = ss.intervene(own_run.select(0), edit, name="z", compute=QUIET).attrs["edits"]
@@ -107,6 +108,22 @@ def test_a_run_of_a_selection_pairs_with_the_whole_run(own_run, cli):
     assert "the same" in cli("diff", part.path, "--baseline", own_run.path).out
 
 
+def test_a_users_original_prompt_does_not_disturb_the_pairing(tmp_path, model_folder):
+    rows = [{"prompt": "Say:", "a": " dog" * n, "original_prompt": f"q{n}"} for n in range(1, 7)]
+    run = record(tmp_path, model_folder, rows, replay="a")
+    with pytest.warns(UserWarning):
+        part = ss.intervene(run.select([4, 5]), [], name="part", compute=QUIET)
+        assert ss.evaluate(part, baseline=run)["diff"].sel(metric="words") == 0
+
+
+@pytest.mark.parametrize(
+    "edit", [ss.Zero(ss.Target("mlp_out", [0, 1])), ss.Zero("mlp_out"), ss.Scale(MLP, [1, 2]), ss.Add(np.ones(32)), MLP]
+)
+def test_an_edit_with_the_wrong_kind_of_argument_is_refused(run, edit):
+    with pytest.raises(ss.StepstoreError, match=r"give one|ss\.Direction"):
+        ss.intervene(run, edit, name="never")
+
+
 def test_an_edit_that_touches_nothing_is_mentioned(cli, tmp_path, model_folder):
     run = record(tmp_path / "s", model_folder, max_new_tokens=1)
     edit = ("intervene", run.path, "--site", "mlp_out", "--layer", 0, "--zero", "--run")
@@ -125,7 +142,7 @@ def test_an_intervention_on_a_replay_says_so_and_can_generate(cli, tmp_path, mod
     change = float(ss.open_run("s/tiny/replayed")["token_logprob"].sum() - run["token_logprob"].sum())
     assert "--generate" in printed.err and f"{change:+.3f}" in printed.out and "0/1" not in printed.out
     assert ss.evaluate("s/tiny/replayed", baseline=run)["diff"].sel(metric="logprob") == pytest.approx(change, abs=1e-5)
-    cli(*edit, "new", "--generate")
+    assert "changed" not in cli(*edit, "new", "--generate").out
     for new in (ss.open_run("s/tiny/new"), ss.intervene(run, [], name="other", prompts=["Yo"], compute=QUIET)):
         assert new.attrs["settings"].items() >= {"replay": None, "max_new_tokens": 64}.items()
 
@@ -210,9 +227,10 @@ def test_our_own_csv_reads_back_as_written_and_another_keeps_its_apostrophes(tmp
     write_table([pd.DataFrame({"prompt": written})], tmp_path / "ours.csv")
     assert read_prompts(tmp_path / "ours.csv").contents == written
     assert not pd.read_csv(tmp_path / "ours.csv")["prompt"].str.startswith(("-", "=")).any()
-    (tmp_path / "theirs.csv").write_text("prompt\n'=' is a sign\n")
-    with pytest.warns(UserWarning, match="apostrophe"):
-        assert read_prompts(tmp_path / "theirs.csv").contents == ["'=' is a sign"]
+    for theirs in ("prompt\n'=' is a sign\n", '"prompt"\n"\'=\' is a sign"\n'):
+        (tmp_path / "theirs.csv").write_text(theirs)
+        with pytest.warns(UserWarning, match="apostrophe"):
+            assert read_prompts(tmp_path / "theirs.csv").contents == ["'=' is a sign"]
 
 
 def test_more_files_as_people_have_them(tmp_path):
@@ -229,3 +247,4 @@ def test_more_files_as_people_have_them(tmp_path):
     np.testing.assert_array_equal(read_prompts(tmp_path / "p.xlsx").columns["n"], [1, np.nan, 3])
     with pytest.raises(ss.StepstoreError, match="row 1, has bytes that are not UTF-8"):
         read_prompts([{"prompt": b"\xff"}])
+    assert read_prompts([{"prompt": "Hi", "image": b"\xff"}]).contents == ["Hi"]

@@ -84,10 +84,19 @@ def test_an_adapter_brings_its_own_chat_template(tmp_path, model_folder):
     )
     own.chat_template = "Q{{ messages[0].content }}A"
     own.save_pretrained(adapter)
-    run = record(tmp_path / "s", ss.ModelSpec(model_folder, adapter=adapter), ["Hi"], chat=None)
-    assert lists(run["input_ids"]) == [list(b"QHiA")]
+    for name in ("whole", "without_vocabulary"):
+        run = record(tmp_path / "s", ss.ModelSpec(model_folder, adapter=adapter), ["Hi"], chat=None, run=name)
+        assert lists(run["input_ids"]) == [list(b"QHiA")]
+        (adapter / "tokenizer.json").unlink(missing_ok=True)
     with pytest.raises(ss.StepstoreError, match="is an adapter; give it as `adapter=`"):
         ss.load_model(adapter)
+
+
+def test_a_model_whose_adapter_is_switched_off_is_another_model(tmp_path):
+    adapted = peft.get_peft_model(tiny.build(), ADAPTERS["ia3"]())
+    record(tmp_path, adapted, ["Hi"])
+    with adapted.disable_adapter(), pytest.raises(ss.StepstoreError, match="adapter's settings"):
+        record(tmp_path, adapted, ["Hi"])
 
 
 def edit_config(folder, **changes):

@@ -1,5 +1,7 @@
 """Telling a model's reasoning from its answer."""
 
+import warnings
+
 import chats
 import numpy as np
 import pytest
@@ -10,7 +12,7 @@ import stepstore as ss
 
 HARMONY = "<|channel|>analysis<|message|>{}<|tail|><|head|>assistant<|channel|>final<|message|>{}"
 FORMS = {"qwen3": "<think>\n{}\n</think>\n\n{}", "gpt-oss": HARMONY, None: "<think>{}</think> {}"}
-pytestmark = pytest.mark.filterwarnings("ignore:.*is a replay")
+pytestmark = pytest.mark.filterwarnings("ignore:.*(is a replay|cuts off)")
 
 
 @pytest.fixture(scope="module", params=[(kind, template) for kind in chats.KINDS for template in FORMS], ids=str)
@@ -80,3 +82,22 @@ def test_a_run_without_reasoning_says_so(run):
     assert "answer_step" not in run
     with pytest.warns(UserWarning, match="no record of any reasoning"):
         xr.testing.assert_equal(ss.evaluate(run, steps="answer"), ss.evaluate(run))
+
+
+@pytest.mark.parametrize(
+    ("template", "prompt", "text", "answer"),
+    [
+        ("llama2", "Do not use <think> tags.", "Four", "Four"),
+        (None, "Q: 2+2 A: <think>", "hm", ""),
+        (None, "Q:", "Ok <think>hm</think>Four", "Four"),
+        ("gpt-oss", "Q:", HARMONY.format("hm", "{}").replace("final", "final <|constrain|>json"), "{}"),
+    ],
+)
+def test_marks_count_only_where_they_are_meant(tmp_path, template, prompt, text, answer):
+    arguments, rows = chats.model("bpe", template), [{"prompt": prompt, "text": text}]
+    run = record(tmp_path, prompts=rows, replay="text", chat=None, max_new_tokens=None, **arguments)
+    assert run.table()["answer_text"][0].strip() == answer
+    options = {"name": "z", "recording": ss.Recording(sites=["mlp_out"]), "compute": QUIET, **arguments}
+    with warnings.catch_warnings(action="ignore"):
+        edited = ss.intervene(run, ss.Zero(ss.Target("mlp_out", 0), steps="reasoning"), **options)
+    assert (edited["mlp_out"].sel(layer=0) == 0).all("unit").sum() == run["answer_step"][0]

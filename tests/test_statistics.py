@@ -215,3 +215,24 @@ def test_chinese_characters_are_words(tmp_path):
     assert rouge_and_bleu(["今天的潮水很低。"], [["今天的潮水很高。"]])["bleu_1"] == pytest.approx(7 / 8)
     run = record(tmp_path, tiny.build(), [{"prompt": "a", "t": "潮水很高。", "n": 4}], replay="t", max_new_tokens=None)
     assert ss.length_error(run, target="n")["mean"] == 0
+
+
+def test_a_replay_has_the_units_of_the_run_that_it_replays(tmp_path):
+    rows, arguments = [{"prompt": text, "n": 2} for text in "abc"], {"tokenizer": tiny.tokenizer(), "compute": QUIET}
+    sampled = record(tmp_path, tiny.build(), rows, repeats=6, temperature=1.0)
+    replayed = ss.replay(sampled, model=tiny.build(), name="again", **arguments)
+    assert ss.length_error(replayed, target="n")["se"] == ss.length_error(sampled, target="n")["se"]
+
+
+def test_a_few_differences_that_agree_prove_little():
+    assert paired_bootstrap(np.array([5.0, 5, 5, 0]), np.arange(4), 1000, 0)["p"] == 0.25
+
+
+def test_labels_keep_their_spaces_and_a_rare_number_can_be_probed(tmp_path):
+    rare = np.arange(60) % 15 == 0
+    columns = {"label": np.array([" the", "the"] * 30, object), "rare": rare.astype(int)}
+    run = made_run(tmp_path / "m/r", list(map(str, range(60))), np.ones(60, int), rare[:, None], **columns)
+    assert ss.fit_probe(run, site="mlp_out", layer=0, target="label", kind="logistic").classes == [" the", "the"]
+    for seed in range(4):
+        assert ss.fit_probe(run, site="mlp_out", layer=0, target="rare", seed=seed).held_out_score > 0.99
+        assert ss.units(run, site="mlp_out", target="rare", seed=seed)["r2"] > 0.99

@@ -200,7 +200,8 @@ def intervene(run: str, name: str, prompts: str | None, generate: bool, **option
     written = ss.sweep(
         opened, _allowed(_conditions(name, options), options), prompts=prompts, generate=generate, **common
     )
-    say_lengths(written, None if prompts else opened)
+    is_comparable = not prompts and not (generate and reader_of(opened).decoded == "replay")
+    say_lengths(written, opened if is_comparable else None)
 
 
 @click.command()

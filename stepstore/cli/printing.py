@@ -57,9 +57,9 @@ def say_lengths(runs: Mapping[str, ss.Run], baseline: ss.Run | None) -> None:
             if run is not baseline:
                 row["its change"] = f"{row['log-probability'] - _mean_logprob(baseline):+.3f}"
         elif before is not None and run is not baseline:
+            # Release 1 stored some texts without their leading space.
+            changed = table["completion"].str.lstrip(" ").to_numpy() != before["completion"].str.lstrip(" ").to_numpy()
             row["change in words"] = f"{row['words'] - before['words'].mean():+.2f}"
-            row["texts changed"] = (
-                f"{(table['completion'].to_numpy() != before['completion'].to_numpy()).sum()}/{len(table)}"
-            )
+            row["texts changed"] = f"{changed.sum()}/{len(table)}"
         rows.append(row)
     say_table(pd.DataFrame(rows))

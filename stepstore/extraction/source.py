@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Union
 from stepstore.errors import StepstoreError, require_model_extra
 from stepstore.extraction.options import ModelSpec, as_spec
 from stepstore.extraction.prompts.inputs import Limits
+from stepstore.messages import warn
 
 if TYPE_CHECKING:
     from torch import nn
@@ -59,9 +60,13 @@ class ModelSource:
         self._module: Any = None
         if isinstance(model, LoadedModel):
             self.model = model._model
+            if tokenizer is not None and tokenizer is not self.model.tokenizer:
+                warn("tokenizer= has no effect on a LoadedModel; give it to load_model.")
             self._module, tokenizer = self.model.module, self.model.tokenizer
         elif isinstance(model, str | os.PathLike | ModelSpec):
             self.spec = as_spec(model)
+        elif not hasattr(model, "config"):
+            raise StepstoreError(f"A {type(model).__name__} is no transformers model; give the model inside it.")
         elif tokenizer is None:
             raise StepstoreError("A model that is loaded already needs its tokenizer; pass tokenizer= as well.")
         else:

@@ -13,6 +13,7 @@ from stepstore.analysis.text.metrics import parse_references
 from stepstore.columns import fold
 from stepstore.errors import StepstoreError, require_positive
 from stepstore.extraction.options import ModelSpec, as_spec
+from stepstore.extraction.prompts.conversations import is_list_of
 from stepstore.extraction.prompts.inputs import Inputs
 from stepstore.extraction.prompts.reading import as_text, filled_column, read_prompts
 from stepstore.extraction.prompts.tokenizing import encode
@@ -116,7 +117,7 @@ def _read_pairs(
         raise StepstoreError(f"{table.source} has no column 'completion'; name the one to learn in --completion.")
     for record, value in zip(table.records, filled_column(table, column), strict=True):
         # Only references are lists of alternatives. In another column, JSON text may be what is to be learnt.
-        if fold(column) == "reference" or not isinstance(value, str):
+        if fold(column) == "reference" or not (isinstance(value, str) or is_list_of(dict, value)):
             record[table.spelling(column) or column] = parse_references(as_text(value))[0]
     inputs = encode(prompts, source.tokenizer, source.limits, replay=column, **options)
     for index, (ids, completion) in enumerate(zip(inputs.ids, inputs.completions or (), strict=True)):

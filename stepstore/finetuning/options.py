@@ -24,4 +24,4 @@ class Training:
     def __post_init__(self) -> None:
         require_positive(epochs=self.epochs, batch_size=self.batch_size, rank=self.rank)
         if not 0 < self.learning_rate < math.inf or self.seed < 0:
-            raise StepstoreError("--learning-rate must be above 0, and --seed 0 or more; change or leave them out.")
+            raise StepstoreError("--learning-rate must be above 0, and --seed at least 0; change or leave them out.")

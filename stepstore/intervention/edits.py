@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -17,7 +17,7 @@ from stepstore.extraction.jobs.plan import Condition
 from stepstore.extraction.operations import NEVER, PROMPT_START, Operation, Positions
 from stepstore.indices import as_indices
 from stepstore.messages import warn
-from stepstore.sites import ModelSizes, Site, resolve_layers, site_named
+from stepstore.sites import ModelSizes, Site, resolve_layer, site_named
 from stepstore.steps import PARTS, Steps, parse_steps
 from stepstore.store.format.attributes import Json, ModelIdentity
 from stepstore.store.reading.reader import RunReader
@@ -46,7 +46,9 @@ class Scope:
     def locate(self, site_name: str, layer: int) -> tuple[Site, int, int]:
         """Return the site, the layer's number counted from 0, and the site's width in that layer."""
         site = site_named(site_name)
-        layer = resolve_layers(layer, self.model.n_layers)[0] if site.has_layers else 0
+        if layer and not site.has_layers:
+            warn(f"{site.name} has no layers, so the layer {layer} has no effect.")
+        layer = resolve_layer(layer, self.model.n_layers) if site.has_layers else 0
         if not (width := site.width(self.model, layer)):
             raise StepstoreError(f"{site.name} needs {site.lacked_by}; edit mlp_out in layer {layer}.")
         return site, layer, width
@@ -89,9 +91,17 @@ class Edit(ABC):
         return record, Operation(site, layer, kind, operand, start, stop or NEVER, part)
 
 
+def _listed(given: Any, kind: type) -> list[Any]:
+    """Accept one thing of a kind, or several."""
+    listed = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    for wrong in (each for each in listed if not isinstance(each, kind)):
+        raise StepstoreError(f"A {type(wrong).__name__} is given in place of an ss.{kind.__name__}; give one of those.")
+    return listed
+
+
 def _check_finite(what: str, value: float) -> float:
-    if not math.isfinite(value) or abs(value) > float(np.finfo(np.float32).max):
-        raise StepstoreError(f"The {what} is {value}; give a finite number that float32 can hold.")
+    if np.ndim(value) or not math.isfinite(value) or abs(value) > float(np.finfo(np.float32).max):
+        raise StepstoreError(f"The {what} is {value}; give one finite number that float32 can hold.")
     return float(value)
 
 
@@ -104,7 +114,7 @@ class _OnTargets(Edit):
 
     def _places(self, scope: Scope) -> Iterator[tuple[Site, int, np.ndarray, Json]]:
         """Check each target. Yield its site, its layer, a mask of its units, and its units or heads for the record."""
-        targets = [self.target] if isinstance(self.target, Target) else self.target
+        targets = _listed(self.target, Target)
         if not targets:
             raise StepstoreError("The edit has no target; give at least one.")
         for target in targets:
@@ -242,6 +252,10 @@ class AlongDirection(Edit):
     """The direction, which also says at which site and layer the edit acts."""
 
     def _place(self, scope: Scope) -> tuple[Site, int, np.ndarray]:
+        if not isinstance(self.direction, Direction):
+            raise StepstoreError(
+                "The edit needs an ss.Direction; make one from your vector, or call probe.direction()."
+            )
         vector = self.direction.vector
         self._check_origin(scope, self.direction.fingerprint, "direction")
         site, layer, width = scope.locate(self.direction.site, self.direction.layer)
@@ -267,6 +281,8 @@ class Add(AlongDirection):
 
     def _resolve(self, scope: Scope) -> Iterator[tuple[Json, Operation]]:
         (site, layer, vector), factor = self._place(scope), _check_finite("factor", self.factor)
+        if not vector.any():
+            warn("The direction is all zeros, so adding it has no effect.")
         yield self._at(site, layer, "add", factor * vector.astype(float), factor=factor, vector=vector.tolist())
 
 
@@ -292,5 +308,5 @@ Edits = Edit | Sequence[Edit]
 
 def resolve(name: str, edits: Edits, scope: Scope) -> Condition:
     """Check edits against a model, and return them as the condition with this name."""
-    resolved = [pair for edit in ([edits] if isinstance(edits, Edit) else edits) for pair in edit._resolve(scope)]
+    resolved = [pair for edit in _listed(edits, Edit) for pair in edit._resolve(scope)]
     return Condition(name, [record for record, _ in resolved], [operation for _, operation in resolved])

@@ -13,6 +13,7 @@ from stepstore.errors import require_positive
 from stepstore.extraction.generations.generation import Generation
 from stepstore.extraction.options import Decoding
 from stepstore.extraction.source import ModelLike, ModelSource
+from stepstore.messages import warn
 from stepstore.steps import Steps
 from stepstore.store.reading.run import RunLike
 
@@ -54,6 +55,8 @@ def evaluate(
         ['words', 'mae', 'finished', 'cut_off', 'looping', 'nonfinite']
     """
     require_positive(resamples=resamples)
+    if tokenizer is not None and judge is None:
+        warn("tokenizer= has no effect without a judge.")
     judging = None if judge is None else partial(_perplexity, judge=ModelSource(judge, tokenizer))
     measure = partial(text_metrics, source=source, reference=reference, target=target, judge=judging, steps=steps)
     return compare_texts(runs, measure, baseline, resamples, seed)

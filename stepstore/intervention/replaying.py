@@ -60,6 +60,8 @@ def replay(
     catalog.check_name("model (--model-name)", model_name)
     own = reader.group.folder
     folder = (own.parent.parent if store is None else open_folder(store)) / model_name
+    if str(folder / (name or own.name)) == str(own):
+        raise StepstoreError(f"The new run would be {own} itself; give it another name or --model-name.")
     decoding = Decoding(max_new_tokens=reader.settings.max_new_tokens)
     return run_job(source, inputs, folder, [Condition(name or own.name)], decoding, recording, compute)[0]
 

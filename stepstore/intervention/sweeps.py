@@ -6,6 +6,7 @@ from dataclasses import fields, replace
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from stepstore.analysis.targets import Result, top_units
 from stepstore.choices import PICKS
@@ -173,7 +174,9 @@ def sweep(
         inputs, order = inputs_like(reader, source, prompts, template), None
     else:
         replayed = reader.decoded == "replay" and not generate
-        inputs, order = Inputs.of_run(reader, replayed=replayed), np.unique(reader.as_given, return_index=True)[1]
+        inputs, order = Inputs.of_run(reader, replayed=replayed), np.argsort(pd.unique(reader.as_given))
+        if generate and reader.decoded != "replay":
+            warn(f"--generate has no effect, since {reader} is no replay.")
         if template is not None:
             warn("--template has no effect without new --prompts.")
         if replayed:

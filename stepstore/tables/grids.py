@@ -9,7 +9,7 @@ from pathlib import Path
 
 from stepstore.errors import StepstoreError
 from stepstore.messages import warn
-from stepstore.tables.spreadsheets import has_quoted_header, is_guarded, without_guard
+from stepstore.tables.spreadsheets import is_guarded, is_ours_with_guards, without_guard
 from stepstore.tables.table import Needs, Numbered, refuse_twins, satisfies
 
 _HEADER_SEARCH_ROWS = 20
@@ -26,7 +26,7 @@ def read_delimited(path: Path, text: str, needs: Needs) -> Numbered:
     separator = next((s for s in separators if found[s] is not None), separators[0])
     is_by_line = separator == "\t" and _has_a_row_on_each_line(text, found[separator] or 0)
     rows = _tab_separated_lines(text) if is_by_line else _delimited_rows(path, text, separator)
-    return below_header(path, _unguarded(path, rows, is_ours=has_quoted_header(text)), needs)
+    return below_header(path, _unguarded(path, rows, is_ours=is_ours_with_guards(text)), needs)
 
 
 def _has_a_row_on_each_line(text: str, header: int) -> bool:

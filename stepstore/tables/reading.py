@@ -8,6 +8,7 @@ import os
 import zipfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -97,12 +98,7 @@ def _lines(path: Path) -> Iterator[tuple[int, str]]:
 def _objects(source: object, items: Iterable[tuple[int, Any]], needs: Needs) -> Numbered:
     """Turn strings and dicts into records, and skip empty rows."""
     for number, item in items:
-        try:
-            item = _plain(item)
-        except UnicodeDecodeError:
-            raise StepstoreError(
-                f"{source}, row {number}, has bytes that are not UTF-8 text; drop that column."
-            ) from None
+        item = _plain(item)
         if isinstance(item, str | list):
             yield number, {needs[0][0]: item}
         elif not isinstance(item, dict):
@@ -118,7 +114,9 @@ def _plain(value: Any) -> Any:
         return {key: _plain(each) for key, each in value.items()}
     if isinstance(value, list | tuple):
         return [each if type(each) is int else _plain(each) for each in value]
-    return value.decode() if isinstance(value, bytes) else value
+    with suppress(UnicodeDecodeError):  # Other bytes, such as an image, are refused only if the model is to read them.
+        return value.decode() if isinstance(value, bytes) else value
+    return value
 
 
 def _is_absent(value: Any) -> bool:

@@ -1,5 +1,7 @@
 """Keeping text in a CSV file from running as a formula in a spreadsheet, and reading such a file back."""
 
+import csv
+import io
 import re
 from typing import Any
 
@@ -31,9 +33,14 @@ def has_guards(table: pd.DataFrame) -> bool:
     return any(column.map(is_guarded).any() for _, column in table.items() if column.dtype.kind not in "biuf")
 
 
-def has_quoted_header(text: str) -> bool:
-    """Tell whether every name in a CSV file's header is quoted.
+def is_ours_with_guards(text: str) -> bool:
+    """Tell whether a CSV file quotes every name of its header, and no other cell that does not need it.
 
     We write a file with guards that way. In other files a leading apostrophe may be part of the text.
     """
-    return bool(re.fullmatch(r'"[^"]*"(,"[^"]*")*', text.partition("\n")[0]))
+    header, _, body = text.partition("\n")
+    if not re.fullmatch(r'"[^"]*"(,"[^"]*")*', header):
+        return False
+    again = io.StringIO()
+    csv.writer(again, lineterminator="\n").writerows(csv.reader(io.StringIO(body)))
+    return again.getvalue() == body

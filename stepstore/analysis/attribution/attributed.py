@@ -8,7 +8,7 @@ import xarray as xr
 
 from stepstore.analysis.attribution.dla import dla
 from stepstore.analysis.results.saved_arrays import is_array_file, open_arrays
-from stepstore.columns import COLUMN_PREFIX, ORIGINAL_PROMPT, PromptTable
+from stepstore.columns import COLUMN_PREFIX, PromptTable
 from stepstore.errors import StepstoreError
 from stepstore.messages import either
 from stepstore.store.reading.run import Run, RunLike, open_run
@@ -52,7 +52,7 @@ class Attribution(PromptTable):
 
     @property
     def is_selection(self) -> bool:
-        return ORIGINAL_PROMPT in self.user_columns or not np.array_equal(self.numbers, range(len(self)))
+        return self.kept_numbers() is not None or not np.array_equal(self.numbers, range(len(self)))
 
     def prompt_groups(self) -> np.ndarray:
         return self.read("prompt_group" if "prompt_group" in self._arrays else "prompt_text")
@@ -79,6 +79,10 @@ def open_attribution(source: Attributed, *, heads: bool, norm: str | None, where
         )
     if heads and "head" not in source.dims:
         raise StepstoreError("The attribution is not by head; make it again with --heads.")
+    if not {"prompt", "step"} <= set(source.dims) or not np.array_equal(source["step"], range(source.sizes["step"])):
+        raise StepstoreError(
+            "The attribution has lost prompts or steps to a selection; use --where and --steps instead."
+        )
     if not source.sizes["prompt"]:
         raise StepstoreError("The attribution has no prompts; select at least one.")
     if where:

@@ -15,7 +15,7 @@ import xarray as xr
 from stepstore.analysis.common.bootstrap import interval, resampled_means
 from stepstore.analysis.common.evidence import Evidence, find_pairs
 from stepstore.analysis.common.graphs import lazy_array, once
-from stepstore.analysis.text.lengths import Category, category_dimension, note_single_prompts
+from stepstore.analysis.text.lengths import Category, category_dimension
 from stepstore.columns import PromptTable
 from stepstore.errors import StepstoreError
 
@@ -92,7 +92,7 @@ def _restricted(side: Categorised, kept: np.ndarray) -> Categorised:
 def _samples(sides: list[Categorised], categories: list[Category]) -> Iterator[list[_Sample]]:
     """Yield each category's sample of each side. If the sides have the same prompts, they get the same units."""
     evidence, texts = [Evidence(side.run) for side in sides], [side.run.read("prompt_text") for side in sides]
-    note_single_prompts(sides[0].run, evidence[0], (sides[0].members[category] for category in categories))
+    evidence[0].note_single_prompts(sides[0].members[category] for category in categories)
     for category in categories:
         positions = [side.members[category] for side in sides]
         asked = [own[at] for own, at in zip(texts, positions, strict=True)]

@@ -14,7 +14,7 @@ from stepstore.analysis.results.tidy import COMPONENTS
 from stepstore.analysis.text.lengths import SIGN_RULES, SignRule, categories_of, lengths_within
 from stepstore.choices import LENGTH_UNITS
 from stepstore.errors import StepstoreError, require_choice, require_positive
-from stepstore.steps import Steps, note_reasoning, step_bounds
+from stepstore.steps import Steps, note_measured_steps, step_bounds
 from stepstore.values import as_list, as_numbers
 
 
@@ -106,7 +106,7 @@ def _weigh(attribution: Attribution, target: str, rule: SignRule, unit: str, ste
     """Return each prompt's CWA: the mean over its steps of each component's DLA times the step's sign."""
     values, targets = attribution.values, as_numbers(attribution.column(target), target)
     n_steps, measure = attribution.read("n_steps"), lengths_within(attribution, unit, steps)
-    note_reasoning(attribution, steps)
+    note_measured_steps(attribution, steps)
 
     def weighted_means(positions: np.ndarray, some: xr.Dataset) -> xr.Dataset:
         char_end = some["char_end"].to_numpy()

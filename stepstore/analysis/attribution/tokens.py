@@ -41,6 +41,8 @@ def resolve_tokens(run: RunReader, token: Token | Sequence[Token], column: str |
         listed = list(token.tolist() if hasattr(token, "tolist") else token)
         if len(listed) not in (1, len(run)):
             raise StepstoreError(f"--{option} lists {len(listed)} tokens for {len(run)} prompts; give one for each.")
+        if len(listed) > 1 and not np.array_equal(run.as_given, run.prompts):
+            raise StepstoreError(f"A list of tokens needs prompts in order; select them so, or use --{option}-column.")
         return Tokens(run.prompts, np.resize(_ids(run, listed), len(run)), "a list")
     if token == "chosen":
         return None
@@ -64,8 +66,8 @@ def _ids_in_column(run: RunReader, column: str) -> np.ndarray:
     values = run.column(column)
     if values.dtype.kind == "f":
         raise StepstoreError(f"Column {column!r} has an empty cell or a fraction; give each prompt a token.")
-    if values.dtype.kind == "i" and values.max() < 10:
-        warn(f"The numbers in {column!r} are taken for token ids; for digits, pass a list of their texts as the token.")
+    if values.dtype.kind == "i" and "id" not in column.lower():
+        warn(f"The numbers in {column!r} are taken for token ids, and not for the texts of digits.")
     return _ids(run, (values.astype(str) if values.dtype == bool else values).tolist())
 
 

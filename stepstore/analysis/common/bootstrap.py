@@ -79,5 +79,7 @@ def paired_bootstrap(differences: np.ndarray, units: np.ndarray, resamples: int,
     low, high = interval(means)
     # A resample whose differences cancel counts on both sides, whichever way its sum happened to be rounded.
     rounding = 1e-12 * np.abs(known).max()
+    # However well they agree, n differences all have the same sign this often by chance.
+    by_signs = 2.0 ** (1 - int(np.count_nonzero(np.abs(np.bincount(units, known)) > rounding)))
     tail = (min((means <= rounding).sum(), (means >= -rounding).sum()) + 1) / (resamples + 1)
-    return {"diff": known.mean(), "diff_low": low, "diff_high": high, "p": min(1.0, 2 * tail)}
+    return {"diff": known.mean(), "diff_low": low, "diff_high": high, "p": min(1.0, max(2 * tail, by_signs))}

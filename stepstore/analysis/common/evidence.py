@@ -4,13 +4,14 @@ Repeats and duplicates of a prompt are one observation, however many texts they 
 takes its units from here.
 """
 
+from collections.abc import Iterable
+
 import numpy as np
 import pandas as pd
 
 from stepstore.columns import PromptTable
 from stepstore.errors import StepstoreError
-
-_FEWEST_PROMPTS_OF_A_REPLAY = 5
+from stepstore.messages import warn
 
 
 def numbered(*keys: np.ndarray) -> np.ndarray:
@@ -23,26 +24,30 @@ def numbered(*keys: np.ndarray) -> np.ndarray:
 
 
 class Evidence:
-    """The units of evidence of one run. A unit is a prompt, except where there are too few prompts to be one."""
+    """The units of evidence of one run."""
 
     def __init__(self, run: PromptTable) -> None:
-        self.prompts, self._decoded = numbered(run.prompt_groups()), run.decoded
-        self._texts = numbered(run.read("completion")) if run.decoded == "replay" else self.prompts
+        self._run, self.prompts = run, numbered(run.prompt_groups())
+        self.inputs = numbered(self.prompts, run.read("completion")) if run.decoded == "replay" else self.prompts
+        """A number for all that the model was given, which in a replay includes the text."""
 
     def units(self, positions: np.ndarray | slice = slice(None)) -> np.ndarray:
         """Return the unit of each of these generations, numbered from 0.
 
-        Where a few prompts only introduce many replayed texts, the texts are the units. The samples of one prompt alone
-        are units too, but what follows from them holds only for that prompt.
+        A unit is a prompt. If there is only one, its samples or its different replayed texts are the units.
         """
         prompts = numbered(self.prompts[positions])
-        n_prompts = prompts.max(initial=-1) + 1
-        if self._decoded == "replay" and n_prompts < _FEWEST_PROMPTS_OF_A_REPLAY:
-            return numbered(prompts, self._texts[positions])
-        return np.arange(len(prompts)) if self._decoded == "sampled" and n_prompts == 1 else prompts
+        if prompts.any():
+            return prompts
+        return np.arange(len(prompts)) if self._run.decoded == "sampled" else numbered(self.inputs[positions])
 
-    def rests_on_one_prompt(self, positions: np.ndarray) -> bool:
-        return self._decoded == "sampled" and len(positions) > 1 and len(set(self.prompts[positions])) == 1
+    def note_single_prompts(self, categories: Iterable[np.ndarray]) -> None:
+        """Warn if the errors of some sets of generations will say nothing about other prompts."""
+        if count := sum(self.units(each).any() and len(set(self.prompts[each])) == 1 for each in categories):
+            warn(
+                f"In {self._run}, {count} of the means are over the texts of one prompt only, so their errors hold for "
+                "that prompt alone."
+            )
 
 
 def find_pairs(run: PromptTable, baseline: PromptTable) -> tuple[np.ndarray, np.ndarray] | None:
@@ -57,7 +62,11 @@ def find_pairs(run: PromptTable, baseline: PromptTable) -> tuple[np.ndarray, np.
     is_part = any(len(each) == len(own) and each.is_selection for each in (run, baseline))
     if (is_part or len(run) == len(baseline) == len(own)) and np.array_equal(texts[0][own], texts[1][other]):
         return own, other
-    return (np.arange(len(run)), np.arange(len(run))) if np.array_equal(*texts) else None
+    if not np.array_equal(*texts):
+        return None
+    if len(set(texts[0])) < len(run):
+        warn(f"{run} and {baseline} are other selections with the same prompt texts, and are paired in their order.")
+    return np.arange(len(run)), np.arange(len(run))
 
 
 def require_pairs(run: PromptTable, baseline: PromptTable) -> tuple[np.ndarray, np.ndarray]:

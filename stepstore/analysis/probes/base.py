@@ -84,6 +84,8 @@ class UnitScorer(ABC):
     """A way to predict a target from each unit alone. To add one, subclass this and list it in `kinds.py`."""
 
     name: str
+    scores_held_out = True
+    """Whether it scores only the held-out rows. Otherwise it cross-validates over all of them."""
     reads_all_rows_at_once = False
     """Whether it holds all rows of a layer in memory. If so, the rows are subsampled when they would not fit."""
 

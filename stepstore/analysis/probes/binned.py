@@ -20,6 +20,7 @@ class BinnedScorer(UnitScorer):
     """Predicts the mean target of the quantile bin that a unit's value falls in. All rows are cross-validated."""
 
     name = "binned"
+    scores_held_out = False
 
     def lazy_fold_errors(self, sources: Sequence[RowSource], sample: Sample) -> list[Any]:
         sample_node = once(sample)

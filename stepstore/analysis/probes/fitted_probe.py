@@ -21,7 +21,7 @@ from stepstore.store.folders.locations import Location
 from stepstore.store.reading.reader import RunReader
 from stepstore.store.reading.run import RunLike, reader_of
 from stepstore.store.reading.sources import RowSource, read_in_batches
-from stepstore.values import as_labels
+from stepstore.values import value_key
 
 
 @dataclass(frozen=True, eq=False)
@@ -103,7 +103,7 @@ class Probe:
                 f"its score on held-out prompts is {self.held_out_score:.3f}."
             )
         if self.classes is not None:
-            return _accuracy(as_labels(np.array(self.classes, object)), predicted.astype(int), truth)
+            return _accuracy(self.classes, predicted.astype(int), truth)
         if len(np.unique(truth)) < 2:
             raise StepstoreError(f"The target {self.target!r} is constant in {reader}; R² needs it to vary.")
         return float(1 - np.mean((truth - predicted) ** 2) / truth.var())
@@ -128,14 +128,14 @@ def _count_trained_on(probe: Probe, run: RunReader) -> int:
     return sum(not known.isdisjoint(both) for both in hashes)
 
 
-def _accuracy(classes: np.ndarray, predicted: np.ndarray, truth: np.ndarray) -> float:
+def _accuracy(classes: Sequence[str], predicted: np.ndarray, truth: np.ndarray) -> float:
     if not len(truth):
         raise StepstoreError("None of these steps has a label; give a run that has some.")
-    if {*classes, *truth} == {"0", "1", "False", "True"}:  # One file wrote as numbers what the other wrote as words.
-        classes, truth = (np.where(np.isin(each, ["1", "True"]), "1", "0") for each in (classes, truth))
-    if unknown := sorted(set(truth) - set(classes)):
+    place = {value_key(name): index for index, name in enumerate(classes)}
+    expected = {label: place.get(value_key(label), -1) for label in set(truth)}
+    if unknown := sorted(label for label, index in expected.items() if index < 0):
         warn(f"The probe knows no class {unknown[0]!r}, so it gets all such steps wrong.")
-    return float(np.mean(classes[predicted] == truth))
+    return float(np.mean(predicted == np.array([expected[label] for label in truth])))
 
 
 def _source_for(probe: Probe, run: RunReader) -> RowSource:

@@ -120,10 +120,12 @@ def draw_sample(
     max_rows: int | None,
     seed: int,
     classes: bool = False,
+    scores_held_out: bool = True,
 ) -> Sample:
     """Choose the rows for a probe and split them. The options are those of `probe`.
 
-    With `classes`, the target is turned into labels. Otherwise it must be numeric.
+    With `classes`, the target is turned into labels. Otherwise it must be numeric. `scores_held_out` is
+    false for a score that is cross-validated over all rows.
     """
     require_positive(max_rows=max_rows)
     if not 0 < holdout < 1 or seed < 0:
@@ -138,8 +140,11 @@ def draw_sample(
         raise StepstoreError(f"{run} gives only {len(sample.rows)} steps{which}; a probe needs at least 10.")
     groups = group_rows(run, sample.rows, sample.target, split)
     keys, n_held_out = order_groups(groups, holdout, seed, sample.target if classes else None)
+    needs_variance = scores_held_out and not classes
+    if needs_variance and len(tested := set(sample.target[keys < n_held_out])) == 1:  # A rare value was missed.
+        keys, n_held_out = order_groups(groups, holdout, seed, sample.target == tested.pop())
     sample = replace(sample, split_key=keys, n_held_out_keys=n_held_out)
-    for name, part in (("", sample.target), *(() if classes else [(" held-out", sample.target[sample.held_out])])):
+    for name, part in (("", sample.target), *[(" held-out", sample.target[sample.held_out])] * needs_variance):
         if (part == part[0]).all():
             raise StepstoreError(
                 f"The target {target!r} is constant over the{name} rows; choose another, or more rows."

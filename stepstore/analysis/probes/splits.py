@@ -14,19 +14,21 @@ from stepstore.store.reading.rows import Rows
 from stepstore.values import as_labels, is_empty
 
 _FEWEST_GROUPS = 3
+_FEWEST_PROMPTS_OF_A_REPLAY = 5  # Fewer prompts than this only introduce the texts, which are then held out singly.
 
 
 def group_rows(run: RunReader, rows: Rows, target: np.ndarray, split: str) -> np.ndarray:
     """Return a number for each row. Rows with the same number must stay on the same side."""
     evidence = Evidence(run)
+    has_many_prompts = evidence.prompts.max() + 1 >= _FEWEST_PROMPTS_OF_A_REPLAY
     if split == "row":
-        if len(set(evidence.units())) < len(run):
+        if len(set(evidence.prompts if has_many_prompts else evidence.inputs)) < len(run):
             warn(f"{run} has repeats or duplicates, which --split row puts on both sides; scores will be too high.")
         return np.arange(len(rows))
     prompts = run.at(evidence.prompts, rows)
     # If the target follows from the prompt, other texts of the same prompt would give it away.
     follows_prompt = _FEWEST_GROUPS <= len(np.unique(prompts)) == numbered(prompts, target).max() + 1
-    groups = evidence.prompts if follows_prompt else evidence.units()
+    groups = evidence.prompts if follows_prompt or has_many_prompts else evidence.inputs
     if split not in SPLITS:
         groups = _joined(groups, _column(run, split))
     groups = np.unique(run.at(groups, rows), return_inverse=True)[1]

@@ -67,7 +67,16 @@ def units(
         layers = run.pick_layers(layer) if found.has_layers else [0]
         sources = [run.source(found, each) for each in layers]
         width = max(source.width for source in sources)
-        sample = draw_sample(run, target, split=split, holdout=0.1, steps=steps, max_rows=max_rows, seed=seed)
+        sample = draw_sample(
+            run,
+            target,
+            split=split,
+            holdout=0.1,
+            steps=steps,
+            max_rows=max_rows,
+            seed=seed,
+            scores_held_out=scorer.scores_held_out,
+        )
         if scorer.reads_all_rows_at_once:
             sample = sample.limited_to_memory(width)
         errors = scorer.lazy_fold_errors(sources, sample)

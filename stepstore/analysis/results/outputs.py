@@ -17,6 +17,7 @@ from stepstore.errors import StepstoreError, first_line, require_choice
 from stepstore.store.folders.drafts import draft_path, local_path
 from stepstore.store.folders.locations import Location
 from stepstore.tables.spreadsheets import as_spreadsheet_text, has_guards, without_guard
+from stepstore.values import DECIMAL
 
 RESULT_KINDS = (".csv", ".parquet", ".h5", ".zarr")
 TABLE_KINDS = (".csv", ".parquet", ".jsonl")
@@ -80,11 +81,20 @@ def open_result(path: Location) -> xr.Dataset | pd.DataFrame:
     try:
         if path.suffix.lower() == ".parquet":
             return pd.read_parquet(path)
-        table = pd.read_csv(path, keep_default_na=False, na_values=[""], float_precision="round_trip")
+        table = pd.read_csv(path, dtype=str, keep_default_na=False, na_values=[""])
     except (ValueError, pyarrow.ArrowException) as error:
         raise StepstoreError(f"Cannot read {path} ({first_line(error)}); save it again.") from error
-    texts = {str(name): column.map(without_guard) for name, column in table.items() if column.dtype.kind not in "biuf"}
-    return with_whole_numbers(table.assign(**texts).rename(columns=without_guard))
+    return with_whole_numbers(pd.DataFrame({without_guard(name): _typed(column) for name, column in table.items()}))
+
+
+def _typed(column: pd.Series) -> pd.Series:
+    """Convert a column of a CSV file as we wrote it. A label such as `01` stays text."""
+    filled = column.dropna()
+    if len(filled) == len(column) and filled.isin(["True", "False"]).all():
+        return column == "True"
+    if filled.str.fullmatch(rf"{DECIMAL.pattern}|-?inf|-?[\d.]+e[-+]\d+").all():
+        return column.astype(int if column.str.fullmatch(r"-?\d+").all() else float)
+    return column.map(without_guard)
 
 
 def write_table(pieces: Iterable[pd.DataFrame], path: Location) -> None:

@@ -12,6 +12,7 @@ COMPONENTS = ("embed", "attn", "attn_bias", "mlp", "layer_embed", "edit", "bias"
 """The variables of a DLA or CWA result, in the order of their table."""
 _INTEGERS = ("prompt", "step", "layer", "head", "unit", "rank", "rank_low", "rank_high", "top_token", "count")
 _DIMENSIONS = ("prompt", "step", "site", "layer", "head", "unit", "metric")
+_UNIT_SCORES = ("r2", "rank", "rank_low", "rank_high", "r2_low", "r2_high")
 _PIECE_VALUES = 2_000_000
 
 
@@ -83,12 +84,11 @@ def _table(result: xr.Dataset, analysis: str, picked: Sequence[str] = ()) -> pd.
     result = _with_dimensions(result, analysis, picked) if picked else result
     if analysis in ("dla", "cwa"):
         table = _components(result, analysis)
-    elif analysis == "units":
+    elif analysis == "units" and set(_UNIT_SCORES) <= set(result):
         flat = result.reset_coords([name for name in ("site", "fingerprint") if name in result.coords])
-        scores = ["r2", "rank", "rank_low", "rank_high", "r2_low", "r2_high"]
-        table = _frame(flat[[*scores, "site", "fingerprint"]]).dropna(subset="r2")
+        table = _frame(flat[[*_UNIT_SCORES, "site", "fingerprint"]]).dropna(subset="r2")
         runs = [dim for dim in ("model", "run") if dim in result.dims]
-        table = table.sort_values([*runs, "rank"])[[*runs, "site", "layer", "unit", *scores, "fingerprint"]]
+        table = table.sort_values([*runs, "rank"])[[*runs, "site", "layer", "unit", *_UNIT_SCORES, "fingerprint"]]
         table = table.rename(columns={"model": "model_name", "fingerprint": "model"})
     else:
         shown = result.drop_vars(["fingerprint", "n_units"], errors="ignore")
@@ -99,6 +99,7 @@ def _table(result: xr.Dataset, analysis: str, picked: Sequence[str] = ()) -> pd.
 
 def with_whole_numbers(table: pd.DataFrame) -> pd.DataFrame:
     integers = [name for name in _INTEGERS if name in table and table[name].dtype.kind in "iuf"]
+    integers = [name for name in integers if not (table[name] % 1).any()]  # A user's column may have such a name.
     return table.astype(dict.fromkeys(integers, "Int64")).reset_index(drop=True)
 
 

@@ -1,6 +1,6 @@
 """The lengths of generations, step by step and against a target, and the signs that CWA gives their steps."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ from stepstore.choices import LENGTH_UNITS
 from stepstore.columns import PromptTable
 from stepstore.errors import StepstoreError, require_choice
 from stepstore.messages import warn
-from stepstore.steps import Steps, note_reasoning, step_bounds, text_of_steps
+from stepstore.steps import Steps, note_measured_steps, step_bounds, text_of_steps
 from stepstore.store.reading.ragged import Ragged
 from stepstore.store.reading.reader import RunReader
 from stepstore.text import word_starts
@@ -94,13 +94,6 @@ def categories_of(run: PromptTable, by: list[str], kept: np.ndarray) -> dict[Cat
     return {tuple(key)[1:]: members.index.to_numpy() for key, members in keys.groupby(["", *by])}
 
 
-def note_single_prompts(run: PromptTable, evidence: Evidence, categories: Iterable[np.ndarray]) -> None:
-    if count := sum(map(evidence.rests_on_one_prompt, categories)):
-        warn(
-            f"{count} categories of {run} have the samples of one prompt only; their errors hold for that prompt alone."
-        )
-
-
 def category_dimension(column: str) -> str:
     """Name a result's dimension for a `by` column. It gets the prefix `col_` if results already use that name."""
     return f"col_{column}" if column in _RESULT_NAMES.split() else column
@@ -108,7 +101,7 @@ def category_dimension(column: str) -> str:
 
 def length_errors(run: RunReader, target: str, unit: str, steps: Steps | None = None) -> pd.Series:
     """Return each generation's length minus its value in the column `target`."""
-    note_reasoning(run, steps)
+    note_measured_steps(run, steps)
     final = np.array([lengths.max(initial=0) for lengths in lengths_of(run, unit, steps)])
     return pd.Series(final - as_numbers(run.column(target), target))
 
@@ -162,7 +155,7 @@ def length_error(
         categories = categories_of(run, names, np.ones(len(run), bool))
         if not categories:
             raise StepstoreError(f"No prompt of {run} has a value for {' and '.join(names)}; check --by.")
-        note_single_prompts(run, evidence, categories.values())
+        evidence.note_single_prompts(categories.values())
         for members in categories.values():
             kept = members if outliers else members[_within_whiskers(errors[members])]
             rows.append(_statistics(errors[kept], evidence.units(kept)) | {"cut_off": cut_off[kept].mean()})

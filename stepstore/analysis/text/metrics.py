@@ -10,7 +10,8 @@ import pandas as pd
 from stepstore.analysis.text.overlap import rouge_and_bleu
 from stepstore.columns import fold
 from stepstore.errors import StepstoreError
-from stepstore.steps import Steps, note_reasoning, step_bounds
+from stepstore.messages import warn
+from stepstore.steps import Steps, note_measured_steps, step_bounds
 from stepstore.store.reading.reader import RunReader
 from stepstore.text import count_words, ends_a_sentence, split_pieces
 from stepstore.values import as_numbers
@@ -34,12 +35,15 @@ def text_metrics(
     steps: Steps | None = None,
 ) -> pd.DataFrame:
     """Return a table with a row for each generation, and a column for each metric that its inputs allow."""
-    note_reasoning(run, steps)
+    note_measured_steps(run, steps)
     texts, reasons = run.texts(steps), run.read("finish_reason")
     spans = [slice(*bounds) for bounds in zip(*step_bounds(run, steps), strict=True)]
     words = np.array([count_words(text) for text in texts], float)
     metrics = {"words": words}
-    source, reference = default_column(run, source, "source"), default_column(run, reference, "reference")
+    reference = default_column(run, reference, "reference")
+    if source and not reference:
+        warn("--source has no effect without a --reference to compare the compression with.")
+    source = default_column(run, source, "source")
     if target:
         metrics["mae"] = np.abs(words - as_numbers(run.column(target), target))
     if reference:

@@ -27,6 +27,7 @@ def compare_texts(
 
     def analyse(run: RunReader) -> xr.Dataset:
         values, evidence = measure(run), Evidence(run)
+        evidence.note_single_prompts([np.arange(len(run))])
         errors = {name: standard_error(column.to_numpy(), evidence.units()) for name, column in values.items()}
         table = pd.DataFrame({"mean": values.mean(), "se": pd.Series(errors), "count": values.count()})
         if base is not None and base_values is not None:

@@ -3,11 +3,13 @@
 import hashlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from stepstore.analysis.common.bootstrap import paired_bootstrap, standard_error
+from stepstore.analysis.common.comparing import is_one_run
 from stepstore.analysis.common.evidence import Evidence, numbered, require_pairs
 from stepstore.analysis.results.outputs import check_output, write_table
 from stepstore.analysis.text.metrics import default_column
@@ -43,7 +45,8 @@ def rating_sheet(
         'sheet.key.jsonl'
     """
     require_positive(prompts=prompts)
-    path, readers = check_output(path, (".xlsx", ".csv")), [reader_of(run) for run in runs]
+    listed: Any = [runs] if is_one_run(runs) else runs
+    path, readers = check_output(path, (".xlsx", ".csv")), [reader_of(run) for run in listed]
     key_path = path.with_suffix(".key.jsonl")
     if existing := [file for file in (path, key_path) if file.exists()]:
         raise StepstoreError(f"{existing[0]} exists, and ratings may depend on it; choose another name.")

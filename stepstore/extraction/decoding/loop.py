@@ -83,7 +83,7 @@ class Decoder:
 
     def _tracked(self, cohort: Cohort) -> Cohort:
         for generation in cohort:
-            generation.reasoning = self._ending.tracker(generation.input_ids)
+            generation.track_reasoning(self._ending)
         return cohort
 
     def run(self) -> None:

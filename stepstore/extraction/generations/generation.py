@@ -47,7 +47,9 @@ class Ending:
         """Return what follows the reasoning of a text after this prompt, if the model may reason."""
         if self.reasoning is None:
             return None
-        last_turn = list(itertools.takewhile(lambda token: token not in self.end_tokens, reversed(prompt)))[::-1]
+        marks = self.reasoning.opening + self.reasoning.closing
+        inside = itertools.takewhile(lambda token: self.special_texts.get(token, "") in marks, reversed(prompt))
+        last_turn = list(inside)[::-1]
         return ReasoningTracker.after(self.reasoning, self._decode(last_turn, skip_special=False))
 
     @cached_property
@@ -135,6 +137,13 @@ class Generation:
         self.running_text.add(token, ending.decode_window)
         if self.reasoning:
             self.reasoning.add(self.running_text.pieces[-1] or ending.special_texts.get(token, ""))
+
+    def track_reasoning(self, ending: Ending) -> None:
+        """Start following the reasoning. In a replay, where it ends is known from the start."""
+        self.reasoning = ending.tracker(self.input_ids)
+        if self.reasoning and self.forced:
+            self.read_ahead(len(self.forced), ending)
+            self.reasoning.answers_from = self.reasoning.answer_step(len(self.forced))
 
     def steps_of(self, operation: Operation) -> tuple[int, int]:
         """Return an operation's first step, and the one after its last, as far as they are known by now."""

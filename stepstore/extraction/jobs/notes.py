@@ -29,6 +29,8 @@ def note_idle_options(inputs: Inputs, decoding: Decoding, recording: Recording, 
         idle[f"--stop has no effect with {token} among other text, as texts lack special tokens; give it alone."] = (
             mixed
         )
+    if n_cut := sum(len(ids) > (decoding.max_new_tokens or len(ids)) for ids in inputs.completions or ()):
+        warn(f"--max-new-tokens cuts off {n_cut:,} of the replayed texts.")
     for message, applies in idle.items():
         if applies:
             warn(message)
@@ -36,11 +38,11 @@ def note_idle_options(inputs: Inputs, decoding: Decoding, recording: Recording, 
 
 def note_outcome(run: RunReader) -> None:
     if run.reasoning:
-        unanswered = (run.read("answer_step") == run.n_steps) & (run.read("finish_reason") == "length")
+        unanswered = (run.read("answer_step") == run.n_steps) & np.isin(run.read("finish_reason"), ["length", "stop"])
         if unanswered.mean() > 0.5:
             warn(
-                f"{unanswered.sum():,} of the {len(run):,} texts of {run} were cut off while still reasoning, and so "
-                "have no answer; raise --max-new-tokens."
+                f"{unanswered.sum():,} of the {len(run):,} texts of {run} were cut off while still reasoning or just "
+                "after, and so have no answer; raise --max-new-tokens, or check --stop."
             )
     if idle := [edit for edit in run.edits if not _touches_a_step(edit, run)]:
         edit = idle[0]

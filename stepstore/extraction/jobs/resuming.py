@@ -11,6 +11,7 @@ from stepstore.messages import either, warn
 from stepstore.store.folders.base import Folder
 from stepstore.store.format import records
 from stepstore.store.format.attributes import Json, RunAttributes
+from stepstore.store.format.catalog import has_weights
 from stepstore.store.format.group import Group, open_group
 from stepstore.store.reading.reader import RunReader
 
@@ -45,6 +46,8 @@ def resumable(folder: Folder, wanted: RunAttributes, inputs: Inputs) -> Group | 
             raise StepstoreError(f"{folder} exists with {change}; {_other_name()}, or repeat its settings.")
     if is_outdated:
         _report_outdated(RunReader(run))
+    elif is_of_release_1 and _lost_leading_spaces(RunReader(run)):
+        warn(f"{folder} was begun by release 1, so only the texts that are still to come keep their leading space.")
     return run
 
 
@@ -77,6 +80,16 @@ def _has_same_ids(run: RunReader, inputs: Inputs) -> bool:
         return True
     limit, pairs = run.settings.max_new_tokens, zip(run.prompts.tolist(), run.read_steps("token"), strict=True)
     return all(tokens.tolist() == inputs.completions[prompt][:limit] for prompt, tokens in pairs)
+
+
+def _lost_leading_spaces(run: RunReader) -> bool:
+    if run.is_whole or not len(run) or not has_weights(run.group.folder.parent):
+        return False
+    vocabulary, texts = (
+        run.weights.read("token_text"),
+        zip(run.read_steps("token"), run.read("completion"), strict=True),
+    )
+    return any(vocabulary[tokens[0]].startswith(" ") and text[0] != " " for tokens, text in texts if text)
 
 
 def _report_outdated(run: RunReader) -> None:

@@ -1,6 +1,8 @@
 """Applying a peft adapter, and making sure that it acts as it does in peft."""
 
+import json
 import warnings
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,9 +14,23 @@ from stepstore.extraction.model.anatomy import Trace, is_adapted, unsupported
 _PLAIN_LORA = "peft.tuners.lora.layer.Linear"
 
 
-def find_file(adapter: Any, name: str) -> Any:
+def _find_file(adapter: Any, name: str) -> Any:
     """Return the local path of one of an adapter's files, or None if it has no such file."""
     return cached_file(str(adapter), name, _raise_exceptions_for_missing_entries=False)
+
+
+def has_vocabulary(adapter: Any) -> bool:
+    """Tell whether a whole tokenizer was saved with an adapter. Its config alone would give an empty one."""
+    has_tokens = any(_find_file(adapter, name) for name in ("tokenizer.json", "tokenizer.model", "vocab.json"))
+    return has_tokens and _find_file(adapter, "tokenizer_config.json") is not None
+
+
+def saved_template(adapter: Any) -> str | None:
+    if file := _find_file(adapter, "chat_template.jinja"):
+        return Path(file).read_text("utf-8")
+    file = _find_file(adapter, "tokenizer_config.json")
+    template = json.loads(Path(file).read_text("utf-8")).get("chat_template") if file else None
+    return template if isinstance(template, str) else None
 
 
 def apply_adapter(module: Any, adapter: Any) -> Any:
@@ -52,7 +68,7 @@ def unwrapped(module: Any) -> Any:
     if not hasattr(module, "peft_config"):
         return module
     for config in module.peft_config.values():
-        if config.is_prompt_learning:
+        if config.is_prompt_learning or config.is_adaption_prompt:
             raise unsupported("its adapter adds virtual tokens")
         if getattr(config, "alora_invocation_tokens", None):
             raise unsupported("its adapter is an activated LoRA, which peft switches on partway through a text")

@@ -187,7 +187,10 @@ def _find_layer(index: int, layer_module: nn.Module, trace: Trace, config: Any, 
     if terms is None and getattr(config, "hidden_size_per_layer_input", None):
         terms = _find_terms(scaled, entering, leaving, scale, 3)
     if terms is None:
-        raise unsupported(f"in layer {index}, no attention term and MLP term add up to the change of the stream")
+        raise unsupported(
+            f"in layer {index}, no attention term and MLP term add up to the change of the stream"
+            " (a state-space model such as Mamba has neither)"
+        )
     projection, down_projection = (_matrix_behind(term, outputs, trace) for term in terms[:2])
     head_out = trace.calls[projection].input if projection else None
     if projection is None or head_out is None:

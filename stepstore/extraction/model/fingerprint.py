@@ -66,12 +66,13 @@ def _signs_of_change(parameter: Tensor) -> object:
 
 
 def buffers_digest(module: nn.Module) -> str:
-    """Hash what the fingerprint leaves out: the buffers that a checkpoint saves, and the factors of adapters."""
+    """Hash what the fingerprint leaves out: the buffers that a checkpoint saves, and the settings of adapters."""
     hashed = hashlib.sha256()
     for part in module.modules():
         for name, buffer in part.named_buffers(recurse=False):
             if name not in part._non_persistent_buffers_set and not buffer.is_meta:
                 hashed.update(_digest(buffer))
-        if hasattr(part, "base_layer"):
-            hashed.update(repr(getattr(part, "scaling", None)).encode())
+        if hasattr(part, "_disable_adapters"):
+            state = getattr(part, "scaling", None), part._disable_adapters, part.active_adapters
+            hashed.update(repr(state).encode())
     return hashed.hexdigest()

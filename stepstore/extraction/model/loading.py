@@ -13,7 +13,7 @@ from huggingface_hub import try_to_load_from_cache
 from huggingface_hub.errors import GatedRepoError, RevisionNotFoundError
 
 from stepstore.errors import StepstoreError, first_line, require_device
-from stepstore.extraction.model.adapters import apply_adapter, find_file
+from stepstore.extraction.model.adapters import apply_adapter, has_vocabulary, saved_template
 from stepstore.extraction.options import ModelSpec
 from stepstore.messages import warn
 
@@ -72,18 +72,21 @@ def load_config(spec: ModelSpec) -> Any:
 
 def load_tokenizer(spec: ModelSpec) -> Any:
     """Load the tokenizer and chat template that were saved with the adapter, or else the model's."""
-    own_template = None
+    tokenizer = None
     if spec.adapter is not None:
         with _explained(spec.adapter, _ADAPTER_REMEDY, is_model=False):
-            if find_file(spec.adapter, "tokenizer_config.json"):
-                return transformers.AutoTokenizer.from_pretrained(
+            template = saved_template(spec.adapter)
+            if has_vocabulary(spec.adapter):
+                tokenizer = transformers.AutoTokenizer.from_pretrained(
                     spec.adapter, trust_remote_code=spec.trust_remote_code
                 )
-            own_template = find_file(spec.adapter, "chat_template.jinja")
-    with _explained(spec.id):
-        tokenizer = transformers.AutoTokenizer.from_pretrained(spec.id, **_source(spec))
-    if own_template:
-        tokenizer.chat_template = Path(own_template).read_text("utf-8")
+    if tokenizer is None:
+        with _explained(spec.id):
+            tokenizer = transformers.AutoTokenizer.from_pretrained(spec.id, **_source(spec))
+        if spec.adapter is not None and template:
+            tokenizer.chat_template = template
+    elif tokenizer.chat_template is None and saved_template(spec.id):
+        warn(f"The tokenizer of {spec.adapter} has no chat template, though its base model has; none is applied.")
     if len(tokenizer) <= len(tokenizer.all_special_ids):
         raise StepstoreError(f"{spec.id} has no tokenizer; save one there with tokenizer.save_pretrained.")
     return tokenizer

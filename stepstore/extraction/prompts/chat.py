@@ -1,6 +1,7 @@
 """A model's chat template, with the options that a run gives it. transformers does the rendering."""
 
 import hashlib
+import itertools
 import json
 import re
 from collections.abc import Iterable, Mapping
@@ -42,6 +43,8 @@ class ChatFormat:
             sought = f"{TODAY}|strftime_now" if name == TODAY else re.escape(name)
             if name not in _ENDINGS and not re.search(rf"(?:\b|\\n)(?:{sought})\b", self.source):
                 warn(f"The model's chat template never uses {name!r}, so that has no effect.")
+        for name in (name for name, value in self.options.items() if value in ("false", "False")):
+            warn(f"The chat option {name} is a text, which a template takes for true; give False without quotes.")
 
     @property
     def digest(self) -> str:
@@ -93,12 +96,22 @@ class ChatFormat:
         turns = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Yes"}]
         options = self.options | dict.fromkeys(_ENDINGS, False)
         with suppress(Exception):  # Some templates want more than this conversation has.
-            after = self._apply(turns, options, tokenize=False).rpartition("Yes")[2]
-            added = self._tokenizer.added_tokens_decoder
-            for token in self._tokenizer(after, add_special_tokens=False)["input_ids"]:
-                if token in added and (added[token].special or re.fullmatch(r"<.+>|\[.+\]", added[token].content)):
-                    return int(token)
+            asked, _, answered = self._apply(turns, options, tokenize=False).rpartition("Yes")
+            closing = self._marks_in(answered)
+            # A template may close the answer with one token and the turn with the next, which ends a user's turn too.
+            known = [self._tokenizer.eos_token_id, *self._marks_in(asked.rpartition("Hello")[2])[:1]]
+            return next((token for token in closing if token in known), closing[0])
         return None
+
+    def _marks_in(self, text: str) -> list[int]:
+        """Return the first unbroken run of a text's tokens that are special, or are spelt as if they were."""
+        added = self._tokenizer.added_tokens_decoder
+
+        def is_mark(token: int) -> bool:
+            return token in added and bool(added[token].special or re.fullmatch(r"<.+>|\[.+\]", added[token].content))
+
+        runs = itertools.groupby(self._tokenizer(text, add_special_tokens=False)["input_ids"], is_mark)
+        return next((list(tokens) for are_marks, tokens in runs if are_marks), [])
 
 
 def _as_json(options: Mapping[str, Any]) -> Json:

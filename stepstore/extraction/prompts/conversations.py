@@ -1,7 +1,7 @@
 """Reading what a row gives to a chat template: its messages, its tools and its options."""
 
 import json
-from typing import Any
+from typing import Any, TypeGuard
 
 from stepstore.errors import StepstoreError
 from stepstore.messages import warn
@@ -23,6 +23,16 @@ def parsed(value: Any) -> Any:
 
 def is_list_of(kind: type, value: Any) -> bool:
     return isinstance(value, list) and all(type(item) is kind for item in value)
+
+
+def is_ids(value: Any) -> TypeGuard[list[int]]:
+    return is_list_of(int, value)
+
+
+def only_answer(value: Any) -> Any:
+    """Return the text of a completion that is given as one message of the assistant. Any other stays as it is."""
+    is_message = is_list_of(dict, value) and len(value) == 1 and value[0].get("role") == "assistant"
+    return value[0]["content"] if is_message and isinstance(value[0].get("content"), str) else value
 
 
 def as_messages(value: Any) -> Messages | None:
@@ -69,8 +79,15 @@ def row_options(table: Table) -> list[Json]:
         warn(f"{table.where(wrong[0])}, has no list of JSON schemas in 'tools', so the model is not shown that column.")
         return options
     for index, value in tools:
-        options[index]["tools"] = value
+        options[index]["tools"] = _without_nulls(value)
     return options
+
+
+def _without_nulls(schema: Any) -> Any:
+    """Drop the keys that Parquet or a `Dataset` has given to every tool because one has them."""
+    if isinstance(schema, dict):
+        return {key: _without_nulls(each) for key, each in schema.items() if each is not None or key == "default"}
+    return list(map(_without_nulls, schema)) if isinstance(schema, list) else schema
 
 
 def _filled(table: Table, name: str) -> list[tuple[int, Any]]:

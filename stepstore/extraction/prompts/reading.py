@@ -87,9 +87,17 @@ def read_prompts(
     return Prompts(table, contents, columns, template)
 
 
+def text_column(table: Table, name: str) -> list[Any]:
+    """Return the values of a column that the model is to read."""
+    values = table.column(name)
+    for index in (index for index, value in enumerate(values) if isinstance(value, bytes)):
+        raise StepstoreError(f"{table.where(index)}, has bytes that are not UTF-8 text in {name!r}; mend them.")
+    return values
+
+
 def filled_column(table: Table, name: str) -> list[Any]:
     """Return a column's values, and refuse an empty cell."""
-    values = table.column(name)
+    values = text_column(table, name)
     for index, value in enumerate(values):
         if not as_text(value).strip():
             raise StepstoreError(f"{table.where(index)}, has an empty {name!r}; fill it in or remove the row.")
@@ -99,7 +107,9 @@ def filled_column(table: Table, name: str) -> list[Any]:
 def _filled_in(table: Table, template: str) -> list[Content]:
     """Fill the template for each row. A field may be empty, as Alpaca's `input` often is, but not all of them."""
     fields = template_fields(template)
-    rows = [dict(zip(fields, row, strict=True)) for row in zip(*map(table.column, fields), strict=True)]
+    rows = [
+        dict(zip(fields, row, strict=True)) for row in zip(*(text_column(table, name) for name in fields), strict=True)
+    ]
     empty = np.array([[not as_text(value).strip() for value in row.values()] for row in rows])
     for index in np.flatnonzero(empty.all(axis=1))[:1]:
         raise StepstoreError(f"{table.where(int(index))}, has an empty {fields[0]!r}; fill it in or remove the row.")
@@ -113,8 +123,12 @@ def _plain_contents(table: Table) -> tuple[list[Content], list[str]]:
     """Return the prompts of a table that has no template, and the columns that are used up by that."""
     if table.spelling("prompt") and table.spelling("messages"):
         raise StepstoreError(f"{table.source} has both 'prompt' and 'messages'; keep one, or give a --template.")
-    name = next(name for name in _PROMPT_COLUMNS if table.spelling(name))
+    is_of_a_run = all(map(table.spelling, ("prompt_text", "n_input")))  # Its `prompt` only filled a template.
+    name = "prompt_text" if is_of_a_run else next(name for name in _PROMPT_COLUMNS if table.spelling(name))
     values, consumed = filled_column(table, name), [table.spelling(name) or name]
+    if name == "instruction":
+        for other in filter(table.spelling, ("context", "history")):
+            warn(f"The column {other!r} is stored, but the model is not shown it; name it in a --template.")
     if name == "input_ids":
         return _token_ids(table), [*consumed, *filter(None, [table.spelling("attention_mask")])]
     if name == "instruction" and table.spelling("input"):
@@ -152,6 +166,8 @@ def _note_misleading_columns(table: Table, unshown: list[str], stored: list[str]
         )
     for name in (name for name in unshown if fold(name) in ("system", "system_prompt")):
         warn(f"The column {name!r} is stored, but the model is not shown it; make it the first of the messages.")
+    for name in (name for name in unshown if fold(name) in ("enable_thinking", "reasoning_effort")):
+        warn(f"The column {name!r} is stored, but has no effect; put it into a column chat_template_kwargs.")
 
 
 def _refuse_broken_characters(table: Table) -> None:

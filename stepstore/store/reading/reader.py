@@ -10,7 +10,7 @@ import pandas as pd
 
 from stepstore.columns import BUILT_IN_COLUMNS, COLUMN_PREFIX, ORIGINAL_PROMPT, REASONING_COLUMNS, PromptTable
 from stepstore.errors import StepstoreError, require_choice
-from stepstore.sites import SITES, Site, resolve_layers, site_named
+from stepstore.sites import SITES, Site, resolve_layer, resolve_layers, site_named
 from stepstore.steps import Steps, step_bounds, text_of_steps
 from stepstore.store.format.arrays import Index, positions_by_key
 from stepstore.store.format.attributes import RunAttributes, WeightsAttributes
@@ -134,7 +134,7 @@ class RunReader(PromptTable):
     def pick_place(self, site_name: str, layer: int) -> tuple[Site, int]:
         """Check that a site was recorded at a layer, and return the site and the layer's number counted from 0."""
         site = self.pick_site(site_name)
-        return site, self.pick_layers(layer)[0] if site.has_layers else 0
+        return site, self.pick_layers(resolve_layer(layer, self.model.n_layers))[0] if site.has_layers else 0
 
     def source(self, site: Site, layer: int = 0) -> RowSource:
         """Return the source of a site's activations in one layer. Every analysis gets its activations here."""
@@ -203,8 +203,9 @@ class RunReader(PromptTable):
 
     def read_original(self) -> dict[str, np.ndarray]:
         """Return the column that a new run of only the selected prompts gains, unless this one has it already."""
-        is_needed = not self.is_whole and ORIGINAL_PROMPT not in self.user_columns
-        return {COLUMN_PREFIX + ORIGINAL_PROMPT: self.prompts} if is_needed else {}
+        free = [name for name in ORIGINAL_PROMPT if name not in self.user_columns]
+        is_needed = not self.is_whole and self.kept_numbers() is None
+        return {COLUMN_PREFIX + name: self.prompts for name in free[:1] if is_needed}
 
     def prompt_groups(self) -> np.ndarray:
         groups = pd.factorize(self.read("prompt_text"))[0]
@@ -242,7 +243,7 @@ class RunReader(PromptTable):
 
     @property
     def is_selection(self) -> bool:
-        return not self.is_whole or ORIGINAL_PROMPT in self.user_columns
+        return not self.is_whole or self.kept_numbers() is not None
 
     @property
     def user_columns(self) -> list[str]:

@@ -81,6 +81,8 @@ class Run:
         return lazy_dataset([StoredView(weights, name) for name in weights.specs], weights.attrs)
 
     def __getitem__(self, name: str) -> xr.DataArray:
+        if not isinstance(name, str):
+            raise StepstoreError("A run is indexed by one array's name; for others use its select, table or dataset.")
         self._reader.require(name)
         return self.dataset[name]
 
