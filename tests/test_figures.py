@@ -16,7 +16,11 @@ WORDS = [1, 2, 2, 3, 3, 4, 30]
 
 @pytest.fixture(scope="module")
 def lengths(tmp_path_factory):
-    rows = [{"prompt": "<b>Hi", "said": " a" * (count + n), "n": n, "kind": "x"} for n in (2, 5) for count in WORDS]
+    rows = [
+        {"prompt": f"<b>Hi {i}", "said": " a" * (count + n), "n": n, "kind": "x"}
+        for n in (2, 5)
+        for i, count in enumerate(WORDS)
+    ]
     return record(tmp_path_factory.mktemp("lengths"), tiny.build(), rows, replay="said", max_new_tokens=40)
 
 

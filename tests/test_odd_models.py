@@ -207,6 +207,10 @@ def test_a_run_is_replayed_through_another_model(cli, own_run, tmp_path):
     cli("replay", own_run.path, "--model", other, "--where", "n=1")
     chosen, replayed = own_run.where("n=1"), ss.open_run("store/base/main")
     assert texts(replayed) == texts(chosen) and replayed["embed"].shape == chosen["embed"].shape
+    change = (replayed["token_logprob"].sum() - chosen["token_logprob"].sum()) / len(chosen)
+    assert ss.evaluate(replayed, baseline=own_run)["diff"].sel(metric="logprob") == pytest.approx(
+        float(change), abs=1e-4
+    )
     ids, tokens = texts(chosen)[1]
     np.testing.assert_allclose(
         replayed["logits"][1, : len(tokens)], plain_pass(tiny.build(seed=1), ids, tokens)[0], atol=1e-4

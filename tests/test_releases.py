@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import tiny
+import transformers
 import xarray as xr
 from helpers import assert_same_run, record
 
@@ -63,6 +64,19 @@ def test_a_run_that_was_killed_under_release_1_resumes_in_its_own_format(expecte
     ours, theirs = (json.loads(Path(f"store/tiny/{r}/n_steps/commits/1.json").read_text()) for r in ("killed", "main"))
     assert ours.keys() == theirs.keys() and ours["objects"].keys() == theirs["objects"].keys()
     assert all(len(entry["crc32c"]) == len(ours["objects"][key]["crc32c"]) for key, entry in theirs["objects"].items())
+
+
+def test_a_run_of_release_1_keeps_its_own_ids_where_they_would_now_differ(expected):
+    with pytest.warns(UserWarning, match="begun by release 1, with other token ids"):
+        resumed = record("store", "tiny", "prompts.json", run="killed", tokenizer=other_tokenizer(), **SETTINGS)
+    assert_same_run(resumed, ss.open_run("store/tiny/main"))
+
+
+def other_tokenizer():
+    """Return a tokenizer that gives the same prompts other ids, since it adds no start token."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained("tiny")
+    tokenizer.backend_tokenizer.post_processor = None
+    return tokenizer
 
 
 def test_a_damaged_run_of_format_1_is_repaired(expected):

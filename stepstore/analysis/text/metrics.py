@@ -53,9 +53,8 @@ def text_metrics(
         metrics |= rouge_and_bleu(texts, references)
     if judge:
         metrics["perplexity"] = judge(texts)
-    if run.decoded == "replay":  # Its texts are given, so only their probability can tell such runs apart.
-        logprobs = zip(run.read_steps("token_logprob"), spans, strict=True)
-        metrics["logprob"] = np.array([values[span].sum(dtype=float) for values, span in logprobs])
+    logprobs = zip(run.read_steps("token_logprob"), spans, strict=True)
+    metrics["logprob"] = np.array([values[span].sum(dtype=float) for values, span in logprobs])
     metrics["finished"] = np.array([ends_a_sentence(text) for text in texts]) & (reasons == "eos")
     metrics["cut_off"] = reasons == "length"
     metrics["looping"] = np.array(

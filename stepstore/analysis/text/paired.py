@@ -27,6 +27,8 @@ def compare_texts(
 
     def analyse(run: RunReader) -> xr.Dataset:
         values, evidence = measure(run), Evidence(run)
+        if run.decoded != "replay":  # Among generated texts, the log-probability mostly tells their length.
+            values = values.drop(columns="logprob", errors="ignore")
         evidence.note_single_prompts([np.arange(len(run))])
         errors = {name: standard_error(column.to_numpy(), evidence.units()) for name, column in values.items()}
         table = pd.DataFrame({"mean": values.mean(), "se": pd.Series(errors), "count": values.count()})
