@@ -24,12 +24,13 @@ def fold(name: str) -> str:
     return "_".join(name.casefold().split())
 
 
-def find_column(name: str, names: Iterable[str], owner: object) -> str:
-    """Return the one of `names` that a user means. `owner` is named in the error if there is none."""
+def find_column(name: str, names: Iterable[str], owner: object, also: Sequence[str] = ()) -> str:
+    """Return the one of `names` that a user means. If there is none, the error names `owner` and offers `also`."""
     known = list(names)
     matches = [name] if name in known else [other for other in known if fold(other) == fold(name)]
     if len(matches) != 1:
-        raise StepstoreError(f"{owner} has no column {name!r}; use one of: {', '.join(known) or '(it has none)'}.")
+        choices = (", ".join(known) or "(it has none)") + (f", or {', '.join(also)}" if also else "")
+        raise StepstoreError(f"{owner} has no column {name!r}; use one of: {choices}.")
     return matches[0]
 
 
@@ -102,17 +103,20 @@ class PromptTable(ABC):
             return self.read(name)
         return self.read(COLUMN_PREFIX + name if name in self.user_columns else name)
 
-    def column(self, name: str) -> np.ndarray:
-        """Read the column that a user named in an option. Their own wins over one of ours with the same name."""
-        return self.read(self._array_named(name))
+    def column(self, name: str, *, also: Sequence[str] = ()) -> np.ndarray:
+        """Read the column that a user named in an option. Their own wins over one of ours with the same name.
 
-    def _array_named(self, name: str) -> str:
+        `also` has the other values that the option takes, for the error if there is no such column.
+        """
+        return self.read(self._array_named(name, also))
+
+    def _array_named(self, name: str, also: Sequence[str]) -> str:
         ours, theirs = self.built_in_columns, self.user_columns
         bare = name.removeprefix(COLUMN_PREFIX)
         if bare != name and (bare in theirs or fold(name) not in map(fold, theirs)):
-            return COLUMN_PREFIX + find_column(bare, theirs, self)
+            return COLUMN_PREFIX + find_column(bare, theirs, self, also)
         if fold(name) in map(fold, theirs):
-            found = find_column(name, theirs, self)
+            found = find_column(name, theirs, self, also)
             if fold(found) in ours:
                 warn(
                     f"{name!r} is taken for your own column; write {COLUMN_PREFIX}{found} to say so, or "
@@ -120,7 +124,7 @@ class PromptTable(ABC):
                 )
             return COLUMN_PREFIX + found
         bare = name.removeprefix(BUILT_IN_PREFIX)
-        return find_column(bare if bare in ours else name, self.column_names, self)
+        return find_column(bare if bare in ours else name, self.column_names, self, also)
 
     def meets(self, conditions: str | Sequence[str]) -> np.ndarray:
         """Return for each prompt whether it meets all the conditions. It is an error if none does."""

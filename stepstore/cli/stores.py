@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
@@ -11,9 +11,6 @@ import stepstore as ss
 from stepstore.cli import options as shared
 from stepstore.cli.printing import say, say_table
 from stepstore.text import format_edit, ranges
-
-if TYPE_CHECKING:
-    pass
 
 
 @click.command()

@@ -94,8 +94,8 @@ class Edit(ABC):
 def _listed(given: Any, kind: type) -> list[Any]:
     """Accept one thing of a kind, or several."""
     listed = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
-    for wrong in (each for each in listed if not isinstance(each, kind)):
-        raise StepstoreError(f"A {type(wrong).__name__} is given in place of an ss.{kind.__name__}; give one of those.")
+    if wrong := [type(each) for each in listed if not isinstance(each, kind)]:
+        raise StepstoreError(f"A {wrong[0].__name__} is given in place of an ss.{kind.__name__}; give one of those.")
     return listed
 
 

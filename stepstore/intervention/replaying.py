@@ -8,6 +8,7 @@ from stepstore.errors import StepstoreError
 from stepstore.extraction.jobs.plan import Condition
 from stepstore.extraction.options import Compute, Decoding, Recording
 from stepstore.extraction.prompts.inputs import Inputs
+from stepstore.extraction.prompts.vocabulary import special_tokens, token_texts
 from stepstore.extraction.source import ModelLike, ModelSource
 from stepstore.messages import either, warn
 from stepstore.store.folders.locations import Location, open_folder
@@ -67,12 +68,10 @@ def replay(
 
 
 def _require_same_vocabulary(run: RunReader, inputs: Inputs, source: ModelSource) -> None:
-    from stepstore.extraction.model.vocabulary import token_texts
-
     used = np.unique(np.concatenate([*inputs.ids, *(inputs.completions or ())]))
     theirs = token_texts(source.tokenizer, source.limits.vocabulary)
     ours = run.weights.read("token_text")
-    special = {token for token, added in source.tokenizer.added_tokens_decoder.items() if added.special}
+    special = special_tokens(source.tokenizer)
     differing = [token for token in used.tolist() if token >= len(theirs) or theirs[token] != ours[token]]
     # A base model often has only reserved tokens where its tuned form has those of the chat template.
     if wrong := [token for token in differing if token not in special]:

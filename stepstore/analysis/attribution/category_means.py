@@ -134,7 +134,8 @@ def _estimate(
         for sign, table, (positions, units) in zip((1, -1), tables, samples, strict=False):
             # Sides with as many units get the same seed, and so are resampled in pairs.
             own_seed = seed if units.max() == samples[0][1].max() else [seed, 1]
-            mean += sign * table[positions].mean(axis=0, dtype=np.float64)
-            resampled += sign * resampled_means(table[positions], units, resamples, own_seed)
+            values = table[positions]
+            mean += sign * values.mean(axis=0, dtype=np.float64)
+            resampled += sign * resampled_means(values, units, resamples, own_seed)
         out[:, *cell] = np.vstack([mean, interval(resampled)])
     return out

@@ -56,10 +56,9 @@ def dla(
     Returns:
         `attn` and `mlp` by (prompt, step, layer), and `embed` by (prompt, step). With `norm="final"` there are also
         `bias` and `remainder`, and all components sum to `logit`. An edited run may add the component `edit`, and a
-        model that caps its logits `softcap`. Gemma 4 may add `layer_embed`.
-        For a token other than the chosen one, `logit` and `remainder` exist only
-        if the run has full logits. The run's texts and columns come along as coordinates, so that `cwa` can take this
-        result in place of the run.
+        model that caps its logits `softcap`. Gemma 4 may add `layer_embed`. For a token other than the chosen one,
+        `logit` and `remainder` exist only if the run has full logits. The run's texts and columns come along as
+        coordinates, so that `cwa` can take this result in place of the run.
 
     Examples:
         >>> result = ss.dla(run, heads=True).compute()
@@ -180,13 +179,11 @@ class _Graph:
 
 
 def _site_term(readout: Readout, site: Site, by_unit: bool, layer: int = 0) -> np.ndarray:
-    return _project(readout, readout.run.source(site, layer), by_unit) * _surviving(readout.run, layer)
+    return _project(readout, readout.run.source(site, layer), by_unit, layer)
 
 
 def _stream_edit(readout: Readout, layer: int) -> np.ndarray:
-    return _project(readout, readout.run.array_source("edit", layer), by_unit=False) * _surviving(
-        readout.run, layer + 1
-    )
+    return _project(readout, readout.run.array_source("edit", layer), by_unit=False, scaled_from=layer + 1)
 
 
 def _surviving(run: RunReader, layer: int) -> np.float32:
@@ -194,11 +191,12 @@ def _surviving(run: RunReader, layer: int) -> np.float32:
     return np.float32(run.weights.read("stream_scale")[layer:].prod() if "stream_scale" in run.weights.specs else 1)
 
 
-def _project(readout: Readout, source: RowSource, by_unit: bool) -> np.ndarray:
+def _project(readout: Readout, source: RowSource, by_unit: bool, scaled_from: int) -> np.ndarray:
     """Return what a term of the residual stream adds to the logit at each step, in total or unit by unit."""
     out = np.empty(readout.vector.shape if by_unit else len(readout.rows), np.float32)
     for batch, values in readout.read(source):
         out[batch] = values * readout.vector[batch] if by_unit else np.einsum("ru,ru->r", values, readout.vector[batch])
+    out *= _surviving(readout.run, scaled_from)
     return out
 
 

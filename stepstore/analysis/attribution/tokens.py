@@ -52,13 +52,14 @@ def resolve_tokens(run: RunReader, token: Token | Sequence[Token], column: str |
         raise StepstoreError(f"{token!r} is not one token of the model; {advice}.")
     if is_column:
         warn(f"{token!r} is taken for a token, but it is a column too; {advice}.")
-    return Tokens(run.prompts, np.full(len(run), _token_id(run, token)), str(token))
+    found = _usual_end_token(run) if token == "end" else _token_id(run, token)
+    return Tokens(run.prompts, np.full(len(run), found), str(token))
 
 
 def _ids(run: RunReader, tokens: list[Any]) -> np.ndarray:
     """Look up tokens that are ids or texts. No text has a special meaning here."""
     texts = {text: token for token, text in enumerate(run.weights.read("token_text"))}
-    known = {token: texts[token] if token in texts else _token_id(run, token, is_plain=True) for token in set(tokens)}
+    known = {token: texts[token] if token in texts else _token_id(run, token) for token in set(tokens)}
     return np.array([known[token] for token in tokens])
 
 
@@ -71,13 +72,15 @@ def _ids_in_column(run: RunReader, column: str) -> np.ndarray:
     return _ids(run, (values.astype(str) if values.dtype == bool else values).tolist())
 
 
-def _token_id(run: RunReader, token: Token, *, is_plain: bool = False) -> int:
-    if token == "end" and not is_plain:
-        if not run.model.end_tokens:
-            raise StepstoreError(f"The model of {run} has no end token; give a token's id or text.")
-        # Chat models often end with another token than the tokenizer's own, so we take the one that the run used most.
-        tokens = run.read_steps("token").values
-        return int(max(run.model.end_tokens, key=lambda end: np.count_nonzero(tokens == end)))
+def _usual_end_token(run: RunReader) -> int:
+    """Chat models often end with another token than the tokenizer's own, so we take the one that the run used most."""
+    if not run.model.end_tokens:
+        raise StepstoreError(f"The model of {run} has no end token; give a token's id or text.")
+    tokens = run.read_steps("token").values
+    return int(max(run.model.end_tokens, key=lambda end: np.count_nonzero(tokens == end)))
+
+
+def _token_id(run: RunReader, token: Token) -> int:
     if isinstance(token, str):
         found = np.flatnonzero(run.weights.read("token_text") == token)
         if not len(found):

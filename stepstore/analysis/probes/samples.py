@@ -54,12 +54,7 @@ def row_values(run: RunReader, rows: Rows, name: str) -> np.ndarray:
         )
     if name == "remaining":  # The number is unknown if the model did not end the text by itself.
         return run.at(np.where(run.read("finish_reason") == "eos", run.n_steps - 1, np.nan), rows) - rows.step
-    try:
-        return run.at(run.column(name), rows)
-    except StepstoreError as error:
-        if type(error) is not StepstoreError:
-            raise
-        raise StepstoreError(f"{str(error).rstrip('.')}, or {', '.join(STEP_TARGETS)}.") from None
+    return run.at(run.column(name, also=STEP_TARGETS), rows)
 
 
 def known_targets(run: RunReader, rows: Rows, name: str, *, classes: bool) -> tuple[Rows, np.ndarray]:

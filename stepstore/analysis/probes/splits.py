@@ -39,12 +39,7 @@ def group_rows(run: RunReader, rows: Rows, target: np.ndarray, split: str) -> np
 
 
 def _column(run: RunReader, name: str) -> np.ndarray:
-    try:
-        values = run.column(name)
-    except StepstoreError as error:
-        if type(error) is not StepstoreError:
-            raise
-        raise StepstoreError(f"{str(error).rstrip('.')}, or {', '.join(SPLITS)}.") from None
+    values = run.column(name, also=SPLITS)
     if is_empty(values).any():
         warn(f"Column {name!r} has empty cells; their prompts count as one group.")
     return numbered(as_labels(values))

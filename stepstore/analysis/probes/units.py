@@ -108,7 +108,7 @@ def _rank(errors: list[np.ndarray], width: int, seed: int) -> np.ndarray:
     exists = np.arange(width) < np.array([len(layer) - 1 for layer in errors])[:, None]
     resampled_ranks = np.array([_ranks(scores) for scores in resampled])
     r2_bounds, rank_bounds = (interval(each, interpolate=False) for each in (resampled, resampled_ranks))
-    if n_folds < 2:
+    if n_folds < 2:  # One fold gives no interval, so the bounds of the ranks are NaN too.
         rank_bounds = r2_bounds
     out[:, exists] = np.vstack([r2, r2_bounds.clip(max=1), _ranks(r2), rank_bounds])
     return out

@@ -41,11 +41,8 @@ def table_pieces(result: xr.Dataset) -> Iterator[pd.DataFrame]:
     picked = [dim for dim in _DIMENSIONS if dim in result.coords and not result[dim].ndim]
     if "site" in picked and analysis == "units":
         picked.remove("site")
-    if picked:
+    if picked or analysis not in ("dla", "lens") or not result.sizes.get("prompt"):
         yield _table(result.drop_vars("held_out", errors="ignore").compute(), analysis, picked)
-        return
-    if analysis not in ("dla", "lens") or not result.sizes.get("prompt"):
-        yield _table(result.drop_vars("held_out", errors="ignore").compute(), analysis)
         return
     for lazy in pieces(result):
         piece, n_prompts = lazy.compute(), lazy.sizes["prompt"]

@@ -30,12 +30,14 @@ def compare_texts(
         if run.decoded != "replay":  # Among generated texts, the log-probability mostly tells their length.
             values = values.drop(columns="logprob", errors="ignore")
         evidence.note_single_prompts([np.arange(len(run))])
-        errors = {name: standard_error(column.to_numpy(), evidence.units()) for name, column in values.items()}
+        units = evidence.units()
+        errors = {name: standard_error(column.to_numpy(), units) for name, column in values.items()}
         table = pd.DataFrame({"mean": values.mean(), "se": pd.Series(errors), "count": values.count()})
         if base is not None and base_values is not None:
             own, other = require_pairs(run, base)
             differences = values.to_numpy()[own] - base_values.reindex(columns=values.columns).to_numpy()[other]
-            tests = [paired_bootstrap(column, evidence.units(own), resamples, seed) for column in differences.T]
+            paired_units = evidence.units(own)
+            tests = [paired_bootstrap(column, paired_units, resamples, seed) for column in differences.T]
             table = table.join(pd.DataFrame(tests, table.index))
         result = xr.Dataset(
             {name: ("metric", column.to_numpy()) for name, column in table.items()}, {"metric": list(table.index)}

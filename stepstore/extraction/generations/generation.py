@@ -12,6 +12,7 @@ import numpy as np
 
 from stepstore.extraction.generations.running_text import RunningText
 from stepstore.extraction.operations import NEVER, Operation
+from stepstore.extraction.prompts.vocabulary import special_tokens
 from stepstore.reasoning import Marks, ReasoningTracker
 
 
@@ -41,7 +42,7 @@ class Ending:
 
     @cached_property
     def special_texts(self) -> dict[int, str]:
-        return {token: added.content for token, added in self.tokenizer.added_tokens_decoder.items() if added.special}
+        return special_tokens(self.tokenizer)
 
     def tracker(self, prompt: list[int]) -> ReasoningTracker | None:
         """Return what follows the reasoning of a text after this prompt, if the model may reason."""

@@ -6,6 +6,7 @@ import numpy as np
 
 from stepstore.extraction.options import Decoding, Recording
 from stepstore.extraction.prompts.inputs import Inputs
+from stepstore.extraction.prompts.vocabulary import special_tokens
 from stepstore.messages import warn
 from stepstore.sites import resolve_sites
 from stepstore.steps import step_bounds
@@ -16,7 +17,7 @@ from stepstore.store.reading.reader import RunReader
 def note_idle_options(inputs: Inputs, decoding: Decoding, recording: Recording, tokenizer: Any) -> None:
     is_greedy, is_replay = not decoding.effective_temperature, inputs.completions is not None
     has_layers = any(site.has_layers for site in resolve_sites(recording.sites))
-    idle: dict[str, object] = {
+    idle = {
         "--top-k has no effect at a temperature of 0.": is_greedy and decoding.top_k,
         "--top-p has no effect at a temperature of 0.": is_greedy and decoding.top_p,
         "--seed has no effect, since nothing is sampled; give a --temperature.": is_greedy and decoding.seed,
@@ -24,16 +25,14 @@ def note_idle_options(inputs: Inputs, decoding: Decoding, recording: Recording, 
         "--layers has no effect, since no site with layers is among --sites.": recording.layers is not None
         and not has_layers,
     }
-    for token in (added.content for added in tokenizer.added_tokens_decoder.values() if added.special):
-        mixed = [stop for stop in decoding.stop if token in stop and token != stop]
-        idle[f"--stop has no effect with {token} among other text, as texts lack special tokens; give it alone."] = (
-            mixed
-        )
     if n_cut := sum(len(ids) > (decoding.max_new_tokens or len(ids)) for ids in inputs.completions or ()):
         warn(f"--max-new-tokens cuts off {n_cut:,} of the replayed texts.")
     for message, applies in idle.items():
         if applies:
             warn(message)
+    for token in special_tokens(tokenizer).values():
+        if any(token in stop and token != stop for stop in decoding.stop):
+            warn(f"--stop has no effect with {token} among other text, as texts lack special tokens; give it alone.")
 
 
 def note_outcome(run: RunReader) -> None:

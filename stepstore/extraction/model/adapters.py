@@ -9,7 +9,7 @@ import torch
 from transformers.utils import cached_file
 
 from stepstore.errors import StepstoreError, first_line
-from stepstore.extraction.model.anatomy import Trace, is_adapted, unsupported
+from stepstore.extraction.model.anatomy import Trace, is_adapted, plain_logits, unsupported
 
 _PLAIN_LORA = "peft.tuners.lora.layer.Linear"
 
@@ -48,7 +48,8 @@ def apply_adapter(module: Any, adapter: Any) -> Any:
                 f"{adapter} has weights of another shape than the model's ({first_line(Exception(mismatch))[:200]}); "
                 "give its base model. If it added tokens, resize the model yourself and pass it in Python, or merge it."
             ) from error
-        unwrapped(adapted)
+        unwrapped(adapted)  # This refuses the kinds of adapter that we cannot run.
+        # Only `load_adapter` reports the weights that did not fit, so they are loaded once more.
         report = adapted.load_adapter(adapter, adapted.active_adapter, torch_device="cpu")
     for keys, fault in (
         (report.unexpected_keys, "has the weight {}, which fits no module"),
@@ -90,6 +91,6 @@ def check_wrapper(wrapper: Any, trace: Trace) -> None:
     """Refuse an adapter that does part of its work in peft's own forward pass, which we go around."""
     wrapper = getattr(wrapper, "_orig_mod", wrapper)
     if wrapper is not unwrapped(wrapper):
-        logits = wrapper(input_ids=torch.tensor([trace.ids], device=wrapper.device), use_cache=False).logits
-        if not torch.allclose(logits[0].float().cpu(), trace.logits, atol=1e-3 * float(trace.logits.abs().max())):
+        logits = plain_logits(wrapper, trace.ids)
+        if not torch.allclose(logits, trace.logits, atol=1e-3 * float(trace.logits.abs().max())):
             raise unsupported("its kind of adapter acts only inside peft's own forward pass")

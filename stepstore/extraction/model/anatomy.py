@@ -54,6 +54,12 @@ def _rows(value: Any) -> Tensor | None:
     return value.reshape(TRACE_TOKENS, -1).to("cpu", copy=True) if is_per_token and value.is_floating_point() else None
 
 
+def plain_logits(module: Any, ids: list[int]) -> Tensor:
+    """Return the logits of one forward pass without a cache, in float32 on the CPU."""
+    logits: Tensor = module(input_ids=torch.tensor([ids], device=module.device), use_cache=False).logits
+    return logits[0].float().cpu()
+
+
 def trace_forward(module: Any, vocabulary: int) -> Trace:
     """Run the model on a few fixed tokens, and note what goes into and comes out of every module."""
     inputs: dict[nn.Module, Tensor | None] = {}
@@ -72,7 +78,7 @@ def trace_forward(module: Any, vocabulary: int) -> Trace:
         for part in module.modules():
             hooks.enter_context(part.register_forward_pre_hook(before, with_kwargs=True))
             hooks.enter_context(part.register_forward_hook(after))
-        logits = module(input_ids=torch.tensor([ids], device=module.device), use_cache=False).logits[0].float().cpu()
+        logits = plain_logits(module, ids)
     if not logits.isfinite().all():
         raise StepstoreError(f"The model's logits are not finite in {module.dtype}; use --dtype float32 or bfloat16.")
     return Trace(ids, logits, {part: call for part, call in calls.items() if counts[part] == 1})

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from stepstore.extraction.model.anatomy import Trace, unsupported
+from stepstore.extraction.model.anatomy import Trace, plain_logits, unsupported
 from stepstore.extraction.prompts.inputs import Limits
 from stepstore.store.format.attributes import Json, ModelOutline
 
@@ -94,10 +94,10 @@ def corrections(module: Any, trace: Trace) -> Json:
     window = getattr(layer_config(module.config, 0), "sliding_window", None)
     if not isinstance(window, int) or any(getattr(part, "sliding_window", None) for part in module.modules()):
         return {}
-    # Flash attention may have read its window from the config too, so the trial is valid for it as well.
+    # If the model uses the window, another one changes its logits.
     with changed(module.config, {"sliding_window": 2 if window > 2 else len(trace.ids)}):
-        logits = module(input_ids=torch.tensor([trace.ids], device=module.device), use_cache=False).logits
-    if not torch.equal(logits[0].float().cpu(), trace.logits):
+        logits = plain_logits(module, trace.ids)
+    if not torch.equal(logits, trace.logits):
         return {}
     kinds = [kind.replace("sliding", "full") for kind in getattr(text, "layer_types", None) or ()]
     return {"sliding_window": None} | ({"layer_types": kinds} if kinds else {})

@@ -15,7 +15,7 @@ from transformers.pytorch_utils import Conv1D
 
 from stepstore.extraction.model.anatomy import Anatomy, Layer, Trace, unsupported
 from stepstore.extraction.model.devices import device_of
-from stepstore.extraction.model.vocabulary import token_bytes, token_texts
+from stepstore.extraction.prompts.vocabulary import token_bytes, token_texts
 from stepstore.store.format.attributes import ModelIdentity, WeightsAttributes
 from stepstore.store.writing.groups import ArrayContents
 from stepstore.store.writing.weights import Weights

@@ -11,7 +11,7 @@ import numpy as np
 
 from stepstore.columns import BUILT_IN_COLUMNS, COLUMN_PREFIX, REASONING_COLUMNS, fold
 from stepstore.errors import StepstoreError, require_positive
-from stepstore.extraction.prompts.conversations import as_messages, is_list_of, parsed, require_messages
+from stepstore.extraction.prompts.conversations import as_messages, is_ids, parsed, require_messages
 from stepstore.messages import warn
 from stepstore.tables.reading import TableLike, read_table
 from stepstore.tables.table import MAX_ROWS, Table
@@ -90,8 +90,9 @@ def read_prompts(
 def text_column(table: Table, name: str) -> list[Any]:
     """Return the values of a column that the model is to read."""
     values = table.column(name)
-    for index in (index for index, value in enumerate(values) if isinstance(value, bytes)):
-        raise StepstoreError(f"{table.where(index)}, has bytes that are not UTF-8 text in {name!r}; mend them.")
+    for index, value in enumerate(values):
+        if isinstance(value, bytes):
+            raise StepstoreError(f"{table.where(index)}, has bytes that are not UTF-8 text in {name!r}; mend them.")
     return values
 
 
@@ -138,7 +139,7 @@ def _plain_contents(table: Table) -> tuple[list[Content], list[str]]:
     for index, value in enumerate(values):
         if name == "prompt_text":  # A run's table has its conversations as JSON.
             value = as_messages(value) or value
-        if name == "prompt" and value and is_list_of(int, value):
+        if name == "prompt" and value and is_ids(value):
             contents.append(value)
         elif name in ("messages", "conversations") or isinstance(value, list | dict):
             contents.append(require_messages(value, table.where(index)))
@@ -152,7 +153,7 @@ def _token_ids(table: Table) -> list[Content]:
     masks = table.column("attention_mask") if table.spelling("attention_mask") else [None] * len(table.records)
     contents: list[Content] = []
     for index, (ids, mask) in enumerate(zip(map(parsed, table.column("input_ids")), map(parsed, masks), strict=True)):
-        if not is_list_of(int, ids) or (mask and not (isinstance(mask, list) and len(mask) == len(ids))):
+        if not is_ids(ids) or (mask and not (isinstance(mask, list) and len(mask) == len(ids))):
             raise StepstoreError(f"{table.where(index)}, has no usable input_ids; give one list of whole numbers.")
         contents.append(list(itertools.compress(ids, mask)) if mask else ids)
     return contents

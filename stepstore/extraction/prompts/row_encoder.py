@@ -11,6 +11,7 @@ from stepstore.extraction.prompts.chat import ChatFormat
 from stepstore.extraction.prompts.conversations import is_ids
 from stepstore.extraction.prompts.inputs import Limits
 from stepstore.extraction.prompts.reading import Content, as_text
+from stepstore.extraction.prompts.vocabulary import special_tokens
 from stepstore.messages import warn
 from stepstore.reasoning import MARKS, Marks, find_marks
 from stepstore.store.format.attributes import Json
@@ -41,10 +42,11 @@ class RowEncoder:
         if bos is not None and tokenizer.bos_token_id is None:
             raise StepstoreError("The model's tokenizer has no start token; leave out --bos.")
         self._tokenizer, self._limits, self._chat, self._bos, self._closed = tokenizer, limits, chat, bos, closed
-        self._special = tuple(token.content for token in tokenizer.added_tokens_decoder.values() if token.special)
+        self._special = tuple(special_tokens(tokenizer).values())
         ends = (chat.turn_end, tokenizer.eos_token_id) if chat else ()
         self.end_tokens = [token for token in ends if token is not None and token < limits.vocabulary]
         """The tokens that end a turn. A checkpoint's config may not list them."""
+        self._end_texts = tuple(self.decode([token]) for token in self.end_tokens)
         self._notes: dict[str, list[str]] = defaultdict(list)
 
     def report(self) -> None:
@@ -153,7 +155,7 @@ class RowEncoder:
                 added = completion.lstrip().removeprefix(marks.opening).lstrip()
             if prompt_end.endswith(marks.closing):
                 self._notes[_REASONS_AGAIN].append(where)
-        is_raw_output = completion.endswith(tuple(self.decode([token]) for token in self.end_tokens))
+        is_raw_output = completion.endswith(self._end_texts)
         whole = None if is_raw_output else chat.answered(messages, options, completion, closed=self._closed)
         rendered = self._text_after(prompt, whole or [])
         if whole and rendered is not None and (marks is None or _keeps_reasoning(rendered, added, marks)):

@@ -102,10 +102,8 @@ def _check_unused_ids(prompts: Prompts, ids: Iterable[np.ndarray], replay: str |
     if (name := table.spelling("input_ids")) in prompts.columns and name != table.spelling(replay or ""):
         for index, (given, own) in enumerate(zip(table.column("input_ids"), ids, strict=True)):
             if parsed(given) != own.tolist():
-                return warn(
-                    f"{table.where(index)}, has other input_ids than its text gives; to use them, drop the text."
-                )
-    return None
+                warn(f"{table.where(index)}, has other input_ids than its text gives; to use them, drop the text.")
+                return
 
 
 def _occurrences(keys: Iterable[bytes]) -> np.ndarray:

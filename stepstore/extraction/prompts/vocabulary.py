@@ -4,7 +4,11 @@ import re
 from typing import Any
 
 import numpy as np
-from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+
+def special_tokens(tokenizer: Any) -> dict[int, str]:
+    """Return the text of each special token by its id."""
+    return {token: added.content for token, added in tokenizer.added_tokens_decoder.items() if added.special}
 
 
 def token_texts(tokenizer: Any, vocabulary: int) -> np.ndarray:
@@ -20,6 +24,8 @@ def token_texts(tokenizer: Any, vocabulary: int) -> np.ndarray:
 
 def token_bytes(tokenizer: Any, texts: np.ndarray) -> np.ndarray:
     """Return in hexadecimal the bytes of the tokens that hold part of a character, and nothing for the others."""
+    from transformers.convert_slow_tokenizer import bytes_to_unicode
+
     byte_of = {character: byte for byte, character in bytes_to_unicode().items()}
     found = np.full(len(texts), "", object)
     for token in (token for token, text in enumerate(texts) if "\ufffd" in text):
