@@ -87,6 +87,15 @@ def test_masks_pick_what_they_mark(own_run):
             own_run.select(wrong)
 
 
+def test_an_export_copies_the_prompts_that_select_would_pick(own_run, tmp_path):
+    ss.intervene(own_run, [], name="again", compute=QUIET)
+    mask, marked = own_run.table()["n"] == 2, list(range(1, 21, 3))
+    for index, given in enumerate((mask.sort_values(), own_run["col_n"] == 2, iter(marked))):
+        ss.export(tmp_path / "store", tmp_path / f"{index}.zip", prompts=given, logits=False, progress=False)
+        for name in ("main", "again"):
+            assert ss.open_run(tmp_path / f"{index}.zip/tiny/{name}").table()["original_prompt"].tolist() == marked
+
+
 @pytest.mark.parametrize(
     ("own", "donors", "paired"), [([0, 1], [1, 0], [1, 0]), ([2, 1], [5, 4], [4, 5]), ([0, 1], [4, 4], [4, 4])]
 )

@@ -1,7 +1,7 @@
 """Copying a store, or a part of it, to a folder, a URL, a zip file or an HDF5 file."""
 
 import hashlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from stepstore.errors import StepstoreError
 from stepstore.progress import Advance, progress_bar
@@ -48,8 +48,8 @@ def export(
         sites: The sites to copy. The default is all that were recorded.
         layers: The layers to copy. The default is all that were recorded.
         logits: Whether to copy the logits.
-        prompts: The numbers of the prompts to copy. The copy counts from 0 again, and keeps the old numbers in the
-            column `original_prompt`.
+        prompts: The numbers of the prompts to copy, or a mask. The copy counts from 0 again, and keeps the old numbers
+            in the column `original_prompt`.
         where: Conditions on the prompts, as for `Run.where`.
         partial: Accept unfinished runs, and copy their committed prompts.
         progress: Whether to show a progress bar.
@@ -69,7 +69,8 @@ def export(
         raise StepstoreError(f"{target} exists already or is not local; give a new file on this machine.")
     require_unused(target)
     opened = [source] if isinstance(source, Run) else _open_runs(catalog.locate(source), runs, partial)
-    chosen = None if prompts is None else list(prompts)
+    # An iterator must last for every run. A table's mask stays as it is, since a list would lose its index.
+    chosen = list(prompts) if isinstance(prompts, Iterator) else prompts
     narrowed = [(run if chosen is None else run.select(chosen)).where(where) for run in opened]
     is_hdf5 = isinstance(target, LocalFolder) and target.path.suffix.lower() == ".h5"
     subsets = [
