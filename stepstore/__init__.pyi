@@ -5,6 +5,7 @@ from .analysis.attribution.dla import dla as dla
 from .analysis.attribution.lens import logit_lens as logit_lens
 from .analysis.batches import RowBatches as RowBatches
 from .analysis.most_active import most_active as most_active
+from .analysis.patterns import attention as attention
 from .analysis.probes.directions import Direction as Direction
 from .analysis.probes.directions import difference_of_means as difference_of_means
 from .analysis.probes.fitted_probe import Probe as Probe
@@ -39,6 +40,7 @@ from .intervention.control import control as control
 from .intervention.controller import Controller as Controller
 from .intervention.editing import editing as editing
 from .intervention.edits import Add as Add
+from .intervention.edits import Apply as Apply
 from .intervention.edits import Edit as Edit
 from .intervention.edits import Mean as Mean
 from .intervention.edits import Patch as Patch
@@ -47,11 +49,15 @@ from .intervention.edits import Scale as Scale
 from .intervention.edits import Zero as Zero
 from .intervention.evaluation import evaluate as evaluate
 from .intervention.replaying import replay as replay
+from .intervention.scanning import scan as scan
 from .intervention.sweeps import decoding_of as decoding_of
 from .intervention.sweeps import intervene as intervene
 from .intervention.sweeps import model_spec_of as model_spec_of
 from .intervention.sweeps import scaling_conditions as scaling_conditions
 from .intervention.sweeps import sweep as sweep
+from .report.circuit_figures import plot_attention as plot_attention
+from .report.circuit_figures import plot_dla as plot_dla
+from .report.circuit_figures import plot_scan as plot_scan
 from .report.figures import plot_cwa as plot_cwa
 from .report.figures import plot_cwa_map as plot_cwa_map
 from .report.figures import plot_probe as plot_probe

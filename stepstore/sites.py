@@ -25,6 +25,10 @@ class ModelSizes:
     """For each layer, the width of the MLP's hidden layer. It is 0 in a mixture of experts."""
     has_layer_embed: bool = False
     """Whether each layer adds an embedding of its own to the residual stream, as in the smaller models of Gemma 4."""
+    query_units: Sequence[int] = ()
+    """For each layer, the units of all its queries. It is empty if the model's attention cannot be looked into."""
+    key_units: Sequence[int] = ()
+    """The same for its keys, which are fewer if several heads share them."""
 
     @property
     def layer_embed_width(self) -> int:
@@ -37,7 +41,7 @@ class Site:
 
     name: str
     """What users call the site. Its array in a store has the same name."""
-    hooked: Literal["module", "attention", "mlp", "projection", "down_projection", "extra"]
+    hooked: Literal["module", "attention", "mlp", "projection", "down_projection", "extra", "queries", "keys"]
     """The module that is hooked, named by its attribute of `anatomy.Layer`."""
     value: Literal["input", "output", "term", "stream_plus_term"]
     """How the site is derived from that module's call.
@@ -45,7 +49,7 @@ class Site:
     A term is what a sublayer adds to the residual stream: its output, times the model's residual multiplier.
     """
     _: KW_ONLY
-    size: Literal["width", "head_units", "neurons", "layer_embed_width"] = "width"
+    size: Literal["width", "head_units", "neurons", "layer_embed_width", "query_units", "key_units"] = "width"
     """The field of `ModelSizes` that gives the number of units."""
     unit_dim: str = "unit"
     """The name of the array's last dimension."""
@@ -57,18 +61,25 @@ class Site:
     """Whether the site is the sum of earlier terms. No term shows an edit of it, so the array `edit` records that."""
     is_default: bool = True
     """Whether the site is recorded when the user names no sites."""
+    covers_prompt: bool = False
+    """Whether it is recorded at every prompt position, whatever the user asks for, as later steps attend to it."""
+    needs: str = "a model that has that term"
+    """What a model must have for the site, for messages."""
 
     def width(self, sizes: ModelSizes, layer: int) -> int:
         """Return the number of units in one layer, or 0 if that layer lacks the site."""
         size = getattr(sizes, self.size)
-        return int(size if isinstance(size, int) else size[layer])
+        return int(size if isinstance(size, int) else size[layer] if size else 0)
+
+    def count_heads(self, sizes: ModelSizes, layer: int) -> int:
+        """Return how many heads the units divide among. Keys are as wide as queries, but may have fewer heads."""
+        n_heads = sizes.n_heads[layer]
+        return n_heads * sizes.key_units[layer] // sizes.query_units[layer] if self.size == "key_units" else n_heads
 
     @property
-    def lacked_by(self) -> str:
-        """Why a model may not have the site, for messages."""
-        return (
-            "a dense MLP, which a mixture of experts lacks" if self.size == "neurons" else "a model that has that term"
-        )
+    def is_inside_attention(self) -> bool:
+        """Whether the site exists only in our own attention function, and in no module of the model."""
+        return self.hooked in ("queries", "keys")
 
     def array_width(self, sizes: ModelSizes, layers: Iterable[int]) -> int:
         """Return the width of an array that holds these layers. Narrower layers are padded with 0."""
@@ -85,12 +96,43 @@ MLP_OUT = Site("mlp_out", "mlp", "term")
 RESID_POST = Site("resid_post", "module", "output", is_summed_stream=True)
 HEAD_OUT = Site("head_out", "projection", "input", size="head_units", unit_dim="head_unit", has_heads=True)
 EMBED = Site("embed", "module", "input", has_layers=False)
-MLP_HIDDEN = Site("mlp_hidden", "down_projection", "input", size="neurons", unit_dim="neuron", is_default=False)
+MLP_HIDDEN = Site(
+    "mlp_hidden",
+    "down_projection",
+    "input",
+    size="neurons",
+    unit_dim="neuron",
+    is_default=False,
+    needs="a dense MLP, which a mixture of experts lacks",
+)
 LAYER_EMBED = Site("layer_embed", "extra", "term", size="layer_embed_width", is_default=False)
+_PLAIN_ATTENTION = "a model whose attention stepstore computes itself, and not one that runs in padded batches"
+QUERY = Site(
+    "query",
+    "queries",
+    "input",
+    size="query_units",
+    unit_dim="query_unit",
+    has_heads=True,
+    is_default=False,
+    needs=_PLAIN_ATTENTION,
+)
+KEY = Site(
+    "key",
+    "keys",
+    "input",
+    size="key_units",
+    unit_dim="key_unit",
+    has_heads=True,
+    is_default=False,
+    covers_prompt=True,
+    needs=_PLAIN_ATTENTION,
+)
 
 # A run's settings list its sites in this order, and resuming compares those lists. So add new sites at the end.
 SITES = {
-    site.name: site for site in (ATTN_OUT, RESID_MID, MLP_OUT, RESID_POST, HEAD_OUT, EMBED, MLP_HIDDEN, LAYER_EMBED)
+    site.name: site
+    for site in (ATTN_OUT, RESID_MID, MLP_OUT, RESID_POST, HEAD_OUT, EMBED, MLP_HIDDEN, LAYER_EMBED, QUERY, KEY)
 }
 DEFAULT_SITES = tuple(site.name for site in SITES.values() if site.is_default)
 

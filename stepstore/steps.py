@@ -1,6 +1,7 @@
-"""Which steps a user means by `steps`: a range, or a part of each text."""
+"""Which steps a user means by `steps`: a range, a part of each text, or a place in each prompt."""
 
 import operator
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -10,39 +11,79 @@ from stepstore.messages import warn
 from stepstore.reasoning import MARKS
 
 Steps = int | str | slice
+Bounds = tuple[np.ndarray, np.ndarray]
+"""For each prompt, the first of some steps and the one after the last. The two are equal if it has none of them."""
 PARTS = ("reasoning", "answer")
-_NAMED = {"all": "0:", "generated": "1:"}
+PROMPT_START = -(2**31)  # This step lies before the first position of any prompt.
+NEVER = 2**31
 
 
-def parse_steps(steps: Steps) -> tuple[int, int | None]:
-    """Parse `3`, `1:`, `:8`, `2:5` or a slice. Return the first step, and the one after the last or None."""
+@dataclass(frozen=True)
+class StepRange:
+    """The steps from `start` to before `stop`. Step 0 is the last prompt position, and step -k lies k before it."""
+
+    start: int = 0
+    stop: int = NEVER
+    part: str | None = None
+    """If it is `reasoning` or `answer`, only that part of each text is meant."""
+    column: str | None = None
+    """If it is set, only one step of each prompt is meant: the last token of this column's text."""
+
+
+_NAMED = {
+    "all": StepRange(PROMPT_START),
+    "prompt": StepRange(PROMPT_START, 1),
+    "generated": StepRange(1),
+    **{part: StepRange(part=part) for part in PARTS},
+}
+
+
+def parse_steps(steps: Steps | None) -> StepRange:
+    """Parse `3`, `1:`, `-5:`, `2:5`, a slice, a name such as `all`, or `@COLUMN`. None means from step 0 on."""
+    if steps is None:
+        return StepRange()
     try:
         if isinstance(steps, str):
-            first, is_range, last = _NAMED.get(steps, steps).partition(":")
-            stop = (int(last) if last.strip() else None) if is_range else int(first) + 1
-            steps = slice(int(first.strip() or 0), stop)
-        elif not isinstance(steps, slice):
-            steps = slice(operator.index(steps), steps + 1)
-        start = steps.start or 0
-        if start >= 0 and steps.step in (None, 1) and (steps.stop is None or steps.stop > start):
-            return int(start), None if steps.stop is None else int(steps.stop)
+            if steps in _NAMED:
+                return _NAMED[steps]
+            if steps.startswith("@") and steps[1:].strip():
+                return StepRange(PROMPT_START, 1, column=steps[1:].strip())
+            first, is_range, last = steps.partition(":")
+            ends = [int(end) if end.strip() else None for end in (first, last)]
+            given = slice(*ends) if is_range else slice(int(first), int(first) + 1)
+        else:
+            given = steps if isinstance(steps, slice) else slice(steps, operator.index(steps) + 1)
+        stop = NEVER if given.stop is None else min(operator.index(given.stop), NEVER)
+        open_start = 0 if stop > 0 else PROMPT_START
+        start = open_start if given.start is None else max(operator.index(given.start), PROMPT_START)
+        if given.step in (None, 1) and stop > start:
+            return StepRange(start, stop)
     except (ValueError, TypeError):
         pass
     raise StepstoreError(
-        f"{steps!r} is no range of steps; write it as 3, 1: or 2:5, counting from 0, or as reasoning or answer."
+        f"{steps!r} is no range of steps; write it as 3, 1:, 2:5 or -5:, where negative steps lie in the prompt, or as "
+        "all, prompt, reasoning, answer or @COLUMN."
     )
 
 
-def step_bounds(run: PromptTable, steps: Steps | None) -> tuple[np.ndarray, np.ndarray]:
-    """Return each prompt's first step, and the one after its last. They are equal if it has none of these steps."""
-    n_steps = run.read("n_steps").astype(np.int64)
-    if steps not in PARTS:
-        start, stop = parse_steps("all" if steps is None else steps)
-        return np.minimum(n_steps, start), n_steps if stop is None else np.minimum(n_steps, stop)
+def steps_label(steps: Steps | None) -> dict[str, str]:
+    """Return the attribute with which a result says what steps it was made from. There is none for the default."""
+    if isinstance(steps, slice):
+        steps = ":".join("" if end is None else str(end) for end in (steps.start, steps.stop))
+    return {} if steps is None else {"steps": str(steps)}
+
+
+def step_bounds(run: PromptTable, steps: Steps | None) -> Bounds:
+    """Return the bounds of some steps within the generated texts. Prompt positions are no part of those."""
+    wanted, n_steps = parse_steps(steps), run.read("n_steps").astype(np.int64)
+    if wanted.start < 0 and wanted != _NAMED["all"]:
+        raise StepstoreError(f"The steps {steps!r} lie in the prompt, and this measures the text; give some from 0 on.")
+    if wanted.part is None:
+        return np.minimum(n_steps, max(0, wanted.start)), np.minimum(n_steps, wanted.stop)
     if run.reasoning is None:
         warn(f"{run} has no record of any reasoning, so all its steps count as the answer.")
     border = run.read("answer_step").astype(np.int64) if run.reasoning else 0 * n_steps
-    return (border, n_steps) if steps == "answer" else (0 * n_steps, border)
+    return (border, n_steps) if wanted.part == "answer" else (0 * n_steps, border)
 
 
 def text_of_steps(

@@ -40,12 +40,31 @@ def data(tmp_path, monkeypatch):
     shutil.copy(ROOT / "tests/stories.csv", ".")
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")])
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python") and page != "circuits.md"])
 def test_python_examples(page, stand_in, data, capsys):
     code = blocks(page, "python")
     exec(re.sub(r"HuggingFaceTB/[\w.-]+", stand_in, code), {})
     written = re.findall(r'"(\w+\.(?:png|html))"', code)
     assert capsys.readouterr().out and all(Path(name).stat().st_size > 10_000 for name in written)
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_the_circuit_is_found_in_gpt2(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    code, found = blocks("circuits.md", "python"), {}
+    exec(code, found)
+    assert len(list(filter(None, code.splitlines()))) < 40 and len(list(tmp_path.glob("*.png"))) == 3
+    movers = [(10, 0), (9, 6), (9, 9)]
+    assert found["writing"].index[[0, 1, -3, -2, -1]].tolist() == [(10, 7), (11, 10), *movers]
+    assert found["to_name"][movers].min() > 0.4
+    effect = found["by_step"]["effect"].sel(step=[-4, 0]).to_numpy()
+    assert (
+        (effect[:7] > [8, -1]).all()
+        and (effect[:7, 1] < 1).all()
+        and (effect[8:, 0] < 1).all()
+        and (effect[8:, 1] > 8).all()
+    )
+    assert set(found["induction"].nlargest(5).index) == {(5, 1), (5, 5), (6, 9), (7, 2), (7, 10)}
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if "\nstepstore " in "\n" + blocks(page, "sh")])

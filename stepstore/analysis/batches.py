@@ -15,7 +15,7 @@ from stepstore.store.reading.run import RunLike, reader_of
 
 
 class RowBatches:
-    """Iterates once over every step of one site and layer, in shuffled batches.
+    """Iterates once over the steps of one site and layer, in shuffled batches.
 
     Each batch is a dict of NumPy arrays: `values` by (row, unit), and each row's `prompt` and `step`. Tiles are read in
     random order, and the rows of many tiles are shuffled together.
@@ -28,7 +28,7 @@ class RowBatches:
         site: The site to read.
         layer: The layer to read.
         batch_size: The number of rows in a batch.
-        steps: Use only a range of steps, such as `"1:"`, or only the `reasoning` or the `answer`.
+        steps: As for `probe`.
         buffer_bytes: About how many bytes of rows are held in memory and shuffled together.
         seed: The seed of the order.
 

@@ -1,7 +1,5 @@
 """Finding the steps at which one unit is most active."""
 
-from dataclasses import replace
-
 import numpy as np
 import pandas as pd
 
@@ -10,6 +8,7 @@ from stepstore.errors import StepstoreError, require_choice, require_positive
 from stepstore.messages import either
 from stepstore.steps import Steps
 from stepstore.store.reading.run import RunLike, reader_of
+from stepstore.store.reading.weights import spelled_out
 
 
 def most_active(
@@ -29,6 +28,7 @@ def most_active(
     Returns:
         A table with each step's value, the `token` that it chose, the text up to and including that token, and the
         `read_token` at whose position the unit was active. That is the token before, or at step 0 the prompt's last.
+        Before step 0, the text is that of the prompt.
 
     Examples:
         >>> found = ss.most_active(run, site="attn_out", layer=1, unit=7, k=3)
@@ -46,17 +46,13 @@ def most_active(
     values = source.read(rows, np.array([unit]))[:, 0]
     best = np.argsort({"both": -np.abs(values), "positive": -values, "negative": values}[sign], kind="stable")[:k]
     rows, chosen = rows[best], reader.narrowed(np.unique(rows.prompt[best]))
-    texts, ends = chosen.at(chosen.read("completion"), rows), chosen.at(chosen.read_steps("char_end"), rows)
-    tokens, vocabulary = chosen.read_steps("token"), reader.weights.read("token_text")
-    last_of_prompt = chosen.read("input_ids")[np.arange(len(chosen)), chosen.read("n_input") - 1]
-    before = chosen.at(tokens, replace(rows, step=np.maximum(rows.step - 1, 0)))
-    return pd.DataFrame(
-        {
-            "prompt": rows.prompt,
-            "step": rows.step,
-            "value": values[best],
-            "token": vocabulary[chosen.at(tokens, rows)],
-            "text": [text[:end] for text, end in zip(texts, ends, strict=True)],
-            "read_token": vocabulary[np.where(rows.step > 0, before, chosen.at(last_of_prompt, rows))],
-        }
-    )
+    vocabulary, ids = reader.weights.read("token_text"), dict(zip(chosen.prompts, chosen.read_ids(), strict=True))
+    generated = zip(chosen.read_steps("token"), chosen.read("completion"), chosen.read_steps("char_end"), strict=True)
+    by_prompt, described = dict(zip(chosen.prompts, generated, strict=True)), []
+    for prompt, step in zip(rows.prompt, rows.step, strict=True):
+        tokens, completion, char_end = by_prompt[prompt]
+        so_far = np.concatenate([ids[prompt], tokens])[: len(ids[prompt]) + step + 1]
+        text = completion[: char_end[step]] if step >= 0 else spelled_out(reader.weights, so_far)
+        described.append((vocabulary[so_far[-1]], text, vocabulary[so_far[-2]]))
+    found = pd.DataFrame({"prompt": rows.prompt, "step": rows.step, "value": values[best]})
+    return found.join(pd.DataFrame(described, columns=["token", "text", "read_token"]))

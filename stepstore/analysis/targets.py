@@ -1,4 +1,4 @@
-"""Saying what an edit acts on, by hand or from a unit ranking or a CWA result."""
+"""Saying what an edit acts on, by hand or from a unit ranking or an attribution."""
 
 import os
 from collections.abc import Sequence
@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from stepstore.analysis.common.padding import mean_over_grid
 from stepstore.analysis.results.saved_arrays import is_array_file, open_arrays
 from stepstore.analysis.results.tidy import to_table
 from stepstore.choices import PICKS
@@ -39,7 +40,7 @@ class Target:
     units: Sequence[int] | None = None
     """The units to edit, as numbers or as a mask. By default all are."""
     heads: Sequence[int] | None = None
-    """The heads to edit, in place of units. The site must then be `head_out`."""
+    """The heads to edit, in place of units. The site must then be `head_out`, `query` or `key`."""
     fingerprint: str | None = None
     """The fingerprint of the model that it was found in. If it is set, an edit refuses any other model."""
 
@@ -47,16 +48,18 @@ class Target:
         site = site_named(self.site)
         if self.heads is not None and (not site.has_heads or self.units is not None):
             raise StepstoreError(
-                "Heads are edited at the site head_out, and not together with units; change the target."
+                "Heads are edited at the site head_out, query or key, and not together with units; change the target."
             )
 
 
+def _opened(result: Result) -> Result:
+    return open_arrays(result) if isinstance(result, str | os.PathLike) and is_array_file(result) else result
+
+
 def _as_table(result: Result, columns: list[str]) -> pd.DataFrame:
-    if isinstance(result, str | os.PathLike):
-        if not is_array_file(result):
-            table = read_table(result, [columns], remedy=f"give a file that {either('--out', 'save')} wrote")
-            return pd.DataFrame(table.records).rename(columns=str.lower).replace("", None)
-        result = open_arrays(result)
+    if isinstance(result := _opened(result), str | os.PathLike):
+        table = read_table(result, [columns], remedy=f"give a file that {either('--out', 'save')} wrote")
+        return pd.DataFrame(table.records).rename(columns=str.lower).replace("", None)
     frame = result if isinstance(result, pd.DataFrame) else to_table(result)
     if absent := [column for column in columns if column not in frame]:
         raise StepstoreError(f"The result has no {absent[0]!r}; give the result of the right analysis.")
@@ -159,12 +162,12 @@ def overlap(first: Result, second: Result, k: int) -> float:
 
 
 def top_components(cwa: Result, k: int, *, pick: str = "top", seed: int = 0) -> list[Target]:
-    """Choose components by their mean CWA, as the targets of an edit.
+    """Choose components by their mean CWA or DLA, as the targets of an edit.
 
     Args:
-        cwa: The result of `cwa` for one run, its table, or a file that holds either.
+        cwa: The result of `cwa` or `dla` for one run, its table, or a file that holds either.
         k: How many components to choose.
-        pick: `top` takes those of highest CWA, and `smallest` those of lowest. `random` draws as for `top_units`.
+        pick: `top` takes those of the highest mean, and `smallest` those of lowest. `random` draws as for `top_units`.
         seed: The seed for `pick="random"`.
 
     Returns:
@@ -175,7 +178,11 @@ def top_components(cwa: Result, k: int, *, pick: str = "top", seed: int = 0) -> 
         >>> [target.site for target in heads]
         ['head_out', 'head_out']
     """
-    table = _of_one_run(_as_table(cwa, ["component", "layer", "value"]))
+    result = _opened(cwa)
+    if isinstance(result, xr.Dataset) and result.attrs.get("analysis") == "dla":  # Its table can be very large.
+        mean = mean_over_grid(result[[name for name in _SITE_OF_COMPONENT if name in result]])
+        result = mean.assign_coords(fingerprint=result["fingerprint"].variable).assign_attrs(analysis="cwa")
+    table = _of_one_run(_as_table(result, ["component", "layer", "value"]))
     keys = ["component", "layer", *(["head"] if "head" in table else [])]
     table = table[table["component"].isin(["attn"] if "head" in table else list(_SITE_OF_COMPONENT))]
     fingerprint = table["fingerprint"].iloc[0] if "fingerprint" in table else None

@@ -42,6 +42,8 @@ token_option = shared.together(
     click.option(
         "--token-column", metavar="COLUMN", help="A column with each prompt's own token, as text or as an id."
     ),
+    click.option("--minus", callback=_token, help="A second token, whose logit is subtracted."),
+    click.option("--minus-column", metavar="COLUMN", help="A column with each prompt's own second token."),
 )
 site_option = click.option("--site", required=True, help="The site to read, such as attn_out or resid_post.")
 length_options = shared.together(
@@ -56,7 +58,7 @@ length_options = shared.together(
         help="Give one result for each combination of values in these columns.",
     ),
     click.option("--unit", type=choice(LENGTH_UNITS), default="words", help="What length is counted in."),
-    shared.steps_option,
+    shared.text_steps_option,
 )
 sample_options = shared.together(
     click.option(
@@ -114,9 +116,8 @@ def _largest_components(result: xr.Dataset) -> None:
     help="final goes through the final norm. none uses the bare unembedding, as Rocchetti and Ferrara do.",
 )
 @token_option
-@click.option("--minus", callback=_token, help="A second token. The difference between the two logits is attributed.")
-@click.option("--minus-column", metavar="COLUMN", help="A column with each prompt's own second token.")
 @layers_option
+@shared.steps_option
 @analysis_options
 def dla(runs: tuple[str, ...], **options: Any) -> None:
     """Attribute logits to layers, heads or units (DLA)."""
@@ -127,6 +128,7 @@ def dla(runs: tuple[str, ...], **options: Any) -> None:
 @runs_argument
 @token_option
 @layers_option
+@shared.steps_option
 @click.option(
     "--top", is_flag=True, help="Also compute the log-probability and each layer's top token. This is much slower."
 )
@@ -303,6 +305,7 @@ def active(run: str, **options: Any) -> None:
     help="A condition that selects the steps whose mean is subtracted. May be repeated.",
 )
 @click.option("--out", required=True, metavar="FILE", help="The JSON file to write, for intervene --add or --project.")
+@shared.steps_option
 @shared.selection_options
 def direction(run: str, out: str, **options: Any) -> None:
     """Save a difference of mean activations as a direction."""

@@ -30,7 +30,7 @@ source_option = click.option(
     "--reference", metavar="COLUMN", help="The column of gold texts. The default is reference, if there is one."
 )
 @click.option("--target", metavar="COLUMN", help="The column that holds each prompt's requested number of words.")
-@shared.steps_option
+@shared.text_steps_option
 @click.option("--judge", metavar="ID_OR_DIR", help="A model that gives each text's perplexity.")
 @click.option(
     "--out", metavar="FILE", help="Write a .csv, .parquet, .zarr or .h5 file. Without this, the table is printed."

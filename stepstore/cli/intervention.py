@@ -16,14 +16,17 @@ from stepstore.errors import StepstoreError
 from stepstore.extraction.options import TEXT_ONLY
 from stepstore.sites import HEAD_OUT, resolve_layers, site_named
 
+moved_model_options = shared.together(
+    click.option("--model", metavar="ID_OR_DIR", help="The run's model, if it has moved."),
+    click.option("--adapter", help="The run's adapter, if it has moved."),
+    shared.device_options,
+)
 regeneration_options = shared.together(
     click.option(
         "--run", "name", required=True, help="The new run's name, or the start of each name if there are several."
     ),
     click.option("--store", help="The store to write to. By default the new run goes beside RUN."),
-    click.option("--model", metavar="ID_OR_DIR", help="The run's model, if it has moved."),
-    click.option("--adapter", help="The run's adapter, if it has moved."),
-    shared.device_options,
+    moved_model_options,
     shared.template_options,
     shared.selection_options,
     shared.decoding_options,
@@ -40,7 +43,9 @@ steps_option = shared.together(
     click.option(
         "--steps",
         default="generated",
-        help="When edits apply: generated (from step 1), prompt, all, reasoning, answer, or a range such as 0: or 2:5.",
+        help="When edits apply: generated (from step 1), prompt, all, reasoning, answer, a range such as "
+        "0: or -5:, where "
+        "negative steps lie in the prompt, or @COLUMN for the last token of that column's text in the prompt.",
     ),
     click.option(
         "--any-model", is_flag=True, help="Accept a direction or ranking from another model of the same shape."
@@ -48,19 +53,24 @@ steps_option = shared.together(
 )
 
 
+def take_model(run: ss.Run, options: Options) -> ss.ModelSpec:
+    """Return a run's model, with the changes that `moved_model_options` ask for."""
+    spec, moved = ss.model_spec_of(run), options.pop("model")
+    if moved is not None and moved != spec.id:
+        spec = replace(spec, id=moved, revision=None)
+    return replace(spec, **take(options, ss.ModelSpec))
+
+
 def _take_regeneration(path: str, options: Options, *, generating: bool) -> tuple[ss.Run, Options]:
     """Open the run, and build the arguments that `sweep` and `control` have in common."""
     from stepstore.intervention.sweeps import decoding_like
 
     run = shared.open_selected(path, options)
-    spec, moved = ss.model_spec_of(run), options["model"]
-    if moved is not None and moved != spec.id:
-        spec = replace(spec, id=moved, revision=None)
     decoding = take(options, ss.Decoding)
     if decoding.keys() & {"top_k", "top_p"} and not ss.decoding_of(run).temperature:
         decoding.setdefault("temperature", 1.0)
     return run, {
-        "model": replace(spec, **take(options, ss.ModelSpec)),
+        "model": take_model(run, options),
         "decoding": replace(decoding_like(run, generating=generating), **decoding),
         "recording": replace(TEXT_ONLY, **take(options, ss.Recording)),
         "compute": ss.Compute(**take(options, ss.Compute)),
@@ -154,7 +164,7 @@ def _conditions(name: str, options: Options) -> dict[str, list[ss.Edit]]:
 @click.option("--units", type=INTEGERS, help="The units to edit. By default all are.")
 @click.option("--heads", type=INTEGERS, help="The attention heads to edit, in place of units.")
 @click.option("--ranking", metavar="FILE", help="Take the units to edit from a file that units --out wrote.")
-@click.option("--cwa", metavar="FILE", help="Take the heads or sublayers to edit from a file that cwa --out wrote.")
+@click.option("--cwa", metavar="FILE", help="Take the heads or sublayers to edit from a file that cwa or dla wrote.")
 @click.option("--top", type=int, help="How many to take from --ranking or --cwa.")
 @click.option(
     "--pick",

@@ -80,7 +80,7 @@ def open_selected(path: str, options: Mapping[str, Any]) -> ss.Run:
     return ss.open_run(path, partial=options["partial"]).where(*options["where"])
 
 
-def _logits(_: click.Context, __: click.Parameter, value: str | None) -> str | int | None:
+def _word_or_number(_: click.Context, __: click.Parameter, value: str | None) -> str | int | None:
     return int(value) if value and value.isdecimal() else value and value.lower()
 
 
@@ -161,13 +161,19 @@ recording_options = together(
     click.option("--sites", type=NAMES, help="The sites to record, such as attn_out,resid_post, or none."),
     click.option("--layers", type=INTEGERS, help="The layers to record. -1 is the last."),
     click.option(
-        "--logits", callback=_logits, metavar="full|none|K", help="Record all logits, none, or the K highest."
+        "--logits", callback=_word_or_number, metavar="full|none|K", help="Record all logits, none, or the K highest."
     ),
     click.option(
         "--compact",
         is_flag=True,
         default=None,
         help="Take about half the space, by deriving the residual stream and full logits when they are read.",
+    ),
+    click.option(
+        "--prompt-steps",
+        callback=_word_or_number,
+        metavar="all|N",
+        help="Also record all prompt positions before step 0, or the last N. They are the steps -N to -1.",
     ),
 )
 cluster_options = together(
@@ -189,8 +195,14 @@ compute_options = together(
         help="Refuse a job that would not fit the disk if every text reached the token limit.",
     ),
 )
-steps_option = click.option(
+text_steps_option = click.option(
     "--steps", help="Use only a range of steps, such as 1: or 2:5, or only the reasoning or the answer."
+)
+steps_option = click.option(
+    "--steps",
+    help="The steps to use: a range such as 2:5 or -5:, where negative steps lie in the prompt; all; prompt; "
+    "reasoning; answer; or @COLUMN for the last token of that column's text in the prompt. "
+    "The default is 0:.",
 )
 where_option = click.option(
     "--where",

@@ -14,15 +14,12 @@ from stepstore.cli.printing import say
 if TYPE_CHECKING:
     import xarray as xr
 
-analysis_options = shared.together(
-    click.option(
-        "--out",
-        metavar="FILE",
-        help="Write a table (.csv, .parquet) or arrays (.zarr, .h5). Without this, a summary is printed.",
-    ),
-    shared.selection_options,
-    shared.cluster_options,
+out_option = click.option(
+    "--out",
+    metavar="FILE",
+    help="Write a table (.csv, .parquet) or arrays (.zarr, .h5). Without this, only a summary is printed.",
 )
+analysis_options = shared.together(out_option, shared.selection_options, shared.cluster_options)
 
 
 def take_runs(paths: str | tuple[str, ...], options: shared.Options) -> Any:

@@ -41,11 +41,11 @@ def _describe(path: str) -> None:
     for edit in run.edits:
         say(f"Edit: {format_edit(edit)}")
     say("Arrays:")
-    for name, spec in run.arrays.specs.items():
+    for name, spec in (*run.arrays.specs.items(), *run.arrays.prefill_specs.items()):
         if spec.dims != (name,):  # Coordinates are left out.
             sizes = dict(zip(spec.dims, spec.shape, strict=True)) | {"prompt": len(run)}
             shape = ", ".join(f"{dim}: {size}" for dim, size in sizes.items())
-            say(f"  {name:<14} ({shape}){'' if name in run.group.specs else ', derived'}")
+            say(f"  {spec.name:<14} ({shape}){'' if spec.name in run.group.specs else ', derived'}")
 
 
 @click.command()
@@ -157,7 +157,7 @@ def export(path: str, dest: str, prompts: list[list[int]] | None, **options: Any
     DEST is a new folder, s3:// URL, .zip file or .h5 file. After an interruption, the same command resumes.
     """
     ss.export(path, dest, prompts=None if prompts is None else itertools.chain(*prompts), **options)
-    say(f"Wrote {dest}" + ("; open it with xarray.open_datatree." if dest.lower().endswith(".h5") else "."))
+    say(f"Wrote {dest}" + ("; open it with xarray.open_groups." if dest.lower().endswith(".h5") else "."))
 
 
 COMMANDS = [info, show, verify, export]

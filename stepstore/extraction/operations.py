@@ -2,17 +2,16 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
 from stepstore.extraction.options import Recording
 from stepstore.sites import MLP_OUT, Site
+from stepstore.steps import NEVER
 
 # For each kind of operation, the operand that changes nothing. In a replacement, NaN means "keep this unit".
 NEUTRAL = {"multiply": 1.0, "add": 0.0, "replace": np.nan, "project": 0.0}
-PROMPT_START = -(2**31)  # As an operation's `start`, this step lies before the first position of any prompt.
-NEVER = 2**31
 
 
 @dataclass(frozen=True)
@@ -27,13 +26,23 @@ class Positions:
 
 
 @dataclass(frozen=True, eq=False)
+class Function:
+    """A user's function of (row, unit) tensors, as the operand of an operation of the kind `apply`."""
+
+    call: Callable[[Any], Any]
+    name: str
+    units: np.ndarray
+    """A mask of the units that it is given."""
+
+
+@dataclass(frozen=True, eq=False)
 class Operation:
-    """One arithmetic change to one site in one layer, applied from step `start` until before step `stop`."""
+    """One change to one site in one layer, applied from step `start` until before step `stop`."""
 
     site: Site
     layer: int
-    kind: Literal["multiply", "add", "replace", "project"]
-    operand: np.ndarray | Callable[[Positions], np.ndarray]
+    kind: Literal["multiply", "add", "replace", "project", "apply"]
+    operand: np.ndarray | Callable[[Positions], np.ndarray] | Function
     """A vector that is the same at every position, or a function that returns (position, unit) values.
 
     For `project`, the vector must have norm 1.
@@ -42,6 +51,8 @@ class Operation:
     stop: int = NEVER
     part: str | None = None
     """If it is `reasoning` or `answer`, the operation applies to that part of each text in place of those steps."""
+    only_step: np.ndarray | None = None
+    """If it is set, the operation applies to one step of each prompt in place of those steps, and this lists them."""
 
 
 def edit_layers(recording: Recording, operations: Iterable[Operation]) -> list[int]:

@@ -133,7 +133,7 @@ class Recording:
     """
 
     sites: Sequence[str] = DEFAULT_SITES
-    """The sites to record. The default is every site but `mlp_hidden`."""
+    """The sites to record. The default is every site but `mlp_hidden`, `query` and `key`."""
     layers: Sequence[int] | None = None
     """The layers to record, by default all. Negative numbers count back from the last layer."""
     logits: Literal["full", "none"] | int = "full"
@@ -144,6 +144,8 @@ class Recording:
     stepstore then adds up `resid_mid` and `resid_post` as it reads, bit for bit, and computes full logits from the
     weights. Plain xarray finds those arrays only in an export with `full=True`.
     """
+    prompt_steps: Literal["all"] | int | None = None
+    """Also record the prompt's positions before step 0: `all` of them, or the last N. They are the steps -N to -1."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "sites", tuple(site.name for site in resolve_sites(self.sites)))
@@ -151,6 +153,10 @@ class Recording:
             object.__setattr__(self, "logits", int(self.logits))
         if self.logits not in ("full", "none") and not (type(self.logits) is int and self.logits > 0):
             raise StepstoreError(f"--logits is {self.logits!r}; give full, none or a positive number.")
+        if isinstance(self.prompt_steps, Integral) and not isinstance(self.prompt_steps, bool):
+            object.__setattr__(self, "prompt_steps", int(self.prompt_steps) or None)
+        if self.prompt_steps not in ("all", None) and not (type(self.prompt_steps) is int and self.prompt_steps > 0):
+            raise StepstoreError(f"--prompt-steps is {self.prompt_steps!r}; give all or a positive number.")
 
 
 TEXT_ONLY = Recording(sites=(), logits="none")

@@ -86,7 +86,7 @@ class Steer(AlongDirection):
         site, layer, vector = self._place(scope)
         gains = {name: float(getattr(self.controller, name)) for name in ("push", "lead", "hold")}
         operand = partial(_steering, self.controller, self.targets)
-        yield self._at(site, layer, "add", operand, **gains, target=self.column, vector=vector.tolist())
+        yield self._at(scope, site, layer, "add", operand, **gains, target=self.column, vector=vector.tolist())
         if self.controller.opening is not None:
             yield from Add(self.controller.opening, steps="0")._resolve(scope)
 

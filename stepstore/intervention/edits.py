@@ -3,8 +3,9 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
-from functools import partial
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import cache, partial
 from typing import Any
 
 import dask
@@ -12,20 +13,26 @@ import numpy as np
 
 from stepstore.analysis.probes.directions import Direction, lazy_mean
 from stepstore.analysis.targets import Target
+from stepstore.columns import COLUMN_PREFIX, find_column
 from stepstore.errors import StepstoreError
 from stepstore.extraction.jobs.plan import Condition
-from stepstore.extraction.operations import NEVER, PROMPT_START, Operation, Positions
+from stepstore.extraction.operations import Function, Operation, Positions
+from stepstore.extraction.prompts.inputs import Inputs
+from stepstore.extraction.prompts.vocabulary import token_bytes, token_texts
+from stepstore.extraction.source import ModelSource
 from stepstore.indices import as_indices
 from stepstore.messages import warn
+from stepstore.prompt_places import spellings, steps_of_texts
 from stepstore.sites import ModelSizes, Site, resolve_layer, site_named
-from stepstore.steps import PARTS, Steps, parse_steps
+from stepstore.steps import NEVER, PROMPT_START, Bounds, Steps, parse_steps
 from stepstore.store.format.attributes import Json, ModelIdentity
+from stepstore.store.format.group import Group
+from stepstore.store.format.layout import prompt_depth
+from stepstore.store.reading.bounds import column_steps, existing_bounds, not_recorded, recorded_bounds
 from stepstore.store.reading.reader import RunReader
 from stepstore.store.reading.rows import Rows
 from stepstore.store.reading.run import RunLike, reader_of
 from stepstore.store.reading.sources import RowSource
-
-_NAMED_STEPS = {"generated": (1, NEVER), "prompt": (PROMPT_START, 1), "all": (PROMPT_START, NEVER)}
 
 
 @dataclass(frozen=True)
@@ -38,10 +45,35 @@ class Scope:
     run: RunReader | None = None
     order: np.ndarray | None = None
     """For each prompt of the new run, its place in the list that the user gave."""
+    n_input: np.ndarray | None = None
+    """The number of tokens in each prompt of the new run."""
+    column_steps: Callable[[str], np.ndarray] | None = None
+    """A function that returns for each of those prompts the step at which a column's text ends."""
 
     @classmethod
-    def of(cls, model: ModelIdentity, run: RunReader | None = None, order: np.ndarray | None = None) -> "Scope":
-        return cls(model, lambda: model.fingerprint, run, order)
+    def of(cls, model: ModelIdentity, run: RunReader | None = None) -> "Scope":
+        return cls(model, lambda: model.fingerprint, run)
+
+    @classmethod
+    def of_job(cls, run: RunReader, source: ModelSource, inputs: Inputs, order: np.ndarray | None = None) -> "Scope":
+        """Return the scope of edits to a run's model, when it is given these prompts."""
+
+        @cache
+        def column_steps(name: str) -> np.ndarray:
+            names = [key.removeprefix(COLUMN_PREFIX) for key in inputs.per_prompt if key.startswith(COLUMN_PREFIX)]
+            cells = inputs.per_prompt[
+                COLUMN_PREFIX + find_column(name.removeprefix(COLUMN_PREFIX), names, "The table of prompts")
+            ]
+            texts = token_texts(source.tokenizer, source.limits.vocabulary)
+            vocabulary = spellings(texts, token_bytes(source.tokenizer, texts))
+            numbers = next(iter(inputs.original.values()), np.arange(len(inputs)))
+            return steps_of_texts(name, cells, numbers, inputs.per_prompt["prompt_text"], inputs.ids, vocabulary)
+
+        # Older runs do not say how wide queries and keys are. The job checks the config's widths once it has the model.
+        known = run.model if run.model.query_units else source.outline
+        sizes = replace(run.model, query_units=known.query_units, key_units=known.key_units)
+        order, n_input = np.arange(len(inputs)) if order is None else order, np.array([len(ids) for ids in inputs.ids])
+        return cls(sizes, lambda: run.model.fingerprint, run, order, n_input, column_steps)
 
     def locate(self, site_name: str, layer: int) -> tuple[Site, int, int]:
         """Return the site, the layer's number counted from 0, and the site's width in that layer."""
@@ -50,7 +82,9 @@ class Scope:
             warn(f"{site.name} has no layers, so the layer {layer} has no effect.")
         layer = resolve_layer(layer, self.model.n_layers) if site.has_layers else 0
         if not (width := site.width(self.model, layer)):
-            raise StepstoreError(f"{site.name} needs {site.lacked_by}; edit mlp_out in layer {layer}.")
+            if site.is_inside_attention:
+                raise StepstoreError(f"editing() cannot reach {site.name} in your model's attention; use intervene.")
+            raise StepstoreError(f"{site.name} needs {site.needs}; edit mlp_out in layer {layer}.")
         return site, layer, width
 
 
@@ -62,9 +96,11 @@ class Edit(ABC):
     """
 
     steps: Steps = field(default="generated", kw_only=True)
-    """When the edit applies: `generated`, `prompt`, `all`, `reasoning`, `answer`, or a range such as `"0:"`.
+    """When the edit applies: `generated`, `prompt`, `all`, `reasoning`, `answer`, a range, or `"@COLUMN"`.
 
-    `generated` means from step 1 on. `prompt` means every prompt position, which includes step 0.
+    `generated` means from step 1 on. `prompt` means every prompt position, which includes step 0. In a range such as
+    `"-5:"`, negative steps are the positions before that. `"@COLUMN"` is the last token of that column's text in the
+    prompt.
     """
     any_model: bool = field(default=False, kw_only=True)
     """Whether to accept a direction, ranking or mean that was found in another model of the same shape."""
@@ -80,15 +116,25 @@ class Edit(ABC):
     def _resolve(self, scope: Scope) -> Iterator[tuple[Json, Operation]]:
         """Yield for each edited place what the run's attributes will record about it, and the operation to apply."""
 
-    def _at(self, site: Site, layer: int, kind: Any, operand: Any, **details: Any) -> tuple[Json, Operation]:
+    def _starts(self, scope: Scope) -> np.ndarray:
+        """Return the step at which the edit begins, once for all prompts or for each."""
+        wanted = parse_steps(self.steps)
+        if wanted.column is None:
+            return np.array([wanted.start])
+        if scope.column_steps is None:
+            raise StepstoreError(f"editing() sees no columns, so it cannot find {self.steps!r}; give a range of steps.")
+        return scope.column_steps(wanted.column)
+
+    def _at(
+        self, scope: Scope, site: Site, layer: int, kind: Any, operand: Any, **details: Any
+    ) -> tuple[Json, Operation]:
         """Build one pair of a record and an operation for `_resolve`. The `details` go into the record."""
-        named = _NAMED_STEPS.get(self.steps) if isinstance(self.steps, str) else None
-        part = str(self.steps) if self.steps in PARTS else None
-        start, stop = named or parse_steps("0:" if part else self.steps)
+        wanted = parse_steps(self.steps)
+        start, stop, only_step = wanted.start, wanted.stop, self._starts(scope) if wanted.column else None
         steps: Json = {"start": None if start == PROMPT_START else start, "stop": None if stop == NEVER else stop}
-        steps |= {"part": part} if part else {}
+        steps |= {name: value for name, value in (("part", wanted.part), ("column", wanted.column)) if value}
         record = {"kind": type(self).__name__.lower(), "site": site.name, "layer": layer, **steps, **details}
-        return record, Operation(site, layer, kind, operand, start, stop or NEVER, part)
+        return record, Operation(site, layer, kind, operand, start, stop, wanted.part, only_step)
 
 
 def _listed(given: Any, kind: type) -> list[Any]:
@@ -121,7 +167,7 @@ class _OnTargets(Edit):
             self._check_origin(scope, target.fingerprint, "ranking")
             site, layer, width = scope.locate(target.site, target.layer)
             what, chosen = ("unit", target.units) if target.heads is None else ("head", target.heads)
-            count = width if target.heads is None else scope.model.n_heads[layer]
+            count = width if target.heads is None else site.count_heads(scope.model, layer)
             indices = (
                 list(range(count))
                 if chosen is None
@@ -150,7 +196,7 @@ class Scale(_OnTargets):
     def _resolve(self, scope: Scope) -> Iterator[tuple[Json, Operation]]:
         factor = _check_finite("factor", self.factor)
         for site, layer, mask, chosen in self._places(scope):
-            yield self._at(site, layer, "multiply", np.where(mask, factor, 1), **chosen, factor=factor)
+            yield self._at(scope, site, layer, "multiply", np.where(mask, factor, 1), **chosen, factor=factor)
 
 
 @dataclass(frozen=True)
@@ -166,12 +212,14 @@ class Zero(_OnTargets):
     def _resolve(self, scope: Scope) -> Iterator[tuple[Json, Operation]]:
         for site, layer, mask, chosen in self._places(scope):
             # In a replacement, NaN keeps a unit's own value.
-            yield self._at(site, layer, "replace", np.where(mask, 0, np.nan), **chosen)
+            yield self._at(scope, site, layer, "replace", np.where(mask, 0, np.nan), **chosen)
 
 
 @dataclass(frozen=True)
 class Mean(_OnTargets):
     """Replace activations by their mean over all steps of a stored run.
+
+    If the edit begins in the prompt, the prompt positions that the run recorded from there on count too.
 
     Examples:
         >>> ablated = ss.intervene(run, ss.Mean(ss.Target("mlp_out", 1, units=[4, 7])), name="ablated", model=model)
@@ -188,16 +236,19 @@ class Mean(_OnTargets):
             raise StepstoreError("Mean needs the run to average over; pass it as run=.")
         self._check_origin(scope, run.model.fingerprint, "mean")
         for site, layer, mask, chosen in self._places(scope):
-            (mean,) = dask.compute(lazy_mean(run.source(*run.pick_place(site.name, layer)), run.rows()))
+            first = max(min(0, int(self._starts(scope).min())), -prompt_depth(run.settings.prompt_steps, [site.name]))
+            rows = Rows.of(run.group, run.prompts, *recorded_bounds(run, slice(first, None), site.name))
+            (mean,) = dask.compute(lazy_mean(run.source(*run.pick_place(site.name, layer)), rows))
             vector = mean[mask].astype(np.float32).tolist()
-            yield self._at(site, layer, "replace", np.where(mask, mean, np.nan), **chosen, vector=vector)
+            yield self._at(scope, site, layer, "replace", np.where(mask, mean, np.nan), **chosen, vector=vector)
 
 
 @dataclass(frozen=True)
 class Patch(_OnTargets):
     """Replace activations by those that another stored run had at the same prompt and step.
 
-    Past the end of that run's generation, nothing is changed. Selected prompts are paired in the order given.
+    Prompts of different lengths are aligned at their ends. Before the start of that run's prompt and past the end of
+    its generation, nothing is changed. Selected prompts are paired in the order given.
 
     Examples:
         >>> five, ten = run.select([0]), run.select([1])
@@ -216,9 +267,12 @@ class Patch(_OnTargets):
             raise StepstoreError(f"{run} has {len(run.as_given)} prompts, not {len(scope.order)}; patch one for one.")
         donors = run.as_given if scope.order is None else run.as_given[scope.order]
         is_as_stored = np.array_equal(donors, range(len(run.committed)))
-        if self.steps in ("prompt", "all"):
-            raise StepstoreError("A run stores no prompt position but step 0; patch with --steps 0: or a later range.")
+        places = np.searchsorted(run.prompts, donors)
+        starts, stops = (each[places] for each in existing_bounds(run, "all"))
+        earliest = self._earliest_step(scope, run, starts, places)
         for site, layer, mask, chosen in self._places(scope):
+            if earliest < -prompt_depth(run.settings.prompt_steps, [site.name]):
+                raise not_recorded(run, earliest)
             source = run.source(*run.pick_place(site.name, layer))
             if source.width != len(mask):
                 raise StepstoreError(
@@ -226,22 +280,65 @@ class Patch(_OnTargets):
                 )
             origin: Json = {"run": run.full_name, "prompts": run.settings.prompts}
             origin |= {} if is_as_stored else {"selection": donors.tolist()}
-            values = partial(_stored_values, run, donors, source, mask)
-            record, operation = self._at(site, layer, "replace", values, **chosen, source=origin)
+            values = partial(_stored_values, run.group, donors, (starts, stops), source, mask)
+            record, operation = self._at(scope, site, layer, "replace", values, **chosen, source=origin)
             if operation.start >= run.n_steps.max():
                 warn(f"No text of {run} has a step {operation.start} to patch from; try --steps 0:.")
             yield record, operation
 
+    def _earliest_step(self, scope: Scope, run: RunReader, starts: np.ndarray, places: np.ndarray) -> int:
+        """Return the first step that is taken from any donor, and warn if prompt positions may not correspond."""
+        wanted = self._starts(scope)
+        if scope.n_input is None or wanted.min() >= 0:
+            return int(np.maximum(wanted, starts).min())
+        if n_other := np.count_nonzero(run.read("n_input")[places] != scope.n_input):
+            warn(f"{n_other:,} prompts of {run} have other lengths than those they patch, and are aligned at the end.")
+        elif column := parse_steps(self.steps).column:
+            with suppress(StepstoreError):  # The donor need not have that column.
+                if (column_steps(run, column)[places] != wanted).any():
+                    warn(f"{run} has its {column!r} at other steps, and is aligned at the end, not at that column.")
+        return int(np.maximum(np.maximum(wanted, 1 - scope.n_input), starts).min())
+
 
 def _stored_values(
-    run: RunReader, donors: np.ndarray, source: RowSource, mask: np.ndarray, at: Positions
+    run: Group, donors: np.ndarray, bounds: Bounds, source: RowSource, mask: np.ndarray, at: Positions
 ) -> np.ndarray:
     """Read the replacements for some positions. They are NaN, which means "keep", where there is none."""
     values = np.full((len(at.step), len(mask)), np.nan, np.float32)
-    stored = at.step < run.n_steps[np.searchsorted(run.prompts, donors[at.prompt])]
-    rows = Rows.at(run.group, donors[at.prompt[stored]], at.step[stored])
-    values[np.ix_(stored, mask)] = source.read(rows, np.flatnonzero(mask))
+    stored = (bounds[0][at.prompt] <= at.step) & (at.step < bounds[1][at.prompt])
+    rows = Rows.at(run, donors[at.prompt[stored]], at.step[stored])
+    values[stored] = source.read(rows)
+    values[:, ~mask] = np.nan
     return values
+
+
+@dataclass(frozen=True)
+class Apply(_OnTargets):
+    """Replace activations by what your own function makes of them.
+
+    The store records the function's name, and never its code. Workers get the function by cloudpickle.
+
+    Examples:
+        >>> clipped = ss.Apply(ss.Target("mlp_out", 1), lambda x: x.clamp(-1, 1), name="clip", steps="all")
+        >>> ss.intervene(run.select([0]), clipped, name="clipped", model=model).attrs["edits"]
+        [{'kind': 'apply', 'site': 'mlp_out', 'layer': 1, 'start': None, 'stop': None, 'name': 'clip'}]
+    """
+
+    fn: Callable[[Any], Any]
+    """Maps a (row, unit) torch tensor to another of the same shape.
+
+    It gets a float32 copy of the target's units, on the model's device. The rows are tokens of any prompts and steps,
+    and a token may come twice, so each row must be treated by itself.
+    """
+    name: str | None = None
+    """What the run calls the function. The default is its own name."""
+
+    def _resolve(self, scope: Scope) -> Iterator[tuple[Json, Operation]]:
+        if not callable(self.fn):
+            raise StepstoreError(f"Apply got a {type(self.fn).__name__} in place of a function; give one of tensors.")
+        name = str(self.name or getattr(self.fn, "__name__", type(self.fn).__name__))
+        for site, layer, mask, chosen in self._places(scope):
+            yield self._at(scope, site, layer, "apply", Function(self.fn, name, mask), **chosen, name=name)
 
 
 @dataclass(frozen=True)
@@ -283,7 +380,7 @@ class Add(AlongDirection):
         (site, layer, vector), factor = self._place(scope), _check_finite("factor", self.factor)
         if not vector.any():
             warn("The direction is all zeros, so adding it has no effect.")
-        yield self._at(site, layer, "add", factor * vector.astype(float), factor=factor, vector=vector.tolist())
+        yield self._at(scope, site, layer, "add", factor * vector.astype(float), factor=factor, vector=vector.tolist())
 
 
 @dataclass(frozen=True)
@@ -300,7 +397,9 @@ class Project(AlongDirection):
         site, layer, vector = self._place(scope)
         if not vector.any():
             raise StepstoreError("The direction is all zeros, so nothing lies along it; give another.")
-        yield self._at(site, layer, "project", vector / np.linalg.norm(vector.astype(float)), vector=vector.tolist())
+        yield self._at(
+            scope, site, layer, "project", vector / np.linalg.norm(vector.astype(float)), vector=vector.tolist()
+        )
 
 
 Edits = Edit | Sequence[Edit]

@@ -99,6 +99,11 @@ def inputs_like(run: RunReader, source: ModelSource, prompts: TableLike, templat
     return encode(table, source.tokenizer, source.limits, **options)
 
 
+def given_order(run: RunReader) -> np.ndarray:
+    """Return for each selected prompt its place in the list that the user gave."""
+    return np.argsort(pd.unique(run.as_given))
+
+
 def model_folder(run: RunReader, store: Location | None) -> Folder:
     """Return the folder for new runs of a run's model: the run's own, or one of the same name in another store."""
     own = run.group.folder.parent
@@ -121,7 +126,7 @@ def write_conditions(
 
     if not conditions:
         raise StepstoreError("There is no condition to run; give at least one.")
-    scope = Scope.of(run.model, run, np.arange(len(inputs)) if order is None else order)
+    scope = Scope.of_job(run, source, inputs, order)
     resolved = [resolve(name, edits, scope) for name, edits in conditions.items()]
     decoding = decoding or decoding_like(Run(run), generating=inputs.completions is None)
     runs = run_job(source, inputs, model_folder(run, store), resolved, decoding, recording, compute, run.attributes)
@@ -174,7 +179,7 @@ def sweep(
         inputs, order = inputs_like(reader, source, prompts, template), None
     else:
         replayed = reader.decoded == "replay" and not generate
-        inputs, order = Inputs.of_run(reader, replayed=replayed), np.argsort(pd.unique(reader.as_given))
+        inputs, order = Inputs.of_run(reader, replayed=replayed), given_order(reader)
         if generate and reader.decoded != "replay":
             warn(f"--generate has no effect, since {reader} is no replay.")
         if template is not None:

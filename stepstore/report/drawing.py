@@ -92,3 +92,14 @@ def draw_line(ax: Any, x: Any, y: Any, low: Any, high: Any, label: str | None) -
     (line,) = ax.plot(x, y, marker="o", markersize=3, label=label)
     if low is not None:
         ax.fill_between(x, low, high, color=line.get_color(), alpha=0.18, linewidth=0)
+
+
+def draw_map(ax: Any, values: xr.DataArray, across: str, limit: float, label: str) -> None:
+    """Draw values by layer and another dimension, in colours that reach from -limit to limit."""
+    values, limit = values.transpose("layer", across), limit or 1
+    image = ax.imshow(values, cmap="RdBu_r", vmin=-limit, vmax=limit, aspect="auto", origin="lower")
+    for dim, set_ticks in ((across, ax.set_xticks), ("layer", ax.set_yticks)):
+        shown = slice(None, None, -(-values.sizes[dim] // 12))
+        set_ticks(range(values.sizes[dim])[shown], values[dim].to_numpy()[shown])
+    ax.set(xlabel=across, ylabel="layer")
+    ax.figure.colorbar(image, label=label)

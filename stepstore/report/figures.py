@@ -11,6 +11,7 @@ from stepstore.report.drawing import (
     add_legend,
     dimension_of,
     draw_line,
+    draw_map,
     labelled_slices,
     new_panels,
     styled,
@@ -114,13 +115,8 @@ def plot_cwa_map(result: xr.Dataset, *, across: str = "head") -> "Figure":
     maps = [(name, *part) for name in names for part in labelled_slices(result, name, ["layer", across])]
     figure, axes = new_panels(len(maps), columns=2 if len(maps) == 4 else 3)
     for ax, (name, label, part) in zip(axes, maps, strict=True):
-        values, limit = part[name].transpose("layer", across), float(abs(result[name]).max()) or 1
-        image = ax.imshow(values, cmap="RdBu_r", vmin=-limit, vmax=limit, aspect="auto", origin="lower")
-        for dim, set_ticks in ((across, ax.set_xticks), ("layer", ax.set_yticks)):
-            shown = slice(None, None, -(-values.sizes[dim] // 12))
-            set_ticks(range(values.sizes[dim])[shown], values[dim].to_numpy()[shown])
-        ax.set(title=", ".join(filter(None, [_COMPONENTS[name], label])), xlabel=across, ylabel="layer")
-        figure.colorbar(image, label="CWA (logits)")
+        draw_map(ax, part[name], across, float(abs(result[name]).max()), "CWA (logits)")
+        ax.set(title=", ".join(filter(None, [_COMPONENTS[name], label])))
     return figure
 
 
@@ -142,7 +138,7 @@ def plot_units(result: xr.Dataset, run: RunLike, *, k: int = 6) -> "Figure":
     """
     reader, site = reader_of(run), str(result["site"].item())
     best = result[["r2", "rank", "rank_low", "rank_high"]].to_dataframe().dropna().nsmallest(k, "rank").reset_index()
-    rows = reader.rows()
+    rows = reader.rows(result.attrs.get("steps"))
     figure, axes = new_panels(len(best), width=3.8)
     for ax, unit in zip(axes, best.to_dict("records"), strict=True):
         values = reader.source(*reader.pick_place(site, unit["layer"])).read(rows, np.array([unit["unit"]]))

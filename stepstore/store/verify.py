@@ -23,6 +23,7 @@ from stepstore.store.reading.weights import require_same_model
 from stepstore.store.writing import run_writer, weights
 from stepstore.store.writing.bands import clear_band
 from stepstore.store.writing.claims import claim
+from stepstore.store.writing.groups import member_documents
 
 
 @dataclass(frozen=True)
@@ -151,23 +152,28 @@ def _chunk_faults(group: Group, spec: ArraySpec, chunks: Iterable[Index]) -> Ite
 
 
 def _check_fixed(group: Group) -> Iterator[Damage]:
-    for name, spec in group.specs.items():
-        key = f"{name}/{records.METADATA}"
-        if not _is_same_json(group.folder.get(key), _listed_metadata(group, name)):
+    for key, document in _listed_documents(group).items():
+        if not _is_same_json(group.folder.get(key), document):
             yield Damage(str(group.folder), f"{group.folder}/{key} is missing or changed")
+    for spec in group.specs.values():
         if group.is_fixed(spec):
             faults = _chunk_faults(group, spec, arrays.grid(spec.shape, spec.chunks))
             yield from (Damage(str(group.folder), fault) for fault in faults)
 
 
-def _listed_metadata(group: Group, name: str) -> Json:
-    return dict(group.metadata["consolidated_metadata"]["metadata"][name])
+def _listed_documents(group: Group) -> dict[str, Json]:
+    listed = group.metadata["consolidated_metadata"]["metadata"]
+    return member_documents({name: listed[name] for name in group.specs})
+
+
+def _arrays_in(document: Json) -> dict[str, ArraySpec]:
+    members = document["consolidated_metadata"]["metadata"] if document["node_type"] == "group" else {"a": document}
+    return {name: ArraySpec.from_metadata(name, member) for name, member in members.items()}
 
 
 def _is_same_json(data: bytes | None, expected: Json) -> bool:
     try:
-        found, wanted = (ArraySpec.from_metadata("a", each) for each in (json.loads(data or b""), expected))
-        return found == wanted
+        return _arrays_in(json.loads(data or b"")) == _arrays_in(expected)
     except (ValueError, KeyError, TypeError):
         return False
 
@@ -194,7 +200,7 @@ def _objects_by_band(run: Group) -> dict[int, set[str]]:
     """List the objects that are there, if the folder can be listed."""
     present, names = defaultdict(set), {spec.name for spec in band_specs(run)}
     for key in run.folder.walk() if run.folder.listable else ():
-        if (found := re.fullmatch(r"([^/]+)/c[./](\d+)([./]\d+)*", key)) and found[1] in names:
+        if (found := re.fullmatch(r"(.+)/c[./](\d+)([./]\d+)*", key)) and found[1] in names:
             present[int(found[2])].add(key)
     return present
 
@@ -211,7 +217,7 @@ def _band_faults(run: Group, band: int, mark: Json | None, present: set[str]) ->
     if mark and commit["n_steps"] != mark["n_steps"][prompts.start : prompts.stop]:
         yield f"{folder}/{records.commit_key(band)} was changed after the run was complete"
     for spec in band_specs(run):
-        yield from _chunk_faults(run, spec, written_chunks(spec, prompts.start, commit["n_steps"]))
+        yield from _chunk_faults(run, spec, written_chunks(run, spec, prompts, commit["n_steps"]))
     yield from (f"{folder}/{key} was written after its commit" for key in sorted(present - commit["objects"].keys()))
 
 
@@ -225,8 +231,8 @@ def _repair(group: Group, damage: list[Damage]) -> None:
         folder.delete(mark)
         folder.sync([mark])
         if is_run:
-            for name in group.specs:
-                folder.put(f"{name}/{records.METADATA}", records.dump(_listed_metadata(group, name)))
+            for key, document in _listed_documents(group).items():
+                folder.put(key, records.dump(document))
             for band in {each.prompts.start // band_size(group) for each in damage if each.prompts}:
                 folder.delete(records.commit_key(band))
                 folder.sync([records.commit_key(band)])

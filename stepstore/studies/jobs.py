@@ -80,8 +80,9 @@ def job_digest(job: StudyJob) -> str:
     model, spec = job.model, job.model.spec
     tables = [table.to_dict("list") for table in (job.prompts, model.pairs) if table is not None]
     options = [asdict(each) for each in (job.decoding, job.recording, model.training)]
-    if not job.recording.compact:
-        del options[1]["compact"]  # Release 1 had no such option.
+    for name in ("compact", "prompt_steps"):  # Release 1 lacked these options, and its studies must keep their hashes.
+        if not options[1][name]:
+            del options[1][name]
     facts = spec.id, spec.revision, spec.dtype, spec.quantize, spec.adapter, model.chat, job.runs
     return digest_of([*facts, *options, *tables])
 

@@ -275,4 +275,8 @@ class Workspace:
 
 def _has_edits(done: Run, edits: Edits, original: Run) -> bool:
     source = reader_of(original)
-    return reader_of(done).edits == resolve(done.name, edits, Scope.of(source.model, source)).edits
+    try:
+        records = resolve(done.name, edits, Scope.of(source.model, source)).edits
+    except StepstoreError:  # Some edits need the job's prompts, so the sweep itself must decide.
+        return False
+    return reader_of(done).edits == records

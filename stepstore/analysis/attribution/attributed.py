@@ -79,7 +79,8 @@ def open_attribution(source: Attributed, *, heads: bool, norm: str | None, where
         )
     if heads and "head" not in source.dims:
         raise StepstoreError("The attribution is not by head; make it again with --heads.")
-    if not {"prompt", "step"} <= set(source.dims) or not np.array_equal(source["step"], range(source.sizes["step"])):
+    has_grid = {"prompt", "step"} <= set(source.dims) and source.attrs.get("steps", "0:") in ("0:", "all")
+    if not has_grid or not np.array_equal(source["step"], range(source.sizes["step"])):
         raise StepstoreError(
             "The attribution has lost prompts or steps to a selection; use --where and --steps instead."
         )

@@ -7,16 +7,17 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from stepstore.analysis.attribution.tokens import Readout, Token, Tokens, make_readout, resolve_tokens
+from stepstore.analysis.attribution.tokens import Contrast, Readout, Token, Tokens, make_readout
 from stepstore.analysis.common.comparing import Runs, for_each, labelled
 from stepstore.analysis.common.graphs import StepGraph
-from stepstore.analysis.common.padding import GRID, padded, with_ends
+from stepstore.analysis.common.padding import GRID, StepAxis
 from stepstore.analysis.common.resources import task_resources
 from stepstore.choices import NORMS
 from stepstore.columns import COLUMN_PREFIX
 from stepstore.errors import StepstoreError, require_choice
 from stepstore.messages import warn
 from stepstore.sites import ATTN_OUT, EMBED, HEAD_OUT, LAYER_EMBED, MLP_OUT, Site
+from stepstore.steps import Steps, steps_label
 from stepstore.store.folders.overlapping import map_requests
 from stepstore.store.format.arrays import positions_by_key
 from stepstore.store.reading.reader import RunReader
@@ -38,6 +39,7 @@ def dla(
     token_column: str | None = None,
     minus_column: str | None = None,
     layers: Sequence[int] | None = None,
+    steps: Steps | None = None,
 ) -> xr.Dataset:
     """Attribute a token's logit to the components that wrote to the residual stream, lazily.
 
@@ -52,6 +54,7 @@ def dla(
         token_column: A column with each prompt's own token, as its exact text or its id, in place of `token`.
         minus_column: Such a column in place of `minus`.
         layers: The layers to attribute to, by default all that were recorded. The others end up in `remainder`.
+        steps: As for `probe`. At a prompt position before step 0, the chosen token is the prompt's next one.
 
     Returns:
         `attn` and `mlp` by (prompt, step, layer), and `embed` by (prompt, step). With `norm="final"` there are also
@@ -76,27 +79,26 @@ def dla(
         chosen = run.pick_layers(layers)
         if norm == "final" and layers is None and (len(chosen) < run.model.n_layers or EMBED not in run.sites):
             warn(f"{run} lacks embed or some layers, so `remainder` includes them.")
-        attribute = partial(_attribute, run, chosen, heads, units, norm)
-        first = resolve_tokens(run, token, token_column, "token")
-        result, options = attribute(first), {"norm": norm, "of_token": first.label if first else "chosen", "minus": ""}
-        if minus is not None or minus_column is not None:
-            second = resolve_tokens(run, "chosen" if minus is None else minus, minus_column, "minus")
-            result, options["minus"] = result - attribute(second), second.label if second else "chosen"
+        axis, contrast = StepAxis.of(run, steps), Contrast.of(run, token, minus, token_column, minus_column)
+        result = contrast.apply(partial(_attribute, run, axis, chosen, heads, units, norm))
+        options = {"norm": norm, **contrast.labels, **steps_label(steps)}
         options |= {"decoded": run.decoded} | ({"reasoning": run.reasoning} if run.reasoning else {})
-        return with_ends(labelled(result.assign_coords(_kept(run)), run, "dla", **options), run.n_steps)
+        return axis.noted_in(labelled(result.assign_coords(_kept(run, axis)), run, "dla", **options))
 
     return for_each(runs, analyse)
 
 
-def _kept(run: RunReader) -> dict[str, xr.Variable]:
+def _kept(run: RunReader, axis: StepAxis) -> dict[str, xr.Variable]:
     """Read the run's texts and columns, which come along as coordinates."""
 
     def read(name: str) -> xr.Variable:
         if name in _KEPT_BY_STEP:
-            return padded(run.read_steps(name), run.settings.max_new_tokens)
+            return axis.padded(run.read_steps(name, axis.bounds))
         return xr.Variable("prompt", run.read(name))
 
     names = [*_KEPT_BY_STEP, *_KEPT, *(COLUMN_PREFIX + name for name in run.user_columns)]
+    if axis.steps.start < 0:  # A prompt position completes no character of the text.
+        names.remove("char_end")
     names += ["answer_step", "answer_words"] if run.reasoning else []
     kept = dict(zip(names, map_requests(run.group.folder, read, names), strict=True))
     groups = run.prompt_groups()  # They are needed only where the texts do not show which prompts are the same.
@@ -105,11 +107,11 @@ def _kept(run: RunReader) -> dict[str, xr.Variable]:
 
 
 def _attribute(
-    run: RunReader, layers: list[int], heads: bool, units: bool, norm: str, token: Tokens | None
+    run: RunReader, axis: StepAxis, layers: list[int], heads: bool, units: bool, norm: str, token: Tokens | None
 ) -> xr.Dataset:
     """Build the lazy components of one token's logit."""
     softcap = run.constants.softcap  # This also refuses a run whose weights are missing, before any work is done.
-    graph = _Graph(run, token, norm, units)
+    graph = _Graph(run, axis, token, norm, units)
     found = {"embed": graph.term(EMBED, by_unit=units)} if EMBED in run.sites else {}
     found |= graph.heads(layers) if heads else {"attn": graph.term(ATTN_OUT, layers, by_unit=units)}
     found["mlp"] = graph.term(MLP_OUT, layers, by_unit=units)
@@ -136,7 +138,7 @@ def _attribute(
         if token is None or run.has("logits"):
             found["logit"] = graph.array(_logit, token)
             found["remainder"] = found["logit"] - capped
-    coords = {"prompt": run.prompts, "step": range(run.settings.max_new_tokens)}
+    coords = {"prompt": run.prompts, "step": axis.steps}
     return xr.Dataset(found, coords | ({"unit": range(run.model.width)} if units else {}))
 
 
@@ -152,8 +154,11 @@ def _sum_at_each_step(components: list[xr.DataArray]) -> Any:
 class _Graph:
     """Builds the lazy arrays of one attribution. They all use the same `Readout` of each part of the run."""
 
-    def __init__(self, run: RunReader, token: Tokens | None, norm: str, by_unit: bool) -> None:
-        self._run, self._graph = run, StepGraph(run, partial(make_readout, token=token, norm=norm), is_wide=by_unit)
+    def __init__(self, run: RunReader, axis: StepAxis, token: Tokens | None, norm: str, by_unit: bool) -> None:
+        self._run, self._graph = (
+            run,
+            StepGraph(run, axis, partial(make_readout, token=token, norm=norm), is_wide=by_unit),
+        )
 
     def array(
         self,
@@ -228,7 +233,7 @@ def _offset(readout: Readout) -> np.ndarray:
 def _logit(readout: Readout, token: Tokens | None) -> np.ndarray:
     run = readout.run
     if token is None:
-        return run.at(run.read_steps("token_logit"), readout.rows)
+        return run.read_at("token_logit", readout.rows)
     logits, source = np.empty(len(readout.rows), np.float32), run.array_source("logits")
     for wanted, here in positions_by_key(token.at(readout.rows)).items():
         logits[here] = source.read(readout.rows[here], np.array([wanted]))[:, 0]

@@ -1,24 +1,27 @@
 """The logit lens: what the model would predict if it stopped after each layer."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 import xarray as xr
 from scipy.special import logsumexp
 
 from stepstore.analysis.attribution.tokens import (
+    Contrast,
     Readout,
     Token,
+    Tokens,
     make_readout,
-    resolve_tokens,
     through_final_norm,
 )
 from stepstore.analysis.common.comparing import Runs, for_each, labelled
 from stepstore.analysis.common.graphs import StepGraph
-from stepstore.analysis.common.padding import with_ends
+from stepstore.analysis.common.padding import GRID, StepAxis
 from stepstore.analysis.common.resources import task_resources
 from stepstore.sites import RESID_POST
+from stepstore.steps import Steps, steps_label
 from stepstore.store.reading.reader import RunReader
 from stepstore.store.reading.sources import BATCH_BYTES
 from stepstore.store.reading.weights import normalised, open_weights, soft_capped
@@ -28,8 +31,11 @@ def logit_lens(
     runs: Runs,
     *,
     token: Token | Sequence[Token] = "chosen",
+    minus: Token | Sequence[Token] | None = None,
     token_column: str | None = None,
+    minus_column: str | None = None,
     layers: Sequence[int] | None = None,
+    steps: Steps | None = None,
     top: bool = False,
 ) -> xr.Dataset:
     """Unembed the residual stream after each layer, as if it were the last, lazily.
@@ -39,13 +45,16 @@ def logit_lens(
     Args:
         runs: A run or its path. A list of them adds the dimensions `model` and `run`.
         token: As for `dla`.
+        minus: As for `dla`.
         token_column: As for `dla`.
+        minus_column: As for `dla`.
         layers: The layers to unembed. The default is all that were recorded.
+        steps: As for `dla`.
         top: Also compute the token's `logprob` and each layer's `top_token`. This is much slower, since it needs the
             logits of the whole vocabulary.
 
     Returns:
-        The token's `logit` by (prompt, step, layer).
+        The token's `logit` by (prompt, step, layer), less that of any second token. `logprob` is of the first alone.
 
     Examples:
         >>> last_layer = ss.logit_lens(run, layers=[-1])["logit"].squeeze("layer")
@@ -57,16 +66,20 @@ def logit_lens(
         run.require(RESID_POST)
         chosen = run.pick_layers(layers)
         open_weights(run.group)  # This refuses a run whose weights are missing, before any work is done.
-        tokens = resolve_tokens(run, token, token_column, "token")
-        graph = StepGraph(run, partial(make_readout, token=tokens, norm="own"))
-        dims = ("prompt", "step", "layer")
-        coords = {"prompt": run.prompts, "step": range(run.settings.max_new_tokens), "layer": chosen}
-        result = xr.Dataset({"logit": (dims, graph.array(_logit, layers=chosen, site=RESID_POST))}, coords)
+        axis, contrast = StepAxis.of(run, steps), Contrast.of(run, token, minus, token_column, minus_column)
+
+        def by_layer(function: Callable[..., np.ndarray], tokens: Tokens | None, *trailing: int) -> Any:
+            graph = StepGraph(run, axis, partial(make_readout, token=tokens, norm="own"))
+            return graph.array(function, layers=chosen, trailing=trailing, site=RESID_POST)
+
+        dims, (first, *second) = (*GRID, "layer"), (by_layer(_logit, side) for side in contrast.sides)
+        coords = {"prompt": run.prompts, "step": axis.steps, "layer": chosen}
+        result = xr.Dataset({"logit": (dims, first - second[0] if second else first)}, coords)
         if top:
-            scanned = graph.array(_scan_vocabulary, layers=chosen, trailing=(2,), site=RESID_POST)
-            result["logprob"] = result["logit"] - xr.DataArray(scanned[..., 0], dims=dims)
+            scanned = by_layer(_scan_vocabulary, contrast.sides[0], 2)
+            result["logprob"] = dims, first - scanned[..., 0]
             result["top_token"] = xr.DataArray(scanned[..., 1], dims=dims).fillna(-1).astype(np.int32)
-        return with_ends(labelled(result, run, "lens", of_token=tokens.label if tokens else "chosen"), run.n_steps)
+        return axis.noted_in(labelled(result, run, "lens", **contrast.labels, **steps_label(steps)))
 
     return for_each(runs, analyse)
 

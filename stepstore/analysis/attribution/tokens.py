@@ -1,7 +1,9 @@
 """The token whose logit is attributed, and the direction in the residual stream that raises that logit."""
 
-from collections.abc import Iterator, Sequence
+import operator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -31,7 +33,38 @@ class Tokens:
         return np.asarray(self.ids[np.searchsorted(self.prompts, rows.prompt)])
 
 
-def resolve_tokens(run: RunReader, token: Token | Sequence[Token], column: str | None, option: str) -> Tokens | None:
+@dataclass(frozen=True)
+class Contrast:
+    """A token, and perhaps a second one whose logit is subtracted. None stands for the token chosen at each step."""
+
+    sides: tuple[Tokens | None, ...]
+
+    @classmethod
+    def of(
+        cls,
+        run: RunReader,
+        token: Token | Sequence[Token],
+        minus: Token | Sequence[Token] | None,
+        token_column: str | None,
+        minus_column: str | None,
+    ) -> "Contrast":
+        first = _resolve_tokens(run, token, token_column, "token")
+        if minus is None and minus_column is None:
+            return cls((first,))
+        return cls((first, _resolve_tokens(run, "chosen" if minus is None else minus, minus_column, "minus")))
+
+    @property
+    def labels(self) -> dict[str, str]:
+        """The attributes that name the tokens in a result."""
+        first, *second = (side.label if side else "chosen" for side in self.sides)
+        return {"of_token": first, "minus": "".join(second)}
+
+    def apply(self, measure: Callable[[Tokens | None], Any]) -> Any:
+        """Return the measure of the token, less that of the second."""
+        return reduce(operator.sub, map(measure, self.sides))
+
+
+def _resolve_tokens(run: RunReader, token: Token | Sequence[Token], column: str | None, option: str) -> Tokens | None:
     """Return the tokens that the arguments `option` and `option_column` name, or None for those chosen at each step."""
     if column is not None:
         if not (isinstance(token, str) and token == "chosen"):
@@ -126,12 +159,12 @@ def make_readout(part: Part, token: Tokens | None, norm: str) -> Readout:
     divisor. With `"own"` it does so without any divisor, for a caller that normalises the stream itself.
     """
     run, rows = part.run, part.rows
-    tokens = run.at(run.read_steps("token"), rows) if token is None else token.at(rows)
+    tokens = run.read_at("token", rows) if token is None else token.at(rows)
     distinct, inverse = np.unique(tokens, return_inverse=True)
     unembed, offset = run.weights.read("unembed", distinct), np.zeros(len(distinct), np.float32)
     if norm != "none":
         unembed, offset = through_final_norm(run, unembed, run.weights.read("unembed_bias", distinct))
     vector = unembed[inverse]
     if norm == "final":
-        vector /= run.at(run.read_steps("norm_scale"), rows)[:, None]
+        vector /= run.read_at("norm_scale", rows)[:, None]
     return Readout(run, rows, vector, offset[inverse])

@@ -57,14 +57,15 @@ def _side_by_side(results: Sequence[xr.Dataset]) -> xr.Dataset:
     if not results:
         raise StepstoreError("The list of runs is empty; give at least one.")
     by_model: dict[str, dict[str, xr.Dataset]] = {}
-    limit = max(result.sizes.get("step", 0) for result in results)
+    axes = [result["step"].to_numpy() for result in results if on_grid(result)] or [np.zeros(1, int)]
+    steps = range(min(axis[0] for axis in axes), max(axis[-1] for axis in axes) + 1)
     for result in results:
         model, run = str(result["model"].item()), str(result["run"].item())
         if run in by_model.setdefault(model, {}):
             raise StepstoreError(f"Two of the runs are called {model}/{run}; rename one's folder, or drop it.")
         flat = result.reset_coords([name for name in result.coords if name not in result.dims])
         flat = flat.assign({name: flat[name].chunk(_chunks(result)) for name in on_grid(flat) if not flat[name].chunks})
-        flat = _lengthened(flat, limit)
+        flat = _lengthened(flat, steps)
         # Booleans become floats, so that the join can fill their gaps with NaN.
         booleans = [name for name, values in flat.items() if values.dtype == bool and name not in on_grid(flat)]
         by_model[model][run] = flat.assign({name: flat[name].astype("float32") for name in booleans})
@@ -72,21 +73,26 @@ def _side_by_side(results: Sequence[xr.Dataset]) -> xr.Dataset:
     joined = _join(models, "model", list(by_model))
     if not on_grid(joined):
         return joined
-    ends = [xr.DataArray(ends_of(result), {"prompt": result["prompt"].to_numpy()}) for result in results]
+    ends = [
+        xr.DataArray(ends_of(result) + axis[0] - steps.start, {"prompt": result["prompt"].to_numpy()})
+        for result, axis in zip(results, axes, strict=True)
+    ]
     return with_ends(joined, xr.concat(ends, "run", join="outer", fill_value=0).max("run").to_numpy())
 
 
-def _lengthened(result: xr.Dataset, limit: int) -> xr.Dataset:
-    """Pad a result to a higher token limit, in a chunk of its own. The join would mix the padding with the values."""
-    if not on_grid(result) or result.sizes["step"] == limit:
+def _lengthened(result: xr.Dataset, steps: range) -> xr.Dataset:
+    """Pad a result to more steps, in chunks of their own. The join would mix the padding with the values."""
+    if not on_grid(result) or result.sizes["step"] == len(steps):
         return result
-    longer = {}
+    longer, sizes = {}, (int(result["step"][0]) - steps.start, steps[-1] - int(result["step"][-1]))
     for name in on_grid(result):
         values, axis = result[name].data, result[name].dims.index("step")
-        chunks = (*values.chunks[:axis], (limit - result.sizes["step"],), *values.chunks[axis + 1 :])
-        padding = da.full(tuple(map(sum, chunks)), fill_of(values.dtype), dtype=values.dtype, chunks=chunks)
-        longer[name] = result[name].dims, da.concatenate([values, padding], axis)
-    return result.drop_dims("step").assign_coords(step=range(limit)).assign(longer)[list(result)]
+        chunks = [(*values.chunks[:axis], (size,), *values.chunks[axis + 1 :]) for size in sizes]
+        before, after = (
+            da.full(tuple(map(sum, each)), fill_of(values.dtype), dtype=values.dtype, chunks=each) for each in chunks
+        )
+        longer[name] = result[name].dims, da.concatenate([before, values, after], axis)
+    return result.drop_dims("step").assign_coords(step=steps).assign(longer)[list(result)]
 
 
 def _join(results: list[xr.Dataset], dim: str, names: list[str]) -> xr.Dataset:

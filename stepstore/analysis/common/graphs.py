@@ -10,8 +10,9 @@ import dask
 import dask.array as da
 import numpy as np
 
-from stepstore.analysis.common.padding import step_bounds
+from stepstore.analysis.common.padding import StepAxis
 from stepstore.sites import Site
+from stepstore.steps import Bounds
 from stepstore.store.format.layout import tile_of
 from stepstore.store.reading.reader import RunReader
 from stepstore.store.reading.rows import Rows
@@ -45,22 +46,28 @@ class Part:
     rows: Rows
 
 
-def _split_prompts(run: RunReader, most_rows: int) -> list[np.ndarray]:
-    """Split the prompts between blocks. A long generation ends up with few others, since they are padded to it."""
-    _, starts = np.unique(run.prompts // tile_of(run.group.specs).prompts, return_index=True)
+def _split_prompts(run: RunReader, axis: StepAxis, most_rows: int) -> list[np.ndarray]:
+    """Split the prompts' places between blocks. A long text ends up with few others, since they are padded to it."""
+    _, firsts = np.unique(run.prompts // tile_of(run.group.specs).prompts, return_index=True)
     cuts, n_prompts, n_rows, longest = [], 0, 0, 0
-    for start, n_steps in zip(starts.tolist(), np.split(run.n_steps.astype(np.int64), starts[1:]), strict=True):
+    for first, n_steps in zip(firsts.tolist(), np.split(axis.stops - axis.starts, firsts[1:]), strict=True):
         n_prompts, n_rows, longest = n_prompts + len(n_steps), n_rows + n_steps.sum(), max(longest, n_steps.max())
-        if start and (n_rows > most_rows or n_prompts * longest > 3 * most_rows):
-            cuts.append(start)
+        if first and (n_rows > most_rows or n_prompts * longest > 3 * most_rows):
+            cuts.append(first)
             n_prompts, n_rows, longest = len(n_steps), n_steps.sum(), n_steps.max()
-    return np.split(run.prompts, cuts)
+    return np.split(np.arange(len(run)), cuts)
 
 
-def _split_steps(run: RunReader, most_rows: int) -> list[range]:
-    longest, size = int(run.n_steps.max()), tile_of(run.group.specs).steps
-    size = longest if run.n_steps.sum() <= most_rows else size * max(1, most_rows // (size * len(run)))
-    return [range(start, min(start + size, longest)) for start in range(0, longest, max(1, size))]
+def _split_steps(run: RunReader, starts: np.ndarray, stops: np.ndarray, most_rows: int) -> dict[range, Bounds]:
+    """Split the steps of some prompts into ranges, and return the prompts' bounds within each that has any rows."""
+    first, stop, size = int(starts.min()), int(stops.max()), tile_of(run.group.specs).steps
+    if (stops - starts).sum() <= most_rows:
+        ranges = [range(first, stop)]
+    else:
+        size *= max(1, most_rows // (size * len(run)))
+        ranges = [range(start, min(start + size, stop)) for start in range(first // size * size, stop, size)]
+    clipped = {each: (starts.clip(each.start, each.stop), stops.clip(each.start, each.stop)) for each in ranges}
+    return {steps: bounds for steps, bounds in clipped.items() if np.less(*bounds).any()}
 
 
 class StepGraph:
@@ -70,18 +77,22 @@ class StepGraph:
     asked for.
     """
 
-    def __init__(self, run: RunReader, prepare: Callable[[Part], Part] | None = None, *, is_wide: bool = False) -> None:
+    def __init__(
+        self, run: RunReader, axis: StepAxis, prepare: Callable[[Part], Part] | None = None, *, is_wide: bool = False
+    ) -> None:
         """`prepare` adds to a part what all its tasks need. `is_wide` says that results are as wide as the stream."""
-        self._run, self._bounds = run, step_bounds(int(run.n_steps.max()), run.settings.max_new_tokens)
+        self._run, self._bounds = run, axis.chunk_bounds()
         # At a URL, one task reads all the layers of a part, since they lie together and can be fetched together.
         holds_all_layers = is_wide or run.group.folder.is_remote
         n_bytes = min(_ONE_LAYER_BYTES, _ALL_LAYERS_BYTES // (len(run.layers) if holds_all_layers else 1))
         most_rows = max(1, n_bytes // (4 * run.model.width))
-        self._narrowed = [run.narrowed(prompts) for prompts in _split_prompts(run, most_rows)]
-        self._parts = [
-            {steps: dask.delayed(_make_part)(once((each, steps, prepare))) for steps in _split_steps(each, most_rows)}
-            for each in self._narrowed
-        ]
+        self._narrowed, self._parts = [], []
+        for places in _split_prompts(run, axis, most_rows):
+            self._narrowed.append(each := run.narrowed(run.prompts[places]))
+            split = _split_steps(each, axis.starts[places], axis.stops[places], most_rows)
+            self._parts.append(
+                {steps: dask.delayed(_make_part)(once((each, split[steps], prepare))) for steps in split}
+            )
 
     def array(
         self,
@@ -116,9 +127,9 @@ class StepGraph:
         return da.Array(graph, name, (*map(tuple, sizes), *((size,) for size in trailing)), np.float32)
 
 
-def _make_part(recipe: tuple[RunReader, range, Callable[[Part], Part] | None]) -> Part:
-    run, steps, prepare = recipe
-    part = Part(run, run.rows(slice(steps.start, steps.stop)))
+def _make_part(recipe: tuple[RunReader, Bounds, Callable[[Part], Part] | None]) -> Part:
+    run, bounds, prepare = recipe
+    part = Part(run, Rows.of(run.group, run.prompts, *bounds))
     return prepare(part) if prepare else part
 
 
@@ -150,7 +161,7 @@ class _Call:
 
 
 class _Pad:
-    """The callable that puts rows into one chunk of the result, with NaN past the end of each generation."""
+    """The callable that puts rows into one chunk of the result, with NaN where a prompt has no row."""
 
     def __init__(self, shape: tuple[int, ...], first_step: int) -> None:
         self._shape, self._first_step = shape, first_step

@@ -17,9 +17,13 @@ import numpy as np
 import xarray as xr
 from xarray.core import indexing
 
+from stepstore.errors import StepstoreError
+from stepstore.steps import Bounds, Steps, parse_steps
 from stepstore.store.format.arrays import positions_by_key
 from stepstore.store.format.group import as_indices
+from stepstore.store.reading.bounds import recorded_bounds
 from stepstore.store.reading.ragged import Ragged
+from stepstore.store.reading.reader import RunReader
 
 GRID = ("prompt", "step")
 FIRST_STEPS = 64
@@ -37,6 +41,46 @@ def step_bounds(longest: int, limit: int) -> list[int]:
         size = max(min(longest, FIRST_STEPS), math.ceil(limit / _MOST_EVEN_CHUNKS))
         return [*range(0, limit, size), limit]
     return sorted({0, *_BOUNDS[longest > _BOUNDS].tolist(), min(longest, limit), limit})
+
+
+@dataclass(frozen=True)
+class StepAxis:
+    """The `step` dimension of a result, and which of its steps each prompt has."""
+
+    steps: range
+    starts: np.ndarray
+    stops: np.ndarray
+
+    @classmethod
+    def of(cls, run: RunReader, steps: Steps | None = None, *sites: str) -> "StepAxis":
+        """Return the axis for the steps that a user chose. Unless they name an end, it reaches the token limit."""
+        (starts, stops), wanted = recorded_bounds(run, steps, *sites), parse_steps(steps)
+        if steps is not None and not (starts < stops).any():
+            raise StepstoreError(f"No text of {run} has the steps {steps!r}; choose others.")
+        first = wanted.start if wanted.start >= 0 else int(starts[starts < stops].min())
+        stop = int(stops[starts < stops].max()) if wanted.column else min(wanted.stop, run.settings.max_new_tokens)
+        return cls(range(first, stop), starts.clip(first, stop), stops.clip(first, stop))
+
+    @property
+    def bounds(self) -> Bounds:
+        return self.starts, self.stops
+
+    def chunk_bounds(self) -> list[int]:
+        """Return the steps at which chunks start and end. They grow in both directions from step 0."""
+        first, stop = self.steps.start, self.steps.stop
+        origin = min(max(0, first), stop)
+        after = step_bounds(int(self.stops.max()) - origin, stop - origin)
+        before = [origin - size for size in _BOUNDS.tolist() if origin - size > first]
+        return sorted({first, *before, *(origin + bound for bound in after)})
+
+    def padded(self, values: Ragged) -> xr.Variable:
+        """Present values as a (prompt, step) variable, without making the padding yet."""
+        shape = len(values.n_steps), len(self.steps)
+        return LazyArray(shape, values.values.dtype, _Padded(values, self.steps.start)).as_variable(GRID)
+
+    def noted_in(self, result: xr.Dataset) -> xr.Dataset:
+        """Note in a result that it has only padding outside each prompt's steps."""
+        return with_ends(result, self.stops - self.steps.start, self.starts - self.steps.start)
 
 
 def allow_to_zarr(values: xr.Variable) -> None:
@@ -77,26 +121,23 @@ class LazyArray(xr.backends.BackendArray):
         return xr.Variable(dims, indexing.MemoryCachedArray(indexing.CopyOnWriteArray(lazy)))
 
 
-def padded(values: Ragged, limit: int) -> xr.Variable:
-    """Present values as a (prompt, step) variable, without making the padding yet."""
-    dtype = values.values.dtype
-    return LazyArray((len(values.n_steps), limit), dtype, _Padded(values)).as_variable(GRID)
-
-
 @dataclass(frozen=True)
 class _Padded:
     values: Ragged
+    first_step: int
 
     def __call__(self, prompts: np.ndarray, steps: np.ndarray) -> np.ndarray:
-        return self.values.grid(prompts, steps, fill_of(self.values.values.dtype))
+        return self.values.grid(prompts, self.first_step + steps, fill_of(self.values.values.dtype))
 
 
 @dataclass(frozen=True)
 class _Ends:
-    """Where a result's generations end, and which arrays that is known of."""
+    """Where along `step` each prompt's values start and end, and which arrays that is known of."""
 
-    n_steps: np.ndarray
+    starts: np.ndarray
+    stops: np.ndarray
     prompts: np.ndarray
+    steps: np.ndarray
     origins: dict[str, str | None]
 
 
@@ -116,35 +157,43 @@ def _origin(values: xr.Variable) -> str | None:
     return None
 
 
-def with_ends(result: xr.Dataset, n_steps: np.ndarray) -> xr.Dataset:
-    """Note in a result that it has only padding past each prompt's number of steps."""
+def with_ends(result: xr.Dataset, ends: np.ndarray, starts: np.ndarray | None = None) -> xr.Dataset:
+    """Note in a result that each prompt has only padding from its end on. Both count from the result's first step."""
     result = result.copy()
     origins = {name: _origin(result.variables[name]) for name in on_grid(result)}
-    result.encoding["ends"] = _Ends(n_steps, result["prompt"].to_numpy(), origins)
+    prompts, steps = (result[dim].to_numpy() for dim in GRID)
+    result.encoding["ends"] = _Ends(0 * ends if starts is None else starts, ends, prompts, steps, origins)
     for values in result.variables.values():
         allow_to_zarr(values)
     return result
 
 
-def ends_of(result: xr.Dataset) -> np.ndarray:
-    """Return for each prompt the number of steps that may hold values.
+def _known_bounds(result: xr.Dataset) -> Bounds:
+    """Return for each prompt the indices along `step` between which it may hold values.
 
     A user may have put values into the padding, as with `fillna`. Unless that can be ruled out, all steps count.
     """
     ends = result.encoding.get("ends")
-    is_unchanged = (
+    if (
         isinstance(ends, _Ends)
         and np.array_equal(result["prompt"], ends.prompts)
-        and np.array_equal(result.get("step", []), range(result.sizes.get("step", 0)))
-        and all(_is_padded(result.variables[name], ends.origins.get(name), ends.n_steps) for name in on_grid(result))
-    )
-    return ends.n_steps if ends and is_unchanged else np.full(result.sizes["prompt"], result.sizes.get("step", 1))
+        and np.array_equal(result.get("step", []), ends.steps)
+        and all(_is_padded(result.variables[name], ends.origins.get(name), ends) for name in on_grid(result))
+    ):
+        return ends.starts, ends.stops
+    return np.zeros(result.sizes["prompt"], int), np.full(result.sizes["prompt"], result.sizes.get("step", 1))
 
 
-def _is_padded(values: xr.Variable, first_origin: str | None, n_steps: np.ndarray) -> bool:
+def ends_of(result: xr.Dataset) -> np.ndarray:
+    """Return for each prompt the index along `step` from which on it has only padding."""
+    return _known_bounds(result)[1]
+
+
+def _is_padded(values: xr.Variable, first_origin: str | None, ends: _Ends) -> bool:
     if origin := _origin(values):
         return origin == first_origin
-    exists = xr.Variable("step", np.arange(values.sizes["step"])) < xr.Variable("prompt", n_steps)
+    index = xr.Variable("step", np.arange(values.sizes["step"]))
+    exists = (xr.Variable("prompt", ends.starts) <= index) & (index < xr.Variable("prompt", ends.stops))
     return bool((exists | (values.isnull() if values.dtype.kind == "f" else values == fill_of(values.dtype))).all())
 
 
@@ -154,8 +203,9 @@ def _prompt_chunks(result: xr.Dataset) -> list[slice]:
     return [slice(*bounds) for bounds in itertools.pairwise(np.cumsum([0, *sizes]).tolist())]
 
 
-def _cut(result: xr.Dataset, prompts: slice | np.ndarray, ends: np.ndarray) -> xr.Dataset:
-    return result.isel(step=slice(max(1, ends[prompts].max(initial=0))), missing_dims="ignore").isel(prompt=prompts)
+def _cut(result: xr.Dataset, prompts: slice | np.ndarray, ends: np.ndarray, start: int = 0) -> xr.Dataset:
+    steps = slice(start, max(start + 1, ends[prompts].max(initial=0)))
+    return result.isel(step=steps, missing_dims="ignore").isel(prompt=prompts)
 
 
 def trimmed(result: xr.Dataset) -> xr.Dataset:
@@ -164,9 +214,9 @@ def trimmed(result: xr.Dataset) -> xr.Dataset:
 
 
 def pieces(result: xr.Dataset) -> Iterator[xr.Dataset]:
-    """Yield a result one Dask chunk of prompts at a time, each cut off after its longest generation."""
-    ends = ends_of(result)
-    return (_cut(result, prompts, ends) for prompts in _prompt_chunks(result))
+    """Yield a result one Dask chunk of prompts at a time, each cut down to the steps at which it has values."""
+    starts, ends = _known_bounds(result)
+    return (_cut(result, prompts, ends, starts[prompts].min()) for prompts in _prompt_chunks(result))
 
 
 def by_length(result: xr.Dataset, ends: np.ndarray) -> list[tuple[np.ndarray, xr.Dataset]]:
@@ -182,7 +232,7 @@ def by_length(result: xr.Dataset, ends: np.ndarray) -> list[tuple[np.ndarray, xr
 
 def mean_over_grid(result: xr.Dataset) -> xr.Dataset:
     """Average a result's variables over all the prompts and steps that have a value, lazily."""
-    divided = [each for _, each in by_length(result, ends_of(result))]
+    divided = [each for _, each in by_length(result, ends_of(result))] if "prompt" in result.dims else [result]
     dims = [dim for dim in GRID if dim in result.dims]
     total = reduce(operator.add, [each.sum(dims) for each in divided])
     count = reduce(operator.add, [each.count(dims) for each in divided])

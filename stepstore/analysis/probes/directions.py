@@ -1,5 +1,6 @@
 """Directions in the space of a site's activations, and finding one as a difference of means."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from functools import partial
@@ -12,12 +13,15 @@ from stepstore.analysis.probes.samples import row_values
 from stepstore.analysis.results.json_files import loading_json, save_json
 from stepstore.errors import StepstoreError
 from stepstore.sites import site_named
+from stepstore.steps import Steps
 from stepstore.store.folders.locations import Location
 from stepstore.store.reading.reader import RunReader
 from stepstore.store.reading.rows import Rows
 from stepstore.store.reading.run import RunLike, reader_of
 from stepstore.store.reading.sources import RowSource, read_in_batches
-from stepstore.values import matches
+from stepstore.values import as_list, matches
+
+_IN_PROMPT = re.compile(r"\s*step\s*(<\s*0\s*$|[<>=!]+\s*-)")
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,7 +62,9 @@ class Direction:
             return cls(**fields)
 
 
-def difference_of_means(run: RunLike, *, site: str, layer: int, of: Sequence[str], minus: Sequence[str]) -> Direction:
+def difference_of_means(
+    run: RunLike, *, site: str, layer: int, of: Sequence[str], minus: Sequence[str], steps: Steps | None = None
+) -> Direction:
     """Find the direction from one set of steps to another. This is not lazy.
 
     Args:
@@ -67,6 +73,8 @@ def difference_of_means(run: RunLike, *, site: str, layer: int, of: Sequence[str
         layer: The layer of that site.
         of: Conditions that select the first set of steps. They can name any target of `probe`.
         minus: Conditions that select the second set.
+        steps: The steps that both sets are selected from, as for `probe`. If a condition names a negative step, the
+            default is `all`.
 
     Returns:
         The mean activation of the first set minus that of the second.
@@ -79,13 +87,16 @@ def difference_of_means(run: RunLike, *, site: str, layer: int, of: Sequence[str
     reader = reader_of(run)
     found, layer = reader.pick_place(site, layer)
     source = reader.source(found, layer)
-    first, second = dask.compute(*(lazy_mean(source, rows_where(reader, side)) for side in (of, minus)))
+    if steps is None and any(_IN_PROMPT.match(str(condition)) for condition in (*as_list(of), *as_list(minus))):
+        steps = "all"
+    rows = reader.rows(steps)
+    first, second = dask.compute(*(lazy_mean(source, rows_where(reader, side, rows)) for side in (of, minus)))
     return Direction(site, layer, first - second, reader.model.fingerprint)
 
 
-def rows_where(run: RunReader, conditions: str | Sequence[str]) -> Rows:
+def rows_where(run: RunReader, conditions: str | Sequence[str], among: Rows | None = None) -> Rows:
     """Return the rows that meet all conditions, which can name any target of `probe`."""
-    rows, conditions = run.rows(), [conditions] if isinstance(conditions, str) else conditions
+    rows, conditions = run.rows() if among is None else among, as_list(conditions)
     for condition in conditions:
         rows = rows[matches(condition, partial(row_values, run, rows))]
     if not len(rows):

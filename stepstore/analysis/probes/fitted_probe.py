@@ -7,7 +7,7 @@ import numpy as np
 import xarray as xr
 
 from stepstore.analysis.common.graphs import Part, StepGraph
-from stepstore.analysis.common.padding import allow_to_zarr
+from stepstore.analysis.common.padding import StepAxis, allow_to_zarr
 from stepstore.analysis.probes.base import ProbeOptions
 from stepstore.analysis.probes.directions import Direction
 from stepstore.analysis.probes.kinds import kind_named, note_idle_options
@@ -67,19 +67,21 @@ class Probe:
             weights = [(np.array(matrix, float), np.array(bias, float)) for matrix, bias in fields.pop("weights")]
             return cls(weights=weights, **fields)
 
-    def predict(self, run: RunLike) -> xr.DataArray:
-        """Apply the probe to every step of a run, lazily.
+    def predict(self, run: RunLike, *, steps: Steps | None = None) -> xr.DataArray:
+        """Apply the probe to the steps of a run, lazily.
 
         Args:
             run: A run or its path. It may be of another model with the same width, such as a fine-tuned one.
+            steps: As for `probe`.
 
         Returns:
             The prediction by (prompt, step). For classes, it is an index into `classes`.
         """
         reader = reader_of(run)
         _source_for(self, reader)
-        coords = {"prompt": reader.prompts, "step": range(reader.settings.max_new_tokens)}
-        predicted = xr.DataArray(StepGraph(reader).array(_predict, self), coords, name=self.target)
+        axis = StepAxis.of(reader, steps)
+        coords = {"prompt": reader.prompts, "step": axis.steps}
+        predicted = xr.DataArray(StepGraph(reader, axis).array(_predict, self), coords, name=self.target)
         allow_to_zarr(predicted.variable)
         return predicted
 
@@ -88,7 +90,7 @@ class Probe:
 
         Args:
             run: A run or its path.
-            steps: Use only a range of steps, such as `"1:"`, or only the `reasoning` or the `answer`.
+            steps: As for `probe`.
 
         Returns:
             R², or for classes the accuracy.

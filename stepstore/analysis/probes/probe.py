@@ -9,13 +9,13 @@ import xarray as xr
 
 from stepstore.analysis.common.comparing import Runs, for_each, labelled
 from stepstore.analysis.common.graphs import lazy_array, once
-from stepstore.analysis.common.padding import padded, with_ends
+from stepstore.analysis.common.padding import StepAxis
 from stepstore.analysis.probes.base import ProbeKind, ProbeOptions
 from stepstore.analysis.probes.kinds import as_kind, note_idle_options
 from stepstore.analysis.probes.samples import Position, Sample
 from stepstore.errors import StepstoreError
 from stepstore.sites import ATTN_OUT, MLP_OUT, RESID_MID, RESID_POST, Site, resolve_sites
-from stepstore.steps import Steps
+from stepstore.steps import Steps, steps_label
 from stepstore.store.reading.ragged import Ragged
 from stepstore.store.reading.reader import RunReader
 from stepstore.store.reading.sources import RowSource
@@ -52,7 +52,9 @@ def probe(
         split: `prompt` keeps all steps and repeats of a prompt on the same side. A column also keeps together the
             prompts that have the same value in it. `row` splits single steps at random, as Moon et al. do.
         holdout: The fraction that is held out. The default is 0.1 for `mlp`, as in the paper, and otherwise 0.2.
-        steps: Use only a range of steps, such as `"1:"`, or only the `reasoning` or the `answer`.
+        steps: The steps to use, by default `"0:"`. Give a range such as `"2:5"` or `"-5:"`, in which negative steps are
+            recorded prompt positions; `all`; `prompt`; the `reasoning` or the `answer`; or `"@COLUMN"` for the last
+            token of that column's text in the prompt.
         max_rows: Use only a random sample of this many steps.
         alpha: The ridge penalty, for standardised inputs. By default it is chosen on the training rows.
         seeds: How many MLPs are trained for each site and layer.
@@ -92,11 +94,10 @@ def probe(
             {name: (("site", "layer"), grid[..., column]) for column, name in enumerate(names) if name},
             {"site": [site.name for site in chosen_sites], "layer": chosen_layers},
         )
-        result = result.assign({f"{metric}_position": ((), position[0])}).assign_coords(held_out=_held_out(run, sample))
-        result = labelled(
-            result, run, "probe", kind=chosen_kind.name, target=target, split=split, n_rows=len(sample.rows)
-        )
-        return with_ends(result, run.n_steps)
+        axis, held_out = _held_out(run, sample)
+        result = result.assign({f"{metric}_position": ((), position[0])}).assign_coords(held_out=held_out)
+        options = {"kind": chosen_kind.name, "target": target, "split": split, **steps_label(steps)}
+        return axis.noted_in(labelled(result, run, "probe", **options, n_rows=len(sample.rows)))
 
     return for_each(runs, analyse)
 
@@ -123,8 +124,11 @@ def _lazy_scores(
     return da.concatenate(scores), baseline[0]
 
 
-def _held_out(run: RunReader, sample: Sample) -> xr.DataArray:
-    """Mark the held-out rows in a (prompt, step) array."""
-    marks, limit = Ragged(np.zeros(run.n_steps.sum(), bool), run.n_steps), run.settings.max_new_tokens
-    marks.values[marks.starts[np.searchsorted(run.prompts, sample.rows.prompt)] + sample.rows.step] = sample.held_out
-    return xr.DataArray(padded(marks, limit), {"prompt": run.prompts, "step": range(limit)})
+def _held_out(run: RunReader, sample: Sample) -> tuple[StepAxis, xr.DataArray]:
+    """Mark the held-out rows in a (prompt, step) array, which begins at step 0 or at the first row."""
+    places, starts = np.searchsorted(run.prompts, sample.rows.prompt), np.zeros(len(run), np.int64)
+    np.minimum.at(starts, places, sample.rows.step)
+    axis = StepAxis(range(starts.min(), run.settings.max_new_tokens), starts, run.n_steps)
+    marks = Ragged(np.zeros((run.n_steps - starts).sum(), bool), run.n_steps - starts, starts)
+    marks.values[marks.places(places, sample.rows.step)] = sample.held_out
+    return axis, xr.DataArray(axis.padded(marks), {"prompt": run.prompts, "step": axis.steps})

@@ -12,7 +12,7 @@ from stepstore.analysis.probes.base import ProbeOptions
 from stepstore.analysis.probes.kinds import UNIT_SCORERS, note_idle_options
 from stepstore.analysis.probes.samples import draw_sample
 from stepstore.errors import require_choice
-from stepstore.steps import Steps
+from stepstore.steps import Steps, steps_label
 from stepstore.store.reading.reader import RunReader
 
 _RESAMPLES = 200
@@ -43,7 +43,7 @@ def units(
         kind: `binned` predicts from a unit's quantile bin, and is cross-validated over all rows. `mlp` is the probe of
             Moon et al., with a tenth held out, and is far slower.
         split: As for `probe`.
-        steps: Use only a range of steps, such as `"1:"`, or only the `reasoning` or the `answer`.
+        steps: As for `probe`.
         max_rows: Use only a random sample of this many steps.
         seeds: How many MLPs are averaged for each unit.
         seed: The seed of the split, the training and the bootstrap.
@@ -84,7 +84,9 @@ def units(
         result = xr.Dataset({name: (("layer", "unit"), values) for name, values in zip(_SCORES, ranked, strict=True)})
         result["top30_mean"] = ("layer", ranked[0].map_blocks(_top_mean, 30, drop_axis=1, dtype=float))
         result = result.assign_coords(layer=layers, unit=range(width), site=site)
-        return labelled(result, run, "units", kind=kind, target=target, split=split, n_rows=len(sample.rows))
+        return labelled(
+            result, run, "units", kind=kind, target=target, split=split, n_rows=len(sample.rows), **steps_label(steps)
+        )
 
     return for_each(runs, analyse)
 

@@ -41,7 +41,7 @@ def write_arrays(result: xr.Dataset, path: Path) -> None:
     large = [name for name in dict.fromkeys([*lazy, *on_grid(result)]) if result[name].dtype.kind in "fib"]
     if not all(result[name].size for name in large):
         large = []
-    sizes = {"prompt": _chunk_prompts([result.variables[name] for name in large]), "step": FIRST_STEPS}
+    sizes = _chunk_sizes([result.variables[name] for name in large])
     longest = _longest_of_each(sizes["prompt"], result) if large else []
     result = result.assign(result.drop_vars(large).compute().data_vars)
     result.attrs.pop("steps_written", None)
@@ -53,7 +53,7 @@ def write_arrays(result: xr.Dataset, path: Path) -> None:
     chunks = {name: tuple(min(n, sizes.get(str(d), n)) for d, n in result[name].sizes.items()) for name in large}
     values = xr.Dataset({name: result.variables[name] for name in large})
     with (_writing_hdf5 if is_hdf5 else _writing_zarr)(result, path, chunks) as write:
-        for region in _regions(values, sizes["prompt"], longest):
+        for region in _regions(values, sizes["prompt"], sizes["step"], longest):
             for name, piece in values.isel(region, missing_dims="ignore").compute().items():
                 write(str(name), tuple(region.get(str(dim), slice(None)) for dim in piece.dims), piece.to_numpy())
 
@@ -72,16 +72,18 @@ def _cell_bytes(values: xr.Variable) -> int:
     return values.dtype.itemsize * math.prod(n for dim, n in values.sizes.items() if dim not in ("prompt", "step"))
 
 
-def _chunk_prompts(variables: list[xr.Variable]) -> int:
-    widest = max((_cell_bytes(each) * min(FIRST_STEPS, each.sizes.get("step", 1)) for each in variables), default=1)
-    return max(1, min(CHUNK_PROMPTS, _CHUNK_BYTES // widest))
+def _chunk_sizes(variables: list[xr.Variable]) -> dict[str, int]:
+    """Return the prompts and steps of a chunk. It has fewer steps than usual only if each step is very large."""
+    n_steps = max(1, min(FIRST_STEPS, _PIECE_BYTES // 4 // max(map(_cell_bytes, variables), default=1)))
+    widest = max((_cell_bytes(each) * min(n_steps, each.sizes.get("step", 1)) for each in variables), default=1)
+    return {"prompt": max(1, min(CHUNK_PROMPTS, _CHUNK_BYTES // widest)), "step": n_steps}
 
 
 def _longest_of_each(n_prompts: int, result: xr.Dataset) -> list[int]:
     return list(np.maximum.reduceat(ends_of(result), range(0, result.sizes["prompt"], n_prompts)).tolist())
 
 
-def _regions(values: xr.Dataset, size: int, longest: list[int]) -> Iterator[dict[str, slice]]:
+def _regions(values: xr.Dataset, size: int, chunk_steps: int, longest: list[int]) -> Iterator[dict[str, slice]]:
     """Yield regions that fit in memory and divide no chunk. `longest` has the steps of each `size` prompts."""
     most_cells, first = _PIECE_BYTES // max(1, sum(_cell_bytes(each.variable) for each in values.values())), 0
     while first < len(longest):
@@ -90,7 +92,7 @@ def _regions(values: xr.Dataset, size: int, longest: list[int]) -> Iterator[dict
         count = max(1, int(np.count_nonzero(n_steps * size * np.arange(1, len(n_steps) + 1) <= most_cells)))
         end = int(n_steps[count - 1])
         # One chunk of prompts may be too large by itself. It is then divided along its steps.
-        stride = end if count > 1 else FIRST_STEPS * max(1, most_cells // (size * FIRST_STEPS))
+        stride = end if count > 1 else chunk_steps * max(1, most_cells // (size * chunk_steps))
         for start in range(0, end, stride):
             prompts = slice(first * size, min((first + count) * size, values.sizes["prompt"]))
             yield {"prompt": prompts, "step": slice(start, min(start + stride, end))}

@@ -120,6 +120,8 @@ def open_arrays(path: Location) -> xr.Dataset:
 def _task_shape(values: xr.Variable, written: dict[str, Any] | None) -> tuple[Any, ...]:
     if not written:
         return tuple(values.encoding.get("chunks") or [CHUNK_PROMPTS if dim == "prompt" else -1 for dim in values.dims])
+    if "position" in values.dims:  # A step of attention weights can be as large as a whole chunk of anything else.
+        return tuple(values.encoding["preferred_chunks"][dim] for dim in values.dims)
     steps = np.diff(step_bounds(max(written["steps"]), values.sizes.get("step", 0))).tolist()
     return tuple({"prompt": written["prompts"], "step": tuple(steps)}.get(str(dim), -1) for dim in values.dims)
 

@@ -1,7 +1,9 @@
 """Turning results into tidy tables, which have one row for each value."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 
+import numpy as np
 import pandas as pd
 import xarray as xr
 
@@ -12,6 +14,7 @@ COMPONENTS = ("embed", "attn", "attn_bias", "mlp", "layer_embed", "edit", "bias"
 """The variables of a DLA or CWA result, in the order of their table."""
 _INTEGERS = ("prompt", "step", "layer", "head", "unit", "rank", "rank_low", "rank_high", "top_token", "count")
 _DIMENSIONS = ("prompt", "step", "site", "layer", "head", "unit", "metric")
+_PATTERN = ("prompt", "step", "layer", "head", "position")
 _UNIT_SCORES = ("r2", "rank", "rank_low", "rank_high", "r2_low", "r2_high")
 _PIECE_VALUES = 2_000_000
 
@@ -41,6 +44,9 @@ def table_pieces(result: xr.Dataset) -> Iterator[pd.DataFrame]:
     picked = [dim for dim in _DIMENSIONS if dim in result.coords and not result[dim].ndim]
     if "site" in picked and analysis == "units":
         picked.remove("site")
+    if analysis == "attention" and {"value", "n_input", *_PATTERN} <= set(result.variables):
+        yield from _pattern_pieces(result)
+        return
     if picked or analysis not in ("dla", "lens") or not result.sizes.get("prompt"):
         yield _table(result.drop_vars("held_out", errors="ignore").compute(), analysis, picked)
         return
@@ -49,6 +55,18 @@ def table_pieces(result: xr.Dataset) -> Iterator[pd.DataFrame]:
         size = max(1, _PIECE_VALUES * n_prompts // max(1, sum(values.size for values in piece.values())))
         for start in range(0, n_prompts, size):
             yield _table(piece.isel(prompt=slice(start, start + size)), analysis)
+
+
+def _pattern_pieces(result: xr.Dataset) -> Iterator[pd.DataFrame]:
+    """Yield the table of attention weights a chunk at a time. It leaves out the positions after a step's own."""
+    for lazy in pieces(result) if result.sizes.get("prompt") else [result]:
+        values = lazy["value"].expand_dims([dim for dim in _PATTERN if dim not in lazy.dims]).transpose(*_PATTERN)
+        sizes = values.chunks or [(size,) for size in values.shape]
+        for region in itertools.product(*(itertools.pairwise(np.cumsum([0, *each])) for each in sizes)):
+            chunk = values[tuple(slice(*ends) for ends in region)].compute()
+            cells = np.nonzero((chunk.notnull() & (chunk["position"] < chunk["n_input"] + chunk["step"])).to_numpy())
+            columns = {dim: chunk[dim].to_numpy()[here] for dim, here in zip(_PATTERN, cells, strict=True)}
+            yield pd.DataFrame(columns | {"value": chunk.to_numpy()[cells]})
 
 
 def _frame(values: xr.Dataset) -> pd.DataFrame:
@@ -87,6 +105,8 @@ def _table(result: xr.Dataset, analysis: str, picked: Sequence[str] = ()) -> pd.
         runs = [dim for dim in ("model", "run") if dim in result.dims]
         table = table.sort_values([*runs, "rank"])[[*runs, "site", "layer", "unit", *_UNIT_SCORES, "fingerprint"]]
         table = table.rename(columns={"model": "model_name", "fingerprint": "model"})
+    elif analysis == "scan" and {"value", "baseline"} <= set(result):
+        table = _frame(result[["value", "baseline"]]).dropna(subset="value")
     else:
         shown = result.drop_vars(["fingerprint", "n_units"], errors="ignore")
         shown = shown.drop_dims(["prompt", "step"], errors="ignore") if analysis == "probe" else shown

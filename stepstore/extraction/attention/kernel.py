@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import AttentionInterface
 
 from stepstore.extraction.attention.kv_cache import Indices, KVCache, Span, joined_ranges
@@ -24,6 +24,24 @@ class Scoring:
     softcap: float | None = None
     sinks: Tensor | None = None
     """For each head, the score of its attention sink, which takes part in the softmax but has no value vector."""
+
+
+@dataclass(frozen=True)
+class LayerAttention:
+    """What attention needs to know about one layer beforehand."""
+
+    window: int | None
+    queries: nn.Module
+    """The module that the queries pass through, so that they can be hooked like any other site."""
+    keys: nn.Module
+
+
+def _through(tap: nn.Module, x: Tensor) -> Tensor:
+    """Pass (head, token, unit) values through a module's hooks, which see one vector for each token."""
+    if not tap._forward_pre_hooks:
+        return x
+    changed: Tensor = tap(x.transpose(0, 1).flatten(1)[None])
+    return changed[0].unflatten(1, (len(x), -1)).transpose(0, 1)
 
 
 Attend = Callable[[Tensor, Tensor, Tensor, Scoring], Tensor]
@@ -64,9 +82,9 @@ class Pass:
     """
 
     def __init__(
-        self, cache: KVCache, kernel: Kernel, feeds: Sequence[Feed], windows: Sequence[int | None], is_prefill: bool
+        self, cache: KVCache, kernel: Kernel, feeds: Sequence[Feed], layers: Sequence[LayerAttention], is_prefill: bool
     ) -> None:
-        self._cache, self._windows, self._is_prefill = cache, windows, is_prefill
+        self._cache, self._layers, self._is_prefill = cache, layers, is_prefill
         self._attend = kernel.prepare(cache, feeds)
         starts = [cache.start[feed.generation] + feed.start for feed in feeds]
         self._positions = Indices(joined_ranges(starts, [feed.count for feed in feeds]))
@@ -74,10 +92,11 @@ class Pass:
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, *scoring: Any) -> Tensor:
         """Map (head, token, unit) queries, keys and values to (token, head, unit)."""
-        keys, values = self._cache.write(layer, self._positions, key, value)
-        if self._is_prefill and layer == len(self._windows) - 1:
+        own = self._layers[layer]
+        keys, values = self._cache.write(layer, self._positions, _through(own.keys, key), value)
+        if self._is_prefill and layer == len(self._layers) - 1:
             raise PrefillDone
-        return self._attend(query.transpose(0, 1), keys, values, Scoring(self._windows[layer], *scoring))
+        return self._attend(_through(own.queries, query).transpose(0, 1), keys, values, Scoring(own.window, *scoring))
 
 
 compiled_pass: ContextVar[Pass] = ContextVar("compiled_pass")

@@ -65,7 +65,7 @@ class KVCache:
         old_size, self._size, self.spans = self._size, bucket(starts[-1], per_doubling=16), spans
         if not self._layers:
             return
-        first = self._layers[0][0]
+        first = next(self._tensors())
         require_room(self.n_bytes * (self._size - old_size) // old_size + 2 * first.nbytes, first.device)
         kept = {owner: (source, length) for owner, (source, length) in contents.items() if length}
         lengths = [length for _, length in kept.values()]
@@ -84,16 +84,23 @@ class KVCache:
         self.capacity = {new_owners.get(owner, owner): size for owner, size in self.capacity.items()}
         self.spans = [Span([new_owners.get(o, o) for o in span.owners], span.capacity) for span in self.spans]
 
-    def copy(self, copies: Sequence[tuple[Hashable, Hashable, int]]) -> None:
-        """For each source, target and length, copy the beginning of the source's segment into the target's."""
-        lengths = [length for _, _, length in copies]
+    def copy(
+        self, copies: Sequence[tuple[Hashable, Hashable, int]], origin: "KVCache | None" = None, first_layer: int = 0
+    ) -> None:
+        """For each source, target and length, copy the beginning of the source's segment into the target's.
+
+        The sources may be in another cache. Layers before `first_layer` are left out.
+        """
+        lengths, origin = [length for _, _, length in copies], origin or self
         if not any(lengths):
             return
         sources, targets = (
-            Indices(joined_ranges([self.start[each[side]] for each in copies], lengths)) for side in (0, 1)
+            Indices(joined_ranges([cache.start[each[side]] for each in copies], lengths))
+            for side, cache in enumerate((origin, self))
         )
-        for tensor in self._tensors():
-            tensor.index_copy_(1, targets.on(tensor.device), tensor.index_select(1, sources.on(tensor.device)))
+        for layer, pair in origin._layers.items():
+            if layer >= first_layer:
+                self.write(layer, targets, *(tensor.index_select(1, sources.on(tensor.device)) for tensor in pair))
 
     def write(self, layer: int, positions: Indices, key: Tensor, value: Tensor) -> list[Tensor]:
         """Store (head, token, unit) keys and values, and return the layer's whole key and value tensors."""

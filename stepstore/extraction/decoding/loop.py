@@ -2,8 +2,9 @@
 
 import gc
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
@@ -47,6 +48,8 @@ class Loop:
     end_tokens: Sequence[int] | None = None
     """The default is the checkpoint's own."""
     reasoning: Marks | None = None
+    engine: Callable[[ModelHooks], Engine] | None = None
+    """Makes an engine, in place of the model's usual one."""
 
 
 def decode(model: Model, loop: Loop, cohorts: Iterable[Cohort], sink: Sink) -> None:
@@ -113,11 +116,12 @@ class Decoder:
         try:
             hooks = ModelHooks(self._model.anatomy, self._model.device, loop.recording, loop.operations)
             rows = max(self._scheduler.batch_size, loop.decoding.beams)
-            engine = self._model.engine(hooks, compiled_rows=rows if loop.compile else None)
+            engine = (loop.engine or partial(self._model.engine, compiled_rows=rows if loop.compile else None))(hooks)
+            engine.most_steps = loop.max_steps
             penalty = RepetitionPenalty(loop.decoding.repetition_penalty)
             with engine.running():
                 n_steps = 0
-                while self._fill(engine):
+                while self._fill(engine, penalty):
                     self._step(engine, penalty)
                     if (n_steps := n_steps + 1) == self._patience:  # A shortage of memory may have passed by now.
                         self._scheduler.cache_tokens = self._planned_cache
@@ -134,32 +138,39 @@ class Decoder:
             return False
         return True
 
-    def _fill(self, engine: Engine) -> bool:
+    def _fill(self, engine: Engine, penalty: RepetitionPenalty) -> bool:
         """Let finished generations leave the batch and new ones join. Tell whether any generation is running."""
         decoding = self._loop.decoding
         joining = self._scheduler.update(engine, can_refill=engine.can_refill and decoding.beams == 1)
-        lengths = [generation.position + 1 for generation in (*engine.active, *joining)]
+        lengths = [generation.length for generation in (*engine.active, *joining)]
         self._n_running, self._n_cached = len(lengths), engine.cached_tokens(lengths)
         while decoding.beams > 1 and (unsearched := [g for g in joining if g.forced is None]):
             at_once = max(1, self._scheduler.batch_size // decoding.beams)
             find_winners(engine, unsearched[:at_once], decoding, self._ending, self._scheduler.fits)
+        # A padded batch cannot wait for some of its rows, so there each prompt is recorded alone, and then read again.
+        for generation in (g for g in joining if g.n_unread and not engine.can_refill):
+            engine.admit([generation])
+            while generation.n_unread:
+                self._step(engine, penalty)
+            engine.keep([])
         if joining:
             engine.admit(joining)
         return bool(engine.active)
 
     def _step(self, engine: Engine, penalty: RepetitionPenalty) -> None:
         active, device = engine.active, self._model.device
-        feeds = self._next_feeds(engine)
-        captured = engine.advance([feed.count for feed in feeds])
+        counts = self._next_counts(engine)
+        feeds = side_by_side((g, g.position, count) for g, count in zip(active, counts, strict=True) if count)
+        captured = engine.advance(counts)
         raw_logits = captured.pop("logits").to(device)
         logits = raw_logits.float()
-        if active[0].forced is None:
+        if active[0].forced is None and feeds[0].first_step >= 0:
             tokens = choose_tokens(penalty.apply(logits, active), active, self._loop.decoding)
         else:
             tokens = upload([token for f in feeds for token in f.generation.fed(f.start + 1, f.count)], device)
         scores = self._scores(logits, tokens, captured[FINAL_STREAM])
         captured = self._sink.select(captured | self._kept_logits(raw_logits))
-        self._sink.reserve(captured, len(active))
+        self._sink.reserve(captured, feeds)
         # This is the step's one wait for the device. The sink starts its large copies only afterwards.
         results = torch.stack([*(scores[name] for name in SCORES), tokens.float()], dim=1).cpu().numpy()
         self._is_handing_over = True
@@ -167,16 +178,20 @@ class Decoder:
         self._sink.add(Steps(feeds, captured, results[:, :-1]))
         self._is_handing_over = False
 
-    def _next_feeds(self, engine: Engine) -> list[Feed]:
-        """Feed one position of each generation, or many in a replay, where the tokens are known already."""
+    def _next_counts(self, engine: Engine) -> list[int]:
+        """Feed one position of each generation, or many where the tokens are known already."""
         active = engine.active
+        if any(generation.n_unread for generation in active):
+            most = 1 << max(1, self._replay_rows).bit_length() - 1
+            counts = engine.share_out((range(g.position, g.position + g.n_unread) for g in active), most)
+            return counts + [0] * (len(active) - len(counts))
         if active[0].forced is None:
-            return side_by_side((generation, generation.position, 1) for generation in active)
+            return [1] * len(active)
         most = min(max(1, self._replay_rows // len(active)), engine.longest_feed([g.position for g in active]))
         most = most if most >= engine.shortest_useful_feed else 1
         for generation in active:
             generation.read_ahead(most, self._ending)
-        return side_by_side((g, g.position, min(most, len(g.forced or ()) - len(g.tokens))) for g in active)
+        return [min(most, len(g.forced or ()) - len(g.tokens)) for g in active]
 
     def _scores(self, logits: Tensor, tokens: Tensor, final_stream: Tensor) -> Captured:
         """Compute the `SCORES` of each row, which every run stores."""
@@ -201,8 +216,12 @@ class Decoder:
         logprobs, tokens = results[:, SCORES.index("token_logprob")].tolist(), results[:, -1].astype(int).tolist()
         for feed in feeds:
             generation = feed.generation
+            if generation.n_unread:
+                generation.n_unread -= feed.count
+                generation.is_spoilt |= not all(is_finite[feed.rows])
+                continue
             for row in range(feed.offset, feed.offset + feed.count):
-                if not is_finite[row]:
+                if generation.is_spoilt or not is_finite[row]:
                     generation.finish("nonfinite", self._ending)
                     break
                 generation.logprob += logprobs[row]

@@ -37,7 +37,7 @@ class Scheduler:
             self._queue[0].sort(key=lambda generation: len(generation.tokens))
             active = []
         elif active and not self.fits(engine, active):
-            active = self._front(engine, [], _length_now, most=len(active))
+            active = self._front(engine, [], lambda generation: generation.length, most=len(active))
         engine.keep(active)
         # A prefill pass has a fixed cost, so generations join only when there is room for a good many.
         worth_joining = max(self._largest_cohort, self.batch_size // 4)
@@ -46,7 +46,7 @@ class Scheduler:
         return self._front(engine, active, self._length_soon, most=self.batch_size)[len(active) :]
 
     def fits(self, engine: Engine, generations: Sequence[Generation]) -> bool:
-        return engine.cached_tokens([_length_now(generation) for generation in generations]) <= self.cache_tokens
+        return engine.cached_tokens([generation.length for generation in generations]) <= self.cache_tokens
 
     def _is_too_far_ahead(self, active: Sequence[Generation]) -> bool:
         """Tell whether the running part of a split cohort should give the waiting part a turn."""
@@ -58,7 +58,7 @@ class Scheduler:
     def _length_soon(self, generation: Generation) -> int:
         """Return the length that a generation may soon reach. Planning for it avoids setting new ones aside at once."""
         steps_left = (self._max_steps if generation.forced is None else len(generation.forced)) - len(generation.tokens)
-        return generation.position + min(steps_left, max(_LOOKAHEAD, len(generation.tokens) // 4))
+        return generation.length - 1 + min(steps_left, max(_LOOKAHEAD, len(generation.tokens) // 4))
 
     def _front(
         self, engine: Engine, active: Sequence[Generation], length: Callable[[Generation], int], most: int
@@ -93,7 +93,3 @@ class Scheduler:
                 return
             self._largest_cohort = max(self._largest_cohort, len(self._queue[index]))
             yield from [self._queue[index]] if index else [[generation] for generation in self._queue[0]]
-
-
-def _length_now(generation: Generation) -> int:
-    return generation.position + 1

@@ -16,6 +16,7 @@ class Steps:
     """The steps of one forward pass, after their generations have taken the tokens.
 
     A generation that ended in this pass may have taken fewer steps than it was fed. Its other rows do not count.
+    A pass has either prompt positions before step 0 or generated steps, and never both.
     """
 
     feeds: Sequence[Feed]
@@ -38,7 +39,7 @@ class Sink:
         """Return the arrays that `reserve` and `add` should get, given those that a pass has captured."""
         return captured
 
-    def reserve(self, captured: Captured, n_generations: int) -> None:
+    def reserve(self, captured: Captured, feeds: Sequence[Feed]) -> None:
         """Allocate what `add` will need. If memory runs out here, the loop retries with a smaller batch or cache."""
 
     def add(self, steps: Steps) -> None:

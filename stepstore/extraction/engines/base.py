@@ -1,7 +1,7 @@
 """What the decode loop asks of the code that runs the model and owns its KV cache."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -9,6 +9,7 @@ from stepstore.extraction.generations.generation import Generation
 from stepstore.extraction.hooks.model_hooks import ModelHooks
 from stepstore.extraction.hooks.recorder import Captured
 from stepstore.extraction.model.configs import layer_config
+from stepstore.steps import NEVER
 
 LONGEST_FEED = 512
 """The most positions of one generation in a forward pass."""
@@ -24,21 +25,25 @@ def heads_per_key(config: Any) -> int:
 class Engine(ABC):
     """Runs forward passes for a batch of generations, and owns their KV cache.
 
-    Each active generation is cached up to, but not including, the position that chooses its next token. So step 0 is a
-    decode step like any other, and prefill records nothing.
+    Each active generation is cached up to, but not including, the position of its next step. So step 0, and any earlier
+    step that is recorded, is a step like any other, and prefill records nothing.
     """
 
     can_refill: bool
     """Whether generations can join a batch that is under way."""
     shortest_useful_feed = 1
     """If a replay's feeds would be shorter than this, it is faster to feed one position at a time."""
+    _builds_masks = True
 
     def __init__(self, module: Any, hooks: ModelHooks) -> None:
         self._module, self._hooks = module, hooks
         # A mask has a cell for each query and key. Bounding their number means that a long text needs no more memory
         # than its KV cache.
         self._mask_cells = (1 << 21 if hooks.device.type == "cpu" else 1 << 26) // heads_per_key(module.config)
+        self._prefill_tokens = 512 if hooks.device.type == "cpu" else 8192
         self.active: list[Generation] = []
+        self.most_steps = NEVER
+        """No generation takes more steps than this, so the cache needs no room for more."""
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -54,6 +59,19 @@ class Engine(ABC):
         most = min(LONGEST_FEED, max(16 // len(lengths), 1, self._mask_cells // (sum(lengths) + LONGEST_FEED)))
         # This is a power of two, since oneDNN keeps code for every size that it meets.
         return 1 << (most.bit_length() - 1)
+
+    def share_out(self, unread: Iterable[range], most_tokens: int = NEVER) -> list[int]:
+        """Given known positions of some texts, return how many of each go into one pass. The first are served first.
+
+        The list ends with the last text that gets any.
+        """
+        counts, n_tokens, n_cells, most_tokens = [], 0, 0, min(most_tokens, self._prefill_tokens)
+        for positions in unread:
+            counts.append(count := min(len(positions), self.longest_feed([positions.start]), most_tokens - n_tokens))
+            n_tokens, n_cells = n_tokens + count, n_cells + count * (positions.start + count)
+            if n_tokens >= most_tokens or (self._builds_masks and n_cells >= self._mask_cells):
+                break
+        return counts
 
     def can_prefill_together(self, generations: Sequence[Generation], max_steps: int) -> bool:
         """Tell whether these generations can share a batch, and `admit` can prefill them in passes of bounded size."""
@@ -71,6 +89,7 @@ class Engine(ABC):
     def advance(self, counts: Sequence[int]) -> Captured:
         """Run the next `counts` positions of the active generations. Return the logits and what was recorded.
 
+        An engine that `can_refill` lets a generation with a count of 0 wait.
         The rows are in the order of `active`, and by step within each generation. The next pass may overwrite them.
         """
 

@@ -58,7 +58,7 @@ class CompiledEngine(PackedEngine):
         hooks.editor.operands = self._operands
         hooks.recorder.begin(self._buffers)
         torch.compiler.cudagraph_mark_step_begin()
-        previous = compiled_pass.set(Pass(self._cache, self._kernel, feeds, self._windows, is_prefill=False))
+        previous = compiled_pass.set(Pass(self._cache, self._kernel, feeds, self._layers, is_prefill=False))
         try:
             logits = self._compiled_run(self._inputs)
         except TorchDynamoException as error:

@@ -8,7 +8,7 @@ from torch import Tensor
 from transformers import DynamicCache
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
-from stepstore.extraction.attention.kernel import Kernel, Pass, PrefillDone, replacement_for
+from stepstore.extraction.attention.kernel import Kernel, LayerAttention, Pass, PrefillDone, replacement_for
 from stepstore.extraction.attention.kv_cache import KVCache, Span
 from stepstore.extraction.engines.base import LONGEST_FEED, Engine
 from stepstore.extraction.engines.prefixes import branches, shared_length
@@ -43,10 +43,14 @@ class PackedEngine(Engine):
         super().__init__(module, hooks)
         self._kernel, self._cache = kernel, KVCache()
         self.shortest_useful_feed = kernel.shortest_useful_feed
-        self._windows = attention_windows(module.config) or []
+        windows = attention_windows(module.config) or []
+        self._layers = [
+            LayerAttention(window, layer.queries, layer.keys)
+            for window, layer in zip(windows, hooks.anatomy.layers, strict=True)
+        ]
         self._spare_ids: list[int] = []
         self._has_gaps = False
-        self._prefill_tokens = 512 if hooks.device.type == "cpu" else 8192
+        self._builds_masks = kernel.builds_masks
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -64,7 +68,11 @@ class PackedEngine(Engine):
         return super().longest_feed(lengths) if self._kernel.builds_masks else LONGEST_FEED
 
     def cached_tokens(self, lengths: Sequence[int]) -> int:
-        return int(self._kernel.cache_overhead * (sum(lengths) + _HEADROOM * len(lengths))) + len(self._spare_ids)
+        return int(self._kernel.cache_overhead * (sum(lengths) + self._headroom * len(lengths))) + len(self._spare_ids)
+
+    @property
+    def _headroom(self) -> int:
+        return min(_HEADROOM, self.most_steps)
 
     def admit(self, generations: Sequence[Generation]) -> None:
         ids = {generation: generation.shareable for generation in generations}
@@ -87,30 +95,27 @@ class PackedEngine(Engine):
 
     def _arrange(self, contents: Mapping[Hashable, tuple[Hashable, int]], ahead: int = 1) -> None:
         """Lay the cache out for the active generations, with room for at least `ahead` more positions of each."""
-        lengths: dict[Hashable, int] = {generation: generation.position + 1 for generation in self.active}
-        spans = self._kernel.spans(lengths, {owner: n + ahead - 1 + _HEADROOM for owner, n in lengths.items()})
+        lengths: dict[Hashable, int] = {generation: generation.length for generation in self.active}
+        spans = self._kernel.spans(lengths, {owner: n + ahead - 1 + self._headroom for owner, n in lengths.items()})
         self._cache.arrange([*spans, Span([_SPARE], len(self._spare_ids))], contents)
         self._has_gaps = False
 
     def _prefill(self, cached: dict[Generation, int], wanted: Mapping[Generation, int]) -> None:
         """Fill the cache up to the wanted lengths, in passes of bounded size."""
         while behind := [generation for generation, length in wanted.items() if cached[generation] < length]:
-            pieces, n_tokens, n_cells = [], 0, 0
-            for generation in behind:
-                start = cached[generation]
-                count = min(wanted[generation] - start, self.longest_feed([start]), self._prefill_tokens - n_tokens)
-                pieces.append((generation, start, count))
-                cached[generation] += count
-                n_tokens, n_cells = n_tokens + count, n_cells + count * (start + count)
-                if n_tokens >= self._prefill_tokens or (self._kernel.builds_masks and n_cells >= self._mask_cells):
-                    break
+            counts = self.share_out(range(cached[generation], wanted[generation]) for generation in behind)
+            pieces = [
+                (generation, cached[generation], count) for generation, count in zip(behind, counts, strict=False)
+            ]
+            cached |= {generation: start + count for generation, start, count in pieces}
             with suppress(PrefillDone):
                 self._forward(side_by_side(pieces), record=False)
 
     def advance(self, counts: Sequence[int]) -> Captured:
-        feeds = side_by_side((g, g.position, count) for g, count in zip(self.active, counts, strict=True))
+        feeds = side_by_side((g, g.position, count) for g, count in zip(self.active, counts, strict=True) if count)
         is_full = any(feed.stop > self._cache.capacity[feed.generation] for feed in feeds)
-        if is_full or (self._has_gaps and self._kernel.is_wasteful(self._cache, {f.generation: f.stop for f in feeds})):
+        may_tidy = self._has_gaps and len(feeds) == len(self.active)
+        if is_full or (may_tidy and self._kernel.is_wasteful(self._cache, {f.generation: f.stop for f in feeds})):
             self._arrange(self._contents(), ahead=max(counts))
         return self._step(feeds)
 
@@ -122,7 +127,7 @@ class PackedEngine(Engine):
         ids = [token for feed in feeds for token in feed.generation.fed(feed.start, feed.count)]
         positions = [position for feed in feeds for position in range(feed.start, feed.stop)]
         self._hooks.begin(feeds, len(ids), record=record)
-        attention = Pass(self._cache, self._kernel, feeds, self._windows, is_prefill=not record)
+        attention = Pass(self._cache, self._kernel, feeds, self._layers, is_prefill=not record)
         return self._run(upload([ids, positions], self._hooks.device), packed_pass=attention)
 
     def _run(self, inputs: Tensor, **options: Any) -> Tensor:

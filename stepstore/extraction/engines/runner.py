@@ -12,6 +12,7 @@ from stepstore.errors import StepstoreError, first_line
 from stepstore.extraction.attention.flash import FlashKernel, flash_attention_works
 from stepstore.extraction.attention.kernel import Kernel
 from stepstore.extraction.attention.masked import MaskedKernel
+from stepstore.extraction.attention.measuring import MeasuringKernel
 from stepstore.extraction.engines.base import Engine
 from stepstore.extraction.engines.compiled import CompiledEngine, can_compile_exactly
 from stepstore.extraction.engines.packed import PackedEngine, attention_windows
@@ -27,7 +28,7 @@ from stepstore.extraction.model.readout import Readout, agrees
 from stepstore.extraction.model.summation import find_summation
 from stepstore.extraction.options import ModelSpec, id_or_absolute_path
 from stepstore.messages import warn
-from stepstore.store.format.attributes import ModelIdentity
+from stepstore.store.format.attributes import Json, ModelIdentity
 from stepstore.store.writing.weights import Weights
 
 log = logging.getLogger("stepstore")
@@ -84,6 +85,7 @@ class Model:
                 onednn.pack_in_place([part for part in self._called if part not in still_read])
             with configs.changed(module.config, self._corrections):
                 self.kernel = self._choose_kernel()
+                scorings = self._measure_attention() if self.kernel else []
         self.identity = ModelIdentity(
             **asdict(self.anatomy.sizes()),
             id=str(spec.id) if spec else id_or_absolute_path(module.config.name_or_path),
@@ -95,6 +97,7 @@ class Model:
             fingerprint=weights_hash,
             buffers=buffers_digest(module),
             config=configs.arithmetic_entries(module.config),
+            attention=scorings,
             vocab=self._trace.logits.shape[1],
             end_tokens=self.end_tokens,
         )
@@ -113,6 +116,16 @@ class Model:
         if fault := self._fault(PaddedEngine(self.module, hooks)):
             raise unsupported(f"batched, cached decoding {fault}")
         return None
+
+    def _measure_attention(self) -> list[Json]:
+        """Add the widths of queries and keys to the anatomy, and return how each layer scores them."""
+        kernel = MeasuringKernel(self.device)
+        engine = PackedEngine(self.module, ModelHooks(self.anatomy, self.device), kernel)
+        with engine.running():
+            engine.admit([Generation(0, self._trace.ids[:1])])
+            engine.advance([1])
+        self.anatomy = kernel.with_widths(self.anatomy)
+        return kernel.scorings
 
     def _fault(self, engine: Engine) -> str | None:
         """Decode two steps of two short texts, and say how that went wrong. Return None if it matched the trace."""
@@ -142,6 +155,9 @@ class Model:
             if compiled_rows:
                 warn("--compile has no effect on this model, which runs in padded batches.")
             return PaddedEngine(self.module, hooks)
+        if compiled_rows and not hooks.can_compile:
+            warn("--compile has no effect with the sites query and key, or with an Apply edit.")
+            compiled_rows = None
         if compiled_rows and can_compile_exactly(self.device, self.module.dtype):
             return CompiledEngine(self.module, hooks, self.kernel, compiled_rows)
         if compiled_rows:

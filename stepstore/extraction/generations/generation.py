@@ -11,9 +11,10 @@ from typing import Any
 import numpy as np
 
 from stepstore.extraction.generations.running_text import RunningText
-from stepstore.extraction.operations import NEVER, Operation
+from stepstore.extraction.operations import Operation
 from stepstore.extraction.prompts.vocabulary import special_tokens
 from stepstore.reasoning import Marks, ReasoningTracker
+from stepstore.steps import NEVER
 
 
 @dataclass(frozen=True)
@@ -88,6 +89,8 @@ class Generation:
     """The edits that apply to it."""
     forced: list[int] | None = None
     """The tokens to replay, in place of choosing them."""
+    n_unread: int = 0
+    """How many prompt positions before step 0 are still to be recorded. They are run like the steps of a replay."""
     tokens: list[int] = field(default_factory=list)
     logprob: float = 0.0
     """The sum of its tokens' log-probabilities."""
@@ -97,17 +100,25 @@ class Generation:
     """The completion. It is set when the generation ends."""
     finish_reason: str | None = None
     """`eos`, `stop`, `length` or `nonfinite`. It is None while the generation is running."""
+    is_spoilt: bool = False
+    """Whether a recorded prompt position gave values that are not finite. The generation then ends before step 0."""
     _tail: str = ""  # These are the latest characters, in which stop strings are looked for.
 
     @property
     def position(self) -> int:
-        """The position whose forward pass chooses the next token."""
-        return len(self.input_ids) - 1 + len(self.tokens)
+        """The position of the next step. All earlier ones are in the KV cache while the generation is in the batch."""
+        return self.length - 1 - self.n_unread
+
+    @property
+    def length(self) -> int:
+        """The number of tokens in the prompt and the text so far."""
+        return len(self.input_ids) + len(self.tokens)
 
     @property
     def shareable(self) -> list[int]:
-        """The prompt ids whose keys and values other generations may copy. There are none if the prompt is edited."""
-        return [] if any(operation.start < 0 for operation in self.operations) else self.input_ids[:-1]
+        """The prompt ids whose keys and values generations may copy. They end where editing or recording begins."""
+        first_step = min([-self.n_unread, *(self.steps_of(operation)[0] for operation in self.operations)])
+        return self.input_ids[: max(0, len(self.input_ids) - 1 + first_step)]
 
     def fed(self, start: int, count: int) -> list[int]:
         """Return the token ids that the model reads at `count` positions from `start` on."""
@@ -124,9 +135,13 @@ class Generation:
         return np.random.default_rng([seed, self._identity, self.repeat, len(self.tokens)])
 
     def fork(self) -> "Generation":
-        """Return an independent copy, as beam search needs for each continuation."""
+        """Return an independent copy, as beam search needs for each continuation. It records no prompt position."""
         return replace(
-            self, tokens=self.tokens.copy(), running_text=self.running_text.fork(), reasoning=copy.copy(self.reasoning)
+            self,
+            n_unread=0,
+            tokens=self.tokens.copy(),
+            running_text=self.running_text.fork(),
+            reasoning=copy.copy(self.reasoning),
         )
 
     def read_ahead(self, count: int, ending: Ending) -> None:
@@ -148,6 +163,8 @@ class Generation:
 
     def steps_of(self, operation: Operation) -> tuple[int, int]:
         """Return an operation's first step, and the one after its last, as far as they are known by now."""
+        if operation.only_step is not None:
+            return (step := int(operation.only_step[self.prompt])), step + 1
         if operation.part is None:
             return operation.start, operation.stop
         border = self.reasoning.answers_from if self.reasoning else 0

@@ -8,14 +8,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from stepstore.errors import StepstoreError
 from stepstore.extraction.generations.generation import Feed
 from stepstore.extraction.hooks.attaching import Hook
 from stepstore.extraction.model.anatomy import Anatomy
 from stepstore.extraction.model.devices import upload
-from stepstore.extraction.operations import NEUTRAL, Operation, Positions
+from stepstore.extraction.operations import NEUTRAL, Function, Operation, Positions
 
-Operands = dict[tuple[str, int], list[tuple[str, Tensor]]]
-"""For each site name and layer, the kinds of its operations in order, each with a (token, unit) operand."""
+Operands = dict[tuple[str, int], list[tuple[str | Function, Tensor]]]
+"""For each site name and layer, the kinds of its operations in order, each with a (token, unit) operand.
+
+A user's function stands in place of the kind, and its operand lists the tokens that it is given.
+"""
 
 
 class Editor:
@@ -30,7 +34,7 @@ class Editor:
         self._constants = {
             operation: upload(operation.operand[: self._width(operation)], device, torch.float32)
             for operation in operations
-            if not callable(operation.operand)
+            if isinstance(operation.operand, np.ndarray)
         }
         self.operands: Operands = {}
         """The operands that the next forward pass applies."""
@@ -43,7 +47,10 @@ class Editor:
         if place not in self.operands:
             return None
         for kind, operand in self.operands[place]:
-            x = _apply(kind, x, operand.to(x.device).view(x.shape)).to(x.dtype)
+            if isinstance(kind, Function):
+                x = _call(kind, x, operand.to(x.device))
+            else:
+                x = _apply(kind, x, operand.to(x.device).view(x.shape)).to(x.dtype)
         return x
 
     def operands_for(self, feeds: Sequence[Feed], n_tokens: int, *, keep_idle: bool = False) -> Operands:
@@ -62,7 +69,8 @@ class Editor:
         for operation in self._operations:
             if touched[operation] or keep_idle:
                 operand = self._operand(operation, touched[operation], n_tokens)
-                operands[operation.site.name, operation.layer].append((operation.kind, operand))
+                kind = operation.operand if isinstance(operation.operand, Function) else operation.kind
+                operands[operation.site.name, operation.layer].append((kind, operand))
         return dict(operands)
 
     def _width(self, operation: Operation) -> int:
@@ -72,7 +80,9 @@ class Editor:
         applies = np.zeros(n_tokens, bool)
         for feed in feeds:
             applies[feed.rows] = True
-        if not callable(operation.operand):
+        if isinstance(operation.operand, Function):
+            return upload(np.flatnonzero(applies), self._device)
+        if isinstance(operation.operand, np.ndarray):
             mask = upload(applies, self._device)[:, None]
             return torch.where(mask, self._constants[operation], NEUTRAL[operation.kind])
         operand = np.full((n_tokens, self._width(operation)), NEUTRAL[operation.kind], np.float32)
@@ -88,6 +98,21 @@ def _positions(feeds: Sequence[Feed]) -> Positions:
         step=np.array([step for _, step in tokens]),
         words_before=lambda: np.array([generation.running_text.words_before(step) for generation, step in tokens]),
     )
+
+
+def _call(function: Function, x: Tensor, rows: Tensor) -> Tensor:
+    """Replace some tokens' values by what a user's function makes of a float32 copy of them."""
+    flat = x.reshape(-1, x.shape[-1])
+    cells = (rows,) if function.units.all() else (rows[:, None], upload(np.flatnonzero(function.units), x.device))
+    given = flat[cells].float()
+    shape, result = given.shape, function.call(given)
+    if not isinstance(result, Tensor) or result.shape != shape:
+        found = f"the shape {tuple(result.shape)}" if isinstance(result, Tensor) else f"a {type(result).__name__}"
+        raise StepstoreError(
+            f"The function {function.name!r} returned {found} for a tensor of the shape {tuple(shape)}; return a torch "
+            "tensor of the same shape."
+        )
+    return flat.index_put(cells, result.to(flat)).view(x.shape)
 
 
 def _apply(kind: str, x: Tensor, operand: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ from stepstore.extraction.hooks.recorder import Recorder
 from stepstore.extraction.model.anatomy import Anatomy
 from stepstore.extraction.operations import Operation
 from stepstore.extraction.options import TEXT_ONLY, Recording
+from stepstore.sites import resolve_sites
 
 
 class ModelHooks:
@@ -27,11 +28,15 @@ class ModelHooks:
         recording: Recording = TEXT_ONLY,
         operations: Sequence[Operation] = (),
     ) -> None:
-        self._anatomy, self.device = anatomy, device
+        self.anatomy, self.device = anatomy, device
         self.editor, self.recorder = (
             Editor(anatomy, device, operations),
             Recorder(anatomy, device, recording, operations),
         )
+        sites = [*resolve_sites(recording.sites), *(operation.site for operation in operations)]
+        is_arithmetic = all(operation.kind != "apply" for operation in operations)
+        self.can_compile = is_arithmetic and not any(site.is_inside_attention for site in sites)
+        """A compiled graph has neither the inside of attention nor a user's function."""
 
     def begin(self, feeds: Sequence[Feed], n_tokens: int, *, record: bool) -> None:
         """Get ready for a forward pass over these feeds, which have `n_tokens` rows with any padding."""
@@ -41,7 +46,7 @@ class ModelHooks:
     @contextmanager
     def attached(self) -> Iterator[None]:
         try:
-            with attached(self._anatomy, self.recorder.hooks_around(self.editor.hooks())):
+            with attached(self.anatomy, self.recorder.hooks_around(self.editor.hooks())):
                 yield
         finally:
             self.recorder.release()

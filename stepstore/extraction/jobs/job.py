@@ -1,7 +1,7 @@
 """A job from start to finish: check everything, claim the runs, generate what is missing, mark them complete."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, replace
 from importlib.metadata import version
@@ -10,13 +10,15 @@ from stepstore.errors import StepstoreError
 from stepstore.extraction.jobs import worker
 from stepstore.extraction.jobs.assignment import Assignment
 from stepstore.extraction.jobs.hosts import Host, open_host
-from stepstore.extraction.jobs.notes import note_idle_options, note_outcome
+from stepstore.extraction.jobs.notes import note_idle_options, note_outcome, note_reused_functions
 from stepstore.extraction.jobs.plan import Condition, Plan
 from stepstore.extraction.jobs.resuming import resumable
+from stepstore.extraction.operations import Operation
 from stepstore.extraction.options import Compute, Decoding, Recording
 from stepstore.extraction.prompts.inputs import Inputs
 from stepstore.extraction.source import ModelSource
 from stepstore.progress import Advance, progress_bar
+from stepstore.sites import KEY
 from stepstore.store.folders.base import Folder
 from stepstore.store.format import catalog
 from stepstore.store.format.attributes import ComputeUsed, ModelIdentity, RunAttributes
@@ -61,8 +63,12 @@ def run_job(
             check_same_model(identity, like.model)
         weights.check_binding(model_folder, identity)
         plan = Plan(identity, source.limits.context, inputs, decoding, recording, summation)
+        check_edited_sites(identity, [operation for each in conditions for operation in each.operations])
+        has_keys = KEY.name in recording.sites
         unedited = RunAttributes(
-            model=replace(identity, end_tokens=plan.inputs.end_tokens),
+            model=replace(
+                identity, end_tokens=plan.inputs.end_tokens, attention=identity.attention if has_keys else ()
+            ),
             settings=plan.settings(),
             libraries={name: version(name) for name in _LIBRARIES},
             edits=[],
@@ -72,6 +78,7 @@ def run_job(
             resumable(folder, replace(unedited, edits=list(each.edits)), plan.inputs)
             for folder, each in zip(folders, conditions, strict=True)
         ]
+        note_reused_functions(run for run in existing if run)
         batch_size = compute.batch_size or _batch_size(fitting, device, like, existing)
         if compute.check_space:
             _check_space(plan, batch_size, model_folder, existing)
@@ -92,6 +99,13 @@ def run_job(
 def check_same_model(identity: ModelIdentity, expected: ModelIdentity) -> None:
     if difference := expected.difference(identity):
         raise StepstoreError(f"The run was made with {difference}; give the same weights as --model.")
+
+
+def check_edited_sites(identity: ModelIdentity, operations: Iterable[Operation]) -> None:
+    """Refuse edits of sites that the model's config promised, and that the loaded model lacks."""
+    for operation in operations:
+        if not operation.site.width(identity, operation.layer):
+            raise StepstoreError(f"{operation.site.name} needs {operation.site.needs}; edit another site.")
 
 
 def _batch_size(fitting: int, device: str, like: RunAttributes | None, existing: Sequence[Group | None]) -> int:

@@ -1,5 +1,6 @@
 """Warnings about a job: options that can have no effect, and runs that did not turn out as they were meant to."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -9,8 +10,9 @@ from stepstore.extraction.prompts.inputs import Inputs
 from stepstore.extraction.prompts.vocabulary import special_tokens
 from stepstore.messages import warn
 from stepstore.sites import resolve_sites
-from stepstore.steps import step_bounds
+from stepstore.steps import NEVER, PROMPT_START, step_bounds
 from stepstore.store.format.attributes import Json
+from stepstore.store.format.group import Group
 from stepstore.store.reading.reader import RunReader
 
 
@@ -35,6 +37,15 @@ def note_idle_options(inputs: Inputs, decoding: Decoding, recording: Recording, 
             warn(f"--stop has no effect with {token} among other text, as texts lack special tokens; give it alone.")
 
 
+def note_reused_functions(existing: Iterable[Group]) -> None:
+    for run in existing:
+        if names := [edit["name"] for edit in run.attrs["edits"] if edit["kind"] == "apply"]:
+            warn(
+                f"{run.folder} exists, and knows its function only by the name {names[0]!r}; if the function has "
+                "changed, give the run another name."
+            )
+
+
 def note_outcome(run: RunReader) -> None:
     if run.reasoning:
         unanswered = (run.read("answer_step") == run.n_steps) & np.isin(run.read("finish_reason"), ["length", "stop"])
@@ -45,15 +56,23 @@ def note_outcome(run: RunReader) -> None:
             )
     if idle := [edit for edit in run.edits if not _touches_a_step(edit, run)]:
         edit = idle[0]
-        lacked = f"any {edit['part']}" if "part" in edit else f"a step {edit['start']}"
+        lacked = f"any {edit['part']}" if "part" in edit else f"a step {_nearest_step(edit)}"
         warn(
             f"The {edit['kind']} edit of {edit['site']} touched no position in {run}, where no text has {lacked}; "
             "choose other --steps, such as --steps 0:."
         )
 
 
+def _nearest_step(edit: Json) -> int:
+    """Return the step of an edit's range that is closest to step 0. A text that has any of them has that one."""
+    start = PROMPT_START if edit["start"] is None else edit["start"]
+    return int(np.clip(0, start, (NEVER if edit["stop"] is None else edit["stop"]) - 1))
+
+
 def _touches_a_step(edit: Json, run: RunReader) -> bool:
     if "part" in edit:
         return bool(np.less(*step_bounds(run, edit["part"])).any())
+    if (step := _nearest_step(edit)) < 0:
+        return bool(step > -run.read("n_input").max())
     # A text that turned non-finite was edited at one step more than it has.
-    return (edit["start"] or 0) < run.n_steps.max() or "nonfinite" in run.read("finish_reason")
+    return step < run.n_steps.max() or "nonfinite" in run.read("finish_reason")

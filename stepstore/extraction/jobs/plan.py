@@ -13,7 +13,7 @@ from stepstore.extraction.prompts.inputs import Inputs
 from stepstore.sites import LAYER_EMBED, MLP_OUT, RESID_POST, resolve_layers, resolve_sites
 from stepstore.store.format.attributes import Json, ModelOutline, RunSettings, Summation
 from stepstore.store.format.compact import KEPT_ARRAYS, summed_layers
-from stepstore.store.format.layout import PER_STEP, RunLayout, Tile
+from stepstore.store.format.layout import PER_STEP, Prefill, RunLayout, Tile
 from stepstore.store.writing.run_writer import count_entries
 from stepstore.text import format_bytes
 
@@ -75,6 +75,7 @@ class Plan:
         self.model, self.decoding, self.recording = model, decoding, recording
         self.summation = (summation or Summation(model.dtype, "in_turn")) if recording.compact else Summation()
         self.inputs = inputs.ended_by(model.end_tokens)
+        self._n_input = np.array([len(ids) for ids in inputs.ids])
         self.layers = resolve_layers(recording.layers, model.n_layers)
         if self.inputs.completions is None:
             self.max_steps = decoding.max_new_tokens or DEFAULT_NEW_TOKENS
@@ -89,7 +90,7 @@ class Plan:
         self.widths = self._widths()
 
     def _check_context(self, context: int | None) -> None:
-        needed = np.array([len(ids) for ids in self.inputs.ids]) + self.steps - 1
+        needed = self._n_input + self.steps - 1
         if context and needed[worst := needed.argmax()] > context:
             n_input = len(self.inputs.ids[worst])
             raise StepstoreError(
@@ -103,7 +104,7 @@ class Plan:
         sites = resolve_sites(self.recording.sites)
         for site in sites:
             if not all(site.width(model, layer) for layer in self.layers):
-                raise StepstoreError(f"{site.name} needs {site.lacked_by}; leave that site out.")
+                raise StepstoreError(f"{site.name} needs {site.needs}; leave that site out.")
         if isinstance(logits, int) and logits > model.vocab:
             raise StepstoreError(f"--logits {logits} is more than the {model.vocab:,} tokens; use --logits full.")
         widths = {site.name: site.array_width(model, self.layers) for site in sites}
@@ -114,7 +115,10 @@ class Plan:
     def layout(self, condition: Condition, batch_size: int) -> RunLayout:
         """Return the layout of a condition's run."""
         full = self._full_layout(condition, batch_size)
-        return self._compacted(full, condition) if self.recording.compact else full
+        prefill = Prefill.choose(
+            self.recording.prompt_steps, self.recording.sites, self._n_input, self.model.width, full.tile.prompts
+        )
+        return replace(self._compacted(full, condition) if self.recording.compact else full, prefill=prefill)
 
     def _full_layout(self, condition: Condition, batch_size: int) -> RunLayout:
         # The tile does not depend on what is recorded. So a run and its intervention are batched alike, and round
@@ -143,7 +147,8 @@ class Plan:
 
     def values_per_step(self, condition: Condition | None = None) -> int:
         """Count what one step records. A compact run records as much as any other, and only stores less."""
-        return _values_per_step(self._full_layout(condition or Condition(""), 1))
+        specs = self._full_layout(condition or Condition(""), 1).tiled_specs()
+        return sum(math.prod(spec.shape[2:]) for spec in specs) + len(PER_STEP)
 
     def settings(self) -> RunSettings:
         decoding, inputs = self.decoding, self.inputs
@@ -161,6 +166,7 @@ class Plan:
             layers=self.layers,
             logits=self.recording.logits,
             compact=self.recording.compact,
+            prompt_steps=self.recording.prompt_steps,
             prompts=inputs.digest(),
             ids=inputs.ids_digest(),
         )
@@ -169,15 +175,15 @@ class Plan:
         model, layout = self.model, self.layout(Condition(""), batch_size)
         density = _BYTES_PER_VALUE.get(model.dtype, 4)
         weights = model.width * (model.vocab + sum(model.head_units))
+        with_steps = [spec for spec in layout.band_specs() if "step" in spec.dims]
+        n_values = sum(
+            int(layout.lengths_in(spec, self.steps).sum()) * math.prod(spec.shape[2:]) for spec in with_steps
+        )
         return Estimate(
             prompts=len(self.inputs),
             input_tokens=sum(map(len, self.inputs.ids)),
             steps=int(self.steps.sum()),
-            bytes=int(int(self.steps.sum()) * _values_per_step(layout) * density),
+            bytes=int(n_values * density),
             files=count_entries(layout, self.inputs.for_store(), self.steps),
             weight_bytes=int(weights * density),
         )
-
-
-def _values_per_step(layout: RunLayout) -> int:
-    return sum(math.prod(spec.shape[2:]) for spec in layout.tiled_specs()) + len(PER_STEP)

@@ -7,12 +7,13 @@ import numpy as np
 import torch
 
 from stepstore.extraction.decoding.sink import SCORES, Sink, Steps
-from stepstore.extraction.generations.generation import Generation
+from stepstore.extraction.generations.generation import Feed, Generation
 from stepstore.extraction.hooks.recorder import Captured
 from stepstore.extraction.jobs.compactor import Compactor
+from stepstore.extraction.jobs.prefill_tiles import PrefillTiles
 from stepstore.extraction.jobs.tile_buffer import PADDING, TileBuffer
 from stepstore.store.format.group import Group
-from stepstore.store.format.layout import is_tiled, tile_of
+from stepstore.store.format.layout import in_prefill, is_prefill, is_tiled, tile_of
 from stepstore.store.writing.bands import BandWriter, Ending
 
 
@@ -24,6 +25,7 @@ class _Unwritten:
     rows: list[int] = field(default_factory=list)
     """The rows of the tile buffer that hold its unwritten steps, in order."""
     scores: bytearray = field(default_factory=bytearray)
+    prompt_scores: bytearray = field(default_factory=bytearray)
 
 
 @dataclass(eq=False)
@@ -41,10 +43,11 @@ class StoreSink(Sink):
 
     def __init__(self, like: Group, device: torch.device, batch_size: int, after_step: Callable[[int], object]) -> None:
         """All runs must have the same arrays as `like`. `after_step` is told how many generations have just ended."""
-        specs = [spec for spec in like.specs.values() if is_tiled(spec)]
+        specs = [spec for spec in like.specs.values() if is_tiled(spec) and not is_prefill(spec)]
         self._tile, self._device, self._after_step = tile_of(like.specs), device, after_step
         self._compactor = Compactor(like, device)
         self._buffer = TileBuffer(specs, device) if specs else None
+        self._prefill = PrefillTiles(like, device) if specs and like.has_prefill else None
         self._open: dict[Generation, tuple[_Block, _Unwritten]] = {}
         # A generation's steps wait in the tile buffer for the slowest member of its block. With this limit, one block's
         # waiting steps take about as much room as the tiles of a full batch.
@@ -55,17 +58,40 @@ class StoreSink(Sink):
         """Expect the steps of a block's generations, which are in the order of their prompts."""
         opened = _Block(writer, block, [_Unwritten(generation) for generation in generations])
         self._open |= {member.generation: (opened, member) for member in opened.members}
+        if self._prefill:
+            self._prefill.open_block(writer, generations)
 
     def select(self, captured: Captured) -> Captured:
         return self._compactor.select(captured)
 
-    def reserve(self, captured: Captured, n_generations: int) -> None:
-        if self._buffer:
+    def reserve(self, captured: Captured, feeds: Sequence[Feed]) -> None:
+        if self._prefill and feeds[0].first_step < 0:
+            self._prefill.reserve(captured)
+        elif self._buffer:
             n_rows = len(next(iter(captured.values())))
-            until_full = max(0, n_generations * (self._tile.steps - 1) - self._buffer.n_lent)
+            until_full = max(0, len(feeds) * (self._tile.steps - 1) - self._buffer.n_lent)
             self._buffer.reserve(captured, needed=n_rows, expected=n_rows + until_full)
 
     def add(self, steps: Steps) -> None:
+        writers = {self._open[feed.generation][0].writer for feed in steps.feeds}
+        if steps.feeds[0].first_step < 0:
+            self._add_prompt_steps(steps)
+        else:
+            self._add_generated_steps(steps)
+        # On a CPU the writers read the tile buffer in place, so the loop waits for them. Overlapping the two was slower
+        # anyway, because torch's idle threads spin.
+        if self._device.type == "cpu":
+            for writer in writers:
+                writer.wait_for_tiles()
+        self._after_step(sum(bool(feed.generation.finish_reason) for feed in steps.feeds))
+
+    def _add_prompt_steps(self, steps: Steps) -> None:
+        for feed in steps.feeds:
+            self._open[feed.generation][1].prompt_scores += steps.scores[feed.rows].tobytes()
+        if self._prefill:
+            self._prefill.add(steps)
+
+    def _add_generated_steps(self, steps: Steps) -> None:
         rows = self._buffer.put(steps.captured, len(steps.scores)) if self._buffer else []
         blocks: dict[_Block, None] = {}
         for feed in steps.feeds:
@@ -78,15 +104,9 @@ class StoreSink(Sink):
                 self._buffer.release(rows[end : feed.rows.stop])
         for block in blocks:
             self._flush(block)
-        # On a CPU the writers read the tile buffer in place, so the loop waits for them. Overlapping the two was slower
-        # anyway, because torch's idle threads spin.
-        if self._device.type == "cpu":
-            for block in blocks:
-                block.writer.wait_for_tiles()
-        self._after_step(sum(bool(feed.generation.finish_reason) for feed in steps.feeds))
 
     def release(self) -> None:
-        self._buffer = None
+        self._buffer = self._prefill = None
 
     def _flush(self, block: _Block) -> None:
         """Write a block's complete tiles, and end the block if all its generations have ended."""
@@ -113,11 +133,16 @@ class StoreSink(Sink):
 
 
 def _ending(member: _Unwritten) -> Ending:
-    generation, scores = member.generation, np.frombuffer(member.scores, np.float32).reshape(-1, len(SCORES))
+    generation = member.generation
+    scores, early = (
+        np.frombuffer(each, np.float32).reshape(-1, len(SCORES)) for each in (member.scores, member.prompt_scores)
+    )
     per_step = {
         "token": generation.tokens,
         "char_end": generation.char_ends(),
         **dict(zip(SCORES, scores.T, strict=True)),
+        in_prefill("token"): generation.input_ids[len(generation.input_ids) - len(early) :],
+        **dict(zip(map(in_prefill, SCORES), early.T, strict=True)),
     }
     return {
         **per_step,

@@ -9,6 +9,7 @@ from torch import Tensor
 from stepstore.extraction.hooks.recorder import Captured
 from stepstore.extraction.model.devices import allocate, as_numpy, require_room, upload
 from stepstore.store.format.arrays import ArraySpec
+from stepstore.store.format.layout import own_name
 
 PADDING = 0
 """The row that holds each array's fill value."""
@@ -38,7 +39,7 @@ class TileBuffer:
         n_rows = max(1 + self.n_lent + expected, self._n_rows * 5 // 4)
         for spec in self._specs:  # Growing one array at a time keeps the peak memory low.
             n_chunks, _, _, width = spec.tile_shape
-            dtype, old = captured[spec.name].dtype, self._arrays.get(spec.name)
+            dtype, old = captured[own_name(spec)].dtype, self._arrays.get(spec.name)
             require_room(n_rows * n_chunks * width * dtype.itemsize, self._device)
             # The fill stays in the padding row, and past the vocabulary's end in the last chunk of the logits.
             new = allocate((n_rows, n_chunks, width), dtype, self._device).fill_(spec.fill)
@@ -52,8 +53,8 @@ class TileBuffer:
         """Copy a pass's values into free rows, and return the numbers of those rows."""
         rows, self._free = self._free[:n_rows], self._free[n_rows:]
         index = upload(rows, self._device)
-        for name, array in self._arrays.items():
-            values = captured[name].flatten(1)
+        for spec in self._specs:
+            array, values = self._arrays[spec.name], captured[own_name(spec)].flatten(1)
             target = array.flatten(1)[:, : values.shape[1]]
             if self._device.type == "cpu":  # NumPy copies whole rows, where torch would copy one value at a time.
                 as_numpy(target)[rows] = as_numpy(values)
@@ -65,17 +66,20 @@ class TileBuffer:
         """Let the next `put` overwrite these rows."""
         self._free += rows
 
-    def tiles(self, rows: np.ndarray) -> Iterator[tuple[ArraySpec, Iterator[np.ndarray]]]:
-        """Yield each array's spec, with an iterator over its chunks for the tile with these (prompt, step) rows.
+    def tiles(
+        self, rows: np.ndarray, specs: Sequence[ArraySpec] = ()
+    ) -> Iterator[tuple[ArraySpec, Iterator[np.ndarray]]]:
+        """Yield the spec of some or all arrays, with an iterator over its chunks for these (prompt, step) rows.
 
         A writer thread consumes the iterator. On a CPU it reads the rows in place, so it must finish before the next
         `put`.
         """
+        specs = specs or self._specs
         if self._device.type == "cpu":
-            yield from ((spec, _gathered(as_numpy(self._arrays[spec.name]), rows)) for spec in self._specs)
+            yield from ((spec, _gathered(as_numpy(self._arrays[spec.name]), rows)) for spec in specs)
             return
         index = upload(rows.reshape(-1), self._device)
-        for spec in self._specs:
+        for spec in specs:
             yield spec, self._download(self._arrays[spec.name].transpose(0, 1).index_select(1, index))
 
     def _download(self, tile: Tensor) -> Iterator[np.ndarray]:

@@ -18,7 +18,7 @@ from stepstore.store.folders.base import Folder
 from stepstore.store.format import records
 from stepstore.store.format.attributes import ModelBinding, ModelIdentity, RunAttributes, Summation
 from stepstore.store.format.bands import band_blocks, block_prompts
-from stepstore.store.format.layout import is_tiled, tile_of
+from stepstore.store.format.layout import is_tiled, prompt_depth, tile_of
 from stepstore.store.writing.bands import BandWriter
 from stepstore.store.writing.pool import WriterPool
 from stepstore.store.writing.weights import write_weights
@@ -86,7 +86,7 @@ def _loop(assignment: Assignment) -> Loop:
 
 def _cohorts(assignment: Assignment, sink: StoreSink, pool: WriterPool) -> Iterator[Cohort]:
     """Yield the generations of one block at a time. This way the prompts of one tile advance together."""
-    first = assignment.runs[0]
+    first, depth = assignment.runs[0], prompt_depth(assignment.recording.prompt_steps, assignment.recording.sites)
     for band in assignment.bands:
         writers = [
             (BandWriter(run, band, pool), operations)
@@ -99,7 +99,19 @@ def _cohorts(assignment: Assignment, sink: StoreSink, pool: WriterPool) -> Itera
             given = list(zip(prompts, ids, first.read("repeat", prompts).tolist(), strict=True))
             by_run = []
             for writer, operations in writers:
-                by_run.append([Generation(*each, operations, assignment.completions.get(each[0])) for each in given])
+                by_run.append(
+                    [
+                        Generation(
+                            prompt,
+                            own,
+                            repeat,
+                            operations,
+                            assignment.completions.get(prompt),
+                            min(depth, len(own) - 1),
+                        )
+                        for prompt, own, repeat in given
+                    ]
+                )
                 sink.open_block(writer, block, by_run[-1])
             yield from by_run if any(map(is_tiled, first.specs.values())) else _side_by_side(by_run, len(prompts))
 

@@ -8,7 +8,7 @@ import functools
 import itertools
 from collections import Counter
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -37,6 +37,7 @@ class Call:
 
     input: Tensor | None
     output: Tensor | None
+    returns_tuple: bool
 
 
 @dataclass(frozen=True)
@@ -71,7 +72,7 @@ def trace_forward(module: Any, vocabulary: int) -> Trace:
 
     def after(part: nn.Module, _: object, output: Any) -> None:
         counts[part] += 1
-        calls[part] = Call(inputs[part], _rows(main_tensor(output)))
+        calls[part] = Call(inputs[part], _rows(main_tensor(output)), isinstance(output, tuple | list))
 
     ids = [(263 + 97 * i * i) % vocabulary for i in range(TRACE_TOKENS)]
     with ExitStack() as hooks:
@@ -106,6 +107,13 @@ class Layer:
     n_heads: int
     head_units: int
     neurons: int
+    returns_tuple: bool
+    queries: nn.Module = field(default_factory=nn.Identity)
+    """A module of ours, through which the packed engine passes the queries after any rotation and norm."""
+    keys: nn.Module = field(default_factory=nn.Identity)
+    query_units: int = 0
+    """This and `key_units` are known only once the packed engine has run."""
+    key_units: int = 0
 
 
 @dataclass(frozen=True)
@@ -129,6 +137,8 @@ class Anatomy:
             head_units=[layer.head_units for layer in self.layers],
             neurons=[layer.neurons for layer in self.layers],
             has_layer_embed=all(layer.extra is not None for layer in self.layers),
+            query_units=[layer.query_units for layer in self.layers if layer.query_units],
+            key_units=[layer.key_units for layer in self.layers if layer.key_units],
         )
 
 
@@ -214,6 +224,7 @@ def _find_layer(index: int, layer_module: nn.Module, trace: Trace, config: Any, 
         n_heads=_count_heads(config, index, head_out.shape[1]),
         head_units=head_out.shape[1],
         neurons=0 if hidden is None else hidden.shape[1],
+        returns_tuple=trace.calls[layer_module].returns_tuple,
     )
 
 

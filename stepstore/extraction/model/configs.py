@@ -34,15 +34,19 @@ def outline(config: Any, tokenizer: Any, dtype: str) -> ModelOutline:
     except AttributeError:
         raise unsupported(f"{config.model_type} is no decoder with one list of layers") from None
     n_heads = [getattr(layer, "num_attention_heads", None) or 1 for layer in layers]
+    head_units = [
+        n * (getattr(layer, "head_dim", None) or 0) or width for n, layer in zip(n_heads, layers, strict=True)
+    ]
+    key_heads = [getattr(layer, "num_key_value_heads", None) or n for n, layer in zip(n_heads, layers, strict=True)]
     return ModelOutline(
         dtype=dtype,
         n_layers=len(layers),
         width=width,
         vocab=text.vocab_size,
         n_heads=n_heads,
-        head_units=[
-            n * (getattr(layer, "head_dim", None) or 0) or width for n, layer in zip(n_heads, layers, strict=True)
-        ],
+        head_units=head_units,
+        query_units=head_units,
+        key_units=[units // n * shared for units, n, shared in zip(head_units, n_heads, key_heads, strict=True)],
         neurons=[
             _of_layer(getattr(layer, "intermediate_size", None), i) or 4 * width for i, layer in enumerate(layers)
         ],

@@ -36,6 +36,8 @@ def data_card(subsets: Sequence[Subset], size: int | None, *, hdf5: bool = False
         parts.append(f"Size: {format_bytes(size)}.\n")
     if any(subset.settings.compact for subset in subsets):
         parts.append(_COMPACT)
+    if any(subset.layout.prefill for subset in subsets):
+        parts.append("A run's prompt positions are in its group `prefill`, whose steps end at -1.\n")
     if not all(subset.has_weights for subset in subsets):
         parts.append("The models' weights are left out, so attribution and the texts of tokens are not available.\n")
     parts.append(f"## How to load\n\n{_verbatim(loading)}\n\n## Runs\n")

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,7 @@ from stepstore.store.format import arrays, catalog
 from stepstore.store.format.arrays import ArraySpec
 from stepstore.store.format.attributes import Json
 from stepstore.store.format.group import Group
-from stepstore.store.format.layout import PER_STEP
+from stepstore.store.format.layout import PREFILL, first_step, is_prefill, is_tiled, own_name
 from stepstore.store.writing.run_writer import fixed_contents
 
 
@@ -69,23 +70,37 @@ def _write_weights(target: Any, weights: Group) -> None:
 def _write_run(target: Any, subset: Subset) -> Iterator[int]:
     """Write a run, and yield the number of prompts in each block that is done."""
     layout = subset.layout
-    fixed, by_block = fixed_contents(layout, subset.inputs), [*layout.tiled_specs(), *layout.small_specs()]
-    _declare(target, [*(spec for spec, _ in fixed), *by_block], subset.attrs)
+    fixed, by_block = fixed_contents(layout, subset.inputs), layout.band_specs()
+    specs = [*(spec for spec, _ in fixed), *by_block]
+    _declare(target, [spec for spec in specs if not is_prefill(spec)], subset.attrs)
+    if layout.prefill:
+        _declare(target.create_group(PREFILL), [replace(s, name=own_name(s)) for s in specs if is_prefill(s)], {})
     for spec, source in fixed:
         for part in _leading_slices(spec):
             target[spec.name][part] = _storable(source(part) if callable(source) else source[part])
+    tiled = {spec.name: spec for spec in by_block if is_tiled(spec)}
     for start in range(0, layout.n_prompts, layout.tile.prompts):
         block = subset.narrowed(range(start, start + layout.tile.prompts))
-        run, prompts = block.run, slice(start, start + len(block.run.prompts))
-        for name in layout.per_prompt:
-            target[name][prompts] = _storable(run.read(name))
-        members, steps = np.arange(len(run.prompts)), np.arange(run.n_steps.max())
-        for name in PER_STEP:
-            target[name][prompts, : len(steps)] = run.read_steps(name).grid(members, steps, run.group.specs[name].fill)
-        for rows, values in block.tiles(list(layout.widths)):
-            first, last = int(rows.step.min()), int(rows.step.max())
-            for spec in layout.tiled_specs():
-                tile = spec.blank((len(members), last + 1 - first, *spec.shape[2:]))
-                tile[np.searchsorted(run.prompts, rows.prompt), rows.step - first] = values[spec.name]
-                target[spec.name][prompts, first : last + 1] = tile
-        yield len(members)
+        run = block.run
+        for spec in (spec for spec in by_block if not is_tiled(spec)):
+            if "step" not in spec.dims:
+                target[spec.name][start : start + len(run)] = _storable(run.read(spec.name))
+                continue
+            ragged = run.read_steps(own_name(spec), block.bounds_in(spec))
+            _write_rows(target, spec, start + np.repeat(range(len(run)), ragged.n_steps), ragged.steps, ragged.values)
+        for rows, values in block.tiles(list(tiled.values())):
+            for name in values:
+                _write_rows(
+                    target, tiled[name], start + np.searchsorted(run.prompts, rows.prompt), rows.step, values[name]
+                )
+        yield len(run)
+
+
+def _write_rows(target: Any, spec: ArraySpec, prompts: np.ndarray, steps: np.ndarray, values: np.ndarray) -> None:
+    """Write the smallest rectangle of prompts and steps that holds these rows."""
+    if not len(values):
+        return
+    indices = steps - first_step(spec)
+    region = spec.blank((np.ptp(prompts) + 1, np.ptp(indices) + 1, *spec.shape[2:]))
+    region[prompts - prompts.min(), indices - indices.min()] = values
+    target[spec.name][prompts.min() : prompts.max() + 1, indices.min() : indices.max() + 1] = region

@@ -13,6 +13,7 @@ from stepstore.store.format import records
 from stepstore.store.format.arrays import ArraySpec, Index
 from stepstore.store.format.bands import band_prompts, block_prompts, missing_bands, written_chunks
 from stepstore.store.format.group import Group, open_group
+from stepstore.store.format.layout import is_tiled, own_name
 from stepstore.store.writing import run_writer
 from stepstore.store.writing.bands import BandWriter
 from stepstore.store.writing.groups import create_group
@@ -40,12 +41,13 @@ def copy_run(subset: Subset, target: Folder, advance: Advance) -> None:
 
 def _copy_band(subset: Subset, copy: Group, out: BandWriter) -> None:
     recoded = []
-    for name in subset.layout.widths:
-        original = subset.run.group.specs.get(name)
-        if subset.run.is_whole and original and original.chunks == copy.specs[name].chunks:
-            out.put_sealed(copy.specs[name], _same_chunks(subset, original, copy.specs[name], out.prompts))
+    for spec in filter(is_tiled, copy.specs.values()):
+        original = subset.run.group.specs.get(spec.name)
+        if subset.run.is_whole and original and (original.chunks, original.shape[1]) == (spec.chunks, spec.shape[1]):
+            indices = written_chunks(copy, spec, out.prompts, subset.narrowed(out.prompts).run.n_steps)
+            out.put_sealed(spec, _same_chunks(subset, original, indices))
         else:
-            recoded.append(name)
+            recoded.append(spec)
     endings = subset.narrowed(out.prompts).endings()
     for block in out.blocks:
         prompts = block_prompts(copy, block)
@@ -55,10 +57,10 @@ def _copy_band(subset: Subset, copy: Group, out: BandWriter) -> None:
         out.end_block(block, endings[prompts.start - out.prompts.start : prompts.stop - out.prompts.start])
 
 
-def _same_chunks(subset: Subset, original: ArraySpec, copy: ArraySpec, prompts: range) -> Iterator[tuple[Index, bytes]]:
-    """Yield the chunks of a band under their indices in the copy, without decoding them."""
-    run, indices = subset.run, written_chunks(copy, prompts.start, subset.narrowed(prompts).run.n_steps)
-    if layers := subset.layers_of(copy.name):
+def _same_chunks(subset: Subset, original: ArraySpec, indices: Iterator[Index]) -> Iterator[tuple[Index, bytes]]:
+    """Yield the chunks that have these indices in the copy, without decoding them."""
+    run = subset.run
+    if layers := subset.layers_of(own_name(original)):
         places = [run.arrays.layers_of(original.dims[2]).index(layer) for layer in layers]
         in_copy = {(*index[:2], places[index[2]], *index[3:]): index for index in indices}
     else:

@@ -1,14 +1,31 @@
 """The part of a run that an export keeps."""
 
+import itertools
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 
 import numpy as np
 
 from stepstore.sites import MLP_OUT, SITES, resolve_sites
+from stepstore.steps import Bounds
 from stepstore.store.folders.overlapping import map_requests
+from stepstore.store.format.arrays import ArraySpec
 from stepstore.store.format.attributes import Json, RunSettings, Summation
-from stepstore.store.format.layout import PER_STEP, RunLayout, Tile
+from stepstore.store.format.bands import lengths_in
+from stepstore.store.format.layout import (
+    PER_STEP,
+    Prefill,
+    RunLayout,
+    Tile,
+    cells_covering,
+    first_step,
+    is_prefill,
+    is_tiled,
+    own_name,
+    prompt_depth,
+    steps_written,
+)
 from stepstore.store.reading.reader import RunReader
 from stepstore.store.reading.rows import Rows
 from stepstore.store.reading.sources import RowSource
@@ -53,10 +70,14 @@ class Subset:
         whole = run.arrays.layout(full=not is_compact)
         dropped = {site.name for site in SITES.values() if site not in kept}
         dropped |= {*(() if logits else _LOGITS), *(() if MLP_OUT in kept else ["edit"])}
+        tile = Tile(min(whole.tile.prompts, len(run.prompts)), whole.tile.steps)
         layout = replace(
             whole,
             n_prompts=len(run.prompts),
-            tile=Tile(min(whole.tile.prompts, len(run.prompts)), whole.tile.steps),
+            tile=tile,
+            prefill=Prefill.choose(
+                settings.prompt_steps, settings.sites, run.read("n_input"), run.model.width, tile.prompts
+            ),
             widths={name: width for name, width in whole.widths.items() if name not in dropped},
             layers=settings.layers,
             own_layers={name: own for name, own in whole.own_layers.items() if name not in dropped},
@@ -88,7 +109,15 @@ class Subset:
         """Return each prompt's small arrays."""
         run, names = self.run, [*PER_STEP, *self.layout.per_prompt]
         columns = map_requests(run.group.folder, lambda n: run.read_steps(n) if n in PER_STEP else run.read(n), names)
-        return [dict(zip(names, values, strict=True)) for values in zip(*columns, strict=True)]
+        by_name = dict(zip(names, columns, strict=True))
+        for spec in itertools.filterfalse(is_tiled, self.layout.prefill_specs()):
+            by_name[spec.name] = run.read_steps(own_name(spec), self.bounds_in(spec))
+        return [dict(zip(by_name, values, strict=True)) for values in zip(*by_name.values(), strict=True)]
+
+    def bounds_in(self, spec: ArraySpec) -> Bounds:
+        """Return the steps that each prompt has in an array of the copy."""
+        lengths = lengths_in(self.run.group, spec, self.run.prompts, self.run.n_steps).astype(np.int64)
+        return (-lengths, 0 * lengths) if is_prefill(spec) else (0 * lengths, lengths)
 
     def layers_of(self, name: str) -> Sequence[int] | None:
         """Return the layers that the copy of a tiled array has, or None if it has no layer dimension."""
@@ -96,11 +125,21 @@ class Subset:
             name, self.layout.layers if name in SITES and SITES[name].has_layers else None
         )
 
-    def tiles(self, names: Sequence[str]) -> Iterator[tuple[Rows, dict[str, np.ndarray]]]:
-        """Yield the rows of each tile in turn, with their (row, [layer,] unit) values in some arrays.
+    def tiles(self, specs: Sequence[ArraySpec]) -> Iterator[tuple[Rows, dict[str, np.ndarray]]]:
+        """Yield the rows of each tile in turn, with their (row, [layer,] unit) values in some arrays of the copy.
 
-        Call this on a subset of one block, since it divides the rows only by step.
+        Call this on a subset of one block. The rows have their numbers in the original.
         """
+        alike: dict[int, list[ArraySpec]] = defaultdict(list)
+        for spec in specs:
+            alike[prompt_depth(self.settings.prompt_steps, [own_name(spec)]) if is_prefill(spec) else 0].append(spec)
+        for together in alike.values():
+            size = together[0].chunks[0]
+            for start in range(0, len(self.run), size):
+                yield from self.narrowed(range(start, start + size))._tiles(together)
+
+    def _tiles(self, specs: Sequence[ArraySpec]) -> Iterator[tuple[Rows, dict[str, np.ndarray]]]:
+        """Do the same for the prompts of one chunk, and for arrays that have the same steps."""
 
         def sources(run: RunReader, name: str) -> list[RowSource]:
             return [run.array_source(name, layer) for layer in self.layers_of(name) or ()] or [run.array_source(name)]
@@ -109,8 +148,11 @@ class Subset:
             by_layer = [source.read(rows) for source in sources(run, name)]
             return np.stack(by_layer, axis=1) if self.layers_of(name) else by_layer[0]
 
-        size = self.layout.tile.steps
-        for start in range(0, int(self.run.n_steps.max()) if names else 0, size):
-            rows = self.run.rows(slice(start, start + size))
-            run = self.run.holding([source for name in names for source in sources(self.run, name)], rows)
-            yield rows, {name: values(run, name, rows) for name in names}
+        like, (starts, stops) = specs[0], self.bounds_in(specs[0])
+        for tile in cells_covering(steps_written(like, int((stops - starts).max())), like.chunks[1]):
+            first = first_step(like) + tile * like.chunks[1]
+            rows = Rows.of(
+                self.run.group, self.run.prompts, np.maximum(starts, first), np.minimum(stops, first + like.chunks[1])
+            )
+            run = self.run.holding([source for spec in specs for source in sources(self.run, own_name(spec))], rows)
+            yield rows, {spec.name: values(run, own_name(spec), rows) for spec in specs}

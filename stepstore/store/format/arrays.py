@@ -167,7 +167,11 @@ class ArraySpec:
     @classmethod
     def from_metadata(cls, name: str, metadata: Json) -> "ArraySpec":
         # Exports and repairs use the name as a path, and the metadata may come from a stranger.
-        if "/" in name or "\\" in name or name.startswith(".") or metadata["data_type"] not in _FILLS:
+        if (
+            "\\" in name
+            or any(part[:1] in ("", ".") for part in name.split("/"))
+            or metadata["data_type"] not in _FILLS
+        ):
             raise ValueError(f"unexpected array {name!r}")
         outer = tuple(metadata["chunk_grid"]["configuration"]["chunk_shape"])
         common = name, tuple(metadata["dimension_names"]), tuple(metadata["shape"]), metadata["data_type"]

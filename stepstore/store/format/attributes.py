@@ -9,6 +9,7 @@ from typing import Any, Literal, TypeVar
 from stepstore.sites import ModelSizes
 
 Json = dict[str, Any]
+PromptSteps = Literal["all"] | int | None
 RecordType = TypeVar("RecordType")
 Values = TypeVar("Values")
 
@@ -50,6 +51,8 @@ class ModelIdentity(ModelOutline):
     """A hash of what else the checkpoint and its adapter hold. Release 1 kept none."""
     config: Json = field(default_factory=dict)
     """The entries of the config that affect the arithmetic, such as the scaling of positions."""
+    attention: Sequence[Json] = ()
+    """For each layer, the `scale`, `window`, `softcap` and `sinks` of its scores. Only runs with keys keep this."""
 
     def difference(self, other: "ModelIdentity") -> str | None:
         """Say what this model is and the other is not, or return None if they are the same.
@@ -101,6 +104,7 @@ class RunSettings:
     layers: list[int]
     logits: Literal["full", "none"] | int
     compact: bool = False
+    prompt_steps: PromptSteps = None
     prompts: str
     """A hash of the prompts' texts and columns."""
     ids: str | None = None
@@ -108,7 +112,7 @@ class RunSettings:
 
     def of_generation(self) -> Json:
         """Return the settings that affect the generated texts, and that a user chooses. The prompts count as one."""
-        others = ("sites", "layers", "logits", "compact", "reasoning", "chat_template", "ids")
+        others = ("sites", "layers", "logits", "compact", "prompt_steps", "reasoning", "chat_template", "ids")
         return {name: value for name, value in asdict(self).items() if name not in others}
 
     def describe(self) -> str:

@@ -1,14 +1,16 @@
 """How a run's prompts divide into bands and blocks, which chunks those have, and which bands are committed."""
 
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
+from stepstore.store.folders.cache import cache
 from stepstore.store.folders.overlapping import map_requests
 from stepstore.store.format import records
 from stepstore.store.format.arrays import ArraySpec, Index, grid
 from stepstore.store.format.group import Group
-from stepstore.store.format.layout import steps_written
+from stepstore.store.format.layout import cells_covering, is_prefill, prefill_lengths, steps_written
 
 
 def band_specs(run: Group) -> list[ArraySpec]:
@@ -46,14 +48,28 @@ def count_bands(run: Group) -> int:
     return -(-run.specs["n_steps"].shape[0] // band_size(run))
 
 
-def written_chunks(spec: ArraySpec, first_prompt: int, n_steps: Sequence[int] | np.ndarray) -> Iterator[Index]:
+def prompt_lengths(run: Group) -> np.ndarray:
+    """Return the number of tokens in each of a run's prompts."""
+    return cache.remembered((run.scope, "n_input"), lambda: run.read("n_input"), lambda lengths: lengths.nbytes)
+
+
+def lengths_in(run: Group, spec: ArraySpec, prompts: Any, n_steps: Any) -> np.ndarray:
+    """Return how many steps some prompts have in an array, given the lengths of their generations."""
+    if not is_prefill(spec):
+        return np.asarray(n_steps)
+    return prefill_lengths(spec, run.attrs["settings"]["prompt_steps"], prompt_lengths(run)[prompts] - 1)
+
+
+def written_chunks(run: Group, spec: ArraySpec, prompts: range, n_steps: Sequence[int] | np.ndarray) -> Iterator[Index]:
     """Yield the indices of an array's chunks for whole blocks, given the length of each of their generations."""
-    size = spec.chunks[0]
-    for start in range(0, len(n_steps), size):
-        longest = int(np.max(n_steps[start : start + size]))
-        covered = [steps_written(spec, longest), *spec.shape[2:]] if "step" in spec.dims else []
-        inner = grid(covered, spec.chunks[1:])
-        yield from (((first_prompt + start) // size, *index) for index in inner)
+    size, lengths = spec.chunks[0], lengths_in(run, spec, prompts, n_steps)
+    for start in range(0, len(prompts), size):
+        number = prompts[start] // size
+        if "step" not in spec.dims:
+            yield (number,)
+            continue
+        for tile in cells_covering(steps_written(spec, int(lengths[start : start + size].max())), spec.chunks[1]):
+            yield from ((number, tile, *index) for index in grid(spec.shape[2:], spec.chunks[2:]))
 
 
 def read_progress(run: Group) -> tuple[np.ndarray, np.ndarray]:

@@ -4,6 +4,7 @@ import copy
 import hashlib
 import itertools
 import json
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -15,7 +16,7 @@ from stepstore.store.folders.overlapping import map_requests
 from stepstore.store.format import catalog, records
 from stepstore.store.format.arrays import ArraySpec, Index, positions_by_key
 from stepstore.store.format.attributes import Json, RecordType, from_json
-from stepstore.store.format.layout import is_tiled
+from stepstore.store.format.layout import in_prefill, is_tiled
 from stepstore.store.format.objects import Request, StoredObject
 from stepstore.store.format.records import damaged
 
@@ -38,12 +39,12 @@ class Group:
             self.specs = {
                 name: ArraySpec.from_metadata(name, member)
                 for name, member in members.items()
-                # Child groups, which a later release may add, are ignored.
-                if member["node_type"] == "array" and "/" not in name
+                # Other child groups, which a later release may add, are ignored.
+                if member["node_type"] == "array" and "/" not in name.removeprefix(in_prefill(""))
             }
         except (KeyError, TypeError, ValueError) as error:
             raise damaged(folder, records.METADATA, f"is not what stepstore wrote ({error})") from error
-        self._fixed_names = {key.partition("/")[0] for key in self.fixed_objects}
+        self._fixed_names = {re.sub(r"/c[./\d]*$", "", key) for key in self.fixed_objects}
         self._held: dict[tuple[str, Index], bytes] = {}
 
     def attributes_as(self, record: type[RecordType]) -> RecordType:
@@ -56,6 +57,10 @@ class Group:
     @property
     def version(self) -> int:
         return int(self.attrs["format_version"])
+
+    @property
+    def has_prefill(self) -> bool:
+        return in_prefill("token") in self.specs
 
     def is_fixed(self, spec: ArraySpec) -> bool:
         """Tell whether an array was written when the group was created, and not band by band."""

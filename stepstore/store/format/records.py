@@ -61,14 +61,19 @@ def read_record(folder: Folder, key: str) -> Json | None:
     return record
 
 
-def group_metadata(kind: str, attrs: Json, members: Mapping[str, Any], version: int = FORMAT_VERSION) -> Json:
-    """Return the contents of a group's zarr.json, which also holds the metadata of its members."""
+def child_metadata(members: Mapping[str, Any]) -> Json:
+    """Return the zarr.json of a group without attributes, which also holds the metadata of its members."""
     return {
         "zarr_format": 3,
         "node_type": "group",
-        "attributes": {**attrs, "stepstore": kind, "format_version": version},
+        "attributes": {},
         "consolidated_metadata": {"kind": "inline", "must_understand": False, "metadata": dict(members)},
     }
+
+
+def group_metadata(kind: str, attrs: Json, members: Mapping[str, Any], version: int = FORMAT_VERSION) -> Json:
+    """Return the zarr.json of a store, model, run or weights."""
+    return child_metadata(members) | {"attributes": {**attrs, "stepstore": kind, "format_version": version}}
 
 
 def _is_ours(folder: Folder, attrs: Json) -> bool:

@@ -8,7 +8,7 @@ import numpy as np
 
 from stepstore.store.format.arrays import ArraySpec, Index
 from stepstore.store.format.group import Group, as_indices
-from stepstore.store.format.layout import steps_written
+from stepstore.store.format.layout import cells_covering, first_step, is_prefill, steps_written
 from stepstore.store.reading.rows import Rows
 from stepstore.store.reading.sources import RowSource
 
@@ -34,16 +34,20 @@ class ArrayView(ABC):
 class StoredView(ArrayView):
     """A stored array. It skips chunks that were never written."""
 
-    def __init__(self, group: Group, name: str, block_steps: np.ndarray | None = None) -> None:
-        """For a run, `block_steps` has the length of each block's longest generation, or -1 if it has no commit."""
+    def __init__(self, group: Group, name: str, lengths: np.ndarray | None = None) -> None:
+        """For a run, `lengths` has each prompt's number of steps in this array, or -1 if it has no commit."""
         super().__init__(group, group.specs[name])
-        self._block_steps = None if group.is_fixed(self.spec) else block_steps
+        self._longest = None
+        if lengths is not None and not group.is_fixed(self.spec):
+            self._longest = np.maximum.reduceat(lengths, np.arange(0, len(lengths), self.spec.chunks[0]))
 
     def _exists(self, index: Index) -> bool:
-        if self._block_steps is None:
+        if self._longest is None:
             return True
-        longest = int(self._block_steps[index[0]])
-        return longest >= 0 and (self.ndim == 1 or index[1] * self.spec.chunks[1] < steps_written(self.spec, longest))
+        longest = int(self._longest[index[0]])
+        return longest >= 0 and (
+            self.ndim == 1 or index[1] in cells_covering(steps_written(self.spec, longest), self.spec.chunks[1])
+        )
 
     def _read(self, wanted: list[Any]) -> np.ndarray:
         return self._group.read(self.spec.name, *wanted, exists=self._exists)
@@ -52,15 +56,16 @@ class StoredView(ArrayView):
 class DerivedView(ArrayView):
     """An array that a compact run does not store. Its rows come from sources."""
 
-    def __init__(self, group: Group, spec: ArraySpec, n_steps: np.ndarray, source_at: Callable[..., RowSource]) -> None:
+    def __init__(self, group: Group, spec: ArraySpec, lengths: np.ndarray, source_at: Callable[..., RowSource]) -> None:
         """`source_at` takes the position along the array's layer dimension, or nothing if it has none."""
         super().__init__(group, spec)
-        self._n_steps, self._source_at = n_steps, source_at
+        self._lengths, self._source_at = lengths, source_at
 
     def _read(self, wanted: list[Any]) -> np.ndarray:
         prompts, steps, *layers, units = picks = as_indices(self.shape, wanted)
         out = self.spec.blank(tuple(map(len, picks)))
-        cells = np.nonzero(steps < self._n_steps[prompts, None])
+        steps, lengths = steps + first_step(self.spec), self._lengths[prompts, None]
+        cells = np.nonzero(steps >= -lengths if is_prefill(self.spec) else steps < lengths)
         rows = Rows.at(self._group, prompts[cells[0]], steps[cells[1]])
         for place in np.ndindex(*map(len, layers)) if len(rows) and out.size else ():
             source = self._source_at(*(layer[i] for layer, i in zip(layers, place, strict=True)))

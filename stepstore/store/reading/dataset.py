@@ -10,6 +10,7 @@ import xarray as xr
 
 from stepstore.store.format.arrays import ArraySpec, Index
 from stepstore.store.format.attributes import Json
+from stepstore.store.format.layout import own_name
 from stepstore.store.reading.array_view import ArrayView
 
 _TASK_BYTES = 32 << 20
@@ -29,7 +30,7 @@ def lazy_dataset(views: Iterable[ArrayView], attrs: Json) -> xr.Dataset:
     """Return a Dataset of these arrays. Only the coordinates are read now."""
     variables, coordinates = {}, {}
     for view in views:
-        spec, name = view.spec, view.spec.name
+        spec, name = view.spec, own_name(view.spec)
         if spec.dims == (name,):
             coordinates[name] = view[:]
         else:

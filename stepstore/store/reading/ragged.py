@@ -15,6 +15,8 @@ class Ragged:
     values: np.ndarray
     """The steps of the first generation, then those of the second, and so on."""
     n_steps: np.ndarray
+    first_steps: np.ndarray | None = None
+    """The step of each generation's first value. By default that is step 0."""
 
     @classmethod
     def join(cls, generations: Iterable[np.ndarray], dtype: Any) -> "Ragged":
@@ -31,13 +33,27 @@ class Ragged:
     def __iter__(self) -> Iterator[np.ndarray]:
         return (self[generation] for generation in range(len(self.n_steps)))
 
+    def _counted_from_first(self, generations: np.ndarray, steps: np.ndarray) -> np.ndarray:
+        return steps if self.first_steps is None else steps - self.first_steps[generations]
+
+    def places(self, generations: np.ndarray, steps: np.ndarray) -> np.ndarray:
+        """Return where some (generation, step) pairs are in `values`."""
+        return np.asarray(self.starts[generations] + self._counted_from_first(generations, steps))
+
     def locate(self, generations: np.ndarray, steps: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return which cells of a (generation, step) grid exist, and where those are in `values`."""
-        exists = steps < self.n_steps[generations, None]
-        return exists, (self.starts[generations, None] + steps)[exists]
+        counted = self._counted_from_first(generations[:, None], steps)
+        exists = (counted >= 0) & (counted < self.n_steps[generations, None])
+        return exists, (self.starts[generations, None] + counted)[exists]
+
+    @property
+    def steps(self) -> np.ndarray:
+        """The step of each value."""
+        offsets = self.starts if self.first_steps is None else self.starts - self.first_steps
+        return np.arange(len(self.values)) - np.repeat(offsets, self.n_steps)
 
     def grid(self, generations: np.ndarray, steps: np.ndarray, fill: Any) -> np.ndarray:
-        """Return a (generation, step) array, with `fill` past the end of each generation."""
+        """Return a (generation, step) array, with `fill` where a generation has no value."""
         exists, places = self.locate(generations, steps)
         out = np.full(exists.shape, fill, self.values.dtype)
         out[exists] = self.values[places]

@@ -2,7 +2,7 @@
 
 import copy
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import cached_property, partial
 
 import numpy as np
@@ -11,14 +11,15 @@ import pandas as pd
 from stepstore.columns import BUILT_IN_COLUMNS, COLUMN_PREFIX, ORIGINAL_PROMPT, REASONING_COLUMNS, PromptTable
 from stepstore.errors import StepstoreError, require_choice
 from stepstore.sites import SITES, Site, resolve_layer, resolve_layers, site_named
-from stepstore.steps import Steps, step_bounds, text_of_steps
-from stepstore.store.format.arrays import Index, positions_by_key
+from stepstore.steps import Bounds, Steps, step_bounds, text_of_steps
+from stepstore.store.format.arrays import ArraySpec, Index, positions_by_key
 from stepstore.store.format.attributes import RunAttributes, WeightsAttributes
-from stepstore.store.format.bands import block_size, read_progress
+from stepstore.store.format.bands import lengths_in, prompt_lengths, read_progress
 from stepstore.store.format.catalog import has_weights
 from stepstore.store.format.group import Group
-from stepstore.store.format.layout import layer_dimension
+from stepstore.store.format.layout import cells_covering, first_step, in_prefill, layer_dimension, own_name
 from stepstore.store.reading.array_view import ArrayView, DerivedView, StoredView
+from stepstore.store.reading.bounds import recorded_bounds
 from stepstore.store.reading.ragged import Ragged
 from stepstore.store.reading.rows import Rows
 from stepstore.store.reading.run_arrays import RunArrays
@@ -41,9 +42,6 @@ class RunReader(PromptTable):
         """The sorted numbers of the selected prompts."""
         self.as_given = self.prompts
         """The same prompts in the order in which the user named them, and as often. Patching pairs them that way."""
-        starts = np.arange(0, len(self.committed), block_size(group))
-        self.block_steps = np.where(self.committed[starts], np.maximum.reduceat(self._all_steps, starts), -1)
-        """For each block, the length of its longest generation, or -1 if it has no commit."""
         self.arrays = RunArrays(group)
 
     def __str__(self) -> str:
@@ -153,20 +151,25 @@ class RunReader(PromptTable):
             return self
         wanted: dict[str, dict[Index, np.ndarray]] = defaultdict(dict)
         for stored in (stored for source in sources for stored in getattr(source, "stored", ())):
-            wanted[stored.name] |= stored.chunks_of(rows)
+            for _, source, own in stored.divided(rows):
+                wanted[source.name] |= source.chunks_of(own)
         other = copy.copy(self)
         other.group, other.arrays = self.group.holding(wanted), copy.copy(self.arrays)
         other.arrays.group = other.group
         return other
 
-    def views(self) -> list[ArrayView]:
-        """Return a view of each array, for all the run's prompts."""
-        return [
-            StoredView(self.group, name, self.block_steps)
-            if name in self.group.specs
-            else DerivedView(self.group, spec, self._all_steps, partial(self.arrays.source_at, name))
-            for name, spec in self.arrays.specs.items()
-        ]
+    def views(self, *, prefill: bool = False) -> list[ArrayView]:
+        """Return a view of each array of the run or of its prefill, for all its prompts."""
+
+        def view(spec: ArraySpec) -> ArrayView:
+            if self.group.is_fixed(spec):
+                return StoredView(self.group, spec.name)
+            lengths = np.where(self.committed, lengths_in(self.group, spec, slice(None), self._all_steps), -1)
+            if spec.name in self.group.specs:
+                return StoredView(self.group, spec.name, lengths)
+            return DerivedView(self.group, spec, lengths, partial(self.arrays.source_at, own_name(spec)))
+
+        return [view(spec) for spec in (self.arrays.prefill_specs if prefill else self.arrays.specs).values()]
 
     def read(self, name: str) -> np.ndarray:
         """Read an array with a value for each prompt, or a built-in column, for the selected prompts."""
@@ -174,7 +177,16 @@ class RunReader(PromptTable):
             return np.array([count_words(text) for text in self.texts(None if name == "words" else "answer")], np.int64)
         if name in ("reasoning_text", "answer_text"):
             return self.texts(name.removesuffix("_text"))
+        if name == "n_input":
+            return prompt_lengths(self.group)[self.prompts]
         return self.n_steps if name == "n_steps" else self.group.read(name, self.prompts)
+
+    def read_ids(self) -> Iterator[np.ndarray]:
+        """Yield the token ids of each selected prompt."""
+        n_input = self.read("n_input")
+        for part in np.array_split(np.arange(len(self)), 1 + len(self) // 1024):
+            padded = self.group.read("input_ids", self.prompts[part], slice(n_input[part].max(initial=1)))
+            yield from (row[:length] for row, length in zip(padded, n_input[part], strict=True))
 
     def texts(self, steps: Steps | None) -> np.ndarray:
         """Return the text that each selected prompt has at these steps."""
@@ -183,18 +195,36 @@ class RunReader(PromptTable):
         each = zip(self.read("completion"), self.read_steps("char_end"), *step_bounds(self, steps), strict=True)
         return np.array([text_of_steps(*one, steps, self.reasoning)[0] for one in each], object)
 
-    def read_steps(self, name: str) -> Ragged:
-        """Read an array with one value for each step, such as `token`, for the selected prompts."""
-        spec, n_steps = self.group.specs[name], self.n_steps
-        out, (n_prompts, size) = Ragged(np.empty(n_steps.sum(), spec.dtype), n_steps), spec.chunks
-        members = positions_by_key(self.prompts // n_prompts)
-        longest = {block: int(n_steps[here].max()) for block, here in members.items()}
-        indices = [(block, number) for block in members for number in range(-(-longest[block] // size))]
+    def read_steps(self, name: str, bounds: Bounds | None = None) -> Ragged:
+        """Read an array with one value for each step, such as `token`. By default all generated steps are read."""
+        starts, stops = bounds or (np.zeros(len(self), np.int64), self.n_steps)
+        out = Ragged(np.empty((stops - starts).sum(), self.group.specs[name].dtype), stops - starts, starts)
+        self._read_into(out, name, np.maximum(starts, 0), stops)
+        if starts.min(initial=0) < 0:
+            self._read_into(out, in_prefill(name), starts, np.minimum(stops, 0))
+        return out
+
+    def _read_into(self, out: Ragged, name: str, starts: np.ndarray, stops: np.ndarray) -> None:
+        spec, has_any = self.group.specs[name], np.flatnonzero(starts < stops)
+        (n_prompts, size), first = spec.chunks, first_step(spec)
+        members = {block: has_any[here] for block, here in positions_by_key(self.prompts[has_any] // n_prompts).items()}
+        wanted = {
+            block: range(starts[here].min() - first, stops[here].max() - first) for block, here in members.items()
+        }
+        indices = [(block, number) for block in members for number in cells_covering(wanted[block], size)]
         for (block, number), chunk in self.group.chunks(spec, indices):
-            steps = np.arange(number * size, min((number + 1) * size, longest[block]))
+            steps = first + np.arange(number * size, min((number + 1) * size, wanted[block].stop))
             exists, places = out.locate(members[block], steps)
             out.values[places] = chunk[self.prompts[members[block]] % n_prompts, : len(steps)][exists]
-        return out
+
+    def read_at(self, name: str, rows: Rows) -> np.ndarray:
+        """Read an array with one value for each step, at some rows."""
+        positions = np.searchsorted(self.prompts, rows.prompt)
+        starts, stops = np.zeros((2, len(self)), np.int64)
+        starts[positions] = stops[positions] = rows.step
+        np.minimum.at(starts, positions, rows.step)
+        np.maximum.at(stops, positions, rows.step + 1)
+        return self.at(self.read_steps(name, (starts, stops)), rows)
 
     def read_given(self) -> dict[str, np.ndarray]:
         """Read what the user supplied for each selected prompt: its text, its repeat number and their own columns."""
@@ -223,11 +253,11 @@ class RunReader(PromptTable):
     def at(self, values: np.ndarray | Ragged, rows: Rows) -> np.ndarray:
         """Look up each row's value among values for each of the selected prompts, or for each of their steps."""
         position = np.searchsorted(self.prompts, rows.prompt)
-        return values.values[values.starts[position] + rows.step] if isinstance(values, Ragged) else values[position]
+        return values.values[values.places(position, rows.step)] if isinstance(values, Ragged) else values[position]
 
     def rows(self, steps: Steps | None = None) -> Rows:
-        """Return the rows of the selected prompts, at all steps or at some."""
-        return Rows.of(self.group, self.prompts, *step_bounds(self, steps))
+        """Return the rows of the selected prompts, by default from step 0 on."""
+        return Rows.of(self.group, self.prompts, *recorded_bounds(self, steps))
 
     @property
     def numbers(self) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""Rows, which are the (prompt, step) pairs of a run that hold a generated token."""
+"""Rows, which are the (prompt, step) pairs of a run that have values."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from stepstore.store.format.group import Group
-from stepstore.store.format.layout import tile_of
+from stepstore.store.format.layout import in_prefill, tile_of
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,12 @@ class Rows:
     def at(cls, run: Group, prompt: np.ndarray, step: np.ndarray) -> "Rows":
         """Return the given rows, in the order given."""
         tile = tile_of(run.specs)
-        return cls(prompt, step, prompt // tile.prompts * run.specs["token"].shape[1] + step // tile.steps)
+        numbers = prompt // tile.prompts * run.specs["token"].shape[1] + step // tile.steps
+        if step.min(initial=0) < 0:  # The tiles of the prefill get negative numbers, and so come first.
+            tile, (n_prompts, n_steps) = tile_of(run.specs, prefill=True), run.specs[in_prefill("token")].shape
+            early = (prompt // tile.prompts - n_prompts) * n_steps + (step + n_steps) // tile.steps
+            numbers = np.where(step < 0, early, numbers)
+        return cls(prompt, step, numbers)
 
     def __len__(self) -> int:
         return len(self.prompt)

@@ -13,12 +13,14 @@ import pandas as pd
 
 from stepstore.errors import StepstoreError
 from stepstore.indices import as_indices
+from stepstore.steps import Steps
 from stepstore.store.folders.base import Folder
 from stepstore.store.folders.locations import Location
 from stepstore.store.format import catalog, records
 from stepstore.store.format.attributes import Json
 from stepstore.store.format.group import Group
 from stepstore.store.reading.array_view import StoredView
+from stepstore.store.reading.bounds import recorded_bounds
 from stepstore.store.reading.reader import RunReader
 from stepstore.values import as_list
 
@@ -31,7 +33,7 @@ class Run:
 
     Get one from `extract` or `open_run`. `run["resid_post"]` is a lazy array, and `len(run)` is the number of prompts.
     Step `s` holds the activations of the position that chose token `s`. Past the end of a generation, floats are NaN
-    and integers are -1.
+    and integers are -1. Prompt positions before step 0 are in `prefill`, if they were recorded.
 
     Examples:
         >>> len(run), run["resid_post"].dims
@@ -67,9 +69,19 @@ class Run:
     @cached_property
     def dataset(self) -> xr.Dataset:
         """A lazy Dataset of all the run's arrays. A missing chunk is an error, where `xarray.open_zarr` gives NaN."""
+        return self._lazy(prefill=False)
+
+    @cached_property
+    def prefill(self) -> xr.Dataset:
+        """A lazy Dataset of the recorded prompt positions, which end at step -1. Their `token` is the prompt's next."""
+        if not self._reader.group.has_prefill:
+            raise StepstoreError(f"{self.path} has no prompt positions; extract a run with --prompt-steps all.")
+        return self._lazy(prefill=True)
+
+    def _lazy(self, *, prefill: bool) -> xr.Dataset:
         from stepstore.store.reading.dataset import lazy_dataset
 
-        dataset = lazy_dataset(self._reader.views(), self._reader.group.attrs)
+        dataset = lazy_dataset(self._reader.views(prefill=prefill), self._reader.group.attrs)
         return dataset if self._reader.is_whole else dataset.isel(prompt=self._reader.prompts)
 
     @cached_property
@@ -99,8 +111,11 @@ class Run:
         """The numbers of the layers that were recorded."""
         return self._reader.layers if any(site.has_layers for site in self._reader.sites) else []
 
-    def tokens(self) -> pd.DataFrame:
+    def tokens(self, *, steps: Steps | None = None) -> pd.DataFrame:
         """Read the generated tokens.
+
+        Args:
+            steps: As for `probe`. What a prompt position chose is the prompt's next token.
 
         Returns:
             A table with one row for each step: the `token` that it chose, its `text`, and its scores. In a run with
@@ -111,15 +126,18 @@ class Run:
             >>> list(run.select([0]).tokens())
             ['prompt', 'step', 'token', 'text', 'token_logit', 'token_logprob', 'end_prob']
         """
-        reader, n_steps = self._reader, self._reader.n_steps
-        tokens = reader.read_steps("token")
-        step = np.arange(n_steps.sum()) - np.repeat(tokens.starts, n_steps)
-        columns = {"prompt": np.repeat(reader.prompts, n_steps), "step": step, "token": tokens.values}
+        reader = self._reader
+        bounds = recorded_bounds(reader, steps, *reader.settings.sites)
+        tokens = reader.read_steps("token", bounds)
+        step = tokens.steps
+        columns = {"prompt": np.repeat(reader.prompts, tokens.n_steps), "step": step, "token": tokens.values}
         if not reader.lacks_weights:
             columns["text"] = reader.weights.read("token_text")[tokens.values]
-        columns |= {name: reader.read_steps(name).values for name in ("token_logit", "token_logprob", "end_prob")}
+        for name in ("token_logit", "token_logprob", "end_prob"):
+            columns[name] = reader.read_steps(name, bounds).values
         if reader.reasoning:
-            columns["part"] = np.where(step < np.repeat(reader.read("answer_step"), n_steps), "reasoning", "answer")
+            is_reasoning = step < np.repeat(reader.read("answer_step"), tokens.n_steps)
+            columns["part"] = np.select([step < 0, is_reasoning], ["prompt", "reasoning"], "answer")
         return pd.DataFrame(columns)
 
     def __len__(self) -> int:

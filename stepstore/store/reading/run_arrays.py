@@ -1,14 +1,16 @@
 """The arrays that a run offers, and whether each is stored or derived."""
 
+from dataclasses import replace
 from functools import cached_property
 
 from stepstore.sites import EMBED, RESID_POST, SITES
 from stepstore.store.folders.cache import cache
 from stepstore.store.format.arrays import ArraySpec
 from stepstore.store.format.attributes import RunAttributes
+from stepstore.store.format.bands import block_size, prompt_lengths
 from stepstore.store.format.compact import KEPT_ARRAYS, TERMS
 from stepstore.store.format.group import Group
-from stepstore.store.format.layout import RunLayout, is_tiled, layer_dimension, tile_of
+from stepstore.store.format.layout import Prefill, RunLayout, is_prefill, is_tiled, layer_dimension, own_name, tile_of
 from stepstore.store.reading.derived import LogitSource, SummedSource
 from stepstore.store.reading.sources import RowSource, StoredSource
 
@@ -35,8 +37,8 @@ class RunArrays:
         return {name: width for name, width in widths.items() if settings.compact and name not in self.group.specs}
 
     def layout(self, *, full: bool) -> RunLayout:
-        """Return the layout of the run as it is stored, or as it would be if it stored everything."""
-        tiled = [spec for spec in self.group.specs.values() if is_tiled(spec) and not self.group.is_fixed(spec)]
+        """Return the layout of the generated steps as they are stored, or as they would be if nothing were derived."""
+        tiled = [spec for spec in self.group.specs.values() if is_tiled(spec) and not is_prefill(spec)]
         widths = {spec.name: spec.shape[-1] for spec in tiled if not (full and spec.name in _HIDDEN)}
         own_layers = {name: layers for name in widths if (layers := self.layers_of(layer_dimension(name)))}
         n_prompts, max_steps = self.group.specs["token"].shape
@@ -46,9 +48,25 @@ class RunArrays:
 
     @cached_property
     def specs(self) -> dict[str, ArraySpec]:
-        """The arrays that users see."""
+        """The arrays that users see, apart from the prefill."""
         derived = {spec.name: spec for spec in self.layout(full=True).tiled_specs()} if self._derived_widths else {}
-        return derived | {name: spec for name, spec in self.group.specs.items() if name not in _HIDDEN}
+        stored = {name: spec for name, spec in self.group.specs.items() if not is_prefill(spec)}
+        return derived | {name: spec for name, spec in stored.items() if name not in _HIDDEN}
+
+    @cached_property
+    def prefill_specs(self) -> dict[str, ArraySpec]:
+        """The arrays that users see in the prefill, by their names there."""
+        stored = {own_name(spec): spec for spec in self.group.specs.values() if is_prefill(spec)}
+        derived = {}
+        if stored and self._derived_widths:
+            settings, n_input = self._attributes.settings, prompt_lengths(self.group)
+            prefill = Prefill.choose(
+                settings.prompt_steps, settings.sites, n_input, self._attributes.model.width, block_size(self.group)
+            )
+            derived = {
+                own_name(spec): spec for spec in replace(self.layout(full=True), prefill=prefill).prefill_specs()
+            }
+        return derived | {name: spec for name, spec in stored.items() if name not in _HIDDEN}
 
     def _stored(self, name: str, layer: int | None, width: int | None = None) -> StoredSource | None:
         spec = self.group.specs.get(name)

@@ -1,13 +1,14 @@
 """The one protocol through which analyses read activations: rows go in, and their values come out."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 import numpy as np
 
 from stepstore.store.format.arrays import Index, positions_by_key
 from stepstore.store.format.group import Group
+from stepstore.store.format.layout import first_step, in_prefill
 from stepstore.store.reading.rows import Rows
 
 BATCH_BYTES = 16 << 20
@@ -54,8 +55,20 @@ class StoredSource:
         """The stored sources that this one reads. A derived source has them too, so that they can be fetched ahead."""
         return [self]
 
+    def divided(self, rows: Rows) -> Iterator[tuple[slice | np.ndarray, "StoredSource", Rows]]:
+        """Divide rows between this array and its prompt positions.
+
+        For each of the two that has any, yield their places in `rows`, its source, and the rows as it numbers them.
+        """
+        is_early = rows.step < 0
+        for name, is_here in ((self.name, ~is_early), (in_prefill(self.name), is_early)):
+            if is_here.any():
+                here = slice(None) if is_here.all() else np.flatnonzero(is_here)
+                own = rows[here]
+                yield here, replace(self, name=name), replace(own, step=own.step - first_step(self.group.specs[name]))
+
     def chunks_of(self, rows: Rows, units: np.ndarray | None = None) -> dict[Index, np.ndarray]:
-        """Return the indices of the chunks that hold these rows and units, each with the positions of its rows."""
+        """Return the indices of the chunks that hold rows from `divided`, each with the positions of its rows."""
         tile_prompts, tile_steps, *_, chunk_width = self.group.specs[self.name].chunks
         layer = () if self.layer_index is None else (self.layer_index,)
         # Only the logits have several chunks side by side along their last dimension.
@@ -67,6 +80,15 @@ class StoredSource:
         }
 
     def read(self, rows: Rows, units: np.ndarray | None = None) -> np.ndarray:
+        parts = list(self.divided(rows))
+        if len(parts) == 1:
+            return parts[0][1]._read(parts[0][2], units)
+        out = np.empty((len(rows), self.width if units is None else len(units)), self.group.specs[self.name].dtype)
+        for here, source, own in parts:
+            out[here] = source._read(own, units)
+        return out
+
+    def _read(self, rows: Rows, units: np.ndarray | None) -> np.ndarray:
         spec, rows_by_chunk = self.group.specs[self.name], self.chunks_of(rows, units)
         tile_prompts, tile_steps, *_, chunk_width = spec.chunks
         out = np.empty((len(rows), self.width if units is None else len(units)), spec.dtype)

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from stepstore.errors import DamagedStoreError, StepstoreError
+from stepstore.prompt_places import spellings
 from stepstore.store.folders.cache import cache
 from stepstore.store.format import catalog, records
 from stepstore.store.format.attributes import ModelBinding, RunAttributes, WeightsAttributes
@@ -49,9 +50,16 @@ def soft_capped(logits: Any, constants: WeightsAttributes) -> Any:
     return constants.softcap * np.tanh(logits / constants.softcap) if constants.softcap else logits
 
 
+def token_spellings(weights: Group) -> list[bytes]:
+    """Return the bytes of every token."""
+
+    def read() -> list[bytes]:
+        texts = weights.read("token_text")
+        return spellings(texts, weights.read("token_bytes") if "token_bytes" in weights.specs else [""] * len(texts))
+
+    return cache.remembered((weights.scope, "spellings"), read, lambda tokens: 50 * len(tokens))
+
+
 def spelled_out(weights: Group, ids: np.ndarray) -> str:
     """Return the text of some tokens, special ones included. Characters that span tokens are put together again."""
-    texts = weights.read("token_text")[ids]
-    parts = weights.read("token_bytes")[ids] if "token_bytes" in weights.specs else [""] * len(ids)
-    joined = b"".join(bytes.fromhex(part) or text.encode() for text, part in zip(texts, parts, strict=True))
-    return joined.decode(errors="replace")
+    return b"".join(map(token_spellings(weights).__getitem__, ids)).decode(errors="replace")

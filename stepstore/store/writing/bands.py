@@ -13,13 +13,13 @@ from stepstore.store.format import arrays, records
 from stepstore.store.format.arrays import ArraySpec, Index
 from stepstore.store.format.bands import band_blocks, band_prompts, band_specs, block_prompts, written_chunks
 from stepstore.store.format.group import Group
-from stepstore.store.format.layout import is_tiled
+from stepstore.store.format.layout import first_step, is_prefill, is_tiled
 from stepstore.store.writing.claims import removed
 from stepstore.store.writing.objects import ObjectWriter
 from stepstore.store.writing.pool import WriterPool
 
 Ending = Mapping[str, Any]
-"""One prompt's small arrays: a value for each of `PER_PROMPT`, and a vector for each of `PER_STEP`."""
+"""One prompt's small arrays: a value for each of `PER_PROMPT`, and a vector for each array with steps."""
 
 
 def require_same_run(run: Group) -> None:
@@ -77,7 +77,10 @@ class BandWriter:
         """Write one tile of some arrays, from (row, [layer,] unit) values for all the rows that the tile has."""
         for name, rows in values.items():
             spec = self._run.specs[name]
-            (blocks, in_block), (tiles, in_tile) = np.divmod(prompts, spec.chunks[0]), np.divmod(steps, spec.chunks[1])
+            (blocks, in_block), (tiles, in_tile) = (
+                np.divmod(prompts, spec.chunks[0]),
+                np.divmod(steps - first_step(spec), spec.chunks[1]),
+            )
             self.put_tile(spec, int(blocks[0]), int(tiles[0]), _laid_out(spec, rows, in_block, in_tile))
 
     def put_sealed(self, spec: ArraySpec, chunks: Iterable[tuple[Index, bytes]]) -> None:
@@ -138,14 +141,17 @@ class BandWriter:
             self._append(spec, [index], [sealed])
 
     def _write_endings(self, block: int, endings: Sequence[Ending]) -> None:
-        first, n_steps = block_prompts(self._run, block).start, [ending["n_steps"] for ending in endings]
+        prompts, n_steps = block_prompts(self._run, block), [ending["n_steps"] for ending in endings]
         for spec in itertools.filterfalse(is_tiled, band_specs(self._run)):
-            for index in written_chunks(spec, first, n_steps):
+            for index in written_chunks(self._run, spec, prompts, n_steps):
                 chunk = spec.blank(spec.chunks)
                 for row, ending in enumerate(endings):
                     if "step" in spec.dims:
-                        values = ending[spec.name][arrays.region(index, spec.chunks)[1]]
-                        chunk[row, : len(values)] = values
+                        values = ending[spec.name]
+                        # This is where the values begin, counted from the start of the chunk.
+                        start = (spec.shape[1] - len(values) if is_prefill(spec) else 0) - index[1] * spec.chunks[1]
+                        values = values[max(0, -start) : max(0, spec.chunks[1] - start)]
+                        chunk[row, max(0, start) : max(0, start) + len(values)] = values
                     else:
                         chunk[row] = ending[spec.name]
                 self._append(spec, [index], [spec.encode_chunk(chunk)])

@@ -6,6 +6,7 @@ from stepstore.errors import DamagedStoreError
 from stepstore.store.folders.base import Folder
 from stepstore.store.folders.overlapping import map_requests
 from stepstore.store.format import records
+from stepstore.store.format.layout import PREFILL
 
 Nodes = dict[str, msgspec.Raw]
 
@@ -53,5 +54,7 @@ def _nodes_of(child: Folder) -> Nodes:
     if (outline := _current(child)) is None:
         return {}
     own = records.group_metadata(outline.kind, outline.attributes, {}, outline.attributes["format_version"])
-    below = {f"{child.name}/{path}": node for path, node in outline.nodes.items()}
+    # xarray cannot open a tree in which a child's steps differ from its parent's, so a run's prefill is not listed.
+    listed = (path for path in outline.nodes if outline.kind != "run" or path.partition("/")[0] != PREFILL)
+    below = {f"{child.name}/{path}": outline.nodes[path] for path in listed}
     return {child.name: msgspec.Raw(records.dump(own)), **below}

@@ -13,6 +13,7 @@ from stepstore.store.format import arrays, records
 from stepstore.store.format.arrays import ArraySpec, Index
 from stepstore.store.format.attributes import Json
 from stepstore.store.format.group import identity_of
+from stepstore.store.format.layout import PREFILL, in_prefill
 from stepstore.store.writing.objects import ObjectWriter
 
 ArrayContents = np.ndarray | Callable[[slice], np.ndarray]
@@ -55,7 +56,8 @@ def create_group(
     if folder.size(records.METADATA) is None:
         _clear_earlier_attempt(folder)
     members = {spec.name: spec.metadata() for spec, _ in contents}
-    documents = {f"{name}/{records.METADATA}": records.dump(metadata) for name, metadata in members.items()}
+    members |= {PREFILL: records.child_metadata({})} if in_prefill("token") in members else {}
+    documents = {key: records.dump(document) for key, document in member_documents(members).items()}
     list(map_requests(folder, lambda key: folder.put(key, documents[key]), documents))
     jobs = [
         (spec, index, source)
@@ -71,7 +73,16 @@ def create_group(
     records.write_last(folder, records.METADATA, records.group_metadata(kind, attrs, members))
 
 
+def member_documents(members: Json) -> dict[str, Json]:
+    """Return the zarr.json of each member of a group, by its key. That of the prefill lists its own arrays again."""
+    inner = {
+        name.removeprefix(in_prefill("")): each for name, each in members.items() if name.startswith(in_prefill(""))
+    }
+    documents = members | ({PREFILL: records.child_metadata(inner)} if inner else {})
+    return {f"{name}/{records.METADATA}": document for name, document in documents.items()}
+
+
 def _clear_earlier_attempt(folder: Folder) -> None:
     for key in folder.walk():
-        if re.fullmatch(r"[^/]+/\.?(zarr\.json|c([./]\d+)+)(\.[0-9a-f]{32})?", key):
+        if re.fullmatch(rf"({PREFILL}/)?[^/]+/\.?(zarr\.json|c([./]\d+)+)(\.[0-9a-f]{{32}})?", key):
             folder.delete(key)

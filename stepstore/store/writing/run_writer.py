@@ -13,7 +13,7 @@ from stepstore.store.format.arrays import ArraySpec, Index, grid
 from stepstore.store.format.attributes import Json
 from stepstore.store.format.bands import read_progress
 from stepstore.store.format.group import Group, open_group
-from stepstore.store.format.layout import CHUNK_BYTES, RunLayout, layer_dimension
+from stepstore.store.format.layout import CHUNK_BYTES, RunLayout, in_prefill, layer_dimension
 from stepstore.store.writing.bands import require_same_run, write_record
 from stepstore.store.writing.groups import ArrayContents, create_group, writing_fixed_object
 
@@ -54,8 +54,15 @@ def fixed_contents(layout: RunLayout, inputs: RunInputs) -> list[tuple[ArraySpec
         "layer": layout.layers,
         **{layer_dimension(name): layers for name, layers in layout.own_layers.items()},
     }
+    if layout.prefill:
+        dims = {dim for spec in layout.prefill_specs() for dim in spec.dims}
+        own = coordinates | {"step": range(-layout.prefill.n_steps, 0)}
+        coordinates |= {in_prefill(dim): values for dim, values in own.items() if dim in dims}
     return [
-        *(_vector(dim, dim, np.array(values, np.int64), len(values)) for dim, values in coordinates.items()),
+        *(
+            _vector(name, name.rpartition("/")[2], np.array(values, np.int64), len(values))
+            for name, values in coordinates.items()
+        ),
         *(_vector(name, "prompt", values, 8192) for name, values in inputs.per_prompt.items()),
         (ids, inputs.input_ids),
     ]
@@ -64,7 +71,7 @@ def fixed_contents(layout: RunLayout, inputs: RunInputs) -> list[tuple[ArraySpec
 def count_entries(layout: RunLayout, inputs: RunInputs, n_steps: np.ndarray) -> int:
     """Return how many files and folders a finished run has, if its generations have these lengths."""
     fixed = [spec for spec, _ in fixed_contents(layout, inputs)]
-    n_arrays = len(fixed) + len(layout.tiled_specs()) + len(layout.small_specs())
+    n_arrays = len(fixed) + len(layout.band_specs()) + bool(layout.prefill)  # A child group counts like an array.
     fixed_objects = sum(math.ceil(spec.shape[0] / spec.object_shape[0]) for spec in fixed)
     # An array has a folder and a zarr.json. So has the run, and also a folder of commits, their mark and a claim.
     return 2 * n_arrays + 5 + fixed_objects + layout.count_files(n_steps)
@@ -76,7 +83,7 @@ def create_run(folder: Folder, attrs: Json, layout: RunLayout, inputs: RunInputs
         raise DamagedStoreError(
             f"{folder} has committed prompts but no {records.METADATA}; restore it or move the run."
         )
-    by_band = [(spec, None) for spec in (*layout.tiled_specs(), *layout.small_specs())]
+    by_band = [(spec, None) for spec in layout.band_specs()]
     create_group(folder, "run", attrs, [*fixed_contents(layout, inputs), *by_band])
     return open_group(folder)
 

@@ -1,0 +1,97 @@
+"""Packed engines that run a text once, and then again only from the layer and position at which an edit begins."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from stepstore.extraction.attention.kernel import Kernel
+from stepstore.extraction.attention.kv_cache import KVCache, Span, joined_ranges
+from stepstore.extraction.engines.packed import PackedEngine
+from stepstore.extraction.generations.generation import Feed, Generation
+from stepstore.extraction.hooks.model_hooks import ModelHooks
+from stepstore.extraction.model.anatomy import Anatomy, Layer
+from stepstore.extraction.model.devices import allocate, upload
+
+
+class Unedited:
+    """What a pass without edits computed for some texts, which are numbered from 0."""
+
+    def __init__(self, anatomy: Anatomy, device: Any, positions: Sequence[range]) -> None:
+        """`positions` has for each text those that a later pass may have to run again."""
+        self.cache = KVCache()
+        self.cache.arrange([Span([text], own.stop) for text, own in enumerate(positions)], {})
+        counts = np.array([len(own) for own in positions])
+        self._offsets = counts.cumsum() - counts - [own.start for own in positions]
+        self.streams = allocate((counts.sum(), len(anatomy.layers), anatomy.width), anatomy.dtype, device)
+        """The residual stream after each layer, with a row for each of those positions."""
+
+    def rows(self, texts: Sequence[int], feeds: Sequence[Feed]) -> Tensor:
+        """Return the rows of `streams` that hold the positions of some feeds, given the text of each."""
+        starts = [self._offsets[text] + feed.start for text, feed in zip(texts, feeds, strict=True)]
+        return upload(joined_ranges(starts, [feed.count for feed in feeds]), self.streams.device)
+
+
+class KeepingEngine(PackedEngine):
+    """Keeps the keys and values of each generation that ends. A generation's `prompt` is the number of its text."""
+
+    def __init__(self, module: Any, kernel: Kernel, unedited: Unedited, hooks: ModelHooks) -> None:
+        super().__init__(module, hooks, kernel)
+        self._unedited = unedited
+
+    def keep(self, generations: Sequence[Generation]) -> None:
+        self._unedited.cache.copy([(g, g.prompt, g.position) for g in self.active if g.finish_reason], self._cache)
+        super().keep(generations)
+
+
+class RerunningEngine(PackedEngine):
+    """Runs edited texts from one layer on. The earlier layers and positions come from the unedited pass."""
+
+    def __init__(
+        self,
+        module: Any,
+        kernel: Kernel,
+        unedited: Unedited,
+        first_layer: int,
+        origins: Sequence[tuple[int, int]],
+        hooks: ModelHooks,
+    ) -> None:
+        """`origins` has for each generation's `prompt` its text, and the first position that its edit can change."""
+        super().__init__(module, hooks, kernel)
+        self._unedited, self._first_layer, self._origins = unedited, first_layer, origins
+        self._stream: Tensor | None = None
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        with super().running(), ExitStack() as stack:
+            for layer in self._hooks.anatomy.layers[: self._first_layer]:
+                stack.enter_context(self._skipped(layer))
+            yield
+
+    @contextmanager
+    def _skipped(self, layer: Layer) -> Iterator[None]:
+        """Make a layer return the stream that enters the first layer to run. Hooks on its output still see that."""
+        attributes = vars(layer.module)
+        before = {name: attributes[name] for name in attributes.keys() & {"forward"}}  # accelerate has set its own.
+        attributes["forward"] = lambda *_, **__: (self._stream, None) if layer.returns_tuple else self._stream
+        try:
+            yield
+        finally:
+            del attributes["forward"]
+            attributes.update(before)
+
+    def admit(self, generations: Sequence[Generation]) -> None:
+        contents, origins = self._contents(), {g: self._origins[g.prompt] for g in generations}
+        self.active = [*self.active, *generations]
+        self._arrange(contents)
+        copies = [(text, generation, start) for generation, (text, start) in origins.items()]
+        self._cache.copy(copies, self._unedited.cache, self._first_layer)
+        self._prefill({g: start for g, (_, start) in origins.items()}, {g: g.position for g in generations})
+
+    def _forward(self, feeds: Sequence[Feed], *, record: bool) -> Tensor:
+        if self._first_layer:
+            rows = self._unedited.rows([self._origins[feed.generation.prompt][0] for feed in feeds], feeds)
+            self._stream = self._unedited.streams[:, self._first_layer - 1].index_select(0, rows)[None]
+        return super()._forward(feeds, record=record)

@@ -1,0 +1,83 @@
+"""What a scan measures in the logits, and at which steps."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from stepstore.analysis.attribution.tokens import Contrast, Tokens
+from stepstore.choices import SCAN_METRICS
+from stepstore.errors import StepstoreError, require_choice
+from stepstore.messages import warn
+from stepstore.steps import Bounds, Steps
+from stepstore.store.reading.bounds import existing_bounds
+from stepstore.store.reading.reader import RunReader
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from stepstore.extraction.decoding.variants import Scored
+
+
+@dataclass(frozen=True)
+class ScanMetric:
+    """Maps the logits of some steps to one number for each."""
+
+    kind: str | Callable[[Any], Any]
+    contrast: Contrast
+
+    @classmethod
+    def of(cls, metric: str | Callable[[Any], Any] | None, contrast: Contrast) -> "ScanMetric":
+        if metric is None:
+            metric = "logit" if len(contrast.sides) > 1 else "logprob"
+        if not callable(metric):
+            require_choice("metric", metric, SCAN_METRICS)
+        if metric not in ("logit", "logprob") and (len(contrast.sides) > 1 or contrast.sides[0]):
+            raise StepstoreError("This metric uses no token; leave out --token, --minus and their columns.")
+        return cls(metric, contrast)
+
+    @property
+    def name(self) -> str:
+        if callable(self.kind):
+            return str(getattr(self.kind, "__name__", type(self.kind).__name__))
+        names = {"logit": "logit", "logprob": "log-probability", "kl": "KL divergence"}
+        return names[self.kind] + (" difference" if len(self.contrast.sides) > 1 else "")
+
+    def measured_steps(self, run: RunReader, at: Steps | None) -> Bounds:
+        """Return the steps to score. By default an answer is asked for at step 0, and the end token at the last."""
+        named = next((side for side in self.contrast.sides if side), None)
+        if at is None and named:
+            at = "last" if named.label == "end" else 0
+            if at == "last" and (n_cut := np.count_nonzero(run.read("finish_reason") != "eos")):
+                warn(f"{n_cut:,} texts of {run} did not end by themselves, so their last step is no natural end.")
+        starts, stops = (np.maximum(run.n_steps - 1, 0), run.n_steps) if at == "last" else existing_bounds(run, at)
+        if not (starts < stops).any():
+            raise StepstoreError(f"No text of {run} has the steps {at!r} to measure; choose others for --at.")
+        return starts, stops
+
+    def __call__(self, scored: "Scored") -> "Tensor":
+        import torch
+
+        from stepstore.extraction.model.devices import upload
+
+        logits = scored.logits
+        if callable(self.kind):
+            values = self.kind(logits.clone())
+            if not isinstance(values, torch.Tensor) or values.numel() != len(logits):
+                raise StepstoreError(
+                    f"The metric {self.name!r} gave no number for each row of a tensor of the shape "
+                    f"{tuple(logits.shape)}; return a torch tensor with one for each row."
+                )
+            return values.reshape(-1).float()
+        if scored.unedited_logits is not None:
+            before, after = scored.unedited_logits.log_softmax(-1), logits.log_softmax(-1)
+            return (before.exp() * (before - after)).sum(-1)
+
+        def logit_of(tokens: Tokens | None) -> "Tensor":
+            ids = scored.next_tokens if tokens is None else tokens.ids[scored.prompts]
+            return logits.gather(1, upload(ids, logits.device, torch.long)[:, None])[:, 0]
+
+        is_normalised = self.kind == "logprob" and len(self.contrast.sides) == 1
+        value: Tensor = self.contrast.apply(logit_of)
+        return value - logits.logsumexp(-1) if is_normalised else value

@@ -1,0 +1,116 @@
+"""Dividing a scan into texts and their variants, and running them a group at a time."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from stepstore.extraction.decoding.memory import MemoryPlan
+from stepstore.extraction.decoding.variants import Rerunner, Text, Variant
+from stepstore.extraction.engines.prefixes import shared_length
+from stepstore.extraction.engines.runner import Model
+from stepstore.extraction.model.devices import return_freed_memory
+from stepstore.extraction.operations import Operation
+from stepstore.extraction.options import Compute
+from stepstore.extraction.prompts.inputs import Inputs
+from stepstore.intervention.scan_metrics import ScanMetric
+from stepstore.intervention.sweeps import given_order
+from stepstore.messages import warn
+from stepstore.progress import progress_bar
+from stepstore.steps import Bounds
+from stepstore.store.reading.reader import RunReader
+
+
+def _first_differences(run: RunReader, ids: Sequence[list[int]], donor: RunReader | None) -> list[int]:
+    """Return for each text the first position at which a patch can change anything.
+
+    A donor that the same model made without edits has the same values for as long as it has the same tokens.
+    """
+    if donor is None or donor.edits or donor.model.difference(run.model):
+        return [0] * len(run)
+    theirs = list(zip(donor.read_ids(), donor.read_steps("token"), strict=True))
+    paired = (theirs[place] for place in np.searchsorted(donor.prompts, donor.as_given[given_order(run)]))
+    return [
+        shared_length(own, [*prompt.tolist(), *tokens.tolist()]) if len(prompt) == n_input else 0
+        for own, n_input, (prompt, tokens) in zip(ids, run.read("n_input"), paired, strict=True)
+    ]
+
+
+@dataclass(frozen=True)
+class ScanPlan:
+    """The texts of a scan, and the edits to try on each."""
+
+    by: str
+    n_prompts: int
+    texts: list[Text]
+    edited: list[range]
+    """For each text, the positions to edit."""
+    steps: range
+    """The steps that any text has among those."""
+
+    @classmethod
+    def of(
+        cls, run: RunReader, inputs: Inputs, donor: RunReader | None, by: str, edited: Bounds, measured: Bounds
+    ) -> "ScanPlan":
+        ids = [[*prompt.tolist(), *tokens] for prompt, tokens in zip(inputs.ids, inputs.completions or (), strict=True)]
+        differences, texts, positions = _first_differences(run, ids, donor), [], []
+        for place in np.flatnonzero(measured[0] < measured[1]).tolist():
+            n_input = len(inputs.ids[place])
+            own, scored = (
+                range(n_input - 1 + starts[place], n_input - 1 + stops[place]) for starts, stops in (edited, measured)
+            )
+            texts.append(Text(place, ids[place], n_input, scored, max(own.start, differences[place])))
+            positions.append(own)
+        has_any = edited[0] < edited[1]
+        return cls(by, len(run), texts, positions, range(edited[0][has_any].min(), edited[1][has_any].max()))
+
+    def _variants(self, group: range, n_heads: int) -> Iterator[tuple[int, Variant]]:
+        """Yield the variants of some texts in one layer, each with its index along the result's last dimension."""
+        for number, (text, positions) in enumerate((self.texts[index], self.edited[index]) for index in group):
+            if self.by == "step":
+                first = text.n_input - 1 + self.steps.start
+                yield from ((each - first, Variant(number, range(each, each + 1))) for each in positions)
+            else:
+                yield from (
+                    (head, Variant(number, positions, head if self.by == "head" else None)) for head in range(n_heads)
+                )
+
+    def _groups(self, most_positions: int) -> Iterator[range]:
+        """Divide the texts into groups whose unedited pass can be held in memory."""
+        first = total = 0
+        for index, text in enumerate(self.texts):
+            if index > first and total + text.measured.stop > most_positions:
+                yield range(first, index)
+                first, total = index, 0
+            total += text.measured.stop
+        yield range(first, len(self.texts))
+
+    def run(
+        self, model: Model, replacements: Sequence[Operation], metric: ScanMetric, compute: Compute
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Return the metric by (prompt, layer, head or step), and each prompt's baseline."""
+        n_heads = [
+            each.site.count_heads(model.identity, each.layer) if self.by == "head" else 1 for each in replacements
+        ]
+        values = np.full((self.n_prompts, len(n_heads), len(self.steps) if self.by == "step" else max(n_heads)), np.nan)
+        baseline, n_failed = np.full(self.n_prompts, np.nan), 0
+        memory = MemoryPlan(model, 2 * model.identity.n_layers * model.identity.width)
+        total = (sum(map(len, self.edited)) if self.by == "step" else len(self.texts)) * sum(n_heads)
+        with model.generating(), progress_bar("Scanning", total, show=compute.progress) as advance:
+            for group in self._groups(memory.replay_rows()):
+                texts = self.texts[group.start : group.stop]
+                rerunner = Rerunner(
+                    model, texts, metric, compute.batch_size or memory.batch_size(), keeps_logits=metric.kind == "kl"
+                )
+                baseline[[text.prompt for text in texts]] = rerunner.baselines
+                for column, replacement in enumerate(replacements):
+                    if tried := list(self._variants(group, n_heads[column])):
+                        indices, variants = zip(*tried, strict=True)
+                        scores = rerunner.scores(replacement, variants, advance)
+                        values[[texts[each.text].prompt for each in variants], column, indices] = scores
+                        n_failed += int(np.count_nonzero(~np.isfinite(scores)))
+                del rerunner  # This frees its memory before the next one takes any.
+        return_freed_memory()
+        if n_failed:
+            warn(f"Under {n_failed:,} of the {total:,} edits the metric is not finite; they are left out of the means.")
+        return np.where(np.isfinite(values), values, np.nan), baseline

@@ -1,0 +1,158 @@
+"""Scans, which try one edit at each layer, head or step in turn, and measure what it does to the logits."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from stepstore.analysis.attribution.tokens import Contrast, Token
+from stepstore.analysis.common.bootstrap import mean_with_interval
+from stepstore.analysis.common.comparing import labelled
+from stepstore.analysis.common.evidence import Evidence
+from stepstore.analysis.targets import Target
+from stepstore.choices import SCAN_BY
+from stepstore.errors import StepstoreError, require_choice, require_positive
+from stepstore.extraction.options import Compute
+from stepstore.extraction.prompts.inputs import Inputs
+from stepstore.extraction.source import ModelLike
+from stepstore.intervention.edits import Edit, Mean, Patch, Scope, Zero, resolve
+from stepstore.intervention.scan_metrics import ScanMetric
+from stepstore.intervention.sweeps import given_order, model_source
+from stepstore.messages import either, warn
+from stepstore.sites import Site, resolve_layers, site_named
+from stepstore.steps import Steps, steps_label
+from stepstore.store.format.layout import prompt_depth
+from stepstore.store.reading.bounds import existing_bounds
+from stepstore.store.reading.reader import RunReader
+from stepstore.store.reading.run import RunLike, reader_of
+
+
+def scan(
+    run: RunLike,
+    *,
+    site: str,
+    by: str = "layer",
+    patch: RunLike | None = None,
+    zero: bool = False,
+    mean: bool = False,
+    layers: Sequence[int] | None = None,
+    steps: Steps | None = None,
+    metric: str | Callable[[Any], Any] | None = None,
+    token: Token | Sequence[Token] = "chosen",
+    minus: Token | Sequence[Token] | None = None,
+    token_column: str | None = None,
+    minus_column: str | None = None,
+    at: Steps | None = None,
+    model: ModelLike | None = None,
+    tokenizer: Any = None,
+    compute: Compute = Compute(),
+    resamples: int = 1000,
+    seed: int = 0,
+) -> xr.Dataset:
+    """Edit one layer, head or (layer, step) at a time, and measure the logits. This runs the model, and is not lazy.
+
+    The model reads the run's own prompts and tokens, whatever the edit would make it say. Nothing is stored.
+
+    Args:
+        run: The run whose model, prompts and tokens are used. Its own edits are not taken over.
+        site: The site to edit.
+        by: Edit each `layer`, each `head` of each layer, or each `step` of each layer.
+        patch: Replace the site by this run's values, as `Patch` does.
+        zero: Set it to 0.
+        mean: Replace it by its mean in `run`, as `Mean` does.
+        layers: The layers to edit. The default is all, or all for which the replacement was recorded.
+        steps: The steps to edit, as for `Edit`. The default is `all`, or all that `patch` recorded.
+        metric: The token's `logit` or `logprob`, the `kl` divergence from the unedited model, or your own function
+            from (row, vocab) logits to a number for each row, as torch tensors. The default is `logit` if there is a
+            second token, and else `logprob`.
+        token: As for `dla`. The default is the run's own token at each step.
+        minus: As for `dla`.
+        token_column: As for `dla`.
+        minus_column: As for `dla`.
+        at: The steps over which the metric is summed, or `last` for each text's last. The default is `last` for the
+            end token, step 0 for any other that you name, and otherwise `"0:"`.
+        model: As for `sweep`.
+        tokenizer: As for `sweep`.
+        compute: The batch size, and whether to show a progress bar.
+        resamples: How many resamples the bootstrap draws.
+        seed: The seed of the bootstrap.
+
+    Returns:
+        The metric under the edit, `value`, by prompt, layer and any head or step, and each prompt's `baseline` without
+        an edit. `effect` is the mean of their difference over prompts, with a 95% interval from `effect_low` to
+        `effect_high`.
+
+    Examples:
+        >>> result = ss.scan(run.select([0, 2]), site="head_out", by="head", zero=True, layers=[1], at=0, model=model)
+        >>> result["value"].dims, result["effect_low"].dims
+        (('prompt', 'layer', 'head'), ('layer', 'head'))
+    """
+    reader, found = reader_of(run), site_named(site)
+    _check_options(reader, found, by, compute, n_edits=(patch is not None) + bool(zero) + bool(mean))
+    require_positive(resamples=resamples)
+    donor = None if patch is None else reader_of(patch)
+    supplier = reader if mean else donor
+    chosen = resolve_layers(layers, reader.model.n_layers) if supplier is None else supplier.pick_layers(layers)
+    chosen, steps = found.layers_among(chosen), _default_steps(donor, found) if steps is None else steps
+    scoring = ScanMetric.of(metric, Contrast.of(reader, token, minus, token_column, minus_column))
+    measured, edited = scoring.measured_steps(reader, at), existing_bounds(reader, steps)
+    edited = edited[0], np.minimum(edited[1], measured[1])  # A later step can change nothing that is measured.
+    if not (edited[0] < edited[1]).any():
+        raise StepstoreError(
+            f"No text of {reader} has the steps {steps!r} by the last one that is measured; "
+            "choose other --steps or --at."
+        )
+
+    source, inputs = model_source(reader, model, tokenizer), Inputs.of_run(reader, replayed=True)
+    scope, targets = (
+        Scope.of_job(reader, source, inputs, given_order(reader)),
+        [Target(site, layer) for layer in chosen],
+    )
+    edit: Edit = (
+        Patch(targets, patch, steps=steps) if patch is not None else (Mean if mean else Zero)(targets, steps=steps)
+    )
+    replacements = resolve("", edit, scope).operations
+
+    from stepstore.extraction.jobs.job import check_edited_sites, check_same_model
+    from stepstore.intervention.scan_plan import ScanPlan
+
+    check_same_model(source.model.identity, reader.model)
+    check_edited_sites(source.model.identity, replacements)
+    plan = ScanPlan.of(reader, inputs, donor, by, edited, measured)
+    values, baseline = plan.run(source.model, replacements, scoring, compute)
+
+    inner = {"head": range(values.shape[2]), "step": plan.steps}
+    coords = {"prompt": reader.prompts, "layer": chosen} | ({by: inner[by]} if by in inner else {})
+    value = xr.DataArray(values if by in inner else values[..., 0], coords)
+    result = xr.Dataset({"value": value, "baseline": ("prompt", baseline)})
+    effects = mean_with_interval((value - result["baseline"]).to_numpy(), Evidence(reader).units, resamples, seed)
+    result = result.assign(
+        {
+            name: (value.dims[1:], each)
+            for name, each in zip(("effect", "effect_low", "effect_high"), effects, strict=True)
+        }
+    )
+    options = {"site": site, "edit": type(edit).__name__.lower(), "metric": scoring.name, **scoring.contrast.labels}
+    return labelled(result, reader, "scan", **options, **steps_label(steps))
+
+
+def _check_options(run: RunReader, site: Site, by: str, compute: Compute, n_edits: int) -> None:
+    require_choice("value of --by:", by, SCAN_BY)
+    if n_edits != 1:
+        choices = either("--patch, --zero or --mean", "patch=, zero=True or mean=True")
+        raise StepstoreError(f"A scan tries one kind of edit; give {choices}.")
+    if by == "head" and not site.has_heads:
+        raise StepstoreError(f"{site.name} has no heads; scan the site head_out, query or key.")
+    if compute.workers or compute.scheduler or compute.compile:
+        warn("A scan runs in this process and is not compiled, so --workers, --scheduler and --compile have no effect.")
+    if run.edits:
+        warn(f"The edits of {run} are not taken over; a scan uses only its prompts and tokens.")
+
+
+def _default_steps(donor: RunReader | None, site: Site) -> Steps:
+    depth = None if donor is None else prompt_depth(donor.settings.prompt_steps, [site.name])
+    if donor is None or depth is None or depth >= donor.read("n_input").max() - 1:
+        return "all"
+    warn(f"{donor} recorded no step before {-depth}, so the scan starts there; extract it with --prompt-steps all.")
+    return f"{-depth}:"

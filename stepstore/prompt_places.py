@@ -1,0 +1,53 @@
+"""Finding the token of each prompt at which a column's text ends, which is what the steps `@COLUMN` mean."""
+
+import re
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from stepstore.errors import StepstoreError
+from stepstore.messages import warn
+from stepstore.values import as_labels, is_empty
+
+
+def spellings(token_texts: Iterable[str], token_bytes: Iterable[str]) -> list[bytes]:
+    """Return the bytes of each token, given its text and, if it holds part of a character, its hexadecimal bytes."""
+    return [bytes.fromhex(part) or text.encode() for text, part in zip(token_texts, token_bytes, strict=True)]
+
+
+def steps_of_texts(
+    column: str,
+    cells: np.ndarray,
+    numbers: np.ndarray,
+    prompt_texts: np.ndarray,
+    ids: Iterable[np.ndarray],
+    vocabulary: Sequence[bytes],
+) -> np.ndarray:
+    """Return for each prompt the step that reads the last token of its cell's text. `numbers` names the prompts."""
+    steps, n_ambiguous = np.empty(len(cells), np.int64), 0
+    texts = np.where(is_empty(cells), "", as_labels(cells))
+    for place, (text, own_text, tokens) in enumerate(zip(texts, prompt_texts, ids, strict=True)):
+        pieces = [vocabulary[token] for token in tokens.tolist()]
+        seen = b"".join(pieces).decode(errors="surrogateescape")
+        if not (ends := _ends_of(text.strip(), seen, own_text.strip())):
+            fault = f"does not contain {text!r}, its" if text.strip() else "has an empty"
+            raise StepstoreError(
+                f"Prompt {numbers[place]} {fault} {column!r}; mend that cell, or leave the prompt out."
+            )
+        n_bytes = len(seen[: ends[-1]].encode(errors="surrogateescape"))
+        steps[place] = np.searchsorted(np.cumsum([len(piece) for piece in pieces]), n_bytes) + 1 - len(pieces)
+        n_ambiguous += len(ends) > 1
+    if n_ambiguous:
+        warn(f"In {n_ambiguous:,} prompts the text of {column!r} occurs more than once, and its last place is taken.")
+    return steps
+
+
+def _ends_of(text: str, seen: str, own_text: str) -> list[int]:
+    """Return where a text ends in what the model saw. Whole words are preferred, and so is the user's own text."""
+    start = seen.rfind(own_text)  # The rest comes from a chat template.
+    spans = [(start, start + len(own_text))] * (start >= 0) + [(0, len(seen))]
+    for span in spans if text else ():
+        for pattern in (rf"(?<!\w){re.escape(text)}(?!\w)", re.escape(text)):
+            if found := [match.end() for match in re.compile(pattern).finditer(seen, *span)]:
+                return found
+    return []
