@@ -30,6 +30,7 @@ from stepstore.reasoning import Marks
 OUT_OF_MEMORY_WHILE_WRITING = "Out of memory while writing; lower --batch-size, and run the command again."
 _FIRST_PATIENCE = 32
 """A lowered cache budget is restored after this many steps. The number doubles whenever memory runs out."""
+_CPU_SCORED_LOGITS = 1 << 20
 log = logging.getLogger("stepstore")
 
 
@@ -195,11 +196,15 @@ class Decoder:
 
     def _scores(self, logits: Tensor, tokens: Tensor, final_stream: Tensor) -> Captured:
         """Compute the `SCORES` of each row, which every run stores."""
-        logprobs = logits.log_softmax(-1)
+        wanted = torch.cat([tokens[:, None], self._end_tokens.expand(len(tokens), -1)], dim=1)
+        # On a CPU, a large temporary is mapped anew at every pass, which takes longer than the arithmetic.
+        size = max(2, _CPU_SCORED_LOGITS // logits.shape[1]) if logits.device.type == "cpu" else len(logits)
+        parts = zip(logits.split(size), wanted.split(size), strict=True)
+        logprobs = torch.cat([part.log_softmax(-1).gather(1, columns) for part, columns in parts])
         return {
             "token_logit": logits.gather(1, tokens[:, None])[:, 0],
-            "token_logprob": logprobs.gather(1, tokens[:, None])[:, 0],
-            "end_prob": logprobs.index_select(1, self._end_tokens).exp().sum(-1),
+            "token_logprob": logprobs[:, 0],
+            "end_prob": logprobs[:, 1:].exp().sum(-1),
             "norm_scale": self._model.readout.norm.divisor(final_stream.float()),
         }
 

@@ -3,6 +3,8 @@
 oneDNN normally rearranges a weight matrix at every product. Packing it once is up to twice as fast at small batches.
 """
 
+from typing import Any
+from transformers.pytorch_utils import Conv1D
 import itertools
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
@@ -57,11 +59,11 @@ def _packing_works(dtype: torch.dtype) -> bool:
         return False
 
 
-def _packable(parts: Collection[nn.Module]) -> list[nn.Linear]:
+def _packable(parts: Collection[nn.Module]) -> list[Any]:
     return [
         part
         for part in parts
-        if type(part) is nn.Linear
+        if type(part) in (nn.Linear, Conv1D)
         and "forward" not in vars(part)
         and type(part.weight) is nn.Parameter
         and part.weight.device.type == "cpu"
@@ -69,8 +71,9 @@ def _packable(parts: Collection[nn.Module]) -> list[nn.Linear]:
     ]
 
 
-def _pack(part: nn.Linear) -> None:
-    part.forward = _PackedLinear(part.weight, part.bias)  # type: ignore[assignment]
+def _pack(part: Any) -> None:
+    # GPT-2's Conv1D is a linear layer whose weight is transposed.
+    part.forward = _PackedLinear(part.weight.T.contiguous() if type(part) is Conv1D else part.weight, part.bias)
 
 
 def pack_in_place(parts: Collection[nn.Module]) -> None:
