@@ -6,6 +6,7 @@ from .analysis.attribution.lens import logit_lens as logit_lens
 from .analysis.batches import RowBatches as RowBatches
 from .analysis.most_active import most_active as most_active
 from .analysis.patterns import attention as attention
+from .analysis.pca import pca as pca
 from .analysis.probes.directions import Direction as Direction
 from .analysis.probes.directions import difference_of_means as difference_of_means
 from .analysis.probes.fitted_probe import Probe as Probe
@@ -50,6 +51,7 @@ from .intervention.edits import Zero as Zero
 from .intervention.evaluation import evaluate as evaluate
 from .intervention.replaying import replay as replay
 from .intervention.scanning import scan as scan
+from .intervention.steering import sweep_direction as sweep_direction
 from .intervention.sweeps import decoding_of as decoding_of
 from .intervention.sweeps import intervene as intervene
 from .intervention.sweeps import model_spec_of as model_spec_of
@@ -60,13 +62,15 @@ from .report.circuit_figures import plot_dla as plot_dla
 from .report.circuit_figures import plot_scan as plot_scan
 from .report.figures import plot_cwa as plot_cwa
 from .report.figures import plot_cwa_map as plot_cwa_map
-from .report.figures import plot_probe as plot_probe
-from .report.figures import plot_units as plot_units
 from .report.page import write_report as write_report
+from .report.probe_figures import plot_pca as plot_pca
+from .report.probe_figures import plot_probe as plot_probe
+from .report.probe_figures import plot_units as plot_units
 from .report.text_figures import plot_changes as plot_changes
 from .report.text_figures import plot_length_errors as plot_length_errors
 from .report.text_figures import plot_mae as plot_mae
 from .report.text_figures import plot_sweep as plot_sweep
+from .report.text_figures import plot_sweep_map as plot_sweep_map
 from .store.copying.export import export as export
 from .store.reading.overview import info as info
 from .store.reading.run import Run as Run

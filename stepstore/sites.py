@@ -143,6 +143,16 @@ def site_named(name: str) -> Site:
     return SITES[name]
 
 
+def edited_site(name: str) -> Site:
+    """Look up the site of a target or a direction, which must be a place in the model."""
+    if name not in SITES:
+        raise StepstoreError(
+            f"Unknown site {name!r} of a model; use one of: {', '.join(SITES)}. To edit a derived site, edit the one "
+            "that it comes from with Add or Apply."
+        )
+    return SITES[name]
+
+
 def resolve_sites(names: str | Iterable[str]) -> list[Site]:
     """Look up the sites that a user named, once each and in the order of `SITES`. The name `none` gives no site."""
     listed = [names] if isinstance(names, str) else list(names)

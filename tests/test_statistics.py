@@ -1,5 +1,6 @@
 """The prompt is the unit of evidence. Simulations show that intervals cover the truth, and that probes cannot cheat."""
 
+from stepstore.analysis.probes.scoring import Scorer
 import itertools
 import warnings
 from dataclasses import replace
@@ -17,7 +18,7 @@ import stepstore as ss
 from stepstore.analysis.common.bootstrap import paired_bootstrap, standard_errors_in_interval
 from stepstore.analysis.probes.binned import _fold_errors
 from stepstore.analysis.probes.samples import Sample
-from stepstore.analysis.probes.units import _rank
+from stepstore.analysis.probes.units import rank_units
 from stepstore.analysis.text.overlap import rouge_and_bleu, rouge_l
 from stepstore.store.reading.rows import Rows
 from stepstore.text import count_words
@@ -104,7 +105,8 @@ class Values:
 
 def unit_scores(values, target, groups):
     rows = Rows(np.arange(len(target)), 0 * groups, np.arange(len(target)) // 256)
-    return _rank([_fold_errors(Values(values), Sample(rows, target, groups, 1, 0))], values.shape[1], 0)[:, 0]
+    errors = _fold_errors(Values(values), Sample(rows, target, groups, 0 * groups, 0))
+    return rank_units(errors[:-1], errors[-1], 0)
 
 
 def test_a_units_score_and_rank_are_covered():
@@ -236,3 +238,25 @@ def test_labels_keep_their_spaces_and_a_rare_number_can_be_probed(tmp_path):
     for seed in range(4):
         assert ss.fit_probe(run, site="mlp_out", layer=0, target="rare", seed=seed).held_out_score > 0.99
         assert ss.units(run, site="mlp_out", target="rare", seed=seed)["r2"] > 0.99
+
+
+@pytest.mark.parametrize("n_prompts", [15, 60])
+def test_a_probes_scores_and_gain_are_covered(n_prompts):
+    random, numbers, classes = np.random.default_rng(5), [], []
+    units = np.repeat(range(n_prompts), 8)
+
+    def clustered():
+        return (random.normal(size=n_prompts)[units] + random.normal(size=len(units))) / 2**0.5
+
+    for seed in range(TRIALS):
+        first, second, noise = clustered(), clustered(), clustered()
+        scorer = Scorer(first + second + noise, None, units, seed)
+        numbers.append([scorer.scores((first + second)[:, None])[0], scorer.gain((first + second)[:, None], first[:, None])])
+        labels = random.integers(2, size=len(units))
+        score = 2 * labels - 1 + noise
+        scorer = Scorer(np.array(["a", "b"], object)[labels], ["a", "b"], units, seed)
+        classes.append(scorer.scores(np.column_stack([score > 0, -score, score])))
+    # The last three follow from the normal distribution, at 1 and at the root of 2.
+    truths = 2 / 3, 1 / 3, 0.8413, 0.8413, 0.9214
+    for (_, low, high), truth in zip(np.hstack([numbers, classes]).transpose(1, 2, 0), truths, strict=True):
+        assert_covers(low, high, truth)

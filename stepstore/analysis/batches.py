@@ -14,6 +14,13 @@ from stepstore.store.reading.rows import Rows
 from stepstore.store.reading.run import RunLike, reader_of
 
 
+class _Unnamed(int):
+    """The type of the default layer, which tells it from a 0 that the user gave."""
+
+
+_LAYER_0 = _Unnamed()
+
+
 class RowBatches:
     """Iterates once over the steps of one site and layer, in shuffled batches.
 
@@ -26,7 +33,7 @@ class RowBatches:
     Args:
         run: A run or its path.
         site: The site to read.
-        layer: The layer to read.
+        layer: The layer to read. The default is 0, or the only layer that the site has.
         batch_size: The number of rows in a batch.
         steps: As for `probe`.
         buffer_bytes: About how many bytes of rows are held in memory and shuffled together.
@@ -43,7 +50,7 @@ class RowBatches:
         run: RunLike,
         *,
         site: str,
-        layer: int = 0,
+        layer: int = _LAYER_0,
         batch_size: int = 1024,
         steps: Steps | None = None,
         buffer_bytes: int = 256 << 20,
@@ -51,7 +58,8 @@ class RowBatches:
     ) -> None:
         require_positive(batch_size=batch_size, buffer_bytes=buffer_bytes)
         reader = reader_of(run)
-        found, layer = reader.pick_place(site, layer)
+        has_one_layer = len(reader.pick_site_layers(reader.pick_site(site), None)) == 1
+        found, layer = reader.pick_place(site, None if has_one_layer and isinstance(layer, _Unnamed) else layer)
         self._source, self._width = reader.source(found, layer), found.array_width(reader.model, reader.layers)
         self._rows, self._batch_size, self._seed, self._epoch = reader.rows(steps), batch_size, seed, 0
         self._buffer_batches = max(1, buffer_bytes // (4 * self._width * batch_size))

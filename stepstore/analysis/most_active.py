@@ -1,58 +1,99 @@
-"""Finding the steps at which one unit is most active."""
+"""Finding the steps at which units are most active, in one pass for any number of them."""
+
+from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
 
+from stepstore.analysis.common.extremes import Rule, search
 from stepstore.choices import SIGNS
 from stepstore.errors import StepstoreError, require_choice, require_positive
+from stepstore.indices import as_indices
 from stepstore.messages import either
 from stepstore.steps import Steps
+from stepstore.store.format.arrays import positions_by_key
+from stepstore.store.reading.reader import RunReader
+from stepstore.store.reading.rows import Rows
 from stepstore.store.reading.run import RunLike, reader_of
-from stepstore.store.reading.weights import spelled_out
+from stepstore.store.reading.weights import token_spellings
+
+_CONTEXT = 24
 
 
 def most_active(
-    run: RunLike, *, site: str, layer: int, unit: int, k: int = 10, sign: str = "both", steps: Steps | None = None
+    run: RunLike,
+    *,
+    site: str,
+    layer: int | None = None,
+    unit: int | Sequence[int] | None = None,
+    k: int = 10,
+    sign: str = "both",
+    steps: Steps | None = None,
+    context: int | None = None,
 ) -> pd.DataFrame:
-    """List the steps at which one unit is most active. This is not lazy.
+    """List the steps at which one unit is most active, or those of every unit from one pass. This is not lazy.
 
     Args:
         run: A run or its path.
-        site: The unit's site.
-        layer: The unit's layer.
-        unit: The unit's number.
-        k: How many steps to list.
+        site: The units' site.
+        layer: The units' layer. It may be left out if the site has only one.
+        unit: One unit's number, or several. The default is all.
+        k: How many steps to list for each unit.
         sign: `positive` lists the highest values, `negative` the lowest, and `both` the largest in magnitude.
         steps: As for `probe`.
+        context: How many tokens of text to show, which may reach into the prompt. The default is 24 for several units.
+            For one unit it is the whole generation so far, or before step 0 the prompt so far.
 
     Returns:
         A table with each step's value, the `token` that it chose, the text up to and including that token, and the
         `read_token` at whose position the unit was active. That is the token before, or at step 0 the prompt's last.
-        Before step 0, the text is that of the prompt.
+
+        Several units add the columns `unit`, `density` and `mean`. The density is the fraction of steps at which the
+        unit is not 0. Values of 0 or of the other sign are then not listed, and a unit with no other has one empty row.
 
     Examples:
         >>> found = ss.most_active(run, site="attn_out", layer=1, unit=7, k=3)
         >>> list(found), len(found)
         (['prompt', 'step', 'value', 'token', 'text', 'read_token'], 3)
+        >>> ss.most_active(run, site="attn_out", layer=1, k=3).groupby("unit")["density"].first().min().item()
+        1.0
     """
-    require_positive(**{either("top", "k"): k})
+    require_positive(**{either("top", "k"): k}, context=context)
     require_choice("sign", sign, SIGNS)
-    reader = reader_of(run)
+    reader, is_single = reader_of(run), unit is not None and np.ndim(unit) == 0 and not isinstance(unit, range | set)
     source, rows = reader.source(*reader.pick_place(site, layer)), reader.rows(steps)
-    if not 0 <= unit < source.width:
-        raise StepstoreError(f"{site} has no unit {unit}; use 0 to {source.width - 1}.")
+    units = np.arange(source.width) if unit is None else np.unique(as_indices(unit, "units", range(source.width)))
+    if wrong := [f"unit {each}" for each in units if not 0 <= each < source.width] or ["unit selected"][len(units) :]:
+        raise StepstoreError(f"{site} has no {wrong[0]}; use 0 to {source.width - 1}.")
     if not len(rows):
         raise StepstoreError(f"No text of {reader} has the steps {steps}; choose others.")
-    values = source.read(rows, np.array([unit]))[:, 0]
-    best = np.argsort({"both": -np.abs(values), "positive": -values, "negative": values}[sign], kind="stable")[:k]
-    rows, chosen = rows[best], reader.narrowed(np.unique(rows.prompt[best]))
-    vocabulary, ids = reader.weights.read("token_text"), dict(zip(chosen.prompts, chosen.read_ids(), strict=True))
-    generated = zip(chosen.read_steps("token"), chosen.read("completion"), chosen.read_steps("char_end"), strict=True)
-    by_prompt, described = dict(zip(chosen.prompts, generated, strict=True)), []
-    for prompt, step in zip(rows.prompt, rows.step, strict=True):
-        tokens, completion, char_end = by_prompt[prompt]
-        so_far = np.concatenate([ids[prompt], tokens])[: len(ids[prompt]) + step + 1]
-        text = completion[: char_end[step]] if step >= 0 else spelled_out(reader.weights, so_far)
-        described.append((vocabulary[so_far[-1]], text, vocabulary[so_far[-2]]))
-    found = pd.DataFrame({"prompt": rows.prompt, "step": rows.step, "value": values[best]})
-    return found.join(pd.DataFrame(described, columns=["token", "text", "read_token"]))
+    spellings = token_spellings(reader.weights)  # A run without weights is refused before the long pass.
+    found = search(source, rows, None if unit is None else units, Rule(k, sign, -np.inf if is_single else 0))
+    best = rows[found.row]
+    table = pd.DataFrame({"prompt": best.prompt, "step": best.step, "value": found.value})
+    table = table.join(_described(reader, best, spellings, context if is_single else context or _CONTEXT))
+    if is_single:
+        return table
+    summary = pd.DataFrame({"unit": units, "density": found.n_active / len(rows), "mean": found.total / len(rows)})
+    table = table.astype({"prompt": "Int64", "step": "Int64"}).assign(unit=units[found.column])
+    return summary.merge(table, "left", "unit").fillna(dict.fromkeys(("token", "text", "read_token"), ""))
+
+
+def _described(run: RunReader, rows: Rows, spellings: Sequence[bytes], context: int | None) -> pd.DataFrame:
+    """Return the tokens and the text of some rows. Without `context`, a text starts with its prompt or answer."""
+    tokens, texts = np.zeros((len(rows), 2), np.int64), np.empty(len(rows), object)
+    by_prompt = list(positions_by_key(rows.prompt).items())
+    for start in range(0, len(by_prompt), 1024):
+        prompts, places = zip(*by_prompt[start : start + 1024], strict=True)
+        part = run.narrowed(np.array(prompts))
+        stored = part.read_ids(), part.read_steps("token"), part.read("completion"), part.read_steps("char_end")
+        for here, ids, generated, completion, char_end in zip(places, *stored, strict=True):
+            whole, steps = np.concatenate([ids, generated]), rows.step[here]
+            tokens[here], pieces = whole[len(ids) + steps[:, None] - [0, 1]], [spellings[i] for i in whole.tolist()]
+            for place, step, end in zip(here.tolist(), steps.tolist(), (len(ids) + steps + 1).tolist(), strict=True):
+                if context is None and step >= 0:
+                    texts[place] = completion[: char_end[step]]
+                else:
+                    texts[place] = b"".join(pieces[max(0, end - (context or end)) : end]).decode(errors="replace")
+    chosen, read = run.weights.read("token_text")[tokens.T]
+    return pd.DataFrame({"token": chosen, "text": texts, "read_token": read})

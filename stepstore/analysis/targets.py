@@ -14,7 +14,7 @@ from stepstore.analysis.results.tidy import to_table
 from stepstore.choices import PICKS
 from stepstore.errors import StepstoreError, require_choice, require_positive
 from stepstore.messages import either
-from stepstore.sites import ATTN_OUT, HEAD_OUT, MLP_OUT, site_named
+from stepstore.sites import ATTN_OUT, HEAD_OUT, MLP_OUT, edited_site
 from stepstore.store.folders.locations import Location
 from stepstore.tables.reading import read_table
 from stepstore.values import as_numbers
@@ -45,7 +45,7 @@ class Target:
     """The fingerprint of the model that it was found in. If it is set, an edit refuses any other model."""
 
     def __post_init__(self) -> None:
-        site = site_named(self.site)
+        site = edited_site(self.site)
         if self.heads is not None and (not site.has_heads or self.units is not None):
             raise StepstoreError(
                 "Heads are edited at the site head_out, query or key, and not together with units; change the target."
@@ -157,7 +157,8 @@ def overlap(first: Result, second: Result, k: int) -> float:
         >>> ss.overlap(ranking, ranking, 10)
         1.0
     """
-    a, b = ({(t.site, t.layer, u) for t in top_units(ranking, k) for u in t.units or ()} for ranking in (first, second))
+    best = (_pick(_ordered_units(ranking), k, "top", 0) for ranking in (first, second))
+    a, b = (set(zip(table["site"].str.strip(), table["layer"], table["unit"], strict=True)) for table in best)
     return len(a & b) / k
 
 

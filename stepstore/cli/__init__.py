@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 import click
 
-from stepstore.cli import analysis, circuits, evaluation, generation, intervention, recipes, stores
+from stepstore.cli import analysis, circuits, evaluation, generation, intervention, probing, recipes, stores
 from stepstore.cli.printing import printable
 from stepstore.errors import StepstoreError
 from stepstore.messages import on_the_command_line
@@ -25,7 +25,7 @@ def cli() -> None:
     """
 
 
-for module in (generation, stores, analysis, intervention, circuits, evaluation, recipes):
+for module in (generation, stores, analysis, probing, intervention, circuits, evaluation, recipes):
     for command in module.COMMANDS:
         cli.add_command(command)
 

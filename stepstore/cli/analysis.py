@@ -1,4 +1,4 @@
-"""The commands that analyse stored runs without the model."""
+"""The commands that attribute logits and describe lengths, without the model."""
 
 from __future__ import annotations
 
@@ -8,12 +8,11 @@ from typing import TYPE_CHECKING, Any
 import click
 
 import stepstore as ss
-from stepstore.choices import LENGTH_UNITS, NORMS, PROBE_KIND_NAMES, SIGN_RULE_NAMES, SIGNS, SPLITS, UNIT_SCORER_NAMES
+from stepstore.choices import LENGTH_UNITS, NORMS, SIGN_RULE_NAMES
 from stepstore.cli import options as shared
 from stepstore.cli.options import INTEGERS, NAMES, choice
 from stepstore.cli.printing import say, say_table
 from stepstore.cli.results import analysis_options, deliver, take_runs
-from stepstore.errors import StepstoreError
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -45,7 +44,6 @@ token_option = shared.together(
     click.option("--minus", callback=_token, help="A second token, whose logit is subtracted."),
     click.option("--minus-column", metavar="COLUMN", help="A column with each prompt's own second token."),
 )
-site_option = click.option("--site", required=True, help="The site to read, such as attn_out or resid_post.")
 length_options = shared.together(
     click.option(
         "--target", required=True, metavar="COLUMN", help="The column that holds each prompt's requested length."
@@ -59,24 +57,6 @@ length_options = shared.together(
     ),
     click.option("--unit", type=choice(LENGTH_UNITS), default="words", help="What length is counted in."),
     shared.text_steps_option,
-)
-sample_options = shared.together(
-    click.option(
-        "--target",
-        default="step",
-        help="What to predict: step, remaining, words, position, or a column of the prompts.",
-    ),
-    click.option(
-        "--split",
-        type=shared.ChoiceOrColumn(SPLITS),
-        default="prompt",
-        metavar="prompt|row|COLUMN",
-        help="Hold out whole prompts, all prompts with the same value in a column, or single steps as Moon et al. do.",
-    ),
-    shared.steps_option,
-    click.option("--max-rows", type=int, help="Use a random sample of this many steps."),
-    click.option("--seed", default=0, help="The seed of the split and of any training."),
-    click.option("--device", default="cpu", help="Where MLP probes are trained, such as cuda."),
 )
 
 
@@ -197,123 +177,4 @@ def lengths(runs: tuple[str, ...], **options: Any) -> None:
     deliver(partial(ss.length_error, take_runs(runs, options)), options, lambda result: say_table(ss.to_table(result)))
 
 
-def _best_probes(result: xr.Dataset) -> None:
-    table, metric = ss.to_table(result), "r2" if "r2" in result else "accuracy"
-    say(f"The best layer of each site, from {len(table)} probes of {result.attrs['target']}:")
-    keys = [name for name in ("model", "run", "site") if name in table]
-    say_table(table.loc[table.groupby(keys, sort=False)[metric].idxmax()])
-
-
-@click.command()
-@runs_argument
-@click.option(
-    "--kind",
-    type=choice(PROBE_KIND_NAMES),
-    default="ridge",
-    help="The kind of probe. mlp is that of Moon et al., and logistic predicts classes.",
-)
-@click.option(
-    "--sites",
-    type=NAMES,
-    help="The sites to probe. The default is those of attn_out, resid_mid, mlp_out and resid_post that were recorded.",
-)
-@layers_option
-@sample_options
-@click.option(
-    "--holdout", type=float, help="The fraction that is held out. The default is 0.1 for mlp, and otherwise 0.2."
-)
-@click.option("--alpha", type=float, help="The ridge penalty. By default it is chosen on the training rows.")
-@click.option("--seeds", default=5, help="How many MLPs are trained for each site and layer.")
-@click.option("--save", metavar="FILE", help="Save the fitted probe as JSON. Give one site and one layer.")
-@analysis_options
-def probe(runs: tuple[str, ...], save: str | None, **options: Any) -> None:
-    """Predict a target from each site and layer.
-
-    Each score stands beside two baselines: a probe on position alone, and one on shuffled labels.
-    """
-    opened = take_runs(runs, options)
-    if save is not None:
-        if len(runs) > 1 or len(options["sites"] or ()) != 1 or len(options["layers"] or ()) != 1:
-            raise StepstoreError("--save keeps one probe; give one run, one of --sites and one of --layers.")
-        fitting = {
-            k: v for k, v in options.items() if k not in ("sites", "layers", "seeds", "out", "workers", "scheduler")
-        }
-        ss.fit_probe(opened, site=options["sites"][0], layer=options["layers"][0], **fitting).save(save)
-    deliver(partial(ss.probe, opened), options, _best_probes)
-
-
-@click.command()
-@runs_argument
-@site_option
-@click.option(
-    "--layer", type=INTEGERS, help="The layers whose units are ranked. The default is all that were recorded."
-)
-@click.option(
-    "--kind",
-    type=choice(UNIT_SCORER_NAMES),
-    default="binned",
-    help="How a unit is scored. mlp is the probe of Moon et al., and is far slower.",
-)
-@sample_options
-@click.option("--seeds", default=1, help="How many MLPs are averaged for each unit.")
-@analysis_options
-def units(runs: tuple[str, ...], **options: Any) -> None:
-    """Rank single units by how well each predicts a target."""
-
-    def summarise(result: xr.Dataset) -> None:
-        table = ss.to_table(result).drop(columns="model")
-        say_table(table[table["rank"] <= 10])
-        by_run = [name for name in ("model_name", "run") if name in table]
-        best = table[table["rank"] <= 30]
-        say(f"Mean R² of the top 30: {', '.join(f'{v:.3f}' for v in best.groupby(by_run or 'site')['r2'].mean())}")
-
-    deliver(partial(ss.units, take_runs(runs, options)), options, summarise)
-
-
-@click.command()
-@click.argument("run")
-@site_option
-@click.option("--layer", default=0, help="The unit's layer.")
-@click.option("--unit", type=int, required=True, help="The unit's number.")
-@click.option("--top", "k", default=10, help="How many steps to list.")
-@click.option(
-    "--sign", type=choice(SIGNS), default="both", help="List the highest values, the lowest, or the largest of both."
-)
-@shared.steps_option
-@shared.selection_options
-def active(run: str, **options: Any) -> None:
-    """List the steps and texts at which a unit is most active."""
-    table = ss.most_active(take_runs(run, options), **options)
-    tokens = {"read": table["read_token"].map(repr), "chose": table["token"].map(repr)}
-    say_table(table[["prompt", "step", "value"]].assign(**tokens, text=table["text"].str[-70:]))
-
-
-@click.command()
-@click.argument("run")
-@site_option
-@click.option("--layer", default=0, help="The layer to read.")
-@click.option(
-    "--of",
-    multiple=True,
-    required=True,
-    help="A condition that selects the first set of steps, such as 'remaining<=3'. May be repeated.",
-)
-@click.option(
-    "--minus",
-    multiple=True,
-    required=True,
-    help="A condition that selects the steps whose mean is subtracted. May be repeated.",
-)
-@click.option("--out", required=True, metavar="FILE", help="The JSON file to write, for intervene --add or --project.")
-@shared.steps_option
-@shared.selection_options
-def direction(run: str, out: str, **options: Any) -> None:
-    """Save a difference of mean activations as a direction."""
-    from stepstore.cli.dask_progress import computing
-
-    with computing():
-        ss.difference_of_means(take_runs(run, options), **options).save(out)
-    say(f"Wrote {out}")
-
-
-COMMANDS = [dla, lens, cwa, lengths, probe, units, active, direction]
+COMMANDS = [dla, lens, cwa, lengths]

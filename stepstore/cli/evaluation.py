@@ -41,11 +41,11 @@ source_option = click.option(
 @shared.selection_options
 def evaluate(runs: tuple[str, ...], baseline: str | None, plot: str | None, **options: Any) -> None:
     """Score texts: length, ROUGE-L, BLEU, perplexity and failures."""
-    from stepstore.analysis.results.outputs import check_output
+    from stepstore.analysis.results.outputs import FIGURE_KINDS, check_output
 
     base = baseline and shared.open_selected(baseline, options)
     opened = take_runs(runs, options)
-    figure_path = plot and check_output(plot, (".png", ".pdf", ".svg"))
+    figure_path = plot and check_output(plot, FIGURE_KINDS)
 
     def analyse(**settings: Any) -> xr.Dataset:
         result = ss.evaluate(opened if isinstance(opened, list) else [opened], baseline=base, **settings)

@@ -137,7 +137,7 @@ class Edit(ABC):
         return record, Operation(site, layer, kind, operand, start, stop, wanted.part, only_step)
 
 
-def _listed(given: Any, kind: type) -> list[Any]:
+def listed_as(given: Any, kind: type) -> list[Any]:
     """Accept one thing of a kind, or several."""
     listed = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
     if wrong := [type(each) for each in listed if not isinstance(each, kind)]:
@@ -160,7 +160,7 @@ class _OnTargets(Edit):
 
     def _places(self, scope: Scope) -> Iterator[tuple[Site, int, np.ndarray, Json]]:
         """Check each target. Yield its site, its layer, a mask of its units, and its units or heads for the record."""
-        targets = _listed(self.target, Target)
+        targets = listed_as(self.target, Target)
         if not targets:
             raise StepstoreError("The edit has no target; give at least one.")
         for target in targets:
@@ -407,5 +407,5 @@ Edits = Edit | Sequence[Edit]
 
 def resolve(name: str, edits: Edits, scope: Scope) -> Condition:
     """Check edits against a model, and return them as the condition with this name."""
-    resolved = [pair for edit in _listed(edits, Edit) for pair in edit._resolve(scope)]
+    resolved = [pair for edit in listed_as(edits, Edit) for pair in edit._resolve(scope)]
     return Condition(name, [record for record, _ in resolved], [operation for _, operation in resolved])

@@ -8,8 +8,9 @@ import xarray as xr
 
 from stepstore.analysis.common.comparing import Runs
 from stepstore.analysis.text.metrics import text_metrics
+from stepstore.analysis.text.own_metrics import OwnMetrics, named_metrics
 from stepstore.analysis.text.paired import compare_texts
-from stepstore.errors import require_positive
+from stepstore.errors import StepstoreError, require_positive
 from stepstore.extraction.generations.generation import Generation
 from stepstore.extraction.options import Decoding
 from stepstore.extraction.source import ModelLike, ModelSource
@@ -22,6 +23,7 @@ def evaluate(
     runs: Runs,
     *,
     baseline: RunLike | None = None,
+    metrics: OwnMetrics | None = None,
     source: str | None = None,
     reference: str | None = None,
     target: str | None = None,
@@ -37,6 +39,8 @@ def evaluate(
         runs: A run or its path. A list of them adds the dimensions `model` and `run`.
         baseline: A run with the same prompts, or the run that they were selected from. It is compared with by a paired
             bootstrap over prompts.
+        metrics: Your own metrics, as functions or a dict of them. Each maps a text to a number, or to None to leave it
+            out. A further parameter without a default gets the prompt's value in the column of that name.
         source: The column of source texts, for the compression ratio. The default is `source`, if there is one.
         reference: The column of gold texts, or of JSON lists of them. The default is `reference`, if there is one.
         target: The column of requested lengths in words, for the mean absolute error.
@@ -53,12 +57,26 @@ def evaluate(
     Examples:
         >>> ss.evaluate(run, target="n")["metric"].to_numpy().tolist()
         ['words', 'mae', 'finished', 'cut_off', 'looping', 'nonfinite']
+        >>> def too_long(text, n):
+        ...     return len(text.split()) > n
+        >>> ss.evaluate(run, metrics=[too_long])["count"].sel(metric="too_long").item()
+        16
     """
     require_positive(resamples=resamples)
+    if seed < 0:
+        raise StepstoreError(f"--seed is {seed}; give 0 or more.")
     if tokenizer is not None and judge is None:
         warn("tokenizer= has no effect without a judge.")
     judging = None if judge is None else partial(_perplexity, judge=ModelSource(judge, tokenizer))
-    measure = partial(text_metrics, source=source, reference=reference, target=target, judge=judging, steps=steps)
+    measure = partial(
+        text_metrics,
+        source=source,
+        reference=reference,
+        target=target,
+        judge=judging,
+        steps=steps,
+        own=named_metrics(metrics),
+    )
     return compare_texts(runs, measure, baseline, resamples, seed)
 
 

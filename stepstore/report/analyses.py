@@ -15,7 +15,8 @@ from stepstore.analysis.text.metrics import text_metrics
 from stepstore.analysis.text.paired import compare_texts
 from stepstore.errors import DamagedStoreError, StepstoreError
 from stepstore.progress import progress_bar
-from stepstore.report.figures import plot_cwa, plot_cwa_map, plot_probe, plot_units
+from stepstore.report.figures import plot_cwa, plot_cwa_map
+from stepstore.report.probe_figures import plot_probe, plot_units
 from stepstore.report.sections import Item, Section
 from stepstore.report.shown import ShownRun
 from stepstore.report.text_figures import plot_changes, plot_sweep

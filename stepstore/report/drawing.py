@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import wraps
 from typing import TYPE_CHECKING, Any, ParamSpec
 
+import numpy as np
 import xarray as xr
 
 from stepstore.analysis.text.lengths import category_dimension
@@ -87,11 +88,13 @@ def labelled_slices(result: xr.Dataset, name: str, keep: Sequence[str]) -> Itera
             )
 
 
-def draw_line(ax: Any, x: Any, y: Any, low: Any, high: Any, label: str | None) -> None:
+def draw_line(ax: Any, x: Any, y: Any, low: Any, high: Any, label: str | None, **style: Any) -> None:
     """Draw a line, and a band from `low` to `high` unless `low` is None."""
-    (line,) = ax.plot(x, y, marker="o", markersize=3, label=label)
+    (line,) = ax.plot(x, y, marker="o", markersize=3, label=label, **style)
     if low is not None:
         ax.fill_between(x, low, high, color=line.get_color(), alpha=0.18, linewidth=0)
+        if np.isfinite(np.asarray(y, float)).sum() == 1:  # A band needs two points.
+            ax.vlines(x, low, high, color=line.get_color(), alpha=0.5)
 
 
 def draw_map(ax: Any, values: xr.DataArray, across: str, limit: float, label: str) -> None:

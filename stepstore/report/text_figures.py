@@ -11,11 +11,21 @@ import xarray as xr
 from stepstore.analysis.common.bootstrap import standard_errors_in_interval
 from stepstore.analysis.common.comparing import Runs, is_one_run
 from stepstore.analysis.text.lengths import length_errors
+from stepstore.analysis.text.own_metrics import BUILT_IN_METRICS
 from stepstore.errors import StepstoreError, require_choice
-from stepstore.report.drawing import COLOURS, add_legend, dimension_of, draw_line, labelled_slices, new_panels, styled
+from stepstore.report.drawing import (
+    COLOURS,
+    add_legend,
+    dimension_of,
+    draw_line,
+    draw_map,
+    labelled_slices,
+    new_panels,
+    styled,
+)
 from stepstore.steps import Steps
 from stepstore.store.reading.run import RunLike, reader_of
-from stepstore.values import as_numbers
+from stepstore.values import as_list, as_numbers
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -146,7 +156,7 @@ def plot_sweep(result: xr.Dataset, *, metrics: Sequence[str] | None = None) -> "
 
     Args:
         result: The result of `evaluate` for a list of runs.
-        metrics: The metrics to show. By default the main ones that the result has.
+        metrics: The metrics to show. By default your own, and the main ones of ours that the result has.
 
     Returns:
         A figure with one panel for each metric. Runs whose names differ only in the factor are joined by a line. A run
@@ -161,7 +171,9 @@ def plot_sweep(result: xr.Dataset, *, metrics: Sequence[str] | None = None) -> "
     table = result[["mean", "se", "factor"]].to_dataframe().reset_index().dropna(subset="mean")
     for wanted in metrics or ():
         require_choice("metric", wanted, result["metric"].to_numpy().tolist())
-    shown = metrics or [name for name in _METRICS if name in set(table["metric"])]
+    shown = metrics or [name for name in (*_own_metrics(result), *_METRICS) if name in set(table["metric"])]
+    if "path" in table:  # This is the result of sweep_direction.
+        table = table.assign(model="", run="layer " + table["layer"].astype(str))
     prefix = table["model"] + " " if table["model"].nunique() > 1 else ""
     table["series"] = prefix + table["run"].map(lambda name: re.sub(r"_x-?[\d.e+-]+$", "", name))
     figure, axes = new_panels(len(shown), columns=2 if len(shown) == 4 else 3, width=4)
@@ -183,4 +195,46 @@ def plot_sweep(result: xr.Dataset, *, metrics: Sequence[str] | None = None) -> "
         if metric in ("cut_off", "looping"):
             ax.set_ylim(-0.03, 1.03)
     add_legend(figure)
+    return figure
+
+
+def _own_metrics(result: xr.Dataset) -> list[str]:
+    return [name for name in result["metric"].to_numpy().tolist() if name not in BUILT_IN_METRICS]
+
+
+@styled
+def plot_sweep_map(result: xr.Dataset, *, metrics: Sequence[str] | None = None) -> "Figure":
+    """Plot how a direction changes the texts, as a heat map by layer and factor.
+
+    Args:
+        result: The result of `sweep_direction`.
+        metrics: The metrics to show. By default your own or else the length, and beside those how many texts loop.
+
+    Returns:
+        A figure with one map for each metric. A change is in bold if its 95% interval excludes 0.
+
+    Examples:
+        >>> later = ss.difference_of_means(run, site="resid_post", layer=1, of=["step>=8"], minus=["step<4"])
+        >>> grid = ss.sweep_direction(run.select([0, 1]), later, [-1, 1], name="later", model=model)
+        >>> ss.plot_sweep_map(grid).axes[0].get_title()
+        'change in words'
+    """
+    if not {"layer", "factor", "metric"} <= set(result.dims):
+        raise StepstoreError("The result has no layers and factors; give that of sweep_direction.")
+    shown = as_list(metrics or [*(_own_metrics(result) or ["words"]), "looping"])
+    figure, axes = new_panels(len(shown), width=max(4.6, 1.6 + 0.5 * result.sizes["factor"]))
+    figure.set_figheight(figure.get_figheight() * max(1, result.sizes["layer"] / 14))
+    for ax, metric in zip(axes, shown, strict=True):
+        require_choice("metric", metric, result["metric"].to_numpy().tolist())
+        part = result.sel(metric=metric).assign_coords(factor=[f"{each:g}" for each in result["factor"].to_numpy()])
+        limit = float(abs(part["diff"]).fillna(0).max())
+        draw_map(ax, part["diff"], "factor", limit, "")
+        is_clear = ((part["diff_low"] > 0) | (part["diff_high"] < 0)).to_numpy()
+        for (row, column), change in np.ndenumerate(part["diff"].to_numpy()):
+            style = {"weight": "bold" if is_clear[row, column] else "normal", "fontsize": "small"}
+            text = "" if np.isnan(change) else f"{change:+.{0 if limit >= 100 else 1 if limit >= 10 else 2}f}"
+            ax.text(
+                column, row, text, ha="center", va="center", color="w" if abs(change) > 0.6 * limit else "k", **style
+            )
+        ax.set(title=f"change in {_METRICS.get(metric, metric)}")
     return figure

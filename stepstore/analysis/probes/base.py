@@ -7,9 +7,14 @@ from typing import Any
 
 import numpy as np
 
+from stepstore.analysis.probes.control import Control
+from stepstore.analysis.probes.predictors import Predictor
 from stepstore.analysis.probes.samples import Sample, draw_sample
+from stepstore.analysis.probes.scoring import CLASS_METRICS, NUMBER_METRICS
 from stepstore.errors import StepstoreError, require_positive
+from stepstore.messages import warn
 from stepstore.store.reading.reader import RunReader
+from stepstore.store.reading.rows import Rows
 from stepstore.store.reading.sources import RowSource
 
 FOLDS = 20
@@ -31,12 +36,31 @@ class ProbeOptions:
 
 
 @dataclass(frozen=True)
-class Fit:
-    """One fitted probe, in the form that `Probe` keeps."""
+class Task:
+    """What is asked of one call of `ProbeKind.cross_validate`."""
 
-    score: float
-    weights: Sequence[tuple[np.ndarray, np.ndarray]]
-    classes: Sequence[str] | None = None
+    n_tasks: int = 1
+    """How many such calls compete for the machine's cores."""
+    keeps_probe: bool = False
+    """Whether `Outcome.probe` is needed."""
+    shuffles: bool = True
+    """Whether `Outcome.shuffled` is needed."""
+    control: Control | None = None
+    """If it is given, `Outcome.with_control` is needed."""
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What the probes of one source gave. Outputs are those of a `Predictor`, for the held-out rows in their order."""
+
+    outputs: np.ndarray
+    shuffled: np.ndarray | None
+    """The outputs of the same kind of probe, trained on shuffled labels."""
+    probe: Predictor | None
+    """The probe to keep. After several folds it is trained on all rows, and otherwise on the training rows."""
+    detail: float = np.nan
+    with_control: np.ndarray | None = None
+    """The outputs of a probe that also had the inputs of the `Control`."""
 
 
 class ProbeKind(ABC):
@@ -45,39 +69,49 @@ class ProbeKind(ABC):
     name: str
     default_holdout = 0.2
     classifies = False
-    """Whether the target is a class, which is scored by accuracy. A number is scored by R²."""
+    """Whether the target is a class, and not a number."""
     detail: str | None = None
-    """The name of the result variable for the third column of `score`, if the kind reports one."""
+    """The name of the result variable for `Outcome.detail`, if the kind reports one."""
     reads_all_rows_at_once = True
     """Whether it holds all rows of a layer in memory. If so, the rows are subsampled when they would not fit."""
+    takes_control = False
+    """Whether it can give `Outcome.with_control`."""
 
     def __init__(self, options: ProbeOptions) -> None:
         self.options = options
 
     @property
-    def metric(self) -> str:
-        return "accuracy" if self.classifies else "r2"
+    def metrics(self) -> tuple[str, ...]:
+        return CLASS_METRICS if self.classifies else NUMBER_METRICS
 
-    def sample(self, run: RunReader, target: str, width: int, holdout: float | None, **options: Any) -> Sample:
+    def sample(
+        self, run: RunReader, rows: Rows, target: str, width: int, holdout: float | None, **options: Any
+    ) -> Sample:
         """Choose and split the rows for probes of at most `width` units. The options go to `draw_sample`."""
+        if holdout is not None and options["folds"] is not None:
+            warn("--holdout has no effect with --folds, which hold out every row in turn.")
         holdout = self.default_holdout if holdout is None else holdout
-        sample = draw_sample(run, target, holdout=holdout, classes=self.classifies, **options)
-        return sample.limited_to_memory(width) if self.reads_all_rows_at_once else sample
+        in_memory = width if self.reads_all_rows_at_once else None
+        return draw_sample(
+            run, rows, target, holdout=holdout, classes=self.classifies, width_in_memory=in_memory, **options
+        )
+
+    def for_width(self, width: int, folds: int | None) -> "ProbeKind":
+        """Return the kind that fits this one's probes on so many units."""
+        return self
 
     def divide_into_tasks(self, sources: Sequence[RowSource], n_rows: int) -> list[list[RowSource]]:
         """Return the sources that each Dask task will score, in their order. By default each gets its own task."""
         return [[source] for source in sources]
 
     @abstractmethod
-    def score(self, sources: Sequence[RowSource], sample: Sample, n_tasks: int) -> np.ndarray:
-        """Return a (source, 3) array: the held-out score, the score with shuffled labels, and the `detail`.
+    def cross_validate(self, sources: Sequence[RowSource], sample: Sample, task: Task) -> list[Outcome]:
+        """For each source and fold, train on the other rows and predict those of the fold."""
 
-        `n_tasks` is how many such calls compete for the machine's cores.
-        """
 
-    @abstractmethod
-    def fit(self, source: RowSource, sample: Sample) -> Fit:
-        """Fit one probe, and return its weights for raw activations."""
+def by_fold(sample: Sample, outputs: Sequence[np.ndarray]) -> np.ndarray:
+    """Join the outputs of each fold, in the order of the held-out rows."""
+    return np.asarray(np.concatenate(outputs)[np.argsort(np.argsort(sample.fold[sample.held_out], kind="stable"))])
 
 
 class UnitScorer(ABC):

@@ -7,13 +7,16 @@ import dask
 import numpy as np
 
 from stepstore.analysis.common.graphs import once
+from stepstore.analysis.common.resources import task_resources
 from stepstore.analysis.probes.base import FOLDS, UnitScorer
 from stepstore.analysis.probes.samples import Sample
-from stepstore.store.reading.sources import RowSource
+from stepstore.store.reading.sources import RowSource, read_in_batches
 
 BINS = 32
-_EDGE_BYTES = 32 << 20
+_EDGE_BYTES, _FEWEST_EDGE_ROWS = 32 << 20, 2048
 _ROWS_PER_BIN, _ROWS_PER_SPARSE_BIN = 8, 4
+# This many values, with what is computed from them, stay in the processor's cache.
+_BLOCK_VALUES = 1 << 17
 
 
 class BinnedScorer(UnitScorer):
@@ -24,56 +27,88 @@ class BinnedScorer(UnitScorer):
 
     def lazy_fold_errors(self, sources: Sequence[RowSource], sample: Sample) -> list[Any]:
         sample_node = once(sample)
-        return [dask.delayed(_fold_errors)(once(source), sample_node) for source in sources]
+        return [dask.delayed(_fold_errors)(once(source), sample_node, len(sources)) for source in sources]
 
 
-def _fold_errors(source: RowSource, sample: Sample) -> np.ndarray:
+def _fold_errors(source: RowSource, sample: Sample, n_tasks: int = 1) -> np.ndarray:
     """Return the errors of `UnitScorer.lazy_fold_errors`. Each fold is predicted from the bin means of the others."""
-    n_folds, width = min(FOLDS, sample.split_key.max() + 1), source.width
-    n_bins = max(2, min(BINS, len(sample.rows) // _ROWS_PER_BIN))
+    n_folds, is_first = min(FOLDS, sample.split_key.max() + 1), _rows_for_edges(sample, source.width)
     fold, target = sample.split_key % n_folds, sample.target - sample.target.mean()
-    edges, is_tied = _edges(source, sample, n_bins)
-    n_bins = 1 + max(map(len, edges))
-    counts, sums = np.zeros((2, width, n_folds * n_bins))
-    for batch, inputs in sample.batches(source):
-        first_cell = fold[batch] * n_bins
-        for unit, values in enumerate(np.ascontiguousarray(inputs.T)):
-            cells = first_cell + edges[unit].searchsorted(values)
-            counts[unit] += np.bincount(cells, minlength=n_folds * n_bins)
-            sums[unit] += np.bincount(cells, target[batch], minlength=n_folds * n_bins)
-    counts, sums = (each.reshape(width, n_folds, n_bins) for each in (counts, sums))
-    fold_counts, fold_sums = counts[0].sum(axis=1), sums[0].sum(axis=1)
-    overall = (fold_sums.sum() - fold_sums) / (fold_counts.sum() - fold_counts)
-    others = counts.sum(axis=1, keepdims=True) - counts
-    means = np.where(others > 0, (sums.sum(axis=1, keepdims=True) - sums) / np.maximum(others, 1), overall[:, None])
-    for unit in np.flatnonzero(is_tied).tolist():
-        _fill_from_neighbours(means[unit], others[unit] > 0)
-    # The sum of (target - mean)² is expanded, so that it follows from the counts and sums without a second pass.
-    squares = np.bincount(fold, target**2)
-    errors = squares + (counts * means**2 - 2 * means * sums).sum(axis=2)
-    return np.vstack([errors, squares + fold_counts * overall**2 - 2 * overall * fold_sums])
+    with task_resources(n_tasks, _EDGE_BYTES + source.width * (4 * _FEWEST_EDGE_ROWS + 16 * FOLDS * BINS)):
+        values = source.read(sample.rows[is_first])
+        tally = _Tally(values, n_folds, max(2, min(BINS, len(sample.rows) // _ROWS_PER_BIN)))
+        tally.add(values, fold[is_first], target[is_first])
+        del values
+        others = np.flatnonzero(~is_first)
+        for batch, values in read_in_batches(source, sample.rows[others], fewest_rows=1024):
+            tally.add(values, fold[others[batch]], target[others[batch]])
+        counts, sums, squares = (np.bincount(fold, target**power) for power in range(3))
+        overall = (sums.sum() - sums) / (counts.sum() - counts)
+        # The sum of (target - mean)² is expanded, so that it follows from the counts and sums without a second pass.
+        return squares + np.vstack([*tally.errors_less_squares(overall), counts * overall**2 - 2 * overall * sums])
 
 
-def _edges(source: RowSource, sample: Sample, n_bins: int) -> tuple[list[np.ndarray], np.ndarray]:
-    """Return the upper borders of each unit's bins, and whether it has a value that would fill a bin by itself.
+def _rows_for_edges(sample: Sample, width: int) -> np.ndarray:
+    """Mark a bounded random choice of whole tiles. The bins' edges come from those, and they are read first."""
+    tiles, inverse, sizes = np.unique(sample.rows.tile, return_inverse=True, return_counts=True)
+    order = np.argsort(np.random.default_rng(sample.seed).permutation(len(tiles)))
+    is_chosen = sizes[order].cumsum() - sizes[order] < max(_FEWEST_EDGE_ROWS, _EDGE_BYTES // (4 * width))
+    return np.isin(inverse, order[is_chosen])
 
-    They are quantiles of a bounded sample of whole tiles. They do not depend on the target, so all folds can use them.
-    """
-    tiles, inverse = np.unique(sample.rows.tile, return_inverse=True)
-    turn = np.random.default_rng(sample.seed).permutation(len(tiles))[inverse]
-    chosen = np.sort(np.argsort(turn, kind="stable")[: _EDGE_BYTES // (4 * source.width)])
-    ordered = np.sort(np.ascontiguousarray(source.read(sample.rows[chosen]).T), axis=1)
-    span = max(2, len(chosen) // n_bins) - 1
-    is_tied = (ordered[:, span:] == ordered[:, :-span]).any(axis=1)
-    edges = [
-        _edges_around_ties(values, n_bins, span) if tied else _quantiles(values, n_bins)
-        for values, tied in zip(ordered, is_tied, strict=True)
-    ]
-    return edges, is_tied
+
+def _blocks(n_units: int, values_a_unit: int) -> list[slice]:
+    size = max(16, _BLOCK_VALUES // values_a_unit)
+    return [slice(start, start + size) for start in range(0, n_units, size)]
+
+
+class _Tally:
+    """The number of rows and the sum of their targets, for each unit, fold and bin."""
+
+    def __init__(self, values: np.ndarray, n_folds: int, n_bins: int) -> None:
+        """The edges are quantiles of these values. They do not depend on the target, so all folds can use them."""
+        edges, is_tied = list[np.ndarray](), list[bool]()
+        span = max(2, len(values) // n_bins) - 1
+        for block in _blocks(values.shape[1], len(values)):
+            ordered = values[:, block].T.copy()
+            ordered.sort()
+            is_tied += (ordered[:, span:] == ordered[:, :-span]).any(axis=1).tolist()
+            for own, plain, tied in zip(ordered, _quantiles(ordered, n_bins), is_tied[block], strict=True):
+                edges.append(_edges_around_ties(own, n_bins, span) if tied else plain)
+        self._is_tied, self._n_edges = np.array(is_tied), np.array([len(each) for each in edges])
+        self._edges = np.full((len(edges), self._n_edges.max()), np.inf, np.float32)
+        self._edges[np.arange(self._n_edges.max()) < self._n_edges[:, None]] = np.concatenate(edges)
+        # The count is the real part and the sum the imaginary one, so that one addition does both.
+        self._cells = np.zeros((len(edges), n_folds, 1 + self._n_edges.max()), complex)
+
+    def add(self, values: np.ndarray, fold: np.ndarray, target: np.ndarray) -> None:
+        blocks, (_, n_folds, n_bins) = _blocks(len(self._cells), len(values)), self._cells.shape
+        n_units = len(self._cells[blocks[0]])
+        first_cells = (np.arange(n_units)[:, None] * n_folds + fold) * n_bins
+        weights = np.tile(1 + 1j * target, n_units)
+        for block in blocks:
+            by_unit = values[:, block].T.copy()
+            bins, is_above = np.zeros(by_unit.shape, np.uint8), np.empty(by_unit.shape, bool)
+            # Comparing with every edge is several times faster than a binary search, as it is vectorised.
+            for edge in self._edges[block, : self._n_edges[block].max()].T:
+                bins += np.greater(by_unit, edge[:, None], out=is_above).view(np.uint8)
+            np.add.at(self._cells[block].reshape(-1), (first_cells[: len(bins)] + bins).ravel(), weights[: bins.size])
+
+    def errors_less_squares(self, overall: np.ndarray) -> list[np.ndarray]:
+        """Return (unit, fold) errors for each block of units. An empty bin predicts the fold's `overall` mean."""
+        errors = []
+        for block in _blocks(len(self._cells), 8 * self._cells[0].size):
+            own = self._cells[block]
+            others = own.sum(axis=1, keepdims=True) - own
+            means = np.where(others.real > 0, others.imag / np.maximum(others.real, 1), overall[:, None])
+            is_missed = ((others.real == 0) & (own.real > 0)).any(axis=2) & self._is_tied[block, None]
+            for place in zip(*np.nonzero(is_missed), strict=True):
+                _fill_from_neighbours(means[place], others.real[place] > 0)
+            errors.append((means * (own.real * means - 2 * own.imag)).sum(axis=2))
+        return errors
 
 
 def _quantiles(ordered: np.ndarray, n_bins: int) -> np.ndarray:
-    return np.asarray(ordered[len(ordered) * np.arange(1, n_bins) // n_bins])
+    return np.asarray(ordered[..., ordered.shape[-1] * np.arange(1, n_bins) // n_bins])
 
 
 def _edges_around_ties(ordered: np.ndarray, n_bins: int, span: int) -> np.ndarray:
@@ -88,6 +123,5 @@ def _edges_around_ties(ordered: np.ndarray, n_bins: int, span: int) -> np.ndarra
 
 
 def _fill_from_neighbours(means: np.ndarray, is_known: np.ndarray) -> None:
-    """Interpolate the (fold, bin) means of bins that only the fold itself has rows in. Tied values often are such."""
-    for own, known in zip(means, is_known, strict=True):
-        own[~known] = np.interp(np.flatnonzero(~known), np.flatnonzero(known), own[known])
+    """Interpolate the means of bins that only the fold itself has rows in. Tied values often are such."""
+    means[~is_known] = np.interp(np.flatnonzero(~is_known), np.flatnonzero(is_known), means[is_known])

@@ -12,10 +12,11 @@ from stepstore.analysis.common.graphs import once
 from stepstore.analysis.probes.samples import row_values
 from stepstore.analysis.results.json_files import loading_json, save_json
 from stepstore.errors import StepstoreError
-from stepstore.sites import site_named
+from stepstore.sites import edited_site
 from stepstore.steps import Steps
 from stepstore.store.folders.locations import Location
 from stepstore.store.reading.reader import RunReader
+from stepstore.store.reading.row_function import plain_array
 from stepstore.store.reading.rows import Rows
 from stepstore.store.reading.run import RunLike, reader_of
 from stepstore.store.reading.sources import RowSource, read_in_batches
@@ -41,15 +42,25 @@ class Direction:
     layer: int
     """The layer, counted from 0."""
     vector: np.ndarray
-    """One number for each unit."""
+    """One number for each unit. It may be given as a torch tensor."""
     fingerprint: str | None = None
     """The fingerprint of the model that it was found in. If it is set, an edit refuses any other model."""
 
     def __post_init__(self) -> None:
-        site_named(self.site)
-        object.__setattr__(self, "vector", np.asarray(self.vector, np.float32))
+        edited_site(self.site)
+        object.__setattr__(self, "vector", np.array(plain_array(self.vector), np.float32))
         if self.vector.ndim != 1 or not np.isfinite(self.vector).all():
             raise StepstoreError("A direction must be one vector of finite numbers; check how it was computed.")
+
+    def __call__(self, values: np.ndarray) -> np.ndarray:
+        """Return how far (row, unit) activations reach along the direction, as a function for `Run.derive`.
+
+        The vector is scaled to length 1 for this.
+        """
+        require_width("direction", len(self.vector), values)
+        if not self.vector.any():
+            raise StepstoreError("The direction is all zeros, so nothing lies along it; give another.")
+        return np.asarray(values @ (self.vector / np.linalg.norm(self.vector.astype(float)))[:, None])
 
     def save(self, path: Location) -> None:
         """Write the direction to the JSON file `path`."""
@@ -60,6 +71,13 @@ class Direction:
         """Read a direction from the JSON file `path`."""
         with loading_json(path, "direction") as fields:
             return cls(**fields)
+
+
+def require_width(what: str, width: int, values: np.ndarray) -> None:
+    if values.shape[-1] != width:
+        raise StepstoreError(
+            f"The {what} has {width} units, and the site has {values.shape[-1]}; use it on its own site."
+        )
 
 
 def difference_of_means(
@@ -85,7 +103,7 @@ def difference_of_means(
         True
     """
     reader = reader_of(run)
-    found, layer = reader.pick_place(site, layer)
+    found, layer = reader.pick_place(edited_site(site).name, layer)
     source = reader.source(found, layer)
     if steps is None and any(_IN_PROMPT.match(str(condition)) for condition in (*as_list(of), *as_list(minus))):
         steps = "all"

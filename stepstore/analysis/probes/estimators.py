@@ -3,63 +3,139 @@
 scikit-learn takes a second to import, so it is imported only when such a probe is asked for.
 """
 
+from abc import abstractmethod
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from stepstore.analysis.common.resources import task_resources
-from stepstore.analysis.probes.base import Fit, ProbeKind, ProbeOptions
+from stepstore.analysis.probes.base import Outcome, ProbeKind, ProbeOptions, Task, by_fold
+from stepstore.analysis.probes.predictors import Network, Predictor, class_outputs
 from stepstore.analysis.probes.samples import Sample
 from stepstore.errors import StepstoreError
 from stepstore.store.reading.sources import RowSource
 
+ALPHAS = np.logspace(-2, 8, 21)
+"""The ridge penalties that are tried."""
 
-class EstimatorProbe(ProbeKind):
+
+class _InMemoryProbe(ProbeKind):
+    def cross_validate(self, sources: Sequence[RowSource], sample: Sample, task: Task) -> list[Outcome]:
+        (source,) = sources
+        with task_resources(task.n_tasks, 16 * len(sample.rows) * source.width):
+            inputs = source.read(sample.rows)
+            outputs, probe, detail = self._predict_folds(inputs, sample.target, sample, task.keeps_probe)
+            shuffled = self._predict_folds(inputs, sample.shuffled_target, sample, False)[0] if task.shuffles else None
+        return [Outcome(outputs, shuffled, probe, detail)]
+
+    def _predict_folds(
+        self, inputs: np.ndarray, target: np.ndarray, sample: Sample, keeps_probe: bool
+    ) -> tuple[np.ndarray, Predictor, float]:
+        detail, outputs = self._choose_detail(inputs, target, sample), []
+        for number in range(sample.n_folds):
+            probe = self._fit(inputs[sample.fold != number], target[sample.fold != number], sample.classes, detail)
+            outputs.append(probe(inputs[sample.fold == number]))
+        if keeps_probe and sample.n_folds > 1:
+            probe = self._fit(inputs.copy(), target, sample.classes, detail)
+        return by_fold(sample, outputs), probe, detail
+
+    def _choose_detail(self, inputs: np.ndarray, target: np.ndarray, sample: Sample) -> float:
+        return np.nan
+
+    @abstractmethod
+    def _fit(self, inputs: np.ndarray, target: np.ndarray, classes: Sequence[str] | None, detail: float) -> Predictor:
+        """Fit one probe. It may overwrite the inputs."""
+
+
+class EstimatorProbe(_InMemoryProbe):
     """Any scikit-learn regressor or classifier."""
 
     def __init__(self, options: ProbeOptions, estimator: Any) -> None:
         from sklearn.base import is_classifier
 
+        if isinstance(estimator, type) or not hasattr(estimator, "fit"):
+            raise StepstoreError(f"{estimator!r} is no kind of probe; give a name, or a scikit-learn estimator object.")
         super().__init__(options)
-        self._estimator, self.classifies = estimator, bool(is_classifier(estimator))
-        self.name = getattr(self, "name", type(estimator).__name__)
+        self._estimator, self.classifies, self.name = (
+            estimator,
+            bool(is_classifier(estimator)),
+            type(estimator).__name__,
+        )
 
-    def score(self, sources: Sequence[RowSource], sample: Sample, n_tasks: int) -> np.ndarray:
-        (source,) = sources
-        with task_resources(n_tasks, 16 * len(sample.rows) * source.width):
-            inputs = source.read(sample.rows)
-            scores = [self._fit_copy(inputs, y, sample.held_out)[1] for y in (sample.target, sample.shuffled_target)]
-        return np.array([[*scores, np.nan]])
+    def _fit(self, inputs: np.ndarray, target: np.ndarray, classes: Sequence[str] | None, detail: float) -> Predictor:
+        from sklearn.base import clone
 
-    def fit(self, source: RowSource, sample: Sample) -> Fit:
-        raise StepstoreError(f"A {self.name} cannot be saved as plain weights; use one of the named kinds of probe.")
-
-    def _fit_copy(self, inputs: np.ndarray, target: np.ndarray, held_out: np.ndarray) -> tuple[Any, float]:
-        """Return a fitted copy of the estimator, and its accuracy or R² on the held-out rows."""
-        from sklearn import base, metrics
-
-        if self.classifies and len(set(target[~held_out])) < 2:
-            raise StepstoreError("The training rows are all of one class; add prompts of the others.")
-        fitted = base.clone(self._estimator).fit(inputs[~held_out], target[~held_out])
-        score = metrics.accuracy_score if self.classifies else metrics.r2_score
-        return fitted, float(score(target[held_out], fitted.predict(inputs[held_out])))
+        return partial(_estimate, clone(self._estimator).fit(inputs, target), classes)
 
 
-class LogisticProbe(EstimatorProbe):
+def _estimate(fitted: Any, classes: Sequence[str] | None, values: np.ndarray) -> np.ndarray:
+    if classes is None:
+        return np.asarray(fitted.predict(values), float).reshape(len(values), 1)
+    learnt = fitted.classes_
+    predicted = np.searchsorted(learnt, fitted.predict(values))
+    if hasattr(fitted, "predict_proba"):
+        scores = fitted.predict_proba(values)
+    elif hasattr(fitted, "decision_function"):
+        scores = fitted.decision_function(values)
+        scores = np.stack([-scores, scores], axis=1) if scores.ndim == 1 else scores
+    else:
+        scores = np.eye(len(learnt))[predicted]
+    return class_outputs(predicted, scores, learnt, classes)
+
+
+def standardise(inputs: np.ndarray, is_training: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray]:
+    """Standardise inputs in place, by the training rows' mean and standard deviation. Return those two."""
+    is_training = np.ones(len(inputs), bool) if is_training is None else is_training
+    mean = inputs.mean(axis=0, dtype=np.float64, where=is_training[:, None])
+    inputs -= mean
+    scale = np.sqrt(np.einsum("r,ru,ru->u", is_training, inputs, inputs, dtype=np.float64) / is_training.sum())
+    scale[scale <= 1e-7 * np.abs(mean)] = np.inf  # This turns a constant unit into zeros.
+    inputs /= scale
+    return mean, scale
+
+
+def _fit_linear(estimator: Any, inputs: np.ndarray, target: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Fit on standardised inputs, and return the matrix and the bias that apply to raw activations."""
+    mean, scale = standardise(inputs)
+    matrix = np.atleast_2d(estimator.fit(inputs, target).coef_).T / scale[:, None]
+    return matrix, np.atleast_1d(estimator.intercept_) - mean @ matrix
+
+
+class LogisticProbe(_InMemoryProbe):
     """A linear probe of a class: logistic regression on standardised units."""
 
     name = "logistic"
+    classifies = True
 
-    def __init__(self, options: ProbeOptions) -> None:
+    def _fit(self, inputs: np.ndarray, target: np.ndarray, classes: Sequence[str] | None, detail: float) -> Predictor:
         from sklearn.linear_model import LogisticRegression
-        from sklearn.pipeline import make_pipeline
-        from sklearn.preprocessing import StandardScaler
 
-        super().__init__(options, make_pipeline(StandardScaler(), LogisticRegression(max_iter=1000)))
+        if len(learnt := sorted(set(target))) == 1:  # Shuffling may leave a rare class out of the training rows.
+            return Network([(np.zeros((inputs.shape[1], 1)), np.zeros(1))], learnt, classes)
+        return Network([_fit_linear(LogisticRegression(max_iter=1000), inputs, target)], learnt, classes)
 
-    def fit(self, source: RowSource, sample: Sample) -> Fit:
-        (scaler, model), score = self._fit_copy(source.read(sample.rows), sample.target, sample.held_out)
-        # The scaling is folded into the weights, so that they apply to raw activations.
-        matrix = model.coef_.T / scaler.scale_[:, None]
-        return Fit(score, [(matrix, model.intercept_ - scaler.mean_ @ matrix)], model.classes_.tolist())
+
+class WideRidgeProbe(_InMemoryProbe):
+    """Ridge regression on so many units that the sums of their products would not fit in memory."""
+
+    name = "ridge"
+    detail = "alpha"
+
+    def _choose_detail(self, inputs: np.ndarray, target: np.ndarray, sample: Sample) -> float:
+        from sklearn.linear_model import Ridge
+
+        if self.options.alpha is not None:
+            return self.options.alpha
+        checked = sample.validation()
+        fitted = (sample.fold != 0) & ~checked
+        matrix, bias = _fit_linear(
+            Ridge(ALPHAS, copy_X=False), inputs[fitted], np.tile(target[fitted, None], len(ALPHAS))
+        )
+        return float(ALPHAS[np.square(inputs[checked] @ matrix + bias - target[checked, None]).sum(axis=0).argmin()])
+
+    def _fit(self, inputs: np.ndarray, target: np.ndarray, classes: Sequence[str] | None, detail: float) -> Predictor:
+        from sklearn.linear_model import Ridge
+
+        return Network([_fit_linear(Ridge(detail, copy_X=False), inputs, target)])

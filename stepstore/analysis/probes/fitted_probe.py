@@ -2,26 +2,29 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
+from functools import partial
 
 import numpy as np
 import xarray as xr
 
 from stepstore.analysis.common.graphs import Part, StepGraph
 from stepstore.analysis.common.padding import StepAxis, allow_to_zarr
-from stepstore.analysis.probes.base import ProbeOptions
-from stepstore.analysis.probes.directions import Direction
+from stepstore.analysis.common.pooling import Pooling, lazy_by_prompt
+from stepstore.analysis.probes.base import ProbeOptions, Task
+from stepstore.analysis.probes.directions import Direction, require_width
+from stepstore.analysis.probes.grading import held_out_scorer
 from stepstore.analysis.probes.kinds import kind_named, note_idle_options
-from stepstore.analysis.probes.samples import known_targets
-from stepstore.analysis.probes.splits import text_hashes, training_hashes
+from stepstore.analysis.probes.predictors import Network
+from stepstore.analysis.probes.splits import count_known, training_hashes
+from stepstore.analysis.probes.transfer import Transfer, of_width
 from stepstore.analysis.results.json_files import loading_json, save_json
 from stepstore.errors import StepstoreError
 from stepstore.messages import warn
-from stepstore.steps import Steps
+from stepstore.steps import Steps, steps_label
 from stepstore.store.folders.locations import Location
 from stepstore.store.reading.reader import RunReader
 from stepstore.store.reading.run import RunLike, reader_of
 from stepstore.store.reading.sources import RowSource, read_in_batches
-from stepstore.values import value_key
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,6 +58,20 @@ class Probe:
     """The names of the classes, or None if it predicts a number."""
     trained_on: Sequence[str] = field(default=(), repr=False)
     """Short hashes of the prompts that it learnt from, so that `score` can tell when it meets them again."""
+    held_out_interval: Sequence[float] | None = None
+    """The 95% interval of `held_out_score`, over prompts."""
+    pool: str | None = None
+    """How it pools each prompt's steps, if it does."""
+    pooled_steps: str | None = None
+    """The steps that it pools, unless others are asked for."""
+
+    def __call__(self, values: np.ndarray) -> np.ndarray:
+        """Map (row, unit) activations to the probe's outputs, so that `Run.derive` takes it as a function.
+
+        The output is the predicted number, or a score for each class. Two classes have one, above 0 for the second.
+        """
+        require_width("probe", len(self.weights[0][0]), values)
+        return Network(self.weights).last_layer(values)
 
     def save(self, path: Location) -> None:
         """Write the probe to the JSON file `path`."""
@@ -75,10 +92,13 @@ class Probe:
             steps: As for `probe`.
 
         Returns:
-            The prediction by (prompt, step). For classes, it is an index into `classes`.
+            The prediction by (prompt, step), or by prompt if the probe pools. For classes, it is an index into
+            `classes`.
         """
         reader = reader_of(run)
-        _source_for(self, reader)
+        source = _source_for(self, reader)
+        if self.pool:
+            return lazy_by_prompt(_pooling(self, reader, steps), source, partial(_apply, self)).rename(self.target)
         axis = StepAxis.of(reader, steps)
         coords = {"prompt": reader.prompts, "step": axis.steps}
         predicted = xr.DataArray(StepGraph(reader, axis).array(_predict, self), coords, name=self.target)
@@ -96,83 +116,64 @@ class Probe:
             R², or for classes the accuracy.
         """
         reader = reader_of(run)
-        rows, truth = known_targets(reader, reader.rows(steps), self.target, classes=self.classes is not None)
-        batches = read_in_batches(_source_for(self, reader), rows)
-        predicted = np.concatenate([np.empty(0, np.float32), *(_apply(self, values) for _, values in batches)])
-        if n_known := _count_trained_on(self, reader):
+        pooling, source = _pooling(self, reader, steps), _source_for(self, reader)
+        scores = Transfer.to(reader, pooling, self.target, self.classes).scores(_network(self), pooling.over(source))
+        if n_known := count_known(reader, self.trained_on):
             warn(
                 f"The probe was trained on {n_known} of these {len(reader)} prompts, so this score is too high; "
                 f"its score on held-out prompts is {self.held_out_score:.3f}."
             )
-        if self.classes is not None:
-            return _accuracy(self.classes, predicted.astype(int), truth)
-        if len(np.unique(truth)) < 2:
-            raise StepstoreError(f"The target {self.target!r} is constant in {reader}; R² needs it to vary.")
-        return float(1 - np.mean((truth - predicted) ** 2) / truth.var())
+        return float(scores[0, 0])
 
     def direction(self) -> Direction:
-        """Turn a ridge probe, or a logistic probe of two classes, into a direction to steer with.
+        """Turn a ridge probe, or a linear probe of two classes, into a direction to steer with.
 
         Returns:
-            The shortest change of the activations that raises the prediction, or the log-odds, by 1.
+            The shortest change of the activations that raises the prediction, or the log-odds, by 1. For a mass-mean
+            probe, that is the difference of the two means.
         """
         matrix = self.weights[0][0]
         if len(self.weights) > 1 or matrix.shape[1] > 1:
             raise StepstoreError(
-                "Only a ridge probe or a logistic one of two classes has a direction; fit one of those."
+                "Only a ridge probe, or a logistic or mass-mean one of two classes, has a direction; fit one of those."
             )
         return Direction(self.site, self.layer, matrix[:, 0] / np.square(matrix).sum(), self.fingerprint)
 
 
-def _count_trained_on(probe: Probe, run: RunReader) -> int:
-    known = set(probe.trained_on)
-    hashes = zip(*(text_hashes(run, with_completion=each) for each in (False, True)), strict=True)
-    return sum(not known.isdisjoint(both) for both in hashes)
-
-
-def _accuracy(classes: Sequence[str], predicted: np.ndarray, truth: np.ndarray) -> float:
-    if not len(truth):
-        raise StepstoreError("None of these steps has a label; give a run that has some.")
-    place = {value_key(name): index for index, name in enumerate(classes)}
-    expected = {label: place.get(value_key(label), -1) for label in set(truth)}
-    if unknown := sorted(label for label, index in expected.items() if index < 0):
-        warn(f"The probe knows no class {unknown[0]!r}, so it gets all such steps wrong.")
-    return float(np.mean(predicted == np.array([expected[label] for label in truth])))
-
-
 def _source_for(probe: Probe, run: RunReader) -> RowSource:
     """Return what a probe reads in a run, and refuse a run that it does not fit."""
-    source = run.source(*run.pick_place(probe.site, probe.layer))
-    if source.width != len(probe.weights[0][0]):
-        raise StepstoreError(
-            f"The probe takes {len(probe.weights[0][0])} units and {run} has {source.width}; fit anew."
-        )
-    return source
+    return of_width(run.source(*run.pick_place(probe.site, probe.layer)), len(probe.weights[0][0]), run)
+
+
+def _pooling(probe: Probe, run: RunReader, steps: Steps | None) -> Pooling:
+    return Pooling.of(run, probe.pooled_steps if steps is None else steps, probe.pool)
+
+
+def _network(probe: Probe) -> Network:
+    return Network(probe.weights, probe.classes)
 
 
 def _predict(part: Part, probe: Probe) -> np.ndarray:
-    return _apply(probe, _source_for(probe, part.run).read(part.rows))
+    batches = read_in_batches(_source_for(probe, part.run), part.rows)
+    return np.concatenate([_apply(probe, values) for _, values in batches])
 
 
 def _apply(probe: Probe, values: np.ndarray) -> np.ndarray:
-    for depth, (matrix, bias) in enumerate(probe.weights):
-        values = (np.maximum(values, 0) if depth else values) @ matrix + bias
-    if probe.classes is None:
-        return values[:, 0].astype(np.float32)
-    # A probe of two classes has one output, which is the log-odds of the second class.
-    return np.asarray(values[:, 0] > 0 if values.shape[1] == 1 else values.argmax(axis=1), np.float32)
+    return _network(probe)(values)[:, 0].astype(np.float32)
 
 
 def fit_probe(
     run: RunLike,
     *,
     site: str,
-    layer: int,
+    layer: int | None = None,
     target: str = "step",
     kind: str = "ridge",
     split: str = "prompt",
     holdout: float | None = None,
+    folds: int | None = None,
     steps: Steps | None = None,
+    pool: str | None = None,
     max_rows: int | None = None,
     alpha: float | None = None,
     seed: int = 0,
@@ -185,12 +186,14 @@ def fit_probe(
     Args:
         run: A run or its path.
         site: The site to read.
-        layer: The layer to read.
+        layer: The layer to read. It may be left out if the site has only one.
         target: As for `probe`.
-        kind: `ridge`, `mlp`, or `logistic` for classes.
+        kind: `ridge` or `mlp` for a number, and `logistic` or `mass-mean` for classes.
         split: As for `probe`.
         holdout: As for `probe`.
+        folds: As for `probe`. The probe that is kept is then trained on all rows, or for `mlp` is the first fold's.
         steps: As for `probe`.
+        pool: As for `probe`.
         max_rows: As for `probe`.
         alpha: As for `probe`.
         seed: As for `probe`.
@@ -206,10 +209,16 @@ def fit_probe(
     chosen_kind, reader = kind_named(kind, ProbeOptions(alpha=alpha, device=device)), reader_of(run)
     note_idle_options(kind, alpha=alpha is not None, device=device != "cpu")
     found, layer = reader.pick_place(site, layer)
-    source = reader.source(found, layer)
+    pooling = Pooling.of(reader, steps, pool)
+    source = pooling.over(reader.source(found, layer))
+    chosen_kind = chosen_kind.for_width(source.width, folds)
     sample = chosen_kind.sample(
-        reader, target, source.width, holdout, split=split, steps=steps, max_rows=max_rows, seed=seed
+        reader, pooling.rows(), target, source.width, holdout, split=split, folds=folds, max_rows=max_rows, seed=seed
     )
-    fit = chosen_kind.fit(source, sample)
-    trained_on = training_hashes(reader, sample.rows, sample.held_out)
-    return Probe(site, layer, target, reader.model.fingerprint, float(fit.score), fit.weights, fit.classes, trained_on)
+    (outcome,) = chosen_kind.cross_validate([source], sample, Task(keeps_probe=True, shuffles=False))
+    score, *bounds = held_out_scorer(reader, sample, split).scores(outcome.outputs)[0].tolist()
+    network, trained_on = outcome.probe, training_hashes(reader, sample.rows, sample.fold)
+    assert isinstance(network, Network)
+    found_in = site, layer, target, reader.model.fingerprint
+    pooled_steps = steps_label(steps).get("steps") if pool else None
+    return Probe(*found_in, score, network.weights, network.learnt, trained_on, bounds, pool, pooled_steps)

@@ -5,12 +5,13 @@ from typing import Any
 from stepstore.analysis.probes.base import ProbeKind, ProbeOptions, UnitScorer
 from stepstore.analysis.probes.binned import BinnedScorer
 from stepstore.analysis.probes.estimators import EstimatorProbe, LogisticProbe
+from stepstore.analysis.probes.mass_mean import MassMeanProbe
 from stepstore.analysis.probes.mlp import MlpProbe, MlpUnitScorer
 from stepstore.analysis.probes.ridge import RidgeProbe
 from stepstore.errors import require_choice
 from stepstore.messages import warn
 
-KINDS: dict[str, type[ProbeKind]] = {kind.name: kind for kind in (RidgeProbe, MlpProbe, LogisticProbe)}
+KINDS: dict[str, type[ProbeKind]] = {kind.name: kind for kind in (RidgeProbe, MlpProbe, LogisticProbe, MassMeanProbe)}
 UNIT_SCORERS: dict[str, type[UnitScorer]] = {scorer.name: scorer for scorer in (BinnedScorer, MlpUnitScorer)}
 
 

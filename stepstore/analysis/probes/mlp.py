@@ -13,7 +13,9 @@ import numpy as np
 
 from stepstore.analysis.common.graphs import once
 from stepstore.analysis.common.resources import task_resources
-from stepstore.analysis.probes.base import FOLDS, Fit, ProbeKind, ProbeOptions, UnitScorer
+from stepstore.analysis.probes.base import FOLDS, Outcome, ProbeKind, ProbeOptions, Task, UnitScorer, by_fold
+from stepstore.analysis.probes.estimators import standardise
+from stepstore.analysis.probes.predictors import Network
 from stepstore.analysis.probes.samples import Sample
 from stepstore.errors import require_model_extra
 from stepstore.store.reading.sources import RowSource
@@ -45,16 +47,19 @@ class MlpProbe(ProbeKind):
             tasks += [listed[start : start + size] for start in range(0, len(listed), size)]
         return tasks
 
-    def score(self, sources: Sequence[RowSource], sample: Sample, n_tasks: int) -> np.ndarray:
-        seeds = self.options.seeds
-        r2, _ = _fit_layers(sources, sample, seeds, self.options.device, n_tasks)
-        by_seed, shuffled = r2[:, :-1], r2[:, -1]
-        error = by_seed.std(axis=1, ddof=1) / seeds**0.5 if seeds > 1 else np.full(len(r2), np.nan)
-        return np.stack([by_seed.mean(axis=1), shuffled, error], axis=1)
-
-    def fit(self, source: RowSource, sample: Sample) -> Fit:
-        r2, weights = _fit_layers([source], sample, 1, self.options.device, 1)
-        return Fit(r2[0, 0], weights)
+    def cross_validate(self, sources: Sequence[RowSource], sample: Sample, task: Task) -> list[Outcome]:
+        """Training needs held-out rows to know when to stop, so the probe that is kept is always the first fold's."""
+        folds = [
+            _fit_layers(sources, sample, sample.fold == each, self.options, task) for each in range(sample.n_folds)
+        ]
+        outcomes, truth = [], sample.target[sample.held_out, None]
+        for index, (_, probe) in enumerate(folds[0]):
+            by_seed, shuffled = np.split(by_fold(sample, [fold[index][0] for fold in folds]), [-1], axis=1)
+            r2 = 1 - np.square(by_seed - truth).mean(axis=0) / truth.var()
+            outcomes.append(
+                Outcome(by_seed, shuffled, probe, r2.std(ddof=1) / len(r2) ** 0.5 if len(r2) > 1 else np.nan)
+            )
+        return outcomes
 
 
 class MlpUnitScorer(UnitScorer):
@@ -90,43 +95,37 @@ def _read_all(source: RowSource, sample: Sample) -> np.ndarray:
     return source.read(sample.rows)
 
 
-def _standardise(inputs: np.ndarray, held_out: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Standardise inputs in place, by the training rows' mean and standard deviation. Return those two."""
-    is_training = ~held_out[:, None]
-    mean = inputs.mean(axis=0, dtype=np.float64, where=is_training)
-    inputs -= mean
-    scale = np.sqrt(np.einsum("r,ru,ru->u", ~held_out, inputs, inputs, dtype=np.float64) / is_training.sum())
-    scale[scale <= 1e-7 * np.abs(mean)] = np.inf  # This turns a constant unit into zeros.
-    inputs /= scale
-    return mean, scale
-
-
 def _fit_layers(
-    sources: Sequence[RowSource], sample: Sample, seeds: int, device: str, n_tasks: int
-) -> tuple[np.ndarray, list[tuple[np.ndarray, np.ndarray]]]:
+    sources: Sequence[RowSource], sample: Sample, held_out: np.ndarray, options: ProbeOptions, task: Task
+) -> list[tuple[np.ndarray, Network]]:
     """Train probes on whole layers.
 
-    Return their R² by (source, seed), with the shuffled control as if it were one more seed. Also return the weights of
-    the first probe, for raw activations.
+    Return for each source its (held-out row, seed) predictions, with the shuffled control as if it were one more seed,
+    and its first seed's probe.
     """
     from stepstore.analysis.probes.mlp_training import Member, cpu_threads, train
 
-    width, held_out = sources[0].width, sample.held_out
-    with task_resources(n_tasks, 6 * len(sources) * len(sample.rows) * width) as threads, cpu_threads(threads):
+    width, results = sources[0].width, []
+    with task_resources(task.n_tasks, 6 * len(sources) * len(sample.rows) * width) as threads, cpu_threads(threads):
         inputs = np.ones((len(sources), len(sample.rows), width + 1), np.float32)
         for source, values in zip(sources, inputs, strict=True):
             for batch, rows in sample.batches(source):
                 values[batch, :-1] = rows
-        (mean, scale), *_ = [_standardise(values[:, :-1], held_out) for values in inputs]
+        scalings = [standardise(values[:, :-1], ~held_out) for values in inputs]
         targets = np.stack([sample.target, sample.shuffled_target])
-        kinds = [*((0, sample.seed + i) for i in range(seeds)), (1, sample.seed)]
+        kinds = [*((0, sample.seed + i) for i in range(options.seeds)), (1, sample.seed)]
         members = [Member(index, target, seed) for index in range(len(sources)) for target, seed in kinds]
-        trained = train(inputs, targets, held_out, members, device=device, **_LAYER_SCHEDULE)
-    variances = targets[:, held_out].var(axis=1)[[member.target for member in members]]
-    r2 = 1 - trained.squared_errors.mean(axis=1, dtype=np.float64) / variances
-    hidden, output = trained.hidden[0, :-1] / scale[:, None], trained.output[0]
-    layers = [(hidden, trained.hidden[0, -1] - mean @ hidden), (output[:-1, None], output[-1:])]
-    return r2.reshape(len(sources), -1), layers
+        trained = train(inputs, targets, held_out, members, device=options.device, **_LAYER_SCHEDULE)
+        for index, (mean, scale) in enumerate(scalings):
+            own, tested = slice(index * len(kinds), (index + 1) * len(kinds)), inputs[index, held_out]
+            layers = [
+                ((hidden[:-1], hidden[-1]), (output[:-1, None], output[-1:]))
+                for hidden, output in zip(trained.hidden[own], trained.output[own], strict=True)
+            ]
+            (matrix, bias), last = layers[0]
+            raw = Network([(matrix / scale[:, None], bias - mean / scale @ matrix), last])
+            results.append((np.hstack([Network(each)(tested[:, :-1]) for each in layers]), raw))
+    return results
 
 
 def _fit_units(inputs: np.ndarray, sample: Sample, seed: int, device: str, n_tasks: int) -> np.ndarray:
@@ -135,7 +134,7 @@ def _fit_units(inputs: np.ndarray, sample: Sample, seed: int, device: str, n_tas
 
     with task_resources(n_tasks, 8 * inputs.nbytes) as threads, cpu_threads(threads):
         inputs = inputs.copy()
-        _standardise(inputs, sample.held_out)
+        standardise(inputs, ~sample.held_out)
         with_ones = np.ascontiguousarray(np.stack([inputs.T, np.ones_like(inputs.T)], axis=2))
         members = [Member(unit, 0, seed) for unit in range(inputs.shape[1])]
         trained = train(with_ones, sample.target[None], sample.held_out, members, device=device, **_UNIT_SCHEDULE)

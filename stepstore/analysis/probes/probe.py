@@ -1,24 +1,30 @@
-"""Probing every site and layer, with two baselines: position alone, and shuffled labels."""
+"""Probing every site and layer, beside baselines that see no activations."""
 
 from collections.abc import Sequence
 from typing import Any
 
-import dask.array as da
 import numpy as np
 import xarray as xr
 
 from stepstore.analysis.common.comparing import Runs, for_each, labelled
-from stepstore.analysis.common.graphs import lazy_array, once
-from stepstore.analysis.common.padding import StepAxis
-from stepstore.analysis.probes.base import ProbeKind, ProbeOptions
+from stepstore.analysis.common.padding import StepAxis, fill_of
+from stepstore.analysis.common.pooling import Pooling, pool_label
+from stepstore.analysis.probes.base import ProbeOptions
+from stepstore.analysis.probes.baselines import Columns
+from stepstore.analysis.probes.grading import Grader
 from stepstore.analysis.probes.kinds import as_kind, note_idle_options
+from stepstore.analysis.probes.places import pick_places, pick_sites
 from stepstore.analysis.probes.samples import Position, Sample
-from stepstore.errors import StepstoreError
-from stepstore.sites import ATTN_OUT, MLP_OUT, RESID_MID, RESID_POST, Site, resolve_sites
+from stepstore.analysis.probes.splits import count_known, training_hashes
+from stepstore.analysis.probes.transfer import Transfer, like_source
+from stepstore.messages import warn
+from stepstore.sites import ATTN_OUT, MLP_OUT, RESID_MID, RESID_POST
 from stepstore.steps import Steps, steps_label
 from stepstore.store.reading.ragged import Ragged
 from stepstore.store.reading.reader import RunReader
+from stepstore.store.reading.run import RunLike, reader_of
 from stepstore.store.reading.sources import RowSource
+from stepstore.values import as_list
 
 _PAPER_SITES = (ATTN_OUT, RESID_MID, MLP_OUT, RESID_POST)
 
@@ -32,7 +38,11 @@ def probe(
     layers: Sequence[int] | None = None,
     split: str = "prompt",
     holdout: float | None = None,
+    folds: int | None = None,
     steps: Steps | None = None,
+    pool: str | None = None,
+    baseline: str | Sequence[str] = (),
+    transfer: RunLike | None = None,
     max_rows: int | None = None,
     alpha: float | None = None,
     seeds: int = 5,
@@ -45,90 +55,95 @@ def probe(
         runs: A run or its path. A list of them adds the dimensions `model` and `run`.
         target: A column of the prompts, or a quantity of each step: its number `step`, the steps `remaining`, the
             `words` written before it, or its absolute `position`.
-        kind: `ridge`, `mlp`, `logistic` for classes, or any scikit-learn estimator.
+        kind: `ridge` or `mlp` for a number, `logistic` or `mass-mean` for classes, or any scikit-learn estimator.
         sites: The sites to probe. The default is those of `attn_out`, `resid_mid`, `mlp_out` and `resid_post` that were
             recorded. If none of them was, it is all recorded sites.
         layers: The layers to probe. The default is all that were recorded.
         split: `prompt` keeps all steps and repeats of a prompt on the same side. A column also keeps together the
             prompts that have the same value in it. `row` splits single steps at random, as Moon et al. do.
         holdout: The fraction that is held out. The default is 0.1 for `mlp`, as in the paper, and otherwise 0.2.
+        folds: Cross-validate over this many folds, in place of one split. Every row is then scored.
         steps: The steps to use, by default `"0:"`. Give a range such as `"2:5"` or `"-5:"`, in which negative steps are
             recorded prompt positions; `all`; `prompt`; the `reasoning` or the `answer`; or `"@COLUMN"` for the last
             token of that column's text in the prompt.
-        max_rows: Use only a random sample of this many steps.
+        pool: Make one row of each prompt's steps: the `last`, or each unit's `mean` or `max`.
+        baseline: Columns or other targets. A probe on those alone is scored too.
+        transfer: Another run, on all of whose rows each probe is scored too.
+        max_rows: Use only a random sample of this many rows.
         alpha: The ridge penalty, for standardised inputs. By default it is chosen on the training rows.
         seeds: How many MLPs are trained for each site and layer.
         seed: The seed of the split and of the training.
         device: Where MLPs are trained, such as `cuda`.
 
     Returns:
-        `r2` by (site, layer), beside `r2_shuffled` for shuffled labels and `r2_position` for a probe on position alone.
-        For classes, `accuracy` replaces `r2`. Ridge adds its `alpha`, and the MLP its standard error over seeds,
-        `r2_se`. The coordinate `held_out` marks the held-out rows by (prompt, step).
+        `r2` by (site, layer). For classes, `accuracy`, `balanced_accuracy` and `auroc` take its place. Each comes with
+        these, where they apply:
+
+        - `r2_shuffled` for shuffled labels, and `r2_transfer` on the other run.
+        - `r2_position` and `r2_baseline` for the probes without activations, and their `_transfer`.
+        - For ridge, `r2_position_token` from position and the current token, and what a layer adds to that, `r2_gain`.
+
+        Every score has a 95% interval over prompts, such as from `r2_low` to `r2_high`. Ridge adds its `alpha`, and the
+        MLP its standard error over seeds, `r2_se`. The coordinates `held_out` and, with folds, `fold` show the split by
+        (prompt, step). The attribute `sampled_from` says if only some rows were used.
 
     Examples:
         >>> scores = ss.probe(run, sites=["attn_out", "mlp_out"], layers=[0, 1]).compute()
         >>> dict(scores["r2"].sizes)
         {'site': 2, 'layer': 2}
     """
-    chosen_kind = as_kind(kind, ProbeOptions(alpha=alpha, seeds=seeds, device=device))
-    note_idle_options(chosen_kind.name, alpha=alpha is not None, seeds=seeds != 5, device=device != "cpu")
+    named_kind = as_kind(kind, ProbeOptions(alpha=alpha, seeds=seeds, device=device))
+    note_idle_options(named_kind.name, alpha=alpha is not None, seeds=seeds != 5, device=device != "cpu")
+    columns, other = as_list(baseline or ()), None if transfer is None else reader_of(transfer)
 
     def analyse(run: RunReader) -> xr.Dataset:
-        chosen_sites, chosen_layers = _pick_sites(run, sites), run.pick_layers(layers)
-        # A site without layers is probed once, and listed under the first layer.
-        sources = {
-            (site, layer): run.source(site, layer)
-            for site in chosen_sites
-            for layer in (chosen_layers if site.has_layers else chosen_layers[:1])
-        }
-        width = max(source.width for source in sources.values())
-        sample = chosen_kind.sample(run, target, width, holdout, split=split, steps=steps, max_rows=max_rows, seed=seed)
-        scores, position = _lazy_scores(chosen_kind, list(sources.values()), Position.of(run), sample)
-
-        by_place, absent = dict(zip(sources, scores, strict=True)), da.full(3, np.nan)
-        grid = da.stack([da.stack([by_place.get((s, layer), absent) for layer in chosen_layers]) for s in chosen_sites])
-        metric = chosen_kind.metric
-        names = [metric, f"{metric}_shuffled", chosen_kind.detail]
-        result = xr.Dataset(
-            {name: (("site", "layer"), grid[..., column]) for column, name in enumerate(names) if name},
-            {"site": [site.name for site in chosen_sites], "layer": chosen_layers},
+        places = pick_places(run, pick_sites(run, _default_sites(run) if sites is None else sites), layers)
+        pooling, width = Pooling.of(run, steps, pool), max(run.source(*place).width for place in places)
+        chosen_kind = named_kind.for_width(width, folds)
+        sample = chosen_kind.sample(
+            run, pooling.rows(), target, width, holdout, split=split, folds=folds, max_rows=max_rows, seed=seed
         )
-        axis, held_out = _held_out(run, sample)
-        result = result.assign({f"{metric}_position": ((), position[0])}).assign_coords(held_out=held_out)
-        options = {"kind": chosen_kind.name, "target": target, "split": split, **steps_label(steps)}
-        return axis.noted_in(labelled(result, run, "probe", **options, n_rows=len(sample.rows)))
+        sources: list[RowSource] = [*(pooling.over(run.source(*place)) for place in places), Position.of(run)]
+        if by_columns := Columns.of(run, sample.rows, columns) if columns else None:
+            sources.append(by_columns)
+        elsewhere, twins = None, list[RowSource]()
+        if other is not None:
+            _note_overlap(run, sample, other)
+            elsewhere = Transfer.to(other, theirs := Pooling.of(other, steps, pool), target, sample.classes, seed)
+            twins = [theirs.over(like_source(other, *place, run.source(*place).width)) for place in places]
+            twins += [
+                Position.of(other),
+                *([Columns.of(other, elsewhere.rows, columns, by_columns)] if columns else []),
+            ]
+        grader = Grader(chosen_kind, run, sample, split, elsewhere)
+        result = grader.lazy_scores(places, sources, twins)
+        axis, split_coords = _split_by_step(run, sample)
+        options = {"kind": chosen_kind.name, "target": target, "split": split, **steps_label(steps), **pool_label(pool)}
+        given: dict[str, Any] = {"folds": folds, "baseline": ", ".join(columns), "transfer": other and other.full_name}
+        given = options | {name: value for name, value in given.items() if value} | sample.size_labels
+        return axis.noted_in(labelled(result.assign_coords(split_coords), run, "probe", **given))
 
     return for_each(runs, analyse)
 
 
-def _pick_sites(run: RunReader, names: Sequence[str] | None) -> list[Site]:
-    default = [site for site in _PAPER_SITES if site in run.sites] or run.sites
-    chosen = default if names is None else resolve_sites(names)
-    if names is not None and not chosen:
-        raise StepstoreError("No site is given to probe; name at least one, or leave out --sites.")
-    run.require(*(chosen or _PAPER_SITES))
-    return chosen
+def _default_sites(run: RunReader) -> list[str]:
+    return [site.name for site in [site for site in _PAPER_SITES if site in run.sites] or run.sites or _PAPER_SITES]
 
 
-def _lazy_scores(
-    kind: ProbeKind, sources: list[RowSource], position: Position, sample: Sample
-) -> tuple[da.Array, da.Array]:
-    """Return the three numbers of `ProbeKind.score` for each source, and those for the position baseline."""
-    tasks, sample_node = kind.divide_into_tasks(sources, len(sample.rows)), once(sample)
-    baseline_task: list[RowSource] = [position]
-    *scores, baseline = (
-        lazy_array(type(kind).score, once(kind), once(task), sample_node, len(tasks), shape=(len(task), 3))
-        for task in [*tasks, baseline_task]
-    )
-    return da.concatenate(scores), baseline[0]
+def _note_overlap(run: RunReader, sample: Sample, other: RunReader) -> None:
+    if n_known := count_known(other, training_hashes(run, sample.rows, sample.fold)):
+        warn(f"The probes learn from {n_known} of the {len(other)} prompts of {other}, so its scores may be too high.")
 
 
-def _held_out(run: RunReader, sample: Sample) -> tuple[StepAxis, xr.DataArray]:
-    """Mark the held-out rows in a (prompt, step) array, which begins at step 0 or at the first row."""
+def _split_by_step(run: RunReader, sample: Sample) -> tuple[StepAxis, dict[str, xr.DataArray]]:
+    """Show the split in (prompt, step) arrays, which begin at step 0 or at the first row."""
     places, starts = np.searchsorted(run.prompts, sample.rows.prompt), np.zeros(len(run), np.int64)
     np.minimum.at(starts, places, sample.rows.step)
-    axis = StepAxis(range(starts.min(), run.settings.max_new_tokens), starts, run.n_steps)
-    marks = Ragged(np.zeros((run.n_steps - starts).sum(), bool), run.n_steps - starts, starts)
-    marks.values[marks.places(places, sample.rows.step)] = sample.held_out
-    return axis, xr.DataArray(axis.padded(marks), {"prompt": run.prompts, "step": axis.steps})
+    axis, shown = StepAxis(range(starts.min(), run.settings.max_new_tokens), starts, run.n_steps), {}
+    for name, values in [("held_out", sample.held_out), ("fold", sample.fold.astype(np.int32))][: sample.n_folds]:
+        marks = Ragged(
+            np.full((run.n_steps - starts).sum(), fill_of(values.dtype), values.dtype), run.n_steps - starts, starts
+        )
+        marks.values[marks.places(places, sample.rows.step)] = values
+        shown[name] = xr.DataArray(axis.padded(marks), {"prompt": run.prompts, "step": axis.steps})
+    return axis, shown

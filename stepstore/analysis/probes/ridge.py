@@ -1,25 +1,34 @@
 """Ridge regression that reads the rows only once.
 
-The pass accumulates the sums of products of all columns, in float64. The fit, the choice of the penalty and the score
-all follow from those sums, so memory depends on the width and not on the number of rows.
+The pass accumulates the sums of products of all columns, in float64 and for each fold apart. Every fit and the choice
+of the penalty follow from those sums, so memory depends on the width and not on the number of rows.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 import scipy.linalg
 
 from stepstore.analysis.common.resources import task_resources
-from stepstore.analysis.probes.base import Fit, ProbeKind
+from stepstore.analysis.probes.base import Outcome, ProbeKind, Task, by_fold
+from stepstore.analysis.probes.control import Control, control_weights
+from stepstore.analysis.probes.estimators import ALPHAS, WideRidgeProbe
+from stepstore.analysis.probes.held_out import HeldOutRows
+from stepstore.analysis.probes.predictors import Network
 from stepstore.analysis.probes.samples import Sample
+from stepstore.machine import total_memory
+from stepstore.store.format.arrays import positions_by_key
 from stepstore.store.reading.sources import RowSource
 
-ALPHAS = np.logspace(-2, 8, 21)
-_VALIDATION_FRACTION = 0.2
-_FITTING, _VALIDATION, _HELD_OUT = range(3)
-# At its peak a fit holds this many square matrices: the sums, a standardised copy, and LAPACK's workspace.
-_MATRICES_HELD = 7
+_WIDEST = 16_384
+# Beside the sums of each fold, a fit holds this many square matrices at its peak. Most are LAPACK's workspace.
+_OTHER_MATRICES = 6
+# The columns of the sums after the inputs, counted from the first of them. The control's predictions come last.
+_ONE, _TARGET, _SHUFFLED, _POSITION, _PREDICTIONS = range(5)
+
+
+def _bytes_needed(width: int, n_folds: int) -> int:
+    return (_OTHER_MATRICES + n_folds) * 8 * width**2
 
 
 class RidgeProbe(ProbeKind):
@@ -28,106 +37,129 @@ class RidgeProbe(ProbeKind):
     name = "ridge"
     detail = "alpha"
     reads_all_rows_at_once = False
+    takes_control = True
 
-    def score(self, sources: Sequence[RowSource], sample: Sample, n_tasks: int) -> np.ndarray:
-        (source,) = sources
-        with task_resources(n_tasks, _MATRICES_HELD * 8 * source.width**2):
-            fit = fit_ridge(source, sample, self.options.alpha)
-        return np.array([[*fit.r2, fit.alpha[0]]])
+    def for_width(self, width: int, folds: int | None) -> ProbeKind:
+        fits = width <= _WIDEST and _bytes_needed(width, folds if isinstance(folds, int) else 1) <= total_memory()
+        return self if fits else WideRidgeProbe(self.options)
 
-    def fit(self, source: RowSource, sample: Sample) -> Fit:
-        fit = fit_ridge(source, sample, self.options.alpha)
-        return Fit(fit.r2[0], [(fit.weight[:, :1], fit.intercept[:1])])
-
-
-@dataclass(frozen=True)
-class RidgeFit:
-    """Two fits on the same inputs. Every field has one entry for the target, and one for its shuffled control."""
-
-    r2: np.ndarray
-    alpha: np.ndarray
-    weight: np.ndarray
-    """A (unit, 2) array of weights for raw activations."""
-    intercept: np.ndarray
-
-
-def fit_ridge(source: RowSource, sample: Sample, alpha: float | None) -> RidgeFit:
-    """Fit on standardised inputs. Without `alpha`, the penalty is chosen on a fifth of the training set."""
-    (fitting, validation, held_out), shift = _gather_sums(source, sample)
-    width = source.width
-    alphas = _choose_alphas(fitting, validation, width) if alpha is None else np.full(2, float(alpha))
-    fitting += validation
-    del validation
-    mean, scale, gram, moments = _standardised(fitting, width)
-    weight = np.empty((width, 2))
-    for column, penalty in enumerate(alphas):
-        penalised = gram.copy()
-        penalised[np.diag_indices(width)] += penalty
-        weight[:, column] = _solve(penalised, moments[:, column]) / scale
-    intercept = mean[width:] - mean[:width] @ weight
-    errors = np.array([_squared_errors(held_out, weight[:, [c]], intercept[[c]], width + c)[0] for c in range(2)])
-    totals = held_out.diagonal()[width:-1] - held_out[-1, width:-1] ** 2 / held_out[-1, -1]
-    r2 = 1 - errors / np.where(totals > 0, totals, np.nan)
-    return RidgeFit(r2, alphas, weight, intercept + shift[width:] - shift[:width] @ weight)
+    def cross_validate(self, sources: Sequence[RowSource], sample: Sample, task: Task) -> list[Outcome]:
+        (source,), control = sources, task.control
+        with task_resources(task.n_tasks, _bytes_needed(source.width, sample.n_folds)):
+            rows = HeldOutRows(source, sample)
+            sums = _Sums(rows, sample, source.width, control)
+            alphas = sums.choose_alphas() if self.options.alpha is None else np.full(3, float(self.options.alpha))
+            fits = [sums.fit(number, alphas) for number in range(sample.n_folds)]
+            outputs = rows.predict([network for network, _ in fits])
+            kept = sums.fit(None, alphas)[0] if task.keeps_probe and len(fits) > 1 else fits[0][0]
+        joint = None
+        if control:
+            added = [control.inputs(sample.fold == number, number) @ fit[1] for number, fit in enumerate(fits)]
+            joint = outputs[:, 2:] + by_fold(sample, added)[:, None]
+        probe = Network([(matrix[:, :1], bias[:1]) for matrix, bias in kept.weights])
+        return [Outcome(outputs[:, :1], outputs[:, 1:2], probe, alphas[0], joint)]
 
 
-def _solve(matrix: np.ndarray, right: np.ndarray) -> np.ndarray:
-    # NumPy's Cholesky factorisation releases the GIL, so other tasks can run. The solves that follow are quick.
-    return np.asarray(scipy.linalg.cho_solve((np.linalg.cholesky(matrix).T, False), right, check_finite=False))
+class _Sums:
+    """`table.T @ table` for each part of the rows. The table's columns are the inputs, and then those named above."""
 
+    def __init__(self, rows: HeldOutRows, sample: Sample, width: int, control: Control | None) -> None:
+        self._width, self._has_control = width, control is not None
+        # A part is a fold, or those rows of a fold that the penalty is chosen on.
+        parts = 2 * sample.fold + sample.validation()
+        parts[~sample.held_out.all() & (sample.fold == 0)] = -3  # A single split never trains on its held-out rows.
+        targets = np.stack([np.ones(len(parts)), sample.target, sample.shuffled_target], axis=1)
+        self._target_shift, self._parts = sample.target.mean(), dict[int, np.ndarray]()
+        targets[:, _TARGET:] -= self._target_shift
+        for batch, inputs in rows.read_all(512 * max(2, min(8, sample.n_folds))):
+            if not batch.start:  # Subtracting a rough mean keeps the sums precise, however far the values are from 0.
+                self._shift = inputs.mean(axis=0, dtype=np.float64)
+            others = np.hstack([targets[batch], control.inputs(batch)]) if control else targets[batch]
+            for part, here in positions_by_key(parts[batch]).items():
+                if part != -3:
+                    table = np.empty((len(here), width + others.shape[1]))
+                    np.subtract(inputs[here], self._shift, out=table[:, :width])
+                    table[:, width:] = others[here]
+                    self._add(part, table.T @ table)
+        self._total: np.ndarray | None = None
 
-def _gather_sums(source: RowSource, sample: Sample) -> tuple[list[np.ndarray], np.ndarray]:
-    """Accumulate `table.T @ table`, whose table has as columns the inputs, the target, the shuffled target, and 1.
+    def _add(self, part: int, products: np.ndarray) -> None:
+        if self._parts.setdefault(part, products) is not products:
+            self._parts[part] += products
 
-    Return that matrix for the fitting, validation and held-out rows, and the shift that was subtracted from the
-    columns.
-    """
-    n_training = sample.split_key.max() + 1 - sample.n_held_out_keys
-    first_fitting = sample.n_held_out_keys + max(1, round(_VALIDATION_FRACTION * n_training))
-    roles = np.where(sample.held_out, _HELD_OUT, np.where(sample.split_key < first_fitting, _VALIDATION, _FITTING))
-    targets = np.stack([sample.target, sample.shuffled_target], axis=1)
-    size = source.width + 3
-    sums, shift = [np.zeros((size, size)) for _ in range(3)], None
-    for batch, inputs in sample.batches(source):
-        if shift is None:  # Subtracting a rough mean keeps the sums precise, however far the values are from 0.
-            shift = np.concatenate([inputs.mean(axis=0, dtype=np.float64), targets.mean(axis=0)])
-        for role, total in enumerate(sums):
-            rows = np.flatnonzero(roles[batch] == role)
-            table = np.ones((len(rows), size))
-            np.subtract(inputs[rows], shift[:-2], out=table[:, :-3])
-            table[:, -3:-1] = targets[batch][rows] - shift[-2:]
-            total += table.T @ table
-    return sums, np.asarray(shift)
+    def _sum(self, parts: Sequence[int]) -> np.ndarray:
+        total = self._parts[parts[0]].copy()
+        for part in parts[1:]:
+            total += self._parts[part]
+        return total
 
+    def _training(self, fold: int | None) -> np.ndarray:
+        """Return a new matrix with the sums of the rows outside a fold."""
+        inside = [part for part in self._parts if part // 2 == fold]
+        if len(self._parts) < 4:
+            return self._sum([part for part in self._parts if part not in inside])
+        self._total = self._sum(list(self._parts)) if self._total is None else self._total
+        return self._total - self._parts[inside[0]] if inside else self._total.copy()
 
-def _standardised(sums: np.ndarray, width: int) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
-    """From the sums, derive the means, the inputs' scales, and the standardised X'X and X'y."""
-    count = sums[-1, -1]
-    mean = sums[-1, :-1] / count
-    centred = np.outer(-count * mean[:width], mean)
-    centred += sums[:width, :-1]
-    variance = centred.diagonal() / count
-    is_constant = variance <= 1e-12 * sums.diagonal()[:width] / count
-    scale = np.sqrt(np.where(is_constant, np.inf, variance))
-    centred /= scale[:, None]
-    centred[:, :width] /= scale
-    return mean, scale, centred[:, :width], centred[:, width:]
+    def _moments(self, sums: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return the mean of every column, and the variance of each input. That of a constant one is 0."""
+        count, width = sums[self._width, self._width], self._width
+        mean, squares = sums[width] / count, sums.diagonal()[:width] / count
+        variance = squares - mean[:width] ** 2
+        # A fold's sums are taken off the total, whose rounding errors stay.
+        scale = sum(part.diagonal()[:width] for part in self._parts.values()) / count
+        return mean, np.where(variance > 1e-12 * scale, variance, 0)
 
+    def choose_alphas(self) -> np.ndarray:
+        """Return the best penalties for the target, for the shuffled one, and for what the control leaves."""
+        width, (checked,) = self._width, [part for part in self._parts if part % 2]
+        sums = self._sum([part for part in self._parts if part // 2 and part != checked])
+        mean, variance = self._moments(sums)
+        sums -= np.outer(sums[width], mean)
+        goals = np.zeros((len(sums), 2 + self._has_control))
+        goals[width + _TARGET, ::2] = goals[width + _SHUFFLED, 1] = 1
+        if self._has_control:
+            columns = width + np.array([_TARGET, _POSITION, _PREDICTIONS])
+            goals[columns[1:], 2] = -control_weights(sums[np.ix_(columns, columns)])
+        inverse_scale = np.where(variance > 0, variance, np.inf) ** -0.5
+        moments, gram = sums[:width] @ goals * inverse_scale[:, None], sums[:width, :width]
+        gram *= inverse_scale
+        gram *= inverse_scale[:, None]
+        eigenvalues, eigenvectors = np.linalg.eigh(gram)
+        # Each column of `residuals` maps a row of the table to its error, for one goal and one penalty.
+        rotated = (eigenvectors.T @ moments)[..., None] / (eigenvalues[:, None, None].clip(0) + ALPHAS)
+        residuals = np.repeat(-goals, len(ALPHAS), axis=1)
+        residuals[:width] = eigenvectors @ rotated.reshape(width, -1) * inverse_scale[:, None]
+        residuals[width + _ONE] = -mean @ residuals
+        errors = np.einsum("ia,ia->a", residuals, self._parts[checked] @ residuals)
+        return np.asarray(ALPHAS[errors.reshape(-1, len(ALPHAS)).argmin(axis=1)])
 
-def _choose_alphas(fitting: np.ndarray, validation: np.ndarray, width: int) -> np.ndarray:
-    """Return the penalty with the lowest validation error, for the target and for its shuffled control."""
-    mean, scale, gram, moments = _standardised(fitting, width)
-    eigenvalues, eigenvectors = np.linalg.eigh(gram)
-    best = []
-    for column, rotated in enumerate(moments.T @ eigenvectors):
-        weights = eigenvectors @ (rotated[:, None] / (eigenvalues[:, None].clip(0) + ALPHAS)) / scale[:, None]
-        intercepts = mean[width + column] - mean[:width] @ weights
-        best.append(ALPHAS[_squared_errors(validation, weights, intercepts, width + column).argmin()])
-    return np.array(best)
+    def fit(self, fold: int | None, alphas: np.ndarray) -> tuple[Network, np.ndarray | None]:
+        """Fit to the rows outside a fold. Return a network with an output for each of `choose_alphas`' goals.
 
+        With a control, its inputs times the second result must be added to the third output.
+        """
+        sums, width = self._training(fold), self._width
+        variance, factors = self._moments(sums)[1], dict[float, np.ndarray]()
+        constant, diagonal = np.flatnonzero(variance == 0), np.diag_indices(width)
+        sums[constant], sums[:, constant] = 0, 0
+        squares = np.where(variance > 0, sums[diagonal], 1)
 
-def _squared_errors(sums: np.ndarray, weights: np.ndarray, intercepts: np.ndarray, target: int) -> np.ndarray:
-    """Return the sum of squared errors of each weight vector, computed from the accumulated sums."""
-    residual = np.zeros((len(sums), weights.shape[1]))
-    residual[: len(weights)], residual[target], residual[-1] = weights, -1, intercepts
-    return np.asarray(np.einsum("ia,ia->a", residual, sums @ residual))
+        def solve(alpha: float, columns: list[int]) -> np.ndarray:
+            # Penalising each weight by its unit's variance is the same as standardising the units.
+            if alpha not in factors:
+                factors.clear()
+                sums[diagonal] = squares + alpha * variance
+                factors[alpha] = np.linalg.cholesky(sums[: width + 1, : width + 1])  # NumPy's releases the GIL.
+            right = sums[: width + 1, width + np.array(columns)]
+            return np.asarray(scipy.linalg.cho_solve((factors[alpha].T, False), right, check_finite=False))
+
+        weights, of_control = [solve(alphas[0], [_TARGET])], None
+        if self._has_control and fold is not None:
+            columns = [_TARGET, _POSITION, _PREDICTIONS + fold]
+            explained, own = solve(alphas[2], columns), sums[:, width + np.array(columns)]
+            of_control = control_weights(own[width + np.array(columns)] - own[: width + 1].T @ explained)
+            weights.append(explained[:, :1] - explained[:, 1:] @ of_control[:, None])
+        weights.insert(1, solve(alphas[1], [_SHUFFLED]))
+        matrix, (intercept,) = np.split(np.hstack(weights), [width])
+        return Network([(matrix, intercept + self._target_shift - self._shift @ matrix)]), of_control

@@ -2,15 +2,15 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
-from stepstore.analysis.probes.splits import check_classes, group_rows, order_groups
+from stepstore.analysis.probes.splits import check_classes, deal_folds, group_rows, hold_out
 from stepstore.analysis.text.lengths import lengths_of
 from stepstore.columns import COLUMN_PREFIX, fold
 from stepstore.errors import StepstoreError, require_positive
 from stepstore.messages import warn
-from stepstore.steps import Steps
 from stepstore.store.reading.reader import RunReader
 from stepstore.store.reading.rows import Rows
 from stepstore.store.reading.sources import RowSource, read_in_batches
@@ -18,6 +18,7 @@ from stepstore.values import as_labels, as_numbers, is_empty
 
 STEP_TARGETS = ("step", "remaining", "words", "position")
 IN_MEMORY_BYTES = 256 << 20
+_VALIDATION_FRACTION = 0.2
 
 
 @dataclass(frozen=True)
@@ -73,77 +74,101 @@ class Sample:
     target: np.ndarray
     split_key: np.ndarray
     """Rows with the same key stay on the same side of every split. Keys count from 0, in random order."""
-    n_held_out_keys: int
-    """The rows whose key is below this number are held out."""
+    fold: np.ndarray
+    """The fold in which each row is held out, or -1 if it is only trained on. A single split has only fold 0."""
     seed: int
+    n_available: int = 0
+    """How many rows there were before any were left out at random."""
 
     @property
     def held_out(self) -> np.ndarray:
-        return self.split_key < self.n_held_out_keys
+        return self.fold >= 0
+
+    @property
+    def n_folds(self) -> int:
+        return int(self.fold.max()) + 1
+
+    @cached_property
+    def classes(self) -> list[str] | None:
+        """The sorted names of the classes, or None if the target is a number."""
+        return sorted(set(self.target)) if self.target.dtype == object else None
 
     @property
     def shuffled_target(self) -> np.ndarray:
         return np.random.default_rng([self.seed, 1]).permutation(self.target)
 
-    def batches(self, source: RowSource) -> Iterator[tuple[slice, np.ndarray]]:
+    def validation(self) -> np.ndarray:
+        """Mark the rows that a penalty is chosen on: a fifth of the first fold's training set, or else one fold."""
+        if self.n_folds > 2:
+            return np.asarray(self.fold == 1)
+        keys = np.unique(self.split_key[self.fold != 0])
+        return np.isin(self.split_key, keys[: max(1, round(_VALIDATION_FRACTION * len(keys)))])
+
+    def batches(self, source: RowSource, fewest_rows: int = 1024) -> Iterator[tuple[slice, np.ndarray]]:
         """Yield slices of the rows with their values. A batch has enough rows to keep matrix products fast."""
-        return read_in_batches(source, self.rows, fewest_rows=1024)
+        return read_in_batches(source, self.rows, fewest_rows=fewest_rows)
 
     def at_most(self, n_rows: int) -> "Sample":
         """Keep a random choice of at most this many rows."""
         if len(self.rows) <= n_rows:
             return self
         kept = np.sort(np.random.default_rng([self.seed, 2]).choice(len(self.rows), n_rows, replace=False))
-        return replace(self, rows=self.rows[kept], target=self.target[kept], split_key=self.split_key[kept])
+        return replace(self, **{name: getattr(self, name)[kept] for name in ("rows", "target", "split_key", "fold")})
 
-    def limited_to_memory(self, width: int) -> "Sample":
-        """Keep as many rows as fit in memory at this width, and warn if that is not all of them."""
-        most = IN_MEMORY_BYTES // (4 * width)
-        if len(self.rows) > most:
-            message = f"A layer's {len(self.rows):,} rows do not fit in memory at once; using {most:,} at random."
-            warn(message)
-        return self.at_most(most)
+    @property
+    def size_labels(self) -> dict[str, int]:
+        """The attributes with which a result says how many rows it used, and of how many if that is not all."""
+        is_sampled = len(self.rows) < self.n_available
+        return {"n_rows": len(self.rows)} | ({"sampled_from": self.n_available} if is_sampled else {})
 
 
 def draw_sample(
     run: RunReader,
+    rows: Rows,
     target: str,
     *,
     split: str,
     holdout: float,
-    steps: Steps | None,
     max_rows: int | None,
     seed: int,
+    folds: int | None = None,
+    width_in_memory: int | None = None,
     classes: bool = False,
     scores_held_out: bool = True,
 ) -> Sample:
-    """Choose the rows for a probe and split them. The options are those of `probe`.
+    """Choose among some rows for a probe, and split them. The options are those of `probe`.
 
-    With `classes`, the target is turned into labels. Otherwise it must be numeric. `scores_held_out` is
-    false for a score that is cross-validated over all rows.
+    With `width_in_memory`, only as many rows are kept as fit in memory at that width. With `classes`, the target is
+    turned into labels, and otherwise it must be numeric. `scores_held_out` is false for a score that ignores `fold`.
     """
     require_positive(max_rows=max_rows)
     if not 0 < holdout < 1 or seed < 0:
         raise StepstoreError(
             f"--holdout is {holdout} and --seed {seed}; give a fraction between 0 and 1, and 0 or more."
         )
-    rows, values = known_targets(run, run.rows(steps), target, classes=classes)
-    sample = Sample(rows, values, np.arange(len(rows)), 0, seed)
+    rows, values = known_targets(run, rows, target, classes=classes)
+    sample = Sample(rows, values, np.arange(len(rows)), np.full(len(rows), -1), seed, len(rows))
     sample = sample.at_most(max_rows or len(rows))
     if len(sample.rows) < 10:
         which = " of generations that ended by themselves" if target == "remaining" else ""
-        raise StepstoreError(f"{run} gives only {len(sample.rows)} steps{which}; a probe needs at least 10.")
-    groups = group_rows(run, sample.rows, sample.target, split)
-    keys, n_held_out = order_groups(groups, holdout, seed, sample.target if classes else None)
-    needs_variance = scores_held_out and not classes
-    if needs_variance and len(tested := set(sample.target[keys < n_held_out])) == 1:  # A rare value was missed.
-        keys, n_held_out = order_groups(groups, holdout, seed, sample.target == tested.pop())
-    sample = replace(sample, split_key=keys, n_held_out_keys=n_held_out)
+        raise StepstoreError(f"{run} gives only {len(sample.rows)} rows{which}; a probe needs at least 10.")
+    groups, needs_variance = group_rows(run, sample.rows, sample.target, split), scores_held_out and not classes
+    if folds is None:
+        keys, fold_of_row = hold_out(groups, holdout, seed, sample.target if classes else None)
+        if needs_variance and len(tested := set(sample.target[fold_of_row == 0])) == 1:  # A rare value was missed.
+            keys, fold_of_row = hold_out(groups, holdout, seed, sample.target == tested.pop())
+    else:
+        keys, fold_of_row = deal_folds(groups, folds, seed, sample.target if classes else None)
+    sample = replace(sample, split_key=keys, fold=fold_of_row)
+    if width_in_memory and len(sample.rows) > (most := IN_MEMORY_BYTES // (4 * width_in_memory)):
+        warn(f"A layer's {len(sample.rows):,} rows do not fit in memory at once; using {most:,} at random.")
+        if len(np.unique((sample := sample.at_most(most)).fold)) < (folds or 2):
+            raise StepstoreError("The rows that fit in memory leave one side of a split empty; use fewer --folds.")
     for name, part in (("", sample.target), *[(" held-out", sample.target[sample.held_out])] * needs_variance):
         if (part == part[0]).all():
             raise StepstoreError(
                 f"The target {target!r} is constant over the{name} rows; choose another, or more rows."
             )
     if classes:
-        check_classes(sample.target, sample.held_out)
+        check_classes(sample.target, sample.fold)
     return sample

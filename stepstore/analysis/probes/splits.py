@@ -1,6 +1,7 @@
 """Dividing rows into training and held-out ones, so that nothing that was learnt from is tested on."""
 
 import hashlib
+from collections.abc import Iterable
 
 import numpy as np
 import pandas as pd
@@ -29,6 +30,8 @@ def group_rows(run: RunReader, rows: Rows, target: np.ndarray, split: str) -> np
     # If the target follows from the prompt, other texts of the same prompt would give it away.
     follows_prompt = _FEWEST_GROUPS <= len(np.unique(prompts)) == numbered(prompts, target).max() + 1
     groups = evidence.prompts if follows_prompt or has_many_prompts else evidence.inputs
+    if not isinstance(split, str):
+        raise StepstoreError(f"--split is {split!r}; give prompt, row or the name of one column.")
     if split not in SPLITS:
         groups = _joined(groups, _column(run, split))
     groups = np.unique(run.at(groups, rows), return_inverse=True)[1]
@@ -54,8 +57,8 @@ def _joined(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     return np.asarray(csgraph.connected_components(links, directed=False)[1][first])
 
 
-def order_groups(groups: np.ndarray, holdout: float, seed: int, labels: np.ndarray | None) -> tuple[np.ndarray, int]:
-    """Number the groups at random, with the held-out ones first. Return each row's number, and how many those are.
+def hold_out(groups: np.ndarray, holdout: float, seed: int, labels: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
+    """Hold some groups out at random. Return each row's `Sample.split_key` and `Sample.fold`.
 
     With `labels`, each class that has two groups or more is on both sides.
     """
@@ -65,7 +68,18 @@ def order_groups(groups: np.ndarray, holdout: float, seed: int, labels: np.ndarr
     if labels is not None:
         stratified = _stratified(turn, _rarest_class(groups, labels), holdout)
         held_out = stratified if 0 < stratified.sum() <= n_groups - 2 else held_out
-    return np.argsort(np.lexsort([turn, ~held_out]))[groups], int(held_out.sum())
+    return np.argsort(np.lexsort([turn, ~held_out]))[groups], np.where(held_out, 0, -1)[groups]
+
+
+def deal_folds(groups: np.ndarray, n_folds: int, seed: int, labels: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
+    """Deal the groups into folds, one class after another, and return the same as `hold_out`."""
+    n_groups = groups.max() + 1
+    if not isinstance(n_folds, int | np.integer) or not 2 <= n_folds <= n_groups or n_groups == 3 != n_folds:
+        choices = f"2 to {n_groups}" if n_groups > 3 else "3"
+        raise StepstoreError(f"--folds is {n_folds}, and {n_groups} groups of rows can be held out; give {choices}.")
+    turn = np.random.default_rng(seed).permutation(n_groups)
+    order = np.lexsort([turn] if labels is None else [turn, _rarest_class(groups, labels)])
+    return turn[groups], np.argsort(order)[groups] % n_folds
 
 
 def _rarest_class(groups: np.ndarray, labels: np.ndarray) -> np.ndarray:
@@ -81,11 +95,22 @@ def _stratified(turn: np.ndarray, classes: np.ndarray, holdout: float) -> np.nda
     return np.asarray(place <= np.minimum(np.maximum(1, np.round(holdout * sizes)), sizes - 1))
 
 
-def check_classes(labels: np.ndarray, held_out: np.ndarray) -> None:
-    trained, tested = set(labels[~held_out]), set(labels[held_out])
-    if lonely := sorted(trained ^ tested):
-        side = "learnt" if lonely[0] in tested else "tested"
-        warn(f"The class {lonely[0]!r} has too few prompts to be on both sides of the split, so it is never {side}.")
+def check_classes(labels: np.ndarray, fold: np.ndarray) -> None:
+    """Warn of a class that is in one fold only. Refuse a split that leaves a fold only one class to learn from."""
+    pairs = pd.DataFrame({"label": labels, "fold": fold}).drop_duplicates()
+    if any(pairs["label"][pairs["fold"] != number].nunique() < 2 for number in range(fold.max() + 1)):
+        raise StepstoreError("The training rows are all of one class; add prompts of the others.")
+    for label, number in pairs.drop_duplicates("label", keep=False).sort_values("label").to_numpy()[:1]:
+        side = "learnt" if number >= 0 else "tested"
+        warn(f"The class {label!r} has too few prompts to be on both sides of the split, so it is never {side}.")
+
+
+def units_of_evidence(run: RunReader, rows: Rows, split_key: np.ndarray | None = None) -> np.ndarray:
+    """Return what an interval resamples these rows by: their groups if they have any, and else their prompts."""
+    if split_key is not None:
+        return numbered(split_key)
+    positions, inverse = np.unique(np.searchsorted(run.prompts, rows.prompt), return_inverse=True)
+    return np.asarray(Evidence(run).units(positions)[inverse])
 
 
 def text_hashes(run: RunReader, *, with_completion: bool) -> np.ndarray:
@@ -94,9 +119,19 @@ def text_hashes(run: RunReader, *, with_completion: bool) -> np.ndarray:
     return np.array([hashlib.sha256("\0".join(pair).encode()).hexdigest()[:12] for pair in texts], object)
 
 
-def training_hashes(run: RunReader, rows: Rows, held_out: np.ndarray) -> list[str]:
-    """Return the hashes of the training prompts. If one is held out too, with another text, they cover the texts."""
+def count_known(run: RunReader, hashes: Iterable[str]) -> int:
+    """Return how many of a run's prompts are among those of `training_hashes`."""
+    known, own = set(hashes), zip(*(text_hashes(run, with_completion=each) for each in (False, True)), strict=True)
+    return sum(not known.isdisjoint(both) for both in own)
+
+
+def training_hashes(run: RunReader, rows: Rows, fold: np.ndarray) -> list[str]:
+    """Return the hashes of the prompts that a kept probe learns from, which after folds is all of them.
+
+    If a split has put one prompt on both sides, with other texts, the hashes cover the texts.
+    """
+    held_out = fold == 0
     hashes = run.at(text_hashes(run, with_completion=False), rows)
     if run.decoded == "replay" and set(hashes[held_out]) & set(hashes[~held_out]):
         hashes = run.at(text_hashes(run, with_completion=True), rows)
-    return sorted(set(hashes[~held_out]))
+    return sorted(set(hashes if fold.max() else hashes[~held_out]))

@@ -8,8 +8,10 @@ import xarray as xr
 from stepstore.analysis.common.bootstrap import interval, resampled_counts, widened
 from stepstore.analysis.common.comparing import Runs, for_each, labelled
 from stepstore.analysis.common.graphs import lazy_array
+from stepstore.analysis.common.pooling import Pooling, pool_label
 from stepstore.analysis.probes.base import ProbeOptions
 from stepstore.analysis.probes.kinds import UNIT_SCORERS, note_idle_options
+from stepstore.analysis.probes.places import pick_places, pick_sites
 from stepstore.analysis.probes.samples import draw_sample
 from stepstore.errors import require_choice
 from stepstore.steps import Steps, steps_label
@@ -22,12 +24,13 @@ _SCORES = ("r2", "r2_low", "r2_high", "rank", "rank_low", "rank_high")
 def units(
     runs: Runs,
     *,
-    site: str,
+    site: str | Sequence[str],
     layer: int | Sequence[int] | None = None,
     target: str = "step",
     kind: str = "binned",
     split: str = "prompt",
     steps: Steps | None = None,
+    pool: str | None = None,
     max_rows: int | None = None,
     seeds: int = 1,
     seed: int = 0,
@@ -37,14 +40,16 @@ def units(
 
     Args:
         runs: A run or its path. A list of them adds the dimensions `model` and `run`.
-        site: The site whose units are ranked.
-        layer: One layer or several, by default all that were recorded. Their units are ranked together.
+        site: The site whose units are ranked, or a list of sites.
+        layer: One layer or several, by default all that were recorded. The units of all sites and layers are ranked
+            together.
         target: As for `probe`.
         kind: `binned` predicts from a unit's quantile bin, and is cross-validated over all rows. `mlp` is the probe of
             Moon et al., with a tenth held out, and is far slower.
         split: As for `probe`.
         steps: As for `probe`.
-        max_rows: Use only a random sample of this many steps.
+        pool: As for `probe`.
+        max_rows: Use only a random sample of this many rows.
         seeds: How many MLPs are averaged for each unit.
         seed: The seed of the split, the training and the bootstrap.
         device: Where MLPs are trained, such as `cuda`.
@@ -52,6 +57,7 @@ def units(
     Returns:
         `r2` and `rank` by (layer, unit), where the best unit has rank 1. `r2_low`, `r2_high`, `rank_low` and
         `rank_high` are their 95% bootstrap intervals. `top30_mean` is the mean R² of each layer's 30 best units.
+        A list of sites adds the dimension `site`, with NaN for the units that a narrower site lacks.
 
     Examples:
         >>> ranking = ss.units(run, site="attn_out", layer=1)
@@ -63,32 +69,46 @@ def units(
     note_idle_options(kind, seeds=seeds != 1, device=device != "cpu")
 
     def analyse(run: RunReader) -> xr.Dataset:
-        found = run.pick_site(site)
-        layers = run.pick_layers(layer) if found.has_layers else [0]
-        sources = [run.source(found, each) for each in layers]
+        sites, pooling = pick_sites(run, site), Pooling.of(run, steps, pool)
+        places = pick_places(run, sites, layer) if any(each.has_layers for each in sites) else [(s, 0) for s in sites]
+        sources, layers = [pooling.over(run.source(*place)) for place in places], sorted({n for _, n in places})
         width = max(source.width for source in sources)
         sample = draw_sample(
             run,
+            pooling.rows(),
             target,
             split=split,
             holdout=0.1,
-            steps=steps,
             max_rows=max_rows,
             seed=seed,
+            width_in_memory=width if scorer.reads_all_rows_at_once else None,
             scores_held_out=scorer.scores_held_out,
         )
-        if scorer.reads_all_rows_at_once:
-            sample = sample.limited_to_memory(width)
+        cells, shape = (
+            np.array([(sites.index(s), layers.index(n)) for s, n in places]),
+            (len(sites), len(layers), width),
+        )
         errors = scorer.lazy_fold_errors(sources, sample)
-        ranked = lazy_array(_rank, errors, width, seed, shape=(len(_SCORES), len(layers), width))
-        result = xr.Dataset({name: (("layer", "unit"), values) for name, values in zip(_SCORES, ranked, strict=True)})
-        result["top30_mean"] = ("layer", ranked[0].map_blocks(_top_mean, 30, drop_axis=1, dtype=float))
-        result = result.assign_coords(layer=layers, unit=range(width), site=site)
+        ranked = lazy_array(_rank_in_grid, errors, cells, shape, seed, shape=(len(_SCORES), *shape))
+        dims = "site", "layer", "unit"
+        result = xr.Dataset({name: (dims, values) for name, values in zip(_SCORES, ranked, strict=True)})
+        result["top30_mean"] = dims[:2], ranked[0].map_blocks(_top_mean, 30, drop_axis=2, dtype=float)
+        result = result.assign_coords(site=[each.name for each in sites], layer=layers, unit=range(width))
+        options = {"kind": kind, "target": target, "split": split, **steps_label(steps), **pool_label(pool)}
         return labelled(
-            result, run, "units", kind=kind, target=target, split=split, n_rows=len(sample.rows), **steps_label(steps)
+            result.isel(site=0) if isinstance(site, str) else result, run, "units", **options | sample.size_labels
         )
 
     return for_each(runs, analyse)
+
+
+def _rank_in_grid(errors: list[np.ndarray], cells: np.ndarray, shape: tuple[int, ...], seed: int) -> np.ndarray:
+    """Return a (score, site, layer, unit) array, given the errors of each place and its site and layer in that."""
+    scores = rank_units(np.vstack([each[:-1] for each in errors]), errors[0][-1], seed)
+    out, widths = np.full((len(_SCORES), *shape), np.nan), [len(each) - 1 for each in errors]
+    for (site, layer), own in zip(cells, np.split(scores, np.cumsum(widths)[:-1], axis=1), strict=True):
+        out[:, site, layer, : own.shape[1]] = own
+    return out
 
 
 def _ranks(scores: np.ndarray) -> np.ndarray:
@@ -98,24 +118,43 @@ def _ranks(scores: np.ndarray) -> np.ndarray:
     return ranks
 
 
-def _rank(errors: list[np.ndarray], width: int, seed: int) -> np.ndarray:
-    """Turn each layer's errors by fold into a (score, layer, unit) array of the `_SCORES`. The folds are resampled."""
-    by_unit, baseline = np.vstack([layer[:-1] for layer in errors]), errors[0][-1]
-    counts = np.vstack(list(resampled_counts(len(baseline), _RESAMPLES, seed)))
-    resampled = 1 - counts @ by_unit.T / (counts @ baseline)[:, None].clip(np.finfo(np.float32).tiny)
-    r2 = 1 - by_unit.sum(axis=1) / baseline.sum()
-    n_folds = int(np.count_nonzero(baseline))
-    resampled = widened(resampled, r2, n_folds)
-    out = np.full((len(_SCORES), len(errors), width), np.nan)
-    exists = np.arange(width) < np.array([len(layer) - 1 for layer in errors])[:, None]
-    resampled_ranks = np.array([_ranks(scores) for scores in resampled])
-    r2_bounds, rank_bounds = (interval(each, interpolate=False) for each in (resampled, resampled_ranks))
-    if n_folds < 2:  # One fold gives no interval, so the bounds of the ranks are NaN too.
-        rank_bounds = r2_bounds
-    out[:, exists] = np.vstack([r2, r2_bounds.clip(max=1), _ranks(r2), rank_bounds])
+def _resampled_ranks(scores: np.ndarray, ranks: np.ndarray) -> np.ndarray:
+    """Do the same for each row of float32 scores, several times faster. In a tie, `ranks` decides."""
+    out, numbers = np.empty_like(scores), np.arange(1, len(ranks) + 1, dtype=np.float32)
+    order = np.argsort(ranks)
+    for resample, own in zip(scores, out, strict=True):
+        # A float64 has 29 more bits than a float32, and there the old rank is kept. So plain sorting finds the order.
+        keys = (2.0 - resample).clip(1).astype(np.float32).astype(float)
+        keys.view(np.int64)[:] |= ranks.astype(np.int64) - 1
+        keys.sort()
+        own[order[keys.view(np.int64) & (1 << 29) - 1]] = numbers
     return out
 
 
+def rank_units(by_unit: np.ndarray, baseline: np.ndarray, seed: int) -> np.ndarray:
+    """Turn (unit, fold) errors into a (score, unit) array of the `_SCORES`. The folds are resampled."""
+    r2, n_folds = 1 - by_unit.sum(axis=1) / baseline.sum(), int(np.count_nonzero(baseline))
+    ranks, bounds = _ranks(r2), np.full((2, 2, len(r2)), np.nan)
+    if n_folds > 1:  # One fold gives no interval.
+        counts = np.vstack(list(resampled_counts(len(baseline), _RESAMPLES, seed)))
+        weights = counts / (counts @ baseline)[:, None].clip(np.finfo(np.float32).tiny)
+        # Widening is linear, so it is applied to the folds' weights, which are far fewer than the units' scores.
+        weights = widened(weights, 1 / baseline.sum(), n_folds)
+        resampled = np.hstack(
+            [(1 - weights @ part.T).astype(np.float32) for part in np.array_split(by_unit, 1 + len(r2) // 4096)]
+        )
+        bounds = np.stack([_bounds(resampled).clip(max=1), _bounds(_resampled_ranks(resampled, ranks))])
+    return np.vstack([r2, bounds[0], ranks, bounds[1]])
+
+
+def _bounds(resampled: np.ndarray) -> np.ndarray:
+    """Return each unit's interval. Its ends are values that occurred, so those of a rank are whole numbers."""
+    ends = interval(np.arange(len(resampled)), interpolate=False)
+    parts = np.array_split(resampled, 1 + resampled.shape[1] // 512, axis=1)
+    return np.vstack([np.sort(part.T.copy())[:, ends] for part in parts]).T
+
+
 def _top_mean(r2: np.ndarray, k: int) -> np.ndarray:
-    """Return the mean of each layer's k highest scores."""
-    return np.asarray(np.nanmean(-np.sort(-r2, axis=1)[:, :k], axis=1))
+    """Return the mean of each site's and layer's k highest scores."""
+    best = np.ma.masked_invalid(-np.sort(-r2)[..., :k])
+    return np.asarray(best.mean(axis=-1).filled(np.nan))

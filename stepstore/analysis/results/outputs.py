@@ -21,6 +21,7 @@ from stepstore.values import DECIMAL
 
 RESULT_KINDS = (".csv", ".parquet", ".h5", ".zarr")
 TABLE_KINDS = (".csv", ".parquet", ".jsonl")
+FIGURE_KINDS = (".png", ".pdf", ".svg")
 
 
 def check_output(path: Location, kinds: Iterable[str]) -> Path:

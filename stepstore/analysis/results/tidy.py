@@ -13,7 +13,7 @@ from stepstore.errors import StepstoreError
 COMPONENTS = ("embed", "attn", "attn_bias", "mlp", "layer_embed", "edit", "bias", "softcap", "remainder")
 """The variables of a DLA or CWA result, in the order of their table."""
 _INTEGERS = ("prompt", "step", "layer", "head", "unit", "rank", "rank_low", "rank_high", "top_token", "count")
-_DIMENSIONS = ("prompt", "step", "site", "layer", "head", "unit", "metric")
+_DIMENSIONS = ("prompt", "step", "site", "layer", "head", "unit", "component", "metric")
 _PATTERN = ("prompt", "step", "layer", "head", "position")
 _UNIT_SCORES = ("r2", "rank", "rank_low", "rank_high", "r2_low", "r2_high")
 _PIECE_VALUES = 2_000_000
@@ -29,8 +29,8 @@ def to_table(result: xr.Dataset) -> pd.DataFrame:
         A table with a column for each dimension. Steps past the end of a generation have no rows.
 
     Examples:
-        >>> list(ss.to_table(ss.probe(run, sites=["mlp_out"], layers=[1])))
-        ['site', 'layer', 'r2', 'r2_shuffled', 'alpha', 'r2_position']
+        >>> list(ss.to_table(ss.probe(run, sites=["mlp_out"], layers=[1])))[:8]
+        ['site', 'layer', 'r2', 'r2_shuffled', 'alpha', 'r2_position', 'r2_low', 'r2_high']
     """
     return pd.concat(list(table_pieces(result)), ignore_index=True)
 
@@ -42,13 +42,17 @@ def table_pieces(result: xr.Dataset) -> Iterator[pd.DataFrame]:
         raise StepstoreError("This is no result of a stepstore analysis; use its own to_dataframe().")
     # A selection such as `sel(prompt=0)` has turned a dimension into a single value. It becomes a column again.
     picked = [dim for dim in _DIMENSIONS if dim in result.coords and not result[dim].ndim]
-    if "site" in picked and analysis == "units":
-        picked.remove("site")
     if analysis == "attention" and {"value", "n_input", *_PATTERN} <= set(result.variables):
         yield from _pattern_pieces(result)
         return
-    if picked or analysis not in ("dla", "lens") or not result.sizes.get("prompt"):
-        yield _table(result.drop_vars("held_out", errors="ignore").compute(), analysis, picked)
+    if analysis == "pca" and "value" in result:
+        result = result.drop_vars(["explained", "loading", "mean", "unit"], errors="ignore")
+    if picked or analysis not in ("dla", "lens", "pca") or not result.sizes.get("prompt"):
+        yield _table(
+            result.drop_vars(["held_out", "fold"] if analysis == "probe" else [], errors="ignore").compute(),
+            analysis,
+            picked,
+        )
         return
     for lazy in pieces(result):
         piece, n_prompts = lazy.compute(), lazy.sizes["prompt"]
@@ -100,7 +104,9 @@ def _table(result: xr.Dataset, analysis: str, picked: Sequence[str] = ()) -> pd.
     if analysis in ("dla", "cwa"):
         table = _components(result, analysis)
     elif analysis == "units" and set(_UNIT_SCORES) <= set(result):
-        flat = result.reset_coords([name for name in ("site", "fingerprint") if name in result.coords])
+        flat = result.reset_coords(
+            [name for name in ("site", "fingerprint") if name in set(result.coords) - set(result.dims)]
+        )
         table = _frame(flat[[*_UNIT_SCORES, "site", "fingerprint"]]).dropna(subset="r2")
         runs = [dim for dim in ("model", "run") if dim in result.dims]
         table = table.sort_values([*runs, "rank"])[[*runs, "site", "layer", "unit", *_UNIT_SCORES, "fingerprint"]]

@@ -2,12 +2,13 @@
 
 import json
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 import pandas as pd
 
 from stepstore.analysis.text.overlap import rouge_and_bleu
+from stepstore.analysis.text.own_metrics import Metric, own_metric
 from stepstore.columns import fold
 from stepstore.errors import StepstoreError
 from stepstore.messages import warn
@@ -33,6 +34,7 @@ def text_metrics(
     target: str | None,
     judge: Judge | None,
     steps: Steps | None = None,
+    own: Mapping[str, Metric] | None = None,
 ) -> pd.DataFrame:
     """Return a table with a row for each generation, and a column for each metric that its inputs allow."""
     note_measured_steps(run, steps)
@@ -61,6 +63,7 @@ def text_metrics(
         [_loops(ids[span].tolist()) for ids, span in zip(run.read_steps("token"), spans, strict=True)]
     )
     metrics["nonfinite"] = reasons == "nonfinite"
+    metrics |= {name: own_metric(run, texts, name, function) for name, function in (own or {}).items()}
     return pd.DataFrame(metrics, dtype=float)
 
 

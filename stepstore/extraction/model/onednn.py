@@ -3,16 +3,16 @@
 oneDNN normally rearranges a weight matrix at every product. Packing it once is up to twice as fast at small batches.
 """
 
-from typing import Any
-from transformers.pytorch_utils import Conv1D
 import itertools
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from functools import cache
+from typing import Any
 from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
 
 from stepstore.extraction.model.devices import return_freed_memory
 from stepstore.machine import free_memory

@@ -2,7 +2,7 @@
 
 import copy
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property, partial
 
 import numpy as np
@@ -10,7 +10,7 @@ import pandas as pd
 
 from stepstore.columns import BUILT_IN_COLUMNS, COLUMN_PREFIX, ORIGINAL_PROMPT, REASONING_COLUMNS, PromptTable
 from stepstore.errors import StepstoreError, require_choice
-from stepstore.sites import SITES, Site, resolve_layer, resolve_layers, site_named
+from stepstore.sites import SITES, Site, resolve_layer, resolve_layers
 from stepstore.steps import Bounds, Steps, step_bounds, text_of_steps
 from stepstore.store.format.arrays import ArraySpec, Index, positions_by_key
 from stepstore.store.format.attributes import RunAttributes, WeightsAttributes
@@ -20,6 +20,7 @@ from stepstore.store.format.group import Group
 from stepstore.store.format.layout import cells_covering, first_step, in_prefill, layer_dimension, own_name
 from stepstore.store.reading.array_view import ArrayView, DerivedView, StoredView
 from stepstore.store.reading.bounds import recorded_bounds
+from stepstore.store.reading.derived_sites import DerivedSite, MappedSource
 from stepstore.store.reading.ragged import Ragged
 from stepstore.store.reading.rows import Rows
 from stepstore.store.reading.run_arrays import RunArrays
@@ -43,6 +44,8 @@ class RunReader(PromptTable):
         self.as_given = self.prompts
         """The same prompts in the order in which the user named them, and as often. Patching pairs them that way."""
         self.arrays = RunArrays(group)
+        self.derived: Mapping[str, DerivedSite] = {}
+        """The sites that the user has derived. Only the methods that look a site up by its name know of them."""
 
     def __str__(self) -> str:
         return str(self.group.folder)
@@ -54,6 +57,12 @@ class RunReader(PromptTable):
         """Return a reader of the same run that selects these prompts."""
         other = copy.copy(self)
         other.prompts, other.as_given = np.unique(prompts), prompts
+        return other
+
+    def with_site(self, site: DerivedSite) -> "RunReader":
+        """Return a reader of the same prompts that also has a derived site."""
+        other = copy.copy(self)
+        other.derived = {**self.derived, site.name: site}
         return other
 
     @property
@@ -124,18 +133,40 @@ class RunReader(PromptTable):
         return wanted
 
     def pick_site(self, name: str) -> Site:
-        """Look up a site that a user named, and check that it was recorded."""
-        site = site_named(name)
-        self.require(site)
-        return site
+        """Look up a site that a user named, and check that it was recorded or derived."""
+        require_choice("site", name, [*SITES, *self.derived])
+        if name in self.derived:
+            return self.derived[name]
+        self.require(name)
+        return SITES[name]
 
-    def pick_place(self, site_name: str, layer: int) -> tuple[Site, int]:
-        """Check that a site was recorded at a layer, and return the site and the layer's number counted from 0."""
+    def pick_site_layers(self, site: Site, layers: int | Iterable[int] | None) -> list[int]:
+        """Check that a site has the layers which a user named, and return them. None means all that it has."""
+        if not site.has_layers:
+            return [0]
+        if not isinstance(site, DerivedSite):
+            return self.pick_layers(layers)
+        wanted = list(site.layers) if layers is None else resolve_layers(layers, self.model.n_layers)
+        if absent := sorted(set(wanted) - set(site.layers)):
+            raise StepstoreError(
+                f"{site.name!r} was derived at layer {', '.join(map(str, site.layers))}, not {absent[0]}; use that."
+            )
+        return wanted
+
+    def pick_place(self, site_name: str, layer: int | None) -> tuple[Site, int]:
+        """Return a site and a layer's number counted from 0. The layer may be left out if the site has only one."""
         site = self.pick_site(site_name)
-        return site, self.pick_layers(resolve_layer(layer, self.model.n_layers))[0] if site.has_layers else 0
+        if layer is not None and site.has_layers:
+            layer = resolve_layer(layer, self.model.n_layers)
+        first, *others = self.pick_site_layers(site, layer)
+        if others:
+            raise StepstoreError(f"{self} has {site.name} in {1 + len(others)} layers; choose one with --layer.")
+        return site, first
 
     def source(self, site: Site, layer: int = 0) -> RowSource:
         """Return the source of a site's activations in one layer. Every analysis gets its activations here."""
+        if isinstance(site, DerivedSite):
+            return MappedSource(self.source(site.base, layer), site.function, site.n_features)
         return self.arrays.source(site.name, layer if site.has_layers else None, site.width(self.model, layer))
 
     def array_source(self, name: str, layer: int | None = None) -> RowSource:
@@ -164,12 +195,24 @@ class RunReader(PromptTable):
         def view(spec: ArraySpec) -> ArrayView:
             if self.group.is_fixed(spec):
                 return StoredView(self.group, spec.name)
-            lengths = np.where(self.committed, lengths_in(self.group, spec, slice(None), self._all_steps), -1)
+            lengths = self._lengths(spec)
             if spec.name in self.group.specs:
                 return StoredView(self.group, spec.name, lengths)
             return DerivedView(self.group, spec, lengths, partial(self.arrays.source_at, own_name(spec)))
 
         return [view(spec) for spec in (self.arrays.prefill_specs if prefill else self.arrays.specs).values()]
+
+    def derived_views(self, *, prefill: bool = False) -> list[ArrayView]:
+        """Return the same for the sites that the user has derived."""
+        specs, views = self.arrays.prefill_specs if prefill else self.arrays.specs, list[ArrayView]()
+        for site in (site for site in self.derived.values() if site.recorded.name in specs):
+            recorded, sources = specs[site.recorded.name], [self.source(site, layer) for layer in site.layers]
+            source_at = sources.__getitem__ if site.has_layers else partial(sources.__getitem__, 0)
+            views.append(DerivedView(self.group, site.spec_like(recorded), self._lengths(recorded), source_at))
+        return views
+
+    def _lengths(self, spec: ArraySpec) -> np.ndarray:
+        return np.where(self.committed, lengths_in(self.group, spec, slice(None), self._all_steps), -1)
 
     def read(self, name: str) -> np.ndarray:
         """Read an array with a value for each prompt, or a built-in column, for the selected prompts."""

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import copy
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
@@ -19,8 +19,10 @@ from stepstore.store.folders.locations import Location
 from stepstore.store.format import catalog, records
 from stepstore.store.format.attributes import Json
 from stepstore.store.format.group import Group
+from stepstore.store.format.layout import layer_dimension
 from stepstore.store.reading.array_view import StoredView
 from stepstore.store.reading.bounds import recorded_bounds
+from stepstore.store.reading.derived_sites import derive_site
 from stepstore.store.reading.reader import RunReader
 from stepstore.values import as_list
 
@@ -81,8 +83,12 @@ class Run:
     def _lazy(self, *, prefill: bool) -> xr.Dataset:
         from stepstore.store.reading.dataset import lazy_dataset
 
-        dataset = lazy_dataset(self._reader.views(prefill=prefill), self._reader.group.attrs)
-        return dataset if self._reader.is_whole else dataset.isel(prompt=self._reader.prompts)
+        reader = self._reader
+        views = [*reader.views(prefill=prefill), *reader.derived_views(prefill=prefill)]
+        dataset = lazy_dataset(views, reader.group.attrs)
+        layers = {layer_dimension(name): list(site.layers) for name, site in reader.derived.items()}
+        dataset = dataset.assign_coords({dim: values for dim, values in layers.items() if dim in dataset.dims})
+        return dataset if reader.is_whole else dataset.isel(prompt=reader.prompts)
 
     @cached_property
     def weights(self) -> xr.Dataset:
@@ -95,16 +101,18 @@ class Run:
     def __getitem__(self, name: str) -> xr.DataArray:
         if not isinstance(name, str):
             raise StepstoreError("A run is indexed by one array's name; for others use its select, table or dataset.")
+        if name in self._reader.derived:
+            return self.dataset[name].rename(self._reader.derived[name].own_dims)
         self._reader.require(name)
         return self.dataset[name]
 
     def __contains__(self, name: object) -> bool:
-        return name in self._reader.arrays.specs
+        return name in self._reader.arrays.specs or name in self._reader.derived
 
     @property
     def sites(self) -> list[str]:
-        """The names of the sites that were recorded."""
-        return [site.name for site in self._reader.sites]
+        """The names of the sites that were recorded, and then of those that were derived."""
+        return [*(site.name for site in self._reader.sites), *self._reader.derived]
 
     @property
     def layers(self) -> list[int]:
@@ -195,6 +203,31 @@ class Run:
             which = f"prompt {absent[0]}" if len(absent) else "prompt selected"
             raise StepstoreError(f"{self.path} has no {which}; it has {len(self)}, counting from 0.")
         return Run(self._reader.narrowed(wanted))
+
+    def derive(
+        self, name: str, fn: Callable[[Any], Any], *, site: str | None = None, layer: int | Sequence[int] | None = None
+    ) -> Run:
+        """Make a function of a site into a site of its own. It is computed whenever it is read, and never stored.
+
+        The function is tried on a few rows now.
+
+        Args:
+            name: The new site's name. Analyses take it like any other, and call its features units.
+            fn: Maps (row, unit) float32 values to (row, feature), or to one number for each row. It must treat each row
+                by itself, and may be called from several threads. It gets torch tensors if it is a module or a module's
+                method, such as an SAE's `encode`, or if it fails on a NumPy array. A `Direction` or a `Probe` will do.
+            site: The site that it reads, which may be derived too. A direction or a probe has its own as the default.
+            layer: One layer or several. The default is that of a direction or probe, and otherwise all.
+
+        Returns:
+            The same run with one more site, which has the dimensions (prompt, step, layer, feature).
+
+        Examples:
+            >>> with_norm = run.derive("norm", lambda x: (x**2).sum(axis=1) ** 0.5, site="resid_post", layer=1)
+            >>> with_norm["norm"].dims, len(ss.most_active(with_norm, site="norm", unit=0))
+            (('prompt', 'step', 'layer', 'feature'), 10)
+        """
+        return Run(self._reader.with_site(derive_site(self._reader, name, fn, site, layer)))
 
     def __repr__(self) -> str:
         steps = int(self._reader.n_steps.sum())

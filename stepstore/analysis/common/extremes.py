@@ -1,0 +1,90 @@
+"""Finding the strongest values of every unit of a source in one pass, with each unit's totals."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import reduce
+
+import dask
+import numpy as np
+
+from stepstore.analysis.common.graphs import once
+from stepstore.analysis.common.resources import task_resources
+from stepstore.machine import usable_cores
+from stepstore.store.reading.rows import Rows
+from stepstore.store.reading.sources import RowSource, read_in_batches
+
+# Every task must find its own leaders before it can skip most values, so there are few, of a size between these.
+_FEWEST_TASK_VALUES, _MOST_TASK_VALUES = 1 << 24, 1 << 31
+
+
+@dataclass(frozen=True)
+class Rule:
+    """Which values count as the strongest, and how many of each unit are kept."""
+
+    k: int
+    sign: str
+    least: float
+    """Only strengths above this are listed."""
+
+    def strength(self, values: np.ndarray) -> np.ndarray:
+        return values if self.sign == "positive" else -values if self.sign == "negative" else np.abs(values)
+
+
+@dataclass(frozen=True)
+class Found:
+    """Some values with their places, and each column's totals."""
+
+    row: np.ndarray
+    column: np.ndarray
+    value: np.ndarray
+    n_active: np.ndarray
+    total: np.ndarray
+
+    def floor(self, rule: Rule) -> np.ndarray:
+        """Return the strength that a later value must exceed in each column. These must be the result of `_best`."""
+        floor, counts = (
+            np.full(len(self.total), rule.least, np.float32),
+            np.bincount(self.column, None, len(self.total)),
+        )
+        floor[counts == rule.k] = rule.strength(self.value[counts.cumsum()[counts == rule.k] - 1])
+        return floor
+
+
+def _best(parts: Sequence[Found], rule: Rule) -> Found:
+    """Keep each column's k strongest values, in that order. In a tie, the earlier row wins."""
+    row, column, value = (np.concatenate([getattr(p, name) for p in parts]) for name in ("row", "column", "value"))
+    order, counts = np.lexsort([-rule.strength(value), column]), np.bincount(column)
+    kept = order[np.arange(len(order)) - np.repeat(counts.cumsum() - counts, counts) < rule.k]
+    n_active, total = (reduce(np.add, [getattr(part, name) for part in parts]) for name in ("n_active", "total"))
+    return Found(row[kept], column[kept], value[kept], n_active, total)
+
+
+def search(source: RowSource, rows: Rows, units: np.ndarray | None, rule: Rule) -> Found:
+    n_values, cores = len(rows) * source.width, usable_cores()
+    n_tasks = min(1 + n_values // _FEWEST_TASK_VALUES, cores * (1 + n_values // (cores * _MOST_TASK_VALUES)))
+    shared = once((source, units, rule))
+    tasks = [
+        dask.delayed(_scan)(shared, once(rows[part]), part.start) for part in rows.batches(-(-len(rows) // n_tasks))
+    ]
+    return _best(dask.compute(*tasks), rule)
+
+
+def _scan(shared: tuple[RowSource, np.ndarray | None, Rule], rows: Rows, first_row: int) -> Found:
+    (source, units, rule), waiting = shared, list[Found]()
+    floor = np.full(source.width if units is None else len(units), rule.least, np.float32)
+    with task_resources(usable_cores(), 4096 * len(floor)):
+        for batch, values in read_in_batches(source, rows, units, fewest_rows=512):
+            is_candidate = values > floor if rule.sign != "negative" else values < -floor
+            if rule.sign == "both":
+                is_candidate |= values < -floor
+            if np.count_nonzero(is_candidate) > 4 * rule.k * len(floor):  # The floor is still too low to be of use.
+                strength = rule.strength(values)
+                is_candidate &= strength >= np.partition(strength, -rule.k, axis=0)[-rule.k]
+            row, column = np.divmod(np.flatnonzero(is_candidate), len(floor))
+            totals = (values != 0).sum(axis=0, dtype=np.int32).astype(np.int64), values.sum(axis=0, dtype=np.float64)
+            waiting.append(Found(first_row + batch.start + row, column, values[row, column], *totals))
+            # Sorting is slow, so it waits until it has much to drop.
+            if len(waiting) in (1, 64) or sum(len(each.row) for each in waiting) > 2 * rule.k * len(floor):
+                waiting = [_best(waiting, rule)]
+                floor = waiting[0].floor(rule)
+    return _best(waiting, rule)

@@ -1,0 +1,29 @@
+"""Choosing the sites and layers that an analysis covers."""
+
+from collections.abc import Sequence
+
+from stepstore.errors import StepstoreError
+from stepstore.sites import SITES, Site
+from stepstore.store.reading.reader import RunReader
+from stepstore.values import as_list
+
+Place = tuple[Site, int]
+
+
+def pick_sites(run: RunReader, names: str | Sequence[str]) -> list[Site]:
+    """Return the sites that a user named: the model's in their usual order, and then the derived ones."""
+    if as_list(names) in ([], ["none"]):
+        raise StepstoreError("No site is given; name at least one.")
+    order = [*SITES, *run.derived]
+    return sorted(map(run.pick_site, as_list(names)), key=lambda site: order.index(site.name))
+
+
+def pick_places(run: RunReader, sites: Sequence[Site], layers: int | Sequence[int] | None) -> list[Place]:
+    """Pair each site with those of the layers that it has. A site without layers is listed under the first."""
+    chosen, places = run.pick_layers(layers), []
+    for site in sites:
+        own = (
+            [layer for layer in run.pick_site_layers(site, None) if layer in chosen] if site.has_layers else chosen[:1]
+        )
+        places += [(site, layer) for layer in own or run.pick_site_layers(site, chosen)]
+    return places

@@ -1,0 +1,181 @@
+"""Figures of probes, units and principal components. Each computes only what it shows of a lazy result."""
+
+import itertools
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from stepstore.analysis.common.pooling import Pooling
+from stepstore.analysis.probes.samples import row_values
+from stepstore.errors import StepstoreError, require_choice
+from stepstore.report.drawing import (
+    COLOURS,
+    add_legend,
+    draw_line,
+    labelled_slices,
+    new_panels,
+    styled,
+    whole_ticks,
+)
+from stepstore.store.reading.run import RunLike, reader_of
+from stepstore.values import as_labels
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_METRICS = {"r2": "R²", "accuracy": "accuracy", "balanced_accuracy": "balanced accuracy", "auroc": "AUROC"}
+_MOST_POINTS = 5000
+
+
+@styled
+def plot_probe(result: xr.Dataset, *, metric: str | None = None) -> "Figure":
+    """Plot probe scores by layer, with a line for each site and for each baseline.
+
+    Args:
+        result: The result of `probe`.
+        metric: The score to show, such as `auroc`, or `r2_gain` for the gain over position and token. The default is
+            `r2` or `accuracy`.
+
+    Returns:
+        A figure with one panel for each run. Bands are 95% intervals over prompts. Scores on another run are
+        dashed. The line for shuffled labels is their best score over the sites.
+
+    Examples:
+        >>> figure = ss.plot_probe(ss.probe(run, layers=[0, 1]))
+        >>> figure.axes[0].get_ylabel()
+        'held-out R²'
+        >>> figure.savefig("probes.png")
+    """
+    metric = metric or ("r2" if "r2" in result else "accuracy")
+    names = _METRICS | {"r2_gain": "gain in R² over position and token"}
+    require_choice("metric", metric, [name for name in names if name in result])
+    result, options = result.drop_vars(["held_out", "fold"], errors="ignore").compute(), result.attrs
+    baselines = {
+        "position": "position alone",
+        "position_token": "position and token",
+        "baseline": options.get("baseline"),
+    }
+    parts = list(labelled_slices(result, metric, ["site", "layer"]))
+    figure, axes = new_panels(len(parts), sharey=True)
+    for ax, (title, part) in zip(axes, parts, strict=True):
+        for site, colour in zip(part["site"].to_numpy(), itertools.cycle(COLOURS)):
+            row = part.sel(site=site)
+            for name, label, style in ((metric, site, "-"), (f"{metric}_transfer", f"{site}, transferred", "--")):
+                if name in row:
+                    bounds = row.get(f"{name}_low"), row.get(f"{name}_high")
+                    draw_line(ax, row["layer"], row[name], *bounds, str(label), color=colour, linestyle=style)
+        for (name, label), dashes in zip(baselines.items(), ((4, 2), (6, 2, 1, 2), (10, 2)), strict=True):
+            if f"{metric}_{name}" in part:
+                ax.axhline(float(part[f"{metric}_{name}"]), color="0.3", dashes=dashes, linewidth=1, label=label)
+        if f"{metric}_shuffled" in part:
+            best = part[f"{metric}_shuffled"].max("site")
+            ax.plot(part["layer"], best, ":" if len(best) > 1 else "_", color="0.5", label="shuffled labels")
+        else:
+            ax.axhline(0, color="0.7", linewidth=0.8, zorder=0)
+        # The interval of a poor R² can reach far below anything else.
+        ax.set_ylim(bottom=max(ax.get_ylim()[0], min(-0.5, float(result[metric].min()) - 0.1)), auto=None)
+        ax.set(title=title, xlabel="layer", ylabel=f"held-out {names[metric]}")
+        whole_ticks(ax.xaxis)
+    notes = [f"{options['kind']} probes of {options['target']}", f"split by {options['split']}"]
+    notes += [f"{options['folds']} folds"] if "folds" in options else []
+    notes += [f"{options['n_rows']:,} of {options['sampled_from']:,} rows"] if "sampled_from" in options else []
+    figure.suptitle(", ".join(notes))
+    add_legend(figure, 3)
+    return figure
+
+
+@styled
+def plot_units(result: xr.Dataset, run: RunLike, *, k: int = 6) -> "Figure":
+    """Plot how the best units of a ranking change over the steps.
+
+    Args:
+        result: The result of `units` for one run.
+        run: The run to read the units' values from.
+        k: How many units to show.
+
+    Returns:
+        A figure with one panel for each unit. It shows the mean over prompts, in a band that holds the middle 80%.
+
+    Examples:
+        >>> len(ss.plot_units(ss.units(run, site="attn_out", layer=1), run, k=3).axes)
+        3
+    """
+    reader = reader_of(run)
+    best = result[["r2", "rank", "rank_low", "rank_high"]].to_dataframe().dropna().nsmallest(k, "rank").reset_index()
+    rows = reader.rows(result.attrs.get("steps"))
+    figure, axes = new_panels(len(best), width=3.8)
+    for ax, unit in zip(axes, best.to_dict("records"), strict=True):
+        site = str(unit["site"])
+        values = reader.source(*reader.pick_place(site, unit["layer"])).read(rows, np.array([unit["unit"]]))
+        by_step = pd.Series(values[:, 0]).groupby(rows.step)
+        ax.plot(by_step.mean())
+        ax.fill_between(by_step.mean().index, by_step.quantile(0.1), by_step.quantile(0.9), alpha=0.2, linewidth=0)
+        ranks = f"rank {unit['rank']:.0f} ({unit['rank_low']:.0f} to {unit['rank_high']:.0f})"
+        title = f"layer {unit['layer']}, unit {unit['unit']}\nR² {unit['r2']:.2f}, {ranks}"
+        ax.set(title=title, xlabel="step", ylabel=site)
+        whole_ticks(ax.xaxis)
+    return figure
+
+
+@styled
+def plot_pca(
+    result: xr.Dataset, run: RunLike, *, color: str | None = "step", components: Sequence[int] = (0, 1)
+) -> "Figure":
+    """Scatter the rows over two principal components.
+
+    Args:
+        result: The result of `pca`.
+        run: The run that it is of.
+        color: What colours the points: a column, or any other target of `probe`.
+        components: The components on the two axes.
+
+    Returns:
+        A figure with the rows of a random sample of prompts, if all would be more than 5,000 points.
+
+    Examples:
+        >>> ss.plot_pca(ss.pca(run, site="resid_post", layer=1), run, color="n").axes[0].get_xlabel()
+        'component 0 (...% of the variance)'
+    """
+    if result.attrs.get("analysis") != "pca" or len(set(components) & set(result["component"].to_numpy())) != 2:
+        raise StepstoreError("plot_pca takes the result of pca, and two of its components; check both.")
+    reader, pool = reader_of(run), result.attrs.get("pool")
+    if result["run"].item() != reader.group.folder.name or not np.isin(result["prompt"], reader.prompts).all():
+        raise StepstoreError(f"The result is not of {reader}; give the run that it was computed from.")
+    prompts = np.random.default_rng(0).permutation(result["prompt"].to_numpy())
+    reader = reader.narrowed(prompts[: max(1, _MOST_POINTS * len(prompts) // result.attrs["n_rows"])])
+    rows = Pooling.of(reader, result.attrs.get("steps"), pool).rows()
+    rows = rows if pool else rows[np.isin(rows.step, result["step"])]
+    rows = rows[np.random.default_rng(0).permutation(len(rows))]  # No colour may always be drawn on top.
+    values = result["value"].sel(prompt=reader.prompts, component=list(components))
+    values = values if pool else values.sel(step=slice(rows.step.min(), rows.step.max()))
+    at = {dim: xr.DataArray(getattr(rows, dim), dims="row") for dim in ("prompt", "step") if dim in values.dims}
+    points = values.compute().sel(at).transpose("row", "component").to_numpy()
+    figure, (ax,) = new_panels(1)
+    figure.set_figheight(5)
+    _scatter(ax, points, row_values(reader, rows, color) if color else np.full(len(rows), "", object), color)
+    names = [f"component {each} ({result['explained'].sel(component=each):.0%} of the variance)" for each in components]
+    shown = f"; {len(rows):,} of {result.attrs['n_rows']:,} rows" * (len(rows) < result.attrs["n_rows"])
+    ax.set(xlabel=names[0], ylabel=names[1], title=f"{result.attrs['site']} in layer {result.attrs['layer']}{shown}")
+    return figure
+
+
+def _scatter(ax: Any, points: np.ndarray, values: np.ndarray, name: str | None) -> None:
+    """Colour points by a scale if their values are numbers, and else by a legend of the commonest labels."""
+    style = {"s": 22 if len(points) < 500 else 7, "linewidths": 0}
+    if values.dtype.kind in "iuf" and len(np.unique(values)) > 2:
+        from matplotlib import colormaps
+
+        colours = colormaps["viridis"].with_extremes(bad="0.8")
+        ax.figure.colorbar(ax.scatter(*points.T, c=values, cmap=colours, plotnonfinite=True, **style), label=name)
+        return
+    labels = pd.Series(as_labels(values))
+    common = sorted(labels.value_counts().index[: len(COLOURS)])
+    colour_of = dict(zip(common, COLOURS, strict=False))
+    ax.scatter(*points.T, c=[colour_of.get(label, "0.8") for label in labels], **style)
+    entries = [*colour_of.items(), *[("others", "0.8")] * (labels.nunique() > len(common))]
+    if name:
+        handles = [ax.scatter([], [], color=colour) for _, colour in entries]
+        ax.figure.legend(handles, [label[:30] for label, _ in entries], title=name, loc="outside right upper")
