@@ -50,7 +50,8 @@ def test_analyses_take_a_derived_site(planted):
     assert ss.fit_probe(run, site="size").held_out_score == pytest.approx(linear[1].item())
     assert ss.pca(run, site="size")["loading"][0].argmax("unit") == U_SHAPED
     batches = pickle.loads(pickle.dumps(ss.RowBatches(planted.derive("x", lambda x: x**2, **LAYER_1), site="x")))
-    assert np.vstack(list(batches)).sum() == pytest.approx(float((planted["attn_out"][:, :, 1] ** 2).sum()), rel=1e-5)
+    total = sum(batch["values"].sum() for batch in batches)
+    assert total == pytest.approx(float((planted["attn_out"][:, :, 1] ** 2).sum()), rel=1e-5)
     with pytest.raises(ss.StepstoreError, match="with Add or Apply"):
         ss.top_units(ranking, 1)
 

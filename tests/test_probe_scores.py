@@ -101,7 +101,9 @@ def test_a_mass_mean_probe_is_the_difference_of_means(labelled, tmp_path):
     is_second = labelled.table()["two"].to_numpy()
     apart = values[is_second].mean(axis=0) - values[~is_second].mean(axis=0)
     np.testing.assert_allclose(probe.direction().vector, apart, atol=1e-5)
-    assert probe.predict(labelled).to_numpy().tolist() == NearestCentroid().fit(values, is_second).predict(values).tolist()
+    assert (
+        probe.predict(labelled).to_numpy().tolist() == NearestCentroid().fit(values, is_second).predict(values).tolist()
+    )
     single = ss.probe(labelled, kind="mass-mean", target="two", pool="mean").sel(LAYER_1).compute()
     tested = single["held_out"].any("step").to_numpy()
     apart = values[is_second & ~tested].mean(axis=0) - values[~is_second & ~tested].mean(axis=0)
@@ -134,7 +136,7 @@ def test_transfer_scores_every_layer_on_another_run(planted, tmp_path):
         assert cell["r2_transfer"] == pytest.approx(fitted.score(theirs, truth), abs=1e-5)
     assert result["r2_baseline_transfer"] < 0.02 and result["r2_position_transfer"] > 0.8
     assert ss.plot_probe(result).axes
-    with pytest.raises(ss.StepstoreError, match="takes 12 units and .* has 14"):
+    with pytest.raises(ss.StepstoreError, match=r"takes 12 units and .* has 14"):
         ss.probe(planted, transfer=planted_run(tmp_path / "n/wide", width=14))
 
 
@@ -187,7 +189,7 @@ def test_pca_equals_scikit_learn(planted, pool, monkeypatch):
     np.testing.assert_allclose(np.sort(points[:, 0]), np.sort(fitted.transform(values)[:, 0]), atol=1e-3)
 
 
-@pytest.mark.parametrize("suffix", ["csv", "zarr", "nc"])
+@pytest.mark.parametrize("suffix", ["csv", "zarr", "h5"])
 def test_the_commands_write_their_results(labelled, cli, tmp_path, suffix):
     place = labelled.path, "--site", "attn_out", "--layer", 1
     options = "--kind", "mass-mean", "--target", "three", "--folds", 3, "--pool", "max", "--baseline", "coin"

@@ -1,6 +1,5 @@
 """The prompt is the unit of evidence. Simulations show that intervals cover the truth, and that probes cannot cheat."""
 
-from stepstore.analysis.probes.scoring import Scorer
 import itertools
 import warnings
 from dataclasses import replace
@@ -18,6 +17,7 @@ import stepstore as ss
 from stepstore.analysis.common.bootstrap import paired_bootstrap, standard_errors_in_interval
 from stepstore.analysis.probes.binned import _fold_errors
 from stepstore.analysis.probes.samples import Sample
+from stepstore.analysis.probes.scoring import Scorer
 from stepstore.analysis.probes.units import rank_units
 from stepstore.analysis.text.overlap import rouge_and_bleu, rouge_l
 from stepstore.store.reading.rows import Rows
@@ -251,7 +251,9 @@ def test_a_probes_scores_and_gain_are_covered(n_prompts):
     for seed in range(TRIALS):
         first, second, noise = clustered(), clustered(), clustered()
         scorer = Scorer(first + second + noise, None, units, seed)
-        numbers.append([scorer.scores((first + second)[:, None])[0], scorer.gain((first + second)[:, None], first[:, None])])
+        numbers.append(
+            [scorer.scores((first + second)[:, None])[0], scorer.gain((first + second)[:, None], first[:, None])]
+        )
         labels = random.integers(2, size=len(units))
         score = 2 * labels - 1 + noise
         scorer = Scorer(np.array(["a", "b"], object)[labels], ["a", "b"], units, seed)

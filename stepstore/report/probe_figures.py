@@ -156,7 +156,8 @@ def plot_pca(
     figure, (ax,) = new_panels(1)
     figure.set_figheight(5)
     _scatter(ax, points, row_values(reader, rows, color) if color else np.full(len(rows), "", object), color)
-    names = [f"component {each} ({result['explained'].sel(component=each):.0%} of the variance)" for each in components]
+    explained = result["explained"].to_series()
+    names = [f"component {each} ({explained[each]:.0%} of the variance)" for each in components]
     shown = f"; {len(rows):,} of {result.attrs['n_rows']:,} rows" * (len(rows) < result.attrs["n_rows"])
     ax.set(xlabel=names[0], ylabel=names[1], title=f"{result.attrs['site']} in layer {result.attrs['layer']}{shown}")
     return figure

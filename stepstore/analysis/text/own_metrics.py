@@ -14,7 +14,7 @@ from stepstore.errors import StepstoreError, first_line
 Metric = Callable[..., Any]
 OwnMetrics = Mapping[str, Metric] | Iterable[Metric] | Metric
 BUILT_IN_METRICS = (
-    *("words", "mae", "delta_cr", "rouge_l", "bleu", "perplexity", "logprob"),
+    *("words", "mae", "delta_cr", "rouge_l", "bleu_1", "bleu_2", "bleu", "perplexity", "logprob"),
     *("finished", "cut_off", "looping", "nonfinite"),
 )
 

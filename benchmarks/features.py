@@ -1,0 +1,121 @@
+"""Measure derived sites, cross-validation and unit rankings, each beside the work that it cannot avoid.
+
+    python benchmarks/features.py RUN --other CHECKOUT
+
+RUN has resid_post and attn_out. CHECKOUT is a folder with an earlier stepstore, whose probes have one split.
+"""
+
+import argparse
+import json
+import os
+import statistics
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+from common import in_new_process, peak_megabytes, row, timed
+
+import stepstore as ss
+
+WIDTH, FEATURES, STEPS, ROUNDS = 768, 32_768, 100_000, 3
+
+
+def in_batches(run, site, layers, work, n_rows):
+    """Read every row of some layers and call `work` on it, on all cores."""
+    from threadpoolctl import threadpool_limits
+
+    from stepstore.store.reading.run import reader_of
+
+    reader = reader_of(run)
+    rows, sources = reader.rows(None), [reader.source(*reader.pick_place(site, layer)) for layer in layers]
+
+    def read(job):
+        work(job[0].read(rows[job[1]]))
+
+    with threadpool_limits(1), ThreadPoolExecutor(os.cpu_count()) as pool:
+        list(pool.map(read, [(source, batch) for source in sources for batch in rows.batches(n_rows)]))
+
+
+def feature_job(job, path):
+    """An encoder with random weights, of whose features about one in 200 is active."""
+    weights = np.random.default_rng(0).standard_normal((WIDTH, FEATURES), np.float32)
+    weights /= np.float32(WIDTH**0.5)
+
+    def encode(values):
+        features = values @ weights
+        features -= 2.6
+        return np.maximum(features, 0, out=features)
+
+    stored = ss.open_run(path)
+    run = stored.derive("sae", encode, site="attn_out")
+    return {
+        "reading and encoding": lambda: in_batches(stored, "attn_out", [0], encode, 512),
+        "most_active": lambda: ss.most_active(run, site="sae"),
+        "units": lambda: ss.units(run, site="sae").compute(),
+        "probe": lambda: ss.probe(run, sites=["sae"]).compute(),
+        "RowBatches": lambda: sum(len(batch["values"]) for batch in ss.RowBatches(run, site="sae")),
+    }[job]
+
+
+def features(arguments):
+    from synthetic import write_run
+
+    random = np.random.default_rng(0)
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "model", "run")
+        write_run(path, [100] * (STEPS // 100), lambda _, p, __: random.normal(size=(len(p), 1, WIDTH)), width=WIDTH)
+        row("Job", "Seconds", "Ratio to the first", "Peak MB")
+        first = None
+        for job in ("reading and encoding", "most_active", "units", "probe", "RowBatches"):
+            seconds, peak = in_new_process(sys.executable, __file__, path, "--job", job)
+            first = first or seconds
+            row(job, seconds, seconds / first, round(peak))
+
+
+def folds(arguments):
+    def seconds(checkout, job):
+        os.environ["PYTHONPATH"] = str(checkout)
+        return in_new_process(sys.executable, __file__, arguments.run, "--job", job)[0]
+
+    here = Path(__file__).parents[1]
+    jobs = [(arguments.other, "one split"), (here, "one split"), (here, "five folds")]
+    medians = np.median([[seconds(*job) for job in jobs] for _ in range(ROUNDS)], axis=0).tolist()
+    row("Checkout", "Probes of resid_post", "Seconds", "Ratio to the first")
+    for (checkout, job), median in zip(jobs, medians, strict=True):
+        row("this one" if checkout == here else "the other", job, median, median / medians[0])
+
+
+def units(arguments):
+    run = ss.open_run(arguments.run)
+    layers = run["layer"].to_numpy().tolist()
+    jobs = lambda: in_batches(run, "attn_out", layers, len, 4096), lambda: ss.units(run, site="attn_out").compute()
+    rounds = [[timed(job)[1] for job in jobs] for _ in range(1 + ROUNDS)][1:]
+    read, ranked = map(statistics.median, zip(*rounds, strict=True))
+    row("Steps", "Units", "Reading (s)", "Ranking (s)", "Ratio")
+    row(int(run["n_steps"].sum()), len(layers) * run["attn_out"].sizes["unit"], read, ranked, ranked / read)
+
+
+def run_job(job, path):
+    if job in ("one split", "five folds"):
+        run, probe, options = ss.open_run(path), ss.probe, {"folds": 5} if job == "five folds" else {}
+        seconds = timed(lambda: probe(run, sites=["resid_post"], **options).compute())[1]
+    else:
+        seconds = timed(feature_job(job, path))[1]
+    print(json.dumps([seconds, peak_megabytes()]))
+
+
+if __name__ == "__main__":
+    parts = {part.__name__: part for part in (features, folds, units)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("run")
+    parser.add_argument("--other", type=Path)
+    parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
+    parser.add_argument("--job", help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+    if arguments.job:
+        run_job(arguments.job, arguments.run)
+    else:
+        for name in arguments.parts:
+            parts[name](arguments)
