@@ -42,7 +42,7 @@ def data(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python") and page != "circuits.md"])
 def test_python_examples(page, stand_in, data, capsys):
-    code = blocks(page, "python")
+    code = re.sub(r"(?m)^layer = \d+$", "layer = 1", blocks(page, "python"))  # The tiny model has few layers.
     exec(re.sub(r"HuggingFaceTB/[\w.-]+", stand_in, code), {})
     written = re.findall(r'"(\w+\.(?:png|html))"', code)
     assert capsys.readouterr().out and all(Path(name).stat().st_size > 10_000 for name in written)

@@ -158,7 +158,7 @@ def plot_pca(
     _scatter(ax, points, row_values(reader, rows, color) if color else np.full(len(rows), "", object), color)
     explained = result["explained"].to_series()
     names = [f"component {each} ({explained[each]:.0%} of the variance)" for each in components]
-    shown = f"; {len(rows):,} of {result.attrs['n_rows']:,} rows" * (len(rows) < result.attrs["n_rows"])
+    shown = f"; {len(rows):,} of {result.attrs['n_rows']:,} rows" if len(rows) < result.attrs["n_rows"] else ""
     ax.set(xlabel=names[0], ylabel=names[1], title=f"{result.attrs['site']} in layer {result.attrs['layer']}{shown}")
     return figure
 
