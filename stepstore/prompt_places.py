@@ -1,6 +1,7 @@
 """Finding the token of each prompt at which a column's text ends, which is what the steps `@COLUMN` mean."""
 
 import re
+from collections import Counter
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -24,30 +25,35 @@ def steps_of_texts(
     vocabulary: Sequence[bytes],
 ) -> np.ndarray:
     """Return for each prompt the step that reads the last token of its cell's text. `numbers` names the prompts."""
-    steps, n_ambiguous = np.empty(len(cells), np.int64), 0
+    steps, doubts = np.empty(len(cells), np.int64), Counter[str]()
     texts = np.where(is_empty(cells), "", as_labels(cells))
     for place, (text, own_text, tokens) in enumerate(zip(texts, prompt_texts, ids, strict=True)):
         pieces = [vocabulary[token] for token in tokens.tolist()]
         seen = b"".join(pieces).decode(errors="surrogateescape")
-        if not (ends := _ends_of(text.strip(), seen, own_text.strip())):
+        ends, doubt = _ends_of(text.strip(), seen, own_text.strip())
+        if not ends:
             fault = f"does not contain {text!r}, its" if text.strip() else "has an empty"
             raise StepstoreError(
                 f"Prompt {numbers[place]} {fault} {column!r}; mend that cell, or leave the prompt out."
             )
         n_bytes = len(seen[: ends[-1]].encode(errors="surrogateescape"))
         steps[place] = np.searchsorted(np.cumsum([len(piece) for piece in pieces]), n_bytes) + 1 - len(pieces)
-        n_ambiguous += len(ends) > 1
-    if n_ambiguous:
-        warn(f"In {n_ambiguous:,} prompts the text of {column!r} occurs more than once, and its last place is taken.")
+        doubts.update(doubt + ["more than once, and its last place is taken"] * (len(ends) > 1))
+    for how, count in doubts.items():
+        warn(f"In {count:,} prompts the text of {column!r} occurs {how}.")
     return steps
 
 
-def _ends_of(text: str, seen: str, own_text: str) -> list[int]:
-    """Return where a text ends in what the model saw. Whole words are preferred, and so is the user's own text."""
+def _ends_of(text: str, seen: str, own_text: str) -> tuple[list[int], list[str]]:
+    """Return where a text ends in what the model saw, and any reasons to doubt that those places are meant.
+
+    Whole words are preferred, and so is the user's own text.
+    """
     start = seen.rfind(own_text)  # The rest comes from a chat template.
     spans = [(start, start + len(own_text))] * (start >= 0) + [(0, len(seen))]
-    for span in spans if text else ():
-        for pattern in (rf"(?<!\w){re.escape(text)}(?!\w)", re.escape(text)):
+    for is_outside, span in enumerate(spans if text else ()):
+        for is_part, pattern in enumerate((rf"(?<!\w){re.escape(text)}(?!\w)", re.escape(text))):
             if found := [match.end() for match in re.compile(pattern).finditer(seen, *span)]:
-                return found
-    return []
+                doubts = ["only as a part of a word"] * is_part + ["only outside the prompt's own text"] * is_outside
+                return found, doubts
+    return [], []

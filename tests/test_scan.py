@@ -12,6 +12,7 @@ from helpers import QUIET, generated, hook_count, lists, record, texts
 
 import stepstore as ss
 from stepstore.extraction.decoding.memory import MemoryPlan
+from stepstore.prompt_places import steps_of_texts
 
 LONG = ["Ann saw Bo; Bo ran to", "Io hid", "Kim met Lu and so Lu told", "Ann saw Bo; Bo ran to"]
 OTHER = ["Ann saw Bo; Al ran to", "Eve sat", "Kim met Lu and so Lu sold", "Bo ran to"]
@@ -241,3 +242,53 @@ def test_dla_adds_up_after_a_function_of_the_stream(own_run):
 def test_a_wrong_function_gets_one_line(own_run, function, message):
     with pytest.raises(ss.StepstoreError, match=message):
         ss.intervene(own_run, ss.Apply(ss.Target("mlp_out", 0), function), name="e", compute=QUIET)
+
+
+def test_a_filter_keeps_each_prompt_with_its_donor(setting, cli):
+    _, options, run, _ = setting
+    rows = [row | {"prompt": text} for row, text in zip(ROWS[::-1], OTHER, strict=True)]
+    donor = record("store", options["model"], rows, run="reversed", max_new_tokens=3)
+    selection = ["--patch", donor.path, "--site", "resid_post", "--where", "right=b", "--steps", "0"]
+    cli("scan", run.path, *selection, "--out", "s.csv")
+    expected = ss.scan(run.select([1]), site="resid_post", patch=donor.select([1]), steps=0, **options)
+    np.testing.assert_allclose(pd.read_csv("s.csv")["value"], expected["value"][0], atol=1e-4)
+    cli("intervene", run.path, *selection, "--layer", 1, "--run", "patched", "--store", "store")
+    assert ss.open_run("store/tiny/patched").attrs["edits"][0]["source"]["selection"] == [1]
+
+
+def test_steps_that_a_donor_lacks_are_no_evidence(setting, tmp_path):
+    _, options, run, _ = setting
+    donor = record(tmp_path, options["model"], OTHER, max_new_tokens=2)
+    with pytest.warns(UserWarning, match="4 texts .* end before those they patch"):
+        result = ss.scan(run, site="mlp_out", by="step", patch=donor, steps="0:", **options)
+    assert result["step"].to_numpy().tolist() == [0, 1] and (result["effect"] != 0).all()
+    assert (result.attrs["at"], result.attrs["donor"]) == ("0:", "tiny/main")
+    assert ss.plot_scan(result.sel(layer=0)).axes and ss.plot_dla(ss.dla(run, heads=True).sel(layer=1)).axes
+
+
+def test_a_mean_says_if_prompt_positions_are_missing(setting, tmp_path):
+    options = {"site": "mlp_out", "mean": True, **setting[1]}
+    run = record(tmp_path, options["model"], ROWS, prompt_steps=2, max_new_tokens=1)
+    with pytest.raises(ss.StepstoreError, match=r"did not record step -5.*prompt_steps"):
+        ss.scan(run, steps="-5:-1", **options)
+    with pytest.warns(UserWarning, match="no step before -2, so the mean lacks those"):
+        ss.scan(run, **options)
+
+
+def test_layers_that_share_their_keys_are_edited_in_the_prompt(tmp_path):
+    layers = {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2}
+    model = tiny.build("gemma4_text", num_kv_shared_layers=2, global_head_dim=12, **layers)
+    loaded = ss.load_model(model, tiny.tokenizer())
+    run = record(tmp_path, loaded, ROWS[:2], max_new_tokens=2)
+    result = ss.scan(run, site="mlp_out", zero=True, layers=[3], model=loaded, compute=QUIET)
+    for value, (ids, tokens) in zip(result["value"][:, 0], texts(run), strict=True):
+        logits = hooked(model, ids + tokens[:-1], "mlp_out", 3, torch.Tensor.zero_)
+        assert value == pytest.approx(logprob(logits[len(ids) - 1 :], tokens), abs=1e-3)
+
+
+@pytest.mark.parametrize(("text", "message"), [("aw B", "part of a word"), ("user", "outside the prompt's own text")])
+def test_a_doubtful_place_gets_a_warning(text, message):
+    seen = np.frombuffer(b"user: Ann saw Bo", np.uint8)
+    cells, own, vocabulary = np.array([text], object), ["Ann saw Bo"], [bytes([each]) for each in range(256)]
+    with pytest.warns(UserWarning, match=message):
+        steps_of_texts("who", cells, [0], own, [seen], vocabulary)

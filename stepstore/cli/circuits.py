@@ -89,7 +89,7 @@ def scan(run: str, patch: str | None, out: str | None, batch_size: int | None, *
 
     if out is not None:
         check_output(out, RESULT_KINDS)
-    donor = None if patch is None else shared.open_selected(patch, options)
+    donor = None if patch is None else shared.open_donor(patch, run, options)
     opened = take_runs(run, options)
     model = take_model(opened, options)
     result = ss.scan(opened, patch=donor, model=model, compute=ss.Compute(batch_size=batch_size), **options)

@@ -127,7 +127,7 @@ def _allowed(conditions: dict[str, list[ss.Edit]], options: Options) -> dict[str
     return {name: [replace(e, any_model=options["any_model"]) for e in edits] for name, edits in conditions.items()}
 
 
-def _conditions(name: str, options: Options) -> dict[str, list[ss.Edit]]:
+def _conditions(name: str, run: ss.Run, options: Options) -> dict[str, list[ss.Edit]]:
     from stepstore.store.format.catalog import factor_name
 
     steps, factors = options["steps"], options["scale"]
@@ -137,7 +137,7 @@ def _conditions(name: str, options: Options) -> dict[str, list[ss.Edit]]:
     if options["mean"]:
         edits.append(ss.Mean(_targets(options), steps=steps))
     if options["patch"]:
-        edits.append(ss.Patch(_targets(options), shared.open_selected(options["patch"], options), steps=steps))
+        edits.append(ss.Patch(_targets(options), shared.open_donor(options["patch"], run.path, options), steps=steps))
     if options["strength"] and not options["add"]:
         raise StepstoreError("--strength goes with --add; give a direction, or use --scale.")
     directions, strengths = [_direction(path) for path in options["add"]], options["strength"] or [1.0]
@@ -208,7 +208,7 @@ def intervene(run: str, name: str, prompts: str | None, generate: bool, **option
     if options["layer"] is not None:
         (options["layer"],) = resolve_layers(options["layer"], reader_of(opened).model.n_layers)
     written = ss.sweep(
-        opened, _allowed(_conditions(name, options), options), prompts=prompts, generate=generate, **common
+        opened, _allowed(_conditions(name, opened, options), options), prompts=prompts, generate=generate, **common
     )
     is_comparable = not prompts and not (generate and reader_of(opened).decoded == "replay")
     say_lengths(written, opened if is_comparable else None)

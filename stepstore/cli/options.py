@@ -80,6 +80,14 @@ def open_selected(path: str, options: Mapping[str, Any]) -> ss.Run:
     return ss.open_run(path, partial=options["partial"]).where(*options["where"])
 
 
+def open_donor(path: str, run_path: str, options: Mapping[str, Any]) -> ss.Run:
+    """Open the run to patch from. `--where` must not change the pairs, as it would if the two runs' columns differ."""
+    run, donor = (ss.open_run(each, partial=options["partial"]) for each in (run_path, path))
+    if options["where"] and run.dataset.indexes["prompt"].equals(donor.dataset.indexes["prompt"]):
+        return donor.select(run.where(*options["where"]).dataset["prompt"].to_numpy())
+    return donor.where(*options["where"])
+
+
 def _word_or_number(_: click.Context, __: click.Parameter, value: str | None) -> str | int | None:
     return int(value) if value and value.isdecimal() else value and value.lower()
 

@@ -236,11 +236,19 @@ class Mean(_OnTargets):
             raise StepstoreError("Mean needs the run to average over; pass it as run=.")
         self._check_origin(scope, run.model.fingerprint, "mean")
         for site, layer, mask, chosen in self._places(scope):
-            first = max(min(0, int(self._starts(scope).min())), -prompt_depth(run.settings.prompt_steps, [site.name]))
+            first = self._first_averaged(scope, run, site)
             rows = Rows.of(run.group, run.prompts, *recorded_bounds(run, slice(first, None), site.name))
             (mean,) = dask.compute(lazy_mean(run.source(*run.pick_place(site.name, layer)), rows))
             vector = mean[mask].astype(np.float32).tolist()
             yield self._at(scope, site, layer, "replace", np.where(mask, mean, np.nan), **chosen, vector=vector)
+
+    def _first_averaged(self, scope: Scope, run: RunReader, site: Site) -> int:
+        start, depth = min(0, int(self._starts(scope).min())), prompt_depth(run.settings.prompt_steps, [site.name])
+        if (earliest := max(start, 1 - int(run.read("n_input").max()))) < -depth:
+            if start != PROMPT_START:
+                raise not_recorded(run, earliest)
+            warn(f"{run} recorded no step before {-depth}, so the mean lacks those; extract with --prompt-steps all.")
+        return max(start, -depth)
 
 
 @dataclass(frozen=True)
@@ -263,9 +271,7 @@ class Patch(_OnTargets):
 
     def _resolve(self, scope: Scope) -> Iterator[tuple[Json, Operation]]:
         run = reader_of(self.run)
-        if scope.order is not None and len(scope.order) != len(run.as_given):
-            raise StepstoreError(f"{run} has {len(run.as_given)} prompts, not {len(scope.order)}; patch one for one.")
-        donors = run.as_given if scope.order is None else run.as_given[scope.order]
+        donors = paired_prompts(run, scope.order)
         is_as_stored = np.array_equal(donors, range(len(run.committed)))
         places = np.searchsorted(run.prompts, donors)
         starts, stops = (each[places] for each in existing_bounds(run, "all"))
@@ -298,6 +304,13 @@ class Patch(_OnTargets):
                 if (column_steps(run, column)[places] != wanted).any():
                     warn(f"{run} has its {column!r} at other steps, and is aligned at the end, not at that column.")
         return int(np.maximum(np.maximum(wanted, 1 - scope.n_input), starts).min())
+
+
+def paired_prompts(donor: RunReader, order: np.ndarray | None) -> np.ndarray:
+    """Return the donor's prompt for each prompt of a job, whose prompts were given in this order."""
+    if order is not None and len(order) != len(donor.as_given):
+        raise StepstoreError(f"{donor} has {len(donor.as_given)} prompts, not {len(order)}; patch one for one.")
+    return donor.as_given if order is None else donor.as_given[order]
 
 
 def _stored_values(

@@ -44,17 +44,14 @@ class ScanMetric:
         names = {"logit": "logit", "logprob": "log-probability", "kl": "KL divergence"}
         return names[self.kind] + (" difference" if len(self.contrast.sides) > 1 else "")
 
-    def measured_steps(self, run: RunReader, at: Steps | None) -> Bounds:
-        """Return the steps to score. By default an answer is asked for at step 0, and the end token at the last."""
+    def default_steps(self, run: RunReader) -> Steps:
+        """Return the steps to score. An answer is asked for at step 0, and the end token at the last."""
         named = next((side for side in self.contrast.sides if side), None)
-        if at is None and named:
-            at = "last" if named.label == "end" else 0
-            if at == "last" and (n_cut := np.count_nonzero(run.read("finish_reason") != "eos")):
-                warn(f"{n_cut:,} texts of {run} did not end by themselves, so their last step is no natural end.")
-        starts, stops = (np.maximum(run.n_steps - 1, 0), run.n_steps) if at == "last" else existing_bounds(run, at)
-        if not (starts < stops).any():
-            raise StepstoreError(f"No text of {run} has the steps {at!r} to measure; choose others for --at.")
-        return starts, stops
+        if not named or named.label != "end":
+            return 0 if named else "0:"
+        if n_cut := np.count_nonzero(run.read("finish_reason") != "eos"):
+            warn(f"{n_cut:,} texts of {run} did not end by themselves, so their last step is no natural end.")
+        return "last"
 
     def __call__(self, scored: "Scored") -> "Tensor":
         import torch
@@ -81,3 +78,10 @@ class ScanMetric:
         is_normalised = self.kind == "logprob" and len(self.contrast.sides) == 1
         value: Tensor = self.contrast.apply(logit_of)
         return value - logits.logsumexp(-1) if is_normalised else value
+
+
+def measured_steps(run: RunReader, at: Steps) -> Bounds:
+    starts, stops = (np.maximum(run.n_steps - 1, 0), run.n_steps) if at == "last" else existing_bounds(run, at)
+    if not (starts < stops).any():
+        raise StepstoreError(f"No text of {run} has the steps {at!r} to measure; choose others for --at.")
+    return starts, stops

@@ -13,6 +13,7 @@ from stepstore.extraction.model.devices import return_freed_memory
 from stepstore.extraction.operations import Operation
 from stepstore.extraction.options import Compute
 from stepstore.extraction.prompts.inputs import Inputs
+from stepstore.intervention.edits import paired_prompts
 from stepstore.intervention.scan_metrics import ScanMetric
 from stepstore.intervention.sweeps import given_order
 from stepstore.messages import warn
@@ -29,7 +30,7 @@ def _first_differences(run: RunReader, ids: Sequence[list[int]], donor: RunReade
     if donor is None or donor.edits or donor.model.difference(run.model):
         return [0] * len(run)
     theirs = list(zip(donor.read_ids(), donor.read_steps("token"), strict=True))
-    paired = (theirs[place] for place in np.searchsorted(donor.prompts, donor.as_given[given_order(run)]))
+    paired = (theirs[place] for place in np.searchsorted(donor.prompts, paired_prompts(donor, given_order(run))))
     return [
         shared_length(own, [*prompt.tolist(), *tokens.tolist()]) if len(prompt) == n_input else 0
         for own, n_input, (prompt, tokens) in zip(ids, run.read("n_input"), paired, strict=True)
@@ -70,7 +71,7 @@ class ScanPlan:
             if self.by == "step":
                 first = text.n_input - 1 + self.steps.start
                 yield from ((each - first, Variant(number, range(each, each + 1))) for each in positions)
-            else:
+            elif positions:
                 yield from (
                     (head, Variant(number, positions, head if self.by == "head" else None)) for head in range(n_heads)
                 )
@@ -95,7 +96,7 @@ class ScanPlan:
         values = np.full((self.n_prompts, len(n_heads), len(self.steps) if self.by == "step" else max(n_heads)), np.nan)
         baseline, n_failed = np.full(self.n_prompts, np.nan), 0
         memory = MemoryPlan(model, 2 * model.identity.n_layers * model.identity.width)
-        total = (sum(map(len, self.edited)) if self.by == "step" else len(self.texts)) * sum(n_heads)
+        total = sum(map(len if self.by == "step" else bool, self.edited)) * sum(n_heads)
         with model.generating(), progress_bar("Scanning", total, show=compute.progress) as advance:
             for group in self._groups(memory.replay_rows()):
                 texts = self.texts[group.start : group.stop]

@@ -16,12 +16,12 @@ from stepstore.errors import StepstoreError, require_choice, require_positive
 from stepstore.extraction.options import Compute
 from stepstore.extraction.prompts.inputs import Inputs
 from stepstore.extraction.source import ModelLike
-from stepstore.intervention.edits import Edit, Mean, Patch, Scope, Zero, resolve
-from stepstore.intervention.scan_metrics import ScanMetric
+from stepstore.intervention.edits import Edit, Mean, Patch, Scope, Zero, paired_prompts, resolve
+from stepstore.intervention.scan_metrics import ScanMetric, measured_steps
 from stepstore.intervention.sweeps import given_order, model_source
 from stepstore.messages import either, warn
 from stepstore.sites import Site, resolve_layers, site_named
-from stepstore.steps import Steps, steps_label
+from stepstore.steps import Bounds, Steps, steps_label
 from stepstore.store.format.layout import prompt_depth
 from stepstore.store.reading.bounds import existing_bounds
 from stepstore.store.reading.reader import RunReader
@@ -64,8 +64,8 @@ def scan(
         layers: The layers to edit. The default is all, or all for which the replacement was recorded.
         steps: The steps to edit, as for `Edit`. The default is `all`, or all that `patch` recorded.
         metric: The token's `logit` or `logprob`, the `kl` divergence from the unedited model, or your own function
-            from (row, vocab) logits to a number for each row, as torch tensors. The default is `logit` if there is a
-            second token, and else `logprob`.
+            from (row, vocab) logits to a number for each row, as torch tensors. Its rows mix prompts and edits. The
+            default is `logit` if there is a second token, and else `logprob`.
         token: As for `dla`. The default is the run's own token at each step.
         minus: As for `dla`.
         token_column: As for `dla`.
@@ -81,7 +81,7 @@ def scan(
     Returns:
         The metric under the edit, `value`, by prompt, layer and any head or step, and each prompt's `baseline` without
         an edit. `effect` is the mean of their difference over prompts, with a 95% interval from `effect_low` to
-        `effect_high`.
+        `effect_high`. Where a text or its donor has none of the edited steps, the value is NaN.
 
     Examples:
         >>> result = ss.scan(run.select([0, 2]), site="head_out", by="head", zero=True, layers=[1], at=0, model=model)
@@ -96,11 +96,14 @@ def scan(
     chosen = resolve_layers(layers, reader.model.n_layers) if supplier is None else supplier.pick_layers(layers)
     chosen, steps = found.layers_among(chosen), _default_steps(donor, found) if steps is None else steps
     scoring = ScanMetric.of(metric, Contrast.of(reader, token, minus, token_column, minus_column))
-    measured, edited = scoring.measured_steps(reader, at), existing_bounds(reader, steps)
+    at = scoring.default_steps(reader) if at is None else at
+    measured, edited = measured_steps(reader, at), existing_bounds(reader, steps)
     edited = edited[0], np.minimum(edited[1], measured[1])  # A later step can change nothing that is measured.
+    edited = edited if donor is None else _within_donor(reader, donor, edited)
     if not (edited[0] < edited[1]).any():
         raise StepstoreError(
-            f"No text of {reader} has the steps {steps!r} by the last one that is measured; "
+            f"No text of {reader}{' and its donor' * (donor is not None)} has the steps {steps!r} by the last one "
+            "that is measured; "
             "choose other --steps or --at."
         )
 
@@ -134,6 +137,9 @@ def scan(
         }
     )
     options = {"site": site, "edit": type(edit).__name__.lower(), "metric": scoring.name, **scoring.contrast.labels}
+    options |= {"at": at if at == "last" else steps_label(at).get("steps", "0:")} | (
+        {} if donor is None else {"donor": donor.full_name}
+    )
     return labelled(result, reader, "scan", **options, **steps_label(steps))
 
 
@@ -148,6 +154,15 @@ def _check_options(run: RunReader, site: Site, by: str, compute: Compute, n_edit
         warn("A scan runs in this process and is not compiled, so --workers, --scheduler and --compile have no effect.")
     if run.edits:
         warn(f"The edits of {run} are not taken over; a scan uses only its prompts and tokens.")
+
+
+def _within_donor(run: RunReader, donor: RunReader, edited: Bounds) -> Bounds:
+    """Leave out the steps that a text's donor lacks. Otherwise they would pass for edits without an effect."""
+    places = np.searchsorted(donor.prompts, paired_prompts(donor, given_order(run)))
+    starts, stops = (each[places] for each in existing_bounds(donor, "all"))
+    if n_short := np.count_nonzero(np.maximum(edited[0], stops) < edited[1]):
+        warn(f"{n_short:,} texts of {donor} end before those they patch, whose later steps are left as they are.")
+    return np.maximum(edited[0], starts), np.minimum(edited[1], stops)
 
 
 def _default_steps(donor: RunReader | None, site: Site) -> Steps:

@@ -9,7 +9,16 @@ import xarray as xr
 
 from stepstore.analysis.common.padding import mean_over_grid
 from stepstore.errors import StepstoreError
-from stepstore.report.drawing import add_legend, draw_line, draw_map, labelled_slices, new_panels, styled, whole_ticks
+from stepstore.report.drawing import (
+    add_legend,
+    draw_line,
+    draw_map,
+    labelled_slices,
+    new_panels,
+    styled,
+    whole_ticks,
+    with_layers,
+)
 from stepstore.store.reading.run import RunLike, reader_of
 
 if TYPE_CHECKING:
@@ -48,7 +57,8 @@ def plot_dla(result: xr.Dataset) -> "Figure":
         ['layer', 'head']
     """
     _require(result, "dla")
-    means = mean_over_grid(result[[name for name in ("attn", "attn_bias", "mlp") if name in result]]).compute()
+    means = mean_over_grid(result[[name for name in ("attn", "attn_bias", "mlp") if name in result]])
+    means = with_layers(means.compute())
     means = means.sum("unit", min_count=1) if "unit" in means.dims else means
     maps = list(labelled_slices(means, "attn", ["layer", "head"])) if "head" in means.dims else []
     whole = means.assign(attn=means["attn"].sum("head", min_count=1) + means["attn_bias"]) if maps else means
@@ -84,6 +94,7 @@ def plot_scan(result: xr.Dataset, run: RunLike | None = None) -> "Figure":
         'layer'
     """
     _require(result, "scan")
+    result = with_layers(result)
     label, effect = f"change in {result.attrs['metric']}", result["effect"]
     across = next((dim for dim in ("head", "step") if dim in effect.dims), None)
     figure, (ax,) = new_panels(1)

@@ -66,6 +66,11 @@ def dimension_of(result: xr.Dataset, column: str) -> str:
     return category_dimension(column) if category_dimension(column) in result.dims else column
 
 
+def with_layers(result: xr.Dataset) -> xr.Dataset:
+    """Give a result back its dimension of layers, if the user has selected one."""
+    return result if "layer" in result.dims else result.expand_dims("layer")
+
+
 def whole_ticks(*axes: Any) -> None:
     """Put ticks only at whole numbers."""
     for axis in axes:

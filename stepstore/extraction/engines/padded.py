@@ -96,7 +96,10 @@ class PaddedEngine(Engine):
         self._hooks.begin(feeds, ids.numel(), record=record)
         options = {self._cache_argument: self._cache}
         if self._can_skip_logits and not record:
-            options["logits_to_keep"] = 1
+            # Given a number, Gemma 4 runs its last layers on only those tokens, and their edits would not fit.
+            skips_tokens = getattr(self._module.config.get_text_config(), "num_kv_shared_layers", 0)
+            is_edited = any(feed.generation.operations for feed in feeds)
+            options["logits_to_keep"] = upload([width - 1], ids.device) if skips_tokens and is_edited else 1
         positions = (self._mask.cumsum(1) - 1).clamp(min=0)[:, -width:]
         logits: Tensor = self._module(
             input_ids=ids.clamp(min=0), attention_mask=self._mask, position_ids=positions, use_cache=True, **options
