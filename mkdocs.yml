@@ -16,7 +16,7 @@ theme:
 nav:
   - Home: index.md
   - tutorial.md
-  - circuits.md
+  - How to: [circuits.md, truth.md, steering.md, features.md]
   - Guides: [extraction.md, chat.md, models.md, methods.md, reports.md, studies.md, sharing.md, upgrading.md]
   - Reference: [reference.md, api.md, commands.md, format.md, benchmarks.md]
   - architecture.md

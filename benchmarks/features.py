@@ -12,22 +12,21 @@ import statistics
 import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
 from common import in_new_process, peak_megabytes, row, timed
+from threadpoolctl import threadpool_limits
 
 import stepstore as ss
+from stepstore.store.reading.run import reader_of
 
 WIDTH, FEATURES, STEPS, ROUNDS = 768, 32_768, 100_000, 3
 
 
 def in_batches(run, site, layers, work, n_rows):
     """Read every row of some layers and call `work` on it, on all cores."""
-    from threadpoolctl import threadpool_limits
-
-    from stepstore.store.reading.run import reader_of
-
     reader = reader_of(run)
     rows, sources = reader.rows(None), [reader.source(*reader.pick_place(site, layer)) for layer in layers]
 
@@ -59,17 +58,25 @@ def feature_job(job, path):
     }[job]
 
 
-def features(arguments):
-    from synthetic import write_run
+@contextmanager
+def synthetic_run(layers):
+    from synthetic import write_run  # The other checkout, which runs this file too, may lack what that imports.
 
     random = np.random.default_rng(0)
+
+    def values(site, prompt, step):
+        return random.standard_normal((len(prompt), layers, WIDTH), np.float32)
+
     with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "model", "run")
-        write_run(path, [100] * (STEPS // 100), lambda _, p, __: random.normal(size=(len(p), 1, WIDTH)), width=WIDTH)
-        row("Job", "Seconds", "Ratio to the first", "Peak MB")
+        yield write_run(Path(folder, "model", "run"), [100] * (STEPS // 100), values, width=WIDTH, layers=layers)
+
+
+def features(arguments):
+    row("Job", "Seconds", "Ratio to the first", "Peak MB")
+    with synthetic_run(1) as run:
         first = None
         for job in ("reading and encoding", "most_active", "units", "probe", "RowBatches"):
-            seconds, peak = in_new_process(sys.executable, __file__, path, "--job", job)
+            seconds, peak = in_new_process(sys.executable, __file__, run.path, "--job", job)
             first = first or seconds
             row(job, seconds, seconds / first, round(peak))
 
@@ -88,12 +95,17 @@ def folds(arguments):
 
 
 def units(arguments):
-    run = ss.open_run(arguments.run)
+    row("Steps", "Units", "Reading (s)", "Ranking (s)", "Ratio")
+    rank_beside_reading(ss.open_run(arguments.run))
+    with synthetic_run(8) as run:
+        rank_beside_reading(run)
+
+
+def rank_beside_reading(run):
     layers = run["layer"].to_numpy().tolist()
     jobs = lambda: in_batches(run, "attn_out", layers, len, 4096), lambda: ss.units(run, site="attn_out").compute()
     rounds = [[timed(job)[1] for job in jobs] for _ in range(1 + ROUNDS)][1:]
     read, ranked = map(statistics.median, zip(*rounds, strict=True))
-    row("Steps", "Units", "Reading (s)", "Ranking (s)", "Ratio")
     row(int(run["n_steps"].sum()), len(layers) * run["attn_out"].sizes["unit"], read, ranked, ranked / read)
 
 
