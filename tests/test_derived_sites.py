@@ -120,13 +120,17 @@ def test_a_function_that_mixes_rows_gets_a_warning_and_taken_names_are_refused(p
             planted.derive(name, np.abs, **LAYER_1)
 
 
+@pytest.mark.parametrize("scale", [1, 0.3], ids=["dense", "sparse"])
 @pytest.mark.parametrize("sign", ["positive", "negative", "both"])
-def test_one_pass_finds_every_features_examples(planted, monkeypatch, sign):
+def test_one_pass_finds_every_features_examples(planted, monkeypatch, sign, scale):
     monkeypatch.setattr("stepstore.store.reading.sources.BATCH_BYTES", 1)
     monkeypatch.setattr("stepstore.analysis.common.extremes._FEWEST_TASK_VALUES", 1)
-    run = planted.derive("sae", lambda x: encode(x) - encode(-x)[:, ::-1] * (np.arange(40) != 4), **LAYER_1)
+    run = planted.derive(
+        "sae", lambda x: encode(scale * x) - encode(-scale * x)[:, ::-1] * (np.arange(40) != 4), **LAYER_1
+    )
     table, values = ss.most_active(run, site="sae", k=5, sign=sign), run["sae"][:, :, 0].to_numpy()
     assert table["unit"].unique().tolist() == list(range(40))
+    assert (0 < table.groupby("unit")["density"].first().mean() < 0.025) == (scale < 1)
     for unit, rows in table.groupby("unit"):
         own = values[..., unit][~np.isnan(values[..., unit])]
         strength = {"positive": own, "negative": -own, "both": abs(own)}[sign]

@@ -1,7 +1,7 @@
 """Finding the strongest values of every unit of a source in one pass, with each unit's totals."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 
 import dask
@@ -74,17 +74,32 @@ def _scan(shared: tuple[RowSource, np.ndarray | None, Rule], rows: Rows, first_r
     floor = np.full(source.width if units is None else len(units), rule.least, np.float32)
     with task_resources(usable_cores(), 4096 * len(floor)):
         for batch, values in read_in_batches(source, rows, units, fewest_rows=512):
-            is_candidate = values > floor if rule.sign != "negative" else values < -floor
-            if rule.sign == "both":
-                is_candidate |= values < -floor
-            if np.count_nonzero(is_candidate) > 4 * rule.k * len(floor):  # The floor is still too low to be of use.
-                strength = rule.strength(values)
-                is_candidate &= strength >= np.partition(strength, -rule.k, axis=0)[-rule.k]
-            row, column = np.divmod(np.flatnonzero(is_candidate), len(floor))
-            totals = (values != 0).sum(axis=0, dtype=np.int32).astype(np.int64), values.sum(axis=0, dtype=np.float64)
-            waiting.append(Found(first_row + batch.start + row, column, values[row, column], *totals))
+            found = _candidates(values, floor, rule)
+            waiting.append(replace(found, row=first_row + batch.start + found.row))
             # Sorting is slow, so it waits until it has much to drop.
             if len(waiting) in (1, 64) or sum(len(each.row) for each in waiting) > 2 * rule.k * len(floor):
                 waiting = [_best(waiting, rule)]
                 floor = waiting[0].floor(rule)
     return _best(waiting, rule)
+
+
+def _candidates(values: np.ndarray, floor: np.ndarray, rule: Rule) -> Found:
+    """Return at least those values of a batch that may be among the best, and the batch's totals."""
+    is_active, width = values != 0, len(floor)
+    if rule.least >= 0 and np.count_nonzero(is_active) < values.size // 32:  # The features of an SAE are mostly 0.
+        row, column = np.divmod(np.flatnonzero(is_active), width)
+        value = values[row, column]
+        kept, totals = (
+            rule.strength(value) > floor[column],
+            (np.bincount(column, each, width) for each in (None, value)),
+        )
+        return Found(row[kept], column[kept], value[kept], *totals)
+    is_candidate = values > floor if rule.sign != "negative" else values < -floor
+    if rule.sign == "both":
+        is_candidate |= values < -floor
+    if np.count_nonzero(is_candidate) > 4 * rule.k * width:  # The floor is still too low to be of use.
+        strength = rule.strength(values)
+        is_candidate &= strength >= np.partition(strength, -rule.k, axis=0)[-rule.k]
+    row, column = np.divmod(np.flatnonzero(is_candidate), width)
+    n_active = is_active.sum(axis=0, dtype=np.int32).astype(np.int64)
+    return Found(row, column, values[row, column], n_active, values.sum(axis=0, dtype=np.float64))

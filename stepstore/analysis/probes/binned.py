@@ -86,11 +86,7 @@ class _Tally:
         first_cells = (np.arange(n_units)[:, None] * n_folds + fold) * n_bins
         weights = np.tile(1 + 1j * target, n_units)
         for block in blocks:
-            by_unit = values[:, block].T.copy()
-            bins, is_above = np.zeros(by_unit.shape, np.uint8), np.empty(by_unit.shape, bool)
-            # Comparing with every edge is several times faster than a binary search, as it is vectorised.
-            for edge in self._edges[block, : self._n_edges[block].max()].T:
-                bins += np.greater(by_unit, edge[:, None], out=is_above).view(np.uint8)
+            bins = _bins(values[:, block].T.copy(), self._edges[block, : self._n_edges[block].max()])
             np.add.at(self._cells[block].reshape(-1), (first_cells[: len(bins)] + bins).ravel(), weights[: bins.size])
 
     def errors_less_squares(self, overall: np.ndarray) -> list[np.ndarray]:
@@ -105,6 +101,15 @@ class _Tally:
                 _fill_from_neighbours(means[place], others.real[place] > 0)
             errors.append((means * (own.real * means - 2 * own.imag)).sum(axis=2))
         return errors
+
+
+def _bins(by_unit: np.ndarray, edges: np.ndarray) -> np.ndarray:
+    """Count the edges below each value. That is vectorised, and so several times faster than a binary search."""
+    bins, size = np.empty(by_unit.shape, np.uint8), 1 + 4 * _BLOCK_VALUES // (1 + by_unit.shape[1] * edges.shape[1])
+    for start in range(0, len(bins), size):
+        units = slice(start, start + size)
+        (by_unit[units, None] > edges[units, :, None]).view(np.uint8).sum(axis=1, dtype=np.uint8, out=bins[units])
+    return bins
 
 
 def _quantiles(ordered: np.ndarray, n_bins: int) -> np.ndarray:
