@@ -36,7 +36,9 @@ def test_an_analysis_prints_a_summary_or_writes_a_table(run, cli, command, colum
     assert cli(name, run.path, *options).out.count("\n") >= 3
     for out in ("t.csv", "t.parquet", "t.h5", "t.zarr", "t.zarr"):
         cli(name, run.path, *options, "--out", out)
-    assert list(pd.read_csv("t.csv")) == list(pd.read_parquet("t.parquet")) == columns.split()
+    written = list(pd.read_csv("t.csv"))
+    assert written == list(pd.read_parquet("t.parquet"))
+    assert written[: 6 if name == "probe" else None] == columns.split()  # Its further scores have tests of their own.
 
 
 def test_a_cluster_gives_the_same_tables(run, cli):

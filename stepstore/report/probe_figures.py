@@ -65,7 +65,9 @@ def plot_probe(result: xr.Dataset, *, metric: str | None = None) -> "Figure":
             row = part.sel(site=site)
             for name, label, style in ((metric, site, "-"), (f"{metric}_transfer", f"{site}, transferred", "--")):
                 if name in row:
-                    bounds = row.get(f"{name}_low"), row.get(f"{name}_high")
+                    # A result that release 1 saved has no interval, and at most a standard error over seeds.
+                    error = row.get(f"{name}_se", 0)
+                    bounds = row.get(f"{name}_low", row[name] - error), row.get(f"{name}_high", row[name] + error)
                     draw_line(ax, row["layer"], row[name], *bounds, str(label), color=colour, linestyle=style)
         for (name, label), dashes in zip(baselines.items(), ((4, 2), (6, 2, 1, 2), (10, 2)), strict=True):
             if f"{metric}_{name}" in part:
