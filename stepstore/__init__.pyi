@@ -25,6 +25,8 @@ from .analysis.text.ratings import rating_sheet as rating_sheet
 from .analysis.text.ratings import read_ratings as read_ratings
 from .errors import DamagedStoreError as DamagedStoreError
 from .errors import StepstoreError as StepstoreError
+from .explorer.server import Explorer as Explorer
+from .explorer.server import view as view
 from .extraction.api import estimate as estimate
 from .extraction.api import extract as extract
 from .extraction.jobs.plan import Estimate as Estimate
@@ -71,6 +73,7 @@ from .report.text_figures import plot_length_errors as plot_length_errors
 from .report.text_figures import plot_mae as plot_mae
 from .report.text_figures import plot_sweep as plot_sweep
 from .report.text_figures import plot_sweep_map as plot_sweep_map
+from .report.token_display import show_tokens as show_tokens
 from .store.copying.export import export as export
 from .store.reading.overview import info as info
 from .store.reading.run import Run as Run

@@ -1,4 +1,4 @@
-"""The commands that do a whole job in one call: the demo, the studies, fine-tuning and the report."""
+"""The commands that do a whole job in one call: the demo, the studies, fine-tuning, the report and the explorer."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ from stepstore.text import format_bytes
     help="The model to try, as a Hugging Face model id or a folder.",
 )
 def demo(out: Path, model: str) -> None:
-    """Try everything on a small model, in about a minute on a CPU."""
+    """Try everything on a small model, in under two minutes on a CPU."""
     from stepstore.studies.recipes.demo import run_demo
 
     run_demo(out.expanduser(), model, say)
@@ -157,10 +157,15 @@ def finetune(pairs: str, model: str, out: str, **options: Any) -> None:
     say(f"{folder}: {len(losses):,} steps; the loss went from {losses.iloc[0]:.3f} to {losses.iloc[-1]:.3f}.")
 
 
+target_option = click.option(
+    "--target", metavar="COLUMN", help="The column of requested lengths in words. The default is n or keep."
+)
+
+
 @click.command()
 @click.argument("path")
 @click.option("--out", default="report.html", metavar="FILE", help="The page to write.")
-@click.option("--target", metavar="COLUMN", help="The column of requested lengths in words. The default is n or keep.")
+@target_option
 @shared.selection_options
 def report(path: str, out: str, **options: Any) -> None:
     """Write an HTML page about a store, a model, a run or a study.
@@ -171,4 +176,18 @@ def report(path: str, out: str, **options: Any) -> None:
     say(f"Wrote {written} ({format_bytes(written.stat().st_size)})")
 
 
-COMMANDS = [demo, study, finetune, report]
+@click.command()
+@click.argument("path")
+@click.option("--port", default=8642, help="The port to listen on. With 0, a free one is chosen.")
+@click.option("--open/--no-open", default=True, help="Open the page in a browser.")
+@click.option("--load", multiple=True, metavar="FILE", help="A saved direction or probe to colour by. May be repeated.")
+@target_option
+def view(path: str, **options: Any) -> None:
+    """Explore a store, a model, a run or a study in a browser.
+
+    The page reads what it shows on demand. It is served on 127.0.0.1 alone, and only to the address that is printed.
+    """
+    ss.view(path, **options)
+
+
+COMMANDS = [demo, study, finetune, report, view]

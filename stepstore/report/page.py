@@ -1,22 +1,17 @@
 """Writing the report, which is one HTML page that needs no other file."""
 
-import base64
-import hashlib
 from collections.abc import Sequence
 from dataclasses import replace
-from importlib.metadata import version
 from pathlib import Path
-from typing import Any
-
-import jinja2
 
 from stepstore.analysis.results.outputs import check_output
 from stepstore.errors import DamagedStoreError, StepstoreError
-from stepstore.report.analyses import analyse
-from stepstore.report.generations import MOST_STEPS, as_json, map_rows, sample_generations
+from stepstore.report.analyses import Findings, analyse
+from stepstore.report.embedding import sample_generations
 from stepstore.report.sections import Item, Section
-from stepstore.report.shown import ShownRun, comparable, facts, with_targets
-from stepstore.report.study import MANIFEST, read_study
+from stepstore.report.shown import comparable, in_page_order, with_targets
+from stepstore.report.study import without_study
+from stepstore.report.template import overview, render_items, render_page, title_of
 from stepstore.store.folders.drafts import draft_path
 from stepstore.store.folders.locations import Location
 from stepstore.store.format import catalog, records
@@ -28,7 +23,6 @@ from stepstore.values import as_list
 
 MAX_BYTES = 19_500_000
 _SECTIONS_FRACTION = 0.6
-_ASSETS = Path(__file__).with_name("assets")
 
 
 def write_report(
@@ -58,11 +52,7 @@ def write_report(
         True
     """
     path = check_output(out, (".html", ".htm"))
-    study = None if isinstance(source, Run) else Path(source).expanduser()
-    if study is not None and (study / MANIFEST).is_file():
-        (title, sections), source = read_study(study), study / "store"
-    else:
-        title, sections = source.name if isinstance(source, Run) else catalog.locate(source).name, None
+    source, study = without_study(source)
     readers, notes = _open_runs(source, partial)
     for run in (run for run in readers if not run.is_whole):
         notes.append(f"Only {len(run.prompts):,} of the {len(run.committed):,} prompts of {run.full_name} are used.")
@@ -70,17 +60,27 @@ def write_report(
         notes.append(f"Attribution and alternative tokens are left out for runs exported with --no-weights: {bare}.")
     if where:
         readers = _selected(readers, as_list(where), notes)
-    shown_runs = with_targets(readers, target)
+    shown_runs = in_page_order(with_targets(readers, target))
     sweeps = comparable(shown_runs)
-    page = _Page(title, shown_runs, sweeps, notes, is_study=sections is not None)
-    page.add(analyse(shown_runs, sweeps, progress) if sections is None else sections)
+    found = Findings(study.sections) if study else analyse(shown_runs, sweeps, progress)
+    place = source.name if isinstance(source, Run) else catalog.locate(source).name
+    title, sections = study.title if study else title_of(place, shown_runs), _fitting(found.sections)
+    data = overview(shown_runs, sweeps, notes)
 
-    # Rendering without generations shows the room left for them. A few bytes are kept for counts that gain digits.
-    budget = MAX_BYTES - len(page.render([[] for _ in shown_runs])) - 10 * len(shown_runs)
-    if budget < 0:
+    def render(generations: Sequence[list[Json]]) -> bytes:
+        for entry, shown_run, own in zip(data["runs"], shown_runs, generations, strict=True):
+            entry |= {
+                "generations": own,
+                "probes": found.probes.get(shown_run),
+                "units": found.units.get(shown_run, []),
+            }
+        return render_page(title, sections, is_study=study is not None, data=data)
+
+    # Rendering without generations shows the room left for them.
+    if (budget := MAX_BYTES - len(render([[] for _ in shown_runs]))) < 0:
         raise StepstoreError(f"{len(shown_runs):,} runs do not fit one page; report on one model or run.")
     baselines = {shown_run: first for first, *others in sweeps for shown_run in others}
-    html = page.render(sample_generations(shown_runs, baselines, budget, progress))
+    html = render(sample_generations(shown_runs, baselines, found.units, budget, progress))
     with draft_path(path) as draft:
         draft.write_bytes(html)
     return path
@@ -116,60 +116,14 @@ def _selected(runs: list[RunReader], where: Sequence[str], notes: list[str]) -> 
     return kept
 
 
-class _Page:
-    """The page's template, with all its contents but the generations."""
-
-    def __init__(
-        self, title: str, shown_runs: list[ShownRun], sweeps: list[list[ShownRun]], notes: list[str], *, is_study: bool
-    ) -> None:
-        environment = jinja2.Environment(
-            loader=jinja2.FileSystemLoader(_ASSETS), autoescape=True, trim_blocks=True, lstrip_blocks=True
-        )
-        self._template = environment.get_template("page.html")
-        self._render_item = environment.get_template("item.html").render
-        self._runs, self._sections = shown_runs, list[Section]()
-        self._sweeps = [[shown_runs.index(shown_run) for shown_run in sweep] for sweep in sweeps]
-        script = (_ASSETS / "page.js").read_text("utf-8")
-        self._fixed: dict[str, Any] = {
-            "title": title,
-            "notes": notes,
-            "is_study": is_study,
-            "has_sweeps": bool(sweeps),
-            "version": version("stepstore"),
-            "most_steps": MOST_STEPS,
-            "style": (_ASSETS / "page.css").read_text("utf-8"),
-            "script": script,
-            "script_hash": base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
-        }
-
-    def add(self, sections: Sequence[Section]) -> None:
-        """Add sections. Items that would leave too little room for the generations are named, but not shown."""
-        room = _SECTIONS_FRACTION * MAX_BYTES
-        for section in sections:
-            items = []
-            for item in section.items:
-                size = len(self._render_item(item=item).encode())
-                items.append(item if size <= room else Item(f"Left out for size: {item.caption}"))
-                room -= size if size <= room else 0
-            self._sections.append(replace(section, items=items))
-
-    def render(self, generations: Sequence[list[Json]]) -> bytes:
-        runs = [
-            {
-                "name": shown_run.reader.full_name,
-                "total": len(shown_run.reader.prompts),
-                "steps": int(shown_run.reader.n_steps.sum()),
-                "layers": shown_run.reader.layers,
-                "rows": map_rows(shown_run),
-                "generations": shown,
-            }
-            for shown_run, shown in zip(self._runs, generations, strict=True)
-        ]
-        return self._template.render(
-            **self._fixed,
-            sections=self._sections,
-            runs=list(zip(runs, map(facts, self._runs), strict=True)),
-            shown=sum(map(len, generations)),
-            total=sum(len(shown_run.reader.prompts) for shown_run in self._runs),
-            data=as_json({"runs": runs, "sweeps": self._sweeps}),
-        ).encode()
+def _fitting(sections: Sequence[Section]) -> list[Section]:
+    """Replace the items that would leave too little room for the generations by their captions."""
+    room, kept = _SECTIONS_FRACTION * MAX_BYTES, []
+    for section in sections:
+        items = []
+        for item in section.items:
+            size = len(render_items([item]).encode())
+            items.append(item if size <= room else Item(f"Left out for size: {item.caption}"))
+            room -= size if size <= room else 0
+        kept.append(replace(section, items=items))
+    return kept

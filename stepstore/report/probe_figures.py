@@ -77,8 +77,9 @@ def plot_probe(result: xr.Dataset, *, metric: str | None = None) -> "Figure":
             ax.plot(part["layer"], best, ":" if len(best) > 1 else "_", color="0.5", label="shuffled labels")
         else:
             ax.axhline(0, color="0.7", linewidth=0.8, zorder=0)
-        # The interval of a poor R² can reach far below anything else.
-        ax.set_ylim(bottom=max(ax.get_ylim()[0], min(-0.5, float(result[metric].min()) - 0.1)), auto=None)
+        _mark_best(ax, part[metric])
+        # One poor R² can lie far below all else, and would flatten the rest.
+        ax.set_ylim(bottom=max(ax.get_ylim()[0], min(-0.25, float(result[metric].median()) - 0.25)), auto=None)
         ax.set(title=title, xlabel="layer", ylabel=f"held-out {names[metric]}")
         whole_ticks(ax.xaxis)
     notes = [f"{options['kind']} probes of {options['target']}", f"split by {options['split']}"]
@@ -87,6 +88,13 @@ def plot_probe(result: xr.Dataset, *, metric: str | None = None) -> "Figure":
     figure.suptitle(", ".join(notes))
     add_legend(figure, 3)
     return figure
+
+
+def _mark_best(ax: Any, scores: xr.DataArray) -> None:
+    best = scores.isel(scores.argmax(...))
+    text = f"best: {best['site'].item()}, layer {best['layer'].item()}, {best.item():.2f}"
+    ax.scatter(best["layer"], best, s=90, facecolors="none", edgecolors="black", zorder=3)
+    ax.text(0.99, 0.02, text, ha="right", fontsize="small", transform=ax.transAxes, backgroundcolor=(1, 1, 1, 0.7))
 
 
 @styled

@@ -1,7 +1,7 @@
 """The runs that a report shows: their target columns, their settings, and which of them can be compared."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,13 +10,14 @@ import pandas as pd
 from stepstore.analysis.text.metrics import default_column
 from stepstore.errors import StepstoreError
 from stepstore.report.sections import shortened
-from stepstore.sites import ATTN_OUT, HEAD_OUT, MLP_OUT
+from stepstore.sites import ATTN_OUT, HEAD_OUT, MLP_OUT, RESID_POST
 from stepstore.store.reading.reader import RunReader
 from stepstore.store.reading.run import Run
 from stepstore.text import format_edit, ranges
 from stepstore.values import as_numbers
 
 _USUAL_TARGETS = ("n", "keep")
+_GRID_STEPS = 16_384  # A sample's number of prompts is this divided by the longest generation, and at least 16.
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,6 +27,12 @@ class ShownRun:
     reader: RunReader
     target: str | None
     """The column of requested lengths in words."""
+
+    @classmethod
+    def of(cls, reader: RunReader, target: str | None) -> "ShownRun":
+        """Find the run's column of requested lengths: the one that the user named, or else a usual one."""
+        columns = (_numeric(reader, name) for name in (_USUAL_TARGETS if target is None else [target]))
+        return cls(reader, next(filter(None, columns), None))
 
     @property
     def is_edited(self) -> bool:
@@ -42,6 +49,14 @@ class ShownRun:
         return has_terms and not self.reader.lacks_weights
 
     @property
+    def has_lens(self) -> bool:
+        return RESID_POST in self.reader.sites and not self.reader.lacks_weights
+
+    @property
+    def has_alternatives(self) -> bool:
+        return self.reader.settings.logits != "none" and not self.reader.lacks_weights
+
+    @property
     def has_heads(self) -> bool:
         # If the attention term was edited, the heads do not sum to it, and DLA needs `attn_out` for the difference.
         sites = self.reader.sites
@@ -54,16 +69,25 @@ class ShownRun:
     def sample(self, count: int) -> Run:
         return Run(self.reader.narrowed(np.sort(self.shuffled()[:count])))
 
+    def bounded_sample(self) -> tuple[Run, str]:
+        """Return a sample of the prompts, and a sentence for captions that says how large it is."""
+        run, total = self.sample(max(16, _GRID_STEPS // self.reader.n_steps.max(initial=1))), len(self.reader)
+        part = " Lengths are those of the answers." if self.measured else ""
+        return run, f"From {'all' if len(run) == total else f'a random {len(run):,} of'} {total:,} generations.{part}"
+
 
 def with_targets(readers: Sequence[RunReader], target: str | None) -> list[ShownRun]:
-    """Find each run's column of requested lengths: the one that the user named, or else a usual one."""
-    if target is None:
-        return [ShownRun(run, next(filter(None, (_numeric(run, n) for n in _USUAL_TARGETS)), None)) for run in readers]
-    shown_runs = [ShownRun(run, _numeric(run, target)) for run in readers]
-    if not any(shown_run.target for shown_run in shown_runs):
+    """Find each run's column of requested lengths. One that the user named must be in at least one."""
+    shown_runs = [ShownRun.of(run, target) for run in readers]
+    if target is not None and not any(shown_run.target for shown_run in shown_runs):
         as_numbers(readers[0].column(target), target)  # This raises an error that says what is wrong with the column.
         raise StepstoreError(f"{target!r} is no column of the prompts; name one of theirs as --target.")
     return shown_runs
+
+
+def in_page_order(shown_runs: Iterable[ShownRun]) -> list[ShownRun]:
+    """Put runs with activations first, and among those the unedited ones, since the page opens on the first."""
+    return sorted(shown_runs, key=lambda shown_run: (not shown_run.reader.sites, shown_run.is_edited))
 
 
 def _numeric(run: RunReader, name: str) -> str | None:
@@ -72,13 +96,14 @@ def _numeric(run: RunReader, name: str) -> str | None:
     return column if is_numeric else None
 
 
-def comparable(shown_runs: Sequence[ShownRun]) -> list[list[ShownRun]]:
+def comparable(shown_runs: Sequence[ShownRun], *, may_be_unfinished: bool = False) -> list[list[ShownRun]]:
     """Find the sets of runs that differ only in their edits. In each set, unedited runs come first."""
     sweeps: dict[object, list[ShownRun]] = {}
     for shown_run in sorted(shown_runs, key=lambda shown_run: shown_run.is_edited):
         run = shown_run.reader
         settings = json.dumps(run.settings.of_generation())
-        sweeps.setdefault((run.group.folder.parent.name, settings, run.prompts.tobytes()), []).append(shown_run)
+        prompts = len(run.committed) if may_be_unfinished else run.prompts.tobytes()
+        sweeps.setdefault((run.group.folder.parent.name, settings, prompts), []).append(shown_run)
     return [sweep for sweep in sweeps.values() if len(sweep) > 1 and sweep[-1].is_edited]
 
 

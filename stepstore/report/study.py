@@ -1,5 +1,6 @@
 """The sections of a study's report, read from the figures and tables in its folder."""
 
+from dataclasses import dataclass
 from pathlib import Path
 
 import pandas as pd
@@ -7,20 +8,29 @@ import pandas as pd
 from stepstore.analysis.results.json_files import loading_json
 from stepstore.errors import StepstoreError
 from stepstore.report.sections import Item, Section
+from stepstore.store.reading.run import Run, RunLike
 from stepstore.tables.spreadsheets import without_guard
 
 MANIFEST = "study.json"
 
 
-def read_study(folder: Path) -> tuple[str, list[Section]]:
-    """Return a study's title and its sections."""
+@dataclass(frozen=True)
+class StudyPages:
+    title: str
+    sections: list[Section]
+
+
+def without_study(source: RunLike) -> tuple[RunLike, StudyPages | None]:
+    """Return the store of a study's folder, and its title and sections. Anything else is returned as it is."""
+    if isinstance(source, Run) or not ((folder := Path(source).expanduser()) / MANIFEST).is_file():
+        return source, None
     with loading_json(folder / MANIFEST, "study") as study:
         sections = [
             Section(section["title"], [_item(folder, **item) for item in section["items"]])
             for section in study["sections"]
         ]
         state = "" if study["finished"] else ", unfinished"
-        return f"{study['title']} ({study['size']} size{state})", sections
+        return folder / "store", StudyPages(f"{study['title']} ({study['size']} size{state})", sections)
 
 
 def _item(folder: Path, kind: str, name: str, caption: str) -> Item:

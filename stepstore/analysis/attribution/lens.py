@@ -76,7 +76,7 @@ def logit_lens(
         coords = {"prompt": run.prompts, "step": axis.steps, "layer": chosen}
         result = xr.Dataset({"logit": (dims, first - second[0] if second else first)}, coords)
         if top:
-            scanned = by_layer(_scan_vocabulary, contrast.sides[0], 2)
+            scanned = by_layer(_total_and_best, contrast.sides[0], 2)
             result["logprob"] = dims, first - scanned[..., 0]
             result["top_token"] = xr.DataArray(scanned[..., 1], dims=dims).fillna(-1).astype(np.int32)
         return axis.noted_in(labelled(result, run, "lens", **contrast.labels, **steps_label(steps)))
@@ -97,19 +97,28 @@ def _logit(readout: Readout, layer: int) -> np.ndarray:
     return np.asarray(soft_capped(logits, readout.run.constants))
 
 
-def _scan_vocabulary(readout: Readout, layer: int) -> np.ndarray:
-    """Return each row's log-sum-exp of the logits and its best token. The vocabulary is read a chunk at a time."""
-    run, weights = readout.run, readout.run.weights
-    with task_resources(run.model.n_layers, 8 * BATCH_BYTES + readout.vector.nbytes):
-        stream, bias = _normalised(readout, layer), weights.read("unembed_bias")
-        total, best, best_token = (np.full(len(stream), -np.inf, np.float32) for _ in range(3))
-        size = weights.specs["unembed"].chunks[0]
-        for start in range(0, len(bias), size):
-            slab = slice(start, start + size)
-            unembed, offset = through_final_norm(run, weights.read("unembed", slab), bias[slab])
-            for rows in readout.rows.batches(BATCH_BYTES // (4 * size)):
-                logits = soft_capped(stream[rows] @ unembed.T + offset, run.constants)
-                total[rows] = np.logaddexp(total[rows], logsumexp(logits, axis=1))
-                best_token[rows] = np.where(logits.max(1) > best[rows], start + logits.argmax(1), best_token[rows])
-                best[rows] = np.maximum(best[rows], logits.max(1))
-    return np.stack([total, best_token], axis=1)
+def _total_and_best(readout: Readout, layer: int) -> np.ndarray:
+    with task_resources(readout.run.model.n_layers, 8 * BATCH_BYTES + readout.vector.nbytes):
+        return scan_vocabulary(readout.run, _normalised(readout, layer))[::2].T
+
+
+def scan_vocabulary(
+    run: RunReader, stream: np.ndarray, progress: Callable[[float], None] = lambda _: None
+) -> np.ndarray:
+    """Unembed normalised rows, a chunk of the vocabulary at a time.
+
+    Return three arrays by row: the log-sum-exp of the logits, the highest logit, and its token.
+    """
+    weights, found = run.weights, np.full((3, len(stream)), -np.inf, np.float32)
+    bias, size = weights.read("unembed_bias"), weights.specs["unembed"].chunks[0]
+    (total, best, best_token), n_rows = found, max(1, BATCH_BYTES // (4 * size))
+    for start in range(0, len(bias), size):
+        progress(start / len(bias))
+        slab = slice(start, start + size)
+        unembed, offset = through_final_norm(run, weights.read("unembed", slab), bias[slab])
+        for rows in (slice(first, first + n_rows) for first in range(0, len(stream), n_rows)):
+            logits = soft_capped(stream[rows] @ unembed.T + offset, run.constants)
+            total[rows] = np.logaddexp(total[rows], logsumexp(logits, axis=1))
+            best_token[rows] = np.where(logits.max(1) > best[rows], start + logits.argmax(1), best_token[rows])
+            best[rows] = np.maximum(best[rows], logits.max(1))
+    return found

@@ -1,44 +1,65 @@
-"""The demo, which extracts, attributes, probes, ranks units, scales them and writes a report."""
+"""The demo, which extracts, attributes, probes, shortens the texts with a direction, and writes a report."""
 
+import shlex
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
+
+import numpy as np
 
 import stepstore as ss
 
-_TEMPLATE = "Sentence:\n{text}\nThe same sentence, shortened to {words_wanted} words, would be:\n"
+_TEMPLATE = "{question} Answer in about {words_wanted} words."
 _TARGET = "words_wanted"
 
 
 def run_demo(folder: Path, model_id: str, say: Callable[[str], object]) -> None:
-    model = ss.load_model(model_id)
-    sentences = Path(__file__).with_name("demo_sentences.jsonl")
-    run = ss.extract(
-        sentences, folder / "store", model=model, template=_TEMPLATE, decoding=ss.Decoding(max_new_tokens=48)
-    )
-    texts, errors = run.table(), ss.length_error(run, target=_TARGET)
-    say(f"1. Stored {texts['n_steps'].sum():,} steps of {len(run)} prompts in {run.path}")
-    say(f"   Asked for {texts[_TARGET][0]} words, the model wrote: {texts['completion'][0]!r}")
-    say(f"   It misses the requested length by {float(errors['mae']):.1f} words on average.")
+    model, store = ss.load_model(model_id), folder / "store"
+    questions, decoding = Path(__file__).with_name("demo_questions.jsonl"), ss.Decoding(max_new_tokens=96)
+    run = ss.extract(questions, store, model=model, template=_TEMPLATE, decoding=decoding)
+    say(f"1. Stored {run.table()['n_steps'].sum():,} steps of {len(run)} answers in {run.path}")
 
-    attribution = ss.dla(run, heads=True).compute()
-    remainder = float(abs(attribution["remainder"]).max())
+    remainder = float(abs(ss.dla(run, heads=True)["remainder"]).max())
     say(f"2. Heads, MLPs and the embedding add up to every logit within {remainder:.0e}.")
-    (head,) = ss.top_components(ss.cwa(attribution, target=_TARGET, heads=True), 1)
-    say(f"   The head with the highest CWA is head {(head.heads or [0])[0]} of layer {head.layer}.")
 
-    scores = ss.probe(run).compute()
-    best = ss.to_table(scores).nlargest(1, "r2").iloc[0]
-    say(f"3. A ridge probe reads the step best from {best['site']} of layer {best['layer']}: R² {best['r2']:.2f}")
+    best = ss.to_table(ss.probe(run, sites=["resid_post"], folds=5)).nlargest(1, "r2").iloc[0]
+    say(f"3. A probe reads the step best from the stream after layer {best['layer']}: R² {best['r2']:.2f}")
     say(f"   (position alone {best['r2_position']:.2f}, shuffled labels {best['r2_shuffled']:.2f}).")
 
-    ranking = ss.units(run, site="attn_out", layer=1).compute()
-    leaders = ", ".join(f"{row.unit} (R² {row.r2:.2f})" for row in ss.to_table(ranking).head(3).itertuples())
+    ranking = ss.to_table(ss.units(run, site="attn_out", layer=1))
+    leaders = ", ".join(f"{row.unit} (R² {row.r2:.2f})" for row in ranking.head(3).itertuples())
     say(f"4. The units of attn_out in layer 1 that follow the step best: {leaders}.")
 
-    conditions = {f"top10_x{factor}": ss.Scale(ss.top_units(ranking, 10), factor) for factor in (-5, 5)}
-    edited = ss.sweep(run, conditions, model=model)
-    say(f"5. Scaling the best 10 changes the mean length from {texts['words'].mean():.1f} words")
-    for name, result in edited.items():
-        means = ss.evaluate(result)["mean"].to_series()
-        say(f"   to {means['words']:.1f} at a factor of {name.rpartition('x')[2]}, where {means['looping']:.0%} loop")
-    say(f"6. Open the report: {ss.write_report(folder / 'store', folder / 'report.html', target=_TARGET)}")
+    ending = _shorten(run, model, say)
+    ending.save(folder / "ending.json")
+    say(f"6. Open the report: {ss.write_report(store, folder / 'report.html', target=_TARGET)}")
+    command = ["stepstore", "view", str(store), "--load", str(folder / "ending.json"), "--target", _TARGET]
+    say(f"   Or explore every unit: {shlex.join(command)}")
+
+
+def _shorten(run: ss.Run, model: ss.LoadedModel, say: Callable[[str], object]) -> ss.Direction:
+    """Find a direction in half of the answers, and measure what adding it does to the other half."""
+    learnt, tested = range(len(run) // 2), range(len(run) // 2, len(run))
+    layer, far = (len(run.layers) - 1) // 2, int(run.table()["n_steps"].median() * 0.75)
+    # The last two steps are left out. They hold the stop itself, and adding that would cut sentences off.
+    near = ["remaining>=2", "remaining<=8"]
+    ending = ss.difference_of_means(
+        run.select(learnt), site="resid_post", layer=layer, of=near, minus=f"remaining>={far}"
+    )
+    noise = np.random.default_rng(0).normal(size=len(ending.vector))
+    random = replace(ending, vector=noise * np.linalg.norm(ending.vector) / np.linalg.norm(noise))
+    conditions = {
+        f"{name}_x{factor}": ss.Add(direction, factor)
+        for name, direction in (("ending", ending), ("random", random))
+        for factor in (1, 2)
+    }
+    runs = {"unedited": run, **ss.sweep(run, conditions, model=model)}
+    say(f"5. In {len(learnt)} answers, layer {layer} has a direction that says the end is near. Added to the others:")
+    for name, each in runs.items():
+        means = ss.evaluate(each.select(tested))["mean"].to_series()
+        quality = f"{means['finished']:4.0%} finished, {means['looping']:3.0%} looping"
+        say(f"   {name:10} {means['words']:5.1f} words, {quality}")
+    texts = {name: runs[name].table().loc[tested[0]] for name in ("unedited", "ending_x2")}
+    for name, row in texts.items():
+        say(f"   {name:10} {row['completion']!r}")
+    return ending

@@ -1,0 +1,183 @@
+"""The answers to the page's questions about one run. A report answers the same ones from the data inside it."""
+
+import threading
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from stepstore.analysis.attribution.lens import scan_vocabulary
+from stepstore.analysis.attribution.tokens import through_final_norm
+from stepstore.analysis.patterns import attention
+from stepstore.errors import StepstoreError, require_choice
+from stepstore.explorer.jobs import computed, report_progress
+from stepstore.explorer.library import Library
+from stepstore.report import analyses, rankings, step_values
+from stepstore.report.generations import describe, partings, plain_numbers, shown_steps
+from stepstore.report.sections import shortened
+from stepstore.report.shown import ShownRun
+from stepstore.report.spelling import around, token_names
+from stepstore.report.template import render_items
+from stepstore.sites import ATTN_OUT, RESID_POST
+from stepstore.store.format.attributes import Json
+from stepstore.store.reading.reader import RunReader
+from stepstore.store.reading.rows import Rows
+from stepstore.store.reading.run import Run, reader_of
+from stepstore.store.reading.weights import normalised, soft_capped
+from stepstore.text import count_words
+
+_MOST_STEPS = 1 << 17
+_RANKED, _EXAMPLES, _ATTENDED = 10, 20, 3
+_PART_VALUES = 1 << 26
+_drawing = threading.Lock()  # matplotlib's style is set for the whole process.
+
+
+@dataclass(frozen=True)
+class Answers:
+    """Each public method answers the question of its name. Its parameters are those of the request."""
+
+    library: Library
+    shown_run: ShownRun
+
+    def _one(self, prompt: int) -> RunReader:
+        return reader_of(Run(self.shown_run.reader).select([prompt]))
+
+    def _steps(self, run: RunReader) -> range:
+        return range(*(int(each[0]) for each in shown_steps(run, _MOST_STEPS)))
+
+    def _row(self, run: RunReader, step: int) -> Rows:
+        if step not in self._steps(run):
+            raise StepstoreError(f"Step {step} of this text was not recorded; for the prompt, use --prompt-steps all.")
+        return Rows.at(run.group, run.prompts, np.array([step]))
+
+    def _check_unit(self, site: str, layer: int, unit: int) -> int:
+        """Return the number of units in the layer."""
+        run = self.shown_run.reader
+        if not 0 <= unit < (width := run.source(*run.pick_place(site, layer)).width):
+            raise StepstoreError(f"{site} has no unit {unit}; use 0 to {width - 1}.")
+        return width
+
+    def generation(self, prompt: int) -> Json:
+        return next(describe(self.shown_run, self._one(prompt), _MOST_STEPS))
+
+    def unit(self, prompt: int, site: str, layer: int, unit: int) -> Json:
+        """Give a unit's value at each step, from the step `start` on."""
+        self._check_unit(site, layer, unit)
+        steps = self._steps(run := self._one(prompt))
+        values = step_values.unit_values(run, steps, [(site, layer, unit)]).ravel()
+        return {"start": steps.start, "values": plain_numbers(values)}
+
+    def component(self, prompt: int, layer: int, row: int) -> Json:
+        """Give the DLA of one cell of the map at each step."""
+        require_choice("row of the map", row, range(len(step_values.map_rows(self.shown_run))))
+        steps = self._steps(run := self._one(prompt))
+        grid = step_values.attribution(run, steps, [layer], heads=self.shown_run.has_heads)
+        return {"start": steps.start, "values": plain_numbers(computed(grid[0, :, 0, row].data))}
+
+    def total(self, prompt: int, part: str) -> Json:
+        """Give the DLA of all attention or of all MLPs at each step."""
+        steps = self._steps(run := self._one(prompt))
+        heads = self.shown_run.has_heads and not (part == "MLP" and ATTN_OUT in run.sites)
+        grid = step_values.attribution(run, steps, run.layers, heads=heads)[0]
+        values = (grid[..., -1:] if part == "MLP" else grid[..., :-1]).sum(["layer", "head"])
+        return {"start": steps.start, "values": plain_numbers(computed(values.data))}
+
+    def attribution(self, prompt: int, step: int) -> list[list[float | None]]:
+        """Give a step's DLA by layer and row."""
+        self._row(run := self._one(prompt), step)
+        grid = step_values.attribution(run, range(step, step + 1), run.layers, heads=self.shown_run.has_heads)
+        return [plain_numbers(layer) for layer in computed(grid.data)[0, 0]]
+
+    def alternatives(self, prompt: int, step: int) -> list[tuple[str, float | None, bool]]:
+        row = self._row(run := self._one(prompt), step)
+        return next(step_values.alternatives(run, row)) if self.shown_run.has_alternatives else []
+
+    def lens(self, prompt: int, step: int) -> Json:
+        """Give for each layer the chosen token's logit and probability, and the likeliest token with its own."""
+        row = self._row(run := self._one(prompt), step)
+        run.require(RESID_POST)
+        sources, token = [run.source(RESID_POST, layer) for layer in run.layers], run.read_at("token", row)
+        held = run.holding(sources, row)
+        stream = normalised(
+            np.vstack([held.source(RESID_POST, layer).read(row) for layer in run.layers]), run.constants
+        )
+        vector, offset = through_final_norm(
+            run, *(run.weights.read(name, token) for name in ("unembed", "unembed_bias"))
+        )
+        logit = soft_capped(stream @ vector[0] + offset, run.constants)
+        total, best, best_token = scan_vocabulary(run, stream, report_progress)
+        return {
+            "logit": plain_numbers(logit, 2),
+            "p": plain_numbers(np.exp(logit - total), 4),
+            "top": token_names(run, best_token.astype(int).tolist()),
+            "topP": plain_numbers(np.exp(best - total), 4),
+        }
+
+    def _weights(self, prompt: int, step: int, layer: int) -> tuple[np.ndarray, int]:
+        """Return a step's attention by (head, position), and the step that chose the token at position 0."""
+        self._row(run := self._one(prompt), step)
+        weights = computed(attention(Run(run), layers=[layer], steps=slice(step, step + 1))["value"].data)
+        return weights[0, 0, 0], -int(run.read("n_input")[0])
+
+    def attended(self, prompt: int, step: int, layer: int) -> list[list[tuple[int, float | None]]]:
+        """List for each head of a layer the tokens that it attends to most, each by the step that chose it."""
+        weights, first = self._weights(prompt, step, layer)
+        tops = np.argsort(-weights, axis=1, kind="stable")[:, :_ATTENDED]
+        return [
+            list(zip((first + top).tolist(), plain_numbers(own[top]), strict=True))
+            for own, top in zip(weights, tops, strict=True)
+        ]
+
+    def pattern(self, prompt: int, step: int, layer: int, head: int) -> Json:
+        weights, first = self._weights(prompt, step, layer)
+        require_choice("head", head, range(len(weights)))
+        return {"start": first, "values": plain_numbers(weights[head])}
+
+    def examples(self, site: str, layer: int, unit: int, sign: str) -> Json:
+        """Find the texts of the whole run in which a unit is highest or lowest, each with its step there."""
+        run, width = self.shown_run.reader, self._check_unit(site, layer, unit)
+        source, (starts, stops) = run.source(*run.pick_place(site, layer)), shown_steps(run, _MOST_STEPS)
+        parts = np.split(
+            np.arange(len(run)), 1 + np.flatnonzero(np.diff((stops - starts).cumsum() * width // _PART_VALUES))
+        )
+        best = pd.DataFrame()
+        for done, part in enumerate(parts):
+            report_progress(done / len(parts))
+            rows = Rows.of(run.group, run.prompts[part], starts[part], stops[part])
+            values = source.read(rows, np.array([unit]))[:, 0]
+            best = pd.concat([best, pd.DataFrame({"prompt": rows.prompt, "step": rows.step, "value": values})])
+            best = best.sort_values("value", ascending=sign == "lowest", kind="stable")
+            best = best.drop_duplicates("prompt").head(_EXAMPLES)
+        found = run.narrowed(best["prompt"].to_numpy())
+        texts = dict(zip(found.prompts, zip(found.read_ids(), found.read_steps("token"), strict=True), strict=True))
+        items = []
+        for prompt, step, value in best.itertuples(index=False):
+            read, ids = len(texts[prompt][0]) + step - 1, np.concatenate(texts[prompt]).tolist()
+            items.append({"prompt": prompt, "step": step, "value": value, "around": around(run, ids, read)})
+        return {"items": items, "among": len(run)}
+
+    def probes(self) -> Json:
+        return rankings.probe_scores(self.shown_run, computed)
+
+    def ranking(self, site: str, layer: int) -> list[Json]:
+        return rankings.best_units(self.shown_run, site, layer, _RANKED)
+
+    def figures(self) -> str:
+        """Give the report's figures and tables of this run and its sweep, as HTML."""
+        with _drawing:
+            return render_items(list(analyses.figures(self.shown_run, self.library.sweep_of(self.shown_run))))
+
+    def partings(self, prompt: int) -> list[Json]:
+        """Describe a prompt's text in each run of this one's sweep, and where it parts from the unedited one."""
+        sweep = self.library.sweep_of(self.shown_run)
+        baseline, listed = Answers(self.library, sweep[0])._one(prompt), []
+        for done, run in enumerate(
+            each.reader.narrowed(baseline.prompts) for each in sweep if prompt in each.reader.prompts
+        ):
+            report_progress(done / len(sweep))
+            (text,), (asked,), (reason,) = map(run.read, ("completion", "prompt_text", "finish_reason"))
+            entry = {"run": run.full_name, "asked": shortened(asked), "text": shortened(text), "reason": reason}
+            listed.append(
+                entry | {"words": count_words(text), "parting": next(partings(baseline, run)) if done else None}
+            )
+        return listed

@@ -1,0 +1,100 @@
+"""Searching all generations by their texts and columns. `embedded.js` does the same within a report."""
+
+import re
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from stepstore.columns import fold
+from stepstore.explorer.jobs import report_progress
+from stepstore.report.sections import shortened
+from stepstore.store.folders.cache import cache
+from stepstore.store.format.attributes import Json
+from stepstore.store.reading.reader import RunReader
+from stepstore.text import count_words
+from stepstore.values import as_labels, matches
+
+PAGE = 50
+_TERM = re.compile(r'(?:"[^"]*"?|[^\s"])+')
+_CONDITION = re.compile(r"([^<>=!]+)(?:[<>=!]=|[<>=])(.*)", re.DOTALL)
+_PART_PROMPTS, _PART_STEPS = 16_384, 1 << 21
+# Texts count several times against the cache, so that those of long reasoning cannot fill the memory.
+_WEIGHT = 3
+
+
+def search(runs: Sequence[RunReader], query: str, page: int) -> Json:
+    """Return a page of the generations that match all terms. A term is a text to find, or a condition on a column."""
+    terms, found = [term.replace('"', "") for term in _TERM.findall(query)], list[np.ndarray]()
+    among, searched = sum(map(len, runs)), 0
+    for run in runs:
+        kept = [np.empty(0, int)]
+        for part in _parts(run) if terms else [run]:
+            kept.append(part.prompts[_matching(part, terms)])
+            report_progress((searched := searched + len(part)) / max(1, among))
+        found.append(np.concatenate(kept))
+    total = sum(map(len, found))
+    page = min(page, max(0, total - 1) // PAGE)
+    items, skipped = list[Json](), page * PAGE
+    for run, prompts in zip(runs, found, strict=True):
+        items += _listed(run.narrowed(prompts[skipped : skipped + PAGE - len(items)]))
+        skipped = max(0, skipped - len(prompts))
+    return {"among": among, "total": total, "page": page, "pages": -(-total // PAGE), "items": items}
+
+
+def _parts(run: RunReader) -> Iterator[RunReader]:
+    """Divide a run into parts whose texts take little memory."""
+    if len(run):
+        numbers = np.arange(len(run)) // _PART_PROMPTS + run.n_steps.cumsum() // _PART_STEPS
+        yield from map(run.narrowed, np.split(run.prompts, 1 + np.flatnonzero(np.diff(numbers))))
+
+
+def _matching(run: RunReader, terms: Sequence[str]) -> np.ndarray:
+    kept, names = np.ones(len(run), bool), {fold(name): name for name in run.column_names}
+    for term in terms:
+        if (condition := _CONDITION.fullmatch(term)) and (name := names.get(fold(condition[1]))):
+            if condition[2]:  # The value may not have been typed yet.
+                kept &= matches(term, lambda _, name=name: _column(run, name))  # type: ignore[misc]
+        else:
+            kept &= pc.match_substring(_texts(run), pc.utf8_lower(term).as_py()).to_numpy(zero_copy_only=False)
+    return kept
+
+
+def _key(run: RunReader, name: str) -> tuple[object, ...]:
+    return run.group.scope, "search", name, int(run.prompts[0]), len(run)
+
+
+def _column(run: RunReader, name: str) -> np.ndarray:
+    def n_bytes(values: np.ndarray) -> int:
+        return _WEIGHT * sum(60 + len(each) for each in values) if values.dtype == object else values.nbytes
+
+    return cache.remembered(_key(run, name), lambda: run.shown_column(name), n_bytes)
+
+
+def _texts(run: RunReader) -> pa.Array:
+    """Return for each generation its prompt, its completion and the user's cells, as one text in lower case."""
+
+    def read() -> pa.Array:
+        names = ["prompt_text", "completion", *run.column_names[len(run.built_in_columns) :]]
+        columns = (run.shown_column(name) for name in names)
+        arrays = [pa.array(each if each.dtype == object else as_labels(each), pa.large_string()) for each in columns]
+        return pc.utf8_lower(pc.binary_join_element_wise(*arrays, pa.scalar("\n", pa.large_string())))
+
+    return cache.remembered(_key(run, ""), read, lambda texts: _WEIGHT * texts.nbytes)
+
+
+def _listed(run: RunReader) -> list[Json]:
+    if not len(run):
+        return []
+    each = zip(run.prompts.tolist(), run.read("prompt_text"), run.read("completion"), strict=True)
+    return [
+        {
+            "run": run.full_name,
+            "prompt": prompt,
+            "asked": asked[:200],
+            "text": shortened(text, 200),
+            "words": count_words(text),
+        }
+        for prompt, asked, text in each
+    ]

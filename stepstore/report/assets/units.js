@@ -1,0 +1,20 @@
+// The texts in which a unit is highest or lowest.
+
+const showExamples = pane("unit-examples", async ({ run, unit, sign }, ask) => {
+  const parsed = parseUnit(unit.split(":"));
+  byId("unit-name").textContent = `${unitName(run, parsed)} of ${shortName(run)}`;
+  byId("signs").replaceChildren(...["highest", "lowest"].map((each) => button(each === sign, () => go({ sign: each }), each)));
+  byId("examples").replaceChildren();
+  byId("examples-note").textContent = "Reading this unit at every step of the run.";
+  const { items, among } = await ask("examples", { run, ...parsed, sign });
+  const rows = items.map(({ prompt, step, value, around }) => {
+    const [before, token, after] = around.map((text) => text.replaceAll("\n", "↵"));
+    const changes = { run, prompt, step, colour: `unit:${unit}`, case: null, at: "detail" };
+    const text = link(changes, before, element("mark", "", token), element("span", "quiet", after));
+    return tableRow(numberCell(signed(value)), numberCell(`#${prompt}, step ${step}`), element("td", "text", text));
+  });
+  byId("examples").replaceChildren(...rows);
+  byId("examples-note").textContent =
+    `The ${sign} step of each text, among ${embedded ? "this page's" : "all"} ${counted(among, "generation")}. ` +
+    "The token that it read is marked.";
+});

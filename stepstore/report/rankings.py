@@ -1,0 +1,60 @@
+"""The probe scores and unit rankings that the page charts. They are of the step, on a sample of bounded size."""
+
+from collections.abc import Callable
+
+import numpy as np
+import xarray as xr
+
+from stepstore.analysis.probes.probe import probe
+from stepstore.analysis.probes.units import units
+from stepstore.analysis.results.tidy import to_table
+from stepstore.report.generations import plain_numbers
+from stepstore.report.shown import ShownRun
+from stepstore.report.step_values import Unit
+from stepstore.sites import ATTN_OUT
+from stepstore.store.format.attributes import Json
+from stepstore.store.reading.run import reader_of
+
+# A ridge probe's cost grows with the cube of the width, so wide models are probed at fewer layers, on one split.
+_NARROW, _LAYERS_IF_WIDE = 1024, 6
+_FOLDS, _UNITS_IN_A_REPORT = 5, 6
+_RANKED = ["r2", "r2_low", "r2_high", "rank_low", "rank_high"]
+
+
+def probe_scores(shown_run: ShownRun, compute: Callable[[xr.Dataset], xr.Dataset] = xr.Dataset.compute) -> Json:
+    """Score ridge probes. Each score is listed with the two ends of its interval."""
+    (run, note), layers = shown_run.bounded_sample(), shown_run.reader.layers
+    is_wide = shown_run.reader.model.width > _NARROW
+    folds = _FOLDS if not is_wide and len(set(reader_of(run).prompt_groups())) >= 2 * _FOLDS else None
+    if is_wide and layers:
+        layers = sorted({*layers[:2], *np.quantile(layers, np.linspace(0, 1, _LAYERS_IF_WIDE), method="nearest")})
+    result = compute(probe(run, layers=layers or None, folds=folds).drop_dims(["prompt", "step"]))
+    table = result.to_dataframe(["site", "layer"]).dropna(subset="r2").reset_index()
+
+    def bounded(name: str) -> list[list[float | None]]:
+        return [plain_numbers(row, 3) for row in table[[name, f"{name}_low", f"{name}_high"]].to_numpy()]
+
+    places = zip(table["site"], table["layer"].tolist(), bounded("r2"), bounded("r2_gain"), strict=True)
+    return {
+        "note": note,
+        "scores": [dict(zip(("site", "layer", "r2", "gain"), place, strict=True)) for place in places],
+        "position": bounded("r2_position")[0],
+        "token": bounded("r2_position_token")[0],
+    }
+
+
+def best_units(shown_run: ShownRun, site: str, layer: int, count: int) -> list[Json]:
+    table = to_table(units(shown_run.bounded_sample()[0], site=site, layer=layer).compute()).head(count)
+    rows = zip(table["unit"].tolist(), table[_RANKED].to_numpy(float), strict=True)
+    return [{"unit": unit, **dict(zip(_RANKED, plain_numbers(row, 3), strict=True))} for unit, row in rows]
+
+
+def with_rankings(shown_run: ShownRun) -> tuple[Json, list[Unit]]:
+    """Return the probe scores with the ranking of each site's best layer, and the units in those rankings."""
+    found, reader = probe_scores(shown_run), shown_run.reader
+    best = {score["site"]: score["layer"] for score in sorted(found["scores"], key=lambda score: score["r2"][0])}
+    # Moon et al. found their length units in the attention of layer 1.
+    places = [*best.items(), *[(ATTN_OUT.name, 1)] * (ATTN_OUT in reader.sites and 1 in reader.layers)]
+    rankings = {place: best_units(shown_run, *place, _UNITS_IN_A_REPORT) for place in dict.fromkeys(places)}
+    listed = [(*place, row["unit"]) for place, rows in rankings.items() for row in rows]
+    return found | {"rankings": {f"{site}:{layer}": rows for (site, layer), rows in rankings.items()}}, listed

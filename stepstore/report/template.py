@@ -1,0 +1,84 @@
+"""The page that a report and the explorer have in common, with its style and script inside it."""
+
+import base64
+import hashlib
+from collections.abc import Sequence
+from functools import cache
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import jinja2
+from jinja2.utils import htmlsafe_json_dumps
+
+from stepstore.report.sections import Item, Section
+from stepstore.report.shown import ShownRun, facts
+from stepstore.report.step_values import map_rows
+from stepstore.store.format.attributes import Json
+
+_ASSETS = Path(__file__).with_name("assets")
+# They are joined into one script, so later ones use the names of earlier ones.
+_SCRIPTS = "elements embedded state list colours charts tokens step units probes comparison main"
+
+
+def as_json(value: Any) -> str:
+    """Write JSON that is safe inside a script element. It is ASCII, so its length is also its size in bytes."""
+    return str(htmlsafe_json_dumps(value, separators=(",", ":"), allow_nan=False))
+
+
+@cache
+def _templates() -> jinja2.Environment:
+    loader = jinja2.FileSystemLoader(_ASSETS)
+    return jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
+
+
+def render_items(items: Sequence[Item]) -> str:
+    return "".join(_templates().get_template("item.html").render(item=item) for item in items)
+
+
+def render_page(title: str, sections: Sequence[Section], *, is_study: bool, data: Json | None) -> bytes:
+    """Return the page. Without `data`, it asks the server that it came from."""
+    script = "\n".join(['"use strict";', *((_ASSETS / f"{name}.js").read_text("utf-8") for name in _SCRIPTS.split())])
+    return (
+        _templates()
+        .get_template("page.html")
+        .render(
+            title=title,
+            sections=sections,
+            is_study=is_study,
+            is_served=data is None,
+            data=as_json(data),
+            version=version("stepstore"),
+            style=(_ASSETS / "page.css").read_text("utf-8"),
+            script=script,
+            script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+        )
+        .encode()
+    )
+
+
+def title_of(place: str, shown_runs: Sequence[ShownRun]) -> str:
+    """Name the models, since a store is usually just called `store`."""
+    models = list(dict.fromkeys(shown_run.reader.group.folder.parent.name for shown_run in shown_runs))
+    named = ", ".join(models[:3]) + f" and {len(models) - 3} more" * (len(models) > 3)
+    return named if place in ("store", *models) and models else " · ".join(filter(None, [named, place]))
+
+
+def overview(shown_runs: Sequence[ShownRun], sweeps: Sequence[Sequence[ShownRun]], notes: Sequence[str]) -> Json:
+    """Describe the runs, and what the page can show of each."""
+    baselines = {shown_run: first.reader.full_name for first, *others in sweeps for shown_run in others}
+    runs = [
+        {
+            "name": shown_run.reader.full_name,
+            "total": len(shown_run.reader),
+            "steps": int(shown_run.reader.n_steps.sum()),
+            "layers": shown_run.reader.layers,
+            "rows": map_rows(shown_run),
+            "hasLens": shown_run.has_lens,
+            "hasSites": bool(shown_run.reader.sites),
+            "baseline": baselines.get(shown_run),
+            "facts": facts(shown_run),
+        }
+        for shown_run in shown_runs
+    ]
+    return {"runs": runs, "notes": list(notes)}
