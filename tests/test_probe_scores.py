@@ -217,3 +217,27 @@ def test_the_commands_write_their_results(labelled, cli, tmp_path, suffix):
 def test_wrong_options_are_refused(planted, options, message):
     with pytest.raises(ss.StepstoreError, match=message):
         ss.probe(planted, **options)
+
+
+@pytest.mark.parametrize("seed", [0, 1])
+def test_a_layer_gains_at_least_what_it_scores_above_the_control(tmp_path, seed):
+    random = np.random.default_rng(seed)
+
+    def values(_, prompt, step):
+        return random.normal(size=(len(step), 1, 64)) + np.outer(step, np.arange(64) < 2)[:, None]
+
+    result = ss.probe(write_run(tmp_path / "m/r", [30] * 60, values, width=64), folds=5, seed=seed).compute()
+    assert result["r2_gain"] > result["r2"] - result["r2_position_token"] - 0.001 > 0.02
+
+
+def test_doubtful_probes_get_a_warning_and_a_baseline_keeps_its_digits(tmp_path):
+    columns = {"i": np.arange(20), "time": 1.7e9 + np.arange(20), "odd": np.arange(20) % 2}
+    run = write_run(tmp_path / "m/r", [2] * 20, lambda _, p, s: np.c_[p, s][:, None], width=2, columns=columns)
+    assert ss.probe(run, target="i", baseline="time")["r2_baseline"] > 0.99
+    with pytest.warns(UserWarning, match="only one class"):
+        ss.probe(run, target="odd", kind="logistic", folds=20)
+    ours, theirs = (run.derive("f", fn, site="attn_out") for fn in (np.abs, np.negative))
+    with pytest.warns(UserWarning, match="learn from"), pytest.warns(UserWarning, match="another function"):
+        ss.probe(ours, sites=["f"], transfer=theirs)
+    with pytest.warns(UserWarning, match="another model"):
+        run.derive("along", ss.Direction("attn_out", 0, [1, 0], "other"))

@@ -1,49 +1,26 @@
-"""The report, in headless Chromium."""
+"""The page in headless Chromium, both as a report and as the explorer serves it."""
 
-import os
+import re
 import shutil
-from contextlib import contextmanager
 
 import numpy as np
 import pytest
 import tiny
+from browsing import MARKUP, chromium, opened, serve
 from helpers import QUIET, lists, record
-from playwright.sync_api import sync_playwright
 from scipy.special import softmax
 
 import stepstore as ss
 from stepstore.report import page as report_page
 from stepstore.store.format import records
 
-MARKUP = '</script><!--<img src=x onerror="window.ran=1"><script>window.ran=1</script>{{ 7 * 7 }} &amp; $\\frac$'
-FLAGS = "--disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-component-update"
+EDITED = ("scaled_x-3", "scaled_x3")
 
 
 @pytest.fixture(scope="module")
 def browser():
-    chromium = shutil.which(os.environ.get("CHROMIUM", "chromium"))
-    assert chromium, "Chromium is missing; run: make browser"
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium, args=[*FLAGS.split(), "--disable-sync"])
-
-
-@contextmanager
-def opened(browser, path):
-    """Open the page, and check afterwards that it raised no error and asked for no other file."""
-    page, faults = browser.new_page(offline=True), []
-    page.on("pageerror", faults.append)
-    page.on("console", lambda message: faults.append(message.text))
-    page.on("request", lambda request: request.url.startswith(("data:", path.as_uri())) or faults.append(request.url))
-    page.goto(path.as_uri())
-    yield page
-    page.close()
-    assert not faults
-
-
-def titles(page, selector):
-    """Return the number that ends each element's tooltip."""
-    found = page.locator(selector).evaluate_all("all => all.map(each => each.title)")
-    return [float(title.rpartition(": ")[2].replace("\u2212", "-")) for title in found]
+    with chromium() as started:
+        yield started
 
 
 @pytest.fixture(scope="module")
@@ -59,10 +36,10 @@ def report(store):
     return ss.write_report(store, store.with_name("report.html"), progress=False)
 
 
-@pytest.fixture
-def page(browser, report):
-    with opened(browser, report) as page:
-        yield page
+@pytest.fixture(scope="module", params=["report", "explorer"])
+def url(request, store, report):
+    with serve(store) as explorer:
+        yield explorer.url if request.param == "explorer" else report
 
 
 @pytest.fixture(scope="module")
@@ -77,111 +54,165 @@ def attribution(longest):
 
 
 @pytest.fixture
-def viewer(page, longest):
-    """The page, with that generation selected."""
-    page.select_option("#run", label="tiny/main")
-    page.locator("#list button").nth(int(longest.table().index[0])).click()
-    return page
+def page(browser, url, longest):
+    """The page, with that generation open."""
+    with opened(browser, url, run="tiny/main", prompt=longest.table().index[0]) as page:
+        yield page
 
 
-def test_a_generation_shows_its_prompt_and_its_text(viewer, longest):
+def test_a_generation_shows_its_text_and_the_signs_that_cwa_uses(page, longest, attribution):
     text = longest.table().iloc[0]
-    assert viewer.text_content("#asked") == text["prompt_text"]
-    tokens = viewer.locator("#tokens button:not(.silent)").all_text_contents()
-    assert "".join(tokens) == text["completion"].replace("\n", "↵")
-
-
-def test_the_tokens_first_show_the_signs_that_cwa_uses(viewer, longest, attribution):
-    signs = titles(viewer, "#tokens button")
-    assert np.mean(signs * attribution["mlp"][:, 0]) == pytest.approx(
-        ss.cwa(longest, target="n")["mlp"][0, 0].compute().item(), abs=1e-5
-    )
-
-
-def test_a_click_on_a_token_shows_its_attribution(viewer, attribution):
-    viewer.locator("#tokens button").nth(2).click()
-    expected = np.vstack([attribution["attn"][2].T, attribution["mlp"][2]])
-    np.testing.assert_allclose(titles(viewer, "#map button"), expected.ravel(), atol=0.006)
-
-
-def test_a_click_on_a_token_shows_its_alternatives(viewer, longest):
-    viewer.locator("#tokens button").nth(2).click()
-    probabilities = softmax(longest["logits"][0, 2].to_numpy())
-    shown = [float(cell.rstrip("%")) / 100 for cell in viewer.locator("#alternatives .n").all_text_contents()]
-    np.testing.assert_allclose(shown, np.sort(probabilities)[::-1][:5], atol=6e-4)
-    assert viewer.locator("#alternatives tr").first.get_attribute("class") == "chosen"
-
-
-def test_the_left_arrow_goes_one_step_back(viewer):
-    viewer.locator("#tokens button").nth(2).click()
-    viewer.keyboard.press("ArrowLeft")
-    assert viewer.text_content("#token").startswith("Step 1:")
-
-
-def test_the_tokens_can_be_coloured_by_a_head_or_by_probability(viewer, longest, attribution):
-    viewer.locator("#tokens button").nth(1).click()
-    viewer.locator('#map button[title^="layer 1, head 2"]').click()
-    np.testing.assert_allclose(titles(viewer, "#tokens button"), attribution["attn"][:, 1, 2], atol=0.006)
-    viewer.get_by_role("button", name="probability").click()
-    probabilities = np.exp(longest["token_logprob"][0, : attribution.sizes["step"]])
-    np.testing.assert_allclose(titles(viewer, "#tokens button"), probabilities, atol=0.006)
-
-
-def test_the_page_counts_the_runs_and_lists_their_edits(page):
+    assert page.text_content("#asked") == text["prompt_text"] and page.text_content("h1") == "tiny"
+    spelled = re.sub(r"\\x..", "\ufffd", "".join(page.texts("#tokens span:not(.silent, .prompt)")))
+    assert spelled.startswith(text["completion"]) and "\ufffd" not in page.text_content("#tokens")
+    expected = ss.cwa(longest, target="n")["mlp"][0, 0].compute().item()
+    assert np.mean(page.titles() * attribution["mlp"][:, 0]) == pytest.approx(expected, abs=1e-5)
     assert "3 runs, 63 generations" in page.text_content("#summary") and "sample" not in page.inner_text("header")
     assert "factor=-3.0" in page.text_content("#runs")
 
 
-def test_search_matches_words_in_any_case_and_columns(page):
-    page.fill("#search", "BROWN cat")
-    assert page.locator("#list button").count() == 9
-    page.fill("#search", "brown cat group=b")
-    page.locator("#list button").last.click()
-    assert "scaled_x3 #9" in page.text_content("#about") and "needs a run with" in page.text_content("#map-note")
+def test_a_click_on_a_token_shows_its_attribution_alternatives_and_lens(page, longest, attribution):
+    expected = np.vstack([attribution["attn"][2].T, attribution["mlp"][2]])
+    np.testing.assert_allclose(page.step(2).titles("#map button"), expected.ravel(), atol=0.006)
+    shown = [float(cell.rstrip("%")) / 100 for cell in page.texts("#alternatives .n")]
+    np.testing.assert_allclose(shown, np.sort(softmax(longest["logits"][0, 2].to_numpy()))[::-1][:5], atol=6e-4)
+    assert page.locator("#alternatives tr").first.get_attribute("class") == "chosen"
+    lens = page.evaluate("prompt => ask('lens', {run: 'tiny/main', prompt, step: 2})", int(longest.table().index[0]))
+    np.testing.assert_allclose(lens["logit"], ss.logit_lens(longest)["logit"][0, 2], atol=0.006)
+    assert page.locator("#lens-chart circle").count() == 2
 
 
-def test_every_figure_is_drawn(page):
-    captions = " ".join(page.locator("figcaption").all_text_contents())
-    assert all(part in captions for part in ("tells the step", "units of attn_out", "and head", "By factor"))
-    assert page.locator("img").evaluate_all("all => all.every(image => image.naturalWidth > 500)")
+def test_colours_move_nothing_and_the_keys_still_work(page, longest, attribution):
+    head = page.step(1).locator('#map button[title^="layer 1, head 2"]')
+    head.scroll_into_view_if_needed()
+    place = head.bounding_box()
+    for _ in range(2):
+        page.do(head.click)
+        assert head.bounding_box() == place
+    np.testing.assert_allclose(page.titles(), attribution["attn"][:, 1, 2], atol=0.006)
+    assert page.do(page.keyboard.press, "ArrowRight").text_content("#token").startswith("Step 2:")
+    probabilities = np.exp(longest["token_logprob"][0, : attribution.sizes["step"]])
+    totals = {"attention": attribution["attn"].sum(["layer", "head"]), "MLP": attribution["mlp"].sum("layer")}
+    for name, expected in (totals | {"probability": probabilities}).items():
+        np.testing.assert_allclose(page.do("click", f"#modes :text('{name}')").titles(), expected, atol=0.008)
+    assert page.do(page.keyboard.press, "ArrowLeft").text_content("#token").startswith("Step 1:")
+    assert "token that its step chose" in page.text_content("#meaning")
 
 
-def test_a_prompts_texts_stand_side_by_side(page, store):
-    page.select_option("#case", "4")
-    for row, name in zip(page.locator("#texts tr").all(), ("main", "scaled_x-3", "scaled_x3"), strict=True):
-        words = " ".join(row.locator("span, ins").all_text_contents()).split()
-        assert words == ss.open_run(store / "tiny" / name).table()["completion"][4].split()
+def test_the_view_survives_reload_and_back(page):
+    def shown():
+        menus = [page.input_value(f"#{name}") for name in ("run", "search", "case")]
+        return [*menus, *map(page.text_content, ("#about", "#token", "#legend", "#case-asked", "#list"))]
+
+    page.do("select_option", "#run", "tiny/main").do("fill", "#search", "n=2").do("click", "#list button >> nth=2")
+    first = (page.step(0).do("click", "#map button >> nth=3").do("select_option", "#case", "4"), shown())[1]
+    assert (page.do("reload"), shown())[1] == first and first[:3] == ["tiny/main", "n=2", "4"]
+    assert (page.do("click", "#list button >> nth=0"), shown())[1] != first
+    assert (page.do("go_back"), shown())[1] == first
+    page.goto("about:blank")
+    assert (page.do("go_back"), shown())[1] == first
 
 
-def test_markup_stays_text(browser, tmp_path):
-    rows = [{"text": f"{i} {MARKUP}", "said": MARKUP, "n": 1 + i} for i in range(4)]
-    run = record(
-        tmp_path / "<i>",
-        tiny.build(max_position_embeddings=512),
-        rows,
-        template="<b>{text}",
-        replay="said",
-        max_new_tokens=200,
-        logits=2,
+def test_search_matches_texts_and_whole_values_and_the_open_generation_follows(page, run):
+    def found(query):
+        return page.do("fill", "#search", query).text_content("#matches")
+
+    assert found("BROWN cat") == "9 of 63" and found('"cat brown"') == "0 of 63"
+    assert page.is_hidden("#detail") and page.is_visible("#nothing")
+    assert found("brown cat Group=b") == "3 of 63" and "main #9" in page.text_content("#about")
+    assert "needs a run with" in page.do("click", "#list button >> nth=-1").text_content("#map-note")
+    page.do("select_option", "#run", "tiny/main")
+    assert "main #9" in page.text_content("#about")
+    steps = run.table()["n_steps"]
+    assert (steps == 20).any() and found("n_steps=2") == f"{(steps == 2).sum()} of 21"
+    assert found("n_steps>=9 n!=1") == f"{len(run.where('n_steps>=9', 'n!=1'))} of 21" and found("n=") == "21 of 21"
+    page.do("fill", "#search", "").do("select_option", "#run", "")
+    page.evaluate("byId('list').scrollTop = 900")
+    assert page.do("click", "#next").locator("#list button").count() == 13
+    assert page.evaluate("byId('list').scrollTop") == 0 and "scaled_x3 #8" in page.text_content("#about")
+
+
+def test_a_point_of_the_probes_leads_to_a_units_examples(page, run):
+    if page.is_visible("#probe"):
+        page.do("click", "#probe button")
+    best = ss.to_table(ss.probe(run, folds=5)).nlargest(1, "r2").iloc[0]
+    assert f"{best['site']} in layer {best['layer']}: R² {best['r2']:.2f}" in page.text_content("#best")
+    page.do(page.locator("#probe-chart circle", has_text="attn_out, layer 1").dispatch_event, "click")
+    unit = ss.to_table(ss.units(run, site="attn_out", layer=1))["unit"][0]
+    assert (
+        page.do("click", "#ranked a >> nth=0").text_content("#unit-name").startswith(f"attn_out, layer 1, unit {unit}")
     )
+    values = run["attn_out"][:, :, 1, unit].compute()
+    shown = [float(cell.replace("\u2212", "-")) for cell in page.texts("#examples td:first-child")]
+    np.testing.assert_allclose(shown, np.sort(values.max("step"))[::-1][:20], atol=0.006)
+    page.do("click", "#signs :text('lowest')").do("click", "#examples a >> nth=0")
+    prompt, step = (each.item() for each in values.argmin(...).values())
+    assert f"main #{prompt} " in page.text_content("#about") and page.text_content("#token").startswith(f"Step {step}:")
+    np.testing.assert_allclose(page.titles(), values[prompt].dropna("step"), atol=0.006)
+    assert page.get_attribute('#tokens [data-step="-1"]', "title").startswith("step 0 read")
+    assert "token that its step read" in page.text_content("#meaning") and -1 < page.top_of("#detail") < 400
+
+
+def test_texts_stand_side_by_side_from_where_they_part(page, store):
+    runs = [ss.open_run(store / "tiny" / name) for name in ("main", *EDITED)]
+    page.do("select_option", "#sweep", "tiny/scaled_x3")
+    for prompt in (4, 9):
+        rows = [each.table().loc[prompt] for each in runs]
+        page.do("select_option", "#case", str(prompt))
+        assert page.texts("#texts .text") == [row["completion"] for row in rows]
+        assert page.texts("#sides .text") == [row["completion"] for row in rows[::2]]
+        before, after = (each["token"][prompt].to_numpy() for each in runs[::2])
+        assert f"part at step {(before != after).argmax()}." in page.text_content("#parting")
+        assert page.text_content("#texts").count("cut off") == sum(row["finish_reason"] == "length" for row in rows)
+        assert rows[0]["prompt_text"].strip() in page.text_content("#case option:checked")
+    assert "scaled_x3 #9" in page.do("click", "#sides a >> nth=1").text_content("#about")
+
+
+def test_every_figure_is_drawn_and_a_phone_can_read_it(browser, url):
+    with opened(browser, url, width=390, figures="tiny/main", probes="tiny/main") as page:
+        captions = " ".join(page.texts("figcaption"))
+        assert all(part in captions for part in ("Cumulative weighted attribution", "and head", "By factor"))
+        sizes = "image => image.naturalWidth > 500 && image.getBoundingClientRect().width > 0.55 * image.naturalWidth"
+        assert page.locator("img").evaluate_all(f"all => all.every({sizes})")
+        assert page.evaluate("document.documentElement.scrollWidth") == 390
+        assert 0 < page.do("click", "#list button >> nth=1").top_of("#tokens") < 700
+
+
+@pytest.mark.filterwarnings("ignore:.*is a replay")
+def test_stored_text_stays_as_it_is(browser, tmp_path):
+    said = [MARKUP, "🙂 Grüße 你好\nok", "مرحبا بالعالم", "a"]
+    rows = [{"text": f"{i} {MARKUP}", "said": text, "n": 1 + i} for i, text in enumerate(said)]
+    options = {"template": "<b>{text}", "replay": "said", "max_new_tokens": 200, "logits": 5, "sites": ["mlp_out"]}
+    run = record(tmp_path / "<i>", tiny.build(max_position_embeddings=512), rows, **options)
     ss.intervene(run, ss.Zero(ss.Target("mlp_out", 0)), name="zero", model=tiny.build(), tokenizer=tiny.tokenizer())
-    with opened(browser, ss.write_report(tmp_path / "<i>", tmp_path / "report.html")) as page:
-        page.locator("#tokens button").nth(9).click()
-        assert page.text_content("#asked") == page.text_content("#case-asked") == f"<b>0 {MARKUP}"
-        assert page.text_content("#tokens") == f"{MARKUP}</s>" and page.text_content("h1") == "<i>"
-        assert MARKUP in page.text_content("#columns") and MARKUP in page.text_content("#texts")
-        assert 'template="<b>{text}"' in page.text_content("#runs") and page.locator("#alternatives tr").count() == 2
-        assert page.evaluate("window.ran") is None and page.locator("img[src=x], i").count() == 0
+    with serve(tmp_path / "<i>") as explorer:
+        for url in (explorer.url, ss.write_report(tmp_path / "<i>", tmp_path / "report.html")):
+            with opened(browser, url, figures="llama/main") as page:
+                assert page.text_content("#asked") == page.text_content("#case-asked") == f"<b>0 {MARKUP}"
+                assert page.text_content("h1") == "llama · <i>" and 'template="<b>{text}"' in page.text_content("#runs")
+                assert MARKUP in page.text_content("#columns") and MARKUP in page.text_content("#sides")
+                for number, text in enumerate(said[:3]):
+                    page.do("click", f"#list button >> nth={number}")
+                    assert "".join(page.texts("#tokens span:not(.prompt)")).replace("↵", "") == f"{text}</s>"
+                    assert "\ufffd" not in page.text_content("#detail")
+                assert 'chose "\\xd9"' in page.text_content("#token")
+                first, second = (page.locator(f'#tokens [data-step="{step}"]').bounding_box() for step in (1, 3))
+                assert first["x"] > second["x"]  # Arabic runs from right to left.
+                assert page.evaluate("window.ran") is None and page.locator("img[src=x], i").count() == 0
 
 
 def test_a_page_that_would_be_too_large_samples_and_says_so(browser, store, tmp_path, monkeypatch):
-    monkeypatch.setattr(report_page, "MAX_BYTES", 60_000)
+    monkeypatch.setattr(report_page, "MAX_BYTES", 130_000)
+    monkeypatch.setattr(report_page, "_SECTIONS_FRACTION", 0.2)
     path = ss.write_report(store, tmp_path / "small.html", progress=False)
-    assert 55_000 < path.stat().st_size <= 60_000
+    assert 120_000 < path.stat().st_size <= 130_000
     with opened(browser, path) as page:
-        count = page.locator("#list button").count()
+        count = int(page.text_content("#matches").split()[0])
         assert 3 <= count < 63 and f"random sample of {count} of them" in page.text_content("#summary")
-        assert page.locator("#texts tr").count() in (1, 2, 3) and "Left out for size" in page.text_content("main")
+        assert page.locator("#sides .text").count() == 2 and "Left out for size" in page.text_content("main")
+        absent = min(set(range(21)) - set(page.evaluate("embedded.runs[0].generations.map(each => each.prompt)")))
+    with opened(browser, path, run="tiny/main", prompt=absent) as page:
+        assert "is not in this page" in page.inner_text("#detail")
 
 
 def test_the_page_explains_what_short_empty_and_unfinished_runs_lack(browser, tmp_path, model_folder):
@@ -193,7 +224,7 @@ def test_the_page_explains_what_short_empty_and_unfinished_runs_lack(browser, tm
         text = page.text_content("main")
         assert "left out: tiny/killed" in text and "a probe needs at least 10" in text and "--target" in text
         assert page.locator("#map button").count() == 2
-        page.locator("#list button").last.click()
+        page.do("click", "#list button >> nth=-1")
         assert page.text_content("#token") == "This generation has no steps."
 
 

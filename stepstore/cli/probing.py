@@ -215,6 +215,8 @@ def pca(run: str, plot: str | None, color: str, **options: Any) -> None:
     from stepstore.analysis.results.outputs import FIGURE_KINDS, check_output
 
     opened, figure_path = take_runs(run, options), plot and check_output(plot, FIGURE_KINDS)
+    if plot and options["components"] == 1:
+        raise StepstoreError("--plot shows two components; give --components 2 or more.")
 
     def analyse(**settings: Any) -> xr.Dataset:
         result = ss.pca(opened, **settings)

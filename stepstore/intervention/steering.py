@@ -8,7 +8,7 @@ import numpy as np
 import xarray as xr
 
 from stepstore.analysis.probes.directions import Direction
-from stepstore.analysis.text.own_metrics import OwnMetrics, named_metrics
+from stepstore.analysis.text.own_metrics import OwnMetrics, columns_asked_for, named_metrics
 from stepstore.errors import StepstoreError
 from stepstore.extraction.options import Compute, Decoding
 from stepstore.extraction.source import ModelLike
@@ -78,6 +78,9 @@ def sweep_direction(
     by_layer, own = _by_layer(directions, layers, reader_of(run).model.n_layers), named_metrics(metrics)
     if not (strengths := sorted(set(np.ravel(factors).astype(float).tolist()))):
         raise StepstoreError("The list of factors is empty; give at least one.")
+    if prompts is None:  # A mistyped column is found before anything is generated.
+        for column in filter(None, [target, *(name for metric in own.values() for name in columns_asked_for(metric))]):
+            reader_of(run).column(column)
     conditions: dict[str, Edits] = {f"{name}_baseline": []}
     for layer, direction in by_layer.items():
         conditions |= {factor_name(f"{name}_layer{layer}", x): Add(direction, x, steps=steps) for x in strengths}

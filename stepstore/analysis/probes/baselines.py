@@ -22,6 +22,8 @@ class Columns:
     names: Sequence[str]
     labels: Sequence[Sequence[str] | None]
     """The values of each column that holds texts."""
+    shifts: Sequence[float]
+    """What is subtracted from each column."""
     keys: np.ndarray
     values: np.ndarray
     """A (column, row) array in the order of the sorted `keys`. A text is its place among the labels."""
@@ -36,7 +38,11 @@ class Columns:
             as_numbers(column, name) if known is None else class_numbers(as_labels(column), known)
             for column, name, known in zip(cells, names, labels, strict=True)
         ]
-        return cls(names, labels, _keys(rows), np.array(values, np.float32))
+        # Numbers such as timestamps would lose their differences in float32.
+        shifts = (
+            like.shifts if like else [0 if known else each.mean() for each, known in zip(values, labels, strict=True)]
+        )
+        return cls(names, labels, shifts, _keys(rows), (np.array(values) - np.c_[shifts]).astype(np.float32))
 
     @property
     def width(self) -> int:

@@ -100,6 +100,8 @@ def probe(
         places = pick_places(run, pick_sites(run, _default_sites(run) if sites is None else sites), layers)
         pooling, width = Pooling.of(run, steps, pool), max(run.source(*place).width for place in places)
         chosen_kind = named_kind.for_width(width, folds)
+        if named_kind.takes_control and not chosen_kind.takes_control:
+            warn(f"At {width:,} units, ridge holds a sample of the rows in memory, and leaves out r2_gain.")
         sample = chosen_kind.sample(
             run, pooling.rows(), target, width, holdout, split=split, folds=folds, max_rows=max_rows, seed=seed
         )

@@ -116,20 +116,24 @@ class _Sums:
         sums = self._sum([part for part in self._parts if part // 2 and part != checked])
         mean, variance = self._moments(sums)
         sums -= np.outer(sums[width], mean)
-        goals = np.zeros((len(sums), 2 + self._has_control))
-        goals[width + _TARGET, ::2] = goals[width + _SHUFFLED, 1] = 1
-        if self._has_control:
-            columns = width + np.array([_TARGET, _POSITION, _PREDICTIONS])
-            goals[columns[1:], 2] = -control_weights(sums[np.ix_(columns, columns)])
-        inverse_scale = np.where(variance > 0, variance, np.inf) ** -0.5
-        moments, gram = sums[:width] @ goals * inverse_scale[:, None], sums[:width, :width]
+        inverse_scale, gram = np.where(variance > 0, variance, np.inf) ** -0.5, sums[:width, :width]
         gram *= inverse_scale
         gram *= inverse_scale[:, None]
         eigenvalues, eigenvectors = np.linalg.eigh(gram)
+        columns = width + np.array([_TARGET, _SHUFFLED, *[_POSITION, _PREDICTIONS] * self._has_control])
+        moments = eigenvectors.T @ (sums[:width, columns] * inverse_scale[:, None])
+        shrunk = moments / (eigenvalues[:, None].clip(0) + ALPHAS[:, None, None])
+        # For each penalty, a goal is a weighted sum of those columns.
+        goals = np.tile(np.eye(len(columns))[:, [0, 1, *[0] * self._has_control]], (len(ALPHAS), 1, 1))
+        for own, left in zip(goals, sums[np.ix_(columns, columns)] - moments.T @ shrunk, strict=True):
+            if self._has_control:  # As in `fit`, the control is weighted by what the layer leaves unexplained.
+                own[2:, 2] = -control_weights(left[np.ix_([0, 2, 3], [0, 2, 3])])
         # Each column of `residuals` maps a row of the table to its error, for one goal and one penalty.
-        rotated = (eigenvectors.T @ moments)[..., None] / (eigenvalues[:, None, None].clip(0) + ALPHAS)
-        residuals = np.repeat(-goals, len(ALPHAS), axis=1)
-        residuals[:width] = eigenvectors @ rotated.reshape(width, -1) * inverse_scale[:, None]
+        residuals = np.zeros((len(sums), goals.shape[2] * len(ALPHAS)))
+        residuals[columns] = -goals.transpose(1, 2, 0).reshape(len(columns), -1)
+        residuals[:width] = (
+            eigenvectors @ (shrunk @ goals).transpose(1, 2, 0).reshape(width, -1) * inverse_scale[:, None]
+        )
         residuals[width + _ONE] = -mean @ residuals
         errors = np.einsum("ia,ia->a", residuals, self._parts[checked] @ residuals)
         return np.asarray(ALPHAS[errors.reshape(-1, len(ALPHAS)).argmin(axis=1)])

@@ -171,4 +171,8 @@ def draw_sample(
             )
     if classes:
         check_classes(sample.target, sample.fold)
+        if folds and any(len(set(sample.target[sample.fold == number])) == 1 for number in range(sample.n_folds)):
+            warn(
+                "Some folds have only one class, which is then rarer in training and scores too low; use fewer --folds."
+            )
     return sample

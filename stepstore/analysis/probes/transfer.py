@@ -50,7 +50,10 @@ def like_source(run: RunReader, site: Site, layer: int, width: int) -> RowSource
         run.pick_place(site.recorded.name, layer)
         source = run.source(site, layer)
     else:
-        source = run.source(*run.pick_place(site.name, layer))
+        theirs, layer = run.pick_place(site.name, layer)
+        if isinstance(site, DerivedSite) and isinstance(theirs, DerivedSite) and site.function.fn != theirs.function.fn:
+            warn(f"{run} derives {site.name!r} with another function, so its features may not be those of the probes.")
+        source = run.source(theirs, layer)
     return of_width(source, width, run)
 
 

@@ -25,7 +25,7 @@ function axes(box, xRange, yRange, xName) {
   const x = (value) => left + 6 + ((value - x0) / (x1 - x0)) * (width - left - 20);
   const y = (value) => height - bottom - ((Math.max(y0, value) - y0) / (y1 - y0)) * (height - bottom - 10);
   const chart = shape("svg", { width, height }, shape("text", { x: 0, y: height - 4 }, xName));
-  for (const tick of ticks([y0, y1], height / 35)) {
+  for (const tick of ticks([y0, y1], Math.min(6, height / 20))) {
     chart.append(shape("line", { x1: left, x2: width, y1: y(tick), y2: y(tick), class: "grid" }));
     chart.append(shape("text", { x: left - 4, y: y(tick) + 4, "text-anchor": "end" }, minus(String(tick))));
   }

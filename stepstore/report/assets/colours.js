@@ -24,7 +24,8 @@ function unitName(run, { site, layer, unit }) {
 
 /** Spread the colours evenly around 0. */
 function aroundZero({ start, values }, name, meaning) {
-  const limit = largest(values);
+  // The first position of a prompt often has values so large that all others would be white.
+  const limit = largest(values.slice(start < 0 ? 1 : 0));
   return { start, values, name, meaning, limit, keys: [[-1, signed(-limit)], [0, "0"], [1, signed(limit)]] };
 }
 

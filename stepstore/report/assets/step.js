@@ -80,7 +80,7 @@ const showAttention = pane("attention", async (question, ask) => {
   fillMenu(byId("attention-layer"), runNamed(question.run).layers.map((each) => [each, `layer ${each}`]), question.layer);
   const rows = (await ask("attended", question)).map((tokens, head) => {
     const cells = tokens.filter(([, weight]) => weight).map(([step, weight]) =>
-      withBar(element("td", "", `${quoted(tokenName(opened.generation, step) ?? "")} ${percent(weight)}`), weight),
+      withBar(element("td", "", `${percent(weight)} ${quoted(tokenName(opened.generation, step) ?? "")}`), weight),
     );
     return tableRow(link({ colour: `head:${question.layer}:${head}` }, `head ${head}`), ...cells);
   });

@@ -108,6 +108,10 @@ def derive_site(
     own_site, own_layer = (fn.site, fn.layer) if isinstance(getattr(fn, "site", None), str) else (None, None)  # type: ignore[attr-defined]
     if not (site := site or own_site):
         raise StepstoreError(f"{name!r} needs a site to be derived from; pass it as site=.")
+    if own_site and getattr(fn, "fingerprint", None) not in (None, run.model.fingerprint):
+        warn(f"The {type(fn).__name__.lower()} of {name!r} was found in another model than that of {run}.")
+    if own_site and getattr(fn, "pool", None) == "max":
+        warn(f"The probe of {name!r} was fitted to each unit's maximum over the steps, and is applied to single steps.")
     base = run.pick_site(site)
     layers = run.pick_site_layers(base, own_layer if layer is None else layer)
     source, rows = run.source(base, layers[0]), _trial_rows(run)

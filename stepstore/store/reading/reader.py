@@ -134,7 +134,8 @@ class RunReader(PromptTable):
 
     def pick_site(self, name: str) -> Site:
         """Look up a site that a user named, and check that it was recorded or derived."""
-        require_choice("site", name, [*SITES, *self.derived])
+        if name not in (known := [*SITES, *self.derived]):
+            raise StepstoreError(f"Unknown site {name!r}; use one of: {', '.join(known)}, or derive it in {self}.")
         if name in self.derived:
             return self.derived[name]
         self.require(name)
