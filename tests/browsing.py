@@ -11,7 +11,14 @@ import stepstore as ss
 
 MARKUP = '</script><!--<img src=x onerror="window.ran=1"><script>window.ran=1</script>{{ 7 * 7 }} &amp; $\\frac$'
 FLAGS = "--disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-component-update"
-IDLE = "() => showing && !typing && !document.querySelector('[aria-busy=true]')"
+# The page's security policy forbids wait_for_function.
+UNTIL_IDLE = """async () => {
+    const end = Date.now() + 60000;
+    while (!showing || typing || document.querySelector('[aria-busy=true]')) {
+        if (Date.now() > end) throw new Error('The page stays busy.');
+        await new Promise(done => setTimeout(done, 5));
+    }
+}"""
 
 
 @contextmanager
@@ -36,8 +43,7 @@ class Page:
         return getattr(self.page, name)
 
     def settled(self):
-        while not self.page.evaluate(IDLE):  # The page's security policy forbids wait_for_function.
-            self.page.wait_for_timeout(15)
+        self.page.evaluate(UNTIL_IDLE)
         return self
 
     def do(self, action, *args, **options):

@@ -103,7 +103,7 @@ def test_an_unfinished_run_is_watched_and_damage_is_a_message(browser, own_run, 
         page.get_by_text("21 of 21", exact=True).wait_for()
         assert not page.settled().text_content("#notes") and page.text_content("#token").startswith("Step 1:")
         (folder / "mlp_out/c.0.0.0.0").unlink()
-        assert "mlp_out/c.0.0.0.0 is missing" in page.step(0).inner_text("#attribution")
+        assert "mlp_out/c.0.0.0.0 is missing" in page.do("click", "#list button >> nth=2").inner_text("#attribution")
         assert page.is_hidden("#map") and page.is_visible("#alternatives")
         assert page.do("click", "#list button >> nth=9").is_visible("#map")
 

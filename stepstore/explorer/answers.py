@@ -8,10 +8,12 @@ import pandas as pd
 
 from stepstore.analysis.attribution.lens import scan_vocabulary
 from stepstore.analysis.attribution.tokens import through_final_norm
+from stepstore.analysis.common.resources import task_resources
 from stepstore.analysis.patterns import attention
 from stepstore.errors import StepstoreError, require_choice
 from stepstore.explorer.jobs import computed, report_progress
 from stepstore.explorer.library import Library
+from stepstore.machine import usable_cores
 from stepstore.report import analyses, rankings, step_values
 from stepstore.report.generations import describe, partings, plain_numbers, shown_steps
 from stepstore.report.sections import shortened
@@ -19,16 +21,18 @@ from stepstore.report.shown import ShownRun
 from stepstore.report.spelling import around, token_names
 from stepstore.report.template import render_items
 from stepstore.sites import ATTN_OUT, RESID_POST
+from stepstore.store.folders.cache import cache
 from stepstore.store.format.attributes import Json
 from stepstore.store.reading.reader import RunReader
 from stepstore.store.reading.rows import Rows
-from stepstore.store.reading.run import Run, reader_of
+from stepstore.store.reading.run import Run
 from stepstore.store.reading.weights import normalised, soft_capped
 from stepstore.text import count_words
 
 _MOST_STEPS = 1 << 17
 _RANKED, _EXAMPLES, _ATTENDED = 10, 20, 3
 _PART_VALUES = 1 << 26
+_STEPS_AT_ONCE = 32  # Neighbouring steps need the same weights and mostly the same chunks, so their DLA is kept.
 _drawing = threading.Lock()  # matplotlib's style is set for the whole process.
 
 
@@ -40,7 +44,9 @@ class Answers:
     shown_run: ShownRun
 
     def _one(self, prompt: int) -> RunReader:
-        return reader_of(Run(self.shown_run.reader).select([prompt]))
+        if prompt not in (run := self.shown_run.reader).prompts:
+            raise StepstoreError(f"{run.full_name} has no prompt {prompt} so far; choose one from the list.")
+        return run.narrowed(np.array([prompt]))
 
     def _steps(self, run: RunReader) -> range:
         return range(*(int(each[0]) for each in shown_steps(run, _MOST_STEPS)))
@@ -85,8 +91,15 @@ class Answers:
     def attribution(self, prompt: int, step: int) -> list[list[float | None]]:
         """Give a step's DLA by layer and row."""
         self._row(run := self._one(prompt), step)
-        grid = step_values.attribution(run, range(step, step + 1), run.layers, heads=self.shown_run.has_heads)
-        return [plain_numbers(layer) for layer in computed(grid.data)[0, 0]]
+        first = max(step - step % _STEPS_AT_ONCE, self._steps(run).start)
+        steps = range(first, min(step - step % _STEPS_AT_ONCE + _STEPS_AT_ONCE, self._steps(run).stop))
+
+        def work_out() -> np.ndarray:
+            lazy = step_values.attribution(run, steps, run.layers, heads=self.shown_run.has_heads)
+            return np.asarray(computed(lazy.data)[0])
+
+        grid = cache.remembered((run.group.scope, "attribution", prompt, steps), work_out, lambda grid: grid.nbytes)
+        return [plain_numbers(layer) for layer in grid[step - first]]
 
     def alternatives(self, prompt: int, step: int) -> list[tuple[str, float | None, bool]]:
         row = self._row(run := self._one(prompt), step)
@@ -105,7 +118,8 @@ class Answers:
             run, *(run.weights.read(name, token) for name in ("unembed", "unembed_bias"))
         )
         logit = soft_capped(stream @ vector[0] + offset, run.constants)
-        total, best, best_token = scan_vocabulary(run, stream, report_progress)
+        with task_resources(usable_cores(), 0):  # The other answers about this step need the other cores.
+            total, best, best_token = scan_vocabulary(run, stream, report_progress)
         return {
             "logit": plain_numbers(logit, 2),
             "p": plain_numbers(np.exp(logit - total), 4),

@@ -57,8 +57,13 @@ def _matching(run: RunReader, terms: Sequence[str]) -> np.ndarray:
             if condition[2]:  # The value may not have been typed yet.
                 kept &= matches(term, lambda _, name=name: _column(run, name))  # type: ignore[misc]
         else:
-            kept &= pc.match_substring(_texts(run), pc.utf8_lower(term).as_py()).to_numpy(zero_copy_only=False)
+            kept &= pc.match_substring_regex(_texts(run), _literal(term)).to_numpy(zero_copy_only=False)
     return kept
+
+
+def _literal(term: str) -> str:
+    """Write a text as a pattern that matches only itself. Arrow finds that much faster than a plain text."""
+    return "".join(f"\\x{{{ord(char):x}}}" for char in pc.utf8_lower(term).as_py())
 
 
 def _key(run: RunReader, name: str) -> tuple[object, ...]:

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 import xarray as xr
-from scipy.special import logsumexp
 
 from stepstore.analysis.attribution.tokens import (
     Contrast,
@@ -14,7 +13,6 @@ from stepstore.analysis.attribution.tokens import (
     Token,
     Tokens,
     make_readout,
-    through_final_norm,
 )
 from stepstore.analysis.common.comparing import Runs, for_each, labelled
 from stepstore.analysis.common.graphs import StepGraph
@@ -112,13 +110,17 @@ def scan_vocabulary(
     weights, found = run.weights, np.full((3, len(stream)), -np.inf, np.float32)
     bias, size = weights.read("unembed_bias"), weights.specs["unembed"].chunks[0]
     (total, best, best_token), n_rows = found, max(1, BATCH_BYTES // (4 * size))
+    stream, scale = (
+        stream * weights.read("norm_gain") + weights.read("norm_bias"),
+        np.float32(run.constants.logit_scale),
+    )
     for start in range(0, len(bias), size):
         progress(start / len(bias))
-        slab = slice(start, start + size)
-        unembed, offset = through_final_norm(run, weights.read("unembed", slab), bias[slab])
+        unembed, offset = weights.read("unembed", slice(start, start + size)), bias[start : start + size]
         for rows in (slice(first, first + n_rows) for first in range(0, len(stream), n_rows)):
-            logits = soft_capped(stream[rows] @ unembed.T + offset, run.constants)
-            total[rows] = np.logaddexp(total[rows], logsumexp(logits, axis=1))
-            best_token[rows] = np.where(logits.max(1) > best[rows], start + logits.argmax(1), best_token[rows])
-            best[rows] = np.maximum(best[rows], logits.max(1))
+            logits = soft_capped(scale * (stream[rows] @ unembed.T + offset), run.constants)
+            highest = logits.max(axis=1)
+            total[rows] = np.logaddexp(total[rows], highest + np.log(np.exp(logits - highest[:, None]).sum(axis=1)))
+            best_token[rows] = np.where(highest > best[rows], start + logits.argmax(axis=1), best_token[rows])
+            best[rows] = np.maximum(best[rows], highest)
     return found

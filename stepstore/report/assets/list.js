@@ -51,6 +51,9 @@ function showListControls(view) {
 /** Change what is listed. The first generation of the new list is then the open one. */
 const relist = (changes, options) => go({ page: null, run: null, prompt: null, step: null, case: null, ...changes }, options);
 
+// The server reads the texts at the first search. It can begin while the user types.
+byId("search").addEventListener("focus", () => ask("search", { ...listing(currentView()), query: "\0" }).catch(() => {}), { once: true });
+
 let typing;
 byId("search").addEventListener("input", () => {
   clearTimeout(typing);
