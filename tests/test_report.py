@@ -215,6 +215,14 @@ def test_a_page_that_would_be_too_large_samples_and_says_so(browser, store, tmp_
         assert "is not in this page" in page.inner_text("#detail")
 
 
+def test_a_sweep_of_many_factors_fits_a_phone(browser, run, tmp_path):
+    factors = {f"s_x{factor}": ss.Scale(ss.Target("mlp_out", 0), factor) for factor in range(-12, 13)}
+    ss.sweep(run.select([0, 3]), {"plain": [], **factors}, store=tmp_path / "store", compute=QUIET)
+    with opened(browser, ss.write_report(tmp_path / "store", tmp_path / "r.html"), width=390, edited="tiny/s_x1") as page:
+        assert page.locator("#texts tr").count() == 26 and page.text_content("#parting") == "The two texts are the same."
+        assert page.evaluate("document.documentElement.scrollWidth") == 390 and page.is_hidden("#probes")
+
+
 def test_the_page_explains_what_short_empty_and_unfinished_runs_lack(browser, tmp_path, model_folder):
     run = record(tmp_path / "store", model_folder, ["Hi"], sites=["attn_out", "mlp_out"], layers=[1], max_new_tokens=3)
     ss.intervene(run, ss.Scale(ss.Target("embed"), 3e38, steps="0:"), name="overflow", compute=QUIET)
