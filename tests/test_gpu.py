@@ -146,3 +146,22 @@ def test_the_memory_of_a_job_is_free_afterwards(tmp_path):
     torch.cuda.reset_peak_memory_stats()
     record(tmp_path, model, LONG_PROMPTS, repeats=28, batch_size=256, sites=["mlp_out"])
     assert torch.cuda.memory_reserved() - before < (torch.cuda.max_memory_reserved() - before) / 4
+
+
+@pytest.mark.parametrize("family", ["llama", "lfm2"])
+def test_prompt_positions_functions_and_scans_equal_the_cpu(tmp_path, gpu, family):
+    def results(device):
+        options = {"model": ss.load_model(tiny.build(family).to(device), tiny.tokenizer())}
+        run = record(tmp_path / device, options["model"], tiny.PROMPTS[:3], prompt_steps="all", max_new_tokens=3)
+        clip = ss.Apply(ss.Target("mlp_out", 0, units=[1, 2]), lambda x: x.clamp(max=0), steps="-2:")
+        edited = ss.intervene(run, clip, name="clipped", recording=ss.Recording(prompt_steps=2), **options)
+        scans = [
+            ss.scan(run, site="mlp_out", by="step", patch=edited, steps="-2:1", metric="kl", **options),
+            ss.scan(run, site="resid_post", mean=True, token="a", minus="b", **options),
+        ]
+        return [run.prefill["resid_post"], edited.prefill["mlp_out"], *(each["value"] for each in scans)]
+
+    with gpu():
+        found = results("cuda")
+    for values, expected in zip(found, results("cpu"), strict=True):
+        np.testing.assert_allclose(values, expected, atol=2e-3)

@@ -42,7 +42,7 @@ def installed(tmp_path_factory):
 
 def test_the_demo(installed, tmp_path):
     folder, python = installed
-    done = python("-m", "stepstore", "demo", "--model", tiny.save(tmp_path / "tiny"))
+    done = python("-m", "stepstore", "demo", "--model", tiny.save(tmp_path / "tiny", max_position_embeddings=512))
     assert done.returncode == 0 and "random_x2" in done.stdout, done.stderr
     page = (folder / "stepstore-demo/report.html").read_text("utf-8")
     assert "CWA by layer and head" in page and "const showMap" in page and "Left out" not in page

@@ -218,8 +218,12 @@ def test_a_page_that_would_be_too_large_samples_and_says_so(browser, store, tmp_
 def test_a_sweep_of_many_factors_fits_a_phone(browser, run, tmp_path):
     factors = {f"s_x{factor}": ss.Scale(ss.Target("mlp_out", 0), factor) for factor in range(-12, 13)}
     ss.sweep(run.select([0, 3]), {"plain": [], **factors}, store=tmp_path / "store", compute=QUIET)
-    with opened(browser, ss.write_report(tmp_path / "store", tmp_path / "r.html"), width=390, edited="tiny/s_x1") as page:
-        assert page.locator("#texts tr").count() == 26 and page.text_content("#parting") == "The two texts are the same."
+    with opened(
+        browser, ss.write_report(tmp_path / "store", tmp_path / "r.html"), width=390, edited="tiny/s_x1"
+    ) as page:
+        assert (
+            page.locator("#texts tr").count() == 26 and page.text_content("#parting") == "The two texts are the same."
+        )
         assert page.evaluate("document.documentElement.scrollWidth") == 390 and page.is_hidden("#probes")
 
 

@@ -12,6 +12,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import tiny
+from browsing import chromium, opened, serve
 from helpers import lists
 
 import stepstore as ss
@@ -141,6 +142,17 @@ def test_a_study_that_made_nothing_can_change(counted, tmp_path, monkeypatch):
     for repeats in (2, 1):
         with pytest.raises(ss.StepstoreError, match="disk space"):
             replace(counted[0], repeats=repeats).run(tmp_path / "study")
+
+
+def test_a_studys_report_and_explorer_open_on_its_figures(counted):
+    n_figures = len(list((counted[1] / "figures").glob("*.png")))
+    with chromium() as browser, serve(counted[1]) as explorer:
+        for url, width in ((counted[1] / "report.html", 390), (explorer.url, 1280)):
+            with opened(browser, url, width) as page:
+                assert page.locator("figure img").count() == n_figures and page.top_of("#section-1") < 800
+                assert page.evaluate("document.documentElement.scrollWidth") == width
+                assert abs(page.do("click", "nav :text('Generations')").top_of("#generations")) < 40
+                assert page.do("click", "#list button >> nth=1").text_content("#token").startswith("Step 0")
 
 
 def test_a_report_takes_nothing_from_outside_a_study(counted, tmp_path):

@@ -24,7 +24,7 @@ from stepstore.text import format_bytes
     help="The model to try, as a Hugging Face model id or a folder.",
 )
 def demo(out: Path, model: str) -> None:
-    """Try everything on a small model, in under two minutes on a CPU."""
+    """Try everything on a small model, in 2 minutes on a CPU."""
     from stepstore.studies.recipes.demo import run_demo
 
     run_demo(out.expanduser(), model, say)

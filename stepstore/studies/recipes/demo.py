@@ -30,10 +30,13 @@ def run_demo(folder: Path, model_id: str, say: Callable[[str], object]) -> None:
     leaders = ", ".join(f"{row.unit} (R² {row.r2:.2f})" for row in ranking.head(3).itertuples())
     say(f"4. The units of attn_out in layer 1 that follow the step best: {leaders}.")
 
-    ending = _shorten(run, model, say)
-    ending.save(folder / "ending.json")
+    command = ["stepstore", "view", str(store), "--target", _TARGET]
+    if (run.table()["finish_reason"] == "eos").mean() < 0.5:
+        say("5. This model seldom ends an answer by itself, so no direction for the end can be found.")
+    else:
+        _shorten(run, model, say).save(folder / "ending.json")
+        command += ["--load", str(folder / "ending.json")]
     say(f"6. Open the report: {ss.write_report(store, folder / 'report.html', target=_TARGET)}")
-    command = ["stepstore", "view", str(store), "--load", str(folder / "ending.json"), "--target", _TARGET]
     say(f"   Or explore every unit: {shlex.join(command)}")
 
 
