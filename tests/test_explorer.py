@@ -96,16 +96,18 @@ def test_an_unfinished_run_is_watched_and_damage_is_a_message(browser, own_run, 
     hidden = [folder / key for key in (records.COMPLETE, records.commit_key(2))]
     for path in hidden:
         path.rename(path.with_suffix(".later"))
-    with serve(folder.parents[1]) as explorer, opened(browser, explorer.url, run="tiny/main", prompt=1, step=1) as page:
+    with serve(folder.parents[1]) as explorer, opened(browser, explorer.url, run="tiny/main", prompt=9, step=0) as page:
+        assert "no prompt 9 so far" in page.inner_text("#detail")
         assert "17 of 21 prompts" in page.text_content("#notes") and page.text_content("#matches") == "17 of 17"
         for path in hidden:
             path.with_suffix(".later").rename(path)
         page.get_by_text("21 of 21", exact=True).wait_for()
-        assert not page.settled().text_content("#notes") and page.text_content("#token").startswith("Step 1:")
+        assert not page.settled().text_content("#notes") and page.text_content("#token").startswith("Step 0:")
+        assert page.locator("#trace svg").bounding_box()["width"] > 300
         (folder / "mlp_out/c.0.0.0.0").unlink()
         assert "mlp_out/c.0.0.0.0 is missing" in page.do("click", "#list button >> nth=2").inner_text("#attribution")
         assert page.is_hidden("#map") and page.is_visible("#alternatives")
-        assert page.do("click", "#list button >> nth=9").is_visible("#map")
+        assert page.do("click", "#list button >> nth=13").is_visible("#map")
 
 
 def test_it_serves_only_its_store_to_whoever_has_the_token(run, tmp_path):
@@ -130,6 +132,13 @@ def test_it_serves_only_its_store_to_whoever_has_the_token(run, tmp_path):
             ss.view(store, port=port, open=False)
     ss.view(store, port=port, open=False, wait=False).close()
     assert before == {path: path.stat().st_mtime_ns for path in store.rglob("*")}
+
+
+def test_each_selection_has_its_own_matches(run):
+    for prompts in ([0, 1, 2], [0, 3, 4]):
+        with serve(run.select(prompts)) as explorer:
+            found = ask(explorer, "search", run="", query="n=2", page=0)["items"]
+            assert [each["prompt"] for each in found] == [each for each in prompts if each % 3 == 1]
 
 
 def test_a_store_at_a_url_gives_the_same_answers(run, tmp_path):

@@ -106,7 +106,10 @@ def test_the_view_survives_reload_and_back(page):
 
     page.do("select_option", "#run", "tiny/main").do("fill", "#search", "n=2").do("click", "#list button >> nth=2")
     first = (page.step(0).do("click", "#map button >> nth=3").do("select_option", "#case", "4"), shown())[1]
+    page.wait_for_timeout(200)
+    place = page.evaluate("scrollY")
     assert (page.do("reload"), shown())[1] == first and first[:3] == ["tiny/main", "n=2", "4"]
+    assert place > 400 and page.evaluate("scrollY") == pytest.approx(place, abs=5)
     assert (page.do("click", "#list button >> nth=0"), shown())[1] != first
     assert (page.do("go_back"), shown())[1] == first
     page.goto("about:blank")
@@ -119,6 +122,9 @@ def test_search_matches_texts_and_whole_values_and_the_open_generation_follows(p
 
     assert found("BROWN cat") == "9 of 63" and found('"cat brown"') == "0 of 63"
     assert page.is_hidden("#detail") and page.is_visible("#nothing")
+    assert found("") == "63 of 63" and page.titles()
+    assert found("zzz") == "0 of 63" and found("") and page.titles()  # The same text opens again, in colour.
+    assert found("repeat=0 n_input>0 group='b' n=1.0") == f"{3 * len(run.where('group=b', 'n=1'))} of 63"
     assert found("brown cat Group=b") == "3 of 63" and "main #9" in page.text_content("#about")
     assert "needs a run with" in page.do("click", "#list button >> nth=-1").text_content("#map-note")
     page.do("select_option", "#run", "tiny/main")

@@ -48,8 +48,8 @@ class Answers:
             raise StepstoreError(f"{run.full_name} has no prompt {prompt} so far; choose one from the list.")
         return run.narrowed(np.array([prompt]))
 
-    def _steps(self, run: RunReader) -> range:
-        return range(*(int(each[0]) for each in shown_steps(run, _MOST_STEPS)))
+    def _steps(self, run: RunReader, *sites: str) -> range:
+        return range(*(int(each[0]) for each in shown_steps(run, _MOST_STEPS, *sites)))
 
     def _row(self, run: RunReader, step: int) -> Rows:
         if step not in self._steps(run):
@@ -69,7 +69,7 @@ class Answers:
     def unit(self, prompt: int, site: str, layer: int, unit: int) -> Json:
         """Give a unit's value at each step, from the step `start` on."""
         self._check_unit(site, layer, unit)
-        steps = self._steps(run := self._one(prompt))
+        steps = self._steps(run := self._one(prompt), site)
         values = step_values.unit_values(run, steps, [(site, layer, unit)]).ravel()
         return {"start": steps.start, "values": plain_numbers(values)}
 
@@ -147,10 +147,11 @@ class Answers:
         require_choice("head", head, range(len(weights)))
         return {"start": first, "values": plain_numbers(weights[head])}
 
-    def examples(self, site: str, layer: int, unit: int, sign: str) -> Json:
+    def examples(self, site: str, layer: int, unit: int, sign: str, steps: str) -> Json:
         """Find the texts of the whole run in which a unit is highest or lowest, each with its step there."""
         run, width = self.shown_run.reader, self._check_unit(site, layer, unit)
-        source, (starts, stops) = run.source(*run.pick_place(site, layer)), shown_steps(run, _MOST_STEPS)
+        source, (starts, stops) = run.source(*run.pick_place(site, layer)), shown_steps(run, _MOST_STEPS, site)
+        starts, n_input = starts * (steps == "all"), run.read("n_input")
         parts = np.split(
             np.arange(len(run)), 1 + np.flatnonzero(np.diff((stops - starts).cumsum() * width // _PART_VALUES))
         )
@@ -159,13 +160,16 @@ class Answers:
             report_progress(done / len(parts))
             rows = Rows.of(run.group, run.prompts[part], starts[part], stops[part])
             values = source.read(rows, np.array([unit]))[:, 0]
-            best = pd.concat([best, pd.DataFrame({"prompt": rows.prompt, "step": rows.step, "value": values})])
+            new = pd.DataFrame({"prompt": rows.prompt, "step": rows.step, "value": values})
+            best = pd.concat([best, new.assign(position=run.at(n_input, rows) + rows.step)])
             best = best.sort_values("value", ascending=sign == "lowest", kind="stable")
+            # A prefix that prompts share has the same values in all of them, and is listed once.
+            best = best[~(best.duplicated(["position", "value"]) & (best["step"] < 0)).to_numpy()]
             best = best.drop_duplicates("prompt").head(_EXAMPLES)
         found = run.narrowed(best["prompt"].to_numpy())
         texts = dict(zip(found.prompts, zip(found.read_ids(), found.read_steps("token"), strict=True), strict=True))
         items = []
-        for prompt, step, value in best.itertuples(index=False):
+        for prompt, step, value, _ in best.itertuples(index=False):
             read, ids = len(texts[prompt][0]) + step - 1, np.concatenate(texts[prompt]).tolist()
             items.append({"prompt": prompt, "step": step, "value": value, "around": around(run, ids, read)})
         return {"items": items, "among": len(run)}

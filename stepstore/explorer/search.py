@@ -1,5 +1,6 @@
 """Searching all generations by their texts and columns. `embedded.js` does the same within a report."""
 
+import hashlib
 import re
 from collections.abc import Iterator, Sequence
 
@@ -14,7 +15,7 @@ from stepstore.store.folders.cache import cache
 from stepstore.store.format.attributes import Json
 from stepstore.store.reading.reader import RunReader
 from stepstore.text import count_words
-from stepstore.values import as_labels, matches
+from stepstore.values import as_labels, is_empty, matches
 
 PAGE = 50
 _TERM = re.compile(r'(?:"[^"]*"?|[^\s"])+')
@@ -67,7 +68,7 @@ def _literal(term: str) -> str:
 
 
 def _key(run: RunReader, name: str) -> tuple[object, ...]:
-    return run.group.scope, "search", name, int(run.prompts[0]), len(run)
+    return run.group.scope, "search", name, hashlib.sha256(run.prompts.tobytes()).digest()
 
 
 def _column(run: RunReader, name: str) -> np.ndarray:
@@ -83,7 +84,8 @@ def _texts(run: RunReader) -> pa.Array:
     def read() -> pa.Array:
         names = ["prompt_text", "completion", *run.column_names[len(run.built_in_columns) :]]
         columns = (run.shown_column(name) for name in names)
-        arrays = [pa.array(each if each.dtype == object else as_labels(each), pa.large_string()) for each in columns]
+        texts = (each if each.dtype == object else np.where(is_empty(each), "", as_labels(each)) for each in columns)
+        arrays = [pa.array(each, pa.large_string()) for each in texts]
         return pc.utf8_lower(pc.binary_join_element_wise(*arrays, pa.scalar("\n", pa.large_string())))
 
     return cache.remembered(_key(run, ""), read, lambda texts: _WEIGHT * texts.nbytes)

@@ -19,6 +19,7 @@ from stepstore.values import as_labels, as_numbers, is_empty
 
 _WORD_WITH_SPACE = re.compile(rf"\s*(?:[{CHARACTER_WORDS}]|[^\s{CHARACTER_WORDS}]+)|\s+")
 _CHARACTERS_BEFORE_PARTING = 240
+_COUNTS = ("n_input", "repeat", "answer_words", "answer_step")
 
 
 def plain_numbers(values: np.ndarray, digits: int | None = None) -> list[float | None]:
@@ -47,6 +48,8 @@ def describe(shown_run: ShownRun, run: RunReader, most: int) -> Iterator[Json]:
     columns = {name: run.shown_column(name) for name in run.column_names if name not in run.built_in_columns}
     cells = {name: np.where(is_empty(values), "", as_labels(values)) for name, values in columns.items()}
     targets = as_numbers(run.column(shown_run.target), shown_run.target) if shown_run.target else None
+    counts = {name: run.read(name).tolist() for name in _COUNTS if name in run.built_in_columns}
+    whole_starts = shown_steps(run, np.iinfo(np.int32).max, *run.settings.sites)[0]
     measure = lengths_within(run, "words", shown_run.measured)
     for row, (prompt, n_steps, text, ids) in enumerate(
         zip(run.prompts, run.n_steps, texts, run.read_ids(), strict=True)
@@ -63,6 +66,8 @@ def describe(shown_run: ShownRun, run: RunReader, most: int) -> Iterator[Json]:
             "steps": int(n_steps),
             "words": count_words(text),
             "columns": [[name, shortened(values[row], 300)] for name, values in cells.items()],
+            "counts": {name: values[row] for name, values in counts.items()},
+            "isCut": bool(stop < n_steps or starts[row] > whole_starts[row]),
             "first": first,
             "pieces": pieces,
             "names": {at: name for at, name in enumerate(token_names(run, early + late)) if name != pieces[at]},

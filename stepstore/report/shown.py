@@ -97,14 +97,15 @@ def _numeric(run: RunReader, name: str) -> str | None:
 
 
 def comparable(shown_runs: Sequence[ShownRun], *, may_be_unfinished: bool = False) -> list[list[ShownRun]]:
-    """Find the sets of runs that differ only in their edits. In each set, unedited runs come first."""
+    """Find the sets of runs that differ only in their edits. Each begins with an unedited run, if there is one."""
     sweeps: dict[object, list[ShownRun]] = {}
-    for shown_run in sorted(shown_runs, key=lambda shown_run: shown_run.is_edited):
+    for shown_run in sorted(shown_runs, key=lambda each: (each.is_edited, each.reader.group.folder.name != "main")):
         run = shown_run.reader
         settings = json.dumps(run.settings.of_generation())
         prompts = len(run.committed) if may_be_unfinished else run.prompts.tobytes()
         sweeps.setdefault((run.group.folder.parent.name, settings, prompts), []).append(shown_run)
-    return [sweep for sweep in sweeps.values() if len(sweep) > 1 and sweep[-1].is_edited]
+    kept = ([first, *(each for each in others if each.is_edited)] for first, *others in sweeps.values())
+    return [sweep for sweep in kept if len(sweep) > 1]
 
 
 def facts(shown_run: ShownRun) -> dict[str, str]:

@@ -10,6 +10,7 @@ from stepstore.analysis.attribution.lens import logit_lens
 from stepstore.report.generations import plain_numbers
 from stepstore.report.shown import ShownRun
 from stepstore.report.spelling import token_names
+from stepstore.store.reading.bounds import recorded_bounds
 from stepstore.store.reading.reader import RunReader
 from stepstore.store.reading.rows import Rows
 from stepstore.store.reading.run import Run
@@ -44,7 +45,8 @@ def lens_logits(run: RunReader, steps: range) -> xr.DataArray:
 
 def unit_values(run: RunReader, steps: range, units: Sequence[Unit]) -> np.ndarray:
     """Return a (prompt, step, unit) array, with NaN where a text lacks a step."""
-    out, rows = np.full((len(run), len(steps), len(units)), np.nan, np.float32), run.rows(_as_slice(steps))
+    out = np.full((len(run), len(steps), len(units)), np.nan, np.float32)
+    rows = Rows.of(run.group, run.prompts, *recorded_bounds(run, _as_slice(steps), *(unit[0] for unit in units)))
     for place in dict.fromkeys(unit[:2] for unit in units):
         columns = [column for column, unit in enumerate(units) if unit[:2] == place]
         values = run.source(*run.pick_place(*place)).read(rows, np.array([units[column][2] for column in columns]))

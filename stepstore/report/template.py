@@ -76,6 +76,8 @@ def overview(shown_runs: Sequence[ShownRun], sweeps: Sequence[Sequence[ShownRun]
             "rows": map_rows(shown_run),
             "hasLens": shown_run.has_lens,
             "hasSites": bool(shown_run.reader.sites),
+            "hasPrompts": shown_run.reader.group.has_prefill,
+            "lacksWeights": shown_run.reader.lacks_weights,
             "baseline": baselines.get(shown_run),
             "facts": facts(shown_run),
         }

@@ -30,7 +30,7 @@ class _Html(str):
 
 def show_tokens(
     run: RunLike,
-    prompt: int = 0,
+    prompt: int | None = None,
     values: Any = None,
     *,
     site: str | None = None,
@@ -42,7 +42,7 @@ def show_tokens(
 
     Args:
         run: A run or its path.
-        prompt: The prompt's number.
+        prompt: The prompt's number. The default is the run's first.
         values: A number for each step from 0, or an array with the dimension `step` and perhaps `prompt`. The default
             is each token's probability.
         site: Colour by a unit of this site instead. It may be derived.
@@ -59,7 +59,9 @@ def show_tokens(
         True
         >>> html = ss.show_tokens(run, 2, ss.dla(run)["mlp"].sum("layer"))
     """
-    reader, on = reader_of(Run(reader_of(run)).select([prompt])), on or ("read" if site else "chosen")
+    reader = reader_of(run)
+    prompt = int(reader.prompts[0]) if prompt is None else prompt
+    reader, on = reader_of(Run(reader).select([prompt])), on or ("read" if site else "chosen")
     require_choice("value of on=", on, ("read", "chosen"))
     if (site is None and (layer is not None or unit is not None)) or (site is not None and values is not None):
         raise StepstoreError("The colours come from values, or from a site with its layer and unit; give one of those.")
@@ -72,12 +74,13 @@ def show_tokens(
     else:
         label, by_step = _given(values, prompt, entry["steps"])
     shown = by_step.reindex(step=steps + (on == "read")).to_numpy().astype(float)
-    limit, spans = np.abs(shown[np.isfinite(shown)]).max(initial=0), []
+    scaled = shown[int(entry["first"] < -1) :]  # A prompt's first position often has values that dwarf all others.
+    limit, spans = np.abs(scaled[np.isfinite(scaled)]).max(initial=0), []
     for at, (step, piece, value) in enumerate(zip(steps, entry["pieces"], shown, strict=True)):
         name = entry["names"].get(at, piece)
         title = f"step {step + (on == 'read')}, {name!r}" + f": {value:.4g}" * bool(np.isfinite(value))
-        strength = np.nan_to_num(abs(value) / (limit or 1), posinf=1)
-        text = piece or ("" if "\\x" in name else name)
+        strength = min(1, np.nan_to_num(abs(value) / (limit or 1)))
+        text = piece.replace("\n", "↵\n") or ("" if "\\x" in name else name)
         style = "font-style: italic" if step < 0 or not piece else ""
         spans.append(_TOKEN.format(title, _NEGATIVE if value < 0 else _POSITIVE, strength, style, text))
     legend = f"{label}, on the token that was {on}. Full red is {limit:.3g} and full blue {-limit:.3g}."
@@ -89,12 +92,14 @@ def _of_unit(run: RunReader, site: str, layer: int | None, unit: int | None) -> 
     width = run.source(found, layer).width
     if unit not in range(width) and not (unit is None and width == 1):
         raise StepstoreError(f"{site} has no unit {unit}; give unit= from 0 to {width - 1}.")
-    steps = range(*(int(each[0]) for each in shown_steps(run, _ALL_STEPS)))
+    steps = range(*(int(each[0]) for each in shown_steps(run, _ALL_STEPS, site)))
     values = unit_values(run, steps, [(site, layer, unit or 0)])[0, :, 0] if steps else np.empty(0)
     return f"{site}, layer {layer}, unit {unit or 0}", xr.DataArray(values, {"step": steps})
 
 
 def _given(values: Any, prompt: int, n_steps: int) -> tuple[str, xr.DataArray]:
+    if isinstance(values, xr.Dataset):
+        raise StepstoreError(f"The values are a whole result; give one of its arrays: {', '.join(map(str, values))}.")
     if not isinstance(values, xr.DataArray):
         array = plain_array(values)
         if array.ndim != 1 or len(array) < n_steps or array.dtype.kind not in "biuf":

@@ -56,6 +56,6 @@ async function showComparison(view, run, prompt) {
   fillMenu(byId("case"), listed.map((each) => [each.prompt, `#${each.prompt} ${each.asked.slice(0, 70)}`]), chosen);
 }
 
-byId("sweep").addEventListener("change", ({ target }) => go({ edited: target.value }));
-byId("case").addEventListener("change", ({ target }) => go({ case: target.value }));
+byId("sweep").addEventListener("change", ({ target }) => go({ edited: target.value, at: "side-by-side" }));
+byId("case").addEventListener("change", ({ target }) => go({ case: target.value, at: "side-by-side" }));
 byId("marked").addEventListener("change", ({ target }) => go({ plain: target.checked ? null : 1 }, { isSmall: true }));

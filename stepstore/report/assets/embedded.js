@@ -46,17 +46,20 @@ function embeddedUnit({ run, site, layer, unit }, generation) {
 
 /** Tell whether a generation matches a text, or a condition such as n=1, which compares whole values. */
 function matchesTerm(generation, term) {
+  const lower = (text) => text.replaceAll("İ", "i").toLowerCase();
   const fold = (name) => name.toLowerCase().trim().replace(/\s+/g, "_");
   const [, name, sign, wanted] = term.match(/^([^<>=!]+)([<>=!]=|[<>=])(.*)$/s) ?? [];
-  const { words, steps, reason, asked, text, columns } = generation;
-  const own = [["words", words], ["n_steps", steps], ["finish_reason", reason]];
+  const { words, steps, reason, asked, text, columns, counts } = generation;
+  const own = Object.entries({ words, n_steps: steps, finish_reason: reason, prompt_text: asked, completion: text, ...counts });
   const cell = name && [...own, ...columns].find(([column]) => fold(column) === fold(name));
   if (!cell) {
-    generation.searched ??= [asked, text, ...columns.map(([, value]) => value)].join("\n").toLowerCase();
-    return generation.searched.includes(term.toLowerCase());
+    generation.searched ??= [asked, text, ...columns.map(([, value]) => value)].map(lower).join("\n");
+    return generation.searched.includes(lower(term));
   }
-  const truths = { true: 1, false: 0 };
-  const [a, b] = [String(cell[1]), wanted].map((each) => truths[each.toLowerCase()] ?? (each.trim() && !isNaN(each) ? +each : each));
+  const truths = new Map([["true", 1], ["false", 0], ...(/^(True|False)$/.test(cell[1]) ? [["yes", 1], ["no", 0]] : [])]);
+  const isNumber = (text) => /^-?(0|[1-9]\d*)(\.\d+)?(e[-+]?\d+)?$/i.test(text);
+  const asValue = (text) => truths.get(lower(text)) ?? (isNumber(text) ? Number(text) : text);
+  const [a, b] = [String(cell[1]), wanted.replace(/^'(.*)'$/s, "$1")].map(asValue);
   const isOrdered = typeof a === typeof b && a !== "";
   const ordered = { "<": a < b, ">": a > b, "<=": a <= b, ">=": a >= b }[sign];
   return !wanted || (ordered === undefined ? (a === b) !== (sign === "!=") : isOrdered && ordered);
@@ -101,10 +104,11 @@ const EMBEDDED_ANSWERS = {
     const { generations } = embeddedRun(question.run);
     const sign = question.sign === "lowest" ? -1 : 1;
     const items = generations.flatMap((generation) => {
-      const values = embeddedUnit(question, generation);
+      const skipped = question.steps === "all" ? 0 : -generation.start;
+      const values = embeddedUnit(question, generation).slice(skipped);
       if (!values.length) return [];
       const best = values.reduce((most, value, at) => (sign * value > sign * values[most] ? at : most), 0);
-      const { prompt, start, first, pieces, names } = generation;
+      const [{ prompt, first, pieces, names }, start] = [generation, generation.start + skipped];
       const read = start + best - 1 - first;
       const [before, after] = [pieces.slice(Math.max(0, read - 14), read), pieces.slice(read + 1, read + 5)];
       return [{ prompt, step: start + best, value: values[best], around: [before.join(""), pieces[read] || names[read], after.join("")] }];

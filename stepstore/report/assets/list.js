@@ -26,7 +26,7 @@ const listing = (view) => ({
 function listEntry({ run, prompt, words, text }, namesRun) {
   const entry = button(
     false,
-    () => go({ run, prompt, step: null, case: null, at: "detail" }),
+    () => go({ run, prompt, step: null, case: null, edited: null, at: "detail" }),
     element("span", "quiet", `#${prompt} · ${counted(words, "word")}${namesRun ? ` · ${shortName(run)}` : ""}`),
     element("span", "", text.trim() || "(no text)"),
   );
@@ -49,7 +49,7 @@ function showListControls(view) {
 }
 
 /** Change what is listed. The first generation of the new list is then the open one. */
-const relist = (changes, options) => go({ page: null, run: null, prompt: null, step: null, case: null, ...changes }, options);
+const relist = (changes, options) => go({ page: null, run: null, prompt: null, step: null, case: null, edited: null, ...changes }, options);
 
 // The server reads the texts at the first search. It can begin while the user types.
 byId("search").addEventListener("focus", () => ask("search", { ...listing(currentView()), query: "\0" }).catch(() => {}), { once: true });
@@ -59,7 +59,8 @@ byId("search").addEventListener("input", () => {
   clearTimeout(typing);
   typing = setTimeout(() => {
     typing = null;
-    relist({ q: byId("search").value }, { isSmall: Boolean(currentView().q && byId("search").value) });
+    const [{ q, run }, typed] = [currentView(), byId("search").value];
+    relist({ q: typed }, { isSmall: Boolean(q && typed && !run) });
   }, 150);
 });
 byId("run").addEventListener("change", () => relist({ in: byId("run").value }));

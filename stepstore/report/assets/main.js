@@ -4,7 +4,8 @@ let openRun;
 let showing = 0;
 
 async function showView({ mayScroll = true } = {}) {
-  const [view, turn] = [currentView(), ++showing];
+  const [view, isFirstView, turn] = [currentView(), !showing, ++showing];
+  clearTimeout(nextAddress);
   showListControls(view);
   const listed = showList(listing(view));
   const first = view.run ? { run: view.run, prompt: Number(view.prompt ?? 0) } : (await listed)?.[0];
@@ -12,16 +13,23 @@ async function showView({ mayScroll = true } = {}) {
   const [text, run] = [first && { run: first.run, prompt: first.prompt }, runNamed(first?.run)];
   const isCurrent = () => turn === showing;
   openRun = run?.name;
-  byId("nothing").hidden = Boolean(text);
+  byId("nothing").hidden = Boolean(text) || byId("found").classList.contains("failed");
   listed.then(() => isCurrent() && markListed(text?.run, text?.prompt));
   const parts = {
     detail: showDetail(view, run, text, isCurrent),
-    "unit-examples": showExamples(view.unit && { run: view.of ?? openRun, unit: view.unit, sign: view.sign ?? "highest" }),
+    "unit-examples": showExamples(view.unit && examplesOf(view, view.of ?? openRun)),
     ranking: showAnalyses(view, run),
     "side-by-side": showComparison(view, run, text?.prompt),
   };
+  if (mayScroll && isFirstView && history.state?.scroll !== undefined) {
+    // The browser itself restores the place too early, while the page is still short.
+    await Promise.all([listed, parts.detail, parts["side-by-side"]]);
+    await opened?.drawn;
+    return isCurrent() && scrollTo(0, history.state.scroll);
+  }
   if (!mayScroll || !view.at) return;
   await Promise.all([parts.detail, view.at === "unit-examples" ? null : parts[view.at]]);
+  if (isFirstView && view.at !== "detail") await opened?.drawn;
   if (isCurrent()) scrollToPart(byId(view.at));
 }
 
@@ -38,8 +46,8 @@ async function showDetail(view, run, text, isCurrent) {
   opened.text = text;
   showColourControls(run, generation, colour);
   markStep(step);
-  showColours(generation.steps && { text, colour, step: colour.startsWith("head:") ? step : null, width: innerWidth });
-  showStep(view, run, text, generation, step);
+  showColours(generation.steps && { text, colour, step: colour.startsWith("head:") ? step : null, width: innerWidth, turn: opened.turn });
+  opened.drawn = showStep(view, run, text, generation, step);
 }
 
 function showStore() {
@@ -69,6 +77,7 @@ async function watch() {
     byId("trouble").hidden = true;
     if (isFirst || hadFailed || JSON.stringify(found) !== JSON.stringify(store)) {
       store = found;
+      forgetFailures();
       showStore();
       showView({ mayScroll: isFirst });
     }
@@ -87,5 +96,10 @@ for (const anchor of document.querySelectorAll("nav a")) {
   });
 }
 addEventListener("popstate", () => showView());
+let scrolling;
+addEventListener("scroll", () => {
+  clearTimeout(scrolling);
+  scrolling = setTimeout(() => history.replaceState({ scroll: scrollY }, ""), 100);
+});
 addEventListener("resize", () => showing && showView({ mayScroll: false }));
 watch();

@@ -66,13 +66,13 @@ async function showAnalyses(view, run) {
   byId("probe").hidden = isWanted;
   if (!embedded) {
     byId("draw").hidden = !run || view.figures === run.name;
-    showFigures(run && byId("draw").hidden && { run: run.name });
+    showFigures(run && byId("draw").hidden && { run: run.name, isFinished: isFinished(run.name) });
   }
-  const best = await showProbes(isWanted && analysed?.hasSites && { run: analysed.name, width: innerWidth });
+  const best = await showProbes(isWanted && analysed?.hasSites && { run: analysed.name, width: innerWidth, isFinished: isFinished(analysed.name) });
   if (String(Object.entries(view)) !== String(Object.entries(currentView()))) return;
   byId("place").parentElement.hidden = !best;
   byId("place").value = view.place ?? best;
-  await showRanking(best && { run: analysed.name, place: view.place ?? best });
+  await showRanking(best && { run: analysed.name, place: view.place ?? best, isFinished: isFinished(analysed.name) });
 }
 
 // The server renders these with the template of a report's sections, which escapes all stored text.
@@ -80,6 +80,6 @@ const showFigures = embedded ? null : pane("figure-pane", async (question, ask) 
   byId("figure-items").innerHTML = await ask("figures", question);
 });
 
-byId("probe").addEventListener("click", () => go({ probes: openRun }));
-byId("draw")?.addEventListener("click", () => go({ figures: openRun }));
-byId("place").addEventListener("change", ({ target }) => go({ place: target.value }));
+byId("probe").addEventListener("click", () => go({ probes: openRun, at: "probes" }));
+byId("draw")?.addEventListener("click", () => go({ figures: openRun, at: "figures" }));
+byId("place").addEventListener("change", ({ target }) => go({ place: target.value, at: "ranking" }));

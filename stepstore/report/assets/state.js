@@ -17,7 +17,7 @@ function addressOf(changes) {
 /** Change the view. `at` names an element to scroll to. Small changes replace the view that Back would return to. */
 async function go(changes, { isSmall = false } = {}) {
   const address = addressOf(changes);
-  history[isSmall || address === location.hash ? "replaceState" : "pushState"](null, "", address);
+  history[isSmall || address === location.hash ? "replaceState" : "pushState"]({ scroll: scrollY }, "", address);
   await showView();
 }
 
@@ -39,6 +39,11 @@ async function ask(question, parameters, { onProgress, isStale } = {}) {
   throw new Error("This was not needed any more.");
 }
 
+const panes = [];
+/** Let the parts that failed try again. The store may have gained what they lacked. */
+const forgetFailures = () => panes.forEach((forget) => forget());
+const isFinished = (name) => !(runNamed(name)?.total < runNamed(name)?.planned);
+
 /**
  * Make a part of the page that is drawn from an answer.
  *
@@ -52,6 +57,7 @@ function pane(id, draw) {
   box.prepend(bar, message);
   message.setAttribute("role", "alert");
   let [shown, drawing] = [];
+  panes.push(() => box.matches(".failed[aria-busy=false]") && (shown = undefined));
 
   async function redraw(inputs, key) {
     const isStale = () => shown !== key;

@@ -9,17 +9,21 @@ function showStep(view, run, text, generation, step) {
     : "This generation has no steps.";
   const question = generation.steps ? { ...text, step } : null;
   const layer = run.layers.includes(Number(view.layer)) ? Number(view.layer) : run.layers[0];
-  showMap(question).then(() => markCell(view.colour));
-  showAlternatives(question);
-  showLens(run.hasLens && question && { question, width: innerWidth });
-  showAttention(run.hasAttention && question && { ...question, layer });
+  return Promise.all([
+    showMap(question).then(() => markCell(currentView().colour)),
+    showAlternatives(question),
+    showLens(run.hasLens && question && { question, width: innerWidth }),
+    showAttention(run.hasAttention && question && { ...question, layer }),
+  ]);
 }
+
+const needed = ({ run }, what) => (runNamed(run).lacksWeights ? "the weights, which this run was exported without" : `a run with ${what}`);
 
 const showMap = pane("attribution", async (question, ask) => {
   const { layers, rows } = runNamed(question.run);
   if (!rows.length) {
     byId("map").replaceChildren();
-    byId("map-note").textContent = "The attribution map needs a run with mlp_out, and head_out or attn_out.";
+    byId("map-note").textContent = `The attribution map needs ${needed(question, "mlp_out, and head_out or attn_out")}.`;
     return;
   }
   const byLayer = await ask("attribution", question);
@@ -59,7 +63,7 @@ const showAlternatives = pane("likeliest", async (question, ask) => {
   byId("alternatives").replaceChildren(...rows);
   byId("alternatives-note").textContent = rows.length
     ? "The likeliest tokens, before any temperature or penalty."
-    : "Alternatives need a run with --logits.";
+    : `Alternatives need ${needed(question, "--logits")}.`;
 });
 
 const showLens = pane("lens", async ({ question }, ask) => {

@@ -19,13 +19,13 @@ const showGeneration = pane("detail", async (text, ask) => {
   byId("columns").lastElementChild.replaceChildren(
     ...generation.columns.flatMap(([name, value]) => [element("dt", "", name), element("dd", "", value)]),
   );
-  byId("cut").hidden = lastStep(generation) + 1 === generation.steps;
-  byId("cut").textContent = `Only the first ${whole(lastStep(generation) + 1)} steps are shown.`;
+  byId("cut").hidden = !generation.isCut;
+  byId("cut").textContent = `Only the steps ${minus(String(generation.first + 1))} to ${whole(lastStep(generation))} are shown.`;
   const spans = generation.pieces.map((_, at) => tokenSpan(generation, at));
   byId("tokens").classList.toggle("joining", JOINING.test(generation.pieces.join("")));
   byId("tokens").replaceChildren();
   spans.forEach((span) => byId("tokens").appendChild(span));
-  opened = { generation, spans, lag: 0 };
+  opened = { generation, spans, lag: 0, turn: showing };
   return generation;
 });
 
@@ -48,13 +48,16 @@ const showColours = pane("colouring", async ({ text, colour, step }, ask) => {
   spans.forEach((span, at) => {
     const value = values[generation.first + at + lag - start] ?? null;
     if (value === null) return;
-    paint(span, value / limit, colours).title = `step ${generation.first + at + lag} ${lag ? "read" : "chose"} ${span.title}, ${name}: ${signed(value)}`;
+    const verb = kind === "head" ? `${step} attends to` : `${generation.first + at + lag} ${lag ? "read" : "chose"}`;
+    paint(span, value / limit, colours).title = `step ${verb} ${span.title}, ${name}: ${signed(value)}`;
   });
   const swatches = keys.map(([fraction, label]) => paint(element("span", "key", label), fraction, colours));
   byId("legend").replaceChildren(element("b", "", name), ...swatches);
   byId("meaning").textContent = found.meaning;
   opened.lag = lag;
-  opened.markTrace = drawTrace(byId("trace"), values.map((value, at) => [start + at, value]), "step", chooseStep);
+  // Only the first position of a prompt can exceed the limit, and it would flatten all the rest.
+  const points = values.map((value, at) => [start + at, Math.abs(value) > 3 * limit ? null : value]);
+  opened.markTrace = drawTrace(byId("trace"), points, "step", chooseStep);
   markStep();
 });
 
@@ -73,6 +76,7 @@ function markStep(step = opened.step) {
 let nextAddress;
 /** Browsers limit how often the address may change, so a key that is held down moves only the marks at once. */
 function chooseStep(step, delay = 0) {
+  if (!byId("detail").matches("[aria-busy=false]:not(.failed, [hidden])")) return;
   markStep(clampStep(opened.generation, step));
   clearTimeout(nextAddress);
   const { text, step: chosen } = opened;
@@ -88,7 +92,7 @@ byId("tokens").addEventListener("click", ({ target }) => {
 document.addEventListener("keydown", (event) => {
   const move = { ArrowLeft: -1, ArrowRight: 1 }[event.key];
   const isTyping = event.target.matches("input:not([type=checkbox])");
-  if (!move || isTyping || event.altKey || event.metaKey || event.ctrlKey || !opened || byId("detail").hidden) return;
+  if (!move || isTyping || event.altKey || event.metaKey || event.ctrlKey || !opened) return;
   event.preventDefault();
   chooseStep(opened.step + move, event.repeat ? 120 : 0);
 });
