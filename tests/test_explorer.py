@@ -151,15 +151,18 @@ def test_a_store_at_a_url_gives_the_same_answers(run, tmp_path):
 
 
 def test_the_command_needs_no_torch_and_stops_at_ctrl_c(run, cli):
-    code = "import sys; sys.modules['torch'] = None; from stepstore.cli import main; main(sys.argv[1:])"
+    # A test run that a shell put in the background ignores Ctrl-C, and so would its child.
+    code = "import signal, sys; signal.signal(signal.SIGINT, signal.default_int_handler); sys.modules['torch'] = None"
+    code += "; from stepstore.cli import main; main(sys.argv[1:])"
     command = [sys.executable, "-c", code, "view", run.path, "--port", "0", "--no-open"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         try:
             url, hint = process.stdout.readline().split()[-1], process.stdout.readline()
             assert "ssh -L" in hint and "<title>tiny · main" in requests.get(url, timeout=10).text
-        finally:
             process.send_signal(signal.SIGINT)
-    assert process.returncode == 0
+            assert process.wait(30) == 0
+        finally:
+            process.kill()
     cli("view", "nowhere", fails="No stepstore data")
     cli("view", run.path, "--load", __file__, fails="is no saved direction or probe")
     cli("view", run.path, "--target", "nope", fails="no column 'nope'")

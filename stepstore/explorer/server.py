@@ -100,8 +100,8 @@ def view(
     if open:
         webbrowser.open(explorer.url)
     if wait:
-        print(f"From another machine, first run: ssh -L {port}:{_HOST}:{port} {socket.gethostname()}")
-        print("Press Ctrl-C to stop.", flush=True)
         with explorer, suppress(KeyboardInterrupt):
+            print(f"From another machine, first run: ssh -L {port}:{_HOST}:{port} {socket.gethostname()}")
+            print("Press Ctrl-C to stop.", flush=True)
             threading.Event().wait()
     return explorer
