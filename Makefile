@@ -15,6 +15,9 @@ docs: $(VENV)/installed
 
 # Many tests start Python anew, which takes three times as long if it may not keep its bytecode.
 test: export PYTHONDONTWRITEBYTECODE =
+# Idle BLAS threads would spin on the other worker's core, and glibc would give back memory that the next test needs.
+test: export OPENBLAS_THREAD_TIMEOUT = 4
+test: export GLIBC_TUNABLES = glibc.malloc.top_pad=67108864:glibc.malloc.mmap_threshold=33554432
 test: $(VENV)/installed browser
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
