@@ -20,8 +20,9 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # threads that spin beside another test
 
 
 def pytest_collection_modifyitems(items):
-    """The longest file goes first, so that no worker is left with it at the end."""
-    items.sort(key=lambda item: item.path.name != "test_studies.py")
+    """The longest files go first, so that no worker is left with one at the end."""
+    longest = [f"test_{name}.py" for name in ("resuming", "studies", "s3", "token_limit", "web")]
+    items.sort(key=lambda item: item.path.name not in longest)
 
 
 def pytest_collection_finish():
