@@ -8,7 +8,7 @@ import numpy as np
 
 from stepstore.errors import StepstoreError
 from stepstore.messages import warn
-from stepstore.values import as_labels, is_empty
+from stepstore.values import as_cells
 
 
 def spellings(token_texts: Iterable[str], token_bytes: Iterable[str]) -> list[bytes]:
@@ -26,7 +26,7 @@ def steps_of_texts(
 ) -> np.ndarray:
     """Return for each prompt the step that reads the last token of its cell's text. `numbers` names the prompts."""
     steps, doubts = np.empty(len(cells), np.int64), Counter[str]()
-    texts = np.where(is_empty(cells), "", as_labels(cells))
+    texts = as_cells(cells)
     for place, (text, own_text, tokens) in enumerate(zip(texts, prompt_texts, ids, strict=True)):
         pieces = [vocabulary[token] for token in tokens.tolist()]
         seen = b"".join(pieces).decode(errors="surrogateescape")

@@ -62,6 +62,11 @@ def as_labels(values: np.ndarray) -> np.ndarray:
     return np.array([spellings.setdefault(value_key(value), spell(value)) for value in distinct], object)[codes]
 
 
+def as_cells(values: np.ndarray) -> np.ndarray:
+    """Write values as `as_labels` does, but as an empty text where there is none."""
+    return np.where(is_empty(values), "", as_labels(values))
+
+
 def matches(condition: str, column: Callable[[str], np.ndarray]) -> np.ndarray:
     """Test a condition such as `keep>=5` on every value of its column. The user's text is never evaluated as code."""
     if not isinstance(condition, str):

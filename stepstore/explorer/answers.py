@@ -10,12 +10,13 @@ from stepstore.analysis.attribution.lens import scan_vocabulary
 from stepstore.analysis.attribution.tokens import through_final_norm
 from stepstore.analysis.common.resources import task_resources
 from stepstore.analysis.patterns import attention
+from stepstore.analysis.probes.samples import Position
 from stepstore.errors import StepstoreError, require_choice
 from stepstore.explorer.jobs import computed, report_progress
 from stepstore.explorer.library import Library
 from stepstore.machine import usable_cores
 from stepstore.report import analyses, rankings, step_values
-from stepstore.report.generations import describe, partings, plain_numbers, shown_steps
+from stepstore.report.generations import describe, partings, plain_numbers, shown_steps, steps_of_one
 from stepstore.report.sections import shortened
 from stepstore.report.shown import ShownRun
 from stepstore.report.spelling import around, token_names
@@ -49,7 +50,7 @@ class Answers:
         return run.narrowed(np.array([prompt]))
 
     def _steps(self, run: RunReader, *sites: str) -> range:
-        return range(*(int(each[0]) for each in shown_steps(run, _MOST_STEPS, *sites)))
+        return steps_of_one(run, _MOST_STEPS, *sites)
 
     def _row(self, run: RunReader, step: int) -> Rows:
         if step not in self._steps(run):
@@ -91,15 +92,15 @@ class Answers:
     def attribution(self, prompt: int, step: int) -> list[list[float | None]]:
         """Give a step's DLA by layer and row."""
         self._row(run := self._one(prompt), step)
-        first = max(step - step % _STEPS_AT_ONCE, self._steps(run).start)
-        steps = range(first, min(step - step % _STEPS_AT_ONCE + _STEPS_AT_ONCE, self._steps(run).stop))
+        recorded, first = self._steps(run), step - step % _STEPS_AT_ONCE
+        steps = range(max(first, recorded.start), min(first + _STEPS_AT_ONCE, recorded.stop))
 
         def work_out() -> np.ndarray:
             lazy = step_values.attribution(run, steps, run.layers, heads=self.shown_run.has_heads)
             return np.asarray(computed(lazy.data)[0])
 
         grid = cache.remembered((run.group.scope, "attribution", prompt, steps), work_out, lambda grid: grid.nbytes)
-        return [plain_numbers(layer) for layer in grid[step - first]]
+        return [plain_numbers(layer) for layer in grid[step - steps.start]]
 
     def alternatives(self, prompt: int, step: int) -> list[tuple[str, float | None, bool]]:
         row = self._row(run := self._one(prompt), step)
@@ -151,7 +152,7 @@ class Answers:
         """Find the texts of the whole run in which a unit is highest or lowest, each with its step there."""
         run, width = self.shown_run.reader, self._check_unit(site, layer, unit)
         source, (starts, stops) = run.source(*run.pick_place(site, layer)), shown_steps(run, _MOST_STEPS, site)
-        starts, n_input = starts * (steps == "all"), run.read("n_input")
+        starts, position = starts * (steps == "all"), Position.of(run)
         parts = np.split(
             np.arange(len(run)), 1 + np.flatnonzero(np.diff((stops - starts).cumsum() * width // _PART_VALUES))
         )
@@ -161,7 +162,7 @@ class Answers:
             rows = Rows.of(run.group, run.prompts[part], starts[part], stops[part])
             values = source.read(rows, np.array([unit]))[:, 0]
             new = pd.DataFrame({"prompt": rows.prompt, "step": rows.step, "value": values})
-            best = pd.concat([best, new.assign(position=run.at(n_input, rows) + rows.step)])
+            best = pd.concat([best, new.assign(position=position.at(rows))])
             best = best.sort_values("value", ascending=sign == "lowest", kind="stable")
             # A prefix that prompts share has the same values in all of them, and is listed once.
             best = best[~(best.duplicated(["position", "value"]) & (best["step"] < 0)).to_numpy()]

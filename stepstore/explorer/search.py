@@ -15,7 +15,7 @@ from stepstore.store.folders.cache import cache
 from stepstore.store.format.attributes import Json
 from stepstore.store.reading.reader import RunReader
 from stepstore.text import count_words
-from stepstore.values import as_labels, is_empty, matches
+from stepstore.values import as_cells, matches
 
 PAGE = 50
 _TERM = re.compile(r'(?:"[^"]*"?|[^\s"])+')
@@ -84,7 +84,7 @@ def _texts(run: RunReader) -> pa.Array:
     def read() -> pa.Array:
         names = ["prompt_text", "completion", *run.column_names[len(run.built_in_columns) :]]
         columns = (run.shown_column(name) for name in names)
-        texts = (each if each.dtype == object else np.where(is_empty(each), "", as_labels(each)) for each in columns)
+        texts = (each if each.dtype == object else as_cells(each) for each in columns)
         arrays = [pa.array(each, pa.large_string()) for each in texts]
         return pc.utf8_lower(pc.binary_join_element_wise(*arrays, pa.scalar("\n", pa.large_string())))
 

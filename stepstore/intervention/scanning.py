@@ -137,9 +137,7 @@ def scan(
         }
     )
     options = {"site": site, "edit": type(edit).__name__.lower(), "metric": scoring.name, **scoring.contrast.labels}
-    options |= {"at": at if at == "last" else steps_label(at).get("steps", "0:")} | (
-        {} if donor is None else {"donor": donor.full_name}
-    )
+    options |= {"at": steps_label(at)["steps"]} | ({} if donor is None else {"donor": donor.full_name})
     return labelled(result, reader, "scan", **options, **steps_label(steps))
 
 

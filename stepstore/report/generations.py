@@ -1,6 +1,5 @@
 """Describing generations for the page: their texts, their tokens, and where they part from an unedited run's."""
 
-import difflib
 import re
 from collections.abc import Iterator
 
@@ -14,8 +13,8 @@ from stepstore.steps import Bounds
 from stepstore.store.format.attributes import Json
 from stepstore.store.format.layout import prompt_depth
 from stepstore.store.reading.reader import RunReader
-from stepstore.text import CHARACTER_WORDS, count_words
-from stepstore.values import as_labels, as_numbers, is_empty
+from stepstore.text import CHARACTER_WORDS, count_words, piece_changes
+from stepstore.values import as_cells, as_numbers
 
 _WORD_WITH_SPACE = re.compile(rf"\s*(?:[{CHARACTER_WORDS}]|[^\s{CHARACTER_WORDS}]+)|\s+")
 _CHARACTERS_BEFORE_PARTING = 240
@@ -35,6 +34,12 @@ def shown_steps(run: RunReader, most: int, *sites: str) -> Bounds:
     return np.maximum(1 - run.read("n_input").astype(np.int64), -depth) * (run.n_steps > 0), run.n_steps.clip(max=most)
 
 
+def steps_of_one(run: RunReader, most: int, *sites: str) -> range:
+    """Return the same as a range, for a run of one prompt."""
+    (start,), (stop,) = shown_steps(run, most, *sites)
+    return range(start, stop)
+
+
 def describe(shown_run: ShownRun, run: RunReader, most: int) -> Iterator[Json]:
     """Yield what the page shows first of each generation of `run`, which is a selection of `shown_run`.
 
@@ -46,7 +51,7 @@ def describe(shown_run: ShownRun, run: RunReader, most: int) -> Iterator[Json]:
     logprobs, logits = (run.read_steps(name, bounds) for name in ("token_logprob", "token_logit"))
     texts, asked, reasons = (run.read(name) for name in ("completion", "prompt_text", "finish_reason"))
     columns = {name: run.shown_column(name) for name in run.column_names if name not in run.built_in_columns}
-    cells = {name: np.where(is_empty(values), "", as_labels(values)) for name, values in columns.items()}
+    cells = {name: as_cells(values) for name, values in columns.items()}
     targets = as_numbers(run.column(shown_run.target), shown_run.target) if shown_run.target else None
     counts = {name: run.read(name).tolist() for name in _COUNTS if name in run.built_in_columns}
     whole_starts = shown_steps(run, np.iinfo(np.int32).max, *run.settings.sites)[0]
@@ -98,9 +103,4 @@ def partings(before: RunReader, after: RunReader) -> Iterator[Json]:
 
 def _changes(before: str, after: str) -> Iterator[tuple[str, str]]:
     """Yield stretches labelled `kept`, `dropped` or `added`. Unlike `word_changes`, this keeps all whitespace."""
-    old, new = _WORD_WITH_SPACE.findall(before), _WORD_WITH_SPACE.findall(after)
-    for tag, i, j, k, m in difflib.SequenceMatcher(None, old, new, autojunk=False).get_opcodes():
-        if j > i:
-            yield "kept" if tag == "equal" else "dropped", "".join(old[i:j])
-        if m > k and tag != "equal":
-            yield "added", "".join(new[k:m])
+    return piece_changes(_WORD_WITH_SPACE.findall(before), _WORD_WITH_SPACE.findall(after), "")

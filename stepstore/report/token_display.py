@@ -7,7 +7,7 @@ import xarray as xr
 from markupsafe import Markup
 
 from stepstore.errors import StepstoreError, require_choice
-from stepstore.report.generations import describe, shown_steps
+from stepstore.report.generations import describe, steps_of_one
 from stepstore.report.shown import ShownRun
 from stepstore.report.step_values import unit_values
 from stepstore.store.reading.reader import RunReader
@@ -92,7 +92,7 @@ def _of_unit(run: RunReader, site: str, layer: int | None, unit: int | None) -> 
     width = run.source(found, layer).width
     if unit not in range(width) and not (unit is None and width == 1):
         raise StepstoreError(f"{site} has no unit {unit}; give unit= from 0 to {width - 1}.")
-    steps = range(*(int(each[0]) for each in shown_steps(run, _ALL_STEPS, site)))
+    steps = steps_of_one(run, _ALL_STEPS, site)
     values = unit_values(run, steps, [(site, layer, unit or 0)])[0, :, 0] if steps else np.empty(0)
     return f"{site}, layer {layer}, unit {unit or 0}", xr.DataArray(values, {"step": steps})
 
