@@ -60,7 +60,11 @@ def attention(run: str, **options: Any) -> None:
 @click.option("--zero", is_flag=True, help="Set the site to 0.")
 @click.option("--mean", is_flag=True, help="Replace the site by its mean in RUN.")
 @click.option("--layers", type=INTEGERS, help="The layers to edit. The default is all that have a replacement.")
-@click.option("--steps", help="The steps to edit, as for intervene. The default is all, or all that DONOR recorded.")
+@click.option(
+    "--steps",
+    help="The steps to edit, as for intervene, or last for each text's last. "
+    "The default is all, or all that DONOR recorded.",
+)
 @click.option(
     "--metric",
     type=choice(SCAN_METRICS),

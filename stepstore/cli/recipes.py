@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,7 @@ import click
 import stepstore as ss
 from stepstore.choices import STUDY_SIZES
 from stepstore.cli import options as shared
-from stepstore.cli.options import Options, take
+from stepstore.cli.options import F, Options, take
 from stepstore.cli.printing import say, say_table
 from stepstore.text import format_bytes
 
@@ -58,6 +59,10 @@ study_options = shared.together(
 )
 
 
+def parts_option(names: str) -> Callable[[F], F]:
+    return click.option("--parts", type=shared.NAMES, help=f"Which of the parts {names} to run. The default is all.")
+
+
 def _run_study(kind: type[ss.Study], name: str, options: Options) -> None:
     chosen = kind(**take(options, kind))
     if not options["dry_run"]:
@@ -80,11 +85,17 @@ def _run_study(kind: type[ss.Study], name: str, options: Options) -> None:
 @click.option("--max-words", default=9, help="The largest number of words to ask for.")
 @click.option("--repeats", type=int, help="How many texts to sample for each prompt. The default depends on --size.")
 @click.option("--temperature", default=1.0, help="The sampling temperature.")
+@parts_option("errors, cwa, causal and scan")
+@click.option(
+    "--random-sets",
+    type=int,
+    help="How many random sets are controls in the causal test. The default depends on --size.",
+)
 @study_options
 def word_count(**options: Any) -> None:
     """Rerun Rocchetti and Ferrara's study of word-count control.
 
-    It compares a base and an instruction-tuned model by CWA, and adds a causal test.
+    It compares a base and an instruction-tuned model by CWA, and adds two causal tests.
     """
     _run_study(ss.WordCountStudy, "word-count", options)
 
@@ -118,6 +129,10 @@ def word_count(**options: Any) -> None:
     "--precisions/--no-precisions",
     default=True,
     help="Probe the model at all three of full precision, 8 bits and 4 bits.",
+)
+@parts_option("zero-shot and fine-tuned")
+@click.option(
+    "--random-sets", type=int, help="How many random sets of units are controls. The default depends on --size."
 )
 @study_options
 def length_units(**options: Any) -> None:

@@ -80,8 +80,12 @@ class ScanMetric:
         return value - logits.logsumexp(-1) if is_normalised else value
 
 
+def scanned_steps(run: RunReader, steps: Steps) -> Bounds:
+    return (np.maximum(run.n_steps - 1, 0), run.n_steps) if steps == "last" else existing_bounds(run, steps)
+
+
 def measured_steps(run: RunReader, at: Steps) -> Bounds:
-    starts, stops = (np.maximum(run.n_steps - 1, 0), run.n_steps) if at == "last" else existing_bounds(run, at)
+    starts, stops = scanned_steps(run, at)
     if not (starts < stops).any():
         raise StepstoreError(f"No text of {run} has the steps {at!r} to measure; choose others for --at.")
     return starts, stops

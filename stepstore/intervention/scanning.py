@@ -17,7 +17,7 @@ from stepstore.extraction.options import Compute
 from stepstore.extraction.prompts.inputs import Inputs
 from stepstore.extraction.source import ModelLike
 from stepstore.intervention.edits import Edit, Mean, Patch, Scope, Zero, paired_prompts, resolve
-from stepstore.intervention.scan_metrics import ScanMetric, measured_steps
+from stepstore.intervention.scan_metrics import ScanMetric, measured_steps, scanned_steps
 from stepstore.intervention.sweeps import given_order, model_source
 from stepstore.messages import either, warn
 from stepstore.sites import Site, resolve_layers, site_named
@@ -62,7 +62,8 @@ def scan(
         zero: Set it to 0.
         mean: Replace it by its mean in `run`, as `Mean` does.
         layers: The layers to edit. The default is all, or all for which the replacement was recorded.
-        steps: The steps to edit, as for `Edit`. The default is `all`, or all that `patch` recorded.
+        steps: The steps to edit, as for `Edit`, or `last` for each text's last. The default is `all`, or all that
+            `patch` recorded.
         metric: The token's `logit` or `logprob`, the `kl` divergence from the unedited model, or your own function
             from (row, vocab) logits to a number for each row, as torch tensors. Its rows mix prompts and edits. The
             default is `logit` if there is a second token, and else `logprob`.
@@ -97,7 +98,7 @@ def scan(
     chosen, steps = found.layers_among(chosen), _default_steps(donor, found) if steps is None else steps
     scoring = ScanMetric.of(metric, Contrast.of(reader, token, minus, token_column, minus_column))
     at = scoring.default_steps(reader) if at is None else at
-    measured, edited = measured_steps(reader, at), existing_bounds(reader, steps)
+    measured, edited = measured_steps(reader, at), scanned_steps(reader, steps)
     edited = edited[0], np.minimum(edited[1], measured[1])  # A later step can change nothing that is measured.
     edited = edited if donor is None else _within_donor(reader, donor, edited)
     if not (edited[0] < edited[1]).any():
@@ -112,8 +113,9 @@ def scan(
         Scope.of_job(reader, source, inputs, given_order(reader)),
         [Target(site, layer) for layer in chosen],
     )
+    reach = "0:" if steps == "last" else steps  # The plan narrows the edit down to each text's own positions.
     edit: Edit = (
-        Patch(targets, patch, steps=steps) if patch is not None else (Mean if mean else Zero)(targets, steps=steps)
+        Patch(targets, patch, steps=reach) if patch is not None else (Mean if mean else Zero)(targets, steps=reach)
     )
     replacements = resolve("", edit, scope).operations
 

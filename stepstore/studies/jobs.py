@@ -75,15 +75,18 @@ def _as_table(prompts: TableLike) -> pd.DataFrame:
     return prompts if isinstance(prompts, pd.DataFrame) else pd.DataFrame(read_table(prompts, _NEEDS).records)
 
 
-def job_digest(job: StudyJob) -> str:
-    """Hash everything that decides what a job generates. Study folders keep this hash, so it must never change."""
+def job_digest(job: StudyJob, n_runs: int = 1) -> str:
+    """Hash everything that decides what a job generates. Study folders keep this hash, so it must never change.
+
+    A sweep may get more conditions later, so their number is left out. Release 1 hashed it, as `n_runs`.
+    """
     model, spec = job.model, job.model.spec
     tables = [table.to_dict("list") for table in (job.prompts, model.pairs) if table is not None]
     options = [asdict(each) for each in (job.decoding, job.recording, model.training)]
     for name in ("compact", "prompt_steps"):  # Release 1 lacked these options, and its studies must keep their hashes.
         if not options[1][name]:
             del options[1][name]
-    facts = spec.id, spec.revision, spec.dtype, spec.quantize, spec.adapter, model.chat, job.runs
+    facts = spec.id, spec.revision, spec.dtype, spec.quantize, spec.adapter, model.chat, n_runs
     return digest_of([*facts, *options, *tables])
 
 

@@ -1,8 +1,10 @@
 """The base class of a study: the options that all studies have, and what each must provide."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import ClassVar
 
 import pandas as pd
 
@@ -11,6 +13,7 @@ from stepstore.errors import require_choice, require_positive
 from stepstore.extraction.options import Compute, ModelSpec, as_spec
 from stepstore.store.folders.locations import Location
 from stepstore.studies.jobs import StudyJob, cost_of
+from stepstore.values import as_list
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,10 +34,18 @@ class Study(ABC):
     """The quantisation for every model, as in `ModelSpec`."""
     trust_remote_code: bool = False
     """Whether to run code that comes with a model."""
+    parts: Sequence[str] = ()
+    """Which of `part_names` to run. The default is all. Others can be added to the same folder later."""
+    part_names: ClassVar[Sequence[str]] = ()
+    """The parts that this study has."""
 
     def __post_init__(self) -> None:
         require_choice("size", self.size, STUDY_SIZES)
         require_positive(max_new_tokens=self.max_new_tokens)
+        if self.part_names:
+            object.__setattr__(self, "parts", tuple(map(str.lower, as_list(self.parts or self.part_names))))
+            for part in self.parts:
+                require_choice("part", part, self.part_names)
 
     @abstractmethod
     def jobs(self) -> list[StudyJob]:

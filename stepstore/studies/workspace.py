@@ -85,7 +85,11 @@ class Workspace:
                 owners = saved.get("owners", {}).items()
                 self._manifest["owners"] = {run: job for run, job in owners if (self._folder / "store" / run).exists()}
                 changed = [name for name in ("title", "size") if saved[name] != self._manifest[name]]
-            changed += [f"input for {key}" for key in bound if wanted.get(key) not in (None, bound[key])]
+            changed += [
+                f"input for {job.key}"
+                for job in jobs
+                if bound.get(job.key) not in (None, wanted[job.key], job_digest(job, job.runs))
+            ]
             if changed:
                 raise StepstoreError(
                     f"{self._folder} holds a study with another {changed[0]}; repeat its options, or change --out."

@@ -32,14 +32,20 @@ class _Scaling:
     task: str
     top: Sequence[int]
     factors: Sequence[int]
+    random_sets: int = 0
+    """How many random sets are controls for the largest set, at the lowest and the highest factor."""
+
+    @property
+    def extremes(self) -> list[int]:
+        return sorted({min(self.factors), max(self.factors)})
 
 
 @dataclass(frozen=True)
 class _Design:
-    """Everything that is generated for one model, in its original and its fine-tuned form."""
+    """Everything that is generated for one model, in its original and any fine-tuned form."""
 
     plain: ss.StudyModel
-    tuned: ss.StudyModel
+    tuned: ss.StudyModel | None
     judge: ss.StudyModel
     extractions: list[ss.StudyJob]
     scalings: list[_Scaling]
@@ -68,6 +74,7 @@ class _Size:
     quantized_tasks: Sequence[str] = ("priming",)
     models: Sequence[str] = ("HuggingFaceTB/SmolLM2-135M-Instruct",)
     judge: str | None = None
+    random_sets: int = 0
 
 
 _PAPER_SWEEP = (2000, (1, 10), (-10, -8, -6, -4, -2, 0, 2, 4, 6, 8, 10))
@@ -93,6 +100,7 @@ _SIZES = {
             "Qwen/Qwen2.5-7B-Instruct",
         ),
         judge="Qwen/Qwen2.5-7B-Instruct",
+        random_sets=19,
     ),
 }
 
@@ -117,11 +125,16 @@ class LengthUnitsStudy(ss.Study):
     """The number of sentences to study. The default depends on the size."""
     precisions: bool = True
     """Whether to probe the model at all three of full precision, 8 bits and 4 bits."""
+    random_sets: int | None = None
+    """How many random sets of units are controls in the main sweep. The default is 19 at the paper's size, else 0."""
+    part_names = ("zero-shot", "fine-tuned")
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.limit is not None and self.limit < 1:
             raise ss.StepstoreError(f"--limit is {self.limit}; give 1 or more.")
+        if self.random_sets is not None and self.random_sets < 0:
+            raise ss.StepstoreError(f"--random-sets is {self.random_sets}; give 0 or more.")
         if isinstance(self.models, str | Path | ss.ModelSpec):
             object.__setattr__(self, "models", [self.models])
 
@@ -134,8 +147,11 @@ class LengthUnitsStudy(ss.Study):
         work = ss.Workspace(out, jobs, title="Length units", size=self.size, compute=compute)
         for design in designs:
             runs = {job.key: work.extract(job) for job in design.extractions}
-            _report_fine_tuning(work, design, runs)
-            _report_probes(work, design, runs, size.probed_layers, seeds=size.seeds, seed=self.seed)
+            if design.tuned:
+                _report_fine_tuning(work, design.plain, design.tuned, runs)
+            # The fine-tuned part needs only the first and last layers of the original model, to compare with.
+            n_layers = size.probed_layers if "zero-shot" in self.parts else 2
+            _report_probes(work, design, runs, n_layers, seeds=size.seeds, seed=self.seed)
             rankings = _report_units(work, design, runs, seeds=size.unit_seeds, seed=self.seed)
             _report_scaling(work, design, runs, rankings)
         return work.report()
@@ -143,7 +159,7 @@ class LengthUnitsStudy(ss.Study):
     def _designs(self) -> list[_Design]:
         size = _SIZES[self.size]
         prompts = {task: ss.prompt_set(task, self.data, limit=self.limit or size.sentences) for task in SUMMARY_TASKS}
-        pairs = self._training_pairs(prompts["priming"]["source"])
+        pairs = self._training_pairs(prompts["priming"]["source"]) if "fine-tuned" in self.parts else None
         for task, data in (("translation", self.translation), ("story", self.stories)):
             if data is not None:
                 prompts[task] = ss.prompt_set(task, data, limit=size.others[0])
@@ -161,37 +177,41 @@ class LengthUnitsStudy(ss.Study):
             raise ss.StepstoreError("No sentence is left to fine-tune on; give others as --train, or lower --limit.")
         return unseen[["prompt", "reference"]]
 
-    def _design(self, spec: ss.ModelSpec, prompts: dict[str, pd.DataFrame], pairs: pd.DataFrame) -> _Design:
+    def _design(self, spec: ss.ModelSpec, prompts: dict[str, pd.DataFrame], pairs: pd.DataFrame | None) -> _Design:
         size, name = _SIZES[self.size], spec.default_name
         spec = replace(spec, quantize=spec.quantize or size.quantize)
         plain = ss.StudyModel(name, spec)
-        tuned = ss.StudyModel(
-            f"{name}-lora", spec, pairs=pairs, training=ss.Training(learning_rate=size.learning_rate, seed=self.seed)
-        )
+        training = ss.Training(learning_rate=size.learning_rate, seed=self.seed)
+        tuned = None if pairs is None else ss.StudyModel(f"{name}-lora", spec, pairs=pairs, training=training)
+        is_zero_shot = "zero-shot" in self.parts
         precisions = [
             ss.StudyModel(f"{name}-{bits or 'full'}", replace(spec, quantize=bits))
             for bits in (None, "8bit", "4bit")
-            if self.precisions and bits != spec.quantize
+            if is_zero_shot and self.precisions and bits != spec.quantize
         ]
         greedy = ss.Decoding(max_new_tokens=self.max_new_tokens, seed=self.seed)
         every_layer = ss.Recording(sites=("attn_out", "resid_mid", "mlp_out", "resid_post"), logits=5)
         three_layers = replace(every_layer, layers=[0, 1, -1])
         extractions = [ss.StudyJob(plain, task, prompts[task], greedy, every_layer) for task in SUMMARY_TASKS]
-        extractions += [ss.StudyJob(tuned, task, prompts[task], greedy, three_layers) for task in SUMMARY_TASKS]
+        extractions += [
+            ss.StudyJob(tuned, task, prompts[task], greedy, three_layers) for task in SUMMARY_TASKS if tuned
+        ]
         for model in precisions:
             extractions += [
                 ss.StudyJob(model, task, prompts[task], greedy, three_layers) for task in size.quantized_tasks
             ]
 
         def scaling(model: ss.StudyModel, task: str, label: str = "greedy", decoding: ss.Decoding = greedy) -> _Scaling:
-            count, top, factors = size.main if (task, label) == ("priming", "greedy") else size.others
+            is_main = (task, label) == ("priming", "greedy")
+            count, top, factors = size.main if is_main else size.others
+            n_random = is_main * (size.random_sets if self.random_sets is None else self.random_sets)
             # There is one baseline, and each factor is applied to the best and to the weakest units.
-            n_runs = 1 + 2 * len(top) * len(factors)
+            n_runs = 1 + 2 * len(top) * len(factors) + n_random * min(2, len(factors))
             job = ss.StudyJob(model, f"{task}-{label}", prompts[task].head(count), decoding, runs=n_runs)
-            return _Scaling(job, task, top, factors)
+            return _Scaling(job, task, top, factors, n_random)
 
-        scalings = [scaling(plain, task) for task in prompts if task not in SUMMARY_TASKS]
-        for model in (plain, tuned):
+        scalings = [scaling(plain, task) for task in prompts if is_zero_shot and task not in SUMMARY_TASKS]
+        for model in filter(None, (plain if is_zero_shot else None, tuned)):
             scalings += [scaling(model, task) for task in reversed(SUMMARY_TASKS)]
             scalings.append(scaling(model, "priming", "beam3", replace(greedy, beams=3)))
             scalings.append(scaling(model, "priming", "sampled", replace(greedy, top_k=10)))
@@ -207,12 +227,14 @@ def _stacked(results: dict[str, xr.Dataset]) -> pd.DataFrame:
     return pd.concat(tables, names=["run"]).reset_index(level=0).reset_index(drop=True)
 
 
-def _report_fine_tuning(work: ss.Workspace, design: _Design, runs: dict[str, ss.Run]) -> None:
-    name = design.plain.name
+def _report_fine_tuning(
+    work: ss.Workspace, plain: ss.StudyModel, tuned: ss.StudyModel, runs: dict[str, ss.Run]
+) -> None:
+    name = plain.name
     work.section(f"{name}: fine-tuning")
     tables = []
     for task in SUMMARY_TASKS:
-        before, after = runs[f"{name}/{task}"], runs[f"{design.tuned.name}/{task}"]
+        before, after = runs[f"{name}/{task}"], runs[f"{tuned.name}/{task}"]
         scores = ss.evaluate([before, after], baseline=before)
         tables.append(ss.to_table(scores.sel(metric=["words", "delta_cr", "rouge_l"])).drop(columns="factor"))
     work.table(f"{name}-fine-tuning", "Before and after fine-tuning, on held-out sentences.", pd.concat(tables))
@@ -257,7 +279,7 @@ def _report_units(
 ) -> dict[str, xr.Dataset]:
     name = design.plain.name
     work.section(f"{name}: single units")
-    keys = [f"{model.name}/{task}" for model in (design.plain, design.tuned) for task in SUMMARY_TASKS]
+    keys = [f"{model.name}/{task}" for model in (design.plain, design.tuned) if model for task in SUMMARY_TASKS]
 
     def rank(run: ss.Run, **options: Any) -> xr.Dataset:
         return ss.units(run, site="attn_out", layer=1, device=design.plain.probe_device, **options)
@@ -293,7 +315,9 @@ def _report_scaling(
         ranked_on = f"{job.model.name}/{each.task if each.task in SUMMARY_TASKS else 'priming'}"
         with_random = ss.scaling_conditions(job.name, rankings[ranked_on], each.factors, top=each.top)
         conditions = {name: edits for name, edits in with_random.items() if "_random" not in name}
-        written = list(work.sweep(job, runs[ranked_on], conditions).values())
+        random = _random_conditions(each, rankings[ranked_on])
+        swept = work.sweep(job, runs[ranked_on], conditions | random)
+        written = [swept[name] for name in conditions]
 
         judge = design.judge if each.task == "story" else None
         scores = work.result(f"scaling/{job.key}", score, written, judge=judge)
@@ -303,8 +327,31 @@ def _report_scaling(
         tables.append(ss.to_table(scores.sel(metric=list(dict.fromkeys(["words", *metrics, "looping"])))))
         if job.name == "priming-greedy":
             work.table(f"{label}-cases", "Table 6: words [-dropped-] and {+added+} in single cases.", _cases(*written))
+        if random:
+            caption = "The change in words, and how many random sets of as many units change it as much, either way."
+            work.table(f"{label}-controls", caption, _against_random_sets(each, swept))
     caption = "All sweeps, each run paired with the unedited one."
     work.table(f"{design.plain.name}-scaling", caption, pd.concat(tables))
+
+
+def _random_conditions(scaling: _Scaling, ranking: xr.Dataset) -> dict[str, list[ss.Edit]]:
+    sets = [ss.top_units(ranking, max(scaling.top), pick="random", seed=i) for i in range(scaling.random_sets)]
+    return {
+        f"{scaling.job.name}_set{number}_x{factor}": [ss.Scale(units, factor)]
+        for number, units in enumerate(sets, 1)
+        for factor in scaling.extremes
+    }
+
+
+def _against_random_sets(scaling: _Scaling, swept: dict[str, ss.Run]) -> pd.DataFrame:
+    name, rows = scaling.job.name, []
+    unedited = swept[f"{name}_baseline"].table()["words"].mean()
+    change = pd.Series({key: run.table()["words"].mean() - unedited for key, run in swept.items()})
+    for factor in scaling.extremes:
+        top, random = change[f"{name}_top{max(scaling.top)}_x{factor}"], change.filter(regex=f"_set[0-9]+_x{factor}$")
+        rows.append((factor, top, len(random), *random.quantile([0, 0.5, 1]), sum(random.abs() >= abs(top))))
+    columns = ["factor", "diff", "random_sets", "random_min", "random_median", "random_max", "as_large"]
+    return pd.DataFrame(rows, columns=columns)
 
 
 def _cases(baseline: ss.Run, *edited: ss.Run) -> pd.DataFrame:

@@ -6,9 +6,12 @@ This file uses only stepstore's public API, so you can copy it as the start of y
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from functools import partial
 from os import PathLike
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import pandas as pd
 import xarray as xr
 
@@ -32,14 +35,23 @@ class _Size:
 _SIZES = {
     "small": _Size(8, 3, 2),
     "medium": _Size(20, 6, 3),
-    "paper": _Size(20, 20, 5, "meta-llama/Llama-3.1-8B", "meta-llama/Llama-3.1-8B-Instruct"),
+    "paper": _Size(20, 20, 19, "meta-llama/Llama-3.1-8B", "meta-llama/Llama-3.1-8B-Instruct"),
 }
+_FURTHER_JOBS = {
+    "errors": ("base/matched", "base/mismatched", "tuned/mismatched"),
+    "cwa": ("base/matched",),
+    "causal": ("tuned/causal",),
+}
+"""What a part needs besides `tuned/matched`."""
 _SHOWN_FROM = 3
 """As in the paper, figures leave out prompts that ask for fewer words than this."""
 _SHOWN = f"n>={_SHOWN_FROM}"
 _EDITED = {"heads": 8, "sublayers": 2}
 """How many heads, and how many whole sublayers, the causal test scales."""
 _FACTORS = (0, 2)
+_SCANNED_TEXTS = 2
+"""How many texts of each prompt the causal map is made from."""
+_RESAMPLES = 1000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,27 +76,39 @@ class WordCountStudy(ss.Study):
     """How many texts to sample for each prompt. The default depends on the size."""
     temperature: float = 1.0
     """The sampling temperature."""
+    random_sets: int | None = None
+    """How many random sets are the controls of the causal test. The default depends on the size."""
+    part_names = ("errors", "cwa", "causal", "scan")
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.repeats is not None and self.repeats < 1:
-            raise ss.StepstoreError(f"--repeats is {self.repeats}; give 1 or more.")
+        for option, value in (("repeats", self.repeats), ("random-sets", self.random_sets)):
+            if value is not None and value < 1:
+                raise ss.StepstoreError(f"--{option} is {value}; give 1 or more.")
         if self.max_words < _SHOWN_FROM:
             raise ss.StepstoreError(f"--max-words is {self.max_words}; give {_SHOWN_FROM} or more.")
 
     def run(self, out: str | PathLike[str], *, compute: ss.Compute = ss.Compute()) -> Path:
         jobs = {job.key: job for job in self.jobs()}
         work = ss.Workspace(out, jobs.values(), title="Word-count control", size=self.size, compute=compute)
-        causal = jobs.pop("tuned/causal")
-        runs = {key: work.extract(job) for key, job in jobs.items()}
-        _length_errors(work, runs)
-        attributions = {
-            name: work.result(f"dla-{name}", ss.dla, runs[f"{name}/matched"], heads=True, norm="none")
-            for name in ("base", "tuned")
-        }
-        _attribution(work, attributions)
-        _causal_test(work, causal, runs["tuned/matched"], attributions["tuned"], _SIZES[self.size].random_sets)
+        runs = {key: work.extract(job) for key, job in jobs.items() if job.name != "causal"}
+
+        def attribution(name: str) -> xr.Dataset:
+            return work.result(f"dla-{name}", ss.dla, runs[f"{name}/matched"], heads=True, norm="none")
+
+        if "errors" in self.parts:
+            _length_errors(work, runs)
+        if "cwa" in self.parts:
+            _attribution(work, {name: attribution(name) for name in ("base", "tuned")})
+        if "scan" in self.parts:
+            _causal_map(work, jobs["tuned/matched"].model, runs["tuned/matched"], attribution("tuned"), compute)
+        if "causal" in self.parts:
+            _causal_test(work, jobs["tuned/causal"], runs["tuned/matched"], attribution("tuned"), self._n_random)
         return work.report()
+
+    @property
+    def _n_random(self) -> int:
+        return self.random_sets or _SIZES[self.size].random_sets
 
     def jobs(self) -> list[ss.StudyJob]:
         size, prompts = _SIZES[self.size], ss.prompt_set("word-count", self.templates, max_words=self.max_words)
@@ -104,9 +128,10 @@ class WordCountStudy(ss.Study):
             jobs.append(ss.StudyJob(model, "mismatched", rows(f"style == '{model.name}' and not matched"), sampling))
         # The causal test uses another seed, so that it does not test the components on the texts that chose them.
         fresh = rows(f"style == 'tuned' and matched and {_SHOWN}", size.causal_repeats)
-        n_runs = 1 + len(_EDITED) * len(_FACTORS) * (1 + size.random_sets)
+        n_runs = 1 + len(_EDITED) * len(_FACTORS) * (1 + self._n_random)
         jobs.append(ss.StudyJob(tuned, "causal", fresh, replace(sampling, seed=self.seed + 1), runs=n_runs))
-        return jobs
+        needed = {"tuned/matched", *(key for part in self.parts for key in _FURTHER_JOBS.get(part, ()))}
+        return [job for job in jobs if job.key in needed]
 
 
 def _length_errors(work: ss.Workspace, runs: dict[str, ss.Run]) -> None:
@@ -173,9 +198,81 @@ def _causal_test(work: ss.Workspace, job: ss.StudyJob, run: ss.Run, attribution:
     baseline, *edited = work.sweep(job, run, conditions).values()
 
     changes = ss.evaluate(edited, baseline=baseline, target="n")
-    caption = "The tuned model's MAE when its components of highest CWA, or random ones, are suppressed or doubled."
-    work.figure("causal", f"{caption} With 95% intervals.", ss.plot_changes(changes, metric="mae"))
     table = ss.to_table(changes.sel(metric=["mae", "cut_off", "looping"])).drop(columns=["model", "factor"])
-    work.table("causal", "The same, with the fractions of broken texts.", table)
+    # A figure of all the random sets would be too long to read.
+    drawn = [name for name in conditions if any(f"_{each}_" in name for each in ("top", "random1", "random2"))]
+    caption = "The tuned model's MAE when its components of highest CWA, or random ones, are suppressed or doubled."
+    work.figure("causal", f"{caption} With 95% intervals.", ss.plot_changes(changes.sel(run=drawn), metric="mae"))
+    caption = "The change in MAE, and how many of all the random sets change it as much, in either direction."
+    work.table("causal-controls", caption, _against_random_sets(table.query("metric == 'mae'").set_index("run")))
+    work.table("causal", "Every set, with the fractions of broken texts.", table)
     components = pd.DataFrame(named, columns=["set", "site", "layer", "head"]).astype({"head": "Int64"})
     work.table("causal-components", "The components that were scaled.", components)
+
+
+def _against_random_sets(changes: pd.DataFrame) -> pd.DataFrame:
+    named = changes.filter(like="_top_", axis=0)[["diff", "diff_low", "diff_high"]]
+    controls = {}
+    for name, change in named["diff"].items():
+        random = changes["diff"].filter(regex=f"^{str(name).replace('top', 'random[0-9]+')}$")
+        controls[name] = len(random), random.min(), random.median(), random.max(), sum(random.abs() >= abs(change))
+    columns = ["random_sets", "random_min", "random_median", "random_max", "as_large"]
+    return named.join(pd.DataFrame.from_dict(controls, orient="index", columns=columns)).reset_index()
+
+
+def _causal_map(
+    work: ss.Workspace, model: ss.StudyModel, run: ss.Run, attribution: xr.Dataset, compute: ss.Compute
+) -> None:
+    """Zero each component at the step that ends a text, and see how well attribution predicts what that does."""
+    work.section("Causal map of the end token")
+    texts = run.where(_SHOWN).table()
+    ended = texts.query("finish_reason == 'eos'").groupby("prompt_text").head(_SCANNED_TEXTS)
+    if ended["prompt_text"].nunique() < 2:
+        work.table("scan", "Too few texts ended by themselves for a map.", ended[["prompt_text", "completion"]])
+        return
+
+    # The model is no option of the result, so that a finished study does not load it.
+    def scan(run: ss.Run, **options: Any) -> xr.Dataset:
+        return ss.scan(run, zero=True, steps="last", token="end", model=work.model(model), compute=compute, **options)
+
+    def by_prompt(values: xr.DataArray) -> pd.DataFrame:
+        """Average over the texts of each prompt. The table has a column for each component."""
+        flat = pd.DataFrame(values.transpose("prompt", ...).to_numpy().reshape(values.sizes["prompt"], -1))
+        prompts = texts["prompt_text"][values["prompt"].to_numpy()].to_numpy()
+        return flat.groupby(prompts).mean().loc[ended["prompt_text"].unique()]
+
+    rows = []
+    sign = xr.DataArray(np.where(ended["words"] == ended["n"], 1, -1), {"prompt": ended.index})
+    for label, site, by in (("heads", "head_out", "head"), ("attn", "attn_out", "layer"), ("mlp", "mlp_out", "layer")):
+        result = work.result(f"scan-{label}", scan, run.select(ended.index), site=site, by=by)
+        work.figure(f"scan-{label}", f"Zeroing {site} at the last step, {by} by {by}.", ss.plot_scan(result))
+        loss = result["baseline"] - result["value"]
+        weigh = partial(ss.cwa, attribution, target="n", heads=by == "head", where=[_SHOWN])
+        cwa, dla = (weigh(sign=rule)["mlp" if label == "mlp" else "attn"] for rule in ("prose", _last_step_alone))
+        for predictor, effect, pair in (
+            ("CWA", "loss", (cwa, loss)),
+            ("CWA", "signed loss", (cwa, loss * sign)),
+            ("DLA of the end token", "loss", (dla.sel(prompt=ended.index), loss)),
+        ):
+            rows.append((label, predictor, effect, *_rank_correlation(*map(by_prompt, pair))))
+    caption = (
+        "Spearman's correlation, over components, of an attribution with the loss in the end token's log-probability. "
+        "The signed loss counts against a component where the text missed N, as CWA does. With 95% intervals."
+    )
+    work.table("scan", caption, pd.DataFrame(rows, columns=["components", "predictor", "effect", "rho", "low", "high"]))
+
+
+def _last_step_alone(lengths: np.ndarray, target: float, ended: bool) -> np.ndarray:
+    """A sign rule under which CWA, a mean over the steps, is the DLA of the last step."""
+    return np.append(np.zeros(len(lengths) - 1), len(lengths))
+
+
+def _rank_correlation(first: pd.DataFrame, second: pd.DataFrame) -> tuple[float, float, float]:
+    """Correlate the column means of two (prompt, component) tables. The interval is a bootstrap over prompts."""
+
+    def correlation(prompts: np.ndarray) -> float:
+        return first.iloc[prompts].mean().rank().corr(second.iloc[prompts].mean().rank())
+
+    resamples = np.random.default_rng(0).integers(len(first), size=(_RESAMPLES, len(first)))
+    low, high = np.percentile([correlation(each) for each in resamples], [2.5, 97.5])
+    return correlation(np.arange(len(first))), low, high
