@@ -9,6 +9,7 @@ from typing import Any
 CHARACTER_WORDS = "\u3005\u3007\u3041-\u3096\u30a1-\u30fa\u3400-\u4dbf\u4e00-\u9fff\uf900-\ufaff\U00020000-\U0003134f"
 _WORD = re.compile(rf"[{CHARACTER_WORDS}]\u30fc*|[^\W_][^\s{CHARACTER_WORDS}]*")
 _PIECE = re.compile(rf"[{CHARACTER_WORDS}]|[^\s{CHARACTER_WORDS}]+")
+_SENTENCE_BREAK = re.compile(r"[.!?\u061f\u0964]\W*(?:\s|$)|[\n\u3002\uff01\uff1f]")
 
 
 def word_starts(text: str) -> list[int]:
@@ -30,6 +31,11 @@ def ends_a_sentence(text: str) -> bool:
     """Tell whether a text ends in a sentence stop. Closing quotes, brackets and spaces after it are allowed."""
     closing, stops = " \t\r\n\"')]*\u201d\u2019\u00bb\u300d\u300f\uff09", ".!?\u3002\uff01\uff1f\u061f\u0964"
     return text.rstrip(closing).endswith(tuple(stops))
+
+
+def words_in_last_sentence(text: str) -> int:
+    """Count the words since the last sentence end or line break."""
+    return count_words(_SENTENCE_BREAK.split(text)[-1])
 
 
 def word_changes(before: str, after: str) -> Iterator[tuple[str, str]]:

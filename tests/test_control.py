@@ -71,10 +71,11 @@ def search(tmp_path_factory, model_folder, prompt_rows):
     return SimpleNamespace(chosen=chosen, screened=rounds[0], refined=rounds[1:])
 
 
-def test_the_cost_adds_up_length_error_unfinished_texts_and_lost_fluency(search):
+def test_the_cost_adds_up_length_error_broken_texts_and_lost_fluency(search):
     for candidate in itertools.chain(search.screened, *search.refined):
         found = candidate.calibration
-        assert found["cost"] == pytest.approx(found["mae"] / 3 + (1 - found["finished"]) / 2 + found["nats_lost"] / 4)
+        broken = (1 - found["finished"]) / 2 + (1 - found["complete"])
+        assert found["cost"] == pytest.approx(found["mae"] / 3 + broken + found["nats_lost"] / 4)
 
 
 def test_refinement_starts_from_the_cheapest_screened_candidate(search):

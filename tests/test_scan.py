@@ -108,6 +108,7 @@ def test_the_divergence_a_function_and_the_end_token(setting):
     own = ss.scan(run, zero=True, metric=lambda logits: logits.std(-1), at="-2:2", **options)
     with pytest.warns(UserWarning, match="did not end by themselves"):
         ending = ss.scan(run, zero=True, token="end", **options)
+    last = ss.scan(run, zero=True, **options | {"steps": "last"})
     for prompt, (ids, tokens) in enumerate(texts(run)):
         before = hooked(model, ids + tokens[:-1])[len(ids) - 1 :].log_softmax(-1)
         after = hooked(model, ids + tokens[:-1], "mlp_out", 1, lambda values: values[2].zero_())
@@ -117,6 +118,8 @@ def test_the_divergence_a_function_and_the_end_token(setting):
             after[len(ids) - 3 : len(ids) + 1].std(-1).sum().item(), abs=1e-3
         )
         assert ending["value"][prompt].item() == pytest.approx(after[-1].log_softmax(-1)[tiny.END].item(), abs=1e-3)
+        at_end = hooked(model, ids + tokens[:-1], "mlp_out", 1, lambda values: values[-1].zero_())
+        assert last["value"][prompt].item() == pytest.approx(logprob(at_end[len(ids) - 1 :], tokens), abs=1e-3)
     assert not divergence["baseline"].any() and divergence["value"].max() > 1e-3
 
 

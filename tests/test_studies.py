@@ -12,8 +12,10 @@ import numpy as np
 import pandas as pd
 import pytest
 import tiny
+import xarray as xr
 from browsing import chromium, opened, serve
 from helpers import lists
+from scipy import stats
 
 import stepstore as ss
 from stepstore.analysis.probes import mlp_training
@@ -105,6 +107,36 @@ def test_the_causal_test_edits_the_heads_of_highest_cwa(counted):
     assert row["diff"] == pytest.approx(after - before) and plain.attrs["settings"]["seed"] == 1
 
 
+def test_the_causal_map_is_compared_with_cwa_and_with_the_dla_of_the_end_token(counted):
+    _, out = counted
+    run, scanned = ss.open_run(out / "store/tuned/matched"), xr.open_zarr(out / "results/scan-heads.zarr")
+    texts = run.table().loc[scanned["prompt"].to_numpy()]
+    assert set(texts["finish_reason"]) == {"eos"}
+
+    def means(values):
+        prompts = run.table()["prompt_text"][values["prompt"].to_numpy()].to_numpy()
+        by_prompt = pd.DataFrame(values.to_numpy().reshape(len(prompts), -1)).groupby(prompts).mean()
+        return by_prompt.loc[texts["prompt_text"].unique()].mean()
+
+    loss = means(scanned["baseline"] - scanned["value"])
+    cwa = ss.cwa(run, target="n", heads=True, norm="none")["attn"]
+    dla = ss.dla(run, heads=True, norm="none")["attn"].compute().sel(prompt=texts.index)
+    last = dla.isel(step=xr.DataArray(texts["n_steps"].to_numpy() - 1, dims="prompt"))
+    rho = table(out, "scan").query("components == 'heads' and effect == 'loss'")["rho"]
+    assert rho.tolist() == pytest.approx([stats.spearmanr(means(each), loss).statistic for each in (cwa, last)])
+
+
+def test_random_sets_can_be_added_and_are_counted_against_the_named_ones(counted, tmp_path):
+    out = shutil.copytree(counted[1], tmp_path / "more")
+    study = replace(counted[0], parts=["Causal"], random_sets=3)
+    assert [job.key for job in study.jobs()] == ["tuned/matched", "tuned/causal"]
+    study.run(out, compute=QUIET)
+    changes = table(out, "causal").query("metric == 'mae'").set_index("run")["diff"]
+    random = changes[[f"heads_random{number}_x2" for number in (1, 2, 3)]]
+    row = table(out, "causal-controls").set_index("run").loc["heads_top_x2"]
+    assert row["as_large"] == sum(abs(random) >= abs(changes["heads_top_x2"])) and row["random_max"] == random.max()
+
+
 def test_a_moved_study_resumes_without_its_models(counted, tmp_path, monkeypatch):
     study, finished = counted
     out = shutil.copytree(finished, tmp_path / "moved")
@@ -174,7 +206,7 @@ def ranked(tmp_path_factory):
     folder, printed = tmp_path_factory.mktemp("ranked"), io.StringIO()
     model = tiny.save(folder / "wide", hidden_size=64, intermediate_size=64, max_position_embeddings=512)
     command = ["study", "length-units", "--data", "pairs.json", "--model", model, "--max-new-tokens", "8"]
-    command += ["--translation", "pairs.json", "--stories", str(STORIES)]
+    command += ["--translation", "pairs.json", "--stories", str(STORIES), "--random-sets", "2"]
     with pytest.MonkeyPatch.context() as patch, chdir(folder), redirect_stdout(printed):
         shrink_length_units(patch)
         write_pairs(30)
@@ -229,6 +261,17 @@ def test_the_scaling_table_has_the_papers_metrics(ranked):
     assert {"delta_cr", "rouge_l", "bleu", "perplexity"} <= set(table(ranked.out, "wide-scaling")["metric"])
 
 
+def test_the_top_units_are_set_against_random_ones(ranked):
+    def words(name):
+        return ss.open_run(ranked.out / f"store/wide/priming-greedy_{name}").table()["words"].mean()
+
+    top, *random = (words(name) - words("baseline") for name in ("top2_x5", "set1_x5", "set2_x5"))
+    row = table(ranked.out, "wide-priming-greedy-controls").iloc[0]
+    assert row[["diff", "random_min", "as_large"]].tolist() == pytest.approx(
+        [top, min(random), sum(np.abs(random) >= abs(top))]
+    )
+
+
 def test_a_finished_study_runs_again_without_its_models(ranked, cli, monkeypatch):
     shrink_length_units(monkeypatch)
     forbid_models(monkeypatch)
@@ -262,6 +305,15 @@ def test_dry_runs_write_nothing(cli, commands):
     assert "1200" in cli(*commands.word_count, "--size", "paper", "--dry-run").out
     assert "(fine-tuning)" in cli(*commands.length_units, "--size", "paper", "--limit", "10", "--dry-run").out
     assert [path.name for path in Path().iterdir()] == ["pairs.json"]
+
+
+def test_each_half_of_length_units_generates_only_what_it_needs(cli, commands):
+    zero_shot = cli(*commands.length_units, "--parts", "zero-shot", "--dry-run").out
+    assert "tiny-4bit" in zero_shot and "tiny-lora" not in zero_shot
+    study = ss.LengthUnitsStudy(data="pairs.json", models=commands.length_units[-1], limit=9, parts="fine-tuned")
+    assert {job.model.name for job in study.jobs() if job.runs > 1} == {"tiny-lora"}
+    assert {job.model.name for job in study.jobs()} == {"tiny", "tiny-lora"}
+    cli(*commands.length_units, "--parts", "probes", fails="use one of: zero-shot, fine-tuned")
 
 
 def test_mistakes_in_length_units_write_nothing(cli, commands, model_folder, tmp_path_factory):

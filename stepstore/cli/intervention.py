@@ -61,7 +61,7 @@ def take_model(run: ss.Run, options: Options) -> ss.ModelSpec:
     return replace(spec, **take(options, ss.ModelSpec))
 
 
-def _take_regeneration(path: str, options: Options, *, generating: bool) -> tuple[ss.Run, Options]:
+def _take_regeneration(path: str, options: Options, *, generating: bool, exact: bool = False) -> tuple[ss.Run, Options]:
     """Open the run, and build the arguments that `sweep` and `control` have in common."""
     from stepstore.intervention.sweeps import decoding_like
 
@@ -71,7 +71,7 @@ def _take_regeneration(path: str, options: Options, *, generating: bool) -> tupl
         decoding.setdefault("temperature", 1.0)
     return run, {
         "model": take_model(run, options),
-        "decoding": replace(decoding_like(run, generating=generating), **decoding),
+        "decoding": replace(decoding_like(run, generating=generating, exact=exact), **decoding),
         "recording": replace(TEXT_ONLY, **take(options, ss.Recording)),
         "compute": ss.Compute(**take(options, ss.Compute)),
         "template": shared.take_template(options),
@@ -249,22 +249,45 @@ def sweep(
 @click.option(
     "--target", required=True, metavar="COLUMN", help="The column of PROMPTS that holds each target length in words."
 )
+@click.option(
+    "--exact", is_flag=True, help="Search for a whole sentence that ends at the target, in place of steering."
+)
+@click.option(
+    "--judge", metavar="ID_OR_DIR", help="A model such as gpt2, to say afterwards how many texts are complete."
+)
 @click.option("--save", metavar="FILE", help="Save the controller as JSON.")
 @click.option("--controller", metavar="FILE", help="Use a saved controller, without calibrating.")
 @regeneration_options
-def control(
-    run: str, prompts: str, target: str, name: str, save: str | None, controller: str | None, **options: Any
-) -> None:
-    """Steer the text for each of PROMPTS to its target length.
+def control(run: str, prompts: str, target: str, exact: bool, judge: str | None, **options: Any) -> None:
+    """Bring the text for each of PROMPTS to its target length.
 
-    How to steer is learnt from RUN, unless you give a saved --controller.
+    Steering is learnt from RUN, unless you give a saved --controller. It only shortens, and often breaks the last
+    sentence. --exact does neither.
     """
-    opened, common = _take_regeneration(run, options, generating=True)
-    saved = None if controller is None else ss.Controller.load(controller)
-    written = ss.control(opened, prompts, target=target, name=name, controller=saved, save=save, **common)
-    edit, means = written.attrs["edits"][0], ss.evaluate(written, target=target, steps="all")["mean"].to_series()
-    say(f"Steered at layer {edit['layer']}: push {edit['push']:.2f}, lead {edit['lead']:.1f}, hold {edit['hold']:.2f}.")
-    say(f"{written.path}: length error {means['mae']:.2f} words; {means['finished']:.0%} end in a stop by themselves.")
+    opened, common = _take_regeneration(run, options, generating=True, exact=exact)
+    saved = options["controller"] and ss.Controller.load(options["controller"])
+    written = ss.control(
+        opened,
+        prompts,
+        target=target,
+        name=options["name"],
+        exact=exact,
+        controller=saved,
+        save=options["save"],
+        **common,
+    )
+    edit: Options = next(iter(written.attrs["edits"]), {})
+    if exact:
+        opening = f", with an opening direction at layer {edit['layer']}" if edit else ""
+        say(f"{(~written.table()['missed']).sum():,} of {len(written):,} texts end at their target{opening}.")
+    else:
+        gains = f"push {edit['push']:.2f}, lead {edit['lead']:.1f}, hold {edit['hold']:.2f}"
+        say(f"Steered at layer {edit['layer']}: {gains}.")
+    means = ss.evaluate(written, target=target, steps="all", judge=judge)["mean"].to_series()
+    complete = f"{means['complete']:.0%} are complete" if judge else "evaluate --judge gpt2 says how many are complete"
+    say(
+        f"{written.path}: length error {means['mae']:.2f} words; {means['finished']:.0%} end in a stop, and {complete}."
+    )
 
 
 COMMANDS = [intervene, sweep, control]

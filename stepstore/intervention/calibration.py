@@ -8,7 +8,6 @@ import numpy as np
 
 from stepstore.analysis.probes.directions import Direction, lazy_mean
 from stepstore.analysis.probes.samples import row_values
-from stepstore.analysis.text.metrics import default_column, parse_references
 from stepstore.analysis.text.overlap import rouge_l
 from stepstore.errors import StepstoreError
 from stepstore.extraction.decoding.unstored import generate_unstored
@@ -18,6 +17,8 @@ from stepstore.extraction.options import Decoding
 from stepstore.extraction.prompts.inputs import Inputs
 from stepstore.intervention.controller import Controller, Steer
 from stepstore.intervention.edits import Scope, resolve
+from stepstore.intervention.judging import replay_to_stops
+from stepstore.intervention.opening import OPENING_GAINS, opening_direction, references_of
 from stepstore.progress import progress_bar
 from stepstore.sites import RESID_POST
 from stepstore.store.reading.reader import RunReader
@@ -26,10 +27,9 @@ from stepstore.text import count_words, ends_a_sentence
 _NEAR_STEPS, _FAR_STEPS = 3, 12
 _SCREENED_LAYERS, _SCREENED_PUSHES, _SCREENING_PROMPTS = 6, (2.0, 4.0), 24
 _REFINEMENTS = 3
-_OPENING_GAINS = (1.0, 2.0, 4.0)
-# A candidate's cost is its length error as a fraction of the mean target, plus two penalties. These are their weights:
-# for the fraction of unfinished texts, and for the nats of log-probability lost at each token.
-_UNFINISHED_COST, _DISFLUENCY_COST = 0.5, 0.25
+# A candidate's cost is its length error as a fraction of the mean target, plus penalties. These are their weights:
+# for the fractions of unfinished and of incomplete texts, and for the nats of log-probability lost at each token.
+_UNFINISHED_COST, _INCOMPLETE_COST, _DISFLUENCY_COST = 0.5, 1.0, 0.25
 
 
 @dataclass(frozen=True)
@@ -56,26 +56,31 @@ class _Bench:
         generate_unstored(
             self.model, [g for row in steered for g in row], self.decoding, self.batch_size, self.inputs.end_tokens
         )
-        # Fluency is measured as the log-probability of the steered text under the unsteered model.
+        # The unsteered model reads the steered texts, and so judges their fluency and their endings.
         distinct = {(g.prompt, tuple(g.tokens)) for row in steered for g in row if g.tokens}
         replays = {key: Generation(key[0], ids[key[0]], forced=list(key[1])) for key in sorted(distinct)}
-        generate_unstored(self.model, list(replays.values()), Decoding(), self.batch_size)
+        expects_stop = dict(
+            zip(replays, replay_to_stops(self.model, [*replays.values()], self.batch_size), strict=True)
+        )
         scored = []
         for candidate, texts in zip(candidates, zip(*steered, strict=True), strict=True):
             judged = [replays[g.prompt, tuple(g.tokens)] for g in texts if g.tokens]
             logprob = sum(g.logprob for g in judged) / max(1, sum(len(g.tokens) for g in judged))
-            scored.append(replace(candidate, calibration=self._results(texts, logprob)))
+            are_complete = [ends_a_sentence(g.text) and expects_stop[g.prompt, tuple(g.tokens)] for g in texts]
+            complete = float(np.mean(are_complete)) if self.wants_stops else 1.0
+            scored.append(replace(candidate, calibration=self._results(texts, logprob, complete)))
         return sorted(scored, key=lambda controller: controller.calibration["cost"])
 
-    def _results(self, texts: Sequence[Generation], logprob: float) -> dict[str, float]:
+    def _results(self, texts: Sequence[Generation], logprob: float, complete: float) -> dict[str, float]:
         targets = self.targets[: len(texts)]
         error = float(np.abs([count_words(g.text) for g in texts] - targets).mean())
         finished = float(
             np.mean([g.finish_reason == "eos" and (ends_a_sentence(g.text) or not self.wants_stops) for g in texts])
         )
         lost = max(0.0, self.natural_logprob - logprob)
-        cost = error / targets.mean() + _UNFINISHED_COST * (1 - finished) + _DISFLUENCY_COST * lost
-        results = {"prompts": len(texts), "mae": error, "finished": finished, "nats_lost": lost, "cost": float(cost)}
+        penalties = _UNFINISHED_COST * (1 - finished) + _INCOMPLETE_COST * (1 - complete) + _DISFLUENCY_COST * lost
+        results = {"prompts": len(texts), "mae": error, "finished": finished, "complete": complete, "nats_lost": lost}
+        results["cost"] = float(error / targets.mean() + penalties)
         if self.references:
             results["rouge_l"] = float(rouge_l([g.text for g in texts], self.references[: len(texts)]).mean())
         return results
@@ -145,7 +150,7 @@ def search(
         spread,
         natural,
         bool(wants_stops),
-        _references(held_out),
+        references_of(held_out),
         batch_size,
     )
     layers = list(directions)
@@ -173,28 +178,11 @@ def search(
     return best
 
 
-def _references(run: RunReader) -> list[list[str]] | None:
-    column = default_column(run, None, "reference")
-    return None if column is None else [parse_references(str(value)) for value in run.column(column)]
-
-
 def _with_opening(best: Controller, bench: _Bench, run: RunReader) -> Controller:
-    """Try an opening direction, which is added at step 0 alone, and keep it if it helps.
-
-    Models often begin by echoing the prompt, which can use up a short target. The direction leads from such texts to
-    those whose first words match their reference. So it can be learnt only from a run with references.
-    """
-    if (references := _references(run)) is None:
+    """Try an opening direction at three strengths, and keep it if it helps."""
+    if (direction := opening_direction(run, best.direction.layer, round(bench.targets.mean()))) is None:
         return best
-    n_words, layer = round(bench.targets.mean()), best.direction.layer
-    scores = rouge_l([" ".join(text.split()[:n_words]) for text in run.read("completion")], references)
-    sides = [
-        run.narrowed(run.prompts[is_side]).rows("0") for is_side in (scores > scores.mean(), scores < scores.mean())
-    ]
-    if not all(sides):
-        return best
-    direct, slow = dask.compute(*(lazy_mean(run.source(RESID_POST, layer), rows) for rows in sides))
-    openings = [replace(best.direction, vector=gain * (direct - slow)) for gain in _OPENING_GAINS]
+    openings = [replace(direction, vector=gain * direction.vector) for gain in OPENING_GAINS]
     scored = bench.score([replace(best, opening=opening) for opening in openings], len(bench.inputs))
     return min([best, *scored], key=lambda each: each.calibration["cost"] - each.calibration["rouge_l"])
 

@@ -1,6 +1,6 @@
 """Length control: calibrating a controller on a stored run, and steering new texts towards their own targets."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,12 +10,14 @@ from stepstore.analysis.results.json_files import check_json_path
 from stepstore.columns import COLUMN_PREFIX, find_column
 from stepstore.errors import StepstoreError, require_positive
 from stepstore.extraction.jobs.plan import Plan
-from stepstore.extraction.options import TEXT_ONLY, Compute, Decoding, Recording
+from stepstore.extraction.options import MAX_NEW_TOKENS, TEXT_ONLY, Compute, Decoding, Recording
 from stepstore.extraction.prompts.inputs import Inputs
 from stepstore.extraction.source import ModelLike, ModelSource
 from stepstore.intervention.controller import Controller, Steer
+from stepstore.intervention.edits import Add, Edit
 from stepstore.intervention.sweeps import decoding_like, inputs_like, model_folder, model_source, write_conditions
 from stepstore.messages import either, warn
+from stepstore.sites import RESID_POST
 from stepstore.store.folders.locations import Location
 from stepstore.store.format import catalog, records
 from stepstore.store.reading.reader import RunReader
@@ -99,6 +101,7 @@ def control(
     *,
     target: str,
     name: str,
+    exact: bool = False,
     controller: Controller | None = None,
     save: Location | None = None,
     template: str | None = None,
@@ -109,16 +112,20 @@ def control(
     recording: Recording = TEXT_ONLY,
     compute: Compute = Compute(),
 ) -> Run:
-    """Generate for new prompts, and steer each text towards its own target length.
+    """Generate for new prompts, and bring each text to its own target length.
 
-    No text is cut short, and no token is forced.
+    By default a controller steers. That only shortens, and often breaks the last sentence. With `exact`, a search finds
+    a whole sentence that ends at the target, for longer texts too. Use it unless the steering is what you study.
 
     Args:
         run: The run whose model and decoding settings are used.
         prompts: The new prompts, as for `extract`.
         target: Their column of target lengths in words.
         name: The new run's name.
-        controller: A controller from `calibrate`. By default one is calibrated on `run` first.
+        exact: Search among endings. Where none is found, the text is shorter or lacks its stop, and the new run's
+            column `missed` is true. The default token limit is then 3 for each word of the highest target, plus 16.
+        controller: A controller from `calibrate`. By default one is calibrated on `run` first. With `exact`, only its
+            opening is used, and by default only that is learnt.
         save: A JSON file to write the controller to.
         template: As for `sweep`.
         model: As for `sweep`.
@@ -132,23 +139,29 @@ def control(
         The new run.
 
     Examples:
+        >>> asked = [{"prompt": "Describe snow.", "length": 6}, {"prompt": "Describe fog.", "length": 9}]
+        >>> list(ss.control(run, asked, target="length", name="exact", exact=True, model=model).table())[-2:]
+        ['missed', 'length']
         >>> later = ss.difference_of_means(run, site="resid_post", layer=1, of=["step>=8"], minus=["step<4"])
         >>> controller = ss.Controller(later, push=2.0, lead=3.0, hold=0.5)
-        >>> asked = [{"prompt": "Describe snow.", "length": 6}, {"prompt": "Describe fog.", "length": 9}]
         >>> ss.control(run, asked, target="length", name="steered", controller=controller, model=model)
         <Run SmolLM2-135M-Instruct/steered: 2 prompts, ... steps>
     """
     reader = reader_of(run)
     source = model_source(reader, model, tokenizer)
     inputs = inputs_like(reader, source, prompts, template)
-    targets, decoding = _targets(inputs, target), decoding or decoding_like(run, generating=True)
+    column, targets = _targets(inputs, target)
+    decoding = decoding or decoding_like(run, generating=True, exact=exact)
+    if exact:
+        inputs, decoding = replace(inputs, exact=column), _exact_decoding(decoding, targets)
     if (decoding.max_new_tokens or np.inf) <= targets.max():
         raise StepstoreError(
             f"{targets.max():g} words do not fit {decoding.max_new_tokens} tokens; raise --max-new-tokens."
         )
     if inputs.shaping.reasoning:
-        warn("This model may reason, and the controller counts the words of its reasoning too; switch that off.")
-    if controller is None:  # Calibrating takes minutes, so every mistake that can be found now is refused first.
+        warn("This model may reason, and the words of its reasoning count towards the target; switch that off.")
+    if controller is None and (save is not None or not exact):
+        # Calibrating takes minutes, so every mistake that can be found now is refused first.
         folder = model_folder(reader, store)
         catalog.check_store(folder.parent)
         catalog.check_name("run", name)
@@ -160,14 +173,40 @@ def control(
                 f"{folder / name} exists; choose another {either('--run', 'name')}, or give its saved --controller."
             )
         controller = _calibrate(reader, source, targets, replace(decoding, beams=1), _HELD_OUT_PROMPTS, 0, compute)
-    if save is not None:
+    if controller is not None and save is not None:
         controller.save(save)
-    steer = Steer(controller.direction, controller, targets, target)
-    return write_conditions(reader, source, inputs, {name: steer}, store, decoding, recording, compute)[name]
+    if controller is None:
+        edits = _opening(reader, source, compute)
+    elif exact:
+        edits = [Add(controller.opening, steps="0")] if controller.opening else []
+    else:
+        edits = [Steer(controller.direction, controller, targets, target)]
+    return write_conditions(reader, source, inputs, {name: edits}, store, decoding, recording, compute)[name]
 
 
-def _targets(inputs: Inputs, column: str) -> np.ndarray:
+def _exact_decoding(decoding: Decoding, targets: np.ndarray) -> Decoding:
+    if (targets % 1).any():
+        raise StepstoreError(f"No text has exactly {targets[targets % 1 > 0][0]:g} words; round the targets.")
+    if decoding.beams > 1:
+        raise StepstoreError("--exact is a search of its own; leave out --beams.")
+    return replace(decoding, max_new_tokens=decoding.max_new_tokens or min(MAX_NEW_TOKENS, 3 * int(targets.max()) + 16))
+
+
+def _opening(run: RunReader, source: ModelSource, compute: Compute) -> Sequence[Edit]:
+    from stepstore.extraction.jobs.job import check_same_model
+    from stepstore.intervention.opening import best_opening, references_of
+
+    if references_of(run) is None:
+        return []
+    if RESID_POST.name not in run.settings.sites:
+        warn(f"{run} has no resid_post, so no opening is learnt from its references.")
+        return []
+    check_same_model(source.model.identity, run.model)
+    return best_opening(source.model, run, compute.batch_size)
+
+
+def _targets(inputs: Inputs, column: str) -> tuple[str, np.ndarray]:
+    """Return the target column's name as the prompts spell it, and its values."""
     names = [name.removeprefix(COLUMN_PREFIX) for name in inputs.per_prompt if name.startswith(COLUMN_PREFIX)]
-    return _checked(
-        as_numbers(inputs.per_prompt[COLUMN_PREFIX + find_column(column, names, "The prompt table")], column)
-    )
+    found = find_column(column, names, "The prompt table")
+    return found, _checked(as_numbers(inputs.per_prompt[COLUMN_PREFIX + found], column))

@@ -11,8 +11,6 @@ from stepstore.analysis.text.metrics import text_metrics
 from stepstore.analysis.text.own_metrics import OwnMetrics, named_metrics
 from stepstore.analysis.text.paired import compare_texts
 from stepstore.errors import StepstoreError, require_positive
-from stepstore.extraction.generations.generation import Generation
-from stepstore.extraction.options import Decoding
 from stepstore.extraction.source import ModelLike, ModelSource
 from stepstore.messages import warn
 from stepstore.steps import Steps
@@ -44,7 +42,7 @@ def evaluate(
         source: The column of source texts, for the compression ratio. The default is `source`, if there is one.
         reference: The column of gold texts, or of JSON lists of them. The default is `reference`, if there is one.
         target: The column of requested lengths in words, for the mean absolute error.
-        judge: A model that gives each text's perplexity.
+        judge: A model such as gpt2. It gives each text's `perplexity`, and says whether it is `complete`.
         tokenizer: The judge's tokenizer, if it is a transformers model.
         steps: Score only the `answer` or the `reasoning` of each text, or a range of its steps.
         resamples: How many resamples the bootstrap draws.
@@ -67,7 +65,7 @@ def evaluate(
         raise StepstoreError(f"--seed is {seed}; give 0 or more.")
     if tokenizer is not None and judge is None:
         warn("tokenizer= has no effect without a judge.")
-    judging = None if judge is None else partial(_perplexity, judge=ModelSource(judge, tokenizer))
+    judging = None if judge is None else partial(_judged, judge=ModelSource(judge, tokenizer))
     measure = partial(
         text_metrics,
         source=source,
@@ -80,13 +78,7 @@ def evaluate(
     return compare_texts(runs, measure, baseline, resamples, seed)
 
 
-def _perplexity(texts: np.ndarray, judge: ModelSource) -> np.ndarray:
-    """Return each text's perplexity when it follows only the start token. An empty text gets NaN."""
-    from stepstore.extraction.decoding.unstored import generate_unstored
+def _judged(texts: np.ndarray, judge: ModelSource) -> dict[str, np.ndarray]:
+    from stepstore.intervention.judging import judge_texts
 
-    tokenizer = judge.tokenizer
-    start = tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id
-    ids = [tokenizer(text.strip(), add_special_tokens=False)["input_ids"][: judge.limits.context] for text in texts]
-    replays = [Generation(index, [start], forced=tokens) for index, tokens in enumerate(ids)]
-    generate_unstored(judge.model, [replay for replay in replays if replay.forced], Decoding())
-    return np.exp([-replay.logprob / len(replay.tokens) if replay.tokens else np.nan for replay in replays])
+    return judge_texts(judge.model, judge.limits.context, texts)

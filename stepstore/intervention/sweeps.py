@@ -73,9 +73,11 @@ def decoding_of(run: RunLike) -> Decoding:
     return replace(Decoding(**stored), temperature=ImpliedGreedy() if is_implied else settings.temperature)
 
 
-def decoding_like(run: RunLike, *, generating: bool) -> Decoding:
+def decoding_like(run: RunLike, *, generating: bool, exact: bool = False) -> Decoding:
     """Return a run's decoding for a new run. A replay's token limit is only its longest text, which may be short."""
     decoding, settings = decoding_of(run), reader_of(run).settings
+    if exact:  # The targets decide the token limit, and the search has its own beams.
+        return replace(decoding, max_new_tokens=None, beams=1)
     is_too_short = generating and settings.replay and settings.max_new_tokens < DEFAULT_NEW_TOKENS
     return replace(decoding, max_new_tokens=DEFAULT_NEW_TOKENS) if is_too_short else decoding
 
@@ -182,6 +184,10 @@ def sweep(
         inputs, order = Inputs.of_run(reader, replayed=replayed), given_order(reader)
         if generate and reader.decoded != "replay":
             warn(f"--generate has no effect, since {reader} is no replay.")
+        if reader.settings.exact:
+            warn(
+                f"The texts of {reader} were searched for, and the new ones are not; compare with an unedited new run."
+            )
         if template is not None:
             warn("--template has no effect without new --prompts.")
         if replayed:

@@ -18,8 +18,8 @@ from stepstore.text import count_words, ends_a_sentence, split_pieces
 from stepstore.values import as_numbers
 
 _LOOP_TOKENS, _LOOP_REPEATS = 4, 4
-Judge = Callable[[np.ndarray], np.ndarray]
-"""A function that returns the perplexity of each of some texts."""
+Judge = Callable[[np.ndarray], dict[str, np.ndarray]]
+"""A function that returns a model's metrics of some texts, by their names."""
 
 
 def default_column(run: RunReader, given: str | None, name: str) -> str | None:
@@ -53,11 +53,14 @@ def text_metrics(
         if source:
             metrics["delta_cr"] = _delta_cr(texts, [first for first, *_ in references], run.column(source))
         metrics |= rouge_and_bleu(texts, references)
-    if judge:
-        metrics["perplexity"] = judge(texts)
+    judged = judge(texts) if judge else {}
+    if judged:
+        metrics["perplexity"] = judged["perplexity"]
     logprobs = zip(run.read_steps("token_logprob"), spans, strict=True)
     metrics["logprob"] = np.array([values[span].sum(dtype=float) for values, span in logprobs])
     metrics["finished"] = np.array([ends_a_sentence(text) for text in texts]) & (reasons == "eos")
+    if judged:
+        metrics["complete"] = judged["complete"]
     metrics["cut_off"] = reasons == "length"
     metrics["looping"] = np.array(
         [_loops(ids[span].tolist()) for ids, span in zip(run.read_steps("token"), spans, strict=True)]

@@ -15,7 +15,7 @@ Metric = Callable[..., Any]
 OwnMetrics = Mapping[str, Metric] | Iterable[Metric] | Metric
 BUILT_IN_METRICS = (
     *("words", "mae", "delta_cr", "rouge_l", "bleu_1", "bleu_2", "bleu", "perplexity", "logprob"),
-    *("finished", "cut_off", "looping", "nonfinite"),
+    *("finished", "complete", "cut_off", "looping", "nonfinite"),
 )
 
 

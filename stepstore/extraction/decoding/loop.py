@@ -12,13 +12,14 @@ from torch import Tensor
 
 from stepstore.errors import StepstoreError
 from stepstore.extraction.decoding.beams import find_winners
+from stepstore.extraction.decoding.exact import ExactSearch
 from stepstore.extraction.decoding.memory import MemoryPlan
 from stepstore.extraction.decoding.sampling import RepetitionPenalty, choose_tokens
 from stepstore.extraction.decoding.scheduler import Cohort, Scheduler
 from stepstore.extraction.decoding.sink import SCORES, Sink, Steps
 from stepstore.extraction.engines.base import Engine
 from stepstore.extraction.engines.runner import Model
-from stepstore.extraction.generations.generation import Ending, Feed, side_by_side
+from stepstore.extraction.generations.generation import Ending, Feed, Generation, side_by_side
 from stepstore.extraction.hooks.model_hooks import ModelHooks
 from stepstore.extraction.hooks.recorder import FINAL_STREAM, Captured
 from stepstore.extraction.model.devices import return_freed_memory, upload
@@ -49,6 +50,8 @@ class Loop:
     end_tokens: Sequence[int] | None = None
     """The default is the checkpoint's own."""
     reasoning: Marks | None = None
+    exact: bool = False
+    """Whether to search for texts that have their generations' `target_words`."""
     engine: Callable[[ModelHooks], Engine] | None = None
     """Makes an engine, in place of the model's usual one."""
 
@@ -142,12 +145,12 @@ class Decoder:
     def _fill(self, engine: Engine, penalty: RepetitionPenalty) -> bool:
         """Let finished generations leave the batch and new ones join. Tell whether any generation is running."""
         decoding = self._loop.decoding
-        joining = self._scheduler.update(engine, can_refill=engine.can_refill and decoding.beams == 1)
+        is_searching = decoding.beams > 1 or self._loop.exact
+        joining = self._scheduler.update(engine, can_refill=engine.can_refill and not is_searching)
         lengths = [generation.length for generation in (*engine.active, *joining)]
         self._n_running, self._n_cached = len(lengths), engine.cached_tokens(lengths)
-        while decoding.beams > 1 and (unsearched := [g for g in joining if g.forced is None]):
-            at_once = max(1, self._scheduler.batch_size // decoding.beams)
-            find_winners(engine, unsearched[:at_once], decoding, self._ending, self._scheduler.fits)
+        while is_searching and (unsearched := [g for g in joining if g.forced is None]):
+            self._search(engine, unsearched)
         # A padded batch cannot wait for some of its rows, so there each prompt is recorded alone, and then read again.
         for generation in (g for g in joining if g.n_unread and not engine.can_refill):
             engine.admit([generation])
@@ -157,6 +160,16 @@ class Decoder:
         if joining:
             engine.admit(joining)
         return bool(engine.active)
+
+    def _search(self, engine: Engine, generations: Sequence[Generation]) -> None:
+        """Choose the forced tokens of at least the first of some generations."""
+        decoding, scheduler = self._loop.decoding, self._scheduler
+        if self._loop.exact:
+            has_room = partial(scheduler.has_room, engine)
+            ExactSearch(self._model, engine, decoding, self._ending, has_room).run(generations)
+        else:
+            at_once = max(1, scheduler.batch_size // decoding.beams)
+            find_winners(engine, generations[:at_once], decoding, self._ending, scheduler.fits)
 
     def _step(self, engine: Engine, penalty: RepetitionPenalty) -> None:
         active, device = engine.active, self._model.device

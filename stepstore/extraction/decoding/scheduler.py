@@ -48,6 +48,11 @@ class Scheduler:
     def fits(self, engine: Engine, generations: Sequence[Generation]) -> bool:
         return engine.cached_tokens([generation.length for generation in generations]) <= self.cache_tokens
 
+    def has_room(self, engine: Engine, generations: Sequence[Generation]) -> bool:
+        """Tell whether these generations could make up a batch."""
+        is_small = len(generations) <= self.batch_size and self.fits(engine, generations)
+        return is_small and engine.can_prefill_together(generations, self._max_steps)
+
     def _is_too_far_ahead(self, active: Sequence[Generation]) -> bool:
         """Tell whether the running part of a split cohort should give the waiting part a turn."""
         waiting = self._queue[0][len(active) :] if active else []

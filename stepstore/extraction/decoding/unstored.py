@@ -16,6 +16,7 @@ def generate_unstored(
     decoding: Decoding,
     batch_size: int | None = None,
     end_tokens: Sequence[int] | None = None,
+    sink: Sink | None = None,
 ) -> None:
     """Run the generations to their ends, in place. They are all replays, or none is."""
     if not generations:
@@ -29,4 +30,4 @@ def generate_unstored(
         operations=operations,
         end_tokens=end_tokens,
     )
-    decode(model, loop, ([generation] for generation in generations), Sink())
+    decode(model, loop, ([generation] for generation in generations), sink or Sink())

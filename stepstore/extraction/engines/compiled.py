@@ -45,7 +45,8 @@ class CompiledEngine(PackedEngine):
         return torch.compile(self._run, dynamic=False, options=options)
 
     def _step(self, feeds: Sequence[Feed]) -> Captured:
-        if any(feed.count > 1 for feed in feeds):  # A replay takes many steps in one pass, and would gain little.
+        # A replay takes many steps in one pass, and would gain little. A search may have more rows than the graph.
+        if any(feed.count > 1 for feed in feeds) or len(feeds) > self._inputs.shape[1]:
             return super()._step(feeds)
         self._compiled_run = self._compiled_run or self._compile()
         n_rows, hooks = self._inputs.shape[1], self._hooks

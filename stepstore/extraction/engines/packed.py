@@ -147,9 +147,10 @@ class PackedEngine(Engine):
         heirs = {parent: child for child, parent in parent_of.items()}
         others = [child for child in children if heirs[parent_of[child]] is not child]
         taken = dict(zip([each for each in before if each not in heirs], others, strict=False))
-        if len(children) == len(before) and all(
+        if len(children) <= len(before) and all(
             new.position <= self._cache.capacity[old] for old, new in taken.items()
         ):
+            self._has_gaps |= len(children) < len(before)
             self._cache.hand_over({**heirs, **taken})
             self._cache.copy([(heirs[parent_of[child]], child, child.position) for child in others])
             return

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -27,6 +28,7 @@ from stepstore.extraction.model.fingerprint import buffers_digest, fingerprint
 from stepstore.extraction.model.readout import Readout, agrees
 from stepstore.extraction.model.summation import find_summation
 from stepstore.extraction.options import ModelSpec, id_or_absolute_path
+from stepstore.extraction.prompts.vocabulary import Vocabulary
 from stepstore.messages import warn
 from stepstore.store.format.attributes import Json, ModelIdentity
 from stepstore.store.writing.weights import Weights
@@ -173,6 +175,10 @@ class Model:
             configs.changed(self.module.config, self._corrections),
         ):
             yield
+
+    @cached_property
+    def vocabulary(self) -> Vocabulary:
+        return Vocabulary.of(self.tokenizer, self.identity.vocab)
 
     def weights(self) -> Weights:
         return self.readout.weights(self.identity, self.tokenizer)

@@ -91,6 +91,8 @@ class Generation:
     """The tokens to replay, in place of choosing them."""
     n_unread: int = 0
     """How many prompt positions before step 0 are still to be recorded. They are run like the steps of a replay."""
+    target_words: int = 0
+    """The number of words that an exact search should find for it."""
     tokens: list[int] = field(default_factory=list)
     logprob: float = 0.0
     """The sum of its tokens' log-probabilities."""

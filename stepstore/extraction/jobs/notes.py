@@ -22,7 +22,9 @@ def note_idle_options(inputs: Inputs, decoding: Decoding, recording: Recording, 
     idle = {
         "--top-k has no effect at a temperature of 0.": is_greedy and decoding.top_k,
         "--top-p has no effect at a temperature of 0.": is_greedy and decoding.top_p,
-        "--seed has no effect, since nothing is sampled; give a --temperature.": is_greedy and decoding.seed,
+        "--seed has no effect, since nothing is sampled; give a --temperature.": is_greedy
+        and decoding.seed
+        and not inputs.exact,
         "--repetition-penalty has no effect in a replay.": is_replay and decoding.repetition_penalty != 1,
         "--layers has no effect, since no site with layers is among --sites.": recording.layers is not None
         and not has_layers,
@@ -47,6 +49,11 @@ def note_reused_functions(existing: Iterable[Group]) -> None:
 
 
 def note_outcome(run: RunReader) -> None:
+    if run.settings.exact and len(missed := run.prompts[run.read("missed")]):
+        warn(
+            f"For {len(missed):,} of the {len(run):,} prompts of {run}, no whole sentence was found that ends at the "
+            "target; the column missed marks them. Another --seed or a higher --max-new-tokens may help."
+        )
     if run.reasoning:
         unanswered = (run.read("answer_step") == run.n_steps) & np.isin(run.read("finish_reason"), ["length", "stop"])
         if unanswered.mean() > 0.5:

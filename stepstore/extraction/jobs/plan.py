@@ -161,6 +161,7 @@ class Plan:
             seed=decoding.seed,
             beams=decoding.beams,
             stop=list(decoding.stop),
+            exact=inputs.exact,
             **asdict(inputs.shaping),
             sites=list(self.recording.sites),
             layers=self.layers,

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 
+from stepstore.columns import COLUMN_PREFIX
 from stepstore.errors import StepstoreError
 from stepstore.extraction.decoding.loop import OUT_OF_MEMORY_WHILE_WRITING, Loop, decode
 from stepstore.extraction.decoding.memory import MemoryPlan, writer_pool_size
@@ -68,25 +69,26 @@ def generate_assignment(
 
 def _loop(assignment: Assignment) -> Loop:
     stored = assignment.runs[0].attributes_as(RunAttributes)  # A resumed run ends its texts as it did before.
+    n_texts = len(assignment.prompts) * len(assignment.runs) * assignment.decoding.beams
     return Loop(
         decoding=assignment.decoding,
         max_steps=assignment.max_steps,
         # Rows that no generation can fill would still take time in a compiled step.
-        batch_size=min(
-            assignment.batch_size, len(assignment.prompts) * len(assignment.runs) * assignment.decoding.beams
-        ),
+        batch_size=assignment.batch_size if stored.settings.exact else min(assignment.batch_size, n_texts),
         step_values=assignment.step_values,
         recording=assignment.recording,
         operations=[operation for operations in assignment.operations for operation in operations],
         compile=assignment.compile,
         end_tokens=stored.model.end_tokens,
         reasoning=MARKS.get(stored.settings.reasoning or ""),
+        exact=stored.settings.exact is not None,
     )
 
 
 def _cohorts(assignment: Assignment, sink: StoreSink, pool: WriterPool) -> Iterator[Cohort]:
     """Yield the generations of one block at a time. This way the prompts of one tile advance together."""
     first, depth = assignment.runs[0], prompt_depth(assignment.recording.prompt_steps, assignment.recording.sites)
+    exact = first.attributes_as(RunAttributes).settings.exact
     for band in assignment.bands:
         writers = [
             (BandWriter(run, band, pool), operations)
@@ -96,7 +98,8 @@ def _cohorts(assignment: Assignment, sink: StoreSink, pool: WriterPool) -> Itera
         for block in band_blocks(first, band):
             prompts = block_prompts(first, block)
             ids = [row[row >= 0].tolist() for row in first.read("input_ids", prompts)]
-            given = list(zip(prompts, ids, first.read("repeat", prompts).tolist(), strict=True))
+            targets = [int(float(n)) for n in first.read(COLUMN_PREFIX + exact, prompts)] if exact else [0] * len(ids)
+            given = list(zip(prompts, ids, first.read("repeat", prompts).tolist(), targets, strict=True))
             by_run = []
             for writer, operations in writers:
                 by_run.append(
@@ -108,8 +111,9 @@ def _cohorts(assignment: Assignment, sink: StoreSink, pool: WriterPool) -> Itera
                             operations,
                             assignment.completions.get(prompt),
                             min(depth, len(own) - 1),
+                            target,
                         )
-                        for prompt, own, repeat in given
+                        for prompt, own, repeat, target in given
                     ]
                 )
                 sink.open_block(writer, block, by_run[-1])

@@ -50,6 +50,8 @@ class Inputs:
     """Tokens that end a text, besides the checkpoint's own. The first one closes a replay."""
     original: dict[str, np.ndarray] = field(default_factory=dict)
     """The column with the prompts' old numbers, if they are a selection. It is no part of `digest`."""
+    exact: str | None = None
+    """The column of target lengths in words, if texts of exactly those lengths are to be searched for."""
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -70,6 +72,8 @@ class Inputs:
     def ended_by(self, own_end_tokens: Sequence[int]) -> "Inputs":
         """Add the checkpoint's end tokens, and close each replayed completion if `replay_end` asks for that."""
         ends, completions = list(dict.fromkeys([*self.end_tokens, *own_end_tokens])), self.completions
+        if self.exact and not ends:
+            raise StepstoreError("The model has no end token to close a text with; leave out --exact.")
         if completions is not None and self.shaping.replay_end:
             if not ends:
                 raise StepstoreError("The model has no end token to close a replay with; pass --no-replay-end.")

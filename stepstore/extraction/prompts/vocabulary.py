@@ -1,9 +1,32 @@
 """What each token stands for, so that a store can show texts without the tokenizer."""
 
 import re
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+
+from stepstore.text import count_words, ends_a_sentence
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    """The text of each token, and the tokens that end a sentence or a line."""
+
+    texts: np.ndarray
+    stops: list[int]
+    line_breaks: list[int]
+    start: int
+    """The token that comes before a text without a prompt."""
+
+    @classmethod
+    def of(cls, tokenizer: Any, size: int) -> "Vocabulary":
+        texts = token_texts(tokenizer, size)
+        wordless = [(token, text) for token, text in enumerate(texts) if not count_words(text)]
+        stops = [token for token, text in wordless if ends_a_sentence(text) and ".." not in text]
+        line_breaks = [token for token, text in wordless if text.startswith("\n")]
+        start = tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id
+        return cls(texts, stops, line_breaks, start)
 
 
 def special_tokens(tokenizer: Any) -> dict[int, str]:

@@ -90,6 +90,8 @@ class RunSettings:
     seed: int = 0
     beams: int = 1
     stop: list[str] = field(default_factory=list)
+    exact: str | None = None
+    """The column of target lengths in words, if the texts were searched for to have them."""
     template: str | None = None
     chat: bool = False
     chat_options: Json = field(default_factory=dict)

@@ -26,7 +26,7 @@ from stepstore.store.reading.rows import Rows
 from stepstore.store.reading.run_arrays import RunArrays
 from stepstore.store.reading.sources import RowSource
 from stepstore.store.reading.weights import open_weights
-from stepstore.text import count_words
+from stepstore.text import count_words, ends_a_sentence
 
 
 class RunReader(PromptTable):
@@ -221,6 +221,9 @@ class RunReader(PromptTable):
             return np.array([count_words(text) for text in self.texts(None if name == "words" else "answer")], np.int64)
         if name in ("reasoning_text", "answer_text"):
             return self.texts(name.removesuffix("_text"))
+        if name == "missed":
+            is_off = self.read("words") != self.read(f"{COLUMN_PREFIX}{self.settings.exact}").astype(float)
+            return np.asarray(is_off | [not ends_a_sentence(text) for text in self.texts(None)], bool)
         if name == "n_input":
             return prompt_lengths(self.group)[self.prompts]
         return self.n_steps if name == "n_steps" else self.group.read(name, self.prompts)
@@ -325,4 +328,8 @@ class RunReader(PromptTable):
 
     @property
     def built_in_columns(self) -> list[str]:
-        return [*BUILT_IN_COLUMNS, *(REASONING_COLUMNS if self.reasoning else ())]
+        return [
+            *BUILT_IN_COLUMNS,
+            *(REASONING_COLUMNS if self.reasoning else ()),
+            *["missed"] * bool(self.settings.exact),
+        ]
