@@ -4,7 +4,7 @@ BIN = $(VENV)/bin
 SUDO = $(if $(filter 0,$(shell id -u)),,sudo)
 export CHROMIUM ?= chromium
 
-.PHONY: browser demo docs gpu s3 test
+.PHONY: browser demo docs gpu lint pytest s3 test
 
 demo: $(VENV)/installed
 	$(BIN)/stepstore demo
@@ -13,16 +13,21 @@ docs: $(VENV)/installed
 	$(BIN)/mkdocs build
 	@echo "To read and search the site, run: $(BIN)/mkdocs serve"
 
-# Many tests start Python anew, which takes three times as long if it may not keep its bytecode.
-test: export PYTHONDONTWRITEBYTECODE =
-# Idle BLAS threads would spin on the other worker's core, and glibc would give back memory that the next test needs.
-test: export OPENBLAS_THREAD_TIMEOUT = 4
-test: export GLIBC_TUNABLES = glibc.malloc.top_pad=67108864:glibc.malloc.mmap_threshold=33554432
-test: $(VENV)/installed browser
+# With --jobs 2, the checks of the source run beside the tests.
+test: lint pytest
+
+lint: $(VENV)/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Many tests start Python anew, which takes three times as long if it may not keep its bytecode.
+pytest: export PYTHONDONTWRITEBYTECODE =
+# Idle BLAS threads would spin on the other worker's core, and glibc would give back memory that the next test needs.
+pytest: export OPENBLAS_THREAD_TIMEOUT = 4
+pytest: export GLIBC_TUNABLES = glibc.malloc.top_pad=67108864:glibc.malloc.mmap_threshold=33554432
+pytest: $(VENV)/installed browser
 	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
 
 # This installs nothing, since a cluster's nodes are often offline. It uses the venv if there is one, and else PYTHON.

@@ -146,3 +146,14 @@ def test_mlp_probes_wait_for_epochs_and_not_for_batches():
             train(inputs, targets, np.arange(400) >= 300, [Member(0, 0, 0)], **options)
         waits.append(gpu.counts.waits.total())
     assert waits[0] == waits[1] < 30
+
+
+@pytest.mark.filterwarnings("ignore:.*no whole sentence")
+def test_an_exact_search_waits_once_a_pass(tmp_path, passes, monkeypatch):
+    with pretend_gpu() as gpu:
+        model = on_gpu()
+        run = record(tmp_path, model, sites=[], logits="none")
+        counted_while_decoding(gpu, passes, monkeypatch)
+        options = {"model": model, "decoding": ss.Decoding(max_new_tokens=8)}
+        ss.control(run, [{"prompt": "Hi", "n": 2}], target="n", name="exact", exact=True, **options)
+    assert gpu.counts.waits.total() == len(passes) > 8, gpu.counts.waits

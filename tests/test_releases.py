@@ -37,6 +37,21 @@ def test_a_frozen_store_opens_whole(number, others):
     assert all(abs(ss.dla(each, heads=True)["remainder"]).max() < 1e-3 for each in (run, *runs))
 
 
+@pytest.mark.parametrize("name", ["gemma4/positions", "reasoner/main", "reasoner/exact"])
+def test_the_optional_parts_of_format_2_open(name):
+    run = ss.open_run(HERE / "format_2.zip" / name)
+    expected = json.loads((HERE / "format_2.json").read_text())[name]
+    assert run.table().to_dict("list") == expected["table"]
+    groups = {"": run.dataset} | ({"prefill/": run.prefill} if "prefill/key" in expected["sums"] else {})
+    sums = {
+        prefix + name: float(values.sum())
+        for prefix, group in groups.items()
+        for name, values in group.compute().items()
+        if values.dtype.kind == "f"
+    }
+    assert sums == pytest.approx(expected["sums"], rel=1e-4, abs=1e-4)
+
+
 @pytest.fixture
 def expected(tmp_path, monkeypatch):
     """Change into release 1's folder, and return what it computed there."""

@@ -4,6 +4,7 @@ import errno
 import itertools
 import json
 import os
+import re
 import signal
 import subprocess
 import threading
@@ -72,11 +73,23 @@ def test_a_killed_process_resumes(tmp_path, model_folder, uninterrupted, cli, st
     assert_same_run(ss.open_run("store/tiny/main"), uninterrupted)
 
 
-def test_a_job_resumes_after_a_full_disk_at_any_write(tmp_path, monkeypatch):
+def kind_of(path):
+    """Tell the files of the store, the model, its weights and its run apart, but not those of different arrays."""
+    return "weights" in path.parts, len(path.parts), path.parent.name == "commits", re.sub(r"\d", "", path.name)
+
+
+def test_a_job_resumes_after_a_full_disk_at_any_kind_of_write(tmp_path, monkeypatch):
     model = ss.load_model(tiny.build(), tiny.tokenizer())
     options = {"prompts": tiny.PROMPTS[:3], "batch_size": 2, "temperature": 1.0, "sites": ["mlp_out"], "logits": "none"}
-    expected, write = record(tmp_path / "expected", model, **options), LocalUpload.append
-    for failing in itertools.count():
+    kinds, write = [], LocalUpload.append
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            LocalUpload, "append", lambda upload, *args: (kinds.append(kind_of(upload._path)), write(upload, *args))[1]
+        )
+        expected = record(tmp_path / "expected", model, **options)
+    # Many arrays are written alike, so it is enough to fail at the first and the last write of each kind.
+    places = {kinds.index(kind) for kind in kinds} | {len(kinds) - 1 - kinds[::-1].index(kind) for kind in kinds}
+    for failing in sorted(places):
         counter, store = itertools.count(), tmp_path / str(failing)
 
         def full_disk(*args, counter=counter, failing=failing):
@@ -86,11 +99,8 @@ def test_a_job_resumes_after_a_full_disk_at_any_write(tmp_path, monkeypatch):
 
         with monkeypatch.context() as patch:
             patch.setattr(LocalUpload, "append", full_disk)
-            try:
+            with pytest.raises(OSError, match="No space left"):
                 record(store, model, **options)
-                break
-            except OSError:
-                pass
         if (store / "llama/main/zarr.json").exists():
             plain = xr.open_zarr(store / "llama/main", chunks=None)
             done = plain["n_steps"].to_numpy() > 0
@@ -98,7 +108,7 @@ def test_a_job_resumes_after_a_full_disk_at_any_write(tmp_path, monkeypatch):
         assert lists(record(store, model, **options)["token"]) == lists(expected["token"])
         assert not ss.verify(store, progress=False).damage
         assert "llama/main" in json.loads((store / "zarr.json").read_text())["consolidated_metadata"]["metadata"]
-    assert failing > 60
+    assert len(kinds) > 60 and len(places) > 12
 
 
 def test_data_is_synced_before_its_commit(tmp_path, monkeypatch):

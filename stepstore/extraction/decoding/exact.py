@@ -119,8 +119,10 @@ class ExactSearch:
 
     def _outlooks(self, logprobs: Tensor, tokens: Tensor, of_tokens: Tensor) -> list[Outlook]:
         stops = logprobs[:, self._stops].nan_to_num(-math.inf)
-        columns = self._stops[stops.argmax(-1)], stops.logsumexp(-1), tokens
-        return list(map(Outlook, *(column.tolist() for column in columns), of_tokens.cpu().numpy()))
+        columns = self._stops[stops.argmax(-1), None], stops.logsumexp(-1, keepdim=True), tokens, of_tokens
+        # This is the step's one wait for the device.
+        table, split = torch.cat([column.float() for column in columns], dim=1).cpu().numpy(), 2 + tokens.shape[1]
+        return [Outlook(int(row[0]), float(row[1]), row[2:split].astype(int).tolist(), row[split:]) for row in table]
 
     def _check_finalists(self, searches: Sequence[EndingSearch]) -> None:
         """Ask the model whether the best finalists could end where they do, if it reads them without their prompts.
@@ -139,7 +141,7 @@ class ExactSearch:
             logprobs = self._logits(2).log_softmax(-1)
             self._engine.keep([])
             stops, breaks = logprobs[0::2, self._stops].logsumexp(-1), logprobs[1::2, self._breaks].logsumexp(-1)
-            for row, *found in zip(group, stops.tolist(), breaks.tolist(), strict=True):
+            for row, found in zip(group, torch.stack([stops, breaks], dim=1).tolist(), strict=True):
                 readings[row].note_reading(*found)
 
 
