@@ -1,5 +1,6 @@
 """`control(exact=True)` and the metric `complete`, on a model whose grammar is known and against plain passes."""
 
+import copy
 import itertools
 from pathlib import Path
 
@@ -29,21 +30,26 @@ GRAMMAR = {
 """The probabilities of the next token, which depend only on the last. Any other token is followed by "The"."""
 
 
-@pytest.fixture(scope="module")
-def grammarian(tmp_path_factory):
-    """A run of a model that follows `GRAMMAR`, and so writes "The dog runs." if it is left alone."""
-    folder, model = tmp_path_factory.mktemp("grammar"), tiny.build(end_tokens=[tiny.END], tie_word_embeddings=False)
-    number = tiny.tokenizer().convert_tokens_to_ids
+def planted(grammar, tokenizer):
+    model = tiny.build(end_tokens=[tiny.END], tie_word_embeddings=False, vocab_size=len(tokenizer))
+    number = tokenizer.convert_tokens_to_ids
     for layer in model.model.layers:
         layer.self_attn.o_proj.weight.zero_()
         layer.mlp.down_proj.weight.zero_()
     model.model.norm.weight.fill_(32**-0.5)
     model.model.embed_tokens.weight.copy_(torch.eye(32)[0])
     model.lm_head.weight.fill_(-80)[number("The"), 0] = 0
-    for state, (token, following) in enumerate(GRAMMAR.items(), 1):
+    for state, (token, following) in enumerate(grammar.items(), 1):
         model.model.embed_tokens.weight[number(token)] = torch.eye(32)[state]
         model.lm_head.weight[number(list(following)), state] = torch.tensor(list(following.values())).log()
-    model.save_pretrained(folder / "model")
+    return model
+
+
+@pytest.fixture(scope="module")
+def grammarian(tmp_path_factory):
+    """A run of a model that follows `GRAMMAR`, and so writes "The dog runs." if it is left alone."""
+    folder = tmp_path_factory.mktemp("grammar")
+    planted(GRAMMAR, tiny.tokenizer()).save_pretrained(folder / "model")
     tiny.tokenizer().save_pretrained(folder / "model")
     return record(folder / "store", folder / "model", ["x", "y"])
 
@@ -70,11 +76,24 @@ def test_a_target_that_no_sentence_can_meet_is_flagged(grammarian, cli):
     printed = cli(*command, "--judge", grammarian.attrs["model"]["id"])
     assert "1 of 2 texts end at their target" in printed.out and "50% are complete" in printed.out
     assert "For 1 of the 2 prompts" in printed.err
+    cli(*command, "--run", "unjudged", "--judge", "./absent", fails="Cannot load")
+    assert not Path("new/model/unjudged").exists()
     assert ss.open_run("new/model/short").where("missed=true").table().index.tolist() == [0]
     cli(*(each for each in command if each != "--exact"), fails="exists")
     cli(*command, "--beams", "2", fails="leave out --beams")
     Path("p.csv").write_text("prompt,n\nx,2.5\n")
     cli(*command, fails="exactly 2.5 words")
+
+
+@pytest.mark.filterwarnings("ignore:.*no whole sentence")
+def test_a_stop_may_include_its_line_break_but_is_no_ellipsis(tmp_path):
+    tokenizer = copy.deepcopy(tiny.tokenizer())
+    tokenizer.add_tokens([".\n", "..."])
+    changes = {" runs": {".": 0.1, ".\n": 0.4, " a": 0.5}, ".": {" a": 1}, " dog": {"...": 0.6, " runs": 0.4}}
+    model = ss.load_model(planted(GRAMMAR | changes, tokenizer), tokenizer)
+    run = record(tmp_path, model, stop=".")
+    table = ss.control(run, asking(6, 2), target="n", name="e", exact=True, model=model).table()
+    assert table["missed"].tolist() == [False, True] and table["completion"][0].endswith(" runs.")
 
 
 def test_the_batch_size_changes_no_text_and_the_seed_does(grammarian):
@@ -101,6 +120,7 @@ def test_drafts_that_share_a_cache_and_the_recorded_text_equal_plain_passes(tmp_
     )
     assert_matches_plain_passes(run, model)
     table = run.table()
+    assert ss.dla(run)["missed"].to_numpy().tolist() == table["missed"].tolist()
     assert all(row.missed or (count_words(row.completion) == 2) for row in table.itertuples())
     assert len(drafts) > 200
     for draft in [each for each in drafts if each.tokens][:: len(drafts) // 40]:
@@ -134,6 +154,7 @@ def test_a_text_is_complete_if_the_judge_gives_its_stop_5_percent(grammarian, tm
         "The dog runs fast.\n": 1,
         "The dog runs a b.": 0,
         "The dog runs. a dog.": 0,
+        "The dog runs. 你好.": 0,
         "The dog runs": 0,
         "x" * 300 + " runs.": 1,
         " runs." + "x" * 300 + ".": 0,
@@ -150,10 +171,12 @@ def test_calibration_pays_for_a_stop_that_the_unsteered_model_would_not_write(gr
     model, run = ss.load_model(grammarian.attrs["model"]["id"])._model, reader_of(grammarian)
     inputs = Inputs.of_run(run, replayed=False)
     bench = calibration._Bench(model, ss.Decoding(), inputs, np.array([2, 2]), -9.0, True, None, None)
-    # At the target, this direction makes the model take its last word for " fast", and so write a stop.
-    state = np.eye(32)[1 + list(GRAMMAR).index(" fast")]
-    candidates = [ss.Controller(ss.Direction("resid_post", 0, state), push, 1, 0) for push in (0, 50)]
-    mild, strong = sorted(bench.score(candidates, 2), key=lambda each: each.push)
-    assert (mild.calibration["mae"], mild.calibration["complete"]) == (1, 1)
-    assert (strong.calibration["mae"], strong.calibration["complete"]) == (0, 0)
-    assert strong.calibration["cost"] > mild.calibration["cost"]
+    # This opening makes the model take the prompt's last token for " fast", and so write a stop at once.
+    fast = ss.Direction("resid_post", 0, 5000 * np.eye(32)[1 + list(GRAMMAR).index(" fast")])
+    natural, forced = bench.score([ss.Controller(fast, 0, 1, 0, opening) for opening in (fast, None)], 2)
+    assert natural.opening is None
+    assert [(each.calibration["finished"], each.calibration["complete"]) for each in (natural, forced)] == [
+        (1, 1),
+        (1, 0),
+    ]
+    assert forced.calibration["cost"] == pytest.approx(2 / 2 + 1 + forced.calibration["nats_lost"] / 4)

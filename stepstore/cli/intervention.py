@@ -265,6 +265,7 @@ def control(run: str, prompts: str, target: str, exact: bool, judge: str | None,
     sentence. --exact does neither.
     """
     opened, common = _take_regeneration(run, options, generating=True, exact=exact)
+    judging = None if judge is None else ss.load_model(judge)  # A wrong judge fails now, and not after the work.
     saved = options["controller"] and ss.Controller.load(options["controller"])
     written = ss.control(
         opened,
@@ -283,7 +284,7 @@ def control(run: str, prompts: str, target: str, exact: bool, judge: str | None,
     else:
         gains = f"push {edit['push']:.2f}, lead {edit['lead']:.1f}, hold {edit['hold']:.2f}"
         say(f"Steered at layer {edit['layer']}: {gains}.")
-    means = ss.evaluate(written, target=target, steps="all", judge=judge)["mean"].to_series()
+    means = ss.evaluate(written, target=target, steps="all", judge=judging)["mean"].to_series()
     complete = f"{means['complete']:.0%} are complete" if judge else "evaluate --judge gpt2 says how many are complete"
     say(
         f"{written.path}: length error {means['mae']:.2f} words; {means['finished']:.0%} end in a stop, and {complete}."

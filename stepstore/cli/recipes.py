@@ -131,9 +131,7 @@ def word_count(**options: Any) -> None:
     help="Probe the model at all three of full precision, 8 bits and 4 bits.",
 )
 @parts_option("zero-shot and fine-tuned")
-@click.option(
-    "--random-sets", type=int, help="How many random sets of units are controls. The default depends on --size."
-)
+@click.option("--random-sets", default=0, help="How many random sets of units are controls in the main sweep.")
 @study_options
 def length_units(**options: Any) -> None:
     """Rerun Moon et al.'s study of how models represent length.

@@ -126,7 +126,7 @@ def control(
             column `missed` is true. The default token limit is then 3 for each word of the highest target, plus 16.
         controller: A controller from `calibrate`. By default one is calibrated on `run` first. With `exact`, only its
             opening is used, and by default only that is learnt.
-        save: A JSON file to write the controller to.
+        save: A JSON file to write the controller to. With `exact`, this makes it calibrate one, and use that.
         template: As for `sweep`.
         model: As for `sweep`.
         tokenizer: As for `sweep`.
@@ -187,8 +187,8 @@ def control(
 def _exact_decoding(decoding: Decoding, targets: np.ndarray) -> Decoding:
     if (targets % 1).any():
         raise StepstoreError(f"No text has exactly {targets[targets % 1 > 0][0]:g} words; round the targets.")
-    if decoding.beams > 1:
-        raise StepstoreError("--exact is a search of its own; leave out --beams.")
+    if decoding.beams > 1 or decoding.stop:
+        raise StepstoreError("--exact searches for the end of each text by itself; leave out --beams and --stop.")
     return replace(decoding, max_new_tokens=decoding.max_new_tokens or min(MAX_NEW_TOKENS, 3 * int(targets.max()) + 16))
 
 

@@ -32,9 +32,8 @@ def replay_to_stops(model: Model, replays: Sequence[Generation], batch_size: int
     generate_unstored(model, [each for each in replays if each.forced], Decoding(), batch_size, stops, sink)
 
     def expects_stop(replay: Generation) -> bool:
-        tokens = replay.tokens[:-1] if replay.tokens[-1:] in ([end] for end in model.end_tokens) else replay.tokens
-        steps = range(len(tokens))[::-1]
-        wordless = list(itertools.takewhile(lambda at: not count_words(model.vocabulary.texts[tokens[at]]), steps))
+        tokens, pieces = replay.tokens, replay.running_text.pieces
+        wordless = list(itertools.takewhile(lambda at: not count_words(pieces[at]), range(len(tokens))[::-1]))
         # The stop may come after a quote or a bracket. If it has no token of its own, its first piece stands for it.
         places = [at for at in wordless if tokens[at] in stops] or wordless
         return bool(places) and sink.of[replay][places[-1]] >= _LIKELY_STOP

@@ -76,8 +76,8 @@ def decoding_of(run: RunLike) -> Decoding:
 def decoding_like(run: RunLike, *, generating: bool, exact: bool = False) -> Decoding:
     """Return a run's decoding for a new run. A replay's token limit is only its longest text, which may be short."""
     decoding, settings = decoding_of(run), reader_of(run).settings
-    if exact:  # The targets decide the token limit, and the search has its own beams.
-        return replace(decoding, max_new_tokens=None, beams=1)
+    if exact:  # The targets decide where a text ends, and the search has its own beams.
+        return replace(decoding, max_new_tokens=None, beams=1, stop=())
     is_too_short = generating and settings.replay and settings.max_new_tokens < DEFAULT_NEW_TOKENS
     return replace(decoding, max_new_tokens=DEFAULT_NEW_TOKENS) if is_too_short else decoding
 

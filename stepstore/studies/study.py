@@ -35,7 +35,7 @@ class Study(ABC):
     trust_remote_code: bool = False
     """Whether to run code that comes with a model."""
     parts: Sequence[str] = ()
-    """Which of `part_names` to run. The default is all. Others can be added to the same folder later."""
+    """Which of `part_names` to run and to report, by default all. A later call on the same folder may name more."""
     part_names: ClassVar[Sequence[str]] = ()
     """The parts that this study has."""
 

@@ -99,6 +99,7 @@ def _kept(run: RunReader, axis: StepAxis) -> dict[str, xr.Variable]:
     names = [*_KEPT_BY_STEP, *_KEPT, *(COLUMN_PREFIX + name for name in run.user_columns)]
     if axis.steps.start < 0:  # A prompt position completes no character of the text.
         names.remove("char_end")
+    names += ["missed"] if run.settings.exact else []
     names += ["answer_step", "answer_words"] if run.reasoning else []
     kept = dict(zip(names, map_requests(run.group.folder, read, names), strict=True))
     groups = run.prompt_groups()  # They are needed only where the texts do not show which prompts are the same.

@@ -161,6 +161,7 @@ class EndingSearch:
         return sorted(waiting, key=lambda each: -each.text.logprob - each.stop_logprob)[:_CHECKED_A_ROUND]
 
     def _best(self, least_whole: float) -> Finalist | None:
+        """Return the best finalist that is whole enough. A sure ending is worth some loss of likelihood."""
         scores = {
             each: each.text.logprob + 2 * each.whole_logprob
             for each in self.finalists.values()

@@ -6,6 +6,7 @@ Like beam search, this only finds the winning texts, which are then replayed and
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -47,16 +48,14 @@ class ExactSearch:
         has_room: Callable[[Sequence[Generation]], bool],
     ) -> None:
         self._engine, self._decoding, self._ending, self._has_room = engine, decoding, ending, has_room
-        self._vocabulary = model.vocabulary
+        self._vocabulary = known = model.vocabulary
         self._end, ends = next(iter(ending.end_tokens)), list(ending.end_tokens)
-        self._stops, self._breaks, self._banned = (
-            upload(tokens, model.device, torch.long)
-            for tokens in (
-                self._vocabulary.stops,
-                sorted({*self._vocabulary.line_breaks, *ends}),
-                [*ends, *(token for token in ending.special_texts if token < model.identity.vocab)],
-            )
-        )
+        on_device = partial(upload, device=model.device, dtype=torch.long)
+        self._stops, self._breaking_stops = on_device(known.stops), on_device(known.breaking_stops)
+        self._bare_stops = on_device(sorted({*known.stops} - {*known.breaking_stops}))
+        self._breaks = on_device(sorted({*known.line_breaks, *ends}))
+        self._banned = on_device([*ends, *(token for token in ending.special_texts if token < len(known.texts))])
+        self._banned_near_target = on_device([*known.stops, *known.ellipses, *known.line_breaks])
 
     def run(self, generations: Sequence[Generation]) -> None:
         """Set each generation's forced tokens to the best text that is found for it."""
@@ -114,12 +113,13 @@ class ExactSearch:
         near = [row for row, (search, draft) in enumerate(rows) if search.words_left(draft.text) < SHORTEST_SENTENCE]
         logprobs = logprobs.nan_to_num(-math.inf, neginf=-math.inf).index_fill_(1, self._banned, -math.inf)
         logprobs.view(-1)[upload([*repeats], device, torch.long)] += upload([*repeats.values()], device, torch.float32)
-        logprobs[upload(near, device, torch.long)[:, None], torch.cat([self._stops, self._breaks])] = -math.inf
+        logprobs[upload(near, device, torch.long)[:, None], self._banned_near_target] = -math.inf
         return logprobs
 
     def _outlooks(self, logprobs: Tensor, tokens: Tensor, of_tokens: Tensor) -> list[Outlook]:
-        stops = logprobs[:, self._stops].nan_to_num(-math.inf)
-        columns = self._stops[stops.argmax(-1), None], stops.logsumexp(-1, keepdim=True), tokens, of_tokens
+        stop = self._bare_stops[logprobs[:, self._bare_stops].argmax(-1)]
+        of_stops = logprobs[:, self._stops].logsumexp(-1).nan_to_num(-math.inf)
+        columns = stop[:, None], of_stops[:, None], tokens, of_tokens
         # This is the step's one wait for the device.
         table, split = torch.cat([column.float() for column in columns], dim=1).cpu().numpy(), 2 + tokens.shape[1]
         return [Outlook(int(row[0]), float(row[1]), row[2:split].astype(int).tolist(), row[split:]) for row in table]
@@ -141,6 +141,7 @@ class ExactSearch:
             logprobs = self._logits(2).log_softmax(-1)
             self._engine.keep([])
             stops, breaks = logprobs[0::2, self._stops].logsumexp(-1), logprobs[1::2, self._breaks].logsumexp(-1)
+            breaks = breaks.logaddexp(logprobs[0::2, self._breaking_stops].logsumexp(-1) - stops)
             for row, found in zip(group, torch.stack([stops, breaks], dim=1).tolist(), strict=True):
                 readings[row].note_reading(*found)
 

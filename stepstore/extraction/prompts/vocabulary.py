@@ -15,6 +15,9 @@ class Vocabulary:
 
     texts: np.ndarray
     stops: list[int]
+    breaking_stops: list[int]
+    """Those of the stops that include a line break, as in the vocabularies of Llama 3 and Qwen."""
+    ellipses: list[int]
     line_breaks: list[int]
     start: int
     """The token that comes before a text without a prompt."""
@@ -23,10 +26,16 @@ class Vocabulary:
     def of(cls, tokenizer: Any, size: int) -> "Vocabulary":
         texts = token_texts(tokenizer, size)
         wordless = [(token, text) for token, text in enumerate(texts) if not count_words(text)]
-        stops = [token for token, text in wordless if ends_a_sentence(text) and ".." not in text]
-        line_breaks = [token for token, text in wordless if text.startswith("\n")]
-        start = tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id
-        return cls(texts, stops, line_breaks, start)
+        closing = [token for token, text in wordless if ends_a_sentence(text)]
+        stops = [token for token in closing if ".." not in texts[token]]
+        return cls(
+            texts,
+            stops,
+            breaking_stops=[token for token in stops if "\n" in texts[token]],
+            ellipses=sorted({*closing} - {*stops}),
+            line_breaks=[token for token, text in wordless if text.startswith("\n")],
+            start=tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id,
+        )
 
 
 def special_tokens(tokenizer: Any) -> dict[int, str]:

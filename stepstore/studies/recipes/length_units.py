@@ -74,7 +74,6 @@ class _Size:
     quantized_tasks: Sequence[str] = ("priming",)
     models: Sequence[str] = ("HuggingFaceTB/SmolLM2-135M-Instruct",)
     judge: str | None = None
-    random_sets: int = 0
 
 
 _PAPER_SWEEP = (2000, (1, 10), (-10, -8, -6, -4, -2, 0, 2, 4, 6, 8, 10))
@@ -100,7 +99,6 @@ _SIZES = {
             "Qwen/Qwen2.5-7B-Instruct",
         ),
         judge="Qwen/Qwen2.5-7B-Instruct",
-        random_sets=19,
     ),
 }
 
@@ -125,15 +123,15 @@ class LengthUnitsStudy(ss.Study):
     """The number of sentences to study. The default depends on the size."""
     precisions: bool = True
     """Whether to probe the model at all three of full precision, 8 bits and 4 bits."""
-    random_sets: int | None = None
-    """How many random sets of units are controls in the main sweep. The default is 19 at the paper's size, else 0."""
+    random_sets: int = 0
+    """How many random sets of units are controls in the greedy sweep of the Priming prompt."""
     part_names = ("zero-shot", "fine-tuned")
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.limit is not None and self.limit < 1:
             raise ss.StepstoreError(f"--limit is {self.limit}; give 1 or more.")
-        if self.random_sets is not None and self.random_sets < 0:
+        if self.random_sets < 0:
             raise ss.StepstoreError(f"--random-sets is {self.random_sets}; give 0 or more.")
         if isinstance(self.models, str | Path | ss.ModelSpec):
             object.__setattr__(self, "models", [self.models])
@@ -149,9 +147,7 @@ class LengthUnitsStudy(ss.Study):
             runs = {job.key: work.extract(job) for job in design.extractions}
             if design.tuned:
                 _report_fine_tuning(work, design.plain, design.tuned, runs)
-            # The fine-tuned part needs only the first and last layers of the original model, to compare with.
-            n_layers = size.probed_layers if "zero-shot" in self.parts else 2
-            _report_probes(work, design, runs, n_layers, seeds=size.seeds, seed=self.seed)
+            _report_probes(work, design, runs, size.probed_layers, seeds=size.seeds, seed=self.seed)
             rankings = _report_units(work, design, runs, seeds=size.unit_seeds, seed=self.seed)
             _report_scaling(work, design, runs, rankings)
         return work.report()
@@ -204,7 +200,7 @@ class LengthUnitsStudy(ss.Study):
         def scaling(model: ss.StudyModel, task: str, label: str = "greedy", decoding: ss.Decoding = greedy) -> _Scaling:
             is_main = (task, label) == ("priming", "greedy")
             count, top, factors = size.main if is_main else size.others
-            n_random = is_main * (size.random_sets if self.random_sets is None else self.random_sets)
+            n_random = is_main * self.random_sets
             # There is one baseline, and each factor is applied to the best and to the weakest units.
             n_runs = 1 + 2 * len(top) * len(factors) + n_random * min(2, len(factors))
             job = ss.StudyJob(model, f"{task}-{label}", prompts[task].head(count), decoding, runs=n_runs)

@@ -35,7 +35,7 @@ class _Size:
 _SIZES = {
     "small": _Size(8, 3, 2),
     "medium": _Size(20, 6, 3),
-    "paper": _Size(20, 20, 19, "meta-llama/Llama-3.1-8B", "meta-llama/Llama-3.1-8B-Instruct"),
+    "paper": _Size(20, 20, 5, "meta-llama/Llama-3.1-8B", "meta-llama/Llama-3.1-8B-Instruct"),
 }
 _FURTHER_JOBS = {
     "errors": ("base/matched", "base/mismatched", "tuned/mismatched"),
@@ -257,6 +257,7 @@ def _causal_map(
             rows.append((label, predictor, effect, *_rank_correlation(*map(by_prompt, pair))))
     caption = (
         "Spearman's correlation, over components, of an attribution with the loss in the end token's log-probability. "
+        "CWA is of all texts of the scanned prompts, and the rest of the scanned texts alone. "
         "The signed loss counts against a component where the text missed N, as CWA does. With 95% intervals."
     )
     work.table("scan", caption, pd.DataFrame(rows, columns=["components", "predictor", "effect", "rho", "low", "high"]))
@@ -269,10 +270,9 @@ def _last_step_alone(lengths: np.ndarray, target: float, ended: bool) -> np.ndar
 
 def _rank_correlation(first: pd.DataFrame, second: pd.DataFrame) -> tuple[float, float, float]:
     """Correlate the column means of two (prompt, component) tables. The interval is a bootstrap over prompts."""
-
-    def correlation(prompts: np.ndarray) -> float:
-        return first.iloc[prompts].mean().rank().corr(second.iloc[prompts].mean().rank())
-
-    resamples = np.random.default_rng(0).integers(len(first), size=(_RESAMPLES, len(first)))
-    low, high = np.percentile([correlation(each) for each in resamples], [2.5, 97.5])
-    return correlation(np.arange(len(first))), low, high
+    drawn = np.random.default_rng(0).multinomial(len(first), np.full(len(first), 1 / len(first)), _RESAMPLES)
+    counts = np.vstack([np.ones(len(first)), drawn])
+    ranks = [pd.DataFrame(counts @ table.to_numpy()).rank(axis=1) for table in (first, second)]
+    whole, *resampled = ranks[0].corrwith(ranks[1], axis=1)
+    low, high = np.percentile(resampled, [2.5, 97.5])
+    return whole, low, high
