@@ -2,6 +2,8 @@
 const WATCH_MILLISECONDS = 2000;
 let openRun;
 let showing = 0;
+// This is read at once, since the browser's own early scrolling overwrites it while a slow page loads.
+const scrollBeforeReload = history.state?.scroll;
 
 async function showView({ mayScroll = true } = {}) {
   const [view, isFirstView, turn] = [currentView(), !showing, ++showing];
@@ -21,11 +23,11 @@ async function showView({ mayScroll = true } = {}) {
     ranking: showAnalyses(view, run),
     "side-by-side": showComparison(view, run, text?.prompt),
   };
-  if (mayScroll && isFirstView && history.state?.scroll !== undefined) {
+  if (mayScroll && isFirstView && scrollBeforeReload !== undefined) {
     // The browser itself restores the place too early, while the page is still short.
     await Promise.all([listed, parts.detail, parts["side-by-side"]]);
     await opened?.drawn;
-    return isCurrent() && scrollTo(0, history.state.scroll);
+    return isCurrent() && scrollTo(0, scrollBeforeReload);
   }
   if (!mayScroll || !view.at) return;
   await Promise.all([parts.detail, view.at === "unit-examples" ? null : parts[view.at]]);
