@@ -88,7 +88,7 @@ class Workspace:
             changed += [
                 f"input for {job.key}"
                 for job in jobs
-                if bound.get(job.key) not in (None, wanted[job.key], job_digest(job, job.runs))
+                if bound.get(job.key) not in (None, wanted[job.key]) and bound[job.key] != job_digest(job, job.runs)
             ]
             if changed:
                 raise StepstoreError(

@@ -109,13 +109,13 @@ class EndingSearch:
         text, left = draft.text, self.words_left(draft.text)
         if outlook.stop_logprob < (_PLAIN_STOP if left else _RAREST_STOP):
             return
-        words = self.root.target_words - left
-        if words_in_last_sentence("".join(text.running_text.pieces)) < min(SHORTEST_SENTENCE, words + left):
+        target = self.root.target_words
+        if words_in_last_sentence("".join(text.running_text.pieces)) < min(SHORTEST_SENTENCE, target):
             return
         if (closed := self._extended(text, outlook.stop, outlook.stop_logprob)) is None:
             return
         if left:
-            self.near_miss = max(self.near_miss or (0, 0.0, []), (words, closed.logprob, closed.tokens))
+            self.near_miss = max(self.near_miss or (0, 0.0, []), (target - left, closed.logprob, closed.tokens))
         else:
             self.finalists.setdefault(tuple(closed.tokens), Finalist(closed, outlook.stop_logprob))
 

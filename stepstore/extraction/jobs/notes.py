@@ -49,9 +49,9 @@ def note_reused_functions(existing: Iterable[Group]) -> None:
 
 
 def note_outcome(run: RunReader) -> None:
-    if run.settings.exact and len(missed := run.prompts[run.read("missed")]):
+    if run.settings.exact and (n_missed := np.count_nonzero(run.read("missed"))):
         warn(
-            f"For {len(missed):,} of the {len(run):,} prompts of {run}, no whole sentence was found that ends at the "
+            f"For {n_missed:,} of the {len(run):,} prompts of {run}, no whole sentence was found that ends at the "
             "target; the column missed marks them. Another --seed or a higher --max-new-tokens may help."
         )
     if run.reasoning:
