@@ -82,6 +82,7 @@ class Bench:
         own, given = found.table()[["n_steps", "n_input"]].sum()
         extra = (counts["drawn"] - own) / len(found), (counts["computed"] - own - given) / len(found)
         self.report_run(name, found, prompts, *extra)
+        return found
 
 
 def with_end_bias(run, prompts, asked, slope, offset):
@@ -161,9 +162,12 @@ def main(args):
     blank = bench.extract("blank", test["prompt"].head(1).tolist())
     row("Method", "MAE", "Exact", "Finished", "Complete", "ROUGE-L", "Looping", "Extra drawn", "Extra computed")
     bench.report_run("unsteered", plain, grid, repeat=len(TARGETS))
+    bench.report("the references", [parse_references(each)[0] for each in test["reference"]], [True] * len(test), gold)
     if "exact" in args.parts:
         bench.search("exact-gold", gold)
-        bench.search("exact", grid)
+        found = bench.search("exact", grid)
+        for target, prompts in grid.groupby("asked"):
+            bench.report_run(f"exact, at {target} words", found.where(f"asked={target}"), prompts)
     if "open" in args.parts:
         prompts = pd.DataFrame({"prompt": [each.format(topic) for topic in TOPICS.split(", ") for each in REQUESTS]})
         for target in OPEN_TARGETS:

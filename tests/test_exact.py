@@ -70,6 +70,12 @@ def test_texts_are_whole_sentences_of_their_target_length(grammarian):
         assert all(after in GRAMMAR[before] for before, after in itertools.pairwise(texts))
 
 
+def test_a_column_named_missed_is_kept_beside_ours(grammarian):
+    with pytest.warns(UserWarning, match="as col_missed"):
+        run = ss.control(grammarian, [{"prompt": "x", "n": 4, "missed": "bus"}], target="n", name="own", exact=True)
+    assert run.table().loc[0, ["missed", "col_missed"]].tolist() == [False, "bus"]
+
+
 def test_a_target_that_no_sentence_can_meet_is_flagged(grammarian, cli):
     Path("p.csv").write_text("prompt,n\nx,2\ny,4\n")
     command = "control", grammarian.path, "p.csv", "--target", "n", "--exact", "--store", "new", "--run", "short"

@@ -154,6 +154,8 @@ def control(
     decoding = decoding or decoding_like(run, generating=True, exact=exact)
     if exact:
         inputs, decoding = replace(inputs, exact=column), _exact_decoding(decoding, targets)
+        if f"{COLUMN_PREFIX}missed" in inputs.per_prompt:
+            warn(f"An exact run has its own missed, so tables show the prompts' column as {COLUMN_PREFIX}missed.")
     if (decoding.max_new_tokens or np.inf) <= targets.max():
         raise StepstoreError(
             f"{targets.max():g} words do not fit {decoding.max_new_tokens} tokens; raise --max-new-tokens."
