@@ -74,7 +74,7 @@ def search(tmp_path_factory, model_folder, prompt_rows):
 def test_the_cost_adds_up_length_error_broken_texts_and_lost_fluency(search):
     for candidate in itertools.chain(search.screened, *search.refined):
         found = candidate.calibration
-        broken = (1 - found["finished"]) / 2 + (1 - found["complete"])
+        broken = (1 - found["finished"]) / 2 + (1 - found["complete"]) / 4
         assert found["cost"] == pytest.approx(found["mae"] / 3 + broken + found["nats_lost"] / 4)
 
 

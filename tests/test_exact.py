@@ -76,6 +76,13 @@ def test_a_column_named_missed_is_kept_beside_ours(grammarian):
     assert run.table().loc[0, ["missed", "col_missed"]].tolist() == [False, "bus"]
 
 
+@pytest.mark.parametrize("target", ["words", "col_words"])
+def test_the_target_column_may_be_named_words(grammarian, cli, target):
+    Path("p.csv").write_text("prompt,words\nx,2\ny,4\n")
+    printed = cli("control", grammarian.path, "p.csv", "--target", target, "--exact", "--store", "new", "--run", "r")
+    assert "1 of 2 texts end at their target" in printed.out and "is taken for" not in printed.err
+
+
 def test_a_target_that_no_sentence_can_meet_is_flagged(grammarian, cli):
     Path("p.csv").write_text("prompt,n\nx,2\ny,4\n")
     command = "control", grammarian.path, "p.csv", "--target", "n", "--exact", "--store", "new", "--run", "short"

@@ -12,6 +12,7 @@ from stepstore.choices import PICKS
 from stepstore.cli import options as shared
 from stepstore.cli.options import INTEGERS, NUMBERS, Options, take
 from stepstore.cli.printing import say, say_lengths
+from stepstore.columns import COLUMN_PREFIX
 from stepstore.errors import StepstoreError
 from stepstore.extraction.options import TEXT_ONLY
 from stepstore.sites import HEAD_OUT, resolve_layers, site_named
@@ -284,7 +285,8 @@ def control(run: str, prompts: str, target: str, exact: bool, judge: str | None,
     else:
         gains = f"push {edit['push']:.2f}, lead {edit['lead']:.1f}, hold {edit['hold']:.2f}"
         say(f"Steered at layer {edit['layer']}: {gains}.")
-    means = ss.evaluate(written, target=target, steps="all", judge=judging)["mean"].to_series()
+    asked = COLUMN_PREFIX + target.removeprefix(COLUMN_PREFIX)  # It is the user's column, even if it is named words.
+    means = ss.evaluate(written, target=asked, steps="all", judge=judging)["mean"].to_series()
     complete = f"{means['complete']:.0%} are complete" if judge else "evaluate --judge gpt2 says how many are complete"
     say(
         f"{written.path}: length error {means['mae']:.2f} words; {means['finished']:.0%} end in a stop, and {complete}."

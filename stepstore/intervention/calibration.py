@@ -29,7 +29,8 @@ _SCREENED_LAYERS, _SCREENED_PUSHES, _SCREENING_PROMPTS = 6, (2.0, 4.0), 24
 _REFINEMENTS = 3
 # A candidate's cost is its length error as a fraction of the mean target, plus penalties. These are their weights:
 # for the fractions of unfinished and of incomplete texts, and for the nats of log-probability lost at each token.
-_UNFINISHED_COST, _INCOMPLETE_COST, _DISFLUENCY_COST = 0.5, 1.0, 0.25
+# Unsteered texts are nearly all complete, so with a weight of 1 on that, hardly steering at all would cost as little.
+_UNFINISHED_COST, _INCOMPLETE_COST, _DISFLUENCY_COST = 0.5, 0.25, 0.25
 
 
 @dataclass(frozen=True)

@@ -7,11 +7,10 @@ from typing import Any
 import numpy as np
 
 from stepstore.analysis.results.json_files import check_json_path
-from stepstore.columns import COLUMN_PREFIX, find_column
+from stepstore.columns import COLUMN_PREFIX
 from stepstore.errors import StepstoreError, require_positive
 from stepstore.extraction.jobs.plan import Plan
 from stepstore.extraction.options import MAX_NEW_TOKENS, TEXT_ONLY, Compute, Decoding, Recording
-from stepstore.extraction.prompts.inputs import Inputs
 from stepstore.extraction.source import ModelLike, ModelSource
 from stepstore.intervention.controller import Controller, Steer
 from stepstore.intervention.edits import Add, Edit
@@ -150,7 +149,8 @@ def control(
     reader = reader_of(run)
     source = model_source(reader, model, tokenizer)
     inputs = inputs_like(reader, source, prompts, template)
-    column, targets = _targets(inputs, target)
+    column, cells = inputs.column(target)
+    targets = _checked(as_numbers(cells, target))
     decoding = decoding or decoding_like(run, generating=True, exact=exact)
     if exact:
         inputs, decoding = replace(inputs, exact=column), _exact_decoding(decoding, targets)
@@ -205,10 +205,3 @@ def _opening(run: RunReader, source: ModelSource, compute: Compute) -> Sequence[
         return []
     check_same_model(source.model.identity, run.model)
     return best_opening(source.model, run, compute.batch_size)
-
-
-def _targets(inputs: Inputs, column: str) -> tuple[str, np.ndarray]:
-    """Return the target column's name as the prompts spell it, and its values."""
-    names = [name.removeprefix(COLUMN_PREFIX) for name in inputs.per_prompt if name.startswith(COLUMN_PREFIX)]
-    found = find_column(column, names, "The prompt table")
-    return found, _checked(as_numbers(inputs.per_prompt[COLUMN_PREFIX + found], column))

@@ -13,7 +13,6 @@ import numpy as np
 
 from stepstore.analysis.probes.directions import Direction, lazy_mean
 from stepstore.analysis.targets import Target
-from stepstore.columns import COLUMN_PREFIX, find_column
 from stepstore.errors import StepstoreError
 from stepstore.extraction.jobs.plan import Condition
 from stepstore.extraction.operations import Function, Operation, Positions
@@ -60,10 +59,7 @@ class Scope:
 
         @cache
         def column_steps(name: str) -> np.ndarray:
-            names = [key.removeprefix(COLUMN_PREFIX) for key in inputs.per_prompt if key.startswith(COLUMN_PREFIX)]
-            cells = inputs.per_prompt[
-                COLUMN_PREFIX + find_column(name.removeprefix(COLUMN_PREFIX), names, "The table of prompts")
-            ]
+            _, cells = inputs.column(name)
             texts = token_texts(source.tokenizer, source.limits.vocabulary)
             vocabulary = spellings(texts, token_bytes(source.tokenizer, texts))
             numbers = next(iter(inputs.original.values()), np.arange(len(inputs)))

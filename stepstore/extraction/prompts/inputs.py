@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, fields, replace
 
 import numpy as np
 
+from stepstore.columns import COLUMN_PREFIX, find_column
 from stepstore.errors import StepstoreError
 from stepstore.store.format.attributes import Json
 from stepstore.store.reading.reader import RunReader
@@ -55,6 +56,12 @@ class Inputs:
 
     def __len__(self) -> int:
         return len(self.ids)
+
+    def column(self, name: str) -> tuple[str, np.ndarray]:
+        """Find the user's column that they named in an option. Return its name as they stored it, and its values."""
+        names = [key.removeprefix(COLUMN_PREFIX) for key in self.per_prompt if key.startswith(COLUMN_PREFIX)]
+        found = find_column(name if name in names else name.removeprefix(COLUMN_PREFIX), names, "The table of prompts")
+        return found, self.per_prompt[COLUMN_PREFIX + found]
 
     def digest(self) -> str:
         """Hash the prompts' texts and columns, which are the same for every model."""
