@@ -78,6 +78,16 @@ def test_the_cost_adds_up_length_error_broken_texts_and_lost_fluency(search):
         assert found["cost"] == pytest.approx(found["mae"] / 3 + broken + found["nats_lost"] / 4)
 
 
+def test_broken_texts_near_their_target_cost_less_than_whole_ones_of_twice_its_length():
+    bench = calibration._Bench(None, None, None, np.array([12]), 0.0, True, None, None)
+
+    def cost_of(n_words, complete):
+        text = SimpleNamespace(text="a " * (n_words - 1) + "a.", finish_reason="eos")
+        return bench._results([text], 0.0, complete)["cost"]
+
+    assert cost_of(14, 1.0) < cost_of(14, 0.0) < cost_of(24, 1.0)
+
+
 def test_refinement_starts_from_the_cheapest_screened_candidate(search):
     cheapest, runner_up, *_ = sorted(search.screened, key=cost)
     assert cost(cheapest) < cost(runner_up)

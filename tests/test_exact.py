@@ -78,7 +78,7 @@ def test_a_column_named_missed_is_kept_beside_ours(grammarian):
 
 @pytest.mark.parametrize("target", ["words", "col_words"])
 def test_the_target_column_may_be_named_words(grammarian, cli, target):
-    Path("p.csv").write_text("prompt,words\nx,2\ny,4\n")
+    Path("p.csv").write_text("prompt,words,col_words\nx,2,2\ny,4,2\n")
     printed = cli("control", grammarian.path, "p.csv", "--target", target, "--exact", "--store", "new", "--run", "r")
     assert "1 of 2 texts end at their target" in printed.out and "is taken for" not in printed.err
 

@@ -263,7 +263,7 @@ def control(run: str, prompts: str, target: str, exact: bool, judge: str | None,
     """Bring the text for each of PROMPTS to its target length.
 
     Steering is learnt from RUN, unless you give a saved --controller. It only shortens, and often breaks the last
-    sentence. --exact does neither.
+    sentence. --exact also lengthens, and searches for a whole sentence.
     """
     opened, common = _take_regeneration(run, options, generating=True, exact=exact)
     judging = None if judge is None else ss.load_model(judge)  # A wrong judge fails now, and not after the work.

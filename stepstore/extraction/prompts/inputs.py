@@ -60,7 +60,8 @@ class Inputs:
     def column(self, name: str) -> tuple[str, np.ndarray]:
         """Find the user's column that they named in an option. Return its name as they stored it, and its values."""
         names = [key.removeprefix(COLUMN_PREFIX) for key in self.per_prompt if key.startswith(COLUMN_PREFIX)]
-        found = find_column(name if name in names else name.removeprefix(COLUMN_PREFIX), names, "The table of prompts")
+        bare = name.removeprefix(COLUMN_PREFIX)  # As in a stored run, col_words means words if there are both.
+        found = find_column(name if name in names and bare not in names else bare, names, "The table of prompts")
         return found, self.per_prompt[COLUMN_PREFIX + found]
 
     def digest(self) -> str:

@@ -59,9 +59,10 @@ def _shorten(run: ss.Run, model: ss.LoadedModel, say: Callable[[str], object]) -
     runs = {"unedited": run, **ss.sweep(run, conditions, model=model)}
     say(f"5. In {len(learnt)} answers, layer {layer} has a direction that says the end is near. Added to the others:")
     for name, each in runs.items():
-        means = ss.evaluate(each.select(tested))["mean"].to_series()
-        quality = f"{means['finished']:4.0%} finished, {means['looping']:3.0%} looping"
+        means = ss.evaluate(each.select(tested), judge=model)["mean"].to_series()
+        quality = ", ".join(f"{means[metric]:4.0%} {metric}" for metric in ("finished", "complete", "looping"))
         say(f"   {name:10} {means['words']:5.1f} words, {quality}")
+    say("   A text is complete if the unedited model, reading it alone, expects a stop where it ends.")
     texts = {name: runs[name].table().loc[tested[0]] for name in ("unedited", "ending_x2")}
     for name, row in texts.items():
         say(f"   {name:10} {row['completion']!r}")
