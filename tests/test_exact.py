@@ -192,4 +192,4 @@ def test_calibration_pays_for_a_stop_that_the_unsteered_model_would_not_write(gr
         (1, 1),
         (1, 0),
     ]
-    assert forced.calibration["cost"] == pytest.approx(2 / 2 + 1 + forced.calibration["nats_lost"] / 4)
+    assert forced.calibration["cost"] == pytest.approx(2 / 2 + 1 / 4 + forced.calibration["nats_lost"] / 4)

@@ -12,7 +12,6 @@ from stepstore.choices import PICKS
 from stepstore.cli import options as shared
 from stepstore.cli.options import INTEGERS, NUMBERS, Options, take
 from stepstore.cli.printing import say, say_lengths
-from stepstore.columns import COLUMN_PREFIX
 from stepstore.errors import StepstoreError
 from stepstore.extraction.options import TEXT_ONLY
 from stepstore.sites import HEAD_OUT, resolve_layers, site_named
@@ -265,6 +264,8 @@ def control(run: str, prompts: str, target: str, exact: bool, judge: str | None,
     Steering is learnt from RUN, unless you give a saved --controller. It only shortens, and often breaks the last
     sentence. --exact also lengthens, and searches for a whole sentence.
     """
+    from stepstore.columns import COLUMN_PREFIX
+
     opened, common = _take_regeneration(run, options, generating=True, exact=exact)
     judging = None if judge is None else ss.load_model(judge)  # A wrong judge fails now, and not after the work.
     saved = options["controller"] and ss.Controller.load(options["controller"])
