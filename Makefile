@@ -4,7 +4,7 @@ BIN = $(VENV)/bin
 SUDO = $(if $(filter 0,$(shell id -u)),,sudo)
 export CHROMIUM ?= chromium
 
-.PHONY: browser demo docs gpu lint pytest s3 test
+.PHONY: browser demo docs gpu gpu-benchmark gpu-test lint node-packages pytest s3 test wheels
 
 demo: $(VENV)/installed
 	$(BIN)/stepstore demo
@@ -30,16 +30,31 @@ pytest: export GLIBC_TUNABLES = glibc.malloc.top_pad=67108864:glibc.malloc.mmap_
 pytest: $(VENV)/installed browser
 	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
 
-# This installs nothing, since a cluster's nodes are often offline. It uses the venv if there is one, and else PYTHON.
-# All of it ends within 8 minutes. The benchmark runs even after a failed test, as GPU time is scarce.
-gpu: GPU_PYTHON = $(if $(wildcard $(VENV)/installed),$(BIN)/python,$(PYTHON))
-gpu: export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
-gpu: export HF_HUB_OFFLINE = 1
+# Run this where there is a network, and copy the checkout with its folder `wheels` to a node that has none.
+NODE_PYTHON ?= 3.12
+NODE_MACHINE ?= x86_64
+wheels:
+	$(PYTHON) scripts/wheels.py gather wheels --python $(NODE_PYTHON) --machine $(NODE_MACHINE) --only $(ONLY)
+
+# The GPU targets need no network. They use the venv if there is one, and else PYTHON with what it lacks from `wheels`.
+GPU_PYTHON = $(if $(wildcard $(VENV)/installed),$(BIN)/python,$(PYTHON))
+NODE_PACKAGES = $(CURDIR)/build/node-packages
+ON_NODE = HF_HUB_OFFLINE=1 PYTHONUNBUFFERED=1 PYTHONPATH=$(CURDIR):$(NODE_PACKAGES)$(if $(PYTHONPATH),:$(PYTHONPATH))
+WITHIN_5_MINUTES = timeout --foreground -s INT -k 10 270
+
+# The benchmark runs even after a failed test, as GPU time is scarce.
 gpu:
-	@test -d stepstore.egg-info || $(GPU_PYTHON) -c 'import setuptools; setuptools.setup()' --quiet egg_info
-	end=$$(($$(date +%s) + 470)); \
-	timeout --foreground -s INT 170 $(GPU_PYTHON) -um pytest -v --tb=short -m gpu tests/test_gpu.py; tests=$$?; \
-	timeout --foreground -s INT $$((end - $$(date +%s))) $(GPU_PYTHON) -u benchmarks/gpu.py $(GPU_OPTIONS) && exit $$tests
+	$(MAKE) --keep-going --jobs 1 gpu-test gpu-benchmark
+
+gpu-test: node-packages
+	$(ON_NODE) $(WITHIN_5_MINUTES) $(GPU_PYTHON) -m pytest -v --tb=short tests/test_gpu.py --on-the-node $(TEST_OPTIONS)
+
+gpu-benchmark: node-packages
+	$(ON_NODE) $(WITHIN_5_MINUTES) $(GPU_PYTHON) benchmarks/gpu.py $(GPU_OPTIONS)
+
+node-packages:
+	$(GPU_PYTHON) scripts/wheels.py unpack wheels $(NODE_PACKAGES)
+	test -d stepstore.egg-info || $(ON_NODE) $(GPU_PYTHON) -c 'import setuptools; setuptools.setup()' --quiet egg_info
 
 # This runs the S3 tests against SeaweedFS in place of the mock. conda-forge has it, as `seaweedfs`.
 WEED ?= weed

@@ -4,36 +4,53 @@ import argparse
 import logging
 import os
 import shutil
+import statistics
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import pairwise
 from pathlib import Path
 from types import SimpleNamespace
 
 import torch
 from common import FOUR_SITES, row, stored_bytes, timed
 from contenders import hooked_generate
+from phases import busy_seconds, profile_phases, timed_phases
 from shapes import number_tokenizer, random_llama, random_prompts
 
 import stepstore as ss
 from stepstore.extraction.model.devices import chosen_attention_backends
 from stepstore.store.folders.local import LocalFolder
 
-_MOST_BYTES, _MOST_SECONDS_OF_WRITING = 30e9, 30
+_MOST_BYTES, _MOST_SECONDS_OF_WRITING = 25e9, 20
+_PROFILED_STEPS = 8  # This is one tile's worth, so the profile has the tile's copies in the right proportion.
 
 
 @dataclass(frozen=True)
 class Size:
     shape: str
-    prompts: int
-    prompt_tokens: tuple[int, int]
+    batch: int
     steps: int
-    baseline_batch: int
+    short_prompts: tuple[int, int]
+    long_prompts: tuple[int, int]
     disk_test_bytes: int
 
 
-FULL = Size("llama-3-8b", 512, (30, 2000), 256, baseline_batch=64, disk_test_bytes=4 << 30)
-TOY = Size("toy", 12, (3, 40), 10, baseline_batch=4, disk_test_bytes=16 << 20)
+FULL = Size("llama-3-8b", 256, 128, (30, 100), (30, 2000), disk_test_bytes=8 << 30)
+TOY = Size("toy", 8, 20, (3, 10), (3, 40), disk_test_bytes=16 << 20)
+
+
+@dataclass(frozen=True)
+class Job:
+    """One batch of prompts, each of which runs to the token limit."""
+
+    batch: int
+    steps: int
+    prompt_tokens: tuple[int, int]
+    recording: ss.Recording
+    temperature: float = 0.0
+    compile: bool = False
+    has_default_batch: bool = False
 
 
 def disk_speed(scratch, n_bytes):
@@ -47,91 +64,131 @@ def disk_speed(scratch, n_bytes):
 
 
 class Bench:
-    """One model and one list of prompts. Each measurement takes the first few of them, and removes what it wrote."""
+    """One model, on which jobs are measured. Each job removes what it wrote."""
 
-    def __init__(self, size, device, scratch):
-        self._size, self._device, self._scratch = size, device, scratch
-        self._module = random_llama(size.shape, device)
+    def __init__(self, size, scratch, profiles):
+        self._size, self._scratch, self._profiles = size, scratch, profiles
+        self._device = "cuda" if torch.cuda.is_available() else "cpu"
+        self._module = random_llama(size.shape, self._device)
+        self._module.generation_config.eos_token_id = []
         self._tokenizer = number_tokenizer(self._module.config.vocab_size)
-        self._prompts = random_prompts(size.prompts, *size.prompt_tokens, len(self._tokenizer))
-        self._model = ss.load_model(self._module, self._tokenizer)
-        print("Attention:", type(self._model._model.kernel).__name__, flush=True)
-        self.middle_layer = self._module.config.num_hidden_layers // 2
-        self._extract(8, ss.Recording(), steps=9)  # This stores the weights and warms the device up.
+        self._model, seconds = timed(ss.load_model, self._module, self._tokenizer)
+        print(f"Checking the model took {seconds:.1f} s, and chose {type(self._model._model.kernel).__name__}.")
+        middle = self._module.config.num_hidden_layers // 2
+        self.one_layer = Job(
+            size.batch, size.steps, size.short_prompts, ss.Recording(sites=FOUR_SITES, layers=[middle], logits="none")
+        )
+        _, seconds = timed(self._extract, replace(self.one_layer, steps=9, temperature=1.0))
+        print(f"Storing the weights and warming up took {seconds:.1f} s.")
 
-    def _extract(self, count, recording, steps, compile=False):
-        options = {"recording": recording, "decoding": ss.Decoding(max_new_tokens=steps)}
-        options["compute"] = ss.Compute(progress=False, compile=compile)
-        run, seconds = timed(ss.extract, self._prompts[:count], self._scratch / "store", model=self._model, **options)
-        result = int(run["n_steps"].sum()), stored_bytes(run.path), seconds
-        shutil.rmtree(run.path)
-        return result
+    def _prompts(self, job):
+        return random_prompts(job.batch, *job.prompt_tokens, len(self._tokenizer))
 
-    def prompts_within(self, n_bytes, recording):
-        options = {"recording": recording, "decoding": ss.Decoding(max_new_tokens=self._size.steps)}
-        each = ss.estimate(self._prompts[:1], model=self._model, **options).bytes
-        return int(max(1, min(self._size.prompts, n_bytes // each)))
+    def _options(self, job):
+        return {
+            "model": self._model,
+            "recording": job.recording,
+            "decoding": ss.Decoding(max_new_tokens=job.steps, temperature=job.temperature),
+        }
 
-    def ours(self, name, count, recording, compile=False):
-        return self._report(name, count, *self._extract(count, recording, self._size.steps, compile))
+    def _extract(self, job):
+        for old in (self._scratch / "store").glob("*/main"):
+            shutil.rmtree(old)
+        compute = ss.Compute(batch_size=None if job.has_default_batch else job.batch, compile=job.compile, progress=False)
+        return ss.extract(self._prompts(job), self._scratch / "store", compute=compute, **self._options(job))
 
-    def theirs(self, name, batch, layers=None):
-        """Time generate() with hooks on two batches: those around the first and third quartile of prompt length."""
-        by_length, first = sorted(self._prompts, key=len), len(self._prompts) // 4 - batch // 2
-        prompts = by_length[first:][:batch] + by_length[::-1][first:][:batch]
-        job = SimpleNamespace(device=self._device, batch=batch, steps=self._size.steps, repeats=1)
+    def within(self, job, n_bytes):
+        """Return the job with as many of its steps as fit some bytes."""
+        whole = ss.estimate(self._prompts(job), **self._options(job)).bytes
+        return replace(job, steps=min(job.steps, max(3 * _PROFILED_STEPS, int(job.steps * n_bytes / whole) // 8 * 8)))
+
+    def ours(self, name, job, *, profiled=False):
+        with timed_phases() as phases:
+            run = self._extract(job)
+        n_read, n_decoded = int(run["n_input"].sum()), int(run["n_steps"].sum())
+        batch, n_bytes, peak = run.attrs["compute"]["batch_size"], stored_bytes(run.path), self._peak_gigabytes()
+        step = statistics.median(later - earlier for earlier, later in pairwise(phases.step_starts))
+        prefill_idle, decoding_idle = self._idle_shares(name, job, phases) if profiled else ("-", "-")
+        rates = SimpleNamespace(tokens=n_decoded / phases.decoding, bytes=n_bytes / phases.decoding)
+        rates.overall = n_decoded / (phases.prefill + phases.decoding)
+        prefill = round(n_read / phases.prefill), prefill_idle
+        row(name, batch, *prefill, round(rates.tokens), decoding_idle, 1000 * step, round(rates.bytes / 1e6), peak)
+        return rates
+
+    def _idle_shares(self, name, job, phases):
+        """Run the job again under the profiler, and set the kernels' time against the time without the profiler."""
+        first = (job.steps - _PROFILED_STEPS) // 2
+        prefill, decoding = profile_phases(lambda: self._extract(job), range(first, first + _PROFILED_STEPS))
+        stem = "-".join(name.replace(",", "").replace("--", "").split())
+        decoding.export_chrome_trace(str(self._profiles / f"{stem}.json.gz"))
+        if self._device == "cpu":
+            return "-", "-"
+        busy = busy_seconds(decoding) / _PROFILED_STEPS * len(phases.step_starts)
+        return f"{max(0, 1 - busy_seconds(prefill) / phases.prefill):.0%}", f"{max(0, 1 - busy / phases.decoding):.0%}"
+
+    def theirs(self, job):
+        """Return the tokens a second of generate() with hooks, prefill included."""
+        options = SimpleNamespace(device=self._device, batch=job.batch, steps=job.steps, repeats=1)
+        self._module.generation_config.eos_token_id = self._tokenizer.eos_token_id
         # Like stepstore, generate() runs without cuDNN, whose plans for every new length would take most of its time.
         with tempfile.TemporaryDirectory(dir=self._scratch) as folder, chosen_attention_backends():
-            run = hooked_generate(job, self._tokenizer, self._module, layers)
-            texts, seconds = timed(run, prompts, Path(folder))
-            return self._report(name, len(prompts), sum(map(len, texts)), stored_bytes(folder), seconds)
+            run = hooked_generate(options, self._tokenizer, self._module, job.recording.layers)
+            texts, seconds = timed(run, self._prompts(job), Path(folder))
+        return sum(map(len, texts)) / seconds
 
-    def _report(self, name, count, n_tokens, n_bytes, seconds):
-        peak = "-"
-        if self._device != "cpu":
-            peak = torch.cuda.max_memory_allocated() / 1e9
-            torch.cuda.reset_peak_memory_stats()
-        row(name, count, seconds, round(n_tokens / seconds), n_bytes / seconds / 1e6, peak)
-        return SimpleNamespace(tokens=n_tokens / seconds, bytes=n_bytes / seconds)
-
-
-def show(what, ratio, target):
-    print(f"{what}: {ratio:.2f} (the target on an H100 is {target})", flush=True)
+    def _peak_gigabytes(self):
+        if self._device == "cpu":
+            return "-"
+        peak = torch.cuda.max_memory_allocated() / 1e9
+        torch.cuda.reset_peak_memory_stats()
+        return peak
 
 
-def main(size, device, scratch, compile):
-    where = torch.cuda.get_device_name() if device != "cpu" else "a CPU, where the figures mean nothing"
-    print(f"The shape {size.shape} on {where}, with torch {torch.__version__}", flush=True)
-    disk = disk_speed(scratch, size.disk_test_bytes)
-    print(f"The disk writes {disk / 1e6:,.0f} MB/s", flush=True)
-    bench = Bench(size, device, scratch)
-    layer, batch = [bench.middle_layer], size.baseline_batch
-    row("Job", "Prompts", "Seconds", "Tokens/s", "MB/s", "Peak GB on the device")
-    nothing = bench.ours("nothing recorded", size.prompts, ss.Recording(sites=(), logits="none"))
-    of_one_layer = ss.Recording(sites=FOUR_SITES, layers=layer, logits="none")
-    one_layer = bench.ours("one layer", size.prompts, of_one_layer)
-    show("One layer against nothing", one_layer.tokens / nothing.tokens, 0.9)
-    room = min(_MOST_BYTES, disk * _MOST_SECONDS_OF_WRITING, shutil.disk_usage(scratch).free / 2)
-    count = bench.prompts_within(room, ss.Recording())
-    everything = bench.ours("everything", count, ss.Recording())
-    show("Everything against the disk's speed", everything.bytes / disk, 0.8)
-    hooked = bench.theirs("generate() with hooks, one layer", batch, layer)
-    show("One layer against generate() with hooks", one_layer.tokens / hooked.tokens, 5)
-    # generate() holds a batch's recordings on the device and does not compress them, so its batches are smaller.
-    hooked = bench.theirs("generate() with hooks, everything", max(1, min(batch // 2, count // 3)))
-    show("Everything against generate() with hooks", everything.tokens / hooked.tokens, 5)
-    if compile:
-        bench.ours("one layer, with compiling included", size.prompts, of_one_layer, compile=True)
+def measure(bench, size, scratch, parts):
+    """Print the results as they come, the most telling first, since the time may run out."""
+    one_layer = bench.one_layer
+    compiled = replace(one_layer, compile=True)
+    row("Job", "Batch", "Prefill tokens/s", "Idle", "Decoded tokens/s", "Idle", "Median step (ms)", "MB/s", "Peak GB")
+    if "layer" in parts:
+        bench.ours("one layer", one_layer, profiled=True)
+    if "compile" in parts:
+        bench.ours("one layer, --compile", compiled, profiled=True)
+    if "everything" in parts:
+        disk = disk_speed(scratch, size.disk_test_bytes)
+        room = min(_MOST_BYTES, disk * _MOST_SECONDS_OF_WRITING, shutil.disk_usage(scratch).free / 2)
+        rates = bench.ours("everything", bench.within(replace(one_layer, recording=ss.Recording()), room), profiled=True)
+        print(f"That is {rates.bytes / disk:.2f} of the disk's {disk / 1e6:,.0f} MB/s.")
+    if "variants" in parts:
+        variants = {
+            "nothing recorded": {"recording": ss.Recording(sites=(), logits="none")},
+            "sampled": {"temperature": 1.0},
+            "a quarter of the batch": {"batch": size.batch // 4},
+            "the default batch": {"batch": 4 * size.batch, "has_default_batch": True},
+        }
+        for name, changes in variants.items():
+            bench.ours(name, replace(one_layer, **changes))
+            if "compile" in parts:
+                bench.ours(f"{name}, --compile", replace(compiled, **changes))
+        bench.ours("long prompts", replace(one_layer, prompt_tokens=size.long_prompts, batch=size.batch // 2))
+    if "generate" in parts:
+        ours = bench.ours("one layer", one_layer).overall
+        print(f"With prefill, that is {ours / bench.theirs(one_layer):.2f} times the speed of generate() with hooks.")
 
 
 if __name__ == "__main__":
+    all_parts = ("layer", "compile", "everything", "variants", "generate")
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--folder", default=".", help="a folder on the disk to measure")
+    parser.add_argument("--profiles", type=Path, default="build/profiles", help="where to save the profiles")
+    parser.add_argument("--parts", nargs="+", choices=all_parts, default=all_parts)
     parser.add_argument("--toy", action="store_true", help="use the toy size on a GPU too")
-    parser.add_argument("--compile", action="store_true", help="also measure --compile, which takes minutes more")
     args = parser.parse_args()
     logging.basicConfig(format="%(message)s")
     logging.getLogger("stepstore").setLevel(logging.INFO)  # The log says why a faster attention was not chosen.
-    has_gpu = torch.cuda.is_available()
+    size = FULL if torch.cuda.is_available() and not args.toy else TOY
+    where = torch.cuda.get_device_name() if torch.cuda.is_available() else "a CPU, where the figures mean nothing"
+    print(f"The shape {size.shape} on {where}, with torch {torch.__version__}")
+    args.profiles.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix="gpu-benchmark-", dir=args.folder) as folder:
-        main(FULL if has_gpu and not args.toy else TOY, "cuda" if has_gpu else "cpu", Path(folder), args.compile)
+        measure(Bench(size, Path(folder), args.profiles), size, Path(folder), args.parts)
+    print(f"The profiles are in {args.profiles}; open them in Perfetto.")

@@ -19,8 +19,14 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # threads that spin beside another test
     os.environ["OMP_NUM_THREADS"] = "1"
 
 
-def pytest_collection_modifyitems(items):
+def pytest_addoption(parser):
+    parser.addoption("--on-the-node", action="store_true", help="use the real GPU if there is one, else the pretend one")
+
+
+def pytest_collection_modifyitems(config, items):
     """The longest files go first, so that no worker is left with one at the end."""
+    if config.getoption("on_the_node") and torch.cuda.is_available():
+        items[:] = [item for item in items if item.get_closest_marker("gpu")]
     longest = [f"test_{name}.py" for name in ("resuming", "studies", "s3", "token_limit", "web")]
     items.sort(key=lambda item: item.path.name not in longest)
 
