@@ -94,7 +94,9 @@ class Bench:
     def _extract(self, job):
         for old in (self._scratch / "store").glob("*/main"):
             shutil.rmtree(old)
-        compute = ss.Compute(batch_size=None if job.has_default_batch else job.batch, compile=job.compile, progress=False)
+        compute = ss.Compute(
+            batch_size=None if job.has_default_batch else job.batch, compile=job.compile, progress=False
+        )
         return ss.extract(self._prompts(job), self._scratch / "store", compute=compute, **self._options(job))
 
     def within(self, job, n_bytes):
@@ -156,7 +158,9 @@ def measure(bench, size, scratch, parts):
     if "everything" in parts:
         disk = disk_speed(scratch, size.disk_test_bytes)
         room = min(_MOST_BYTES, disk * _MOST_SECONDS_OF_WRITING, shutil.disk_usage(scratch).free / 2)
-        rates = bench.ours("everything", bench.within(replace(one_layer, recording=ss.Recording()), room), profiled=True)
+        rates = bench.ours(
+            "everything", bench.within(replace(one_layer, recording=ss.Recording()), room), profiled=True
+        )
         print(f"That is {rates.bytes / disk:.2f} of the disk's {disk / 1e6:,.0f} MB/s.")
     if "variants" in parts:
         variants = {

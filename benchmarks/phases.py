@@ -52,7 +52,7 @@ def new_profile(*, with_host=False):
 
 
 def busy_seconds(profiler):
-    """Return the time in which the device ran kernels. Copies to and from the host run beside them, and do not count."""
+    """Return the time in which the device ran kernels. Copies to and from the host do not count."""
     events = [event for event in profiler.profiler.kineto_results.events() if event.device_type() == DeviceType.CUDA]
     is_transfer = ("Memcpy HtoD", "Memcpy DtoH")
     return sum(event.duration_ns() for event in events if not event.name().startswith(is_transfer)) / 1e9

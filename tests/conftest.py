@@ -20,7 +20,9 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # threads that spin beside another test
 
 
 def pytest_addoption(parser):
-    parser.addoption("--on-the-node", action="store_true", help="use the real GPU if there is one, else the pretend one")
+    parser.addoption(
+        "--on-the-node", action="store_true", help="use the real GPU if there is one, else the pretend one"
+    )
 
 
 def pytest_collection_modifyitems(config, items):

@@ -19,6 +19,10 @@ from pretend_cuda import pretend_gpu
 
 import stepstore as ss
 from stepstore.extraction.attention.flash import FlashKernel
+from stepstore.extraction.attention.kernel import Scoring
+from stepstore.extraction.attention.kv_cache import KVCache, Span
+from stepstore.extraction.engines.graphed import GraphedEngine
+from stepstore.extraction.generations.generation import Generation, side_by_side
 
 EDITS = [
     ss.Scale(ss.Target("attn_out", 1, [3]), 5),
@@ -26,6 +30,8 @@ EDITS = [
     ss.Scale(ss.Target("resid_mid", 0, [1, 2]), 2),
 ]
 LONG_PROMPTS = [*tiny.PROMPTS, "The dog runs fast. " * 12, "abc" * 50]
+# With a choice of experts, 16-bit rounding could route a token to another one.
+ONE_EXPERT = {"head_dim": 16, "num_local_experts": 1, "num_experts_per_tok": 1}
 
 
 @pytest.fixture(params=["pretend", pytest.param("real", marks=pytest.mark.gpu)])
@@ -34,12 +40,37 @@ def gpu(request):
     return pretend_gpu if request.param == "pretend" else nullcontext
 
 
-@pytest.mark.parametrize("family", tiny.FAMILIES)
-def test_capture_equals_the_cpu(tmp_path, gpu, family):
+def on_the_cpu(run, edits):
+    """The model is named, since by default it would be loaded onto a GPU if there is one."""
+    model = ss.load_model(tiny.build(), tiny.tokenizer())
+    expected = ss.intervene(run, edits, name="cpu", model=model, recording=ss.Recording())
+    assert expected.attrs["compute"]["device"] == "cpu"
+    return expected
+
+
+@pytest.mark.parametrize("counts", [(1, 1, 1), (130, 1, 37)], ids=["decoding", "prefill"])
+@pytest.mark.parametrize("window", [None, 300])
+@pytest.mark.parametrize("has_sinks", [False, True], ids=["plain", "sinks"])
+def test_flash_attention_with_wide_heads_and_long_keys_equals_numpy(gpu, counts, window, has_sinks):
+    random, cache, generations = np.random.default_rng(0), KVCache(), [Generation(i, []) for i in range(3)]
+    cache.arrange([Span([generation], 5200) for generation in generations], {})
+    feeds = side_by_side(zip(generations, (5000, 0, 1100), counts, strict=True))
+    shapes = (sum(counts), 8, 128), (2, 16_000, 128), (2, 16_000, 128), (8,)
+    given = [torch.tensor(random.normal(size=shape)).bfloat16() for shape in shapes]
+    given[3] = 2 * given[3] + 6  # Sinks of this size take much of the attention.
     with gpu():
-        run = record(tmp_path, tiny.build(family).to("cuda"), temperature=1.0)
-    assert run.attrs["compute"]["device"] == "cuda"
-    assert_matches_plain_passes(run, tiny.build(family), 1e-3)
+        *tensors, sinks = (tensor.to("cuda") for tensor in given)
+        scoring = Scoring(window, scale=0.15, sinks=sinks if has_sinks else None)
+        found = FlashKernel().prepare(cache, feeds)(*tensors, scoring).float().cpu().numpy()
+    query, keys, values, sinks = (tensor.double().numpy() for tensor in given)
+    for feed in feeds:
+        for row, stop in enumerate(range(feed.start + 1, feed.stop + 1), feed.offset):
+            start = cache.start[feed.generation]
+            visible = slice(start + max(0, stop - (window or stop)), start + stop)
+            weights = np.exp(0.15 * query[row].reshape(2, 4, 128) @ keys[:, visible].mT)
+            total = weights.sum(-1, keepdims=True) + has_sinks * np.exp(sinks).reshape(2, 4, 1)
+            expected = (weights / total @ values[:, visible]).reshape(8, 128)
+            assert np.linalg.norm(found[row] - expected) < 0.01 * np.linalg.norm(expected)
 
 
 @pytest.mark.parametrize(
@@ -48,17 +79,63 @@ def test_capture_equals_the_cpu(tmp_path, gpu, family):
         ("llama", torch.bfloat16, True),
         ("mistral", torch.bfloat16, True),
         ("gpt2", torch.float16, True),
+        ("gpt_oss", torch.float16, True),  # It has sinks, and a window in every other layer.
         ("qwen3", torch.bfloat16, False),  # Its tiny heads have 12 units, which flash attention refuses.
     ],
 )
 def test_16_bit_capture_equals_float32_within_rounding(tmp_path, gpu, family, is_flash, dtype):
+    changes = ONE_EXPERT if family == "gpt_oss" else {}
     with gpu():
-        model = ss.load_model(tiny.build(family).to("cuda", dtype), tiny.tokenizer())
+        model = ss.load_model(tiny.build(family, **changes).to("cuda", dtype), tiny.tokenizer())
         run = record(tmp_path, model, LONG_PROMPTS, temperature=1.0, max_new_tokens=80)
     assert isinstance(model._model.kernel, FlashKernel) == is_flash
-    assert_matches_plain_passes(run, tiny.build(family).to(dtype).float(), 12 * torch.finfo(dtype).eps)
+    assert_matches_plain_passes(run, tiny.build(family, **changes).to(dtype).float(), 12 * torch.finfo(dtype).eps)
     if dtype == torch.bfloat16:
         assert_stream_adds_up_in_bfloat16(run)
+
+
+@pytest.mark.filterwarnings("error:.*has no effect")
+@pytest.mark.parametrize("family", ["llama", "mistral"])
+def test_graphs_equal_plain_passes_while_the_batch_changes_and_the_cache_grows(tmp_path, gpu, family):
+    options = {"max_position_embeddings": 1024, "end_tokens": [1, 2, 3]}
+    prompts = [*tiny.PROMPTS * 5, "abc" * 160, "xyz" * 160]
+    with gpu():
+        model = ss.load_model(tiny.build(family, **options).to("cuda", torch.float16), tiny.tokenizer())
+        run = record(tmp_path, model, prompts, temperature=2.0, max_new_tokens=70, batch_size=32, compile=True)
+    assert run["n_steps"].min() < 20 < 64 < run["n_steps"].max()
+    assert_matches_plain_passes(run, tiny.build(family, **options).half().float(), 12 * torch.finfo(torch.half).eps)
+
+
+@pytest.mark.filterwarnings("error:.*has no effect")
+def test_graphs_edit_and_record_bit_for_bit_as_without(tmp_path, gpu, monkeypatch):
+    steps, step = [], GraphedEngine._step
+    monkeypatch.setattr(GraphedEngine, "_step", lambda *args: (steps.append(1), step(*args))[1])
+    sites = ["embed", "head_out", "attn_out", "resid_mid", "mlp_out", "resid_post", "query", "key"]
+    with gpu():
+        # No text ends early, so both runs have the same shapes and round alike.
+        model = ss.load_model(tiny.build(end_tokens=[]).to("cuda", torch.bfloat16), tiny.tokenizer())
+        run = record(tmp_path, model, tiny.PROMPTS[:4], temperature=1.0)
+        edits = [*EDITS, ss.Patch(ss.Target("mlp_out", 0, [4, 5]), run, steps="0:3"), ss.Zero(ss.Target("key", 1, [2]))]
+        options = {"model": model, "recording": ss.Recording(sites=sites)}
+        eager = ss.intervene(run, edits, name="eager", **options)
+        graphed = ss.intervene(run, edits, name="graphs", compute=ss.Compute(compile=True), **options)
+    assert len(steps) >= 12 and lists(eager["token"]) != lists(run["token"])
+    assert_same_run(graphed, eager, 0)
+
+
+@pytest.mark.parametrize(
+    ("obstacle", "reason"),
+    [("float32", "flash attention"), ("dynamic rope", "waits for the GPU"), ("hook", "hooks of your own")],
+)
+def test_a_step_that_no_graph_can_hold_runs_without(tmp_path, gpu, obstacle, reason):
+    rope = {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}
+    options, dtype = rope if obstacle == "dynamic rope" else {}, torch.float32 if obstacle == "float32" else torch.half
+    with gpu(), pytest.warns(UserWarning, match=f"compile=True has no effect.*{reason}"):
+        module = tiny.build(**options).to("cuda", dtype)
+        if obstacle == "hook":
+            module.lm_head.register_forward_hook(lambda *_: None)
+        run = record(tmp_path, module, compile=True)
+    assert_matches_plain_passes(run, tiny.build(**options).to(dtype).float(), 12 * torch.finfo(torch.half).eps)
 
 
 @pytest.mark.parametrize("family", ["mistral", "lfm2"])
@@ -82,7 +159,7 @@ def test_decoding_and_replay_equal_the_cpu(tmp_path, gpu, family, options):
 
 def test_edits_equal_the_cpu(own_run, gpu):
     edits = [*EDITS, ss.Patch(ss.Target("mlp_out", 0, [4, 5]), own_run, steps="0:3")]
-    expected = ss.intervene(own_run, edits, name="cpu", recording=ss.Recording())
+    expected = on_the_cpu(own_run, edits)
     with gpu():
         model = ss.load_model(tiny.build().to("cuda"), tiny.tokenizer())
         run = ss.intervene(own_run, edits, name="cuda", model=model, recording=ss.Recording())
@@ -114,24 +191,12 @@ def test_a_model_split_over_two_gpus_equals_the_cpu(own_run, gpu):
         pytest.skip("needs two CUDA devices")
     places = {"model.embed_tokens": 0, "model.rotary_emb": 0, "model.layers.0": 0}
     places |= {"model.layers.1": 1, "model.norm": 1, "lm_head": 1}
-    expected = ss.intervene(own_run, EDITS, name="cpu", recording=ss.Recording())
+    expected = on_the_cpu(own_run, EDITS)
     with pretend_gpu([60e9, 60e9]) if gpu is pretend_gpu else gpu():
         model = ss.load_model(accelerate.dispatch_model(tiny.build(), places), tiny.tokenizer())
         run = ss.intervene(own_run, EDITS, name="split", model=model, recording=ss.Recording())
     assert model._model.kernel is not None
     assert_same_run(run, expected, 2e-3)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_cuda_graphs_capture_and_edit(tmp_path, model_folder, dtype):
-    run = record(tmp_path, ss.ModelSpec(model_folder, device="cuda", dtype=dtype))
-    options = {"recording": ss.Recording()}
-    compiled = ss.intervene(run, EDITS[:2], name="graphs", compute=ss.Compute(compile=True), **options)
-    if dtype == "float32":
-        assert_same_run(compiled, ss.intervene(run, EDITS[:2], name="eager", **options), 2e-3)
-    else:
-        assert_stream_adds_up_in_bfloat16(compiled)
 
 
 @pytest.mark.gpu
@@ -165,3 +230,12 @@ def test_prompt_positions_functions_and_scans_equal_the_cpu(tmp_path, gpu, famil
         found = results("cuda")
     for values, expected in zip(found, results("cpu"), strict=True):
         np.testing.assert_allclose(values, expected, atol=2e-3)
+
+
+# These come last. They take the longest, and share most of their code.
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_capture_equals_the_cpu(tmp_path, gpu, family):
+    with gpu():
+        run = record(tmp_path, tiny.build(family).to("cuda"), temperature=1.0)
+    assert run.attrs["compute"]["device"] == "cuda"
+    assert_matches_plain_passes(run, tiny.build(family), 1e-3)

@@ -54,6 +54,11 @@ class Operation:
     only_step: np.ndarray | None = None
     """If it is set, the operation applies to one step of each prompt in place of those steps, and this lists them."""
 
+    @property
+    def may_read_text(self) -> bool:
+        """Whether what it does at a step may depend on the text up to there."""
+        return self.part is not None or callable(self.operand)
+
 
 def edit_layers(recording: Recording, operations: Iterable[Operation]) -> list[int]:
     """Return the layers of the array `edit`, which holds what edits added directly to the residual stream.

@@ -2,10 +2,10 @@
 
 import logging
 from collections.abc import Sequence
-from functools import partial
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from stepstore.errors import first_line
@@ -23,48 +23,75 @@ class FlashKernel(Kernel):
     """Attends for the whole batch in one call for each layer, and reads no key that it does not need."""
 
     def prepare(self, cache: KVCache, feeds: Sequence[Feed]) -> Attend:
-        key_starts = [cache.start[feed.generation] for feed in feeds]
-        bounds = (
-            [*(feed.offset for feed in feeds), feeds[-1].rows.stop],
-            [*key_starts, key_starts[-1] + feeds[-1].stop],
-            [feed.stop for feed in feeds],
-        )
+        counts = [feed.count for feed in feeds]
+        bounds = np.zeros((3, len(feeds) + 1), np.int32)
+        bounds[0, 1:] = np.cumsum(counts)
+        bounds[1, :-1] = [cache.start[feed.generation] for feed in feeds]
+        bounds[2, :-1] = np.add([feed.start for feed in feeds], counts)
         # These two only size the CUDA launch grid, so they may be rounded up. Exactly one query takes a faster path.
-        most_queries, most_keys = max(feed.count for feed in feeds), bucket(max(feed.stop for feed in feeds))
-        most_queries = 1 if most_queries == 1 else bucket(most_queries, 128)
-        return partial(_attend, [Indices(np.array(each, np.int32)) for each in bounds], most_queries, most_keys)
+        most_queries = 1 if max(counts) == 1 else bucket(max(counts), 128)
+        return FlashPass(Indices(bounds), most_queries, most_keys=bucket(int(bounds[2].max()))).attend
 
 
-def _attend(
-    bounds: list[Indices],
-    most_queries: int,
-    most_keys: int,
-    query: Tensor,
-    keys: Tensor,
-    values: Tensor,
-    scoring: Scoring,
-) -> Tensor:
-    if scoring.softcap is not None or scoring.sinks is not None:
-        raise ValueError("flash attention has no soft cap and no sinks")
-    query_starts, key_starts, n_keys = (each.on(query.device) for each in bounds)
-    window = {} if scoring.window is None else {"window_size_left": scoring.window - 1, "window_size_right": 0}
-    # This is the operator behind torch's `varlen_attn`, which in torch 2.11 cannot be told `seqused_k`.
-    output: Tensor = torch.ops.aten._flash_attention_forward(
-        query.contiguous(),
-        keys.transpose(0, 1),
-        values.transpose(0, 1),
-        query_starts,
-        key_starts,
-        most_queries,
-        most_keys,
-        dropout_p=0.0,
-        is_causal=True,
-        return_debug_mask=False,
-        scale=scoring.scale,
-        seqused_k=n_keys,
-        **window,
-    )[0]
-    return output
+class FlashPass:
+    """The attention calls of one forward pass."""
+
+    def __init__(self, bounds: Indices, most_queries: int, most_keys: int) -> None:
+        """The rows of `bounds` have each text's first query, first key and number of keys.
+
+        A last column follows, of which the operator reads only the end of the queries.
+        """
+        self._bounds, self._most_queries, self._most_keys = bounds, most_queries, most_keys
+        self._visible: dict[tuple[torch.device, int | None], tuple[Tensor, Tensor, Tensor]] = {}
+
+    @classmethod
+    def of_single_queries(cls, key_starts: Tensor, n_keys: Tensor, most_keys: int) -> "FlashPass":
+        """Return the pass of a decode step whose bounds are on the device already."""
+        query_starts = torch.arange(len(n_keys) + 1, device=n_keys.device)
+        bounds = torch.stack([query_starts, F.pad(key_starts, (0, 1)), F.pad(n_keys, (0, 1))])
+        return cls(Indices(bounds.int()), 1, most_keys)
+
+    def _bounds_within(self, window: int | None, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the operator's three bounds, cut to each text's last `window` keys."""
+        if (device, window) not in self._visible:
+            query_starts, key_starts, n_keys = self._bounds.on(device)
+            if window is not None:
+                hidden = (n_keys - window).clamp(min=0)
+                key_starts, n_keys = key_starts + hidden, n_keys - hidden
+            self._visible[device, window] = query_starts, key_starts, n_keys[:-1]
+        return self._visible[device, window]
+
+    def attend(self, query: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
+        if scoring.softcap is not None:
+            raise ValueError("flash attention has no soft cap")
+        # Given a window, the operator would neither pack grouped heads nor split long texts among its threads. A
+        # single query needs none, since its keys can simply begin later.
+        cut = scoring.window if self._most_queries == 1 else None
+        window = {}
+        if scoring.window is not None and cut is None:
+            window = {"window_size_left": scoring.window - 1, "window_size_right": 0}
+        query_starts, key_starts, n_keys = self._bounds_within(cut, query.device)
+        # This is the operator behind torch's `varlen_attn`, which in torch 2.11 cannot be told `seqused_k`.
+        output, log_sum_exp, *_ = torch.ops.aten._flash_attention_forward(
+            query.contiguous(),
+            keys.transpose(0, 1),
+            values.transpose(0, 1),
+            query_starts,
+            key_starts,
+            self._most_queries,
+            min(self._most_keys, cut or self._most_keys),
+            dropout_p=0.0,
+            is_causal=True,
+            return_debug_mask=False,
+            scale=scoring.scale,
+            seqused_k=n_keys,
+            **window,
+        )
+        if scoring.sinks is not None:
+            # A sink only adds to the softmax's denominator. This factor is the share that is left for the keys.
+            output.mul_(torch.sigmoid(log_sum_exp.T - scoring.sinks)[:, :, None])
+        attended: Tensor = output
+        return attended
 
 
 def flash_attention_works(device: torch.device, dtype: torch.dtype) -> bool:
@@ -75,9 +102,10 @@ def flash_attention_works(device: torch.device, dtype: torch.dtype) -> bool:
     cache.arrange([Span([generation], 320) for generation in reversed(generations)], {})
     random = np.random.default_rng(0)
     keys, values, query = (upload(random.normal(size=(2, 1024, 64)), device, dtype) for _ in range(3))
+    sinks = upload([6.0, 0.0, 3.0, 5.0], device, dtype)
     for counts in ((1, 1, 1), (7, 1, 40)):
         feeds = side_by_side(zip(generations, (300, 0, 90), counts, strict=True))
-        for scoring in (Scoring(), Scoring(window=5, scale=0.2)):
+        for scoring in (Scoring(), Scoring(window=5, scale=0.2), Scoring(sinks=sinks)):
             arguments = query.view(-1, 4, 64)[: sum(counts)], keys, values, scoring
             expected = MaskedKernel(device).prepare(cache, feeds)(*arguments)
             try:

@@ -8,9 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stepstore.extraction.model.devices import allocate, bucket, require_room, upload
+from stepstore.extraction.model.devices import allocate, require_room, upload
 
 _ZERO = 0  # This position belongs to no generation and stays zero. Unused positions are filled from it.
+SCRATCH = 1
+"""The position to which the padding rows of a pass may write."""
 
 
 @dataclass(frozen=True)
@@ -24,8 +26,10 @@ class Span:
 class Indices:
     """Indices in the cache or in a pass, uploaded once to each device that asks for them."""
 
-    def __init__(self, values: np.ndarray) -> None:
-        self._values, self._uploaded = values, dict[torch.device, Tensor]()
+    def __init__(self, values: np.ndarray | Tensor) -> None:
+        """A tensor can serve only the device that it is on."""
+        self._values: Any = values
+        self._uploaded = {values.device: values} if isinstance(values, Tensor) else {}
 
     def on(self, device: torch.device) -> Tensor:
         if device not in self._uploaded:
@@ -43,14 +47,19 @@ class KVCache:
     """For each layer, keys and values as (head, position, unit). Each generation owns one segment of the positions.
 
     A segment has a little room to grow. When one is full or generations join, `arrange` lays all of them out anew.
-    That costs about as much as the attention of two steps, and leaves no gaps to keep track of.
+    That costs about as much as the attention of four steps, and leaves no gaps to keep track of. The tensors stay
+    where they are, unless they are too small.
     """
 
     def __init__(self) -> None:
         self.spans: Sequence[Span] = ()
         self.start: dict[Hashable, int] = {}
         self.capacity: dict[Hashable, int] = {}
-        self._size = 0
+        self.size = 0
+        """How many positions the tensors have. It never shrinks."""
+        self.budget = 0
+        """The cache takes no spare room beyond this many positions."""
+        self._n_used = 0
         self._layers: dict[int, list[Tensor]] = {}
 
     def arrange(self, spans: Sequence[Span], contents: Mapping[Hashable, tuple[Hashable, int]]) -> None:
@@ -59,24 +68,43 @@ class KVCache:
         `contents` maps a new owner to an old one and a length: its segment begins with that much of the old one's.
         """
         self.capacity = {owner: span.capacity for span in spans for owner in span.owners}
-        starts = np.cumsum([_ZERO + 1, *self.capacity.values()]).tolist()
+        starts = np.cumsum([SCRATCH + 1, *self.capacity.values()]).tolist()
         old_start, self.start = self.start, dict(zip(self.capacity, starts, strict=False))
-        # With few distinct sizes, a GPU's allocator can reuse the memory that the old tensors leave.
-        old_size, self._size, self.spans = self._size, bucket(starts[-1], per_doubling=16), spans
+        self._n_used, self.spans = starts[-1], spans
         if not self._layers:
             return
-        first = next(self._tensors())
-        require_room(self.n_bytes * (self._size - old_size) // old_size + 2 * first.nbytes, first.device)
         kept = {owner: (source, length) for owner, (source, length) in contents.items() if length}
         lengths = [length for _, length in kept.values()]
-        gathered = np.full(self._size, _ZERO)
-        gathered[joined_ranges([self.start[owner] for owner in kept], lengths)] = joined_ranges(
+        sources = np.full(self._n_used, _ZERO)
+        sources[joined_ranges([self.start[owner] for owner in kept], lengths)] = joined_ranges(
             [old_start[source] for source, _ in kept.values()], lengths
         )
-        index = Indices(gathered)
+        self._move(Indices(sources))
+
+    def _move(self, sources: Indices) -> None:
+        """Fill each position in use from the old position that `sources` gives for it."""
+        first, old_size = next(self._tensors()), self.size
+        self._grow(first.device)
+        require_room(self.n_bytes * (self.size - old_size) // old_size + 2 * first.nbytes, first.device)
         for pair in self._layers.values():
             for which, old in enumerate(pair):  # Moving one tensor at a time keeps the peak memory low.
-                pair[which] = torch.index_select(old, 1, index.on(old.device), out=self._new_like(old))
+                moved = torch.index_select(old, 1, sources.on(old.device), out=_new_like(old, self._n_used))
+                if self.size == old_size:
+                    old[:, : self._n_used] = moved
+                elif self.size == self._n_used:
+                    pair[which] = moved
+                else:
+                    pair[which] = _new_like(old, self.size)
+                    pair[which][:, : self._n_used] = moved
+
+    def _grow(self, device: torch.device) -> None:
+        """Raise `size` to hold the positions in use.
+
+        A GPU takes twice that, since growing stalls it and ends its graphs. The host's memory is shared with others.
+        """
+        if self._n_used > self.size:
+            wanted = self._n_used if device.type == "cpu" else 2 * self._n_used
+            self.size = max(self._n_used, min(wanted, self.budget))
 
     def hand_over(self, new_owners: Mapping[Any, Hashable]) -> None:
         """Give some owners' segments, with their contents, to others."""
@@ -105,14 +133,13 @@ class KVCache:
     def write(self, layer: int, positions: Indices, key: Tensor, value: Tensor) -> list[Tensor]:
         """Store (head, token, unit) keys and values, and return the layer's whole key and value tensors."""
         if layer not in self._layers:
-            require_room(self._size * (key[:, 0].nbytes + value[:, 0].nbytes), key.device)
-            self._layers[layer] = [self._new_like(key).zero_(), self._new_like(value).zero_()]
+            if not self._layers:
+                self._grow(key.device)
+            require_room(self.size * (key[:, 0].nbytes + value[:, 0].nbytes), key.device)
+            self._layers[layer] = [_new_like(key, self.size).zero_(), _new_like(value, self.size).zero_()]
         for tensor, new in zip(self._layers[layer], (key, value), strict=True):
             tensor.index_copy_(1, positions.on(tensor.device), new)
         return self._layers[layer]
-
-    def _new_like(self, like: Tensor) -> Tensor:
-        return allocate((like.shape[0], self._size, like.shape[2]), like.dtype, like.device)
 
     def _tensors(self) -> Iterator[Tensor]:
         return (tensor for pair in self._layers.values() for tensor in pair)
@@ -120,3 +147,7 @@ class KVCache:
     @property
     def n_bytes(self) -> int:
         return sum(tensor.nbytes for tensor in self._tensors())
+
+
+def _new_like(like: Tensor, n_positions: int) -> Tensor:
+    return allocate((like.shape[0], n_positions, like.shape[2]), like.dtype, like.device)

@@ -72,6 +72,9 @@ class Decoder:
     At each step the scheduler decides which generations are in the batch, and the engine runs a forward pass with the
     hooks attached. The decoder then chooses the tokens, gives them to their generations, and hands the step to the
     sink. If memory runs out, it starts a new engine with a smaller batch or cache, and no step is lost.
+
+    A GPU is idle from the moment that the tokens arrive until the next pass is queued. So the work that the next pass
+    does not need, such as decoding the text and writing tiles, is put off until that pass is running.
     """
 
     def __init__(self, model: Model, loop: Loop, cohorts: Iterable[Cohort], sink: Sink) -> None:
@@ -87,6 +90,7 @@ class Decoder:
         self._patience = _FIRST_PATIENCE
         self._n_running, self._n_cached = loop.batch_size, 0
         self._is_handing_over = False
+        self._defers_text = not any(operation.may_read_text for operation in loop.operations)
 
     def _tracked(self, cohort: Cohort) -> Cohort:
         for generation in cohort:
@@ -121,14 +125,14 @@ class Decoder:
             hooks = ModelHooks(self._model.anatomy, self._model.device, loop.recording, loop.operations)
             rows = max(self._scheduler.batch_size, loop.decoding.beams)
             engine = (loop.engine or partial(self._model.engine, compiled_rows=rows if loop.compile else None))(hooks)
-            engine.most_steps = loop.max_steps
+            engine.most_steps, engine.cache_budget = loop.max_steps, self._scheduler.cache_tokens
             penalty = RepetitionPenalty(loop.decoding.repetition_penalty)
             with engine.running():
                 n_steps = 0
                 while self._fill(engine, penalty):
                     self._step(engine, penalty)
                     if (n_steps := n_steps + 1) == self._patience:  # A shortage of memory may have passed by now.
-                        self._scheduler.cache_tokens = self._planned_cache
+                        self._scheduler.cache_tokens = engine.cache_budget = self._planned_cache
         except (RuntimeError, MemoryError, OSError) as error:
             if not is_out_of_memory(error):
                 raise
@@ -149,6 +153,8 @@ class Decoder:
         joining = self._scheduler.update(engine, can_refill=engine.can_refill and not is_searching)
         lengths = [generation.length for generation in (*engine.active, *joining)]
         self._n_running, self._n_cached = len(lengths), engine.cached_tokens(lengths)
+        if joining or not engine.active:  # Finished blocks should not wait for a prefill or a search.
+            self._catch_up(engine.active)
         while is_searching and (unsearched := [g for g in joining if g.forced is None]):
             self._search(engine, unsearched)
         # A padded batch cannot wait for some of its rows, so there each prompt is recorded alone, and then read again.
@@ -174,8 +180,9 @@ class Decoder:
     def _step(self, engine: Engine, penalty: RepetitionPenalty) -> None:
         active, device = engine.active, self._model.device
         counts = self._next_counts(engine)
-        feeds = side_by_side((g, g.position, count) for g, count in zip(active, counts, strict=True) if count)
         captured = engine.advance(counts)
+        self._catch_up(active)
+        feeds = side_by_side((g, g.position, count) for g, count in zip(active, counts, strict=True) if count)
         raw_logits = captured.pop("logits").to(device)
         logits = raw_logits.float()
         if active[0].forced is None and feeds[0].first_step >= 0:
@@ -184,13 +191,21 @@ class Decoder:
             tokens = upload([token for f in feeds for token in f.generation.fed(f.start + 1, f.count)], device)
         scores = self._scores(logits, tokens, captured[FINAL_STREAM])
         captured = self._sink.select(captured | self._kept_logits(raw_logits))
+        numbers = torch.stack([*(scores[name] for name in SCORES), tokens.float()], dim=1)
         self._sink.reserve(captured, feeds)
-        # This is the step's one wait for the device. The sink starts its large copies only afterwards.
-        results = torch.stack([*(scores[name] for name in SCORES), tokens.float()], dim=1).cpu().numpy()
+        results = numbers.cpu().numpy()  # This is the step's one wait for the device.
         self._is_handing_over = True
         self._accept(feeds, results)
         self._sink.add(Steps(feeds, captured, results[:, :-1]))
         self._is_handing_over = False
+
+    def _catch_up(self, generations: Sequence[Generation]) -> None:
+        """Do the work that the last step put off."""
+        self._is_handing_over = True
+        self._sink.catch_up()
+        self._is_handing_over = False
+        for generation in generations:
+            generation.update_text(self._ending)
 
     def _next_counts(self, engine: Engine) -> list[int]:
         """Feed one position of each generation, or many where the tokens are known already."""
@@ -243,4 +258,4 @@ class Decoder:
                     generation.finish("nonfinite", self._ending)
                     break
                 generation.logprob += logprobs[row]
-                generation.accept(tokens[row], self._ending)
+                generation.accept(tokens[row], self._ending, defer_text=self._defers_text)

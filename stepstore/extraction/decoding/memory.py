@@ -35,7 +35,7 @@ class MemoryPlan:
 
     def batch_size(self) -> int:
         """Return the largest useful batch. The texts' lengths play no part, since the scheduler adapts to those."""
-        largest = 256 if self._model.device.type == "cuda" else 64
+        largest = 1024 if self._model.device.type == "cuda" else 64
         fitting = min(largest, _BATCH_FRACTION * self._usable[self._model.device] / self._row_bytes)
         return 1 << (max(1, int(fitting)).bit_length() - 1)
 

@@ -40,10 +40,19 @@ class Sink:
         return captured
 
     def reserve(self, captured: Captured, feeds: Sequence[Feed]) -> None:
-        """Allocate what `add` will need. If memory runs out here, the loop retries with a smaller batch or cache."""
+        """Do the part of `add` that needs no tokens, and allocate what the rest needs. The device is still busy.
+
+        If memory runs out here, the loop retries with a smaller batch or cache.
+        """
 
     def add(self, steps: Steps) -> None:
-        """Take the steps of one pass. The loop cannot repeat them, so an error here ends the job."""
+        """Take the steps of one pass. The loop cannot repeat them, so an error here ends the job.
+
+        The device is idle meanwhile, so slow work that needs no `captured` values belongs in `catch_up`.
+        """
+
+    def catch_up(self) -> None:
+        """Do what `add` has put off. This is called before the next `reserve`, mostly while the next pass runs."""
 
     def release(self) -> None:
         """Free what `reserve` allocated. No more steps will come."""

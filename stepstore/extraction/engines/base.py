@@ -44,6 +44,8 @@ class Engine(ABC):
         self.active: list[Generation] = []
         self.most_steps = NEVER
         """No generation takes more steps than this, so the cache needs no room for more."""
+        self.cache_budget = 0
+        """The cache may take spare room up to this many positions. The scheduler keeps the batch within them."""
 
     @contextmanager
     def running(self) -> Iterator[None]:

@@ -4,12 +4,13 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 from transformers import DynamicCache
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from stepstore.extraction.attention.kernel import Kernel, LayerAttention, Pass, PrefillDone, replacement_for
-from stepstore.extraction.attention.kv_cache import KVCache, Span
+from stepstore.extraction.attention.kv_cache import Indices, KVCache, Span, joined_ranges
 from stepstore.extraction.engines.base import LONGEST_FEED, Engine
 from stepstore.extraction.engines.prefixes import branches, shared_length
 from stepstore.extraction.generations.generation import Feed, Generation, side_by_side
@@ -97,6 +98,7 @@ class PackedEngine(Engine):
         """Lay the cache out for the active generations, with room for at least `ahead` more positions of each."""
         lengths: dict[Hashable, int] = {generation: generation.length for generation in self.active}
         spans = self._kernel.spans(lengths, {owner: n + ahead - 1 + self._headroom for owner, n in lengths.items()})
+        self._cache.budget = self.cache_budget
         self._cache.arrange([*spans, Span([_SPARE], len(self._spare_ids))], contents)
         self._has_gaps = False
 
@@ -125,14 +127,18 @@ class PackedEngine(Engine):
 
     def _forward(self, feeds: Sequence[Feed], *, record: bool) -> Tensor:
         ids = [token for feed in feeds for token in feed.generation.fed(feed.start, feed.count)]
-        positions = [position for feed in feeds for position in range(feed.start, feed.stop)]
+        counts = [feed.count for feed in feeds]
+        positions = joined_ranges([feed.start for feed in feeds], counts)
+        in_cache = Indices(positions + np.repeat([self._cache.start[feed.generation] for feed in feeds], counts))
         self._hooks.begin(feeds, len(ids), record=record)
-        attention = Pass(self._cache, self._kernel, feeds, self._layers, is_prefill=not record)
-        return self._run(upload([ids, positions], self._hooks.device), packed_pass=attention)
+        attend = self._kernel.prepare(self._cache, feeds)
+        attention = Pass(self._cache, attend, in_cache, self._layers, is_prefill=not record)
+        return self._run(upload(np.stack([np.array(ids), positions]), self._hooks.device), attention)
 
-    def _run(self, inputs: Tensor, **options: Any) -> Tensor:
+    def _run(self, inputs: Tensor, attention: Pass) -> Tensor:
         """Map a row of ids and a row of positions to (token, vocab) logits."""
-        logits: Tensor = self._module(input_ids=inputs[:1], position_ids=inputs[1:], use_cache=False, **options).logits
+        options = {"use_cache": False, "packed_pass": attention}
+        logits: Tensor = self._module(input_ids=inputs[:1], position_ids=inputs[1:], **options).logits
         return logits[0]
 
     def keep(self, generations: Sequence[Generation]) -> None:

@@ -69,7 +69,7 @@ class Ending:
         return {token for text, token in self.tokenizer.get_added_vocab().items() if text in self.stop}
 
     def is_stopped(self, token: int, text: str) -> bool:
-        return bool(self.stop) and (token in self._stop_tokens or any(stop in text for stop in self.stop))
+        return token in self._stop_tokens or any(stop in text for stop in self.stop)
 
 
 @dataclass(eq=False)
@@ -109,7 +109,7 @@ class Generation:
     @property
     def position(self) -> int:
         """The position of the next step. All earlier ones are in the KV cache while the generation is in the batch."""
-        return self.length - 1 - self.n_unread
+        return len(self.input_ids) + len(self.tokens) - 1 - self.n_unread
 
     @property
     def length(self) -> int:
@@ -122,8 +122,16 @@ class Generation:
         first_step = min([-self.n_unread, *(self.steps_of(operation)[0] for operation in self.operations)])
         return self.input_ids[: max(0, len(self.input_ids) - 1 + first_step)]
 
+    def token_at(self, position: int) -> int:
+        """Return the id that the model reads at a position."""
+        if position < len(self.input_ids):
+            return self.input_ids[position]
+        return (self.forced or self.tokens)[position - len(self.input_ids)]
+
     def fed(self, start: int, count: int) -> list[int]:
         """Return the token ids that the model reads at `count` positions from `start` on."""
+        if count == 1:  # This is the case in every decode step, while the device waits.
+            return [self.token_at(start)]
         n_input, stop = len(self.input_ids), start + count
         generated = self.tokens if self.forced is None else self.forced
         return self.input_ids[start:stop] + generated[max(0, start - n_input) : max(0, stop - n_input)]
@@ -173,23 +181,32 @@ class Generation:
         border = NEVER if border is None else border
         return (border, NEVER) if operation.part == "answer" else (0, border)
 
-    def accept(self, token: int, ending: Ending) -> None:
-        """Append the token that was chosen, and finish the generation if that ends it."""
+    def update_text(self, ending: Ending) -> None:
+        """Add the latest tokens to the running text."""
+        for token in self.tokens[len(self.running_text.pieces) :]:
+            self._add_text(token, ending)
+
+    def accept(self, token: int, ending: Ending, *, defer_text: bool = False) -> None:
+        """Append the token that was chosen, and finish the generation if that ends it.
+
+        With `defer_text`, the running text may lack the token until `update_text` is called.
+        """
         step = len(self.tokens)
         self.tokens.append(token)
-        if len(self.running_text.pieces) == step:
-            self._add_text(token, ending)
+        if ending.stop or not defer_text:
+            self.update_text(ending)
         if ending.stop:
             self._tail = self._tail[-ending.longest_stop :] + self.running_text.pieces[step]
         is_last = len(self.tokens) == (ending.max_steps if self.forced is None else len(self.forced))
         if token in ending.end_tokens and (self.forced is None or is_last):
             self.finish("eos", ending)
-        elif ending.is_stopped(token, self._tail):
+        elif ending.stop and ending.is_stopped(token, self._tail):
             self.finish("stop", ending)
         elif is_last:
             self.finish("length", ending)
 
     def finish(self, reason: str, ending: Ending) -> None:
+        self.update_text(ending)
         self.finish_reason, self.text = reason, ending.decode(self.tokens)
 
     def char_ends(self) -> np.ndarray:
@@ -199,7 +216,7 @@ class Generation:
         return np.minimum(ends, len(self.text))
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)  # A frozen one takes four times as long to create, and every step creates hundreds.
 class Feed:
     """Consecutive positions of one generation that go into one forward pass.
 

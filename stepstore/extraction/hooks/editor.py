@@ -56,8 +56,10 @@ class Editor:
     def operands_for(self, feeds: Sequence[Feed], n_tokens: int, *, keep_idle: bool = False) -> Operands:
         """Build the operands for a pass over these feeds.
 
-        An operation that applies to no token is left out. With `keep_idle` it is kept, as a compiled graph needs.
+        An operation that applies to no token is left out. With `keep_idle` it is kept, as a CUDA graph needs.
         """
+        if not self._operations:
+            return {}
         touched: dict[Operation, list[Feed]] = defaultdict(list)
         for feed in feeds:
             for operation in feed.generation.operations:

@@ -1,7 +1,7 @@
 """The sink that writes steps into a store."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
@@ -49,6 +49,8 @@ class StoreSink(Sink):
         self._buffer = TileBuffer(specs, device) if specs else None
         self._prefill = PrefillTiles(like, device) if specs and like.has_prefill else None
         self._open: dict[Generation, tuple[_Block, _Unwritten]] = {}
+        self._latest: Steps | None = None  # These steps wait for `catch_up`.
+        self._rows: list[int] = []  # Their values are in these rows of the tile buffer.
         # A generation's steps wait in the tile buffer for the slowest member of its block. With this limit, one block's
         # waiting steps take about as much room as the tiles of a full batch.
         if specs:
@@ -71,13 +73,20 @@ class StoreSink(Sink):
             n_rows = len(next(iter(captured.values())))
             until_full = max(0, len(feeds) * (self._tile.steps - 1) - self._buffer.n_lent)
             self._buffer.reserve(captured, needed=n_rows, expected=n_rows + until_full)
+            self._rows = self._buffer.put(captured, n_rows)
 
     def add(self, steps: Steps) -> None:
-        writers = {self._open[feed.generation][0].writer for feed in steps.feeds}
         if steps.feeds[0].first_step < 0:
             self._add_prompt_steps(steps)
-        else:
-            self._add_generated_steps(steps)
+        self._latest = replace(steps, captured={})
+
+    def catch_up(self) -> None:
+        steps, self._latest = self._latest, None
+        if steps is None:
+            return
+        writers = {self._open[feed.generation][0].writer for feed in steps.feeds}
+        if steps.feeds[0].first_step >= 0:
+            self._add_generated_steps(steps, self._rows)
         # On a CPU the writers read the tile buffer in place, so the loop waits for them. Overlapping the two was slower
         # anyway, because torch's idle threads spin.
         if self._device.type == "cpu":
@@ -91,8 +100,7 @@ class StoreSink(Sink):
         if self._prefill:
             self._prefill.add(steps)
 
-    def _add_generated_steps(self, steps: Steps) -> None:
-        rows = self._buffer.put(steps.captured, len(steps.scores)) if self._buffer else []
+    def _add_generated_steps(self, steps: Steps, rows: list[int]) -> None:
         blocks: dict[_Block, None] = {}
         for feed in steps.feeds:
             block, member = self._open[feed.generation]
