@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
@@ -50,9 +51,11 @@ class Kernel(ABC):
     """A way to compute attention over the KV cache, and the layout of the cache that suits it."""
 
     cache_overhead = 1.0
-    """How many cache positions this layout takes for each position that generations need."""
+    """The memory that the cache takes, over that of the needed positions in the model's own type."""
     builds_masks = False
     """Whether the kernel needs a mask with a cell for each query and key, which limits the size of a pass."""
+    key_dtype: torch.dtype | None = None
+    """The type in which keys are cached, if not in the model's own."""
     shortest_useful_feed = 1
     """See `Engine.shortest_useful_feed`."""
 

@@ -37,7 +37,7 @@ class Indices:
         return self._uploaded[device]
 
 
-def joined_ranges(starts: Sequence[int], lengths: Sequence[int]) -> np.ndarray:
+def joined_ranges(starts: Sequence[int] | np.ndarray, lengths: Sequence[int] | np.ndarray) -> np.ndarray:
     """Concatenate several ranges of numbers, each given by its start and its length."""
     counts = np.array(lengths, np.int64)
     return np.repeat(np.array(starts, np.int64) - (counts.cumsum() - counts), counts) + np.arange(counts.sum())
@@ -51,7 +51,8 @@ class KVCache:
     where they are, unless they are too small.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, key_dtype: torch.dtype | None = None) -> None:
+        self._key_dtype = key_dtype
         self.spans: Sequence[Span] = ()
         self.start: dict[Hashable, int] = {}
         self.capacity: dict[Hashable, int] = {}
@@ -132,6 +133,7 @@ class KVCache:
 
     def write(self, layer: int, positions: Indices, key: Tensor, value: Tensor) -> list[Tensor]:
         """Store (head, token, unit) keys and values, and return the layer's whole key and value tensors."""
+        key = key.to(self._key_dtype or key.dtype)
         if layer not in self._layers:
             if not self._layers:
                 self._grow(key.device)

@@ -17,7 +17,7 @@ from stepstore.extraction.model.devices import bucket
 
 _SHORT_TEXT = 64  # Up to this length, an extra call costs more than reading some keys needlessly.
 _QUERY_COUNTS = (1, 64, 256, 512)
-_FEWEST_CPU_QUERIES = 4  # The CPU kernel is slower with fewer. One query in bfloat16 takes three times as long.
+_PLANNED_WASTE, _TOLERATED_WASTE = 0.2, 0.3  # These are shares of the keys that a decode step needs.
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,6 @@ class MaskedKernel(Kernel):
     def __init__(self, device: torch.device) -> None:
         # On a CPU the main cost is padding. On a GPU it is the number of calls and shapes, so lengths are rounded up.
         self._is_bucketed = device.type != "cpu"
-        self._planned_waste, self._tolerated_waste = (0.2, 0.3) if self._is_bucketed else (0.1, 0.25)
         # A feed of several positions takes a call of its own, which on a GPU pays off only if the feed is long.
         self.shortest_useful_feed = 32 if self._is_bucketed else 1
 
@@ -54,7 +53,7 @@ class MaskedKernel(Kernel):
     def spans(self, lengths: Mapping[Hashable, int], capacities: Mapping[Hashable, int]) -> list[Span]:
         owners = sorted(lengths, key=lambda owner: -lengths[owner])
         needed = [max(_SHORT_TEXT, lengths[owner]) for owner in owners]
-        allowed = self._planned_waste * sum(needed) / max(1, len(needed))
+        allowed = _PLANNED_WASTE * sum(needed) / max(1, len(needed))
         spans, first = [], 0
         while first < len(owners):
             # A span takes the largest power of two of generations that read at most `allowed` needless keys on average.
@@ -67,7 +66,7 @@ class MaskedKernel(Kernel):
 
     def is_wasteful(self, cache: KVCache, lengths: Mapping[Hashable, int]) -> bool:
         read = sum(len(span.owners) * self.rounded(max(lengths.get(o, 0) for o in span.owners)) for span in cache.spans)
-        return read > (1 + self._tolerated_waste) * sum(max(_SHORT_TEXT, length) for length in lengths.values())
+        return read > (1 + _TOLERATED_WASTE) * sum(max(_SHORT_TEXT, length) for length in lengths.values())
 
     def prepare(self, cache: KVCache, feeds: Sequence[Feed]) -> Attend:
         calls, n_queries, first_query = [], 0, dict[int, int]()
@@ -134,7 +133,7 @@ class _MaskedPass:
         n_keys = call.length
         if scoring.window is not None:
             n_keys = min(n_keys, self._kernel.rounded(n_keys - call.first_position + scoring.window - 1))
-        visible = _segments(keys, call, n_keys), _segments(values, call, n_keys)
+        visible = _segments(keys, call, n_keys).to(query.dtype), _segments(values, call, n_keys)
         mask, heads_per_key = self._mask(call, n_keys, scoring.window, query), query.shape[2]
         if len(query) == call.n_segments:
             return _attend(query, *visible, mask, heads_per_key, scoring)
@@ -166,11 +165,7 @@ def _segments(cached: Tensor, call: _Call, n_keys: int) -> Tensor:
 def _attend(query: Tensor, keys: Tensor, values: Tensor, mask: Tensor, heads_per_key: int, scoring: Scoring) -> Tensor:
     scale, softcap = scoring.scale, scoring.softcap
     if softcap is None and scoring.sinks is None:
-        n_queries = query.shape[2]
-        if n_queries < _FEWEST_CPU_QUERIES and query.device.type == "cpu":
-            query = F.pad(query, (0, 0, 0, _FEWEST_CPU_QUERIES - n_queries))
-            mask = mask if mask.shape[2] == 1 else F.pad(mask, (0, 0, 0, _FEWEST_CPU_QUERIES - n_queries))
-        return F.scaled_dot_product_attention(query, keys, values, attn_mask=mask, scale=scale)[:, :, :n_queries]
+        return F.scaled_dot_product_attention(query, keys, values, attn_mask=mask, scale=scale)
     scores = query @ keys.transpose(2, 3) * (scale or query.shape[-1] ** -0.5)
     scores = (scores if softcap is None else softcap * torch.tanh(scores / softcap)) + mask
     if scoring.sinks is not None:

@@ -5,19 +5,21 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from stepstore.extraction.attention.kernel import Attend, Scoring
+from stepstore.extraction.attention.kernel import Attend, Kernel, Scoring
 from stepstore.extraction.attention.kv_cache import KVCache
-from stepstore.extraction.attention.masked import MaskedKernel
 from stepstore.extraction.generations.generation import Feed
 from stepstore.extraction.model.anatomy import Anatomy
 from stepstore.store.format.attributes import Json
 
 
-class MeasuringKernel(MaskedKernel):
-    """Notes what each layer of the latest forward pass gave to attention."""
+class MeasuringKernel(Kernel):
+    """Runs another kernel, and notes what each layer of the latest forward pass gave to it."""
+
+    def __init__(self, kernel: Kernel) -> None:
+        self._kernel, self.key_dtype = kernel, kernel.key_dtype
 
     def prepare(self, cache: KVCache, feeds: Sequence[Feed]) -> Attend:
-        attend = super().prepare(cache, feeds)
+        attend = self._kernel.prepare(cache, feeds)
         self._widths: list[tuple[int, int]] = []
         self.scorings: list[Json] = []
         """For each layer, the numbers that turn its queries and keys into attention patterns."""

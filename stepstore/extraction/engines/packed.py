@@ -42,7 +42,7 @@ class PackedEngine(Engine):
 
     def __init__(self, module: Any, hooks: ModelHooks, kernel: Kernel) -> None:
         super().__init__(module, hooks)
-        self._kernel, self._cache = kernel, KVCache()
+        self._kernel, self._cache = kernel, KVCache(kernel.key_dtype)
         self.shortest_useful_feed = kernel.shortest_useful_feed
         windows = attention_windows(module.config) or []
         self._layers = [
@@ -63,7 +63,7 @@ class PackedEngine(Engine):
                 yield
         finally:
             config._attn_implementation = original
-            self._cache, self._spare_ids = KVCache(), []
+            self._cache, self._spare_ids = KVCache(self._kernel.key_dtype), []
 
     def longest_feed(self, lengths: Sequence[int]) -> int:
         return super().longest_feed(lengths) if self._kernel.builds_masks else LONGEST_FEED

@@ -14,6 +14,7 @@ from stepstore.extraction.attention.flash import FlashKernel, flash_attention_wo
 from stepstore.extraction.attention.kernel import Kernel
 from stepstore.extraction.attention.masked import MaskedKernel
 from stepstore.extraction.attention.measuring import MeasuringKernel
+from stepstore.extraction.attention.sparse import SparseKernel
 from stepstore.extraction.engines.base import Engine
 from stepstore.extraction.engines.graphed import GraphedEngine, first_wait, has_foreign_hooks
 from stepstore.extraction.engines.packed import PackedEngine, attention_windows
@@ -86,8 +87,7 @@ class Model:
                 still_read = {inner for part in still_read for inner in part.modules()}
                 onednn.pack_in_place([part for part in self._called if part not in still_read])
             with configs.changed(module.config, self._corrections):
-                self.kernel = self._choose_kernel()
-                scorings = self._measure_attention() if self.kernel else []
+                self.kernel, scorings = self._choose_kernel()
         self.identity = ModelIdentity(
             **asdict(self.anatomy.sizes()),
             id=str(spec.id) if spec else id_or_absolute_path(module.config.name_or_path),
@@ -104,30 +104,29 @@ class Model:
             end_tokens=self.end_tokens,
         )
 
-    def _choose_kernel(self) -> Kernel | None:
-        """Return the fastest kernel with which the packed engine reproduces a plain pass, or None if none does."""
+    def _choose_kernel(self) -> tuple[Kernel | None, list[Json]]:
+        """Return the fastest kernel with which the packed engine reproduces a plain pass, or None if none does.
+
+        With a kernel, also return how each layer scores its queries and keys, and add their widths to the anatomy.
+        """
         hooks = ModelHooks(self.anatomy, self.device)
-        kernels: list[Kernel] = []
-        if attention_windows(self.module.config):
-            kernels += [FlashKernel()] if flash_attention_works(self.device, self.module.dtype) else []
-            kernels.append(MaskedKernel(self.device))
-        for kernel in kernels:
-            if not (fault := self._fault(PackedEngine(self.module, hooks, kernel))):
-                return kernel
+        for kernel in self._kernels() if attention_windows(self.module.config) else ():
+            measuring = MeasuringKernel(kernel)
+            if not (fault := self._fault(PackedEngine(self.module, hooks, measuring))):
+                self.anatomy = measuring.with_widths(self.anatomy)
+                return kernel, measuring.scorings
             log.info("%s is not used, since with it decoding %s.", type(kernel).__name__, fault)
         if fault := self._fault(PaddedEngine(self.module, hooks)):
             raise unsupported(f"batched, cached decoding {fault}")
-        return None
+        return None, []
 
-    def _measure_attention(self) -> list[Json]:
-        """Add the widths of queries and keys to the anatomy, and return how each layer scores them."""
-        kernel = MeasuringKernel(self.device)
-        engine = PackedEngine(self.module, ModelHooks(self.anatomy, self.device), kernel)
-        with engine.running():
-            engine.admit([Generation(0, self._trace.ids[:1])])
-            engine.advance([1])
-        self.anatomy = kernel.with_widths(self.anatomy)
-        return kernel.scorings
+    def _kernels(self) -> Iterator[Kernel]:
+        """Yield the kernels that may suit the device, the fastest first."""
+        if flash_attention_works(self.device, self.module.dtype):
+            yield FlashKernel()
+        if self.device.type == "cpu":
+            yield SparseKernel(self.module.dtype)
+        yield MaskedKernel(self.device)
 
     def _fault(self, engine: Engine) -> str | None:
         """Decode two steps of two short texts, and say how that went wrong. Return None if it matched the trace."""
