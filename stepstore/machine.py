@@ -1,6 +1,9 @@
 """How many cores and how much memory this process may use, which Slurm or a container may limit."""
 
+import os
+import time
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 import psutil
@@ -27,6 +30,29 @@ def divide_among(processes: int) -> None:
 def usable_cores() -> int:
     """Count the cores that CPU affinity and quota allow. OMP_NUM_THREADS is ignored, as clusters often set it to 1."""
     return max(1, CPU_COUNT // _processes)
+
+
+@dataclass(frozen=True)
+class CoreUsage:
+    """The seconds of work so far on the cores that this process may run on."""
+
+    time: float
+    n_cores: int
+    of_all: float
+    of_this_process: float
+
+    @classmethod
+    def now(cls) -> "CoreUsage":
+        cores = psutil.cpu_times(percpu=True)
+        allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(len(cores))
+        # Programs of low priority are not counted, since they give way.
+        busy = sum(times.user + times.system for number, times in enumerate(cores) if number in allowed)
+        return cls(time.monotonic(), len(allowed), busy, time.process_time())
+
+    def load_of_others_since(self, earlier: "CoreUsage") -> float:
+        """Return how many of the cores other programs have kept busy, on average."""
+        own = self.of_this_process - earlier.of_this_process
+        return (self.of_all - earlier.of_all - own) / (self.time - earlier.time)
 
 
 def total_memory() -> int:

@@ -2,13 +2,14 @@
 
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import asdict
 from functools import cached_property
 from typing import Any
 
 import torch
 
+from stepstore.allocator import keep_freed_memory
 from stepstore.errors import StepstoreError, first_line
 from stepstore.extraction.attention.flash import FlashKernel, flash_attention_works
 from stepstore.extraction.attention.kernel import Kernel
@@ -28,6 +29,7 @@ from stepstore.extraction.model.devices import chosen_attention_backends, device
 from stepstore.extraction.model.fingerprint import buffers_digest, fingerprint
 from stepstore.extraction.model.readout import Readout, agrees
 from stepstore.extraction.model.summation import find_summation
+from stepstore.extraction.model.threads import on_free_cores
 from stepstore.extraction.options import ModelSpec, id_or_absolute_path
 from stepstore.extraction.prompts.vocabulary import Vocabulary
 from stepstore.messages import warn
@@ -154,7 +156,7 @@ class Model:
         """Return a new engine for one decode loop. With `compiled_rows`, it uses CUDA graphs up to that batch size."""
         if compiled_rows:
             obstacle = self._obstacle_to_graphs
-            if hooks.calls_a_function or has_foreign_hooks(self.module):
+            if obstacle is None and (hooks.calls_a_function or has_foreign_hooks(self.module)):
                 obstacle = "with an Apply edit or with hooks of your own, since a graph cannot call Python"
             if obstacle is None:
                 return GraphedEngine(self.module, hooks, compiled_rows)
@@ -181,8 +183,10 @@ class Model:
     @contextmanager
     def generating(self) -> Iterator[None]:
         """Put the model into the state for generating, for the length of a `with` statement."""
+        keep_freed_memory()
         with (
             evaluating(self.module),
+            on_free_cores(self.module) if self.device.type == "cpu" else nullcontext(),
             onednn.packed(self._called),
             configs.changed(self.module.config, self._corrections),
         ):

@@ -1,8 +1,6 @@
 """Moving values to and from a device without needless waits, and other things that differ between devices."""
 
-import ctypes
 import math
-import platform
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any
@@ -12,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from stepstore import machine
+from stepstore import allocator, machine
 
 CPU = torch.device("cpu")
 
@@ -59,8 +57,7 @@ def return_freed_memory() -> None:
     torch.cuda.empty_cache()
     if torch.cuda.is_initialized() and hasattr(torch._C, "_host_emptyCache"):  # Pinned memory has no public call.
         torch._C._host_emptyCache()
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)
+    allocator.give_back_freed_memory()
 
 
 def require_room(n_bytes: int, device: torch.device) -> None:

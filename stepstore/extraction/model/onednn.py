@@ -72,9 +72,6 @@ def packed(parts: Collection[nn.Module]) -> Iterator[None]:
     linears = _packable(parts)
     if sum(part.weight.nbytes for part in linears) > free_memory() // 2:
         linears = []
-    # Freeing one large allocation raises glibc's threshold for giving memory back. Without that, it would return each
-    # layer's temporaries to the system and fault their pages in again.
-    torch.empty(31 << 20, dtype=torch.uint8)
     try:
         for part in linears:
             _pack(part)
