@@ -12,7 +12,7 @@ SHAPES = {
     # This has the same residual stream with almost nothing to compute, so that a CPU spends its time on recording.
     "wide": (4096, 32, 1, 1, 32, 32, 4096),
     "toy": (32, 2, 4, 2, 8, 48, 300),
-    "deep toy": (32, 32, 4, 2, 8, 48, 32000),
+    "deep toy": (32, 32, 4, 2, 8, 48, 8000),
 }
 
 

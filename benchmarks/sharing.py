@@ -26,7 +26,11 @@ def running(*arguments):
 @contextmanager
 def own_worker():
     """Start a scheduler and one worker as a user would, with Dask's own defaults for memory and threads."""
-    loopback = {"host": "127.0.0.1", "dashboard_address": None, "scheduler_kwargs": {"dashboard_address": "127.0.0.1:0"}}
+    loopback = {
+        "host": "127.0.0.1",
+        "dashboard_address": None,
+        "scheduler_kwargs": {"dashboard_address": "127.0.0.1:0"},
+    }
     with distributed.LocalCluster(n_workers=0, **loopback) as cluster:
         options = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0", "--memory-limit", "0"]
         with running("-m", "dask", "worker", cluster.scheduler_address, *options):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import fields
@@ -184,17 +185,37 @@ recording_options = together(
         help="Also record all prompt positions before step 0, or the last N. They are the steps -N to -1.",
     ),
 )
-cluster_options = together(
-    click.option("--workers", type=int, help="Start this many local Dask workers."),
-    click.option("--scheduler", metavar="ADDRESS", help="Use the running Dask cluster at this address."),
-)
+
+
+def cluster_options(module: str) -> Callable[[F], F]:
+    """Return --workers and --scheduler. The workers begin to import `module` before the command does anything else."""
+
+    def with_workers_prepared(command: Any) -> Any:
+        @functools.wraps(command)
+        def run(**options: Any) -> Any:
+            if options.get("dry_run") or not (options["workers"] or options["scheduler"]):
+                return command(**options)
+            from stepstore.cluster import preparing
+
+            with preparing(options["workers"], options["scheduler"], module):
+                return command(**options)
+
+        return run
+
+    return together(
+        click.option("--workers", type=int, help="Start this many local Dask workers."),
+        click.option("--scheduler", metavar="ADDRESS", help="Use the running Dask cluster at this address."),
+        with_workers_prepared,
+    )
+
+
 compute_options = together(
     click.option(
         "--batch-size",
         type=int,
         help="How many prompts are generated at once. By default it is chosen from free memory.",
     ),
-    cluster_options,
+    cluster_options("stepstore.extraction.jobs.cluster_host"),
     click.option("--compile", is_flag=True, help="On a GPU, run each decode step as one CUDA graph."),
     click.option(
         "--space-check/--no-space-check",

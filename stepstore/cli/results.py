@@ -19,7 +19,8 @@ out_option = click.option(
     metavar="FILE",
     help="Write a table (.csv, .parquet) or arrays (.zarr, .h5). Without this, only a summary is printed.",
 )
-analysis_options = shared.together(out_option, shared.selection_options, shared.cluster_options)
+_cluster_options = shared.cluster_options("stepstore.analysis.common.graphs")
+analysis_options = shared.together(out_option, shared.selection_options, _cluster_options)
 
 
 def take_runs(paths: str | tuple[str, ...], options: shared.Options) -> Any:

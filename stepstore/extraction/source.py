@@ -1,6 +1,9 @@
 """Resolving the `model` argument of the public functions, which may be an id, a spec or a loaded model."""
 
+import gc
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Union
 
@@ -46,12 +49,25 @@ def load_model(model: ModelLike, tokenizer: Any = None) -> LoadedModel:
     return LoadedModel(ModelSource(model, tokenizer).model)
 
 
+@contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """Importing transformers creates a million lasting objects, which Python would search for cycles many times."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 class ModelSource:
     """A model that may not be loaded yet. Its config and tokenizer are read at once, and its weights on first use.
 
     This lets a job find most mistakes before it spends minutes on loading.
     """
 
+    @_without_garbage_collection()
     def __init__(self, model: ModelLike, tokenizer: Any = None) -> None:
         require_model_extra("Running a model")
         from stepstore.extraction.model import configs, loading
@@ -84,6 +100,7 @@ class ModelSource:
         return (self.spec or ModelSpec(self._config.name_or_path)).default_name or self._config.model_type
 
     @cached_property
+    @_without_garbage_collection()
     def model(self) -> "Model":
         from stepstore.extraction.engines.runner import Model
         from stepstore.extraction.model import loading

@@ -14,8 +14,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 import distributed
 import torch
 
-from stepstore import machine
-from stepstore.cluster import connect
+from stepstore.cluster import connect, submit_opaque
 from stepstore.errors import StepstoreError
 from stepstore.extraction.engines.runner import Model
 from stepstore.extraction.jobs.assignment import Assignment
@@ -36,9 +35,8 @@ _SECONDS_BETWEEN_REPORTS = 0.5
 def open_cluster(spec: ModelSpec, compute: Compute) -> Iterator["ClusterHost"]:
     with connect(compute.workers, compute.scheduler) as client:
         try:
-            yield ClusterHost(client, spec, compute.workers or 0)
+            yield ClusterHost(client, _Job(uuid.uuid4().hex, spec, has_local_workers=bool(compute.workers)))
         finally:
-            # Workers forget the model, since its folder may hold other weights by the next job.
             with suppress(OSError):
                 client.run(_release_model, on_error="ignore")
 
@@ -46,16 +44,22 @@ def open_cluster(spec: ModelSpec, compute: Compute) -> Iterator["ClusterHost"]:
 class ClusterHost:
     """A host that runs everything as Dask tasks."""
 
-    def __init__(self, client: Any, spec: ModelSpec, local_workers: int) -> None:
-        self._client, self._spec, self._local_workers = client, spec, local_workers
+    def __init__(self, client: Any, job: "_Job") -> None:
+        self._client, self._job = client, job
+        # All workers load the model at once. Each would otherwise begin only when a call reached it.
+        self._loading = [
+            submit_opaque(client, partial(job.call, _do_nothing), workers=[worker], allow_other_workers=True)
+            for worker in client.nthreads()
+        ]
 
     def call(self, function: Callable[Concatenate[Model, P], R], /, *args: P.args, **kwargs: P.kwargs) -> R:
-        task = _Task(self._spec, self._local_workers)
-        result: R = self._client.submit(partial(task.call, function, args, kwargs), key=_new_key()).result()
+        result: R = submit_opaque(self._client, partial(self._job.call, function, *args, **kwargs)).result()
         return result
 
     def generate(self, assignment: Assignment, advance: Advance, check_claims: Callable[[], object]) -> None:
-        bands, task, topic = deque(assignment.bands), _Task(self._spec, self._local_workers), _new_key()
+        # Dask takes a worker that is still loading for busy, and would queue two tasks on another one.
+        distributed.wait(self._loading)
+        bands, topic = deque(assignment.bands), f"stepstore-{uuid.uuid4().hex}"
         running: dict[Any, int] = {}
         reported: dict[str, int] = {}  # For each task's key, this has how many of its generations have ended.
         n_done = n_shown = 0
@@ -66,7 +70,7 @@ class ClusterHost:
             while bands and len(running) < n_workers:
                 size = _bands_in_task(assignment, len(bands), n_workers)
                 piece = assignment.narrowed([bands.popleft() for _ in range(size)])
-                future = self._client.submit(partial(task.generate, piece, topic), key=_new_key())
+                future = submit_opaque(self._client, partial(self._job.generate, piece, topic))
                 running[future] = len(piece.prompts) * len(piece.runs)
             with suppress(TimeoutError):
                 distributed.wait(list(running), timeout=1, return_when="FIRST_COMPLETED")
@@ -81,8 +85,8 @@ class ClusterHost:
         self._client.unsubscribe_topic(topic)
 
 
-def _new_key() -> str:
-    return f"stepstore-{uuid.uuid4().hex}"
+def _do_nothing(_: Model) -> None:
+    """Calling this makes a worker load the model."""
 
 
 def _bands_in_task(assignment: Assignment, n_left: int, n_workers: int) -> int:
@@ -93,38 +97,38 @@ def _bands_in_task(assignment: Assignment, n_left: int, n_workers: int) -> int:
     return min(size, fair_share, n_left)
 
 
-_resident: dict[ModelSpec, Model] = {}
+_resident: dict[str, Model] = {}
 # Dask runs a task on any of its threads. Each thread that used the model would start its own team of OpenMP threads,
 # and keep its own kernels and heap. With one thread, tasks also take turns.
 _model_thread = ThreadPoolExecutor(1, thread_name_prefix="stepstore-model")
 
 
 @dataclass(frozen=True)
-class _Task:
-    """The calls that run on a worker and need its model."""
+class _Job:
+    """What a worker needs to know of a job, and the calls that run there."""
 
+    id: str
+    """A worker keeps its model for one job only, since the model's folder may hold other weights by the next."""
     spec: ModelSpec
-    local_workers: int
-    """How many workers we started on this host, or 0 on the user's own cluster."""
+    has_local_workers: bool
 
-    def call(self, function: Callable[..., R], args: Any, kwargs: Any) -> R:
+    def call(self, function: Callable[..., R], /, *args: Any, **kwargs: Any) -> R:
         worker = distributed.get_worker()
         return _model_thread.submit(lambda: function(self._model(worker), *args, **kwargs)).result()
 
     def generate(self, assignment: Assignment, topic: str) -> None:
         link = _LinkToJob(distributed.get_worker(), topic)
-        self.call(generate_assignment, (assignment, link.advance, link.stop_if_abandoned), {})
+        self.call(generate_assignment, assignment, link.advance, link.stop_if_abandoned)
 
     def _model(self, worker: Any) -> Model:
-        if self.spec not in _resident:
+        if self.id not in _resident:
             _resident.clear()
             torch.set_num_threads(worker.state.nthreads)
-            machine.divide_among(self.local_workers or 1)
             spec = self.spec
-            if self.local_workers and spec.device in (None, "cuda") and torch.cuda.is_available():
+            if self.has_local_workers and spec.device in (None, "cuda") and torch.cuda.is_available():
                 spec = replace(spec, device=f"cuda:{int(str(worker.name)) % torch.cuda.device_count()}")
-            _resident[self.spec] = ModelSource(spec).model
-        return _resident[self.spec]
+            _resident[self.id] = ModelSource(spec).model
+        return _resident[self.id]
 
 
 class _LinkToJob:
@@ -148,4 +152,4 @@ class _LinkToJob:
 
 
 def _release_model() -> None:
-    _resident.clear()
+    _model_thread.submit(_resident.clear)
