@@ -1,8 +1,7 @@
 """CPU tensors that claim to be on a CUDA device, so that the code for GPUs runs, and can be counted, without one.
 
 The values are real. Mixing devices raises, a download on a side stream arrives only once its event is waited for, and
-calls that would stall the host are counted. A graph repeats the calls that it captured, on the same tensors. Speed,
-kernels and the allocator are not modelled.
+calls that would stall the host are counted. Speed, kernels, CUDA graphs and the allocator are not modelled.
 """
 
 import threading
@@ -37,11 +36,9 @@ class Counts:
     """The number of keys that attention read in decode steps, summed over all texts and calls."""
     cudnn_calls: int = 0
     """Calls of attention for which torch was free to choose cuDNN."""
-    attention_calls: int = 0
+    single_query_calls: int = 0
     windows_of_single_queries: int = 0
     """Calls of flash attention that a window keeps from its fast path for single queries."""
-    captures: int = 0
-    replays: int = 0
     pinned: int = 0
     most_pinned: int = 0
     on_device: int = 0
@@ -117,42 +114,12 @@ class _Stream:
         self.copies.append((target, source))
 
 
-class _Graph:
-    def __init__(self):
-        self._calls = []
-
-    def pool(self):
-        return None
-
-    def capture_begin(self, pool, capture_error_mode):
-        self._gpu.counts.captures += 1
-        self._gpu.captured = self._calls
-
-    def capture_end(self):
-        self._gpu.captured = None
-
-    def replay(self):
-        self._gpu.counts.replays += 1
-        for function, args, kwargs, result in self._calls:
-            for old, new in zip(_tensors([result]), _tensors([function(*args, **kwargs)]), strict=True):
-                if old.data_ptr() != new.data_ptr():
-                    old.copy_(new)
-
-
 class _Mode(TorchFunctionMode):
     def __init__(self, gpu):
         super().__init__()
         self._gpu = gpu
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
-        result = self._call(function, args, kwargs)
-        if self._gpu.captured is not None and self._gpu.is_its_thread():
-            assert not any(map(_is_pinned, _tensors(args))), "a graph would copy from memory that is freed by then"
-            if any(place(tensor) != CPU for tensor in _tensors([result])):
-                self._gpu.captured.append((function, args, kwargs or {}, result))
-        return result
-
-    def _call(self, function, args, kwargs):
         kwargs, name = dict(kwargs or {}), getattr(function, "__name__", "")
         if name == "__get__" and function.__self__.__name__ in ("device", "is_cuda", "is_cpu") and not args[0].is_meta:
             device = place(args[0])
@@ -232,7 +199,7 @@ class _Mode(TorchFunctionMode):
     def _copy(self, target, source, non_blocking=False):
         is_async = non_blocking and (_is_pinned(target) or _is_pinned(source))
         self._count_transfer(place(source), place(target), source.nbytes, is_async)
-        if is_async and _Stream.current and place(target) == CPU:
+        if is_async and _Stream.current:
             _Stream.current.copy_later(target, source)
             return target
         if is_async and place(target) == CPU:  # The next wait on the main stream would be behind this copy.
@@ -246,7 +213,6 @@ class _Mode(TorchFunctionMode):
     def _masked(self, query, key, value, *args, **kwargs):
         counts = self._gpu.counts
         counts.attention_shapes.add((query.shape, key.shape))
-        counts.attention_calls += 1
         counts.cudnn_calls += torch.backends.cuda.cudnn_sdp_enabled()
         counts.keys_read += len(key) * key.shape[2] * (query.shape[2] < 16)
         if self._gpu.skips_attention:
@@ -264,7 +230,7 @@ class _Mode(TorchFunctionMode):
         assert query.stride(2) == key.stride(2) == value.stride(2) == 1
         self._gpu.counts.attention_shapes.add((most_queries, most_keys))
         self._gpu.counts.keys_read += int(seqused_k.sum()) * (most_queries == 1)
-        self._gpu.counts.attention_calls += 1
+        self._gpu.counts.single_query_calls += most_queries == 1
         self._gpu.counts.windows_of_single_queries += most_queries == 1 and "window_size_left" in options
         if self._gpu.skips_attention:
             return torch.zeros_like(query), torch.zeros(query.shape[1], len(query))
@@ -288,17 +254,9 @@ class PretendGpu:
     skips_attention: bool = False
     """Let attention return zeros, for large jobs that are only counted."""
     counts: Counts = field(default_factory=Counts)
-    captured: list | None = None
-    """The calls of the graph that is being captured."""
-    sync_debug_mode: int | str = 0
-
-    def is_its_thread(self):
-        return threading.current_thread() is threading.main_thread()
 
     def wait(self, call, n_bytes=0):
-        if self.is_its_thread():
-            if self.captured is not None or self.sync_debug_mode == "error":
-                raise RuntimeError("called a synchronizing CUDA operation")
+        if threading.current_thread() is threading.main_thread():
             self.counts.waits[call] += 1
             self.counts.bytes_waited_for += n_bytes
 
@@ -330,9 +288,6 @@ def pretend_gpu(free_bytes=(60e9,), **options):
         "set_rng_state": lambda *_: None,
         "device": lambda _: nullcontext(),
         "Stream": _Stream,
-        "CUDAGraph": type("CUDAGraph", (_Graph,), {"_gpu": gpu}),
-        "get_sync_debug_mode": lambda: gpu.sync_debug_mode,
-        "set_sync_debug_mode": lambda mode: setattr(gpu, "sync_debug_mode", mode),
         "current_stream": _Stream,
         "stream": lambda stream: mock.patch.object(_Stream, "current", stream),
     }

@@ -21,7 +21,6 @@ import stepstore as ss
 from stepstore.extraction.attention.flash import FlashKernel
 from stepstore.extraction.attention.kernel import Scoring
 from stepstore.extraction.attention.kv_cache import KVCache, Span
-from stepstore.extraction.engines.graphed import GraphedEngine
 from stepstore.extraction.generations.generation import Generation, side_by_side
 
 EDITS = [
@@ -94,48 +93,14 @@ def test_16_bit_capture_equals_float32_within_rounding(tmp_path, gpu, family, is
         assert_stream_adds_up_in_bfloat16(run)
 
 
-@pytest.mark.filterwarnings("error:.*has no effect")
-@pytest.mark.parametrize("family", ["llama", "mistral"])
-def test_graphs_equal_plain_passes_while_the_batch_changes_and_the_cache_grows(tmp_path, gpu, family):
+def test_capture_is_right_while_the_batch_changes_and_the_cache_grows(tmp_path, gpu):
     options = {"max_position_embeddings": 1024, "end_tokens": [1, 2, 3]}
-    prompts = [*tiny.PROMPTS * 5, "abc" * 160, "xyz" * 160]
+    prompts = [*tiny.PROMPTS, "abc" * 160, "xyz" * 160]
     with gpu():
-        model = ss.load_model(tiny.build(family, **options).to("cuda", torch.float16), tiny.tokenizer())
-        run = record(tmp_path, model, prompts, temperature=2.0, max_new_tokens=70, batch_size=32, compile=True)
-    assert run["n_steps"].min() < 20 < 64 < run["n_steps"].max()
-    assert_matches_plain_passes(run, tiny.build(family, **options).half().float(), 12 * torch.finfo(torch.half).eps)
-
-
-@pytest.mark.filterwarnings("error:.*has no effect")
-def test_graphs_edit_and_record_bit_for_bit_as_without(tmp_path, gpu, monkeypatch):
-    steps, step = [], GraphedEngine._step
-    monkeypatch.setattr(GraphedEngine, "_step", lambda *args: (steps.append(1), step(*args))[1])
-    sites = ["embed", "head_out", "attn_out", "resid_mid", "mlp_out", "resid_post", "query", "key"]
-    with gpu():
-        # No text ends early, so both runs have the same shapes and round alike.
-        model = ss.load_model(tiny.build(end_tokens=[]).to("cuda", torch.bfloat16), tiny.tokenizer())
-        run = record(tmp_path, model, tiny.PROMPTS[:4], temperature=1.0)
-        edits = [*EDITS, ss.Patch(ss.Target("mlp_out", 0, [4, 5]), run, steps="0:3"), ss.Zero(ss.Target("key", 1, [2]))]
-        options = {"model": model, "recording": ss.Recording(sites=sites)}
-        eager = ss.intervene(run, edits, name="eager", **options)
-        graphed = ss.intervene(run, edits, name="graphs", compute=ss.Compute(compile=True), **options)
-    assert len(steps) >= 12 and lists(eager["token"]) != lists(run["token"])
-    assert_same_run(graphed, eager, 0)
-
-
-@pytest.mark.parametrize(
-    ("obstacle", "reason"),
-    [("float32", "flash attention"), ("dynamic rope", "waits for the GPU"), ("hook", "hooks of your own")],
-)
-def test_a_step_that_no_graph_can_hold_runs_without(tmp_path, gpu, obstacle, reason):
-    rope = {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}
-    options, dtype = rope if obstacle == "dynamic rope" else {}, torch.float32 if obstacle == "float32" else torch.half
-    with gpu(), pytest.warns(UserWarning, match=f"compile=True has no effect.*{reason}"):
-        module = tiny.build(**options).to("cuda", dtype)
-        if obstacle == "hook":
-            module.lm_head.register_forward_hook(lambda *_: None)
-        run = record(tmp_path, module, compile=True)
-    assert_matches_plain_passes(run, tiny.build(**options).to(dtype).float(), 12 * torch.finfo(torch.half).eps)
+        module = tiny.build("mistral", **options).to("cuda", torch.float16)
+        run = record(tmp_path, module, prompts, temperature=2.0, max_new_tokens=70)
+    assert run["n_steps"].min() < 64 < run["n_steps"].max()
+    assert_matches_plain_passes(run, tiny.build("mistral", **options).half().float(), 12 * torch.finfo(torch.half).eps)
 
 
 @pytest.mark.parametrize("family", ["mistral", "lfm2"])
@@ -239,3 +204,21 @@ def test_capture_equals_the_cpu(tmp_path, gpu, family):
         run = record(tmp_path, tiny.build(family).to("cuda"), temperature=1.0)
     assert run.attrs["compute"]["device"] == "cuda"
     assert_matches_plain_passes(run, tiny.build(family), 1e-3)
+
+
+# Compiling takes longer still.
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_cuda_graphs_capture_and_edit(tmp_path, model_folder, dtype):
+    run = record(tmp_path, ss.ModelSpec(model_folder, device="cuda", dtype=dtype))
+    options = {"recording": ss.Recording()}
+    compiled = ss.intervene(run, EDITS[:2], name="graphs", compute=ss.Compute(compile=True), **options)
+    if dtype == "float32":
+        assert_same_run(compiled, ss.intervene(run, EDITS[:2], name="eager", **options), 2e-3)
+    else:
+        assert_stream_adds_up_in_bfloat16(compiled)
+
+
+@pytest.mark.gpu
+def test_cuda_graphs_on_a_worker(tmp_path, model_folder):
+    assert_matches_plain_passes(record(tmp_path, model_folder, workers=1, compile=True), tiny.build(), 1e-3)

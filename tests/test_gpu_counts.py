@@ -1,20 +1,25 @@
 """What would slow a GPU down or fill its memory, counted on a pretend one."""
 
+from collections import Counter
+
 import numpy as np
 import pytest
 import tiny
 import torch
 from helpers import record, replay_rows
-from pretend_cuda import pretend_gpu
+from pretend_cuda import PretendGpu, pretend_gpu
 
 import stepstore as ss
 from stepstore import machine
 from stepstore.analysis.probes.mlp_training import Member, train
+from stepstore.extraction.attention.kv_cache import KVCache
 from stepstore.extraction.decoding.memory import MemoryPlan
 from stepstore.extraction.decoding.unstored import generate_unstored
 from stepstore.extraction.engines.packed import PackedEngine
 from stepstore.extraction.generations.generation import Generation
+from stepstore.extraction.generations.running_text import RunningText
 from stepstore.extraction.jobs import worker
+from stepstore.extraction.jobs.tile_buffer import TileBuffer
 
 EDITS = [ss.Scale(ss.Target("attn_out", 1, [3]), 5), ss.Zero(ss.Target("resid_post", 0, [1]), steps="2:")]
 
@@ -83,10 +88,76 @@ def test_few_attention_shapes_and_few_keys_read_in_vain(passes, has_flash):
         model = on_gpu(num_hidden_layers=1, hidden_size=16, num_attention_heads=2, end_tokens=[5, 6])
         counts, gpu.skips_attention = gpu.count_anew(), True
         passes.clear()
-        generate_unstored(model._model, generations, ss.Decoding(max_new_tokens=256, temperature=5.0))
+        generate_unstored(model._model, generations, ss.Decoding(max_new_tokens=256, temperature=5.0), batch_size=256)
     assert max(map(len, passes)) == 256 and 0.1 < np.mean([len(g.tokens) == 256 for g in generations]) < 0.9
     assert 0 < len(counts.attention_shapes) <= 200
     assert 1 <= counts.keys_read / sum(map(sum, passes)) <= 1.3
+
+
+@pytest.mark.parametrize(("family", "changes"), [("mistral", {}), ("gpt_oss", {"head_dim": 16})])
+def test_windows_and_sinks_take_one_call_a_layer_and_read_only_their_window(passes, family, changes):
+    generations = [Generation(i, [i] * length) for i, length in enumerate((3, 9, 40, 200))]
+    with pretend_gpu() as gpu:
+        model = on_gpu(family, dtype=torch.float16, end_tokens=[], **changes)
+        counts = gpu.count_anew()
+        passes.clear()
+        generate_unstored(model._model, generations, ss.Decoding(max_new_tokens=8))
+    windows = [6, 6] if family == "mistral" else [6, 1000]
+    assert counts.keys_read == sum(np.minimum(passes, window).sum() for window in windows)
+    assert counts.single_query_calls == 2 * len(passes) == 16 and not counts.windows_of_single_queries
+
+
+def test_the_cache_grows_in_few_large_steps_and_within_its_budget(monkeypatch):
+    def places_and_sizes(budget):
+        seen, write = {}, KVCache.write
+
+        def noting(cache, layer, *args):
+            keys, values = write(cache, layer, *args)
+            if layer == 0:
+                seen[id(keys)] = keys  # Holding the tensor keeps its id from being used again.
+            return keys, values
+
+        with pretend_gpu() as gpu, monkeypatch.context() as patch:
+            model = on_gpu(num_hidden_layers=1, end_tokens=[], max_position_embeddings=1024)
+            gpu.skips_attention = True
+            patch.setattr(KVCache, "write", noting)
+            patch.setattr(MemoryPlan, "cache_tokens", lambda *_: budget)
+            generate_unstored(model._model, [Generation(0, [7] * 30)], ss.Decoding(max_new_tokens=400))
+        return [keys.shape[1] for keys in seen.values()]
+
+    assert len(places_and_sizes(10_000)) == 3  # The text outgrows its segment six times.
+    assert max(places_and_sizes(600)) <= 600
+
+
+@pytest.mark.parametrize(("free_bytes", "expected"), [(60e9, 1024), (12e9, 512), (3e9, 128)])
+def test_the_default_batch_follows_the_memory(free_bytes, expected):
+    with pretend_gpu([free_bytes]):
+        model = on_gpu(vocab_size=128_256, hidden_size=16, num_attention_heads=2)._model
+        assert MemoryPlan(model, step_values=4 * 4096).batch_size() == expected
+
+
+def test_texts_tiles_and_random_numbers_are_made_while_the_device_works(tmp_path, monkeypatch):
+    calls, state = Counter(), {"is_busy": False}
+
+    def watch(owner, name, is_busy=None):
+        def watched(*args, original=getattr(owner, name), **options):  # noqa: B008
+            state["is_busy"] = state["is_busy"] if is_busy is None else is_busy
+            calls[name, state["is_busy"]] += 1
+            return original(*args, **options)
+
+        monkeypatch.setattr(owner, name, watched)
+
+    with pretend_gpu():
+        model = on_gpu(end_tokens=[])
+        watch(PackedEngine, "_run", is_busy=True)
+        watch(PretendGpu, "wait", is_busy=False)
+        for owner, name in ((RunningText, "add"), (Generation, "random"), (TileBuffer, "put"), (TileBuffer, "tiles")):
+            watch(owner, name)
+        record(tmp_path, model, ["Hi"], repeats=32, batch_size=32, max_new_tokens=24, temperature=1.0)
+    # Only the last step has no next pass to hide behind.
+    assert (calls["add", True], calls["add", False]) == (32 * 23, 32)
+    assert (calls["tiles", True], calls["tiles", False]) == (2, 1)
+    assert (calls["random", True], calls["put", True]) == (32 * 24, 24)
 
 
 def test_pinned_memory_is_bounded_and_16_bit(tmp_path, passes, monkeypatch):

@@ -216,7 +216,7 @@ compute_options = together(
         help="How many prompts are generated at once. By default it is chosen from free memory.",
     ),
     cluster_options("stepstore.extraction.jobs.cluster_host"),
-    click.option("--compile", is_flag=True, help="On a GPU, run each decode step as one CUDA graph."),
+    click.option("--compile", is_flag=True, help="Compile the decode step. On a GPU this uses CUDA graphs."),
     click.option(
         "--space-check/--no-space-check",
         "check_space",

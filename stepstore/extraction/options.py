@@ -173,7 +173,7 @@ class Compute:
     scheduler: str | None = None
     """The address of a running Dask scheduler, whose workers must be able to reach the model and the store."""
     compile: bool = False
-    """Whether to run each decode step as one CUDA graph. That needs a 16-bit model on one GPU."""
+    """Whether to run the decode steps through `torch.compile`, which on a GPU uses CUDA graphs."""
     check_space: bool = True
     """Whether to refuse a job that would not fit the disk if every generation ran to the token limit."""
     progress: bool = True

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from stepstore.errors import first_line
@@ -30,10 +29,10 @@ class FlashKernel(Kernel):
         bounds[2, :-1] = np.add([feed.start for feed in feeds], counts)
         # These two only size the CUDA launch grid, so they may be rounded up. Exactly one query takes a faster path.
         most_queries = 1 if max(counts) == 1 else bucket(max(counts), 128)
-        return FlashPass(Indices(bounds), most_queries, most_keys=bucket(int(bounds[2].max()))).attend
+        return _FlashPass(Indices(bounds), most_queries, most_keys=bucket(int(bounds[2].max()))).attend
 
 
-class FlashPass:
+class _FlashPass:
     """The attention calls of one forward pass."""
 
     def __init__(self, bounds: Indices, most_queries: int, most_keys: int) -> None:
@@ -43,13 +42,6 @@ class FlashPass:
         """
         self._bounds, self._most_queries, self._most_keys = bounds, most_queries, most_keys
         self._visible: dict[tuple[torch.device, int | None], tuple[Tensor, Tensor, Tensor]] = {}
-
-    @classmethod
-    def of_single_queries(cls, key_starts: Tensor, n_keys: Tensor, most_keys: int) -> "FlashPass":
-        """Return the pass of a decode step whose bounds are on the device already."""
-        query_starts = torch.arange(len(n_keys) + 1, device=n_keys.device)
-        bounds = torch.stack([query_starts, F.pad(key_starts, (0, 1)), F.pad(n_keys, (0, 1))])
-        return cls(Indices(bounds.int()), 1, most_keys)
 
     def _bounds_within(self, window: int | None, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
         """Return the operator's three bounds, cut to each text's last `window` keys."""

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
-from stepstore.extraction.attention.kv_cache import Indices, KVCache, Span
+from stepstore.extraction.attention.kv_cache import Indices, KVCache, Span, joined_ranges
 from stepstore.extraction.generations.generation import Feed
 
 
@@ -83,11 +84,13 @@ class Pass:
     """
 
     def __init__(
-        self, cache: KVCache, attend: Attend, positions: Indices, layers: Sequence[LayerAttention], is_prefill: bool
+        self, cache: KVCache, kernel: Kernel, feeds: Sequence[Feed], layers: Sequence[LayerAttention], is_prefill: bool
     ) -> None:
-        """`positions` says where in the cache each token's key and value belong."""
-        self._cache, self._attend, self._positions = cache, attend, positions
-        self._layers, self._is_prefill = layers, is_prefill
+        self._cache, self._layers, self._is_prefill = cache, layers, is_prefill
+        self._attend = kernel.prepare(cache, feeds)
+        starts = [cache.start[feed.generation] + feed.start for feed in feeds]
+        self._positions = Indices(joined_ranges(starts, [feed.count for feed in feeds]))
+        self.n_tokens = feeds[-1].rows.stop
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, *scoring: Any) -> Tensor:
         """Map (head, token, unit) queries, keys and values to (token, head, unit)."""
@@ -98,13 +101,41 @@ class Pass:
         return self._attend(_through(own.queries, query).transpose(0, 1), keys, values, Scoring(own.window, *scoring))
 
 
+compiled_pass: ContextVar[Pass] = ContextVar("compiled_pass")
+"""The current pass of a compiled step. It is kept here because a graph can pass only tensors and numbers."""
+
+
+# The compiler does not look inside this operator, so the graph stays valid when the texts and the cache grow.
+@torch.library.custom_op("stepstore::attend", mutates_args=(), tags=[torch.Tag.cudagraph_unsafe])
+def _opaque_attend(
+    layer: int,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    scale: float | None,
+    softcap: float | None,
+    sinks: Tensor | None,
+) -> Tensor:
+    current = compiled_pass.get()
+    real = slice(current.n_tokens)  # A compiled step is padded to its batch size.
+    output = query.new_zeros(query.shape[1], query.shape[0], value.shape[2])
+    output[real] = current.attend(layer, query[:, real], key[:, real], value[:, real], scale, softcap, sinks)
+    return output
+
+
+@_opaque_attend.register_fake
+def _(layer: int, query: Tensor, key: Tensor, value: Tensor, *scoring: Any) -> Tensor:
+    return query.new_empty(query.shape[1], query.shape[0], value.shape[2])
+
+
 def _packed_attention(
     module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **options: Any
 ) -> tuple[Tensor, None]:
     if attention_mask is not None or options.get("position_bias") is not None:
         raise ValueError("the model builds an attention mask or bias of its own")
+    attend = options["packed_pass"].attend if "packed_pass" in options else _opaque_attend
     scoring = (options.get(name) for name in ("scaling", "softcap", "s_aux"))
-    return options["packed_pass"].attend(module.layer_idx, query[0], key[0], value[0], *scoring)[None], None
+    return attend(module.layer_idx, query[0], key[0], value[0], *scoring)[None], None
 
 
 def _without_softcap(*args: Any, **options: Any) -> tuple[Tensor, None]:

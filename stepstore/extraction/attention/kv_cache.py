@@ -11,8 +11,6 @@ from torch import Tensor
 from stepstore.extraction.model.devices import allocate, require_room, upload
 
 _ZERO = 0  # This position belongs to no generation and stays zero. Unused positions are filled from it.
-SCRATCH = 1
-"""The position to which the padding rows of a pass may write."""
 
 
 @dataclass(frozen=True)
@@ -26,10 +24,8 @@ class Span:
 class Indices:
     """Indices in the cache or in a pass, uploaded once to each device that asks for them."""
 
-    def __init__(self, values: np.ndarray | Tensor) -> None:
-        """A tensor can serve only the device that it is on."""
-        self._values: Any = values
-        self._uploaded = {values.device: values} if isinstance(values, Tensor) else {}
+    def __init__(self, values: np.ndarray) -> None:
+        self._values, self._uploaded = values, dict[torch.device, Tensor]()
 
     def on(self, device: torch.device) -> Tensor:
         if device not in self._uploaded:
@@ -69,7 +65,7 @@ class KVCache:
         `contents` maps a new owner to an old one and a length: its segment begins with that much of the old one's.
         """
         self.capacity = {owner: span.capacity for span in spans for owner in span.owners}
-        starts = np.cumsum([SCRATCH + 1, *self.capacity.values()]).tolist()
+        starts = np.cumsum([_ZERO + 1, *self.capacity.values()]).tolist()
         old_start, self.start = self.start, dict(zip(self.capacity, starts, strict=False))
         self._n_used, self.spans = starts[-1], spans
         if not self._layers:
@@ -101,7 +97,7 @@ class KVCache:
     def _grow(self, device: torch.device) -> None:
         """Raise `size` to hold the positions in use.
 
-        A GPU takes twice that, since growing stalls it and ends its graphs. The host's memory is shared with others.
+        A GPU takes twice that, since each allocation stalls it. The host's memory is shared with others.
         """
         if self._n_used > self.size:
             wanted = self._n_used if device.type == "cpu" else 2 * self._n_used

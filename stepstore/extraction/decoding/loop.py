@@ -59,7 +59,7 @@ class Loop:
 def decode(model: Model, loop: Loop, cohorts: Iterable[Cohort], sink: Sink) -> None:
     """Run generations to their ends, and hand every step to the sink. Either all of them are replays, or none is."""
     try:
-        with model.generating():
+        with model.generating(is_compiled=loop.compile):
             Decoder(model, loop, cohorts, sink).run()
     finally:
         sink.release()

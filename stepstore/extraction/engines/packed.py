@@ -10,7 +10,7 @@ from transformers import DynamicCache
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from stepstore.extraction.attention.kernel import Kernel, LayerAttention, Pass, PrefillDone, replacement_for
-from stepstore.extraction.attention.kv_cache import Indices, KVCache, Span, joined_ranges
+from stepstore.extraction.attention.kv_cache import KVCache, Span, joined_ranges
 from stepstore.extraction.engines.base import LONGEST_FEED, Engine
 from stepstore.extraction.engines.prefixes import branches, shared_length
 from stepstore.extraction.generations.generation import Feed, Generation, side_by_side
@@ -127,18 +127,14 @@ class PackedEngine(Engine):
 
     def _forward(self, feeds: Sequence[Feed], *, record: bool) -> Tensor:
         ids = [token for feed in feeds for token in feed.generation.fed(feed.start, feed.count)]
-        counts = [feed.count for feed in feeds]
-        positions = joined_ranges([feed.start for feed in feeds], counts)
-        in_cache = Indices(positions + np.repeat([self._cache.start[feed.generation] for feed in feeds], counts))
+        positions = joined_ranges([feed.start for feed in feeds], [feed.count for feed in feeds])
         self._hooks.begin(feeds, len(ids), record=record)
-        attend = self._kernel.prepare(self._cache, feeds)
-        attention = Pass(self._cache, attend, in_cache, self._layers, is_prefill=not record)
-        return self._run(upload(np.stack([np.array(ids), positions]), self._hooks.device), attention)
+        attention = Pass(self._cache, self._kernel, feeds, self._layers, is_prefill=not record)
+        return self._run(upload(np.stack([np.array(ids), positions]), self._hooks.device), packed_pass=attention)
 
-    def _run(self, inputs: Tensor, attention: Pass) -> Tensor:
+    def _run(self, inputs: Tensor, **options: Any) -> Tensor:
         """Map a row of ids and a row of positions to (token, vocab) logits."""
-        options = {"use_cache": False, "packed_pass": attention}
-        logits: Tensor = self._module(input_ids=inputs[:1], position_ids=inputs[1:], **options).logits
+        logits: Tensor = self._module(input_ids=inputs[:1], position_ids=inputs[1:], use_cache=False, **options).logits
         return logits[0]
 
     def keep(self, generations: Sequence[Generation]) -> None:

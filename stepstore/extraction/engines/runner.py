@@ -17,7 +17,7 @@ from stepstore.extraction.attention.masked import MaskedKernel
 from stepstore.extraction.attention.measuring import MeasuringKernel
 from stepstore.extraction.attention.sparse import SparseKernel
 from stepstore.extraction.engines.base import Engine
-from stepstore.extraction.engines.graphed import GraphedEngine, first_wait, has_foreign_hooks
+from stepstore.extraction.engines.compiled import CompiledEngine, can_compile_exactly
 from stepstore.extraction.engines.packed import PackedEngine, attention_windows
 from stepstore.extraction.engines.padded import PaddedEngine
 from stepstore.extraction.generations.generation import Generation
@@ -153,40 +153,28 @@ class Model:
         return None
 
     def engine(self, hooks: ModelHooks, *, compiled_rows: int | None = None) -> Engine:
-        """Return a new engine for one decode loop. With `compiled_rows`, it uses CUDA graphs up to that batch size."""
-        if compiled_rows:
-            obstacle = self._obstacle_to_graphs
-            if obstacle is None and (hooks.calls_a_function or has_foreign_hooks(self.module)):
-                obstacle = "with an Apply edit or with hooks of your own, since a graph cannot call Python"
-            if obstacle is None:
-                return GraphedEngine(self.module, hooks, compiled_rows)
-            warn(f"--compile has no effect {obstacle}.")
+        """Return a new engine for one decode loop. With `compiled_rows`, compile it for that batch if possible."""
         if self.kernel is None:
+            if compiled_rows:
+                warn("--compile has no effect on this model, which runs in padded batches.")
             return PaddedEngine(self.module, hooks)
+        if compiled_rows and not hooks.can_compile:
+            warn("--compile has no effect with the sites query and key, or with an Apply edit.")
+            compiled_rows = None
+        if compiled_rows and can_compile_exactly(self.device, self.module.dtype):
+            return CompiledEngine(self.module, hooks, self.kernel, compiled_rows)
+        if compiled_rows:
+            log.warning("Going on without --compile, which in 16 bits on a CPU is exact only from torch 2.13 on.")
         return PackedEngine(self.module, hooks, self.kernel)
 
-    @cached_property
-    def _obstacle_to_graphs(self) -> str | None:
-        """Say why this model's decode step cannot be a CUDA graph, or return None if it can."""
-        if self.device.type != "cuda":
-            return "without a CUDA device"
-        if not isinstance(self.kernel, FlashKernel):
-            return "on this model, since it does not run with flash attention"
-        if any(parameter.device != self.device for parameter in self.module.parameters()):
-            return "on a model that is split over devices"
-        engine = PackedEngine(self.module, ModelHooks(self.anatomy, self.device), self.kernel)
-        with engine.running():
-            engine.admit([Generation(0, self._trace.ids)])
-            complaint = first_wait(lambda: engine.advance([1]))
-        return complaint and f"on this model, whose forward pass waits for the GPU ({complaint})"
-
     @contextmanager
-    def generating(self) -> Iterator[None]:
+    def generating(self, *, is_compiled: bool = False) -> Iterator[None]:
         """Put the model into the state for generating, for the length of a `with` statement."""
         keep_freed_memory()
+        adapts_threads = self.device.type == "cpu" and not is_compiled  # A graph is compiled for one number of threads.
         with (
             evaluating(self.module),
-            on_free_cores(self.module) if self.device.type == "cpu" else nullcontext(),
+            on_free_cores(self.module) if adapts_threads else nullcontext(),
             onednn.packed(self._called),
             configs.changed(self.module.config, self._corrections),
         ):

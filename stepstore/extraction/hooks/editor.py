@@ -56,7 +56,7 @@ class Editor:
     def operands_for(self, feeds: Sequence[Feed], n_tokens: int, *, keep_idle: bool = False) -> Operands:
         """Build the operands for a pass over these feeds.
 
-        An operation that applies to no token is left out. With `keep_idle` it is kept, as a CUDA graph needs.
+        An operation that applies to no token is left out. With `keep_idle` it is kept, as a compiled graph needs.
         """
         if not self._operations:
             return {}

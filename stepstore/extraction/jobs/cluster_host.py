@@ -91,15 +91,17 @@ def _do_nothing(_: Model) -> None:
 
 def _bands_in_task(assignment: Assignment, n_left: int, n_workers: int) -> int:
     """Tasks shrink towards the end of a job, so that all workers finish together, but not below one batch."""
-    in_batch = max(1, assignment.batch_size // band_size(assignment.runs[0]))
     fair_share = math.ceil(len(assignment.bands) / n_workers)
+    if assignment.compile:  # A graph serves one decode loop, so each worker gets all its share in one task.
+        return min(fair_share, n_left)
+    in_batch = max(1, assignment.batch_size // band_size(assignment.runs[0]))
     size = min(max(in_batch, math.ceil(n_left / n_workers)), _MOST_BATCHES_IN_TASK * in_batch)
     return min(size, fair_share, n_left)
 
 
 _resident: dict[str, Model] = {}
-# Dask runs a task on any of its threads. Each thread that used the model would start its own team of OpenMP threads,
-# and keep its own kernels and heap. With one thread, tasks also take turns.
+# Dask runs a task on any of its threads. But torch's CUDA graphs work only on the thread that first compiled one, and
+# each further thread would start its own team of OpenMP threads. With one thread, tasks also take turns.
 _model_thread = ThreadPoolExecutor(1, thread_name_prefix="stepstore-model")
 
 

@@ -17,8 +17,8 @@ from stepstore.store.reading.run_arrays import RunArrays
 class Compactor:
     """Works on the device, and waits for it only in `check`. For a run that is not compact it does nothing.
 
-    The model's way of summing is found on a few tokens when it is loaded. Here every step is held to it, since
-    another kernel or an unusual edit could round differently, and the reader would have no way to notice.
+    The model's way of summing is found on a few tokens when it is loaded. Here every step is held to it, since a
+    compiled step or an unusual edit could round differently, and the reader would have no way to notice.
     """
 
     def __init__(self, run: Group, device: torch.device) -> None:

@@ -3,10 +3,12 @@
 oneDNN normally rearranges a weight matrix at every product. Packing it once is up to twice as fast at small batches.
 """
 
+import itertools
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from functools import cache
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +18,8 @@ from stepstore.extraction.model.devices import return_freed_memory
 from stepstore.machine import free_memory
 
 _LIKELY_ROWS = 64
+_keys = itertools.count()
+_by_key: WeakValueDictionary[int, "_PackedLinear"] = WeakValueDictionary()
 
 
 class _PackedLinear:
@@ -23,10 +27,26 @@ class _PackedLinear:
 
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         self._weight, self._bias = torch.ops.mkldnn._reorder_linear_weight(weight.detach(), _LIKELY_ROWS), bias
+        self._key, self._n_outputs = next(_keys), len(weight)
+        _by_key[self._key] = self
 
-    def __call__(self, x: Tensor) -> Tensor:
+    def multiply(self, x: Tensor) -> Tensor:
         output: Tensor = torch.ops.mkldnn._linear_pointwise(x, self._weight, self._bias, "none", [], "")
         return output
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return _opaque_linear(x, self._key, self._n_outputs) if torch.compiler.is_compiling() else self.multiply(x)
+
+
+# Inductor cannot take a packed weight as an input, so a compiled graph names it by a number.
+@torch.library.custom_op("stepstore::packed_linear", mutates_args=())
+def _opaque_linear(x: Tensor, key: int, n_outputs: int) -> Tensor:
+    return _by_key[key].multiply(x).contiguous()
+
+
+@_opaque_linear.register_fake
+def _(x: Tensor, key: int, n_outputs: int) -> Tensor:
+    return x.new_empty(*x.shape[:-1], n_outputs)
 
 
 @cache
@@ -34,7 +54,7 @@ def _packing_works(dtype: torch.dtype) -> bool:
     """Try the operators once. They are private, and not every build or processor has them for every type."""
     weight, x = torch.arange(2 * 32 * 32).view(2, 32, 32).remainder(3).to(dtype)
     try:
-        return torch.equal(_PackedLinear(weight, x[0])(x[None]), nn.functional.linear(x[None], weight, x[0]))
+        return torch.equal(_PackedLinear(weight, x[0]).multiply(x[None]), nn.functional.linear(x[None], weight, x[0]))
     except (RuntimeError, TypeError, AttributeError):
         return False
 
