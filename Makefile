@@ -4,7 +4,7 @@ BIN = $(VENV)/bin
 SUDO = $(if $(filter 0,$(shell id -u)),,sudo)
 export CHROMIUM ?= chromium
 
-.PHONY: browser demo docs gpu gpu-benchmark gpu-test lint node-packages pytest s3 test wheels
+.PHONY: browser demo docs gpu gpu-benchmark gpu-test lint node-packages pytest s3 test test-all test-slow wheels
 
 demo: $(VENV)/installed
 	$(BIN)/stepstore demo
@@ -16,6 +16,9 @@ docs: $(VENV)/installed
 # With --jobs 2, the checks of the source run beside the tests.
 test: lint pytest
 
+test-all: test
+	$(MAKE) test-slow
+
 lint: $(VENV)/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -23,12 +26,18 @@ lint: $(VENV)/installed
 	$(BIN)/lint-imports
 
 # Many tests start Python anew, which takes three times as long if it may not keep its bytecode.
-pytest: export PYTHONDONTWRITEBYTECODE =
+pytest test-slow: export PYTHONDONTWRITEBYTECODE =
 # Idle BLAS threads would spin on the other worker's core, and glibc would give back memory that the next test needs.
-pytest: export OPENBLAS_THREAD_TIMEOUT = 4
-pytest: export GLIBC_TUNABLES = glibc.malloc.top_pad=67108864:glibc.malloc.mmap_threshold=33554432
+pytest test-slow: export OPENBLAS_THREAD_TIMEOUT = 4
+pytest test-slow: export GLIBC_TUNABLES = glibc.malloc.top_pad=67108864:glibc.malloc.mmap_threshold=33554432
+PYTEST = $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder $(TEST_OPTIONS)
+
 pytest: $(VENV)/installed browser
-	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
+	$(PYTEST) -m 'not slow'
+
+# These are the whole studies, packaging, the compiler, the further real models and the largest jobs.
+test-slow: $(VENV)/installed browser
+	$(PYTEST) -m slow
 
 # Run this where there is a network, and copy the checkout with its folder `wheels` to a node that has none.
 NODE_PYTHON ?= 3.12
@@ -40,6 +49,7 @@ wheels:
 GPU_PYTHON = $(if $(wildcard $(VENV)/installed),$(BIN)/python,$(PYTHON))
 NODE_PACKAGES = $(CURDIR)/build/node-packages
 ON_NODE = HF_HUB_OFFLINE=1 PYTHONUNBUFFERED=1 PYTHONPATH=$(CURDIR):$(NODE_PACKAGES)$(if $(PYTHONPATH),:$(PYTHONPATH))
+GPU_TESTS = tests/extraction/test_kernels.py tests/extraction/test_gpu.py
 WITHIN_5_MINUTES = timeout --foreground -s INT -k 10 270
 
 # The benchmark runs even after a failed test, as GPU time is scarce.
@@ -47,7 +57,7 @@ gpu:
 	$(MAKE) --keep-going --jobs 1 gpu-test gpu-benchmark
 
 gpu-test: node-packages
-	$(ON_NODE) $(WITHIN_5_MINUTES) $(GPU_PYTHON) -m pytest -v --tb=short tests/test_gpu.py --on-the-node $(TEST_OPTIONS)
+	$(ON_NODE) $(WITHIN_5_MINUTES) $(GPU_PYTHON) -m pytest -v --tb=short --one-gpu-kind $(GPU_TESTS) $(TEST_OPTIONS)
 
 gpu-benchmark: node-packages
 	$(ON_NODE) $(WITHIN_5_MINUTES) $(GPU_PYTHON) benchmarks/gpu.py $(GPU_OPTIONS)
@@ -59,7 +69,7 @@ node-packages:
 # This runs the S3 tests against SeaweedFS in place of the mock. conda-forge has it, as `seaweedfs`.
 WEED ?= weed
 s3: $(VENV)/installed
-	STEPSTORE_TEST_WEED=$(WEED) $(BIN)/pytest tests/test_s3.py
+	STEPSTORE_TEST_WEED=$(WEED) $(BIN)/pytest tests/store/test_s3.py
 
 # The report's tests drive Chromium. Off Debian, install it yourself, or name another in CHROMIUM.
 browser:

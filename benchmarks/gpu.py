@@ -121,7 +121,7 @@ class Bench:
         """Run the job again under the profiler, and set the kernels' time against the time without the profiler."""
         first = (job.steps - _PROFILED_STEPS) // 2
         prefill, decoding = profile_phases(lambda: self._extract(job), range(first, first + _PROFILED_STEPS))
-        stem = "-".join(name.replace(",", "").replace("--", "").split())
+        stem = "-".join(name.split())
         decoding.export_chrome_trace(str(self._profiles / f"{stem}.json.gz"))
         if self._device == "cpu":
             return "-", "-"
@@ -149,12 +149,9 @@ class Bench:
 def measure(bench, size, scratch, parts):
     """Print the results as they come, the most telling first, since the time may run out."""
     one_layer = bench.one_layer
-    compiled = replace(one_layer, compile=True)
     row("Job", "Batch", "Prefill tokens/s", "Idle", "Decoded tokens/s", "Idle", "Median step (ms)", "MB/s", "Peak GB")
     if "layer" in parts:
         bench.ours("one layer", one_layer, profiled=True)
-    if "compile" in parts:
-        bench.ours("one layer, --compile", compiled, profiled=True)
     if "everything" in parts:
         disk = disk_speed(scratch, size.disk_test_bytes)
         room = min(_MOST_BYTES, disk * _MOST_SECONDS_OF_WRITING, shutil.disk_usage(scratch).free / 2)
@@ -171,20 +168,20 @@ def measure(bench, size, scratch, parts):
         }
         for name, changes in variants.items():
             bench.ours(name, replace(one_layer, **changes))
-            if "compile" in parts:
-                bench.ours(f"{name}, --compile", replace(compiled, **changes))
         bench.ours("long prompts", replace(one_layer, prompt_tokens=size.long_prompts, batch=size.batch // 2))
     if "generate" in parts:
         ours = bench.ours("one layer", one_layer).overall
         print(f"With prefill, that is {ours / bench.theirs(one_layer):.2f} times the speed of generate() with hooks.")
+    if "compile" in parts:
+        bench.ours("one layer, --compile; the rate includes compiling", replace(one_layer, compile=True))
 
 
 if __name__ == "__main__":
-    all_parts = ("layer", "compile", "everything", "variants", "generate")
+    all_parts = ("layer", "everything", "variants", "generate", "compile")
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--folder", default=".", help="a folder on the disk to measure")
     parser.add_argument("--profiles", type=Path, default="build/profiles", help="where to save the profiles")
-    parser.add_argument("--parts", nargs="+", choices=all_parts, default=all_parts)
+    parser.add_argument("--parts", nargs="+", choices=all_parts, default=all_parts[:-1])
     parser.add_argument("--toy", action="store_true", help="use the toy size on a GPU too")
     args = parser.parse_args()
     logging.basicConfig(format="%(message)s")

@@ -1,12 +1,14 @@
 import gc
 import os
 import shutil
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import pytest
 import tiny
 import torch
-from helpers import record
+from helpers import LONG_JOB, record
+from pretend_cuda import pretend_gpu
 from static_server import serving
 
 import stepstore as ss
@@ -19,18 +21,23 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # threads that spin beside another test
     os.environ["OMP_NUM_THREADS"] = "1"
 
 
+def pytest_configure():
+    """The tests write 100,000 small files, which is faster in memory. A container may have little room there."""
+    if os.path.isdir("/dev/shm") and shutil.disk_usage("/dev/shm").free > 4e9:
+        os.environ.setdefault("PYTEST_DEBUG_TEMPROOT", "/dev/shm")
+
+
 def pytest_addoption(parser):
-    parser.addoption(
-        "--on-the-node", action="store_true", help="use the real GPU if there is one, else the pretend one"
-    )
+    parser.addoption("--one-gpu-kind", action="store_true", help="run GPU tests on the real GPU, or else a pretend one")
 
 
 def pytest_collection_modifyitems(config, items):
-    """The longest files go first, so that no worker is left with one at the end."""
-    if config.getoption("on_the_node") and torch.cuda.is_available():
-        items[:] = [item for item in items if item.get_closest_marker("gpu")]
-    longest = [f"test_{name}.py" for name in ("resuming", "studies", "s3", "token_limit", "web")]
-    items.sort(key=lambda item: item.path.name not in longest)
+    if config.getoption("one_gpu_kind"):
+        wanted = "gpu" if torch.cuda.is_available() else "pretend_gpu"
+        items[:] = [item for item in items if item.get_closest_marker(wanted)]
+    else:  # The longest files go first, so that no worker is left with one at the end.
+        longest = [f"test_{name}.py" for name in ("package", "report", "s3", "token_limit", "compact", "web")]
+        items.sort(key=lambda item: item.path.name not in longest)
 
 
 def pytest_collection_finish():
@@ -69,6 +76,19 @@ def prompt_rows():
 def run(tmp_path_factory, model_folder, prompt_rows):
     """21 prompts in blocks of 4, with every default array. Tests must not change it."""
     return record(tmp_path_factory.mktemp("shared") / "store", model_folder, prompt_rows, max_new_tokens=20)
+
+
+@pytest.fixture(scope="session")
+def uninterrupted(tmp_path_factory, model_folder):
+    return record(tmp_path_factory.mktemp("whole"), model_folder, **LONG_JOB)
+
+
+@pytest.fixture(
+    params=[pytest.param("pretend", marks=pytest.mark.pretend_gpu), pytest.param("real", marks=pytest.mark.gpu)]
+)
+def gpu(request):
+    """A function that returns a context in which there is a GPU."""
+    return pretend_gpu if request.param == "pretend" else nullcontext
 
 
 @pytest.fixture

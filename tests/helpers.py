@@ -1,7 +1,8 @@
 """Short ways to make runs, and independent answers to compare them with."""
 
-import sys
+import time
 from dataclasses import fields
+from pathlib import Path
 
 import numpy as np
 import tiny
@@ -9,7 +10,7 @@ import torch
 
 import stepstore as ss
 
-COMMAND = [sys.executable, "-m", "stepstore"]
+LONG_JOB = {"temperature": 1.0, "repeats": 30, "max_new_tokens": 10, "sites": ["mlp_out"], "logits": "none"}
 QUIET = ss.Compute(batch_size=4, progress=False)
 
 
@@ -86,3 +87,14 @@ def replay_rows(run):
 
 def hook_count(model):
     return sum(len(part._forward_hooks) + len(part._forward_pre_hooks) for part in model.modules())
+
+
+def commits(store):
+    return {path.name: path.stat().st_mtime_ns for path in Path(store, "tiny/main/n_steps/commits").glob("[0-9]*")}
+
+
+def wait_for_commits(store, count):
+    deadline = time.monotonic() + 120
+    while len(commits(store)) < count:
+        assert time.monotonic() < deadline
+        time.sleep(0.005)

@@ -49,6 +49,7 @@ def test_python_examples(page, stand_in, data, capsys):
 
 
 @pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.slow
 def test_the_circuit_is_found_in_gpt2(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     code, found = blocks("circuits.md", "python"), {}
@@ -68,6 +69,7 @@ def test_the_circuit_is_found_in_gpt2(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if "\nstepstore " in "\n" + blocks(page, "sh")])
+@pytest.mark.slow
 def test_shell_examples(page, stand_in, data, cli):
     run = ""
     for line in blocks(page, "sh").replace("\\\n", "").replace(REAL_MODEL, stand_in).splitlines():

@@ -5,11 +5,13 @@ import re
 import shutil
 import subprocess
 import sys
+import zipfile
 from pathlib import Path
 
 import pytest
 import tiny
 
+pytestmark = pytest.mark.slow
 ROOT = Path(__file__).parents[1]
 WITHOUT_MODEL_EXTRA = """
 import importlib.machinery as machinery, sys
@@ -54,10 +56,26 @@ def test_analyses_need_no_torch(installed, run):
     assert done.stderr.endswith("pip install '.[model]'\n"), done.stderr
 
 
-def test_make_gpu_runs_at_a_toy_size_and_cleans_up(tmp_path):
-    options = [f"GPU_PYTHON={sys.executable}", f"GPU_OPTIONS=--folder {tmp_path}"]
+def test_the_gpu_targets_run_at_a_toy_size_and_clean_up(tmp_path):
+    disk, profiles = tmp_path / "disk", tmp_path / "profiles"
+    disk.mkdir()
+    options = [f"GPU_PYTHON={sys.executable}", f"GPU_OPTIONS=--folder {disk} --profiles {profiles}"]
+    options += ["TEST_OPTIONS=-k edits", f"NODE_PACKAGES={tmp_path}/packages"]
     without_gpu = os.environ | {"CUDA_VISIBLE_DEVICES": "", "MAKEFLAGS": ""}
     done = subprocess.run(["make", "gpu", *options], cwd=ROOT, env=without_gpu, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
-    ratios = re.findall(r": ([\d.]+) \(the target", done.stdout)
-    assert len(ratios) == 4 and "skipped" in done.stdout and not list(tmp_path.iterdir())
+    assert "1 passed" in done.stdout and "of the disk's" in done.stdout and "times the speed of" in done.stdout
+    prefill, decoding = re.search(r"\| one layer \| 8 \| (\d+) \| - \| (\d+) \|", done.stdout).groups()
+    assert int(prefill) > 0 < int(decoding) and (profiles / "one-layer.json.gz").stat().st_size > 1000
+    assert not list(disk.iterdir())
+
+
+def test_a_node_gets_only_the_wheels_that_it_lacks(tmp_path):
+    for name in ("numpy", "not_on_the_node"):
+        with zipfile.ZipFile(tmp_path / f"{name}-1.0-py3-none-any.whl", "w") as wheel:
+            wheel.writestr(f"{name}.py", "")
+            wheel.writestr(f"{name}-1.0.dist-info/METADATA", f"Metadata-Version: 2.1\nName: {name}\nVersion: 1.0\n")
+            wheel.writestr(f"{name}-1.0.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\n")
+            wheel.writestr(f"{name}-1.0.dist-info/RECORD", "")
+    subprocess.run([sys.executable, ROOT / "scripts/wheels.py", "unpack", tmp_path, tmp_path / "site"], check=True)
+    assert [path.name for path in (tmp_path / "site").glob("*.py")] == ["not_on_the_node.py"]

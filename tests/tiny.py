@@ -55,6 +55,7 @@ def _families():
 
 
 FAMILIES = _families()
+PADDED = {"falcon", "bloom", "lfm2", "qwen3_next"}  # The packed engine cannot run these.
 # These have tests of their own.
 _OTHERS = {
     "gemma4_text": FAMILIES["gemma"]

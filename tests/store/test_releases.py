@@ -1,4 +1,4 @@
-"""What earlier releases wrote. The zip files beside this one are frozen, and are never made again.
+"""What earlier releases wrote. The zip files in tests/ are frozen, and are never made again.
 
 `format_N.zip` is a store of that format. `release_1.zip` is a folder in which release 1 worked: a model, its prompts, a
 store with a finished and a killed run, saved results, and in `expected.json` what release 1 computed from those.
@@ -17,7 +17,7 @@ from helpers import assert_same_run, record
 
 import stepstore as ss
 
-HERE = Path(__file__).parent
+HERE = Path(__file__).parents[1]
 SETTINGS = {"max_new_tokens": 40, "temperature": 1.0, "batch_size": 8, "logits": 2}
 
 

@@ -104,12 +104,14 @@ def test_the_parts_of_an_abandoned_upload_are_removed(bucket):
     assert not uploads and folder.walk() == ["a/c.10.0"] and folder.size("a/c.10.0") == 9 << 20
 
 
+@pytest.mark.slow
 def test_a_listing_goes_past_a_thousand_keys(bucket):
     folder, names = open_folder(f"{bucket}/many"), [f"{number:04}" for number in range(1005)]
     list(map_requests(folder, lambda name: folder.put(f"{name}/key", b"1"), names))
     assert folder.children() == names and folder.walk() == [f"{name}/key" for name in names]
 
 
+@pytest.mark.slow
 def test_a_failed_export_stays_hidden_and_resumes(bucket, server, run):
     destination, sent = f"{bucket}/resumed", []
     server.refuse = lambda operation, request: "logits/c.4" in request.url and (403, "AccessDenied")

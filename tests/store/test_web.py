@@ -78,6 +78,7 @@ def test_probing_one_layer_transfers_little_more_than_it(tmp_path, web):
 
 @pytest.mark.filterwarnings("ignore:.*lacks embed")
 @pytest.mark.parametrize("job", ["cwa", "export", "verify"])
+@pytest.mark.slow
 def test_neighbouring_chunks_come_together_and_nothing_comes_twice(tmp_path, web, job):
     shape = {"sites": ["attn_out", "mlp_out"], "tile": Tile(1, 2), "columns": {"n": [3] * 150}}
     noise(tmp_path / "m/r", np.full(150, 6), width=4, **shape)

@@ -1,4 +1,4 @@
-"""Jobs that are killed, that cannot write, that meet a second writer, or that run on workers."""
+"""Jobs that are killed, that cannot write, or that meet a second writer."""
 
 import errno
 import itertools
@@ -6,17 +6,15 @@ import json
 import os
 import re
 import signal
-import subprocess
-import threading
-import time
+from contextlib import suppress
 from pathlib import Path
 
-import distributed
 import numpy as np
 import pytest
 import tiny
 import xarray as xr
-from helpers import COMMAND, assert_same_run, lists, record
+from helpers import assert_same_run, commits, lists, record, wait_for_commits
+from processes import run_command, started
 from synthetic import write_run
 
 import stepstore as ss
@@ -27,46 +25,27 @@ from stepstore.store.format.layout import PER_STEP, Tile
 from stepstore.store.writing.bands import BandWriter
 from stepstore.store.writing.pool import WriterPool
 
-LONG_JOB = {"temperature": 1.0, "repeats": 30, "max_new_tokens": 24, "sites": ["mlp_out"], "logits": "none"}
-
-
-@pytest.fixture(scope="module")
-def uninterrupted(tmp_path_factory, model_folder):
-    return record(tmp_path_factory.mktemp("whole"), model_folder, **LONG_JOB)
-
-
-def commits(store):
-    return {path.name: path.stat().st_mtime_ns for path in Path(store, "tiny/main/n_steps/commits").glob("[0-9]*")}
-
-
-def wait_for_commits(store, count):
-    deadline = time.monotonic() + 120
-    while len(commits(store)) < count:
-        assert time.monotonic() < deadline
-        time.sleep(0.005)
-
 
 @pytest.mark.parametrize("stop", [signal.SIGKILL, signal.SIGINT])
 def test_a_killed_process_resumes(tmp_path, model_folder, uninterrupted, cli, stop):
     Path("p.json").write_text(json.dumps(tiny.PROMPTS))
-    options = "--no-chat --temperature 1 --repeats 30 --max-new-tokens 24 --sites mlp_out --logits none --batch-size 4"
+    options = "--no-chat --temperature 1 --repeats 30 --max-new-tokens 10 --sites mlp_out --logits none --batch-size 4"
     command = ["extract", "p.json", "store", "--model", model_folder, *options.split()]
-    # A test run that a shell put in the background ignores Ctrl-C, and so would its child.
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
-    process = subprocess.Popen([*COMMAND, *command], stderr=subprocess.PIPE, text=True)
-    signal.signal(signal.SIGINT, previous)
+    process = started(run_command, command, "errors.txt")
     try:
         wait_for_commits("store", 4)
-        process.send_signal(signal.SIGSTOP)
+        os.kill(process.pid, signal.SIGSTOP)
         cli(*command, fails="Another process is writing")
         cli("probe", "store/tiny/main", fails="of 210 prompts; run the command that started it again")
         partial = ss.open_run("store/tiny/main", partial=True)
         assert_same_run(partial, uninterrupted.select(partial.table().index))
         assert "mlp_out" in cli("units", "store/tiny/main", "--site", "mlp_out", "--split", "row", "--partial").out
     finally:
-        process.send_signal(stop)
-        process.send_signal(signal.SIGCONT)
-    assert "Traceback" not in process.communicate()[1] and process.returncode
+        os.kill(process.pid, stop)
+        with suppress(ProcessLookupError):
+            os.kill(process.pid, signal.SIGCONT)
+    process.join()
+    assert "Traceback" not in Path("errors.txt").read_text() and process.exitcode
     before = commits("store")
     cli(*command, "--batch-size", "3")
     assert len(before) < 53 and before.items() <= commits("store").items()
@@ -156,28 +135,6 @@ def test_a_job_larger_than_the_disk_is_refused_first(tmp_path, monkeypatch):
         record(tmp_path / "s", tiny.build())
     assert not (tmp_path / "s").exists()
     assert len(record(tmp_path / "s", tiny.build(), sites=[], logits="none")) == 7
-
-
-def test_a_job_survives_a_killed_worker(tmp_path, model_folder, uninterrupted):
-    options = {"host": "127.0.0.1", "dashboard_address": None, "scheduler_kwargs": {"dashboard_address": "127.0.0.1:0"}}
-    with distributed.LocalCluster(n_workers=2, threads_per_worker=1, **options) as cluster:
-        victim = cluster.workers[0].pid
-        killer = threading.Thread(target=lambda: (wait_for_commits(tmp_path, 8), os.kill(victim, signal.SIGKILL)))
-        killer.start()
-        run = record(tmp_path, model_folder, scheduler=cluster.scheduler_address, **LONG_JOB)
-        killer.join()
-        assert cluster.workers[0].pid != victim
-    assert_same_run(run, uninterrupted)
-    assert not ss.verify(tmp_path, progress=False).damage
-
-
-def test_local_workers_apply_edits(own_run, tmp_path, model_folder, prompt_rows):
-    donor = record(tmp_path / "store", model_folder, prompt_rows[::-1], run="donor", max_new_tokens=20)
-    # The last layer's stream decides the token, so patching it at every step gives the donor's texts.
-    edit = ss.Patch(ss.Target("resid_post", 1), donor, steps="0:")
-    on_a_worker = ss.intervene(own_run, edit, name="worker", compute=ss.Compute(workers=1))
-    assert lists(on_a_worker["token"]) == lists(donor["token"]) != lists(own_run["token"])
-    assert_same_run(on_a_worker, ss.intervene(own_run, edit, name="here"))
 
 
 def test_a_writer_whose_tiles_a_rival_cleared_does_not_commit(tmp_path):

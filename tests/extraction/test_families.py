@@ -8,7 +8,6 @@ from helpers import QUIET, assert_matches_plain_passes, generated, lists, record
 
 import stepstore as ss
 
-PADDED = {"falcon", "bloom", "lfm2", "qwen3_next"}
 # These families get their attention term from a module other than self_attn.
 ATTENTION_TERMS = {
     **dict.fromkeys(["gemma2", "gemma3_text", "olmo2"], "post_attention_layernorm"),
@@ -32,7 +31,7 @@ def attention_term(family, model):
 
 def test_only_the_listed_families_need_padded_batches(case):
     family, model, _ = case
-    assert (ss.load_model(model, tiny.tokenizer())._model.kernel is None) == (family in PADDED)
+    assert (ss.load_model(model, tiny.tokenizer())._model.kernel is None) == (family in tiny.PADDED)
 
 
 def test_capture_equals_plain_passes_and_generate(case):

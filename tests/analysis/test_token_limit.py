@@ -114,6 +114,7 @@ def test_a_result_that_the_user_changed_is_saved_with_its_padding(tmp_path, monk
 
 
 @pytest.mark.parametrize("command", ["dla", "dla --out x.zarr", "probe --sites mlp_out --out x.zarr"])
+@pytest.mark.slow
 def test_a_high_limit_takes_no_more_memory_for_runs_that_differ(runs, tmp_path, cli, command):
     name, *options = command.split()
     other = ragged_run(tmp_path / "m/other", [5] * 70, limit=32)

@@ -19,9 +19,6 @@ from pretend_cuda import pretend_gpu
 
 import stepstore as ss
 from stepstore.extraction.attention.flash import FlashKernel
-from stepstore.extraction.attention.kernel import Scoring
-from stepstore.extraction.attention.kv_cache import KVCache, Span
-from stepstore.extraction.generations.generation import Generation, side_by_side
 
 EDITS = [
     ss.Scale(ss.Target("attn_out", 1, [3]), 5),
@@ -33,43 +30,12 @@ LONG_PROMPTS = [*tiny.PROMPTS, "The dog runs fast. " * 12, "abc" * 50]
 ONE_EXPERT = {"head_dim": 16, "num_local_experts": 1, "num_experts_per_tok": 1}
 
 
-@pytest.fixture(params=["pretend", pytest.param("real", marks=pytest.mark.gpu)])
-def gpu(request):
-    """A function that returns a context in which there is a GPU."""
-    return pretend_gpu if request.param == "pretend" else nullcontext
-
-
 def on_the_cpu(run, edits):
     """The model is named, since by default it would be loaded onto a GPU if there is one."""
     model = ss.load_model(tiny.build(), tiny.tokenizer())
     expected = ss.intervene(run, edits, name="cpu", model=model, recording=ss.Recording())
     assert expected.attrs["compute"]["device"] == "cpu"
     return expected
-
-
-@pytest.mark.parametrize("counts", [(1, 1, 1), (130, 1, 37)], ids=["decoding", "prefill"])
-@pytest.mark.parametrize("window", [None, 300])
-@pytest.mark.parametrize("has_sinks", [False, True], ids=["plain", "sinks"])
-def test_flash_attention_with_wide_heads_and_long_keys_equals_numpy(gpu, counts, window, has_sinks):
-    random, cache, generations = np.random.default_rng(0), KVCache(), [Generation(i, []) for i in range(3)]
-    cache.arrange([Span([generation], 5200) for generation in generations], {})
-    feeds = side_by_side(zip(generations, (5000, 0, 1100), counts, strict=True))
-    shapes = (sum(counts), 8, 128), (2, 16_000, 128), (2, 16_000, 128), (8,)
-    given = [torch.tensor(random.normal(size=shape)).bfloat16() for shape in shapes]
-    given[3] = 2 * given[3] + 6  # Sinks of this size take much of the attention.
-    with gpu():
-        *tensors, sinks = (tensor.to("cuda") for tensor in given)
-        scoring = Scoring(window, scale=0.15, sinks=sinks if has_sinks else None)
-        found = FlashKernel().prepare(cache, feeds)(*tensors, scoring).float().cpu().numpy()
-    query, keys, values, sinks = (tensor.double().numpy() for tensor in given)
-    for feed in feeds:
-        for row, stop in enumerate(range(feed.start + 1, feed.stop + 1), feed.offset):
-            start = cache.start[feed.generation]
-            visible = slice(start + max(0, stop - (window or stop)), start + stop)
-            weights = np.exp(0.15 * query[row].reshape(2, 4, 128) @ keys[:, visible].mT)
-            total = weights.sum(-1, keepdims=True) + has_sinks * np.exp(sinks).reshape(2, 4, 1)
-            expected = (weights / total @ values[:, visible]).reshape(8, 128)
-            assert np.linalg.norm(found[row] - expected) < 0.01 * np.linalg.norm(expected)
 
 
 @pytest.mark.parametrize(
@@ -197,8 +163,9 @@ def test_prompt_positions_functions_and_scans_equal_the_cpu(tmp_path, gpu, famil
         np.testing.assert_allclose(values, expected, atol=2e-3)
 
 
-# These come last. They take the longest, and share most of their code.
+# The families come late, since they take long and share most of their code.
 @pytest.mark.parametrize("family", tiny.FAMILIES)
+@pytest.mark.slow
 def test_capture_equals_the_cpu(tmp_path, gpu, family):
     with gpu():
         run = record(tmp_path, tiny.build(family).to("cuda"), temperature=1.0)

@@ -25,6 +25,7 @@ def graphs():
     return lambda: counters["stats"]["unique_graphs"]
 
 
+@pytest.mark.slow
 def test_one_graph_edits_and_records_with_packed_weights(tmp_path, graphs):
     model = ss.load_model(tiny.save(tmp_path / "tiny", end_tokens=[1, 2, 3]))
     # The texts outgrow their cache and leave the batch one by one, and neither may need another graph.
@@ -35,6 +36,7 @@ def test_one_graph_edits_and_records_with_packed_weights(tmp_path, graphs):
     assert graphs() == 1 and compiled["n_steps"].min() < 65 < compiled["n_steps"].max()
 
 
+@pytest.mark.slow
 def test_compiled_bfloat16_stores_the_numbers_that_the_model_adds_up(tmp_path, graphs):
     run = record(tmp_path, tiny.build().bfloat16(), compile=True)
     assert graphs() == (torch.__version__ >= "2.13")

@@ -7,6 +7,7 @@ import pandas as pd
 import pytest
 import tiny
 from helpers import lists, record
+from processes import forking_workers
 
 import stepstore as ss
 
@@ -44,7 +45,8 @@ def test_an_analysis_prints_a_summary_or_writes_a_table(run, cli, command, colum
 def test_a_cluster_gives_the_same_tables(run, cli):
     for command in (["probe"], ["cwa", "--target", "n", "--heads", "--mean"]):
         cli(*command, run.path, "--out", "threads.csv")
-        cli(*command, run.path, "--out", "cluster.csv", "--workers", "2")
+        with forking_workers():
+            cli(*command, run.path, "--out", "cluster.csv", "--workers", "2")
         pd.testing.assert_frame_equal(pd.read_csv("threads.csv"), pd.read_csv("cluster.csv"))
 
 

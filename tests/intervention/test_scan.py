@@ -9,6 +9,7 @@ import pytest
 import tiny
 import torch
 from helpers import QUIET, generated, hook_count, lists, record, texts
+from processes import forking_workers
 
 import stepstore as ss
 from stepstore.extraction.decoding.memory import MemoryPlan
@@ -200,7 +201,8 @@ def test_a_function_edits_like_a_hook_also_on_workers(own_run):
     edit = ss.Apply(
         ss.Target("mlp_out", 0, units=[3, 5, 9]), lambda x: x.flip(1) * -secret * 9, name="turn", steps="all"
     )
-    edited = ss.intervene(own_run, edit, name="e", compute=ss.Compute(workers=1, progress=False))
+    with forking_workers():
+        edited = ss.intervene(own_run, edit, name="e", compute=ss.Compute(workers=1, progress=False))
 
     def turn(_, __, output):
         output[..., [3, 5, 9]] = output[..., [9, 5, 3]] * -secret * 9

@@ -1,4 +1,4 @@
-"""What only the explorer does, and `show_tokens`. tests/test_report.py has what it shares with a report."""
+"""What only the explorer does, and `show_tokens`. test_report.py has what it shares with a report."""
 
 import re
 import shutil

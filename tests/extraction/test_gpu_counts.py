@@ -81,6 +81,7 @@ def test_one_small_wait_a_step(tmp_path, passes, monkeypatch, job, dtype):
 
 
 @pytest.mark.parametrize("has_flash", [True, False], ids=["flash", "masked"])
+@pytest.mark.slow
 def test_few_attention_shapes_and_few_keys_read_in_vain(passes, has_flash):
     random = np.random.default_rng(0)
     generations = [Generation(i, random.integers(256, size=random.integers(30, 2001)).tolist()) for i in range(400)]

@@ -10,7 +10,6 @@ import tiny
 import torch
 import xarray as xr
 from helpers import QUIET, record, texts
-from test_families import PADDED
 
 import stepstore as ss
 from stepstore.analysis import patterns
@@ -37,7 +36,7 @@ def keyed(tmp_path_factory, model_folder):
     return record(tmp_path_factory.mktemp("keyed") / "store", model_folder, prompt_steps=2, **KEYED)
 
 
-@pytest.mark.parametrize("family", [family for family in tiny.FAMILIES if family not in PADDED])
+@pytest.mark.parametrize("family", [family for family in tiny.FAMILIES if family not in tiny.PADDED])
 def test_patterns_equal_eager_attention(tmp_path, family):
     model = tiny.build(family)
     run = record(tmp_path, model, tiny.PROMPTS[:3], prompt_steps="all", **KEYED)

@@ -5,8 +5,6 @@ import errno
 import itertools
 import json
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +12,7 @@ import pytest
 import tiny
 import xarray as xr
 from helpers import lists, plain_pass, record, texts
+from processes import started, sweep_with_few_files
 from synthetic import write_run
 
 import stepstore as ss
@@ -92,6 +91,7 @@ def test_a_job_of_8b_size_has_few_files_and_many_commits(n_prompts, steps, limit
     assert all(n_bands * -(-limit // spec.object_shape[1]) < 10_000 for spec in planned.tiled_specs())
 
 
+@pytest.mark.slow
 def test_the_files_of_a_long_job_are_counted_and_a_kill_would_lose_little(tmp_path, monkeypatch):
     model = tiny.save(tmp_path / "tiny")
     decoding = ss.Decoding(temperature=1.0, max_new_tokens=8)
@@ -170,15 +170,9 @@ def test_adding_a_run_reads_one_file_of_each_other_run_once(tmp_path, model, rea
     assert [path.rpartition("llama/")[2] for path, _ in reads if "/old" in path] == ["old1/zarr.json", "old2/zarr.json"]
 
 
-SWEEP_WITH_FEW_FILES = """
-import os, resource, sys, stepstore as ss
-os.fsync = lambda _: None
-resource.setrlimit(resource.RLIMIT_NOFILE, (100, 100))
-ss.sweep(sys.argv[1], {f"x{n}": ss.Scale(ss.Target("mlp_out", 0), n) for n in range(110)})
-"""
-
-
 def test_a_sweep_may_have_more_conditions_than_open_files(tmp_path, model_folder):
     run = record(tmp_path, model_folder, ["Hi"], max_new_tokens=2)
-    subprocess.run([sys.executable, "-c", SWEEP_WITH_FEW_FILES, run.path], check=True)
+    process = started(sweep_with_few_files, run.path, 110)
+    process.join()
+    assert process.exitcode == 0
     assert len(list(tmp_path.glob("tiny/x*/n_steps/commits/complete.json"))) == 110

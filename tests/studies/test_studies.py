@@ -25,7 +25,7 @@ from stepstore.store.folders.local import LocalFolder
 from stepstore.studies.recipes import length_units, word_count
 
 QUIET = ss.Compute(progress=False)
-STORIES = Path(__file__).with_name("stories.csv")
+STORIES = Path(__file__).parents[1] / "stories.csv"
 TEMPLATES = {
     "de": {"tuned": ["Schreib {n} Wörter.", "{n} Wörter, bitte."], "base": ["{n} Wörter:"]},
     "fr": {"tuned": ["Écris {n} mots."], "base": ["{n} mots :"]},
@@ -52,6 +52,7 @@ def counted(tmp_path_factory, model_folder):
         yield study, folder / "out"
 
 
+@pytest.mark.slow
 def test_word_count_runs_what_the_paper_does(counted):
     _, out = counted
     runs = ss.info(out / "store").set_index(["model", "run"])
@@ -62,6 +63,7 @@ def test_word_count_runs_what_the_paper_does(counted):
     assert "Schreib 11 Wörter." in set(base.table()["prompt_text"]) and tuned.table()["prompt_text"][0] == "0 Wörter:"
 
 
+@pytest.mark.slow
 def test_the_cost_counts_every_text_and_token(counted):
     study, out = counted
     runs = ss.info(out / "store")
@@ -69,6 +71,7 @@ def test_the_cost_counts_every_text_and_token(counted):
     assert cost["texts"].sum() == runs["prompts"].sum() and cost["new_tokens"].sum() == 24 * runs["prompts"].sum()
 
 
+@pytest.mark.slow
 def test_the_table_of_length_errors_equals_the_stored_texts(counted):
     _, out = counted
     run = ss.open_run(out / "store/tuned/matched").where("n>=3", "language=de")
@@ -78,6 +81,7 @@ def test_the_table_of_length_errors_equals_the_stored_texts(counted):
     assert [row["mean"], row["mae"], row["count"]] == pytest.approx([errors.mean(), errors.abs().mean(), 2 * 2 * 9])
 
 
+@pytest.mark.slow
 def test_the_cwa_tables_equal_equation_4(counted):
     _, out = counted
     run = ss.open_run(out / "store/tuned/matched").where("n>=3", "language=de")
@@ -96,6 +100,7 @@ def test_the_cwa_tables_equal_equation_4(counted):
         assert row["value"] == pytest.approx(np.mean(values), rel=1e-4) and row["low"] < row["value"] < row["high"]
 
 
+@pytest.mark.slow
 def test_the_causal_test_edits_the_heads_of_highest_cwa(counted):
     _, out = counted
     scores = ss.cwa(out / "store/tuned/matched", target="n", heads=True, norm="none", where=["n>=3"])
@@ -107,6 +112,7 @@ def test_the_causal_test_edits_the_heads_of_highest_cwa(counted):
     assert row["diff"] == pytest.approx(after - before) and plain.attrs["settings"]["seed"] == 1
 
 
+@pytest.mark.slow
 def test_the_causal_map_is_compared_with_cwa_and_with_the_dla_of_the_end_token(counted):
     _, out = counted
     run, scanned = ss.open_run(out / "store/tuned/matched"), xr.open_zarr(out / "results/scan-heads.zarr")
@@ -126,6 +132,7 @@ def test_the_causal_map_is_compared_with_cwa_and_with_the_dla_of_the_end_token(c
     assert rho.tolist() == pytest.approx([stats.spearmanr(means(each), loss).statistic for each in (cwa, last)])
 
 
+@pytest.mark.slow
 def test_random_sets_can_be_added_and_are_counted_against_the_named_ones(counted, tmp_path):
     out = shutil.copytree(counted[1], tmp_path / "more")
     study = replace(counted[0], parts=["Causal"], random_sets=3)
@@ -137,6 +144,7 @@ def test_random_sets_can_be_added_and_are_counted_against_the_named_ones(counted
     assert row["as_large"] == sum(abs(random) >= abs(changes["heads_top_x2"])) and row["random_max"] == random.max()
 
 
+@pytest.mark.slow
 def test_a_moved_study_resumes_without_its_models(counted, tmp_path, monkeypatch):
     study, finished = counted
     out = shutil.copytree(finished, tmp_path / "moved")
@@ -148,6 +156,7 @@ def test_a_moved_study_resumes_without_its_models(counted, tmp_path, monkeypatch
     assert "Figure 5" in (out / "report.html").read_text("utf-8")
 
 
+@pytest.mark.slow
 def test_a_studys_folder_refuses_other_options(counted, tmp_path, monkeypatch):
     study, finished = counted
     out = shutil.copytree(finished, tmp_path / "moved")
@@ -169,6 +178,7 @@ def test_a_result_is_kept_only_for_the_same_runs_and_options(own_run, tmp_path):
     assert calls == [21, 21, 7]
 
 
+@pytest.mark.slow
 def test_a_study_that_made_nothing_can_change(counted, tmp_path, monkeypatch):
     monkeypatch.setattr(LocalFolder, "free_bytes", lambda _: 0)
     for repeats in (2, 1):
@@ -176,6 +186,7 @@ def test_a_study_that_made_nothing_can_change(counted, tmp_path, monkeypatch):
             replace(counted[0], repeats=repeats).run(tmp_path / "study")
 
 
+@pytest.mark.slow
 def test_a_studys_report_and_explorer_open_on_its_figures(counted):
     n_figures = len(list((counted[1] / "figures").glob("*.png")))
     with chromium() as browser, serve(counted[1]) as explorer:
@@ -187,6 +198,7 @@ def test_a_studys_report_and_explorer_open_on_its_figures(counted):
                 assert page.do("click", "#list button >> nth=1").text_content("#token").startswith("Step 0")
 
 
+@pytest.mark.slow
 def test_a_report_takes_nothing_from_outside_a_study(counted, tmp_path):
     out = shutil.copytree(counted[1], tmp_path / "study")
     (tmp_path / "private.csv").write_text("a\n1\n")
@@ -220,10 +232,12 @@ def shrink_length_units(monkeypatch):
     monkeypatch.setattr(mlp_training, "MAX_EPOCHS", 10)
 
 
+@pytest.mark.slow
 def test_length_units_names_its_report(ranked):
     assert "report.html" in ranked.printed
 
 
+@pytest.mark.slow
 def test_length_units_adds_a_fine_tuned_and_two_quantised_models(ranked):
     out = ranked.out
     runs = ss.info(out / "store")
@@ -232,6 +246,7 @@ def test_length_units_adds_a_fine_tuned_and_two_quantised_models(ranked):
     assert ss.open_run(out / "store/wide-4bit/priming").attrs["model"]["quantize"] == "4bit"
 
 
+@pytest.mark.slow
 def test_the_probe_table_equals_a_probe_of_the_stored_run(ranked, monkeypatch):
     shrink_length_units(monkeypatch)
     out = ranked.out
@@ -241,6 +256,7 @@ def test_the_probe_table_equals_a_probe_of_the_stored_run(ranked, monkeypatch):
     assert row["mlp_out"] == pytest.approx(probed["r2"].compute().item(), abs=1e-4)
 
 
+@pytest.mark.slow
 def test_each_task_scales_the_top_units_of_its_ranking(ranked):
     out = ranked.out
     best = table(out, "wide-units").query("rank <= 2").groupby("run")["unit"].agg(sorted)
@@ -257,10 +273,12 @@ def test_each_task_scales_the_top_units_of_its_ranking(ranked):
         assert edit["units"] == best[ranked_on] and attrs["settings"][setting] == value
 
 
+@pytest.mark.slow
 def test_the_scaling_table_has_the_papers_metrics(ranked):
     assert {"delta_cr", "rouge_l", "bleu", "perplexity"} <= set(table(ranked.out, "wide-scaling")["metric"])
 
 
+@pytest.mark.slow
 def test_the_top_units_are_set_against_random_ones(ranked):
     def words(name):
         return ss.open_run(ranked.out / f"store/wide/priming-greedy_{name}").table()["words"].mean()
@@ -272,6 +290,7 @@ def test_the_top_units_are_set_against_random_ones(ranked):
     )
 
 
+@pytest.mark.slow
 def test_a_finished_study_runs_again_without_its_models(ranked, cli, monkeypatch):
     shrink_length_units(monkeypatch)
     forbid_models(monkeypatch)

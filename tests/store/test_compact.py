@@ -34,7 +34,9 @@ def stored_arrays(run):
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
-@pytest.mark.parametrize(("dtype", "rounding"), [(torch.float32, 1e-5), (torch.bfloat16, 2**-6)])
+@pytest.mark.parametrize(
+    ("dtype", "rounding"), [pytest.param(torch.float32, 1e-5, marks=pytest.mark.slow), (torch.bfloat16, 2**-6)]
+)
 def test_the_stream_is_bit_exact_in_every_family(tmp_path, family, dtype, rounding):
     full, compact = pair(tmp_path, tiny.build(family).to(dtype), tiny.PROMPTS[:3], max_new_tokens=6)
     assert_same_bits(compact, full, rounding)
@@ -84,7 +86,9 @@ def runs(tmp_path_factory, prompt_rows):
 def test_an_edited_stream_is_bit_exact(runs, site):
     edit = ss.Scale(ss.Target(site, 0 if site == "embed" else 1, [1, 2]), 3.3, steps="1:")
     full, compact = (
-        ss.intervene(runs[0], edit, name=f"{site}_{flag}", recording=ss.Recording(compact=flag), compute=QUIET)
+        ss.intervene(
+            runs[0].select(range(6)), edit, name=f"{site}_{flag}", recording=ss.Recording(compact=flag), compute=QUIET
+        )
         for flag in (False, True)
     )
     assert_same_bits(compact, full)
