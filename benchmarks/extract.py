@@ -3,13 +3,14 @@
 import argparse
 import json
 import re
+import statistics
 import sys
 from pathlib import Path
 
 from common import MODEL, in_new_process, row
 
 LARGE_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
-PARTS = ("speed", "repeats", "large", "memory")
+PARTS = ("speed", "repeats", "large", "load", "memory")
 PEERS = ("nnsight", "TransformerLens")
 
 
@@ -50,6 +51,19 @@ def large_model(args):
     compare(larger, ["stepstore", *args.against])
 
 
+def loading(args):
+    """Take turns at loading each model, and give the medians. A first turn brings the files into the page cache."""
+    row("Model", "Precision", "Tool", "stepstore (s)", "The tool (s)", "Ratio")
+    for model, dtype in ((args.model, args.dtype), (LARGE_MODEL, "bfloat16"), (LARGE_MODEL, "float32")):
+        job = argparse.Namespace(**vars(args) | {"model": model, "dtype": dtype})
+        for tool in args.against:
+            turns = [
+                [measure(job, each, 1, count=1, steps=1)["load"] for each in ("stepstore", tool)] for _ in range(4)
+            ]
+            ours, theirs = (statistics.median(seconds) for seconds in zip(*turns[1:], strict=True))
+            row(Path(model).name, dtype, tool, ours, theirs, ours / theirs)
+
+
 def memory_growth(args):
     row("Prompts", "Token limit", "Steps", "Longest", "Peak MB")
     for count, steps in ((16, 16), (160, 16), (16, 160)):
@@ -77,5 +91,7 @@ if __name__ == "__main__":
         compare(args, ["stepstore", *args.against], count=8, steps=16, repeats=20)
     if "large" in args.parts:
         large_model(args)
+    if "load" in args.parts:
+        loading(args)
     if "memory" in args.parts:
         memory_growth(args)

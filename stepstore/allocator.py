@@ -1,4 +1,4 @@
-"""Telling glibc when to keep freed memory, and when to give it back to the system."""
+"""Settings of the host's memory allocators that spare a job most of its page faults."""
 
 import ctypes
 import os
@@ -30,6 +30,12 @@ def undo_dasks_trimming() -> None:
     """Dask starts workers with a setting that returns all freed memory at once. That triples the time of our tasks."""
     if os.environ.get("MALLOC_TRIM_THRESHOLD_") == _DASKS_TRIM_THRESHOLD:
         keep_freed_memory()
+
+
+def prefer_huge_pages() -> None:
+    """Let torch put large tensors on huge pages, as NumPy does. torch reads the setting when it makes its first."""
+    if os.path.isdir("/sys/kernel/mm/transparent_hugepage"):
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 
 
 def give_back_freed_memory() -> None:
