@@ -62,7 +62,11 @@ gpu-test: node-packages
 gpu-benchmark: node-packages
 	$(ON_NODE) $(WITHIN_5_MINUTES) $(GPU_PYTHON) benchmarks/gpu.py $(GPU_OPTIONS)
 
+# Only a machine without a GPU may rehearse on its CPU. CUDA_VISIBLE_DEVICES= asks for that on any machine.
 node-packages:
+	@! nvidia-smi -L >/dev/null 2>&1 || test -z "$${CUDA_VISIBLE_DEVICES-all}" || \
+	$(GPU_PYTHON) -c 'import sys, torch; sys.exit(not torch.cuda.is_available())' || \
+	{ echo "The torch of $(GPU_PYTHON) finds no GPU; name another Python in GPU_PYTHON."; exit 1; }
 	$(GPU_PYTHON) scripts/wheels.py unpack wheels $(NODE_PACKAGES)
 	test -d stepstore.egg-info || $(ON_NODE) $(GPU_PYTHON) -c 'import setuptools; setuptools.setup()' --quiet egg_info
 

@@ -58,7 +58,7 @@ def loading(args):
         job = argparse.Namespace(**vars(args) | {"model": model, "dtype": dtype})
         for tool in args.against:
             turns = [
-                [measure(job, each, 1, count=1, steps=1)["load"] for each in ("stepstore", tool)] for _ in range(4)
+                [measure(job, each, 1, count=1, steps=2)["load"] for each in ("stepstore", tool)] for _ in range(4)
             ]
             ours, theirs = (statistics.median(seconds) for seconds in zip(*turns[1:], strict=True))
             row(Path(model).name, dtype, tool, ours, theirs, ours / theirs)

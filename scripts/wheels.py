@@ -1,6 +1,6 @@
 """Gather the packages that `make gpu` needs as wheels, and unpack on an offline node those that it lacks.
 
-This script runs before anything is installed, so it uses only the standard library and pip.
+This script runs before anything is installed, so it uses only pip and, on the node, transformers' own `packaging`.
 """
 
 import argparse
@@ -15,6 +15,7 @@ ROOT = Path(__file__).parent.parent
 PIP = [sys.executable, "-m", "pip", "--quiet", "--disable-pip-version-check"]
 # These require torch, which the node has and which must not be downloaded. Their other needs are stepstore's too.
 ON_TOP_OF_TORCH = ["accelerate", "peft"]
+RELEASED_TOGETHER = {"dask", "distributed"}
 WITHOUT_A_WHEEL = "rouge-score"  # No GPU test uses it.
 
 
@@ -37,15 +38,26 @@ def gather(folder, python, machine, only):
     subprocess.run([*download, "--no-deps", *(only or ON_TOP_OF_TORCH)], check=True)
 
 
-def is_installed(wheel):
-    name = wheel.name.partition("-")[0]
-    return any(importlib.metadata.distributions(name=name))
+def is_lacking(name):
+    """Tell whether the node lacks a package, or has a version that stepstore cannot use."""
+    from packaging.requirements import Requirement
+    from packaging.utils import canonicalize_name
+
+    installed = next(iter(importlib.metadata.distributions(name=name)), None)
+    wanted = [
+        each for each in map(Requirement, requirements()) if canonicalize_name(each.name) == canonicalize_name(name)
+    ]
+    return installed is None or not all(each.specifier.contains(installed.version, prereleases=True) for each in wanted)
 
 
 def unpack(folder, target):
     """Install into a folder of its own, since a node's Python is often shared or read-only."""
     shutil.rmtree(target, ignore_errors=True)
-    lacking = [wheel for wheel in folder.glob("*.whl") if not is_installed(wheel)]
+    wheels = {wheel.name.partition("-")[0]: wheel for wheel in folder.glob("*.whl")}
+    names = set(filter(is_lacking, wheels))
+    if names & RELEASED_TOGETHER:
+        names |= RELEASED_TOGETHER & wheels.keys()
+    lacking = [wheels[name] for name in names]
     if lacking:
         install = [*PIP, "install", "--no-index", "--no-deps", "--no-compile", "--root-user-action=ignore"]
         subprocess.run([*install, f"--target={target}", *lacking], check=True)

@@ -45,8 +45,11 @@ class CoreUsage:
     def now(cls) -> "CoreUsage":
         cores = psutil.cpu_times(percpu=True)
         allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(len(cores))
-        # Programs of low priority are not counted, since they give way.
-        busy = sum(times.user + times.system for number, times in enumerate(cores) if number in allowed)
+        own_cores = [times for number, times in enumerate(cores) if number in allowed]
+        busy = sum(times.user + times.system for times in own_cores)
+        # Programs of low priority give way to us, and so do not count, unless we are one of them.
+        if hasattr(os, "nice") and os.nice(0) > 0:
+            busy += sum(times.nice for times in own_cores)
         return cls(time.monotonic(), len(allowed), busy, time.process_time())
 
     def load_of_others_since(self, earlier: "CoreUsage") -> float:

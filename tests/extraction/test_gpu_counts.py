@@ -130,6 +130,24 @@ def test_the_cache_grows_in_few_large_steps_and_within_its_budget(monkeypatch):
     assert max(places_and_sizes(600)) <= 600
 
 
+@pytest.mark.parametrize("prompts", [["Hi"], ["Hi", "Ho"]], ids=len)
+def test_the_caches_spare_room_is_given_up_before_any_of_the_batch(tmp_path, passes, monkeypatch, prompts):
+    write = KVCache.write
+
+    def without_room_to_spare(cache, *args):
+        tensors = write(cache, *args)
+        if cache.size > cache._n_used:
+            raise torch.OutOfMemoryError("out of memory")
+        return tensors
+
+    with pretend_gpu():
+        model = on_gpu(end_tokens=[])
+        monkeypatch.setattr(KVCache, "write", without_room_to_spare)
+        passes.clear()
+        record(tmp_path, model, prompts)
+    assert list(map(len, passes)) == [len(prompts)] * 12
+
+
 @pytest.mark.parametrize(("free_bytes", "expected"), [(60e9, 1024), (12e9, 512), (3e9, 128)])
 def test_the_default_batch_follows_the_memory(free_bytes, expected):
     with pretend_gpu([free_bytes]):

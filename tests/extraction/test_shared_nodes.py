@@ -54,6 +54,7 @@ def node(monkeypatch):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)), raising=False)
     monkeypatch.setattr(torch, "get_num_threads", lambda: node.threads)
     monkeypatch.setattr(torch, "set_num_threads", lambda count: setattr(node, "threads", count))
+    monkeypatch.setattr(os, "nice", lambda _: 0)
     monkeypatch.delenv("OMP_DYNAMIC", raising=False)
     return node
 
@@ -72,6 +73,11 @@ def threads_under(node, loads):
 def test_threads_follow_the_free_cores_and_are_restored(node):
     assert threads_under(node, [0, 2.2, 2.6, 5, 7.9, 0.1, 4]) == [6, 6, 5, 3, 1, 6, 4]
     assert node.threads == 6
+
+
+def test_a_job_of_low_priority_counts_others_of_low_priority(node, monkeypatch):
+    monkeypatch.setattr(os, "nice", lambda _: 10)
+    assert threads_under(node, [0, 2]) == [6, 5]
 
 
 def test_openmps_own_variable_keeps_the_threads_fixed(node, monkeypatch):

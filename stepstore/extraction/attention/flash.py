@@ -21,6 +21,9 @@ log = logging.getLogger("stepstore")
 class FlashKernel(Kernel):
     """Attends for the whole batch in one call for each layer, and reads no key that it does not need."""
 
+    def __init__(self, *, takes_sinks: bool = True) -> None:
+        self._takes_sinks = takes_sinks
+
     def prepare(self, cache: KVCache, feeds: Sequence[Feed]) -> Attend:
         counts = [feed.count for feed in feeds]
         bounds = np.zeros((3, len(feeds) + 1), np.int32)
@@ -29,18 +32,19 @@ class FlashKernel(Kernel):
         bounds[2, :-1] = np.add([feed.start for feed in feeds], counts)
         # These two only size the CUDA launch grid, so they may be rounded up. Exactly one query takes a faster path.
         most_queries = 1 if max(counts) == 1 else bucket(max(counts), 128)
-        return _FlashPass(Indices(bounds), most_queries, most_keys=bucket(int(bounds[2].max()))).attend
+        return _FlashPass(Indices(bounds), most_queries, bucket(int(bounds[2].max())), self._takes_sinks).attend
 
 
 class _FlashPass:
     """The attention calls of one forward pass."""
 
-    def __init__(self, bounds: Indices, most_queries: int, most_keys: int) -> None:
+    def __init__(self, bounds: Indices, most_queries: int, most_keys: int, takes_sinks: bool) -> None:
         """The rows of `bounds` have each text's first query, first key and number of keys.
 
         A last column follows, of which the operator reads only the end of the queries.
         """
         self._bounds, self._most_queries, self._most_keys = bounds, most_queries, most_keys
+        self._takes_sinks = takes_sinks
         self._visible: dict[tuple[torch.device, int | None], tuple[Tensor, Tensor, Tensor]] = {}
 
     def _bounds_within(self, window: int | None, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
@@ -56,6 +60,8 @@ class _FlashPass:
     def attend(self, query: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
         if scoring.softcap is not None:
             raise ValueError("flash attention has no soft cap")
+        if scoring.sinks is not None and not self._takes_sinks:
+            raise ValueError("this flash attention gives no log-sum-exp for sinks")
         # Given a window, the operator would neither pack grouped heads nor split long texts among its threads. A
         # single query needs none, since its keys can simply begin later.
         cut = scoring.window if self._most_queries == 1 else None
@@ -86,24 +92,30 @@ class _FlashPass:
         return attended
 
 
-def flash_attention_works(device: torch.device, dtype: torch.dtype) -> bool:
+def working_flash_kernel(device: torch.device, dtype: torch.dtype) -> FlashKernel | None:
     """Try the operator against masked attention. It is private, and some GPUs and builds of torch lack it."""
     if device.type != "cuda" or dtype.itemsize != 2:
-        return False
+        return None
+    for scoring in (Scoring(), Scoring(window=5, scale=0.2)):
+        if fault := _fault(scoring, device, dtype):
+            log.warning("Flash attention is not used (%s); masked attention is slower.", fault)
+            return None
+    sinks = upload([6.0, 0.0, 3.0, 5.0], device, dtype)
+    return FlashKernel(takes_sinks=_fault(Scoring(sinks=sinks), device, dtype) is None)
+
+
+def _fault(scoring: Scoring, device: torch.device, dtype: torch.dtype) -> str | None:
     generations, cache = [Generation(index, []) for index in range(3)], KVCache()
     cache.arrange([Span([generation], 320) for generation in reversed(generations)], {})
     random = np.random.default_rng(0)
     keys, values, query = (upload(random.normal(size=(2, 1024, 64)), device, dtype) for _ in range(3))
-    sinks = upload([6.0, 0.0, 3.0, 5.0], device, dtype)
     for counts in ((1, 1, 1), (7, 1, 40)):
         feeds = side_by_side(zip(generations, (300, 0, 90), counts, strict=True))
-        for scoring in (Scoring(), Scoring(window=5, scale=0.2), Scoring(sinks=sinks)):
-            arguments = query.view(-1, 4, 64)[: sum(counts)], keys, values, scoring
-            expected = MaskedKernel(device).prepare(cache, feeds)(*arguments)
-            try:
-                if not agrees(FlashKernel().prepare(cache, feeds)(*arguments).float(), expected, 0.02):
-                    raise RuntimeError("it differs from masked attention")
-            except (RuntimeError, TypeError, AttributeError) as error:
-                log.warning("Flash attention is not used (%s); masked attention is slower.", first_line(error))
-                return False
-    return True
+        arguments = query.view(-1, 4, 64)[: sum(counts)], keys, values, scoring
+        expected = MaskedKernel(device).prepare(cache, feeds)(*arguments)
+        try:
+            if not agrees(FlashKernel().prepare(cache, feeds)(*arguments).float(), expected, 0.02):
+                return "it differs from masked attention"
+        except (RuntimeError, TypeError, AttributeError) as error:
+            return first_line(error)
+    return None

@@ -81,7 +81,7 @@ class KVCache:
     def _move(self, sources: Indices) -> None:
         """Fill each position in use from the old position that `sources` gives for it."""
         first, old_size = next(self._tensors()), self.size
-        self._grow(first.device)
+        self._grow()
         require_room(self.n_bytes * (self.size - old_size) // old_size + 2 * first.nbytes, first.device)
         for pair in self._layers.values():
             for which, old in enumerate(pair):  # Moving one tensor at a time keeps the peak memory low.
@@ -94,14 +94,10 @@ class KVCache:
                     pair[which] = _new_like(old, self.size)
                     pair[which][:, : self._n_used] = moved
 
-    def _grow(self, device: torch.device) -> None:
-        """Raise `size` to hold the positions in use.
-
-        A GPU takes twice that, since each allocation stalls it. The host's memory is shared with others.
-        """
+    def _grow(self) -> None:
+        """Raise `size` to hold the positions in use, and within the budget to twice that, since growing is slow."""
         if self._n_used > self.size:
-            wanted = self._n_used if device.type == "cpu" else 2 * self._n_used
-            self.size = max(self._n_used, min(wanted, self.budget))
+            self.size = max(self._n_used, min(2 * self._n_used, self.budget))
 
     def hand_over(self, new_owners: Mapping[Any, Hashable]) -> None:
         """Give some owners' segments, with their contents, to others."""
@@ -132,7 +128,7 @@ class KVCache:
         key = key.to(self._key_dtype or key.dtype)
         if layer not in self._layers:
             if not self._layers:
-                self._grow(key.device)
+                self._grow()
             require_room(self.size * (key[:, 0].nbytes + value[:, 0].nbytes), key.device)
             self._layers[layer] = [_new_like(key, self.size).zero_(), _new_like(value, self.size).zero_()]
         for tensor, new in zip(self._layers[layer], (key, value), strict=True):

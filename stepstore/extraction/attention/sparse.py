@@ -28,6 +28,8 @@ class SparseKernel(Kernel):
 
     def __init__(self, dtype: torch.dtype) -> None:
         self.cache_overhead = (self.key_dtype.itemsize + dtype.itemsize) / (2 * dtype.itemsize)
+        with warnings.catch_warnings(action="ignore"):  # torch warns, only once, that its sparse matrices are in beta.
+            torch.ones(1, 1).to_sparse_csr()
 
     def prepare(self, cache: KVCache, feeds: Sequence[Feed]) -> Attend:
         if any(feed.count > 1 for feed in feeds):
@@ -93,7 +95,6 @@ class _SparsePass:
         counts = np.tile(counts, n_key_heads)
         row_starts = torch.from_numpy(np.concatenate([[0], counts.cumsum()]))
         shape = len(counts), n_key_heads * cache_size
-        with warnings.catch_warnings(action="ignore"):  # torch says once that its sparse matrices are in beta.
-            zeros = torch.zeros(len(columns), dtype=torch.float32)
-            matrix = torch.sparse_csr_tensor(row_starts, columns, zeros, shape, check_invariants=False)
+        zeros = torch.zeros(len(columns), dtype=torch.float32)
+        matrix = torch.sparse_csr_tensor(row_starts, columns, zeros, shape, check_invariants=False)
         return _Pattern(matrix, row_starts, torch.from_numpy(np.repeat(np.arange(len(counts)), counts)), columns)

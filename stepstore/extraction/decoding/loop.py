@@ -90,6 +90,7 @@ class Decoder:
         self._patience = _FIRST_PATIENCE
         self._n_running, self._n_cached = loop.batch_size, 0
         self._is_handing_over = False
+        self._takes_spare_cache = model.device.type != "cpu"
         self._defers_text = not any(operation.may_read_text for operation in loop.operations)
 
     def _tracked(self, cohort: Cohort) -> Cohort:
@@ -110,7 +111,9 @@ class Decoder:
 
         Always shrinking the batch would let a few long texts slow down all the short ones that follow.
         """
-        if self._memory.is_mostly_cache(self._n_running, self._n_cached):
+        if self._takes_spare_cache:  # The cache's room to grow is the cheapest thing to give up.
+            self._takes_spare_cache = False
+        elif self._memory.is_mostly_cache(self._n_running, self._n_cached):
             self._scheduler.cache_tokens = min(self._n_cached, self._scheduler.cache_tokens) * 3 // 4
             log.warning("Out of memory; going on with a KV cache of %d tokens.", self._scheduler.cache_tokens)
         else:
@@ -125,20 +128,21 @@ class Decoder:
             hooks = ModelHooks(self._model.anatomy, self._model.device, loop.recording, loop.operations)
             rows = max(self._scheduler.batch_size, loop.decoding.beams)
             engine = (loop.engine or partial(self._model.engine, compiled_rows=rows if loop.compile else None))(hooks)
-            engine.most_steps, engine.cache_budget = loop.max_steps, self._scheduler.cache_tokens
+            engine.most_steps = loop.max_steps
+            engine.cache_budget = self._planned_cache if self._takes_spare_cache else 0
             penalty = RepetitionPenalty(loop.decoding.repetition_penalty)
             with engine.running():
                 n_steps = 0
                 while self._fill(engine, penalty):
                     self._step(engine, penalty)
                     if (n_steps := n_steps + 1) == self._patience:  # A shortage of memory may have passed by now.
-                        self._scheduler.cache_tokens = engine.cache_budget = self._planned_cache
+                        self._scheduler.cache_tokens = self._planned_cache
         except (RuntimeError, MemoryError, OSError) as error:
             if not is_out_of_memory(error):
                 raise
             if self._is_handing_over or self._scheduler.is_reading:  # Going on would lose a step or a cohort.
                 raise StepstoreError(OUT_OF_MEMORY_WHILE_WRITING) from error
-            if self._n_running == 1:
+            if self._n_running == 1 and not self._takes_spare_cache:
                 raise StepstoreError(
                     "Out of memory with one prompt at a time; lower --max-new-tokens or --beams, or pass --quantize "
                     "or --device auto."

@@ -11,7 +11,7 @@ import torch
 
 from stepstore.allocator import keep_freed_memory
 from stepstore.errors import StepstoreError, first_line
-from stepstore.extraction.attention.flash import FlashKernel, flash_attention_works
+from stepstore.extraction.attention.flash import working_flash_kernel
 from stepstore.extraction.attention.kernel import Kernel
 from stepstore.extraction.attention.masked import MaskedKernel
 from stepstore.extraction.attention.measuring import MeasuringKernel
@@ -124,8 +124,8 @@ class Model:
 
     def _kernels(self) -> Iterator[Kernel]:
         """Yield the kernels that may suit the device, the fastest first."""
-        if flash_attention_works(self.device, self.module.dtype):
-            yield FlashKernel()
+        if flash := working_flash_kernel(self.device, self.module.dtype):
+            yield flash
         if self.device.type == "cpu":
             yield SparseKernel(self.module.dtype)
         yield MaskedKernel(self.device)

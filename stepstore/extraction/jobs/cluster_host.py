@@ -29,16 +29,18 @@ R = TypeVar("R")
 # A batch runs empty at the end of each task, so tasks should be long. A worker that joins late should still find work.
 _MOST_BATCHES_IN_TASK = 8
 _SECONDS_BETWEEN_REPORTS = 0.5
+_PATIENCE_WITH_LOADING = 10  # The job waits this many seconds for workers that load slowly.
 
 
 @contextmanager
 def open_cluster(spec: ModelSpec, compute: Compute) -> Iterator["ClusterHost"]:
     with connect(compute.workers, compute.scheduler) as client:
+        job = _Job(uuid.uuid4().hex, spec, has_local_workers=bool(compute.workers))
         try:
-            yield ClusterHost(client, _Job(uuid.uuid4().hex, spec, has_local_workers=bool(compute.workers)))
+            yield ClusterHost(client, job)
         finally:
             with suppress(OSError):
-                client.run(_release_model, on_error="ignore")
+                client.run(_end_job, job.id, on_error="ignore")
 
 
 class ClusterHost:
@@ -58,7 +60,8 @@ class ClusterHost:
 
     def generate(self, assignment: Assignment, advance: Advance, check_claims: Callable[[], object]) -> None:
         # Dask takes a worker that is still loading for busy, and would queue two tasks on another one.
-        distributed.wait(self._loading)
+        with suppress(TimeoutError):
+            distributed.wait(self._loading, timeout=_PATIENCE_WITH_LOADING)
         bands, topic = deque(assignment.bands), f"stepstore-{uuid.uuid4().hex}"
         running: dict[Any, int] = {}
         reported: dict[str, int] = {}  # For each task's key, this has how many of its generations have ended.
@@ -100,6 +103,7 @@ def _bands_in_task(assignment: Assignment, n_left: int, n_workers: int) -> int:
 
 
 _resident: dict[str, Model] = {}
+_ended_jobs: set[str] = set()
 # Dask runs a task on any of its threads. But torch's CUDA graphs work only on the thread that first compiled one, and
 # each further thread would start its own team of OpenMP threads. With one thread, tasks also take turns.
 _model_thread = ThreadPoolExecutor(1, thread_name_prefix="stepstore-model")
@@ -123,6 +127,8 @@ class _Job:
         self.call(generate_assignment, assignment, link.advance, link.stop_if_abandoned)
 
     def _model(self, worker: Any) -> Model:
+        if self.id in _ended_jobs:  # A call that was still queued must not leave a model behind.
+            raise StepstoreError("The job has ended.")
         if self.id not in _resident:
             _resident.clear()
             torch.set_num_threads(worker.state.nthreads)
@@ -153,5 +159,6 @@ class _LinkToJob:
             raise StepstoreError("The job was stopped; run the same command again to resume.")
 
 
-def _release_model() -> None:
-    _model_thread.submit(_resident.clear)
+def _end_job(job_id: str) -> None:
+    _ended_jobs.add(job_id)
+    _model_thread.submit(_resident.pop, job_id, None)

@@ -51,7 +51,7 @@ class TileBuffer:
 
     def put(self, captured: Captured, n_rows: int) -> list[int]:
         """Copy a pass's values into free rows, and return the numbers of those rows."""
-        rows, self._free = self._free[:n_rows], self._free[n_rows:]
+        rows = self._free[:n_rows]
         index = upload(rows, self._device)
         for spec in self._specs:
             array, values = self._arrays[spec.name], captured[own_name(spec)].flatten(1)
@@ -60,6 +60,7 @@ class TileBuffer:
                 as_numpy(target)[rows] = as_numpy(values)
             else:
                 target.index_copy_(0, index, values)
+        del self._free[:n_rows]
         return rows
 
     def release(self, rows: Iterable[int]) -> None:
@@ -85,7 +86,7 @@ class TileBuffer:
     def _download(self, tile: Tensor) -> Iterator[np.ndarray]:
         if self._stream is None:
             return iter(as_numpy(tile.cpu()))
-        # The copy goes to pinned memory on a stream of its own, so that it overlaps with the next forward pass.
+        # The copy goes to pinned memory on a stream of its own, so that the passes that follow need not wait for it.
         pinned = torch.empty(tile.shape, dtype=tile.dtype, pin_memory=True)
         self._stream.wait_stream(torch.cuda.current_stream(self._device))
         with torch.cuda.stream(self._stream):
