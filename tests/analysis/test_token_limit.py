@@ -59,6 +59,7 @@ def peak_bytes(function, *args):
         "export x.zip",
     ],
 )
+@pytest.mark.slow
 def test_a_high_limit_takes_no_more_memory(runs, cli, command, monkeypatch):
     monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda *_, **__: None)  # Drawing is slow when it is traced.
     name, *options = command.split()

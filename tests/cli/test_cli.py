@@ -42,6 +42,7 @@ def test_an_analysis_prints_a_summary_or_writes_a_table(run, cli, command, colum
     assert written[: 6 if name == "probe" else None] == columns.split()  # Its further scores have tests of their own.
 
 
+@pytest.mark.slow
 def test_a_cluster_gives_the_same_tables(run, cli):
     for command in (["probe"], ["cwa", "--target", "n", "--heads", "--mean"]):
         cli(*command, run.path, "--out", "threads.csv")

@@ -124,6 +124,7 @@ class LargestTensor(TorchDispatchMode):
 
 
 @pytest.mark.parametrize("family", ["llama", "lfm2"])
+@pytest.mark.slow
 def test_a_long_replay_makes_no_tensor_of_quadratic_size(tmp_path, family):
     model, largest = tiny.build(family, end_tokens=[], max_position_embeddings=10_000), {}
     loaded, ids = ss.load_model(model, tiny.tokenizer()), np.random.default_rng(0).integers(32, 127, 8_000).tolist()

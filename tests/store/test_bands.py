@@ -170,6 +170,7 @@ def test_adding_a_run_reads_one_file_of_each_other_run_once(tmp_path, model, rea
     assert [path.rpartition("llama/")[2] for path, _ in reads if "/old" in path] == ["old1/zarr.json", "old2/zarr.json"]
 
 
+@pytest.mark.slow
 def test_a_sweep_may_have_more_conditions_than_open_files(tmp_path, model_folder):
     run = record(tmp_path, model_folder, ["Hi"], max_new_tokens=2)
     process = started(sweep_with_few_files, run.path, 110)

@@ -210,6 +210,7 @@ def test_a_writer_stops_when_its_heartbeats_keep_failing(bucket, server, short_l
             keep_checking(check)
 
 
+@pytest.mark.slow
 def test_a_second_export_is_refused_even_where_writes_cannot_be_conditional(bucket, server, run, short_leases):
     destination, refused = f"{bucket}/twice", []
 

@@ -153,6 +153,7 @@ def test_a_query_goes_with_every_request(run, tmp_path, web, url):
 
 @pytest.mark.parametrize("place", ["{folder}", "~", "{url}"])
 @pytest.mark.parametrize("lost", ["attn/c/0/0/0/0", "attn/c", "char_end/c/0/0", "n_steps/c/0"])
+@pytest.mark.slow
 def test_a_lost_chunk_of_an_attribution_is_an_error_wherever_it_lies(run, tmp_path, web, monkeypatch, place, lost):
     monkeypatch.setenv("HOME", str(tmp_path))
     ss.save(ss.dla(run, heads=True), tmp_path / "dla.zarr")

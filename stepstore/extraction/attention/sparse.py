@@ -28,8 +28,9 @@ class SparseKernel(Kernel):
 
     def __init__(self, dtype: torch.dtype) -> None:
         self.cache_overhead = (self.key_dtype.itemsize + dtype.itemsize) / (2 * dtype.itemsize)
-        with warnings.catch_warnings(action="ignore"):  # torch warns, only once, that its sparse matrices are in beta.
-            torch.ones(1, 1).to_sparse_csr()
+        # At the first sparse matrix, torch warns that these are in beta, and that their indices are not checked.
+        with warnings.catch_warnings(action="ignore"):
+            torch.sparse_csr_tensor([0, 1], [0], [0.0], (1, 1), check_invariants=False)
 
     def prepare(self, cache: KVCache, feeds: Sequence[Feed]) -> Attend:
         if any(feed.count > 1 for feed in feeds):

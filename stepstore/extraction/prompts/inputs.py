@@ -74,7 +74,7 @@ class Inputs:
     def ids_digest(self) -> str:
         hashed = hashlib.sha256()
         for ids in (*self.ids, *map(np.array, self.completions or ())):
-            hashed.update(np.append(ids, -1).astype("<i4").tobytes())
+            hashed.update(np.append(ids, [-1]).astype("<i4").tobytes())
         return hashed.hexdigest()
 
     def ended_by(self, own_end_tokens: Sequence[int]) -> "Inputs":
