@@ -45,10 +45,9 @@ def timed_phases():
     phases.decoding = now() - starts[0] - phases.prefill
 
 
-def new_profile(*, with_host=False):
-    """Watching the host slows it down, and the device's kernels take as long either way."""
-    activities = [ProfilerActivity.CUDA] if torch.cuda.is_available() else []
-    return profile(activities=activities + ([ProfilerActivity.CPU] if with_host or not activities else []))
+def new_profile():
+    """On a GPU the host is not watched, since that would slow it down."""
+    return profile(activities=[ProfilerActivity.CUDA if torch.cuda.is_available() else ProfilerActivity.CPU])
 
 
 def busy_seconds(profiler):
@@ -62,9 +61,9 @@ class _EnoughSteps(Exception):  # noqa: N818 - This is not an error.
     pass
 
 
-def profile_phases(extract, steps, *, with_host=False):
+def profile_phases(extract, steps):
     """Run an extraction as far as a range of steps. Return the profiles of its first prefill and of those steps."""
-    prefill, decoding = new_profile(), new_profile(with_host=with_host)
+    prefill, decoding = new_profile(), new_profile()
     admit, advance, n_steps = PackedEngine.admit, PackedEngine.advance, 0
 
     def profiled_admit(engine, generations):

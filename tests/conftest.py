@@ -22,7 +22,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # threads that spin beside another test
 
 
 def pytest_configure():
-    """The tests write 100,000 small files, which is faster in memory. A container may have little room there."""
+    """The tests write many small files, which is faster in memory. A container may have little room there."""
     if os.path.isdir("/dev/shm") and shutil.disk_usage("/dev/shm").free > 4e9:
         os.environ.setdefault("PYTEST_DEBUG_TEMPROOT", "/dev/shm")
 

@@ -51,7 +51,7 @@ def load_model(model: ModelLike, tokenizer: Any = None) -> LoadedModel:
 
 @contextmanager
 def _without_garbage_collection() -> Iterator[None]:
-    """Importing transformers creates a million lasting objects, which Python would search for cycles many times."""
+    """Importing transformers creates many lasting objects, which Python would search for cycles again and again."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

@@ -10,8 +10,6 @@ from stepstore.extraction.attention.kv_cache import KVCache, Span
 from stepstore.extraction.attention.sparse import SparseKernel
 from stepstore.extraction.generations.generation import Generation, side_by_side
 
-COUNTS = pytest.mark.parametrize("counts", [(1, 1, 1), (130, 1, 37)], ids=["decoding", "prefill"])
-
 
 def largest_error(kernel, device, dtype, counts, window=None, has_sinks=False, softcap=None):
     """Attend for three texts, and return the largest relative error of any token."""
@@ -38,7 +36,7 @@ def largest_error(kernel, device, dtype, counts, window=None, has_sinks=False, s
     return np.max(errors)
 
 
-@COUNTS
+@pytest.mark.parametrize("counts", [(1, 1, 1), (130, 1, 37)], ids=["decoding", "prefill"])
 @pytest.mark.parametrize(("window", "has_sinks"), [(None, False), (300, False), (None, True), (300, True)])
 def test_flash_attention(gpu, counts, window, has_sinks):
     with gpu():

@@ -69,7 +69,7 @@ class Ending:
         return {token for text, token in self.tokenizer.get_added_vocab().items() if text in self.stop}
 
     def is_stopped(self, token: int, text: str) -> bool:
-        return token in self._stop_tokens or any(stop in text for stop in self.stop)
+        return bool(self.stop) and (token in self._stop_tokens or any(stop in text for stop in self.stop))
 
 
 @dataclass(eq=False)
@@ -109,7 +109,7 @@ class Generation:
     @property
     def position(self) -> int:
         """The position of the next step. All earlier ones are in the KV cache while the generation is in the batch."""
-        return len(self.input_ids) + len(self.tokens) - 1 - self.n_unread
+        return self.length - 1 - self.n_unread
 
     @property
     def length(self) -> int:
@@ -200,7 +200,7 @@ class Generation:
         is_last = len(self.tokens) == (ending.max_steps if self.forced is None else len(self.forced))
         if token in ending.end_tokens and (self.forced is None or is_last):
             self.finish("eos", ending)
-        elif ending.stop and ending.is_stopped(token, self._tail):
+        elif ending.is_stopped(token, self._tail):
             self.finish("stop", ending)
         elif is_last:
             self.finish("length", ending)
@@ -216,7 +216,7 @@ class Generation:
         return np.minimum(ends, len(self.text))
 
 
-@dataclass(slots=True)  # A frozen one takes four times as long to create, and every step creates hundreds.
+@dataclass(slots=True)  # A frozen one is slower to create, and every step creates hundreds.
 class Feed:
     """Consecutive positions of one generation that go into one forward pass.
 

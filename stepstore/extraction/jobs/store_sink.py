@@ -86,7 +86,7 @@ class StoreSink(Sink):
             return
         writers = {self._open[feed.generation][0].writer for feed in steps.feeds}
         if steps.feeds[0].first_step >= 0:
-            self._add_generated_steps(steps, self._rows)
+            self._add_generated_steps(steps)
         # On a CPU the writers read the tile buffer in place, so the loop waits for them. Overlapping the two was slower
         # anyway, because torch's idle threads spin.
         if self._device.type == "cpu":
@@ -100,16 +100,16 @@ class StoreSink(Sink):
         if self._prefill:
             self._prefill.add(steps)
 
-    def _add_generated_steps(self, steps: Steps, rows: list[int]) -> None:
+    def _add_generated_steps(self, steps: Steps) -> None:
         blocks: dict[_Block, None] = {}
         for feed in steps.feeds:
             block, member = self._open[feed.generation]
             blocks[block] = None
             end = feed.offset + len(feed.generation.tokens) - feed.first_step
             member.scores += steps.scores[feed.offset : end].tobytes()
-            member.rows += rows[feed.offset : end]
+            member.rows += self._rows[feed.offset : end]
             if self._buffer and end < feed.rows.stop:
-                self._buffer.release(rows[end : feed.rows.stop])
+                self._buffer.release(self._rows[end : feed.rows.stop])
         for block in blocks:
             self._flush(block)
 
