@@ -99,9 +99,10 @@ def text_of_steps(
     return text[first:last], np.clip(char_end[start:stop], first, last) - first
 
 
-def note_measured_steps(run: PromptTable, steps: Steps | None) -> None:
-    """Warn when texts are about to be measured at no step at all, or with reasoning that nobody asked for."""
-    if steps is not None and not np.less(*step_bounds(run, steps)).any():
+def steps_to_measure(run: PromptTable, steps: Steps | None) -> Steps | None:
+    """Return the steps at which a run's texts are measured. By default those are the answer's, if the model reasons."""
+    if steps is None:
+        return "answer" if run.reasoning else None
+    if not np.less(*step_bounds(run, steps)).any():
         warn(f"No text of {run} has the steps {steps!r}, so all count as empty.")
-    if steps is None and run.reasoning and run.read("answer_step").any():
-        warn(f"The texts of {run} are measured with their reasoning; pass --steps answer, or else --steps all.")
+    return steps

@@ -31,6 +31,11 @@ source_option = click.option(
 )
 @click.option("--target", metavar="COLUMN", help="The column that holds each prompt's requested number of words.")
 @shared.text_steps_option
+@click.option(
+    "--allow-cut-off",
+    is_flag=True,
+    help="Accept texts that were cut off before they passed their target, and runs under different limits.",
+)
 @click.option("--judge", metavar="ID_OR_DIR", help="A model such as gpt2, for the metrics perplexity and complete.")
 @click.option(
     "--out", metavar="FILE", help="Write a .csv, .parquet, .zarr or .h5 file. Without this, the table is printed."

@@ -28,6 +28,7 @@ def evaluate(
     judge: ModelLike | None = None,
     tokenizer: Any = None,
     steps: Steps | None = None,
+    allow_cut_off: bool = False,
     resamples: int = 10_000,
     seed: int = 0,
 ) -> xr.Dataset:
@@ -44,7 +45,9 @@ def evaluate(
         target: The column of requested lengths in words, for the mean absolute error.
         judge: A model such as gpt2. It gives each text's `perplexity`, and says whether it is `complete`.
         tokenizer: The judge's tokenizer, if it is a transformers model.
-        steps: Score only the `answer` or the `reasoning` of each text, or a range of its steps.
+        steps: Score the `answer`, the `reasoning` or `all` of each text, or a range of its steps. The default is the
+            answer.
+        allow_cut_off: Accept texts that were cut off before they passed their target, and runs under different limits.
         resamples: How many resamples the bootstrap draws.
         seed: The seed of the bootstrap.
 
@@ -74,8 +77,9 @@ def evaluate(
         judge=judging,
         steps=steps,
         own=named_metrics(metrics),
+        allow_cut_off=allow_cut_off,
     )
-    return compare_texts(runs, measure, baseline, resamples, seed)
+    return compare_texts(runs, measure, baseline, resamples, seed, allow_cut_off=allow_cut_off)
 
 
 def _judged(texts: np.ndarray, judge: ModelSource) -> dict[str, np.ndarray]:

@@ -11,7 +11,8 @@ from stepstore.analysis.results.saved_arrays import is_array_file, open_arrays
 from stepstore.columns import COLUMN_PREFIX, PromptTable
 from stepstore.errors import StepstoreError
 from stepstore.messages import either
-from stepstore.store.reading.run import Run, RunLike, open_run
+from stepstore.store.reading.reader import RunReader
+from stepstore.store.reading.run import Run, RunLike, open_run, reader_of
 
 Attributed = RunLike | xr.Dataset
 """A run, or its attribution. That is the result of `dla`, or the path of a `.zarr` or `.h5` file that holds one."""
@@ -20,8 +21,10 @@ Attributed = RunLike | xr.Dataset
 class Attribution(PromptTable):
     """The result of `dla` for one run. Its coordinates carry the run's columns, so it needs no access to the store."""
 
-    def __init__(self, values: xr.Dataset) -> None:
-        self.values = values.assign_coords(cut_off=values["finish_reason"].variable == "length")
+    def __init__(self, values: xr.Dataset, run: RunReader | None = None) -> None:
+        self.run = run
+        """The run that was attributed, unless the user gave the attribution itself."""
+        self.values = values.assign_coords(cut_off=values["finish_reason"].variable != "eos")
         self._arrays = [str(name) for name, coord in self.values.coords.items() if coord.dims == ("prompt",)]
 
     def __str__(self) -> str:
@@ -67,7 +70,8 @@ def open_attribution(source: Attributed, *, heads: bool, norm: str | None, where
     if isinstance(source, str | os.PathLike):
         source = open_arrays(source) if is_array_file(source) else open_run(source)
     if isinstance(source, Run):
-        return Attribution(dla(source.where(where), heads=heads, norm=norm or "final"))
+        selected = source.where(where)
+        return Attribution(dla(selected, heads=heads, norm=norm or "final"), reader_of(selected))
     if source.attrs.get("analysis") != "dla" or "run" in source.dims:
         raise StepstoreError(
             "cwa takes runs or the dla result of one run; "

@@ -8,13 +8,14 @@ import xarray as xr
 
 from stepstore.analysis.attribution.attributed import Attributed, Attribution, open_attribution
 from stepstore.analysis.attribution.category_means import Categorised, category_means
-from stepstore.analysis.common.comparing import for_each
+from stepstore.analysis.common.comparing import analysed, is_one_run, listed
 from stepstore.analysis.common.padding import GRID, by_length
 from stepstore.analysis.results.tidy import COMPONENTS
+from stepstore.analysis.text.cut_off import note_cut_off, require_same_limits, require_targets_reached
 from stepstore.analysis.text.lengths import SIGN_RULES, SignRule, categories_of, lengths_within
 from stepstore.choices import LENGTH_UNITS
 from stepstore.errors import StepstoreError, require_choice, require_positive
-from stepstore.steps import Steps, note_measured_steps, step_bounds
+from stepstore.steps import Steps, step_bounds, steps_to_measure
 from stepstore.values import as_list, as_numbers
 
 
@@ -30,6 +31,7 @@ def cwa(
     baseline: Attributed | None = None,
     where: str | Sequence[str] = (),
     steps: Steps | None = None,
+    allow_cut_off: bool = False,
     resamples: int = 1000,
     seed: int = 0,
 ) -> xr.Dataset:
@@ -49,13 +51,16 @@ def cwa(
         unit: What length is counted in: `words`, `characters` or `tokens`.
         baseline: A run or attribution whose means are subtracted, such as a base model's from a tuned model's.
         where: Conditions on the prompts, as for `Run.where`.
-        steps: Use only the `answer` or the `reasoning` of each text, or a range of steps. Length counts from there.
+        steps: Use the `answer`, the `reasoning` or `all` of each text, or a range of steps. Length counts from there.
+            The default is the answer.
+        allow_cut_off: Accept texts that were cut off before they passed their target, and runs under different limits.
         resamples: How many resamples the bootstrap draws.
         seed: The seed of the bootstrap.
 
     Returns:
         `attn` and `mlp` by (prompt, layer), and the other components of `dla`. With `by` or `baseline`, the `by`
-        columns replace `prompt`, and each component has a 95% interval such as `attn_low` to `attn_high`.
+        columns replace `prompt`, and each component has a 95% interval such as `attn_low` to `attn_high`. The
+        coordinate `cut_off` marks the texts that did not end by themselves, or is their fraction of `count`.
 
     Examples:
         >>> ss.cwa(run, target="n")["mlp"].dims
@@ -70,43 +75,45 @@ def cwa(
     rule = SIGN_RULES[sign] if isinstance(sign, str) else sign
 
     by_names = as_list(by or ())
-    weigh = partial(_weigh, target=target, rule=rule, unit=unit, steps=steps)
-    opened: list[Attribution] = []
-
-    def open_one(source: Attributed) -> Attribution:
-        opened.append(open_attribution(source, heads=heads, norm=norm, where=where))
-        _require_same_options(opened[-1], opened[0])
-        return opened[-1]
+    weigh = partial(_weigh, target=target, rule=rule, unit=unit, allow_cut_off=allow_cut_off)
+    sources = listed(runs) if baseline is None else [*listed(runs), baseline]
+    opened = [open_attribution(source, heads=heads, norm=norm, where=where) for source in sources]
+    _require_same_options(opened)
+    if not allow_cut_off:
+        require_same_limits([each.run or each for each in opened])
 
     def by_category(attribution: Attribution) -> Categorised:
-        has_steps = np.less(*step_bounds(attribution, steps))  # A prompt without steps has no CWA.
-        return Categorised(attribution, weigh(attribution), categories_of(attribution, by_names, has_steps))
+        measured = steps_to_measure(attribution, steps)
+        has_steps = np.less(*step_bounds(attribution, measured))  # A prompt without steps has no CWA.
+        return Categorised(attribution, weigh(attribution, measured), categories_of(attribution, by_names, has_steps))
 
-    subtracted = None if baseline is None else by_category(open_one(baseline))
+    subtracted = None if baseline is None else by_category(opened.pop())
 
     def analyse(attribution: Attribution) -> xr.Dataset:
         if by is None and subtracted is None:
-            result = weigh(attribution)
+            result = weigh(attribution, steps_to_measure(attribution, steps))
         else:
             result = category_means(by_category(attribution), subtracted, by_names, resamples, seed)
         return result.assign_attrs(analysis="cwa", target=target, unit=unit, sign=getattr(sign, "__name__", str(sign)))
 
-    return for_each(runs, analyse, open_one)
+    return analysed(opened, analyse, alone=is_one_run(runs))
 
 
-def _require_same_options(attribution: Attribution, first: Attribution) -> None:
+def _require_same_options(attributions: Sequence[Attribution]) -> None:
     for name in ("norm", "of_token", "minus"):
-        if attribution.values.attrs[name] != first.values.attrs[name]:
+        if len({each.values.attrs[name] for each in attributions}) > 1:
             raise StepstoreError(
                 f"The attributions differ in {name.removeprefix('of_')}; make them with the same options."
             )
 
 
-def _weigh(attribution: Attribution, target: str, rule: SignRule, unit: str, steps: Steps | None) -> xr.Dataset:
+def _weigh(
+    attribution: Attribution, steps: Steps | None, target: str, rule: SignRule, unit: str, allow_cut_off: bool
+) -> xr.Dataset:
     """Return each prompt's CWA: the mean over its steps of each component's DLA times the step's sign."""
     values, targets = attribution.values, as_numbers(attribution.column(target), target)
     n_steps, measure = attribution.read("n_steps"), lengths_within(attribution, unit, steps)
-    note_measured_steps(attribution, steps)
+    errors = -targets.astype(float)
 
     def weighted_means(positions: np.ndarray, some: xr.Dataset) -> xr.Dataset:
         char_end = some["char_end"].to_numpy()
@@ -115,10 +122,14 @@ def _weigh(attribution: Attribution, target: str, rule: SignRule, unit: str, ste
             span, lengths, ended = measure(position, char_end[row])
             if len(lengths):
                 weights[row, span] = rule(lengths, targets[position], ended) / len(lengths)
+                errors[position] += lengths.max()
         return (some * xr.DataArray(weights, dims=GRID)).sum("step", min_count=1)
 
     divided = by_length(values[[name for name in COMPONENTS if name in values]], n_steps)
     result, *others = (weighted_means(*each) for each in divided)
+    if not allow_cut_off:
+        require_targets_reached(attribution, errors, steps)
+    note_cut_off(attribution)
     if others:
         order = np.argsort(np.concatenate([positions for positions, _ in divided]))
         result = xr.concat([result, *others], "prompt", data_vars="minimal", coords="minimal", compat="override").isel(

@@ -30,11 +30,19 @@ def is_one_run(runs: object) -> bool:
     return isinstance(runs, Run | str | os.PathLike | xr.Dataset)
 
 
-def for_each(runs: Any, analyse: Callable[[Any], xr.Dataset], open_one: Callable[[Any], Any] = reader_of) -> xr.Dataset:
+def listed(runs: Any) -> list[Any]:
+    return [runs] if is_one_run(runs) else list(runs)
+
+
+def for_each(runs: Runs, analyse: Callable[[RunReader], xr.Dataset]) -> xr.Dataset:
     """Open and analyse one run, or each of a list. A list adds the dimensions `model` and `run` to the result."""
-    if is_one_run(runs):
-        return analyse(open_one(runs))
-    opened = [open_one(run) for run in runs]
+    return analysed([reader_of(run) for run in listed(runs)], analyse, alone=is_one_run(runs))
+
+
+def analysed(opened: Sequence[Any], analyse: Callable[[Any], xr.Dataset], *, alone: bool) -> xr.Dataset:
+    """Analyse runs that are open. Unless there is one that was given `alone`, put their results side by side."""
+    if alone:
+        return analyse(opened[0])
     return _side_by_side(_by_original_prompt([analyse(run) for run in opened], opened))
 
 

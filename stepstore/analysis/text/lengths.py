@@ -8,15 +8,17 @@ import pandas as pd
 import xarray as xr
 
 from stepstore.analysis.common.bootstrap import effective_count, standard_error
-from stepstore.analysis.common.comparing import Runs, for_each, labelled
+from stepstore.analysis.common.comparing import Runs, analysed, is_one_run, labelled, listed
 from stepstore.analysis.common.evidence import Evidence
+from stepstore.analysis.text.cut_off import is_cut_off, note_cut_off, require_same_limits, require_targets_reached
 from stepstore.choices import LENGTH_UNITS
 from stepstore.columns import PromptTable
 from stepstore.errors import StepstoreError, require_choice
 from stepstore.messages import warn
-from stepstore.steps import Steps, note_measured_steps, step_bounds, text_of_steps
+from stepstore.steps import Steps, step_bounds, steps_to_measure, text_of_steps
 from stepstore.store.reading.ragged import Ragged
 from stepstore.store.reading.reader import RunReader
+from stepstore.store.reading.run import reader_of
 from stepstore.text import word_starts
 from stepstore.values import as_list, as_numbers
 
@@ -99,11 +101,17 @@ def category_dimension(column: str) -> str:
     return f"col_{column}" if column in _RESULT_NAMES.split() else column
 
 
-def length_errors(run: RunReader, target: str, unit: str, steps: Steps | None = None) -> pd.Series:
+def length_errors(
+    run: RunReader, target: str, unit: str, steps: Steps | None = None, *, allow_cut_off: bool = False
+) -> pd.Series:
     """Return each generation's length minus its value in the column `target`."""
-    note_measured_steps(run, steps)
+    steps = steps_to_measure(run, steps)
     final = np.array([lengths.max(initial=0) for lengths in lengths_of(run, unit, steps)])
-    return pd.Series(final - as_numbers(run.column(target), target))
+    errors = final - as_numbers(run.column(target), target)
+    if not allow_cut_off:
+        require_targets_reached(run, errors, steps)
+    note_cut_off(run)
+    return pd.Series(errors)
 
 
 def _within_whiskers(errors: pd.Series) -> pd.Series:
@@ -128,6 +136,7 @@ def length_error(
     unit: str = "words",
     outliers: bool = True,
     steps: Steps | None = None,
+    allow_cut_off: bool = False,
 ) -> xr.Dataset:
     """Describe how far the texts' lengths are from their targets. This reads the texts, and no activations.
 
@@ -137,20 +146,26 @@ def length_error(
         by: Columns to break the statistics down by. Each becomes a dimension.
         unit: What length is counted in: `words`, `characters` or `tokens`.
         outliers: If false, leave out the errors that lie past the whiskers of their category's box plot.
-        steps: Measure only the `answer` or the `reasoning` of each text, or a range of its steps.
+        steps: Measure the `answer`, the `reasoning` or `all` of each text, or a range of its steps. The default is the
+            answer.
+        allow_cut_off: Accept texts that were cut off before they passed their target, and runs under different limits.
 
     Returns:
         The `count`, `mean`, `std`, `min`, `q25`, `median`, `q75` and `max` of length minus target, and its mean
         absolute value `mae`. `se` and `mae_se` are the standard errors of the two means, and the coordinate `n_units`
-        says how many independent prompts they rest on. `cut_off` is the fraction of texts that reached the token limit.
+        says how many independent prompts they rest on. `cut_off` is the fraction of texts that did not end by
+        themselves.
 
     Examples:
         >>> ss.length_error(run, target="n", by="n")["count"].to_series().to_dict()
         {5: 8.0, 10: 8.0}
     """
+    opened = [reader_of(run) for run in listed(runs)]
+    if not allow_cut_off:
+        require_same_limits(opened)
 
     def analyse(run: RunReader) -> xr.Dataset:
-        errors, cut_off = length_errors(run, target, unit, steps), run.read("finish_reason") == "length"
+        errors, cut_off = length_errors(run, target, unit, steps, allow_cut_off=allow_cut_off), is_cut_off(run)
         names, evidence, rows = as_list(by), Evidence(run), []
         categories = categories_of(run, names, np.ones(len(run), bool))
         if not categories:
@@ -164,4 +179,4 @@ def length_error(
         result = table.join(keys).set_index(list(keys)).to_xarray() if names else table.to_xarray().squeeze(drop=True)
         return labelled(result.set_coords("n_units"), run, "length_error", target=target, unit=unit)
 
-    return for_each(runs, analyse)
+    return analysed(opened, analyse, alone=is_one_run(runs))

@@ -7,12 +7,13 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 import pandas as pd
 
+from stepstore.analysis.text.cut_off import is_cut_off, note_cut_off, require_targets_reached
 from stepstore.analysis.text.overlap import rouge_and_bleu
 from stepstore.analysis.text.own_metrics import Metric, own_metric
 from stepstore.columns import fold
 from stepstore.errors import StepstoreError
 from stepstore.messages import warn
-from stepstore.steps import Steps, note_measured_steps, step_bounds
+from stepstore.steps import Steps, step_bounds, steps_to_measure
 from stepstore.store.reading.reader import RunReader
 from stepstore.text import count_words, ends_a_sentence, split_pieces
 from stepstore.values import as_numbers
@@ -35,9 +36,11 @@ def text_metrics(
     judge: Judge | None,
     steps: Steps | None = None,
     own: Mapping[str, Metric] | None = None,
+    *,
+    allow_cut_off: bool = False,
 ) -> pd.DataFrame:
     """Return a table with a row for each generation, and a column for each metric that its inputs allow."""
-    note_measured_steps(run, steps)
+    steps = steps_to_measure(run, steps)
     texts, reasons = run.texts(steps), run.read("finish_reason")
     spans = [slice(*bounds) for bounds in zip(*step_bounds(run, steps), strict=True)]
     words = np.array([count_words(text) for text in texts], float)
@@ -47,7 +50,11 @@ def text_metrics(
         warn("--source has no effect without a --reference to compare the compression with.")
     source = default_column(run, source, "source")
     if target:
-        metrics["mae"] = np.abs(words - as_numbers(run.column(target), target))
+        errors = words - as_numbers(run.column(target), target)
+        if not allow_cut_off:
+            require_targets_reached(run, errors, steps)
+        metrics["mae"] = np.abs(errors)
+    note_cut_off(run)
     if reference:
         references = [parse_references(str(value)) for value in run.column(reference)]
         if source:
@@ -61,7 +68,7 @@ def text_metrics(
     metrics["finished"] = np.array([ends_a_sentence(text) for text in texts]) & (reasons == "eos")
     if judged:
         metrics["complete"] = judged["complete"]
-    metrics["cut_off"] = reasons == "length"
+    metrics["cut_off"] = is_cut_off(run)
     metrics["looping"] = np.array(
         [_loops(ids[span].tolist()) for ids, span in zip(run.read_steps("token"), spans, strict=True)]
     )

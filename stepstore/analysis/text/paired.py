@@ -7,8 +7,9 @@ import pandas as pd
 import xarray as xr
 
 from stepstore.analysis.common.bootstrap import paired_bootstrap, standard_error
-from stepstore.analysis.common.comparing import Runs, for_each, labelled
+from stepstore.analysis.common.comparing import Runs, analysed, is_one_run, labelled, listed
 from stepstore.analysis.common.evidence import Evidence, require_pairs
+from stepstore.analysis.text.cut_off import require_same_limits
 from stepstore.store.format.catalog import factor_name
 from stepstore.store.reading.reader import RunReader
 from stepstore.store.reading.run import RunLike, reader_of
@@ -20,9 +21,14 @@ def compare_texts(
     baseline: RunLike | None = None,
     resamples: int = 10_000,
     seed: int = 0,
+    *,
+    allow_cut_off: bool = False,
 ) -> xr.Dataset:
     """Summarise for each run the table that `measure` returns, which has a row for each prompt."""
     base = None if baseline is None else reader_of(baseline)
+    opened = [reader_of(run) for run in listed(runs)]
+    if not allow_cut_off:
+        require_same_limits(opened if base is None else [*opened, base])
     base_values = None if base is None else measure(base)
 
     def analyse(run: RunReader) -> xr.Dataset:
@@ -44,7 +50,7 @@ def compare_texts(
         )
         return labelled(result.assign(factor=_factor(run)), run, "evaluate")
 
-    return for_each(runs, analyse)
+    return analysed(opened, analyse, alone=is_one_run(runs))
 
 
 def _factor(run: RunReader) -> float:
