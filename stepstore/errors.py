@@ -5,6 +5,16 @@ from collections.abc import Collection
 
 from stepstore.messages import worded
 
+MOST_OF_ANY_COUNT = 100_000_000
+COUNT_LIMITS = {
+    **dict.fromkeys(["beams", "folds", "random_sets", "seeds", "workers"], 1024),
+    **dict.fromkeys(["components", "epochs", "max_words", "rank"], 10_000),
+    **dict.fromkeys(["max_new_tokens", "context"], 131_072),
+    **dict.fromkeys(["batch_size", "resamples"], 1_000_000),
+    "buffer_bytes": 1 << 40,
+}
+"""The largest value of each count in an option, by the option's name. docs/reference.md lists them."""
+
 
 class StepstoreError(Exception):
     """A mistake that the user can mend. The message is one line, which gives the cause and then the remedy."""
@@ -23,9 +33,18 @@ def require_choice(what: str, value: object, choices: Collection[object]) -> Non
 
 
 def require_positive(**options: int | None) -> None:
+    """Refuse counts below 1, and above the limit that `COUNT_LIMITS` has for an option of their name."""
     for name, value in options.items():
-        if value is not None and value < 1:
-            raise StepstoreError(f"--{name.replace('_', '-')} is {value}; give 1 or more.")
+        flag, most = f"--{name.replace('_', '-')}", COUNT_LIMITS.get(name, MOST_OF_ANY_COUNT)
+        if value is not None and not 1 <= value <= most:
+            shown = f"{value}" if abs(value) < 1e18 else "out of range"
+            remedy = "give 1 or more" if value < 1 else f"give at most {most:,}"
+            raise StepstoreError(f"{flag} is {shown}; {remedy}.")
+
+
+def require_seed(seed: int) -> None:
+    if not 0 <= seed < 2**64:
+        raise StepstoreError("--seed must be 0 or more, and below 2^64; change it or leave it out.")
 
 
 def require_device(device: str, n_gpus: int, *others: str) -> None:

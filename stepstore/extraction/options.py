@@ -9,11 +9,18 @@ from pathlib import Path
 from typing import Literal
 
 from stepstore.choices import DTYPES, QUANTIZATIONS
-from stepstore.errors import StepstoreError, require_choice, require_one_cluster, require_positive
+from stepstore.errors import (
+    COUNT_LIMITS,
+    StepstoreError,
+    require_choice,
+    require_one_cluster,
+    require_positive,
+    require_seed,
+)
 from stepstore.sites import DEFAULT_SITES, resolve_sites
 
 DEFAULT_NEW_TOKENS = 64
-MAX_NEW_TOKENS = 131_072
+MAX_NEW_TOKENS = COUNT_LIMITS["max_new_tokens"]
 
 
 def id_or_absolute_path(name: str | os.PathLike[str]) -> str:
@@ -102,12 +109,11 @@ class Decoding:
     def __post_init__(self) -> None:
         object.__setattr__(self, "stop", (self.stop,) if isinstance(self.stop, str) else tuple(self.stop))
         require_positive(max_new_tokens=self.max_new_tokens, top_k=self.top_k, beams=self.beams)
+        require_seed(self.seed)
         limits = {
-            f"--max-new-tokens must be at most {MAX_NEW_TOKENS:,}": (self.max_new_tokens or 0) <= MAX_NEW_TOKENS,
             "--temperature must be 0 or more": 0 <= self.effective_temperature < math.inf,
             "--top-p must be above 0 and at most 1": self.top_p is None or 0 < self.top_p <= 1,
             "--repetition-penalty must be above 0": 0 < self.repetition_penalty < math.inf,
-            "--seed must be 0 or more": self.seed >= 0,
             "--stop must not be empty": all(self.stop),
             "--beams must be 1 when sampling": self.beams == 1 or self.effective_temperature == 0,
         }
@@ -157,6 +163,8 @@ class Recording:
             object.__setattr__(self, "prompt_steps", int(self.prompt_steps) or None)
         if self.prompt_steps not in ("all", None) and not (type(self.prompt_steps) is int and self.prompt_steps > 0):
             raise StepstoreError(f"--prompt-steps is {self.prompt_steps!r}; give all or a positive number.")
+        counts = {"logits": self.logits, "prompt_steps": self.prompt_steps}
+        require_positive(**{name: count for name, count in counts.items() if isinstance(count, int)})
 
 
 TEXT_ONLY = Recording(sites=(), logits="none")

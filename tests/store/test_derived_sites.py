@@ -113,7 +113,7 @@ def test_a_wrong_function_gets_one_line(planted, fn, message):
 
 
 def test_a_function_that_mixes_rows_gets_a_warning_and_taken_names_are_refused(planted):
-    with pytest.warns(UserWarning, match="treat each row by itself"):
+    with pytest.raises(ss.StepstoreError, match="treat each row by itself"):
         planted.derive("centred", lambda x: x - x.mean(axis=0), **LAYER_1)
     for name in ("mlp_out", "token", "step"):
         with pytest.raises(ss.StepstoreError, match="cannot name"):

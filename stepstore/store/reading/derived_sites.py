@@ -96,7 +96,13 @@ class MappedSource:
 
 
 def derive_site(
-    run: "RunReader", name: str, fn: Callable[[Any], Any], site: str | None, layer: int | Sequence[int] | None
+    run: "RunReader",
+    name: str,
+    fn: Callable[[Any], Any],
+    site: str | None,
+    layer: int | Sequence[int] | None,
+    *,
+    any_model: bool = False,
 ) -> DerivedSite:
     """Check the arguments of `Run.derive`, and try the function on a few rows."""
     taken = {*SITES, *run.arrays.specs, *(dim for spec in run.arrays.specs.values() for dim in spec.dims), "none"}
@@ -108,8 +114,11 @@ def derive_site(
     own_site, own_layer = (fn.site, fn.layer) if isinstance(getattr(fn, "site", None), str) else (None, None)  # type: ignore[attr-defined]
     if not (site := site or own_site):
         raise StepstoreError(f"{name!r} needs a site to be derived from; pass it as site=.")
-    if own_site and getattr(fn, "fingerprint", None) not in (None, run.model.fingerprint):
-        warn(f"The {type(fn).__name__.lower()} of {name!r} was found in another model than that of {run}.")
+    if own_site and not any_model and getattr(fn, "fingerprint", None) not in (None, run.model.fingerprint):
+        raise StepstoreError(
+            f"The {type(fn).__name__.lower()} of {name!r} was found in another model than that of {run}; compute it "
+            "from a run of this model, or pass --any-model."
+        )
     if own_site and getattr(fn, "pool", None) == "max":
         warn(f"The probe of {name!r} was fitted to each unit's maximum over the steps, and is applied to single steps.")
     base = run.pick_site(site)
@@ -119,8 +128,6 @@ def derive_site(
         raise StepstoreError(f"{base.name} has another width in each layer; derive from one layer at a time.")
     values = source.read(rows)
     function = RowFunction.tried_on(values, fn, name)
-    features = function(values.copy())
-    _check_rows_are_apart(function, values, features)
     return DerivedSite(
         name,
         base.hooked,
@@ -130,7 +137,7 @@ def derive_site(
         base=base,
         layers=layers,
         function=function,
-        n_features=features.shape[1],
+        n_features=function(values.copy()).shape[1],
     )
 
 
@@ -138,20 +145,3 @@ def _trial_rows(run: "RunReader") -> Rows:
     if not run.n_steps.any():
         raise StepstoreError(f"{run} has no step to derive a site from.")
     return run.narrowed(run.prompts[run.n_steps > 0][:_TRIAL_ROWS]).rows(slice(_TRIAL_ROWS))[:_TRIAL_ROWS]
-
-
-def _check_rows_are_apart(function: RowFunction, values: np.ndarray, features: np.ndarray) -> None:
-    """Warn of a function whose results would depend on how the rows happen to be batched."""
-    half = -(-len(values) // 2)
-    fewer = function(values[:half].copy())
-    if fewer.shape[1] != features.shape[1]:
-        raise StepstoreError(
-            f"The number of features that {function.name!r} returns depends on its rows; return (row, feature)."
-        )
-    # The margin allows for rounding, which can also swap two features at the edge of a top k.
-    with np.errstate(all="ignore"):
-        if np.abs(fewer - features[:half]).sum() > 0.02 * np.abs(features[:half]).sum():
-            warn(
-                f"The function of {function.name!r} gives a row other values beside other rows, or at each call, so "
-                "results will depend on the batches; treat each row by itself, and put a module into eval mode."
-            )

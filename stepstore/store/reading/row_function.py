@@ -3,47 +3,109 @@
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import cloudpickle
 import numpy as np
 
 from stepstore.errors import StepstoreError, first_line
+from stepstore.store.format.attributes import Json
+from stepstore.store.reading.function_identity import contents_digest
+
+# Real activations come in all these sizes, and a threshold shows only near its own.
+_FIXED_SCALES = (0.01, 0.1, 0.3, 1, 3, 10, 100, 1000)
+
+
+def fixed_rows(width: int) -> np.ndarray:
+    """Return rows to try a function on, which are the same in every process and every release of NumPy."""
+    draws = np.random.RandomState(0).standard_normal((2 * len(_FIXED_SCALES), width))
+    return (draws * np.tile(_FIXED_SCALES, 2)[:, None]).astype(np.float32)
 
 
 @dataclass(frozen=True)
 class RowFunction:
-    """Maps (row, unit) arrays to (row, feature) arrays of float32."""
+    """Maps (row, unit) arrays to (row, feature) arrays of float32, and treats each row by itself."""
 
     fn: Callable[[Any], Any]
     name: str
     takes_tensors: bool
+    n_units: int
+    device: str = "cpu"
+    """Where arrays are put for a function of tensors."""
 
     @classmethod
-    def tried_on(cls, values: np.ndarray, fn: Callable[[Any], Any], name: str) -> "RowFunction":
-        """Find out what `fn` takes. It gets tensors if it belongs to a torch module, or if it fails on an array."""
-        function = cls(fn, name, takes_tensors=_module_of(fn) is not None)
-        try:
-            function._call(values.copy())
-        except StepstoreError as error:
-            if function.takes_tensors or "torch" not in sys.modules:
-                raise
-            function = cls(fn, name, takes_tensors=True)
+    def tried_on(
+        cls, values: np.ndarray, fn: Callable[[Any], Any], name: str, device: str | None = None
+    ) -> "RowFunction":
+        """Find out whether `fn` takes arrays or tensors, and refuse it if its rows depend on each other.
+
+        A torch module gets tensors. Any other function is first offered arrays, or with a `device` tensors there.
+        """
+        if _module_of(fn) is not None:
+            offers = [True]
+        elif "torch" in sys.modules:
+            offers = [True, False] if device else [False, True]
+        else:
+            offers = [False]
+        errors = []
+        for takes_tensors in offers:
+            function = cls(fn, name, takes_tensors, values.shape[1], device or "cpu")
             try:
                 function._call(values.copy())
-            except StepstoreError as second:
-                # A function that is written for tensors fails on an array by its type, before it meets its real fault.
-                shown = second if isinstance(error.__cause__, TypeError | AttributeError) else error
-                raise shown from shown.__cause__
-        return function
+            except StepstoreError as error:
+                errors.append(error)
+            else:
+                function._check_rows_are_apart(values)
+                return function
+        # A function fails on the wrong kind of input by its type, before it meets its real fault.
+        shown = errors[-1] if isinstance(errors[0].__cause__, TypeError | AttributeError) else errors[0]
+        raise shown from shown.__cause__
+
+    def _check_rows_are_apart(self, values: np.ndarray) -> None:
+        half = -(-len(values) // 2)
+        features, fewer = self(values.copy()), self(values[:half].copy())
+        if fewer.shape[1] != features.shape[1]:
+            raise StepstoreError(
+                f"The number of features that {self.name!r} returns depends on its rows; return (row, feature)."
+            )
+        beside_others = self(np.concatenate([values[:half], 3 * values[half:] + 1]))[:half]
+        in_other_order = self(values[::-1].copy())[::-1]
+        # A row rounds alike at the same place of a batch. Elsewhere, rounding can swap features at the edge of a top k.
+        if (
+            _a_row_differs(beside_others, features[:half], 1e-5)
+            or _a_row_differs(in_other_order, features, 0.1)
+            or _a_row_differs(fewer.reshape(1, -1), features[:half].reshape(1, -1), 0.05)
+        ):
+            raise StepstoreError(
+                f"The function of {self.name!r} gives a row other values beside other rows, or at each call, so "
+                "results would depend on the batches; treat each row by itself, and put a module into eval mode."
+            )
+
+    @cached_property
+    def fingerprint(self) -> Json:
+        """What tells this function from others, for `same_function`. It holds none of its code."""
+        rows = fixed_rows(self.n_units)
+        features = np.nan_to_num(self(rows.copy())).astype(np.float64)
+        # The distance to a fixed point notices a changed sign, and no terms cancel in it.
+        distances = np.linalg.norm(features - np.roll(fixed_rows(features.shape[1]), 1, axis=1), axis=1)
+        contents = contents_digest(self.fn, lambda: self(rows.copy()))
+        return {"contents": contents, "values": [float(f"{distance:.7g}") for distance in distances]}
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A DataLoader's workers get their dataset by plain pickle, which cannot send a lambda.
-        return _unpickled, (cloudpickle.dumps(self.fn), self.name, self.takes_tensors)
+        return _unpickled, (cloudpickle.dumps(self.fn), self.name, self.takes_tensors, self.n_units, self.device)
+
+    def of_tensor(self, tensor: Any) -> Any:
+        """Call the function inside a forward pass. A function of tensors does not wait for the device."""
+        if not self.takes_tensors:
+            return tensor.new_tensor(self(tensor.cpu().numpy()))
+        result = _with_tensor(self.fn, tensor)
+        return result.to_dense() if hasattr(result, "to_dense") else tensor.new_tensor(self._features(result, tensor))
 
     def _call(self, values: np.ndarray) -> Any:
         try:
-            return _with_tensors(self.fn, values) if self.takes_tensors else self.fn(values)
+            return _with_tensor(self.fn, values, self.device) if self.takes_tensors else self.fn(values)
         except (StepstoreError, MemoryError):
             raise
         except Exception as error:
@@ -53,7 +115,9 @@ class RowFunction:
             ) from error
 
     def __call__(self, values: np.ndarray) -> np.ndarray:
-        result = self._call(values)
+        return self._features(self._call(values), values)
+
+    def _features(self, result: Any, values: Any) -> np.ndarray:
         features = _as_array(result)
         if features is None:
             raise StepstoreError(
@@ -63,14 +127,19 @@ class RowFunction:
         if features.ndim not in (1, 2) or len(features) != len(values) or not features.size:
             raise StepstoreError(
                 f"The function of {self.name!r} returned the shape {features.shape} for values of shape "
-                f"{values.shape}; return (row, feature), with one row for each that it gets."
+                f"{tuple(values.shape)}; return (row, feature), with one row for each that it gets."
             )
         with np.errstate(over="ignore"):  # The caller refuses values that are not finite.
             return np.require(features.reshape(len(values), -1), np.float32, ["C", "W"])
 
 
-def _unpickled(fn: bytes, name: str, takes_tensors: bool) -> RowFunction:
-    return RowFunction(cloudpickle.loads(fn), name, takes_tensors)
+def _a_row_differs(a: np.ndarray, b: np.ndarray, share: float) -> bool:
+    a, b = np.nan_to_num(a).astype(np.float64), np.nan_to_num(b).astype(np.float64)
+    return a.shape != b.shape or bool((np.abs(a - b).sum(axis=1) > share * np.abs(b).sum(axis=1)).any())
+
+
+def _unpickled(fn: bytes, *fields: Any) -> RowFunction:
+    return RowFunction(cloudpickle.loads(fn), *fields)
 
 
 def _module_of(fn: Any) -> Any:
@@ -79,10 +148,11 @@ def _module_of(fn: Any) -> Any:
     return owner if torch and isinstance(owner, torch.nn.Module) else None
 
 
-def _with_tensors(fn: Callable[[Any], Any], values: np.ndarray) -> Any:
+def _with_tensor(fn: Callable[[Any], Any], values: Any, device: str | None = None) -> Any:
+    """Call a function of tensors. A module gets them in the precision and on the device of its weights."""
     import torch
 
-    tensor, module = torch.from_numpy(values), _module_of(fn)
+    tensor, module = values if device is None else torch.from_numpy(values).to(device), _module_of(fn)
     for weight in module.parameters() if module is not None else ():
         if weight.is_floating_point():
             tensor = tensor.to(weight)
