@@ -22,7 +22,7 @@ class Positions:
     step: np.ndarray
     """Step 0 is the last prompt position, and earlier prompt positions have negative steps."""
     words_before: Callable[[], np.ndarray]
-    """Returns how many words each generation had written before the step. They are counted only on request."""
+    """Returns how many words of its answer each generation had written before the step. They are counted on request."""
 
 
 @dataclass(frozen=True, eq=False)

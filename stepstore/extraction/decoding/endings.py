@@ -96,7 +96,12 @@ class EndingSearch:
     """The best sentence end before the target: its number of words, its log-probability and its tokens."""
 
     def words_left(self, text: Generation) -> int:
-        return self.root.target_words - text.running_text.words_before(len(text.tokens))
+        return self.root.target_words - text.words_before(len(text.tokens))
+
+    def is_near_target(self, text: Generation) -> bool:
+        """Tell whether too few words are left for another sentence. The blank line after reasoning comes before any."""
+        has_begun = not text.answer_start or bool(text.answer.strip())
+        return has_begun and self.words_left(text) < SHORTEST_SENTENCE
 
     def mark_start(self, draft: Draft) -> None:
         left = self.words_left(draft.text)
@@ -110,7 +115,7 @@ class EndingSearch:
         if outlook.stop_logprob < (_PLAIN_STOP if left else _RAREST_STOP):
             return
         target = self.root.target_words
-        if words_in_last_sentence("".join(text.running_text.pieces)) < min(SHORTEST_SENTENCE, target):
+        if words_in_last_sentence(text.answer) < min(SHORTEST_SENTENCE, target):
             return
         if (closed := self._extended(text, outlook.stop, outlook.stop_logprob)) is None:
             return

@@ -14,7 +14,6 @@ from torch import Tensor
 from stepstore.extraction.decoding.endings import (
     FIRST_DRAFT,
     ROUNDS,
-    SHORTEST_SENTENCE,
     Draft,
     EndingSearch,
     Outlook,
@@ -59,8 +58,15 @@ class ExactSearch:
 
     def run(self, generations: Sequence[Generation]) -> None:
         """Set each generation's forced tokens to the best text that is found for it."""
-        searches = [EndingSearch(each, self._ending, each.random(self._decoding.seed)) for each in generations]
-        self._explore([(search, Draft(search.root.fork())) for search in searches], FIRST_DRAFT)
+        searches, drafts = [], []
+        for generation, text in zip(generations, self._reasoned(generations), strict=True):
+            if text.finish_reason:  # It never came to an answer.
+                generation.forced = text.tokens
+            else:
+                searches.append(EndingSearch(generation, self._ending, generation.random(self._decoding.seed)))
+                drafts.append(Draft(text))
+        if searches:
+            self._explore(list(zip(searches, drafts, strict=True)), FIRST_DRAFT)
         self._check_finalists(searches)
         for attempt in ROUNDS:
             starts = [(each, Draft(each.starts[attempt.back].fork())) for each in searches if each.needs(attempt)]
@@ -69,6 +75,20 @@ class ExactSearch:
             self._check_finalists([search for search, _ in starts])
         for search in searches:
             search.root.forced = [*search.winner(), self._end]
+
+    def _reasoned(self, generations: Sequence[Generation]) -> list[Generation]:
+        """Let the model reason as it would without a search. Return a copy of each text, up to where it answers."""
+        engine, penalty = self._engine, RepetitionPenalty(self._decoding.repetition_penalty)
+        texts = [generation.fork() for generation in generations]
+        if reasoning := _still_reasoning(texts):
+            engine.admit(reasoning)
+        while reasoning:
+            tokens = choose_tokens(penalty.apply(self._logits(1), reasoning), reasoning, self._decoding)
+            for text, token in zip(reasoning, tokens.tolist(), strict=True):
+                text.accept(token, self._ending)
+            engine.keep(reasoning := _still_reasoning(reasoning))
+        # A text that answered at once has written a token of its answer, which the search must be free to choose.
+        return [text if text.answer_start else each.fork() for each, text in zip(generations, texts, strict=True)]
 
     def _groups(self, rows: Sequence[_Row], width: int) -> Iterator[list[_Row]]:
         group: list[_Row] = []
@@ -108,9 +128,9 @@ class ExactSearch:
         repeats = {
             row * logprobs.shape[1] + token: penalty
             for row, (_, draft) in enumerate(rows)
-            for token, penalty in repeat_penalties(draft.text.tokens, texts).items()
+            for token, penalty in repeat_penalties(draft.text.tokens[draft.text.answer_start :], texts).items()
         }
-        near = [row for row, (search, draft) in enumerate(rows) if search.words_left(draft.text) < SHORTEST_SENTENCE]
+        near = [row for row, (search, draft) in enumerate(rows) if search.is_near_target(draft.text)]
         logprobs = logprobs.nan_to_num(-math.inf, neginf=-math.inf).index_fill_(1, self._banned, -math.inf)
         logprobs.view(-1)[upload([*repeats], device, torch.long)] += upload([*repeats.values()], device, torch.float32)
         logprobs[upload(near, device, torch.long)[:, None], self._banned_near_target] = -math.inf
@@ -133,7 +153,7 @@ class ExactSearch:
         readings = {}
         for search in searches:
             for finalist in search.unchecked():
-                *words, stop = finalist.text.tokens[-_TOKENS_READ_ALONE:]
+                *words, stop = finalist.text.tokens[finalist.text.answer_start :][-_TOKENS_READ_ALONE:]
                 alone = Generation(search.root.prompt, [self._vocabulary.start, *words], forced=[stop, self._end])
                 readings[search, Draft(alone)] = finalist
         for group in self._groups(list(readings), 1):
@@ -144,6 +164,10 @@ class ExactSearch:
             breaks = breaks.logaddexp(logprobs[0::2, self._breaking_stops].logsumexp(-1) - stops)
             for row, found in zip(group, torch.stack([stops, breaks], dim=1).tolist(), strict=True):
                 readings[row].note_reading(*found)
+
+
+def _still_reasoning(texts: Sequence[Generation]) -> list[Generation]:
+    return [each for each in texts if each.reasoning and each.reasoning.answers_from is None and not each.finish_reason]
 
 
 def _step(

@@ -8,6 +8,7 @@ from stepstore.extraction.decoding.sink import Sink
 from stepstore.extraction.engines.runner import Model
 from stepstore.extraction.generations.generation import Generation
 from stepstore.extraction.options import DEFAULT_NEW_TOKENS, Decoding
+from stepstore.reasoning import Marks
 
 
 def generate_unstored(
@@ -17,6 +18,7 @@ def generate_unstored(
     batch_size: int | None = None,
     end_tokens: Sequence[int] | None = None,
     sink: Sink | None = None,
+    reasoning: Marks | None = None,
 ) -> None:
     """Run the generations to their ends, in place. They are all replays, or none is."""
     if not generations:
@@ -29,5 +31,6 @@ def generate_unstored(
         batch_size or MemoryPlan(model, 0).batch_size(),
         operations=operations,
         end_tokens=end_tokens,
+        reasoning=reasoning,
     )
     decode(model, loop, ([generation] for generation in generations), sink or Sink())

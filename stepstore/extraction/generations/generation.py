@@ -122,6 +122,20 @@ class Generation:
         first_step = min([-self.n_unread, *(self.steps_of(operation)[0] for operation in self.operations)])
         return self.input_ids[: max(0, len(self.input_ids) - 1 + first_step)]
 
+    @property
+    def answer_start(self) -> int:
+        """The first step of the answer so far. While the text is reasoning, that lies past its last token."""
+        return self.reasoning.answer_step(len(self.running_text.pieces)) if self.reasoning else 0
+
+    @property
+    def answer(self) -> str:
+        """The text so far, without its reasoning."""
+        return "".join(self.running_text.pieces[self.answer_start :])
+
+    def words_before(self, step: int) -> int:
+        """Count the words of the answer that were begun before a step."""
+        return self.running_text.words_before(step, self.answer_start)
+
     def token_at(self, position: int) -> int:
         """Return the id that the model reads at a position."""
         if position < len(self.input_ids):

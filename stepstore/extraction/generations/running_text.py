@@ -21,6 +21,7 @@ class RunningText:
         self._window: tuple[int, ...] = ()
         self._n_settled = 0  # This many tokens at the window's start are there only as context.
         self._n_shown = 0  # This many characters of the window's text are in `pieces` already.
+        self._counted_from = 0
         self._word_counts = [0]
         self._last_word = ""
 
@@ -46,14 +47,16 @@ class RunningText:
         else:
             self._window, self._n_shown = window, self._n_shown + len(piece)
 
-    def words_before(self, step: int) -> int:
-        """Count the words that were begun before a step."""
-        for piece in self.pieces[len(self._word_counts) - 1 : max(0, step)]:
+    def words_before(self, step: int, start: int = 0) -> int:
+        """Count the words that were begun before a step, in the text from the step `start` on."""
+        if start != self._counted_from:
+            self._counted_from, self._word_counts, self._last_word = start, [0], ""
+        for piece in self.pieces[start + len(self._word_counts) - 1 : max(0, step)]:
             # A piece can continue the last word, so that word is counted again with it.
             tail = self._last_word + piece
             self._word_counts.append(self._word_counts[-1] - count_words(self._last_word) + count_words(tail))
             self._last_word = tail[max(word_starts(tail), default=len(tail)) :] if tail[-1:].strip() else ""
-        return self._word_counts[max(0, min(step, len(self.pieces)))]
+        return self._word_counts[max(0, min(step, len(self.pieces)) - start)]
 
     def fork(self) -> "RunningText":
         twin = copy.copy(self)

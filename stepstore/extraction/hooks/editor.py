@@ -98,7 +98,7 @@ def _positions(feeds: Sequence[Feed]) -> Positions:
     return Positions(
         prompt=np.array([generation.prompt for generation, _ in tokens]),
         step=np.array([step for _, step in tokens]),
-        words_before=lambda: np.array([generation.running_text.words_before(step) for generation, step in tokens]),
+        words_before=lambda: np.array([generation.words_before(step) for generation, step in tokens]),
     )
 
 

@@ -222,7 +222,8 @@ class RunReader(PromptTable):
         if name in ("reasoning_text", "answer_text"):
             return self.texts(name.removesuffix("_text"))
         if name == "missed":
-            is_off = self.read("words") != self.read(f"{COLUMN_PREFIX}{self.settings.exact}").astype(float)
+            words = self.read("answer_words" if self.reasoning else "words")
+            is_off = words != self.read(f"{COLUMN_PREFIX}{self.settings.exact}").astype(float)
             return np.asarray(is_off | [not ends_a_sentence(text) for text in self.texts(None)], bool)
         if name == "n_input":
             return prompt_lengths(self.group)[self.prompts]
