@@ -99,6 +99,11 @@ def text_of_steps(
     return text[first:last], np.clip(char_end[start:stop], first, last) - first
 
 
+def has_reasoned(run: PromptTable) -> bool:
+    """Tell whether any text of a run has reasoning. A model that can reason may have had that switched off."""
+    return bool(run.reasoning and run.read("answer_step").any())
+
+
 def steps_to_measure(run: PromptTable, steps: Steps | None) -> Steps | None:
     """Return the steps at which a run's texts are measured. By default those are the answer's, if the model reasons."""
     if steps is None:

@@ -8,6 +8,7 @@ import numpy as np
 
 from stepstore.analysis.probes.directions import Direction, lazy_mean
 from stepstore.analysis.probes.samples import row_values
+from stepstore.analysis.text.cut_off import is_cut_off, note_cut_off
 from stepstore.analysis.text.overlap import rouge_l
 from stepstore.errors import StepstoreError
 from stepstore.extraction.decoding.unstored import generate_unstored
@@ -20,7 +21,9 @@ from stepstore.intervention.edits import Scope, resolve
 from stepstore.intervention.judging import replay_to_stops
 from stepstore.intervention.opening import OPENING_GAINS, opening_direction, references_of
 from stepstore.progress import progress_bar
+from stepstore.reasoning import MARKS
 from stepstore.sites import RESID_POST
+from stepstore.steps import step_bounds, steps_to_measure
 from stepstore.store.reading.reader import RunReader
 from stepstore.text import count_words, ends_a_sentence
 
@@ -51,15 +54,14 @@ class _Bench:
     def score(self, candidates: Sequence[Controller], n_prompts: int) -> list[Controller]:
         """Generate with each candidate for the first prompts. Return the candidates with their results, best first."""
         scope, prompts = Scope.of(self.model.identity), range(min(n_prompts, len(self.inputs)))
-        conditions = [resolve("", Steer(c.direction, c, self.targets), scope).operations for c in candidates]
+        conditions = [resolve("", Steer.of(c, self.targets, self.inputs), scope).operations for c in candidates]
         ids = [self.inputs.ids[prompt].tolist() for prompt in prompts]
         steered = [[Generation(p, ids[p], 0, operations) for operations in conditions] for p in prompts]
-        generate_unstored(
-            self.model, [g for row in steered for g in row], self.decoding, self.batch_size, self.inputs.end_tokens
-        )
-        # The unsteered model reads the steered texts, and so judges their fluency and their endings.
-        distinct = {(g.prompt, tuple(g.tokens)) for row in steered for g in row if g.tokens}
-        replays = {key: Generation(key[0], ids[key[0]], forced=list(key[1])) for key in sorted(distinct)}
+        written, marks = [g for row in steered for g in row], MARKS.get(self.inputs.shaping.reasoning or "")
+        generate_unstored(self.model, written, self.decoding, self.batch_size, self.inputs.end_tokens, reasoning=marks)
+        # The unsteered model reads the steered answers, and so judges their fluency and their endings.
+        distinct = {(g.prompt, tuple(g.tokens)): g for g in written if g.tokens}
+        replays = {key: _replay_of_answer(distinct[key]) for key in sorted(distinct)}
         expects_stop = dict(
             zip(replays, replay_to_stops(self.model, [*replays.values()], self.batch_size), strict=True)
         )
@@ -67,24 +69,36 @@ class _Bench:
         for candidate, texts in zip(candidates, zip(*steered, strict=True), strict=True):
             judged = [replays[g.prompt, tuple(g.tokens)] for g in texts if g.tokens]
             logprob = sum(g.logprob for g in judged) / max(1, sum(len(g.tokens) for g in judged))
-            are_complete = [ends_a_sentence(g.text) and expects_stop[g.prompt, tuple(g.tokens)] for g in texts]
+            are_complete = [ends_a_sentence(g.answer) and expects_stop[g.prompt, tuple(g.tokens)] for g in texts]
             complete = float(np.mean(are_complete)) if self.wants_stops else 1.0
             scored.append(replace(candidate, calibration=self._results(texts, logprob, complete)))
         return sorted(scored, key=lambda controller: controller.calibration["cost"])
 
     def _results(self, texts: Sequence[Generation], logprob: float, complete: float) -> dict[str, float]:
         targets = self.targets[: len(texts)]
-        error = float(np.abs([count_words(g.text) for g in texts] - targets).mean())
+        error = float(np.abs([count_words(g.answer) for g in texts] - targets).mean())
         finished = float(
-            np.mean([g.finish_reason == "eos" and (ends_a_sentence(g.text) or not self.wants_stops) for g in texts])
+            np.mean([g.finish_reason == "eos" and (ends_a_sentence(g.answer) or not self.wants_stops) for g in texts])
         )
         lost = max(0.0, self.natural_logprob - logprob)
         penalties = _UNFINISHED_COST * (1 - finished) + _INCOMPLETE_COST * (1 - complete) + _DISFLUENCY_COST * lost
         results = {"prompts": len(texts), "mae": error, "finished": finished, "complete": complete, "nats_lost": lost}
+        results["cut_off"] = float(np.mean([g.finish_reason != "eos" for g in texts]))
         results["cost"] = float(error / targets.mean() + penalties)
         if self.references:
-            results["rouge_l"] = float(rouge_l([g.text for g in texts], self.references[: len(texts)]).mean())
+            results["rouge_l"] = float(rouge_l([g.answer for g in texts], self.references[: len(texts)]).mean())
         return results
+
+
+def _replay_of_answer(text: Generation) -> Generation:
+    """Return a replay of a text's answer, which has the reasoning as part of its prompt."""
+    start = text.answer_start
+    return Generation(text.prompt, text.input_ids + text.tokens[:start], forced=text.tokens[start:])
+
+
+def _answer_lengths(run: RunReader) -> np.ndarray:
+    starts, stops = step_bounds(run, steps_to_measure(run, None))
+    return np.asarray(stops - starts)
 
 
 def split_prompts(run: RunReader, n_held_out: int, seed: int) -> tuple[RunReader, RunReader]:
@@ -93,20 +107,21 @@ def split_prompts(run: RunReader, n_held_out: int, seed: int) -> tuple[RunReader
     text_ids = run.prompt_groups()
     distinct, first = np.unique(text_ids, return_index=True)
     held_out = np.random.default_rng(seed).permutation(distinct)[: min(n_held_out, len(distinct) // 2)]
-    learning = run.prompts[~np.isin(text_ids, held_out) & (run.read("finish_reason") == "eos")]
-    if len(held_out) < 2 or len(learning) < 2 or run.narrowed(learning).n_steps.max() <= _NEAR_STEPS + 1:
+    learning = run.prompts[~np.isin(text_ids, held_out) & ~is_cut_off(run)]
+    if len(held_out) < 2 or len(learning) < 2 or _answer_lengths(run.narrowed(learning)).max() <= _NEAR_STEPS + 1:
         raise StepstoreError(
             f"{run} has too few generations that end by themselves to learn from; extract more prompts, "
             "or raise --max-new-tokens."
         )
+    note_cut_off(run, "the direction is learnt from the others")
     return run.narrowed(learning), run.narrowed(np.sort(run.prompts[first[held_out]]))
 
 
 def _directions(run: RunReader) -> dict[int, Direction]:
-    """Return for each layer the mean activation just before the end of a text, minus the mean far from it."""
-    rows = run.rows()
+    """Return for each layer the mean activation just before the end of an answer, minus the mean far from it."""
+    rows = run.rows(steps_to_measure(run, None))
     remaining = row_values(run, rows, "remaining")
-    far_from = max(_NEAR_STEPS + 1, min(_FAR_STEPS, np.median(run.n_steps) // 2))
+    far_from = max(_NEAR_STEPS + 1, min(_FAR_STEPS, np.median(_answer_lengths(run)) // 2))
     near, far = rows[(remaining >= 1) & (remaining <= _NEAR_STEPS)], rows[remaining >= far_from]
     (means,) = dask.compute(
         {layer: [lazy_mean(run.source(RESID_POST, layer), part) for part in (near, far)] for layer in run.layers}
@@ -143,7 +158,7 @@ def search(
     # over the first few prompts that screening uses.
     spread = np.quantile(list(targets), (np.arange(n_prompts) * 0.618034 + 0.5) % 1, method="inverted_cdf")
     wants_stops = np.mean([ends_a_sentence(text) for text in learning.read("completion")]) > 0.5
-    natural = float(held_out.read_steps("token_logprob").values.mean())
+    natural = _mean_logprob(held_out if _answer_lengths(held_out).any() else learning)
     bench = _Bench(
         model,
         decoding,
@@ -177,6 +192,10 @@ def search(
         best = _with_opening(best, bench, learning)
         advance(1)
     return best
+
+
+def _mean_logprob(run: RunReader) -> float:
+    return float(run.read_steps("token_logprob", step_bounds(run, steps_to_measure(run, None))).values.mean())
 
 
 def _with_opening(best: Controller, bench: _Bench, run: RunReader) -> Controller:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from stepstore.analysis.results.json_files import check_json_path
+from stepstore.analysis.text.cut_off import note_cut_off
 from stepstore.columns import COLUMN_PREFIX
 from stepstore.errors import StepstoreError, require_positive
 from stepstore.extraction.jobs.plan import Plan
@@ -17,6 +18,7 @@ from stepstore.intervention.edits import Add, Edit
 from stepstore.intervention.sweeps import decoding_like, inputs_like, model_folder, model_source, write_conditions
 from stepstore.messages import either, warn
 from stepstore.sites import RESID_POST
+from stepstore.steps import has_reasoned
 from stepstore.store.folders.locations import Location
 from stepstore.store.format import catalog, records
 from stepstore.store.reading.reader import RunReader
@@ -60,15 +62,9 @@ def calibrate(
     """
     require_positive(held_out=held_out)
     reader, wanted = reader_of(run), _checked(np.array(list(targets), float))
-    return _calibrate(
-        reader,
-        model_source(reader, model, tokenizer),
-        wanted,
-        decoding_like(run, generating=True),
-        held_out,
-        seed,
-        compute,
-    )
+    decoding = decoding_like(run, generating=True)
+    _require_room(decoding, wanted)
+    return _calibrate(reader, model_source(reader, model, tokenizer), wanted, decoding, held_out, seed, compute)
 
 
 def _checked(targets: np.ndarray) -> np.ndarray:
@@ -115,6 +111,7 @@ def control(
 
     By default a controller steers. That only shortens, and often breaks the last sentence. With `exact`, a search finds
     a whole sentence that ends at the target, for longer texts too. Use it unless the steering is what you study.
+    A model that reasons does so freely, and the target is the length of its answer.
 
     Args:
         run: The run whose model and decoding settings are used.
@@ -122,7 +119,8 @@ def control(
         target: Their column of target lengths in words.
         name: The new run's name.
         exact: Search among endings. Where none is found, the text is shorter or lacks its stop, and the new run's
-            column `missed` is true. The default token limit is then 3 for each word of the highest target, plus 16.
+            column `missed` is true. The default token limit is then 3 for each word of the highest target, plus 16,
+            plus the limit of `run` if its texts have reasoning.
         controller: A controller from `calibrate`. By default one is calibrated on `run` first. With `exact`, only its
             opening is used, and by default only that is learnt.
         save: A JSON file to write the controller to. With `exact`, this makes it calibrate one, and use that.
@@ -153,15 +151,10 @@ def control(
     targets = _checked(as_numbers(cells, target))
     decoding = decoding or decoding_like(run, generating=True, exact=exact)
     if exact:
-        inputs, decoding = replace(inputs, exact=column), _exact_decoding(decoding, targets)
+        inputs, decoding = replace(inputs, exact=column), _exact_decoding(decoding, targets, reader)
         if f"{COLUMN_PREFIX}missed" in inputs.per_prompt:
             warn(f"An exact run has its own missed, so tables show the prompts' column as {COLUMN_PREFIX}missed.")
-    if (decoding.max_new_tokens or np.inf) <= targets.max():
-        raise StepstoreError(
-            f"{targets.max():g} words do not fit {decoding.max_new_tokens} tokens; raise --max-new-tokens."
-        )
-    if inputs.shaping.reasoning:
-        warn("This model may reason, and the words of its reasoning count towards the target; switch that off.")
+    _require_room(decoding, targets)
     if controller is None and (save is not None or not exact):
         # Calibrating takes minutes, so every mistake that can be found now is refused first.
         folder = model_folder(reader, store)
@@ -182,23 +175,33 @@ def control(
     elif exact:
         edits = [Add(controller.opening, steps="0")] if controller.opening else []
     else:
-        edits = [Steer(controller.direction, controller, targets, target)]
-    return write_conditions(reader, source, inputs, {name: edits}, store, decoding, recording, compute)[name]
+        edits = [Steer.of(controller, targets, inputs, target)]
+    written = write_conditions(reader, source, inputs, {name: edits}, store, decoding, recording, compute)[name]
+    note_cut_off(reader_of(written))
+    return written
 
 
-def _exact_decoding(decoding: Decoding, targets: np.ndarray) -> Decoding:
+def _require_room(decoding: Decoding, targets: np.ndarray) -> None:
+    if (decoding.max_new_tokens or np.inf) <= targets.max():
+        raise StepstoreError(
+            f"{targets.max():g} words do not fit {decoding.max_new_tokens} tokens; raise --max-new-tokens."
+        )
+
+
+def _exact_decoding(decoding: Decoding, targets: np.ndarray, run: RunReader) -> Decoding:
     if (targets % 1).any():
         raise StepstoreError(f"No text has exactly {targets[targets % 1 > 0][0]:g} words; round the targets.")
     if decoding.beams > 1 or decoding.stop:
         raise StepstoreError("--exact searches for the end of each text by itself; leave out --beams and --stop.")
-    return replace(decoding, max_new_tokens=decoding.max_new_tokens or min(MAX_NEW_TOKENS, 3 * int(targets.max()) + 16))
+    needed = 3 * int(targets.max()) + 16 + (run.settings.max_new_tokens if has_reasoned(run) else 0)
+    return replace(decoding, max_new_tokens=decoding.max_new_tokens or min(MAX_NEW_TOKENS, needed))
 
 
 def _opening(run: RunReader, source: ModelSource, compute: Compute) -> Sequence[Edit]:
     from stepstore.extraction.jobs.job import check_same_model
-    from stepstore.intervention.opening import best_opening, references_of
+    from stepstore.intervention.opening import best_opening, opening_references
 
-    if references_of(run) is None:
+    if opening_references(run) is None:
         return []
     if RESID_POST.name not in run.settings.sites:
         warn(f"{run} has no resid_post, so no opening is learnt from its references.")

@@ -10,6 +10,7 @@ from stepstore.analysis.probes.directions import Direction
 from stepstore.analysis.results.json_files import loading_json, save_json
 from stepstore.errors import StepstoreError
 from stepstore.extraction.operations import Operation, Positions
+from stepstore.extraction.prompts.inputs import Inputs
 from stepstore.intervention.edits import Add, AlongDirection, Scope
 from stepstore.store.folders.locations import Location
 from stepstore.store.format.attributes import Json
@@ -82,6 +83,12 @@ class Steer(AlongDirection):
     column: str = ""
     """The column that the targets came from, for the run's record of the edit."""
 
+    @classmethod
+    def of(cls, controller: Controller, targets: np.ndarray, inputs: Inputs, column: str = "") -> "Steer":
+        """Steer the texts for these prompts. If the model may reason, it is steered only while it answers."""
+        steps = "answer" if inputs.shaping.reasoning else "generated"
+        return cls(controller.direction, controller, targets, column, steps=steps)
+
     def _resolve(self, scope: Scope) -> Iterator[tuple[Json, Operation]]:
         site, layer, vector = self._place(scope)
         gains = {name: float(getattr(self.controller, name)) for name in ("push", "lead", "hold")}
@@ -93,4 +100,5 @@ class Steer(AlongDirection):
 
 def _steering(controller: Controller, targets: np.ndarray, at: Positions) -> np.ndarray:
     words_left = targets[at.prompt] - at.words_before()
-    return np.outer(controller.strength(words_left), controller.direction.vector)
+    # An answer without reasoning begins at step 0, which is the prompt's position and is left to the opening.
+    return np.outer(controller.strength(words_left) * (at.step > 0), controller.direction.vector)

@@ -17,6 +17,7 @@ from stepstore.extraction.options import Decoding
 from stepstore.extraction.prompts.inputs import Inputs
 from stepstore.intervention.edits import Add, Scope, resolve
 from stepstore.sites import RESID_POST
+from stepstore.steps import has_reasoned
 from stepstore.store.reading.reader import RunReader
 
 OPENING_GAINS = (1.0, 2.0, 4.0)
@@ -29,9 +30,14 @@ def references_of(run: RunReader) -> list[list[str]] | None:
     return None if column is None else [parse_references(str(value)) for value in run.column(column)]
 
 
+def opening_references(run: RunReader) -> list[list[str]] | None:
+    """Return the references that an opening can be learnt from. After reasoning, the first steps open no answer."""
+    return None if has_reasoned(run) else references_of(run)
+
+
 def opening_direction(run: RunReader, layer: int, n_words: int, steps: str = "0") -> Direction | None:
     """Return the mean of the texts whose first words match their reference well, minus that of the others."""
-    if (references := references_of(run)) is None:
+    if (references := opening_references(run)) is None:
         return None
     scores = rouge_l([" ".join(text.split()[:n_words]) for text in run.read("completion")], references)
     sides = [

@@ -82,7 +82,7 @@ def test_broken_texts_near_their_target_cost_less_than_whole_ones_of_twice_its_l
     bench = calibration._Bench(None, None, None, np.array([12]), 0.0, True, None, None)
 
     def cost_of(n_words, complete):
-        text = SimpleNamespace(text="a " * (n_words - 1) + "a.", finish_reason="eos")
+        text = SimpleNamespace(answer="a " * (n_words - 1) + "a.", finish_reason="eos")
         return bench._results([text], 0.0, complete)["cost"]
 
     assert cost_of(14, 1.0) < cost_of(14, 0.0) < cost_of(24, 1.0)
