@@ -6,6 +6,7 @@ missing chunk must be an error where zarr-python would return the fill value.
 
 import itertools
 import math
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property, reduce
@@ -46,6 +47,12 @@ def checksum(sealed: bytes) -> int:
 def grid(shape: Iterable[int], cell: Iterable[int]) -> Iterator[Index]:
     """Yield the indices of all cells of one size that are needed to cover a shape, in C order."""
     return itertools.product(*(range(-(-size // step)) for size, step in zip(shape, cell, strict=True)))
+
+
+def split_key(key: str) -> tuple[str, Index] | None:
+    """Return the name of the array that a key is an object of, and the object's index. Any other key gives None."""
+    found = re.fullmatch(r"(.+)/c((?:[./][0-9]{1,18})+)", key)
+    return (found[1], tuple(map(int, re.split(r"[./]", found[2][1:])))) if found else None
 
 
 def positions_by_key(keys: np.ndarray) -> dict[int, np.ndarray]:

@@ -7,10 +7,10 @@ import numpy as np
 
 from stepstore.store.folders.cache import cache
 from stepstore.store.folders.overlapping import map_requests
-from stepstore.store.format import records
-from stepstore.store.format.arrays import ArraySpec, Index, grid
+from stepstore.store.format.arrays import ArraySpec, Index, grid, split_key
 from stepstore.store.format.group import Group
 from stepstore.store.format.layout import cells_covering, is_prefill, prefill_lengths, steps_written
+from stepstore.store.format.shards import digest_of
 
 
 def band_specs(run: Group) -> list[ArraySpec]:
@@ -75,7 +75,7 @@ def written_chunks(run: Group, spec: ArraySpec, prompts: range, n_steps: Sequenc
 def read_progress(run: Group) -> tuple[np.ndarray, np.ndarray]:
     """Return two arrays: each prompt's number of steps, and whether its band is committed."""
     n_prompts = run.specs["n_steps"].shape[0]
-    if mark := run.read_record(records.COMPLETE):
+    if mark := run.read_mark():
         return np.array(mark["n_steps"], np.int32), np.ones(n_prompts, bool)
     n_steps, committed = np.zeros(n_prompts, np.int32), np.zeros(n_prompts, bool)
     for band, commit in enumerate(map_requests(run.folder, run.find_commit, range(count_bands(run)))):
@@ -83,6 +83,22 @@ def read_progress(run: Group) -> tuple[np.ndarray, np.ndarray]:
             prompts = band_prompts(run, band)
             n_steps[prompts], committed[prompts] = commit["n_steps"], True
     return n_steps, committed
+
+
+def band_digests(run: Group, bands: Sequence[int]) -> list[str]:
+    """Return a hash of each of these committed bands' contents. No chunk is read."""
+
+    def digest(band: int) -> str:
+        commit = run.commit(band)
+        if "contents" in commit:
+            return str(commit["contents"])
+        # Earlier releases wrote no such hash, so it is computed from the table at the end of each shard.
+        places = {key: place for key in commit["objects"] if (place := split_key(key))}
+        return digest_of({key: run.stored_object(run.specs[name], at).table() for key, (name, at) in places.items()})
+
+    if run.band_contents:
+        return [run.band_contents[band] for band in bands]
+    return list(map_requests(run.folder, digest, bands))
 
 
 def missing_bands(run: Group) -> list[int]:

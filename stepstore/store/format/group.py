@@ -6,19 +6,23 @@ import itertools
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
+from stepstore.errors import DamagedStoreError, StepstoreError
 from stepstore.store.folders.base import Folder
 from stepstore.store.folders.cache import cache, new_scope
 from stepstore.store.folders.overlapping import map_requests
 from stepstore.store.format import catalog, records
-from stepstore.store.format.arrays import ArraySpec, Index, positions_by_key
+from stepstore.store.format.arrays import ArraySpec, Index, positions_by_key, split_key
 from stepstore.store.format.attributes import Json, RecordType, from_json
 from stepstore.store.format.layout import in_prefill, is_tiled
 from stepstore.store.format.objects import Request, StoredObject
 from stepstore.store.format.records import damaged
+
+DECIDING = ("model", "settings", "edits", "summation", "objects")
 
 
 class Group:
@@ -46,6 +50,8 @@ class Group:
             raise damaged(folder, records.METADATA, f"is not what stepstore wrote ({error})") from error
         self._fixed_names = {re.sub(r"/c[./\d]*$", "", key) for key in self.fixed_objects}
         self._held: dict[tuple[str, Index], bytes] = {}
+        self.band_contents: list[str] = []
+        """A hash of each band's contents, once a completion mark that lists them has been read."""
 
     def attributes_as(self, record: type[RecordType]) -> RecordType:
         """Return the group's attributes as one of the records in `attributes.py`."""
@@ -70,26 +76,64 @@ class Group:
         """Read a commit or the completion mark, and check that it is this run's. Return None if it is absent."""
         record = records.read_record(self.folder, key)
         if record is not None and record.get("run") != self.identity:
-            raise damaged(self.folder, key, "belongs to another run")
+            raise self.error_for(key, "belongs to another run")
         return record
+
+    def read_mark(self) -> Json | None:
+        """Read the completion mark. From then on, only commits with the contents that it lists are accepted."""
+        if mark := self.read_record(records.COMPLETE):
+            self.band_contents = mark.get("contents", [])
+        return mark
 
     def find_commit(self, band: int) -> Json | None:
         key = records.commit_key(band)
+
+        def read() -> Json | None:
+            commit = self.read_record(key)
+            listed = self.band_contents[band] if self.band_contents else None
+            if commit and listed and commit.get("contents", listed) != listed:
+                raise self.error_for(key, "was changed after the run was complete")
+            return commit
+
         # As Python objects, a commit takes about five times as many bytes as its JSON.
-        return cache.remembered((self.scope, key), lambda: self.read_record(key), lambda it: 5 * len(records.dump(it)))
+        return cache.remembered((self.scope, key), read, lambda commit: 5 * len(records.dump(commit)))
 
     def commit(self, band: int) -> Json:
         if (commit := self.find_commit(band)) is None:
-            raise damaged(self.folder, records.commit_key(band), "is missing")
+            raise self.error_for(records.commit_key(band), "is missing")
         return commit
+
+    def error_for(self, key: str, fault: str) -> StepstoreError:
+        """Return the error for an object that is not as listed. That is damage, unless the group itself has gone."""
+        return self.gone(key) or damaged(self.folder, key, fault)
+
+    def gone(self, key: str = "") -> StepstoreError | None:
+        """Return an error if the group, or the band of this key, was removed or written anew since it was opened."""
+        if self.folder.size(records.METADATA) is None:
+            return StepstoreError(f"{self.folder} was removed after it was opened; make it again, or open another.")
+        with suppress(DamagedStoreError):
+            if self._is_replaced(key):
+                return StepstoreError(f"{self.folder} was replaced after it was opened; open it again.")
+        return None
+
+    def _is_replaced(self, key: str) -> bool:
+        now = open_group(self.folder)
+        if any(now.metadata["attributes"].get(name) != self.metadata["attributes"].get(name) for name in DECIDING):
+            return True
+        if self.band_contents and now.read_mark() and now.band_contents != self.band_contents:
+            return True
+        # The same command can store the same values in another order, and then only the commits differ.
+        band = place[1][0] if (place := split_key(key)) else None
+        earlier = None if band is None else cache.get((self.scope, records.commit_key(band)))
+        return band is not None and earlier is not None and now.find_commit(band) not in (None, earlier)
 
     def stored_object(self, spec: ArraySpec, index: Index) -> StoredObject:
         key, is_fixed = spec.key(index), self.is_fixed(spec)
         entry = (self.fixed_objects if is_fixed else self.commit(index[0])["objects"]).get(key)
         if entry is None:
-            raise damaged(self.folder, key, "is not in its commit")
+            raise self.error_for(key, "is not in its commit")
         is_kept = self.folder.is_remote and (is_fixed or not is_tiled(spec))
-        return StoredObject(self.folder, spec, key, entry, self.scope, is_kept)
+        return StoredObject(self.folder, spec, key, entry, self.scope, is_kept, self.error_for)
 
     def sealed_chunks(self, spec: ArraySpec, indices: Iterable[Index]) -> Iterator[tuple[Index, bytes]]:
         """Yield chunks with their indices, checked but still encoded, in the order in which they are stored."""
@@ -146,7 +190,7 @@ class Group:
 
 def identity_of(attrs: Json, specs: Iterable[ArraySpec]) -> str:
     """Hash what decides a run's values. Attributes that a user adds are left out, and so is the order of keys."""
-    deciding = {name: attrs.get(name) for name in ("model", "settings", "edits", "summation", "objects")}
+    deciding = {name: attrs.get(name) for name in DECIDING}
     arrays = {spec.name: [spec.dims, spec.shape, spec.data_type, spec.chunks, spec.shards] for spec in specs}
     return hashlib.sha256(json.dumps([deciding, arrays], sort_keys=True).encode()).hexdigest()[:32]
 

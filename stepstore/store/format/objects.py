@@ -2,18 +2,17 @@
 
 import math
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
-from stepstore.errors import DamagedStoreError
+from stepstore.errors import StepstoreError
 from stepstore.store.folders.base import ByteRange, Folder
 from stepstore.store.folders.cache import cache
 from stepstore.store.format import arrays, shards
 from stepstore.store.format.arrays import ArraySpec
 from stepstore.store.format.attributes import Json
-from stepstore.store.format.records import damaged
 from stepstore.store.format.shards import ChunkTable
 
 _REQUEST_BYTES = 16 << 20
@@ -33,9 +32,11 @@ class StoredObject:
     scope: str
     is_kept: bool
     """Whether to fetch it in large pages that stay in the cache. That suits small arrays and weights at a URL."""
+    error_for: Callable[[str, str], StepstoreError]
+    """Takes a key and what is wrong with its object, and returns the error to raise."""
 
-    def _damaged(self, fault: str) -> DamagedStoreError:
-        return damaged(self.folder, self.key, fault)
+    def _damaged(self, fault: str) -> StepstoreError:
+        return self.error_for(self.key, fault)
 
     def _fetch(self, start: int, stop: int) -> bytes:
         return self._whole(self.folder.get(self.key, (start, stop)), stop - start)

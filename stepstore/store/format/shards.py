@@ -4,6 +4,8 @@ Zarr's index has an entry for every chunk that the shard could hold, and no chec
 that it does hold, each with its checksum. Zarr readers never look at it, since the index does not point to it.
 """
 
+import hashlib
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -61,3 +63,12 @@ class ChunkTable:
         index = np.full((n_positions, 2), _ABSENT, "<u8")
         index[self.positions] = np.stack([self.starts, self.sizes], axis=1)
         return seal(index.tobytes())
+
+
+def digest_of(tables: Mapping[str, ChunkTable]) -> str:
+    """Hash the contents of some objects, given by their keys. The order in which chunks were written has no effect."""
+    digest = hashlib.sha256()
+    for key, table in sorted(tables.items()):
+        rows = np.stack([table.positions, table.sizes, table.checksums], axis=1)
+        digest.update(key.encode() + rows.astype("<u4").tobytes())
+    return digest.hexdigest()[:16]

@@ -1,6 +1,8 @@
 """The reader behind an open run, which the rest of the package works with."""
 
 import copy
+import hashlib
+import json
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property, partial
@@ -14,7 +16,7 @@ from stepstore.sites import SITES, Site, resolve_layer, resolve_layers
 from stepstore.steps import Bounds, Steps, step_bounds, text_of_steps
 from stepstore.store.format.arrays import ArraySpec, Index, positions_by_key
 from stepstore.store.format.attributes import RunAttributes, WeightsAttributes
-from stepstore.store.format.bands import lengths_in, prompt_lengths, read_progress
+from stepstore.store.format.bands import band_digests, band_size, lengths_in, prompt_lengths, read_progress
 from stepstore.store.format.catalog import has_weights
 from stepstore.store.format.group import Group
 from stepstore.store.format.layout import cells_covering, first_step, in_prefill, layer_dimension, own_name
@@ -78,6 +80,17 @@ class RunReader(PromptTable):
     @property
     def n_steps(self) -> np.ndarray:
         return self._all_steps[self.prompts]
+
+    def content_digest(self) -> str:
+        """Hash the checksums of all that the run stores, whichever prompts are selected. No activation is read.
+
+        The digest changes with any stored value, and with the way in which the run is cut into chunks. It is the same
+        for a whole export of a run of format 2. For an unfinished run it covers the committed prompts.
+        """
+        group = self.group
+        bands = np.flatnonzero(self.committed[:: band_size(group)]).tolist()
+        listed = json.dumps([group.fixed_objects, band_digests(group, bands)], sort_keys=True)
+        return hashlib.sha256(listed.encode()).hexdigest()[:32]
 
     @property
     def weights(self) -> Group:

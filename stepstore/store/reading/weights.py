@@ -14,7 +14,10 @@ from stepstore.store.format.group import Group
 
 def open_weights(run: Group) -> Group:
     """Open the weights beside a run, and check that they are those of its model."""
-    return cache.remembered((run.scope, catalog.WEIGHTS), lambda: _open(run), lambda _: 1 << 18)
+    try:
+        return cache.remembered((run.scope, catalog.WEIGHTS), lambda: _open(run), lambda _: 1 << 18)
+    except StepstoreError as error:
+        raise run.gone() or error from None
 
 
 def _open(run: Group) -> Group:

@@ -11,9 +11,11 @@ import numpy as np
 from stepstore.store.folders.overlapping import map_requests
 from stepstore.store.format import arrays, records
 from stepstore.store.format.arrays import ArraySpec, Index
+from stepstore.store.format.attributes import Json
 from stepstore.store.format.bands import band_blocks, band_prompts, band_specs, block_prompts, written_chunks
 from stepstore.store.format.group import Group
 from stepstore.store.format.layout import first_step, is_prefill, is_tiled
+from stepstore.store.format.shards import digest_of
 from stepstore.store.writing.claims import removed
 from stepstore.store.writing.objects import ObjectWriter
 from stepstore.store.writing.pool import WriterPool
@@ -167,8 +169,10 @@ class BandWriter:
         for keys in (entries.keys() - {last}, {last}):
             list(map_requests(folder, lambda key: self._objects[key].upload.finish(), keys))
             folder.sync(keys)
-        n_steps = [self._n_steps[prompt] for prompt in self.prompts]
-        write_record(self._run, records.commit_key(self._band), {"n_steps": n_steps, "objects": entries})
+        commit: Json = {"n_steps": [self._n_steps[prompt] for prompt in self.prompts], "objects": entries}
+        if self._run.version > 1:
+            commit["contents"] = digest_of({key: writer.table() for key, writer in self._objects.items()})
+        write_record(self._run, records.commit_key(self._band), commit)
 
     def _discard(self) -> None:
         """Remove the uploads that are unfinished."""

@@ -30,15 +30,18 @@ class ObjectWriter:
                 self._written.extend((start, position, len(chunk), arrays.checksum(chunk)))
                 start += len(chunk)
 
+    def table(self) -> ChunkTable:
+        rows = np.array(self._written).reshape(-1, 4)
+        return ChunkTable.of(rows[np.argsort(rows[:, 0]), 1:])
+
     def close(self) -> Json:
         """Write the end of the shard, and return the object's entry for a commit."""
-        rows = np.array(self._written).reshape(-1, 4)
-        table = ChunkTable.of(rows[np.argsort(rows[:, 0]), 1:])
+        table = self.table()
         entry: Json = {"crc32c": table.checksums.tolist()}
         tail = [table.encode_index(math.prod(self._spec.chunks_per_object))] if self._spec.shards else []
         if tail and self._version > 1:
             tail.insert(0, table.encode())
-            entry = {"chunks": len(rows), "table": arrays.checksum(tail[0])}
+            entry = {"chunks": len(table.sizes), "table": arrays.checksum(tail[0])}
         if tail:
             self.upload.append(tail)
-        return {"size": int(rows[:, 2].sum()) + sum(map(len, tail)), **entry}
+        return {"size": int(table.sizes.sum(dtype=np.int64)) + sum(map(len, tail)), **entry}

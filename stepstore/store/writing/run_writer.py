@@ -11,7 +11,7 @@ from stepstore.store.folders.base import Folder
 from stepstore.store.format import records
 from stepstore.store.format.arrays import ArraySpec, Index, grid
 from stepstore.store.format.attributes import Json
-from stepstore.store.format.bands import read_progress
+from stepstore.store.format.bands import band_digests, count_bands, read_progress
 from stepstore.store.format.group import Group, open_group
 from stepstore.store.format.layout import CHUNK_BYTES, RunLayout, in_prefill, layer_dimension
 from stepstore.store.writing.bands import require_same_run, write_record
@@ -111,4 +111,5 @@ def finish_run(run: Group) -> None:
     if not committed.all():
         raise StepstoreError(f"{run.folder} lacks {(~committed).sum()} prompts; run the same command again.")
     if run.folder.size(records.COMPLETE) is None:
-        write_record(run, records.COMPLETE, {"n_steps": n_steps.tolist()})
+        contents = band_digests(run, range(count_bands(run)))
+        write_record(run, records.COMPLETE, {"n_steps": n_steps.tolist(), "contents": contents})
