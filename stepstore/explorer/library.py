@@ -111,7 +111,7 @@ class Library:
         shown_run = ShownRun.of(reader, self._target)
         for name, saved in self._saved.items():
             with suppress(StepstoreError):  # Not every run has recorded its site.
-                reader = reader.with_site(derive_site(reader, name, saved, None, None))
+                reader = reader.with_site(derive_site(reader, name, saved, None, None, any_model=True))
         return replace(shown_run, reader=reader)
 
     def _abilities(self, run: RunReader) -> Json:

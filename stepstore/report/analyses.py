@@ -10,6 +10,7 @@ from stepstore.analysis.attribution.cwa import cwa
 from stepstore.analysis.attribution.dla import dla
 from stepstore.analysis.common.padding import trimmed
 from stepstore.analysis.results.tidy import to_table
+from stepstore.analysis.text.cut_off import describe_cut_off
 from stepstore.analysis.text.metrics import text_metrics
 from stepstore.analysis.text.paired import compare_texts
 from stepstore.errors import DamagedStoreError, StepstoreError
@@ -91,12 +92,12 @@ def _cwa(shown_run: ShownRun) -> Iterator[Item]:
         raise StepstoreError("CWA needs each prompt's requested length; name its column in --target.")
     run, sample_note = shown_run.bounded_sample()
     attribution = trimmed(dla(run, heads=shown_run.has_heads, layers=shown_run.reader.layers)).compute()
-    overall = partial(cwa, attribution, target=target, steps=shown_run.measured)
+    overall = partial(cwa, attribution, target=target, steps=shown_run.measured, allow_cut_off=True)
     caption = (
         f"Cumulative weighted attribution (CWA) against {target}, with 95% intervals. It is the mean of what a "
         "component adds to each token's logit, counted as positive while the text is within its requested length, "
-        f"and as negative after that or for an early end. {sample_note}"
-    )
+        f"and as negative after that or for an early end. {sample_note} {describe_cut_off(reader_of(run))}"
+    ).strip()
     yield Item.of_figure(caption, plot_cwa(overall(by=[])))
     if shown_run.has_heads:
         yield Item.of_figure(
@@ -113,9 +114,15 @@ def _sweep(sweep: Sequence[ShownRun]) -> Iterator[Item]:
     first, sample_note = sweep[0].bounded_sample()
     runs = [shown_run.sample(len(first)) for shown_run in sweep]
     measure = partial(
-        text_metrics, source=None, reference=None, target=sweep[0].target, judge=None, steps=sweep[0].measured
+        text_metrics,
+        source=None,
+        reference=None,
+        target=sweep[0].target,
+        judge=None,
+        steps=sweep[0].measured,
+        allow_cut_off=True,
     )
-    scores = compare_texts(runs, measure, first, resamples=2000)
+    scores = compare_texts(runs, measure, first, resamples=2000, allow_cut_off=True)
     metrics = [
         name for name in ("words", "mae", "delta_cr", "rouge_l", "cut_off", "looping") if name in scores["metric"]
     ]

@@ -33,7 +33,8 @@ def plot_cwa(result: xr.Dataset) -> "Figure":
         A figure with one panel for attention and one for the MLPs.
 
     Examples:
-        >>> [panel.get_title() for panel in ss.plot_cwa(ss.cwa(run, target="n", by="n")).axes]
+        >>> figure = ss.plot_cwa(ss.cwa(run, target="n", by="n", allow_cut_off=True))
+        >>> [panel.get_title() for panel in figure.axes]
         ['attention', 'MLP']
     """
     result = result.compute()
@@ -65,7 +66,7 @@ def plot_cwa_map(result: xr.Dataset, *, across: str = "head") -> "Figure":
         colour scale.
 
     Examples:
-        >>> ss.plot_cwa_map(ss.cwa(run, target="n", heads=True)).axes[0].get_xlabel()
+        >>> ss.plot_cwa_map(ss.cwa(run, target="n", heads=True, allow_cut_off=True)).axes[0].get_xlabel()
         'head'
     """
     if (across := dimension_of(result, across)) not in result.dims:

@@ -10,6 +10,7 @@ import xarray as xr
 
 from stepstore.analysis.common.bootstrap import standard_errors_in_interval
 from stepstore.analysis.common.comparing import Runs, is_one_run
+from stepstore.analysis.text.cut_off import is_cut_off, require_same_limits
 from stepstore.analysis.text.lengths import length_errors
 from stepstore.analysis.text.own_metrics import BUILT_IN_METRICS
 from stepstore.errors import StepstoreError, require_choice
@@ -43,19 +44,22 @@ _METRICS = {
 
 
 @styled
-def plot_length_errors(runs: Runs | Mapping[str, RunLike], *, target: str, steps: Steps | None = None) -> "Figure":
+def plot_length_errors(
+    runs: Runs | Mapping[str, RunLike], *, target: str, steps: Steps | None = None, allow_cut_off: bool = False
+) -> "Figure":
     """Plot the words written minus the words asked for, as box plots.
 
     Args:
         runs: A run, a list of runs, or a dict that gives each run its label.
         target: The column that holds each prompt's requested number of words.
         steps: As for `length_error`.
+        allow_cut_off: As for `length_error`.
 
     Returns:
         A figure with one box for each requested length and run.
 
     Examples:
-        >>> figure = ss.plot_length_errors(run, target="n")
+        >>> figure = ss.plot_length_errors(run, target="n", allow_cut_off=True)
         >>> [tick.get_text() for tick in figure.axes[0].get_xticklabels()]
         ['5', '10']
     """
@@ -65,16 +69,19 @@ def plot_length_errors(runs: Runs | Mapping[str, RunLike], *, target: str, steps
     if not runs:
         raise StepstoreError("The list of runs is empty; give at least one.")
     readers = {label: reader_of(run) for label, run in runs.items()}
+    if not allow_cut_off:
+        require_same_limits(list(readers.values()))
     asked = {label: as_numbers(run.column(target), target) for label, run in readers.items()}
     levels, width = np.unique(np.concatenate(list(asked.values()))), 0.8 / len(runs)
     figure, (ax,) = new_panels(1, width=10.4)
     for index, ((label, run), colour) in enumerate(zip(readers.items(), itertools.cycle(COLOURS))):
-        errors = length_errors(run, target, "words", steps)
+        errors = length_errors(run, target, "words", steps, allow_cut_off=allow_cut_off)
+        n_cut_off = np.count_nonzero(is_cut_off(run))
         ax.boxplot(
             [errors[asked[label] == level] for level in levels],
             positions=np.arange(len(levels)) - 0.4 + (index + 0.5) * width,
             widths=0.8 * width,
-            label=label,
+            label=f"{label} ({n_cut_off:,} of {len(run):,} cut off)" if n_cut_off else label,
             patch_artist=True,
             boxprops={"facecolor": colour, "alpha": 0.75, "linewidth": 0.6},
             medianprops={"color": "black"},
@@ -101,7 +108,8 @@ def plot_mae(result: xr.Dataset, *, across: str, lines: str | None = None) -> "F
         A figure with one panel for each run, and for each value of any other `by` column.
 
     Examples:
-        >>> ss.plot_mae(ss.length_error(run, target="n", by="n"), across="n").axes[0].get_ylabel()
+        >>> errors = ss.length_error(run, target="n", by="n", allow_cut_off=True)
+        >>> ss.plot_mae(errors, across="n").axes[0].get_ylabel()
         'MAE (words)'
     """
     kept = [dimension_of(result, column) for column in (across, lines) if column]
@@ -112,8 +120,10 @@ def plot_mae(result: xr.Dataset, *, across: str, lines: str | None = None) -> "F
     figure, axes = new_panels(len(parts), width=5.2, sharey=True)
     for ax, (title, part) in zip(axes, parts, strict=True):
         for label, row in labelled_slices(part, "mae", [across]):
+            # The results that earlier releases saved have a standard error, and no interval.
             margin = standard_errors_in_interval(row.get("n_units", np.inf)) * row["mae_se"]
-            draw_line(ax, row[across], row["mae"], (row["mae"] - margin).clip(0), row["mae"] + margin, label or None)
+            low, high = row.get("mae_low", (row["mae"] - margin).clip(0)), row.get("mae_high", row["mae"] + margin)
+            draw_line(ax, row[across], row["mae"], low, high, label or None)
         ax.set(title=title, xlabel=across, ylabel=f"MAE ({result.attrs['unit']})")
     add_legend(figure)
     return figure

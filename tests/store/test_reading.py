@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import xarray as xr
+from helpers import record
 from synthetic import write_run
 
 import stepstore as ss
@@ -91,3 +92,16 @@ def test_a_million_chunks_open_from_a_few_reads(tmp_path, reads):
     (tmp_path / "m/r/zarr.json").write_text(json.dumps(metadata))
     reads.clear()
     assert ss.open_run(tmp_path / "m/r")["attn_out"].data.npartitions < 20_000 and len(reads) < 10
+
+
+@pytest.mark.parametrize("layer", [1, None])
+def test_a_derived_site_has_the_same_dimensions_in_the_prefill(tmp_path, model_folder, layer):
+    run = record(tmp_path, model_folder, ["a b c"], prompt_steps=2, max_new_tokens=2, sites=["mlp_out"])
+    run = run.derive("first", lambda x: x[:, :3], site="mlp_out", layer=layer)
+    run = run.derive("sum", lambda x: x.sum(1), site="first")
+    stored = xr.concat([run.prefill["mlp_out"], run["mlp_out"]], "step").sel(layer=[1] if layer else [0, 1])
+    for generated in (run["first"], run.dataset["first"]):
+        joined = xr.concat([run.prefill["first"], generated], "step")
+        assert joined.dims == ("prompt", "step", "layer", "feature")
+        np.testing.assert_array_equal(joined, stored[..., :3])
+    assert run.prefill.compute()["sum"].dims == joined.dims

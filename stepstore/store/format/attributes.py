@@ -49,6 +49,8 @@ class ModelIdentity(ModelOutline):
     """A hash of the weights."""
     buffers: str | None = None
     """A hash of what else the checkpoint and its adapter hold. Release 1 kept none."""
+    vocabulary: str | None = None
+    """A hash of the tokenizer's tokens. Releases 1 and 2 kept none."""
     config: Json = field(default_factory=dict)
     """The entries of the config that affect the arithmetic, such as the scaling of positions."""
     attention: Sequence[Json] = ()
@@ -65,7 +67,9 @@ class ModelIdentity(ModelOutline):
             if other.config.get(key, value) != value:
                 return f"{self.id} whose config has {key} {value}, not {other.config[key]}"
         if self.buffers and other.buffers and self.buffers != other.buffers:
-            return f"{self.describe()}, which has other values in its buffers or its adapter's settings"
+            return f"{self.describe()}, which has other values in its buffers, its adapter's settings or its hooks"
+        if self.vocabulary and other.vocabulary and self.vocabulary != other.vocabulary:
+            return f"{self.describe()} with other tokens in its tokenizer"
         return None
 
     def describe(self) -> str:

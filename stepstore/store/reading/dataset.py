@@ -3,6 +3,7 @@
 import math
 import uuid
 from collections.abc import Iterable
+from typing import Any
 
 import dask.array as da
 import numpy as np
@@ -10,7 +11,7 @@ import xarray as xr
 
 from stepstore.store.format.arrays import ArraySpec, Index
 from stepstore.store.format.attributes import Json
-from stepstore.store.format.layout import own_name
+from stepstore.store.format.layout import layer_dimension, own_name
 from stepstore.store.reading.array_view import ArrayView
 
 _TASK_BYTES = 32 << 20
@@ -26,7 +27,23 @@ def _task_shape(spec: ArraySpec) -> Index:
     return tuple(shape)
 
 
-def lazy_dataset(views: Iterable[ArrayView], attrs: Json) -> xr.Dataset:
+class _DatasetWithDerivedSites(xr.Dataset):
+    """A Dataset whose derived sites come out with the dimensions `layer` and `feature`.
+
+    Inside the Dataset those dimensions are named for each site, since other arrays have other sizes along them.
+    """
+
+    __slots__ = ()
+
+    def __getitem__(self, key: Any) -> Any:
+        found = super().__getitem__(key)
+        if not isinstance(key, str) or key == "edit":  # This stored array has a dimension `edit_layer` of its own.
+            return found
+        plain = {layer_dimension(key): "layer", f"{key}_feature": "feature"}
+        return found.rename({own: name for own, name in plain.items() if own in found.dims or own in found.coords})
+
+
+def lazy_dataset(views: Iterable[ArrayView], attrs: Json, *, has_derived_sites: bool = False) -> xr.Dataset:
     """Return a Dataset of these arrays. Only the coordinates are read now."""
     variables, coordinates = {}, {}
     for view in views:
@@ -37,4 +54,4 @@ def lazy_dataset(views: Iterable[ArrayView], attrs: Json) -> xr.Dataset:
             meta = np.empty((0,) * view.ndim, spec.dtype)
             values = da.from_array(view, _task_shape(spec), name=f"{name}-{uuid.uuid4().hex}", meta=meta, fancy=False)
             variables[name] = (spec.dims, values)
-    return xr.Dataset(variables, coordinates, attrs=attrs)
+    return (_DatasetWithDerivedSites if has_derived_sites else xr.Dataset)(variables, coordinates, attrs=attrs)

@@ -85,7 +85,7 @@ class Run:
 
         reader = self._reader
         views = [*reader.views(prefill=prefill), *reader.derived_views(prefill=prefill)]
-        dataset = lazy_dataset(views, reader.group.attrs)
+        dataset = lazy_dataset(views, reader.group.attrs, has_derived_sites=bool(reader.derived))
         layers = {layer_dimension(name): list(site.layers) for name, site in reader.derived.items()}
         dataset = dataset.assign_coords({dim: values for dim, values in layers.items() if dim in dataset.dims})
         return dataset if reader.is_whole else dataset.isel(prompt=reader.prompts)
@@ -101,9 +101,8 @@ class Run:
     def __getitem__(self, name: str) -> xr.DataArray:
         if not isinstance(name, str):
             raise StepstoreError("A run is indexed by one array's name; for others use its select, table or dataset.")
-        if name in self._reader.derived:
-            return self.dataset[name].rename(self._reader.derived[name].own_dims)
-        self._reader.require(name)
+        if name not in self._reader.derived:
+            self._reader.require(name)
         return self.dataset[name]
 
     def __contains__(self, name: object) -> bool:
@@ -205,7 +204,13 @@ class Run:
         return Run(self._reader.narrowed(wanted))
 
     def derive(
-        self, name: str, fn: Callable[[Any], Any], *, site: str | None = None, layer: int | Sequence[int] | None = None
+        self,
+        name: str,
+        fn: Callable[[Any], Any],
+        *,
+        site: str | None = None,
+        layer: int | Sequence[int] | None = None,
+        any_model: bool = False,
     ) -> Run:
         """Make a function of a site into a site of its own. It is computed whenever it is read, and never stored.
 
@@ -218,6 +223,7 @@ class Run:
                 method, such as an SAE's `encode`, or if it fails on a NumPy array. A `Direction` or a `Probe` will do.
             site: The site that it reads, which may be derived too. A direction or a probe has its own as the default.
             layer: One layer or several. The default is that of a direction or probe, and otherwise all.
+            any_model: Accept a direction or probe that was found in another model.
 
         Returns:
             The same run with one more site, which has the dimensions (prompt, step, layer, feature).
@@ -227,7 +233,7 @@ class Run:
             >>> with_norm["norm"].dims, len(ss.most_active(with_norm, site="norm", unit=0))
             (('prompt', 'step', 'layer', 'feature'), 10)
         """
-        return Run(self._reader.with_site(derive_site(self._reader, name, fn, site, layer)))
+        return Run(self._reader.with_site(derive_site(self._reader, name, fn, site, layer, any_model=any_model)))
 
     def __repr__(self) -> str:
         steps = int(self._reader.n_steps.sum())
