@@ -12,7 +12,7 @@ from stepstore.choices import LENGTH_UNITS, NORMS, SIGN_RULE_NAMES
 from stepstore.cli import options as shared
 from stepstore.cli.options import INTEGERS, NAMES, choice
 from stepstore.cli.printing import say, say_table
-from stepstore.cli.results import analysis_options, deliver, take_runs
+from stepstore.cli.results import analysis_options, cut_off_option, deliver, take_runs
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -57,6 +57,7 @@ length_options = shared.together(
     ),
     click.option("--unit", type=choice(LENGTH_UNITS), default="words", help="What length is counted in."),
     shared.text_steps_option,
+    cut_off_option,
 )
 
 

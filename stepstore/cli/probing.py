@@ -106,14 +106,23 @@ def probe(runs: tuple[str, ...], save: str | None, **options: Any) -> None:
 
     Each score has a 95% interval over prompts, and stands beside probes on position alone and on shuffled labels.
     """
+    from stepstore.analysis.results.json_files import check_json_path
+
     opened = take_runs(runs, options)
     if save is not None:
+        check_json_path(save)
         if len(runs) > 1 or len(options["sites"] or ()) != 1 or len(options["layers"] or ()) != 1:
             raise StepstoreError("--save keeps one probe; give one run, one of --sites and one of --layers.")
-        others = ("sites", "layers", "seeds", "baseline", "transfer", "out", "workers", "scheduler")
-        fitting = {name: value for name, value in options.items() if name not in others}
-        ss.fit_probe(opened, site=options["sites"][0], layer=options["layers"][0], **fitting).save(save)
-    deliver(partial(ss.probe, opened), options, _best_probes)
+
+    def analyse(**settings: Any) -> xr.Dataset:
+        result = ss.probe(opened, **settings)
+        if save is not None:
+            others = ("sites", "layers", "seeds", "baseline", "transfer")
+            fitting = {name: value for name, value in settings.items() if name not in others}
+            ss.fit_probe(opened, site=settings["sites"][0], layer=settings["layers"][0], **fitting).save(save)
+        return result
+
+    deliver(analyse, options, _best_probes)
 
 
 @click.command()
@@ -193,8 +202,10 @@ def active(run: str, unit: list[int] | None, out: str | None, **options: Any) ->
 @shared.selection_options
 def direction(run: str, out: str, **options: Any) -> None:
     """Save a difference of mean activations as a direction."""
+    from stepstore.analysis.results.json_files import check_json_path
     from stepstore.cli.dask_progress import computing
 
+    check_json_path(out)
     with computing():
         ss.difference_of_means(take_runs(run, options), **options).save(out)
     say(f"Wrote {out}")
@@ -212,7 +223,7 @@ def direction(run: str, out: str, **options: Any) -> None:
 @analysis_options
 def pca(run: str, plot: str | None, color: str, **options: Any) -> None:
     """Find the principal components of a site."""
-    from stepstore.analysis.results.outputs import FIGURE_KINDS, check_output
+    from stepstore.analysis.results.outputs import FIGURE_KINDS, check_output, save_figure
 
     opened, figure_path = take_runs(run, options), plot and check_output(plot, FIGURE_KINDS)
     if plot and options["components"] == 1:
@@ -221,7 +232,7 @@ def pca(run: str, plot: str | None, color: str, **options: Any) -> None:
     def analyse(**settings: Any) -> xr.Dataset:
         result = ss.pca(opened, **settings)
         if figure_path:
-            ss.plot_pca(result, opened, color=color).savefig(figure_path)
+            save_figure(ss.plot_pca(result, opened, color=color), figure_path)
         return result
 
     deliver(analyse, options, lambda result: say_table(result["explained"].to_series().reset_index()))

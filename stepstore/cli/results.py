@@ -19,6 +19,11 @@ out_option = click.option(
     metavar="FILE",
     help="Write a table (.csv, .parquet) or arrays (.zarr, .h5). Without this, only a summary is printed.",
 )
+cut_off_option = click.option(
+    "--allow-cut-off",
+    is_flag=True,
+    help="Accept texts that were cut off before they passed their target, and runs under different limits.",
+)
 _cluster_options = shared.cluster_options("stepstore.analysis.common.graphs")
 analysis_options = shared.together(out_option, shared.selection_options, _cluster_options)
 

@@ -6,20 +6,22 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from stepstore.analysis.results.replacing import is_saved_result, require_replaceable, saved_kind
 from stepstore.errors import StepstoreError, first_line
 from stepstore.store.folders.drafts import draft_path, local_path
 from stepstore.store.folders.locations import Location
 
 
-def check_json_path(path: Location) -> Path:
+def check_json_path(path: Location, kind: str | None = None) -> Path:
+    """Check an output path before the work is done. It may hold a probe, direction or controller, or this `kind`."""
     if local_path(path).is_dir():
         raise StepstoreError(f"{path} is a folder; give a file name that ends in .json.")
-    return local_path(path)
+    return require_replaceable(local_path(path), is_saved_result, lambda old: bool(kind) and saved_kind(old) == kind)
 
 
 def save_json(path: Location, kind: str, fields: dict[str, Any]) -> None:
     document = {"stepstore": kind, "format_version": 1, **fields}
-    with draft_path(check_json_path(path)) as draft:
+    with draft_path(check_json_path(path, kind)) as draft:
         draft.write_text(json.dumps(document, default=lambda value: value.tolist()), "utf-8")
 
 

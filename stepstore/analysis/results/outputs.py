@@ -1,9 +1,11 @@
 """Saving results and tables in files, which appear only when they are whole, and opening them again."""
 
 import csv
-import json
+import itertools
 from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import pandas as pd
 import pyarrow
@@ -11,6 +13,7 @@ import pyarrow.parquet
 import xarray as xr
 
 from stepstore.analysis.results.array_files import write_arrays
+from stepstore.analysis.results.replacing import FIGURE_MARK, check_output, table_columns
 from stepstore.analysis.results.saved_arrays import is_array_file, open_arrays
 from stepstore.analysis.results.tidy import table_pieces, with_whole_numbers
 from stepstore.errors import StepstoreError, first_line, require_choice
@@ -19,23 +22,12 @@ from stepstore.store.folders.locations import Location
 from stepstore.tables.spreadsheets import as_spreadsheet_text, has_guards, without_guard
 from stepstore.values import DECIMAL
 
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
 RESULT_KINDS = (".csv", ".parquet", ".h5", ".zarr")
 TABLE_KINDS = (".csv", ".parquet", ".jsonl")
 FIGURE_KINDS = (".png", ".pdf", ".svg")
-
-
-def check_output(path: Location, kinds: Iterable[str]) -> Path:
-    """Check an output path before the work is done. Refuse one that has the wrong suffix or holds other data."""
-    path = local_path(path)
-    require_choice(f"kind of output file for {path.name}:", path.suffix.lower(), list(kinds))
-    if path.is_dir() and any(path.iterdir()) and not _is_result(path):
-        raise StepstoreError(f"{path} is a folder that holds something else; choose another output path.")
-    return path
-
-
-def _is_result(folder: Path) -> bool:
-    metadata = folder / "zarr.json"
-    return metadata.is_file() and "analysis" in json.loads(metadata.read_text("utf-8")).get("attributes", {})
 
 
 def save(result: xr.Dataset, path: Location) -> None:
@@ -43,7 +35,8 @@ def save(result: xr.Dataset, path: Location) -> None:
 
     Args:
         result: What an analysis such as `dla` or `probe` returned.
-        path: A `.csv` or `.parquet` file for a tidy table, or a `.zarr` or `.h5` file for labelled arrays.
+        path: A `.csv` or `.parquet` file for a tidy table, or a `.zarr` or `.h5` file for labelled arrays. If it
+            exists, it must be an earlier result.
 
     Examples:
         >>> import pandas as pd
@@ -51,12 +44,17 @@ def save(result: xr.Dataset, path: Location) -> None:
         >>> list(pd.read_csv("dla.csv"))
         ['prompt', 'step', 'component', 'layer', 'value']
     """
-    path = check_output(path, RESULT_KINDS)
-    if path.suffix.lower() in TABLE_KINDS:
+    if local_path(path).suffix.lower() in set(RESULT_KINDS) & set(TABLE_KINDS):
         write_table(table_pieces(result), path)
     else:
-        with draft_path(path) as draft:
+        with draft_path(check_output(path, RESULT_KINDS)) as draft:
             write_arrays(result, draft)
+
+
+def save_figure(figure: "Figure", path: Location) -> None:
+    """Write a figure with the mark by which a later one knows that it may replace it."""
+    with draft_path(check_output(path, FIGURE_KINDS)) as draft:
+        figure.savefig(draft, metadata={"Creator": FIGURE_MARK})
 
 
 def open_result(path: Location) -> xr.Dataset | pd.DataFrame:
@@ -99,8 +97,19 @@ def _typed(column: pd.Series) -> pd.Series:
 
 
 def write_table(pieces: Iterable[pd.DataFrame], path: Location) -> None:
-    """Write tables with the same columns into one file, holding only one of them in memory at a time."""
-    path = check_output(path, TABLE_KINDS)
+    """Write a result's table. It may replace an earlier result, or a table with the very same columns."""
+    rest = iter(pieces)
+    first = next(rest)
+    path = check_output(path, TABLE_KINDS, may_replace=partial(_has_columns_of, first))
+    overwrite_table(itertools.chain([first], rest), path)
+
+
+def _has_columns_of(table: pd.DataFrame, path: Path) -> bool:
+    return list(map(without_guard, table_columns(path))) == list(map(str, table))
+
+
+def overwrite_table(pieces: Iterable[pd.DataFrame], path: Path) -> None:
+    """Write tables with the same columns in place of whatever is at a path, holding one in memory at a time."""
     with draft_path(path) as draft:
         if path.suffix.lower() == ".parquet":
             tables = (pyarrow.Table.from_pandas(piece, preserve_index=False) for piece in pieces)
