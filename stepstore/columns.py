@@ -1,12 +1,12 @@
 """Finding a column of the prompts by the name that a user typed, and selecting prompts by the columns."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 
+from stepstore.cells import MAX_DEPTH, field_of, typed_column
 from stepstore.errors import StepstoreError
-from stepstore.messages import warn
 from stepstore.values import as_list, matches
 
 COLUMN_PREFIX = "col_"
@@ -24,14 +24,40 @@ def fold(name: str) -> str:
     return "_".join(name.casefold().split())
 
 
-def find_column(name: str, names: Iterable[str], owner: object, also: Sequence[str] = ()) -> str:
-    """Return the one of `names` that a user means. If there is none, the error names `owner` and offers `also`."""
-    known = list(names)
-    matches = [name] if name in known else [other for other in known if fold(other) == fold(name)]
-    if len(matches) != 1:
-        choices = (", ".join(known) or "(it has none)") + (f", or {', '.join(also)}" if also else "")
-        raise StepstoreError(f"{owner} has no column {name!r}; use one of: {choices}.")
-    return matches[0]
+def _spelling(name: str, names: Iterable[str]) -> str | None:
+    """Return the one of `names` that is `name`, or else the only one that differs from it just in case or spacing."""
+    alike = [other for other in names if fold(other) == fold(name)]
+    if name in alike:
+        return name
+    return alike[0] if len(alike) == 1 else None
+
+
+def nested_names(name: str) -> Iterator[tuple[str, str]]:
+    """Yield each way to read a name such as `fact.subject` as a column, and the path to a field inside its cells."""
+    pieces = name.split(".", MAX_DEPTH)
+    return ((".".join(pieces[:cut]), ".".join(pieces[cut:])) for cut in range(len(pieces) - 1, 0, -1))
+
+
+def user_column(name: str, names: Sequence[str], read: Callable[[str], np.ndarray]) -> tuple[str, np.ndarray] | None:
+    """Return the name and the values of one of a user's columns, or of a field inside one, or None if there is neither.
+
+    `read` takes the name of a column's array. `col_words` means `words` even if there is a column of that longer name.
+    """
+    candidates = dict.fromkeys([name.removeprefix(COLUMN_PREFIX), name])
+    for candidate in candidates:
+        if found := _spelling(candidate, names):
+            return found, read(COLUMN_PREFIX + found)
+    for column, path in (pair for candidate in candidates for pair in nested_names(candidate)):
+        if found := _spelling(column, names):
+            cells = [field_of(cell, path) for cell in read(COLUMN_PREFIX + found)]
+            if any(cell is not None for cell in cells):
+                return f"{found}.{path}", typed_column(cells)
+    return None
+
+
+def missing_column(name: str, names: Iterable[str], owner: object, also: Sequence[str] = ()) -> StepstoreError:
+    choices = (", ".join(names) or "(it has none)") + (f", or {', '.join(also)}" if also else "")
+    return StepstoreError(f"{owner} has no column {name!r}; use one of: {choices}.")
 
 
 class PromptTable(ABC):
@@ -93,38 +119,38 @@ class PromptTable(ABC):
 
     @property
     def column_names(self) -> list[str]:
-        """All columns as a table shows them. A user's column gets its prefix if one of ours has the same name."""
-        ours = self.built_in_columns
-        return [*ours, *(COLUMN_PREFIX + name if name in ours else name for name in self.user_columns)]
+        """All columns as a table shows them. A user's column gets its prefix if its own name would mean another."""
+        ours, theirs = self.built_in_columns, self.user_columns
+        taken = {*ours, *(COLUMN_PREFIX + name for name in theirs)}
+        return [*ours, *(COLUMN_PREFIX + name if name in taken else name for name in theirs)]
 
     def shown_column(self, name: str) -> np.ndarray:
         """Read one of `column_names`."""
         if name in self.built_in_columns:
             return self.read(name)
-        return self.read(COLUMN_PREFIX + name if name in self.user_columns else name)
+        is_prefixed = name.startswith(COLUMN_PREFIX) and name.removeprefix(COLUMN_PREFIX) in self.user_columns
+        return self.read(name if is_prefixed else COLUMN_PREFIX + name)
 
     def column(self, name: str, *, also: Sequence[str] = ()) -> np.ndarray:
-        """Read the column that a user named in an option. Their own wins over one of ours with the same name.
+        """Read the column that a user named in an option. A name that could mean two different columns is refused.
 
         `also` has the other values that the option takes, for the error if there is no such column.
         """
-        return self.read(self._array_named(name, also))
-
-    def _array_named(self, name: str, also: Sequence[str]) -> str:
         ours, theirs = self.built_in_columns, self.user_columns
-        bare = name.removeprefix(COLUMN_PREFIX)
-        if bare != name and (bare in theirs or fold(name) not in map(fold, theirs)):
-            return COLUMN_PREFIX + find_column(bare, theirs, self, also)
-        if fold(name) in map(fold, theirs):
-            found = find_column(name, theirs, self, also)
-            if fold(found) in ours:
-                warn(
-                    f"{name!r} is taken for your own column; write {COLUMN_PREFIX}{found} to say so, or "
-                    f"{BUILT_IN_PREFIX}{fold(found)} for the run's."
-                )
-            return COLUMN_PREFIX + found
-        bare = name.removeprefix(BUILT_IN_PREFIX)
-        return find_column(bare if bare in ours else name, self.column_names, self, also)
+        found, built_in = user_column(name, theirs, self.read), _spelling(name, ours)
+        if found is None:
+            if built_in := built_in or _spelling(name.removeprefix(BUILT_IN_PREFIX), ours):
+                return self.read(built_in)
+            raise missing_column(name, self.column_names, self, also)
+        own_name, values = found
+        # A table shows the user's Words beside our words, so that exact spelling can only be theirs.
+        is_only_theirs = built_in is None or (name == own_name and name != built_in)
+        if is_only_theirs or np.array_equal(values, self.read(fold(name))):
+            return values
+        raise StepstoreError(
+            f"{self} has two columns {name!r}; write {COLUMN_PREFIX}{own_name} for your own, or "
+            f"{BUILT_IN_PREFIX}{built_in} for the run's."
+        )
 
     def meets(self, conditions: str | Sequence[str]) -> np.ndarray:
         """Return for each prompt whether it meets all the conditions. It is an error if none does."""

@@ -1,19 +1,22 @@
 """The values of a column: reading them as numbers or labels, and testing them against a condition."""
 
+import math
 import operator
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from stepstore.cells import DECIMAL as DECIMAL
+from stepstore.cells import THOUSANDS
 from stepstore.errors import StepstoreError
 from stepstore.messages import warn
 
-DECIMAL = re.compile(r"-?(0|[1-9][0-9]{0,14})(\.[0-9]+)?([eE][-+][0-9]{1,2})?")
 _LIKE_A_NUMBER = re.compile(r"[-+]?[.,]?\d[\d.,' ]*([eE][-+]?\d+)?%?")
-_TRUTH = dict.fromkeys(("true", "1", "yes"), True) | dict.fromkeys(("false", "0", "no"), False)
+_FLAGS = {"true": "1", "1": "1", "false": "0", "0": "0"}
+_TRUTH = _FLAGS | {"yes": "1", "no": "0"}
 _COMPARISONS = {
     "<=": operator.le,
     ">=": operator.ge,
@@ -31,14 +34,30 @@ def as_list(names: str | Sequence[str]) -> list[str]:
 
 
 def as_numbers(values: np.ndarray, name: str) -> np.ndarray:
-    """Convert a column to floats, and refuse any value that is not a finite number."""
+    """Convert a column to floats, and refuse any value that is not a finite number, or that could be two numbers."""
     numbers = pd.to_numeric(pd.Series(values), errors="coerce").to_numpy(float)
     if not np.isfinite(numbers).all():
         bad = values[~np.isfinite(numbers)].tolist()[0]
         raise StepstoreError(
-            f"Column {name!r} holds {bad!r} where a number is needed; mend it, or leave those prompts out."
+            f"Column {name!r} holds {bad!r:.200} where a number is needed; mend it, or leave those prompts out."
         )
+    if values.dtype == object:
+        pointed = [text.strip() for text in pd.unique(values) if isinstance(text, str) and "." in text]
+        if pointed and all(map(THOUSANDS.fullmatch, pointed)):
+            first = pointed[0]
+            raise StepstoreError(
+                f"Column {name!r} holds {first!r}, whose point could mark thousands; write it as "
+                f"{first.replace('.', '')} or as {first}0."
+            )
     return numbers
+
+
+def holds_numbers(values: np.ndarray) -> bool:
+    """Tell whether a column holds quantities. Texts such as 0.50 do, unless two are one number, as 1.1 and 1.10 are."""
+    if values.dtype.kind in "biuf":
+        return True
+    texts = {str(value).strip() for value in pd.unique(values)} - {""}
+    return bool(texts) and all(map(DECIMAL.fullmatch, texts)) and len(set(map(float, texts))) == len(texts)
 
 
 def is_empty(values: np.ndarray) -> np.ndarray:
@@ -48,18 +67,31 @@ def is_empty(values: np.ndarray) -> np.ndarray:
     return pd.Series(values, dtype=str).str.strip(" ").eq("").to_numpy(bool)
 
 
+def value_keys(values: Iterable[Any]) -> list[str]:
+    """Return texts that are the same for equal values.
+
+    Texts are equal only as they are written, spaces included. The exception is a column with nothing but true and
+    false, or 1 and 0, in which the spelling does not matter.
+    """
+    texts = list(map(_spelt, values))
+    is_flag = all(text.lower() in _FLAGS for text in texts if text.strip())
+    return [_FLAGS.get(text.lower(), text) for text in texts] if is_flag else texts
+
+
 def value_key(value: Any) -> str:
-    """Return a text that is the same for equal values, such as 1, "1.0" and "TRUE". Spaces count, as in tokens."""
-    text = {"true": "1", "false": "0"}.get(str(value).lower(), str(value))
-    return str(float(text)).removesuffix(".0") if DECIMAL.fullmatch(text) else text
+    return value_keys([value])[0]
+
+
+def _spelt(value: Any) -> str:
+    return str(value).removesuffix(".0") if isinstance(value, float | np.floating) else str(value)
 
 
 def as_labels(values: np.ndarray) -> np.ndarray:
-    """Write values as names of classes. Equal values get the spelling that comes first, and 1.0 is written as 1."""
+    """Write values as names of classes. Equal values get the spelling that comes first, and the number 1.0 is 1."""
     codes, distinct = pd.factorize(values, use_na_sentinel=False)
     spellings: dict[str, str] = {}
-    spell = value_key if values.dtype.kind == "f" else str
-    return np.array([spellings.setdefault(value_key(value), spell(value)) for value in distinct], object)[codes]
+    keyed = zip(value_keys(distinct), distinct, strict=True)
+    return np.array([spellings.setdefault(key, _spelt(value)) for key, value in keyed], object)[codes]
 
 
 def as_cells(values: np.ndarray) -> np.ndarray:
@@ -68,50 +100,98 @@ def as_cells(values: np.ndarray) -> np.ndarray:
 
 
 def matches(condition: str, column: Callable[[str], np.ndarray]) -> np.ndarray:
-    """Test a condition such as `keep>=5` on every value of its column. The user's text is never evaluated as code."""
+    """Test a condition such as `keep>=5` on every value of its column. The user's text is never evaluated as code.
+
+    An empty cell meets no comparison with a value. `keep=` selects the empty cells, and `keep!=` the others.
+    """
     if not isinstance(condition, str):
         raise StepstoreError("A condition is a text such as 'keep>=5'; for a mask or numbers, use select.")
     parts = re.fullmatch(rf"(.+?)({'|'.join(_COMPARISONS)})(.*)", condition, flags=re.DOTALL)
     if parts is None:
         raise StepstoreError(f"{condition!r} is no condition; write it as 'keep>=5' or 'language=en'.")
     name, sign, text = parts[1].strip(), parts[2], parts[3].strip()
-    values, compare = column(name), _COMPARISONS[sign]
+    values = column(name)
     if re.search(r"\s(and|or|&+|\|+)\s+\w+\s*[<>=!]", text) and text not in set(values):
         raise StepstoreError(f"{condition!r} is several conditions; give each by itself, and all must hold.")
+    # In `name = Dan` the spaces are layout. In `name= Dan` the space may be that of a token.
+    typed = text if parts[1].endswith(" ") else parts[3]
+    filled = ~is_empty(values)
+    if typed.strip(" ") in ("", "''", '""'):
+        if sign[0] in "<>":
+            raise StepstoreError(f"{condition!r} has no value to compare with; add one.")
+        return filled if sign == "!=" else ~filled
+    met = np.zeros(len(values), bool)
+    if filled.any():
+        met[filled] = _compared(values[filled], name, sign, typed)
+    return met
+
+
+def _compared(values: np.ndarray, name: str, sign: str, typed: str) -> Any:
+    """Compare cells, none of which is empty, with a value as it was typed."""
+    text, compare = typed.strip(), _COMPARISONS[sign]
     if values.dtype == bool:
-        if text.lower() not in _TRUTH:
-            raise StepstoreError(f"Column {name!r} holds true and false, and {text!r} is neither; give one of them.")
-        return np.asarray(compare(values, _TRUTH[text.lower()]))
+        return compare(values, _truth(text, name) == "1")
     if values.dtype.kind in "iuf":
-        return np.asarray(compare(values, _number(text, name)))
+        is_flag = text.lower() in _TRUTH and np.isin(values, (0, 1)).all()
+        return compare(values, _number(_truth(text, name) if is_flag else text, name))
     if sign[0] in "<>":
         # Compared as text, "12" would come before "5".
-        filled = ~is_empty(values)
-        if _LIKE_A_NUMBER.fullmatch(text) or all(_LIKE_A_NUMBER.fullmatch(v.strip()) for v in set(values[filled])):
-            return np.asarray(compare(as_numbers(values, name), _number(text, name)))
-        return np.asarray(compare(values, text), bool) & filled
-    # In `name = Dan` the spaces are layout. In `name= Dan` the space may be that of a token.
-    equal = _equal_texts(values, text if parts[1].endswith(" ") else parts[3])
+        if _LIKE_A_NUMBER.fullmatch(text) or all(_LIKE_A_NUMBER.fullmatch(value.strip()) for value in set(values)):
+            return compare(as_numbers(values, name), _number(text, name))
+        return compare(values, text)
+    codes, distinct = pd.factorize(values)
+    cells = list(map(str, distinct))
+    equal = _equal_texts(cells, typed)
     if sign == "!=" and not equal.any():
-        warn(f"Column {name!r} never holds {text!r}, so {condition!r} leaves nothing out.")
-    return ~equal if sign == "!=" else equal
+        _check_absent_value(cells, text, name)
+    return compare(equal[codes], True)
+
+
+def _truth(text: str, name: str) -> str:
+    if (truth := _TRUTH.get(text.strip("'\"").lower())) is None:
+        raise StepstoreError(f"Column {name!r} holds true and false, and {text!r} is neither; give one of them.")
+    return truth
 
 
 def _number(text: str, name: str) -> float:
     try:
-        return float(text)
+        number = float(text)
     except ValueError:
+        number = math.nan
+    if math.isnan(number):
         raise StepstoreError(
-            f"{name!r} is compared as a number, and {text!r} is none; write one such as 5.5."
-        ) from None
+            f"{name!r} is compared as a number, and {text!r} is none; write one such as 5.5, or nothing for an empty "
+            "cell."
+        )
+    return number
 
 
-def _equal_texts(values: np.ndarray, typed: str) -> np.ndarray:
+def _equal_texts(cells: list[str], typed: str) -> np.ndarray:
     """Find the cells that equal a text as it was typed. If none does, ignore the spaces and quotes around it."""
-    codes, distinct = pd.factorize(values)
-    exact, loose = ([value_key(trim(value)) for value in distinct] for trim in (str, str.strip))
-    bare = typed.strip()
-    for keys, text in ((exact, typed), (exact, bare), (exact, bare.strip("'\"")), (loose, bare.strip("'\" "))):
-        if value_key(text) in keys:
-            return np.array([key == value_key(text) for key in keys])[codes]
-    return np.zeros(len(values), bool)
+    bare, stripped = typed.strip().strip("'\""), [cell.strip() for cell in cells]
+    words = {cell.lower() for cell in stripped}
+    is_asked_as_flag = bare.lower() in ("true", "false") and words <= _TRUTH.keys()
+    if is_asked_as_flag or (words <= {"true", "false"} and bare.lower() in _TRUTH):
+        return np.array([_TRUTH[cell.lower()] == _TRUTH[bare.lower()] for cell in stripped])
+    for texts, text in ((cells, typed), (cells, typed.strip()), (cells, bare), (stripped, bare.strip())):
+        *keys, wanted = value_keys([*texts, text])
+        if wanted in keys:
+            return np.array([key == wanted for key in keys])
+    # Cells that all have the same number of decimals, such as 0.50 and 0.75, are quantities and not labels.
+    if all(map(DECIMAL.fullmatch, [bare, *stripped])) and len({len(cell.partition(".")[2]) for cell in stripped}) == 1:
+        return np.array([float(cell) == float(bare) for cell in stripped])
+    return np.zeros(len(cells), bool)
+
+
+def _check_absent_value(cells: list[str], text: str, name: str) -> None:
+    """Refuse `!=` with a value that a column spells otherwise, since that would keep what the user means to drop."""
+    if {cell.lower() for cell in cells} <= {"true", "false"}:
+        _truth(text, name)
+
+    def loosely(spelling: str) -> float | str:
+        bare = spelling.strip("'\" ")
+        return float(bare) if DECIMAL.fullmatch(bare) else bare.casefold()
+
+    if alike := [cell for cell in cells if loosely(cell) == loosely(text)]:
+        raise StepstoreError(f"Column {name!r} never holds {text!r}, but it holds {alike[0]!r}; write it that way.")
+    warn(f"Column {name!r} never holds {text!r}, so that condition leaves nothing out but empty cells.")

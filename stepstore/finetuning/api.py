@@ -10,12 +10,13 @@ from typing import Any
 
 from stepstore.analysis.results.json_files import loading_json, save_json
 from stepstore.analysis.text.metrics import parse_references
+from stepstore.cells import as_text
 from stepstore.columns import fold
 from stepstore.errors import StepstoreError, require_positive
 from stepstore.extraction.options import ModelSpec, as_spec
-from stepstore.extraction.prompts.conversations import is_list_of
+from stepstore.extraction.prompts.conversations import is_ids, is_list_of
 from stepstore.extraction.prompts.inputs import Inputs
-from stepstore.extraction.prompts.reading import as_text, filled_column, read_prompts
+from stepstore.extraction.prompts.reading import read_prompts
 from stepstore.extraction.prompts.tokenizing import encode
 from stepstore.extraction.source import ModelSource
 from stepstore.finetuning.options import Training
@@ -115,9 +116,9 @@ def _read_pairs(
     column = column or table.spelling("completion") or table.spelling("reference")
     if column is None:
         raise StepstoreError(f"{table.source} has no column 'completion'; name the one to learn in --completion.")
-    for record, value in zip(table.records, filled_column(table, column), strict=True):
+    for record, value in zip(table.records, table.filled_column(column), strict=True):
         # Only references are lists of alternatives. In another column, JSON text may be what is to be learnt.
-        if fold(column) == "reference" or not (isinstance(value, str) or is_list_of(dict, value)):
+        if fold(column) == "reference" or not (isinstance(value, str) or is_list_of(dict, value) or is_ids(value)):
             record[table.spelling(column) or column] = parse_references(as_text(value))[0]
     inputs = encode(prompts, source.tokenizer, source.limits, replay=column, **options)
     for index, (ids, completion) in enumerate(zip(inputs.ids, inputs.completions or (), strict=True)):

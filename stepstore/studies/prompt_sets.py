@@ -7,12 +7,18 @@ from pathlib import Path
 
 import pandas as pd
 
+from stepstore.analysis.results.outputs import TABLE_KINDS, overwrite_table
+from stepstore.analysis.results.replacing import check_output
 from stepstore.analysis.text.metrics import parse_references
+from stepstore.cells import as_text
 from stepstore.choices import TASKS
 from stepstore.errors import StepstoreError, first_line, require_choice, require_positive
-from stepstore.extraction.prompts.reading import as_text, fill_template, filled_column, template_fields
+from stepstore.extraction.prompts.templates import fill_template, template_fields
 from stepstore.store.folders.locations import Location
-from stepstore.tables.reading import Record, read_table, read_text
+from stepstore.tables.reading import read_table
+from stepstore.tables.spreadsheets import refuse_formulas
+from stepstore.tables.table import Record
+from stepstore.tables.text_files import read_text
 
 SUMMARY_TEMPLATES = {
     "no-constraint": "Sentence:\n{source}\nThe sentence without the less important tokens would be:\n",
@@ -66,11 +72,34 @@ def prompt_set(
     return pd.DataFrame(_record(SUMMARY_TEMPLATES[task], *pair) for pair in _pairs(data, limit))
 
 
+def write_prompt_set(
+    task: str, data: Location | None, out: Location, *, limit: int | None = None, max_words: int = 9
+) -> pd.DataFrame:
+    """Save a prompt set and return it. It may replace a file only if this task can make all that file's rows again."""
+    prompts = prompt_set(task, data, limit=limit, max_words=max_words)
+
+    def is_made_again(path: Path) -> bool:
+        whole = prompts if limit is None else prompt_set(task, data, max_words=max_words)
+        try:
+            old = read_table(path, [list(whole)])
+        except StepstoreError:
+            return False
+        return old.columns == list(whole) and _rows_as_text(old.frame()) <= _rows_as_text(whole)
+
+    refuse_formulas(prompts, out)
+    overwrite_table([prompts], check_output(out, TABLE_KINDS, may_replace=is_made_again))
+    return prompts
+
+
+def _rows_as_text(table: pd.DataFrame) -> set[tuple[str, ...]]:
+    return {tuple(map(as_text, row)) for row in table.astype(object).where(table.notna(), None).to_numpy()}
+
+
 def _pairs(data: Location, limit: int | None) -> Iterator[tuple[str, list[str]]]:
     needs = [["text", "summaries"], ["source", "reference"], ["text", "summary"]]
     table = read_table(data, needs, limit=limit, remedy="give sentence pairs as 'text' and 'summaries'")
     names = next(option for option in needs if all(map(table.spelling, option)))
-    for index, (source, gold) in enumerate(zip(*(filled_column(table, name) for name in names), strict=True)):
+    for index, (source, gold) in enumerate(zip(*(table.filled_column(name) for name in names), strict=True)):
         if as_text(gold) == "[]":
             raise StepstoreError(
                 f"{table.where(index)}, has an empty list in {names[1]!r}; fill it in or remove the row."
@@ -104,7 +133,7 @@ def _translations(data: Location, limit: int | None) -> list[Record]:
 def _stories(data: Location, limit: int | None) -> Iterator[Record]:
     names = [f"InputSentence{number}" for number in range(1, 5)]
     table = read_table(data, [names], limit=limit, remedy="give a file in the form of ROCStories")
-    for record, *sentences in zip(table.records, *(filled_column(table, name) for name in names), strict=True):
+    for record, *sentences in zip(table.records, *(table.filled_column(name) for name in names), strict=True):
         source = " ".join(map(as_text, sentences))
         right = as_text(record.get(table.spelling("AnswerRightEnding") or "")).strip()
         ending = as_text(record.get(table.spelling(f"RandomFifthSentenceQuiz{right}") or ""))
@@ -138,7 +167,7 @@ def _word_count_templates(data: Location | None) -> dict[str, dict[str, list[str
             0 < len(each) < 26 and all(template_fields(t) == ["n"] for t in each) for each in listed
         ):
             raise ValueError("each list needs 1 to 25 templates, each with {n}")
-    except (OSError, ValueError, KeyError, TypeError) as error:
+    except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
         raise StepstoreError(
             f'{path} holds no templates ({first_line(error)}); write {{"en": {{"tuned": [...], "base": [...]}}}}.'
         ) from error

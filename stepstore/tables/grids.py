@@ -1,73 +1,88 @@
-"""Tables that are grids of text, as in CSV, TSV and xlsx files: finding their separator and their header."""
+"""Tables that are grids of cells, as in CSV, TSV and xlsx files: finding their separator and their header."""
 
 import csv
-import io
 import itertools
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from stepstore.cells import MAX_CELL_SIZE, THOUSANDS, TOO_LARGE, Untyped
 from stepstore.errors import StepstoreError
-from stepstore.messages import warn
-from stepstore.tables.spreadsheets import is_guarded, is_ours_with_guards, without_guard
-from stepstore.tables.table import Needs, Numbered, refuse_twins, satisfies
+from stepstore.tables.table import Needs, Numbered, check_names, filled_rows, satisfies
+from stepstore.tables.text_files import lines_of, read_exact_text
 
 _HEADER_SEARCH_ROWS = 20
 Grid = Iterator[tuple[int, list[str]]]
 
 
-def read_delimited(path: Path, text: str, needs: Needs) -> Numbered:
-    csv.field_size_limit(max(len(text), csv.field_size_limit()))
-    head = list(itertools.islice(io.StringIO(text), _HEADER_SEARCH_ROWS))
+def read_delimited(path: Path, needs: Needs) -> Numbered:
+    csv.field_size_limit(max(MAX_CELL_SIZE, csv.field_size_limit()))
+    text = read_exact_text(path)
+    head = list(itertools.islice(lines_of(path, text), _HEADER_SEARCH_ROWS))
     # We choose the separator that makes a valid header appear. Counting separators would be misled by the punctuation
     # in the prompts.
-    separators = "\t,;|" if path.suffix.lower() == ".tsv" else ",;\t|"
-    found = {s: header_position(enumerate(_split(line, s) for line in head), needs) for s in separators}
-    separator = next((s for s in separators if found[s] is not None), separators[0])
-    is_by_line = separator == "\t" and _has_a_row_on_each_line(text, found[separator] or 0)
-    rows = _tab_separated_lines(text) if is_by_line else _delimited_rows(path, text, separator)
-    return below_header(path, _unguarded(path, rows, is_ours=is_ours_with_guards(text)), needs)
+    separators = "\t,;|" if ".tsv" in map(str.lower, path.suffixes) else ",;\t|"
+    headers = ((header_position(enumerate(_split(line, s) for line in head), needs), s) for s in separators)
+    header, separator = next(((row, s) for row, s in headers if row is not None), (0, separators[0]))
+    if separator == "\t" and _has_a_row_on_each_line(path, itertools.islice(lines_of(path, text), header, None)):
+        rows = _tab_separated_lines(lines_of(path, text))
+    else:
+        # If the header has a space after a separator, such spaces in the other rows are not data either.
+        is_spaced = any(f"{separator} " in re.sub(r'"[^"]*"', "", line) for line in head[header : header + 1])
+        rows = _delimited_rows(path, lines_of(path, text), separator, is_spaced=is_spaced)
+    has_commas = _may_have_decimal_commas(text, separator)
+    # Beside decimal commas, 1.200 could be two numbers. So it is marked as a text, and never becomes either.
+    marked = (
+        (number, [cell if has_commas and THOUSANDS.fullmatch(cell.strip()) else Untyped(cell) for cell in cells])
+        for number, cells in filled_rows(path, rows, is_filled)
+    )
+    return below_header(path, marked, needs)
 
 
-def _has_a_row_on_each_line(text: str, header: int) -> bool:
+def _may_have_decimal_commas(text: str, separator: str) -> bool:
+    """Spreadsheets separate by semicolons where the comma is the decimal sign. Other files show it in a cell."""
+    edge = '"' if separator == "," else f'["\r\n{separator}]'
+    return separator == ";" or bool(re.search(rf"{edge} ?-?\d[\d.]*+,\d++ ?(?:{edge}|\Z)", text))
+
+
+def _has_a_row_on_each_line(path: Path, lines: Iterable[str]) -> bool:
     """Tell whether all lines have the header's number of tabs. A quotation mark then never joins two lines."""
-    counts = {line.count("\t") for line in text.split("\n")[header:] if line.strip()}
+    counts = {line.count("\t") for _, line in filled_rows(path, enumerate(lines), str.strip)}
     return len(counts) == 1 and counts != {0}
 
 
-def _tab_separated_lines(text: str) -> Grid:
+def _tab_separated_lines(lines: Iterable[str]) -> Grid:
     """Split lines at their tabs. Many programs write TSV without quoting, so only a well-quoted cell is unquoted."""
-    for number, line in enumerate(text.split("\n"), 1):
-        cells = line.split("\t")
-        yield number, [c[1:-1].replace('""', '"') if re.fullmatch(r'"(?:[^"]|"")*+"', c) else c for c in cells]
+    for number, line in enumerate(lines, 1):
+        cells = line.rstrip("\r\n").split("\t")
+        yield number, [_unquoted(cell) if cell.startswith('"') else cell for cell in cells]
 
 
-def _unguarded(path: Path, rows: Grid, *, is_ours: bool) -> Grid:
-    is_said = False
-    for number, cells in rows:
-        if not is_ours and not is_said and any(map(is_guarded, cells)):
-            is_said = True
-            warn(f"{path}, row {number}, has a cell that starts with an apostrophe; that is read as part of its text.")
-        yield number, list(map(without_guard, cells)) if is_ours else cells
+def _unquoted(cell: str) -> str:
+    return cell[1:-1].replace('""', '"') if re.fullmatch(r'"(?:[^"]|"")*+"', cell) else cell
 
 
 def _split(line: str, separator: str) -> list[str]:
     return next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
 
 
-def _delimited_rows(path: Path, text: str, separator: str) -> Grid:
-    # If the header has a space after each separator, such spaces in the other rows are not data either.
-    is_spaced = f"{separator} " in text.lstrip().partition("\n")[0]
-    reader = csv.reader(io.StringIO(text), delimiter=separator, strict=True, skipinitialspace=is_spaced)
+def _delimited_rows(path: Path, lines: Iterable[str], separator: str, *, is_spaced: bool) -> Grid:
+    reader = csv.reader(lines, delimiter=separator, strict=True, skipinitialspace=is_spaced)
     start = 1
     try:
         for cells in reader:
             yield start, cells
             start = reader.line_num + 1
     except csv.Error as error:
+        if "field limit" in str(error):
+            raise StepstoreError(f"{path}, row {start}, {TOO_LARGE}.") from None
         raise StepstoreError(
             f"{path}, row {start}, has broken quoting ({error}); quote the whole cell and double the quotes in it."
         ) from None
+
+
+def is_filled(cells: list[str]) -> bool:
+    return bool("".join(cells).strip())
 
 
 def header_position(rows: Iterable[tuple[int, list[str]]], needs: Needs) -> int | None:
@@ -77,14 +92,13 @@ def header_position(rows: Iterable[tuple[int, list[str]]], needs: Needs) -> int 
 
 
 def below_header(path: Path, rows: Grid, needs: Needs) -> Numbered:
-    """Find the header among the top rows, and yield the rows below it as records."""
-    filled = (row for row in rows if any(cell.strip() for cell in row[1]))
-    top = list(itertools.islice(filled, _HEADER_SEARCH_ROWS))
+    """Find the header among the top rows, and yield the rows below it as records. No row may be empty."""
+    top = list(itertools.islice(rows, _HEADER_SEARCH_ROWS))
     if not top:
         return
     position = header_position(top, needs) or 0
     (header_row, header), *rest = top[position:]
-    named = [name for name in header if name.strip()]
+    named = {place: str(name) for place, name in enumerate(header) if name.strip()}
     # Rows above the header are skipped as titles, which are narrower than the table. A row of full width may instead be
     # the real header, with a data cell below it that happens to say "prompt".
     for number, cells in top[:position]:
@@ -93,10 +107,10 @@ def below_header(path: Path, rows: Grid, needs: Needs) -> Numbered:
                 f"{path} has the needed columns in row {header_row}, but row {number} looks like a header too; "
                 "remove what is above the header, or name its columns in --template."
             )
-    refuse_twins(str(path), header_row, named)
-    last_named = max(i for i, name in enumerate(header) if name.strip())
-    for number, cells in itertools.chain(rest, filled):
-        if any(cell.strip() for cell in cells[last_named + 1 :]):
+    check_names(path, header_row, named.values())
+    width = max(named) + 1
+    for index, (number, cells) in enumerate(itertools.chain(rest, rows)):
+        if is_filled(cells[width:]):
             raise StepstoreError(
                 f"{path}, row {number}, has more cells than the header has names; "
                 "quote text that holds the separator, or name the column."
@@ -105,5 +119,6 @@ def below_header(path: Path, rows: Grid, needs: Needs) -> Numbered:
             raise StepstoreError(
                 f"{path}, row {number}, has one cell only; quote text with line breaks, or remove the row."
             )
-        pairs = itertools.zip_longest(header, cells, fillvalue="")
-        yield number, {name: cell for name, cell in pairs if name.strip()}
+        # The first row brings all the columns. Filling up every short row would cost rows times columns.
+        padding = [""] * (width - len(cells)) if index == 0 else []
+        yield number, {named[place]: cell for place, cell in enumerate(cells + padding) if place in named}

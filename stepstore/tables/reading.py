@@ -1,14 +1,9 @@
 """Reading a table from a file, a DataFrame or any other rows."""
 
-import gzip
-import io
 import itertools
 import json
 import os
-import zipfile
-import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,12 +11,18 @@ import pandas as pd
 import pyarrow
 import pyarrow.parquet
 
+from stepstore.cells import MAX_CELL_SIZE, TOO_DEEP, TOO_MANY_DIGITS, CellLimitError, parsed, plain
 from stepstore.errors import StepstoreError, first_line, require_choice, require_positive
-from stepstore.tables.grids import below_header, header_position, read_delimited
-from stepstore.tables.table import Needs, Numbered, Record, Table, satisfies
+from stepstore.tables.grids import read_delimited
+from stepstore.tables.table import Needs, Numbered, Record, Table, check_names, check_size, filled_rows, satisfies
+from stepstore.tables.text_files import check_file_size, is_gzipped, lines_of, read_exact_text
+from stepstore.tables.text_files import read_text as read_text
+from stepstore.tables.workbooks import read_workbook
 
-MAX_FILE_BYTES = 1 << 30
 TableLike = str | os.PathLike[str] | pd.DataFrame | Iterable[str | Record | list[Any]]
+_Items = Iterable[tuple[int, Any]]
+# Parquet stores a repeated cell once, so a batch of many rows could be far larger than its file.
+_PARQUET_BATCH_ROWS = 32
 
 
 def read_table(source: TableLike, needs: Needs, *, limit: int | None = None, remedy: str = "add it") -> Table:
@@ -38,156 +39,153 @@ def read_table(source: TableLike, needs: Needs, *, limit: int | None = None, rem
         raise StepstoreError("The prompts are a dataset with splits; give one of them, such as dataset['train'].")
     elif isinstance(source, Mapping):
         raise StepstoreError("The prompts are one dict; give a list of dicts, or pandas.DataFrame(columns).")
-    elif isinstance(source, pd.DataFrame):
-        numbered = _objects(name, enumerate(source.astype(object).where(source.notna()).to_dict("records"), 1), needs)
     else:
-        numbered = _objects(name, enumerate(source, 1), needs)
+        rows = _frame_rows(name, source) if isinstance(source, pd.DataFrame) else source
+        numbered = _objects(name, enumerate(rows, 1), needs)
     table = Table(name, itertools.islice(numbered, limit))
     if not table.records:
         raise StepstoreError(f"{name} has no rows; add some.")
-    if not satisfies(table.columns, needs):
-        missing = [next(column for column in option if not table.spelling(column)) for option in needs[:2]]
-        raise StepstoreError(
-            f"{name} has no column {' or '.join(map(repr, missing))}, only {', '.join(table.columns)[:300]}; {remedy}."
-        )
+    if not any(all(map(table.has, option)) for option in needs):
+        missing = [next(column for column in option if not table.has(column)) for option in needs[:2]]
+        present = ", ".join(_field_names(dict.fromkeys(table.columns) | table.records[0]))
+        raise StepstoreError(f"{name} has no column {' or '.join(map(repr, missing))}, only {present:.300}; {remedy}.")
     return table
+
+
+def _field_names(record: Record, before: str = "") -> Iterator[str]:
+    """Yield the names of a row's cells. In place of an object, yield those of its fields."""
+    for name, cell in record.items():
+        inner = cell if before else parsed(cell)
+        if inner and isinstance(inner, dict):
+            yield from _field_names(inner, f"{before}{name}.")
+        else:
+            yield f"{before}{name}"
+
+
+def _frame_rows(source: str, frame: pd.DataFrame) -> Iterator[Record]:
+    check_size(source, 1, frame.shape[1])
+    check_names(source, 1, names := list(map(str, frame.columns)))
+    return (dict(zip(names, row, strict=True)) for row in frame.itertuples(index=False, name=None))
 
 
 def _read_file(path: Path, needs: Needs) -> Numbered:
     if not path.is_file():
         raise StepstoreError(f"No file at {path}; check the path.")
-    kind = "".join(path.suffixes[-2:] if _is_gzipped(path) else path.suffixes[-1:]).lower()
+    kind = "".join(path.suffixes[-2:] if is_gzipped(path) else path.suffixes[-1:]).lower()
     require_choice(f"kind of file for {path.name}:", kind, _READERS)
-    if path.stat().st_size > MAX_FILE_BYTES:
-        raise StepstoreError(f"{path} is larger than 1 GiB; split it into several runs.")
+    check_file_size(path, path.stat().st_size)
     return _READERS[kind](path, needs)
 
 
-def _is_gzipped(path: Path) -> bool:
-    return path.suffix.lower() == ".gz"
+def _objects(source: object, items: _Items, needs: Needs) -> Numbered:
+    """Turn strings, lists and dicts into records, and skip empty rows."""
+    records = ((number, _record(source, number, item, needs)) for number, item in items)
+    return filled_rows(source, records, lambda record: any(cell is not None for cell in record.values()))
 
 
-def _unpacked(path: Path) -> bytes:
+def _record(source: object, number: int, item: Any, needs: Needs) -> Record:
+    if isinstance(item, Mapping):
+        check_size(source, 1, len(item))
     try:
-        with gzip.open(path) as file:
-            data = file.read(MAX_FILE_BYTES + 1)
-    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-        raise StepstoreError(f"{path} is no whole gzip file ({first_line(error)}); copy it again.") from None
-    if len(data) > MAX_FILE_BYTES:
-        raise StepstoreError(f"{path} unpacks to over 1 GiB; split it into several runs.")
-    return data
-
-
-def read_text(path: Path) -> str:
-    try:
-        text = io.TextIOWrapper(
-            io.BytesIO(_unpacked(path) if _is_gzipped(path) else path.read_bytes()), "utf-8-sig"
-        ).read()
-    except UnicodeDecodeError as error:
-        row = error.object.count(b"\n", 0, error.start) + 1
-        raise StepstoreError(f"{path}, row {row}, is not UTF-8 text; save the file as UTF-8.") from None
-    if "\0" in text:
-        raise StepstoreError(f"{path} holds NUL bytes, so it is not UTF-8 text; save the file as UTF-8.")
-    return text
-
-
-def _lines(path: Path) -> Iterator[tuple[int, str]]:
-    return ((number, line) for number, line in enumerate(read_text(path).split("\n"), 1) if line.strip())
-
-
-def _objects(source: object, items: Iterable[tuple[int, Any]], needs: Needs) -> Numbered:
-    """Turn strings and dicts into records, and skip empty rows."""
-    for number, item in items:
-        item = _plain(item)
-        if isinstance(item, str | list):
-            yield number, {needs[0][0]: item}
-        elif not isinstance(item, dict):
-            raise StepstoreError(f'{source}, row {number}, is no object or text; write it as {{"prompt": "..."}}.')
-        elif any(not _is_absent(value) for value in item.values()):
-            yield number, {str(key): None if _is_absent(value) else value for key, value in item.items()}
-
-
-def _plain(value: Any) -> Any:
-    """Turn arrays and tensors into lists, and bytes into text, at any depth."""
-    value = value.tolist() if hasattr(value, "tolist") else value
-    if isinstance(value, Mapping):
-        return {key: _plain(each) for key, each in value.items()}
-    if isinstance(value, list | tuple):
-        return [each if type(each) is int else _plain(each) for each in value]
-    with suppress(UnicodeDecodeError):  # Other bytes, such as an image, are refused only if the model is to read them.
-        return value.decode() if isinstance(value, bytes) else value
-    return value
+        item = plain(item)
+    except CellLimitError as error:
+        raise StepstoreError(f"{source}, row {number}, {error}.") from None
+    if isinstance(item, str | list):
+        return {needs[0][0]: item}
+    if not isinstance(item, dict):
+        raise StepstoreError(f'{source}, row {number}, is no object or text; write it as {{"prompt": "..."}}.')
+    return {str(key): None if _is_absent(value) else value for key, value in item.items()}
 
 
 def _is_absent(value: Any) -> bool:
-    return value is None or (isinstance(value, float) and value != value)
+    return value is None or value is pd.NA or value is pd.NaT or (isinstance(value, float) and value != value)
 
 
-def _parse_json(path: Path, text: str, first_row: int) -> Any:
-    try:
-        return json.loads(text)
-    except json.JSONDecodeError as error:
-        raise StepstoreError(
-            f"{path}, row {first_row + error.lineno - 1}, is not valid JSON ({error.msg}); mend it. "
-            "A .jsonl file has one object a line, and a .json file one list."
-        ) from None
+def _filled_lines(path: Path, text: str) -> Iterator[tuple[int, str]]:
+    return filled_rows(path, enumerate((line.rstrip("\r\n") for line in lines_of(path, text)), 1), str.strip)
 
 
 def _read_txt(path: Path, needs: Needs) -> Numbered:
-    return _objects(path, _lines(path), needs)
+    return _objects(path, _filled_lines(path, read_exact_text(path)), needs)
+
+
+def _invalid_json(path: Path, row: int | None, error: Exception) -> StepstoreError:
+    """Word an error of the JSON parser. `row` is None if it was given the whole file."""
+    if isinstance(error, json.JSONDecodeError):
+        return StepstoreError(
+            f"{path}, row {row or error.lineno}, is not valid JSON ({error.msg}); write one object a line, or in a "
+            ".json file one list."
+        )
+    where = f"{path}, row {row}," if row else path
+    return StepstoreError(f"{where} {TOO_DEEP if isinstance(error, RecursionError) else TOO_MANY_DIGITS}.")
+
+
+def _json_lines(path: Path, text: str) -> _Items:
+    for number, line in _filled_lines(path, text):
+        try:
+            item = json.loads(line)
+        except (ValueError, RecursionError) as error:
+            raise _invalid_json(path, number, error) from None
+        yield number, item
 
 
 def _read_jsonl(path: Path, needs: Needs) -> Numbered:
-    return _objects(path, ((number, _parse_json(path, line, number)) for number, line in _lines(path)), needs)
+    return _objects(path, _json_lines(path, read_exact_text(path)), needs)
 
 
 def _read_json(path: Path, needs: Needs) -> Numbered:
-    items = _parse_json(path, read_text(path), 1)
-    if isinstance(items, dict) and any(isinstance(value, list | dict) for value in items.values()):
+    """Read a list of rows, an object that is a row or holds such a list, or one row on each line."""
+    text = read_exact_text(path)
+    if text.count(",") > MAX_CELL_SIZE:  # The file is parsed at once, and each value then takes up to 100 bytes.
+        raise StepstoreError(f"{path} has over {MAX_CELL_SIZE:,} commas; save it as .jsonl, with one object a line.")
+    try:
+        whole = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        if isinstance(error, json.JSONDecodeError) and error.msg == "Extra data":
+            return _objects(path, _json_lines(path, text), needs)
+        raise _invalid_json(path, None, error) from None
+    return _objects(path, enumerate(whole if isinstance(whole, list) else _rows_in(path, whole, needs), 1), needs)
+
+
+def _rows_in(path: Path, whole: Any, needs: Needs) -> list[Any]:
+    if not isinstance(whole, dict):
+        return [whole]
+    lists = [each for each in whole.values() if each and isinstance(each, list) and isinstance(each[0], dict)]
+    if len(fitting := [rows for rows in lists if satisfies(rows[0], needs)]) == 1:
+        return fitting[0]
+    # pandas saves a table as one object of columns, each a list or an object with the rows' numbers as its keys.
+    is_by_column = all(isinstance(each, list) or (isinstance(each, dict) and "0" in each) for each in whole.values())
+    if len(fitting) > 1 or (is_by_column and not (lists and satisfies(whole, needs))):
         raise StepstoreError(f"{path} holds an object with nested data; save just the list of rows.")
-    return _objects(path, enumerate(items if isinstance(items, list) else [items], 1), needs)
+    return [whole]
+
+
+def _parquet_rows(path: Path) -> Iterator[Record]:
+    with pyarrow.parquet.ParquetFile(path) as file:
+        check_names(path, 1, file.schema_arrow.names)
+        n_bytes = 0
+        for group in range(file.num_row_groups):
+            check_file_size(path, file.metadata.row_group(group).total_byte_size)
+            for batch in file.iter_batches(_PARQUET_BATCH_ROWS, [group], use_threads=False):
+                check_file_size(path, n_bytes := n_bytes + batch.nbytes)
+                yield from batch.to_pylist()
 
 
 def _read_parquet(path: Path, needs: Needs) -> Numbered:
     try:
-        rows = (row for batch in pyarrow.parquet.ParquetFile(path).iter_batches(4096) for row in batch.to_pylist())
-        yield from _objects(path, enumerate(rows, 1), needs)
-    except pyarrow.ArrowException as error:
+        yield from _objects(path, enumerate(_parquet_rows(path), 1), needs)
+    except (pyarrow.ArrowException, OSError) as error:
         raise StepstoreError(f"{path} is no readable Parquet file ({first_line(error)}); save it again.") from None
-
-
-def _read_xlsx(path: Path, needs: Needs) -> Numbered:
-    try:
-        with zipfile.ZipFile(path) as archive:
-            if sum(member.file_size for member in archive.infolist()) > MAX_FILE_BYTES:
-                raise StepstoreError(f"{path} unpacks to over 1 GiB; split it into several runs.")
-        frames = pd.read_excel(path, sheet_name=None, header=None, dtype=str, na_filter=False, engine="openpyxl")
-    except (zipfile.BadZipFile, KeyError, ValueError) as error:
-        raise StepstoreError(f"{path} is no readable workbook ({first_line(error)}); save it again.") from None
-    sheets = {name: list(enumerate(frame.map(_cell_text).to_numpy().tolist(), 1)) for name, frame in frames.items()}
-    fitting = [name for name, rows in sheets.items() if header_position(rows, needs) is not None]
-    if len(fitting) > 1:
-        raise StepstoreError(f"{path} has the needed columns on the sheets {fitting}; keep one of them.")
-    return below_header(path, iter(sheets[(fitting or list(sheets))[0]]), needs)
-
-
-def _cell_text(cell: Any) -> str:
-    """An error such as #N/A comes as NaN. Excel writes a carriage return as _x000D_, which openpyxl leaves in."""
-    return "" if pd.isna(cell) else str(cell).replace("_x000D_", "\r").replace("\r\n", "\n")
-
-
-def _read_delimited(path: Path, needs: Needs) -> Numbered:
-    return read_delimited(path, read_text(path), needs)
 
 
 _READERS: dict[str, Callable[[Path, Needs], Numbered]] = {
     ".jsonl": _read_jsonl,
     ".ndjson": _read_jsonl,
     ".json": _read_json,
-    ".csv": _read_delimited,
-    ".tsv": _read_delimited,
+    ".csv": read_delimited,
+    ".tsv": read_delimited,
     ".parquet": _read_parquet,
-    ".xlsx": _read_xlsx,
+    ".xlsx": read_workbook,
     ".txt": _read_txt,
 }
 _READERS |= {f"{kind}.gz": _READERS[kind] for kind in (".jsonl", ".json", ".csv", ".tsv", ".txt")}

@@ -1,11 +1,12 @@
-"""Keeping text in a CSV file from running as a formula in a spreadsheet, and reading such a file back."""
+"""Keeping text in a CSV file from running as a formula in a spreadsheet."""
 
-import csv
-import io
+import os
 import re
 from typing import Any
 
 import pandas as pd
+
+from stepstore.errors import StepstoreError
 
 # Text that looks guarded already gets a guard too, so that taking one off always gives the text back.
 _NEEDS_GUARD = re.compile(r"'* *[=+\-@\t\r]")
@@ -33,14 +34,14 @@ def has_guards(table: pd.DataFrame) -> bool:
     return any(column.map(is_guarded).any() for _, column in table.items() if column.dtype.kind not in "biuf")
 
 
-def is_ours_with_guards(text: str) -> bool:
-    """Tell whether a CSV file quotes every name of its header, and no other cell that does not need it.
-
-    We write a file with guards that way. In other files a leading apostrophe may be part of the text.
-    """
-    header, _, body = text.partition("\n")
-    if not re.fullmatch(r'"[^"]*"(,"[^"]*")*', header):
-        return False
-    again = io.StringIO()
-    csv.writer(again, lineterminator="\n").writerows(csv.reader(io.StringIO(body)))
-    return again.getvalue() == body
+def refuse_formulas(prompts: pd.DataFrame, path: str | os.PathLike[str]) -> None:
+    """Refuse to save prompts as CSV if a text would need a guard. Reading them again would show it to the model."""
+    if not os.fspath(path).lower().endswith(".csv"):
+        return
+    for name, column in prompts.items():
+        for row, cell in enumerate(column):
+            if isinstance(cell, str) and _NEEDS_GUARD.match(cell):
+                raise StepstoreError(
+                    f"Prompt {row} has {cell[:40]!r} in {name!r}, which a spreadsheet would run as a formula; write "
+                    "JSONL instead, with a name that ends in .jsonl."
+                )

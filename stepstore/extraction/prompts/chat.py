@@ -11,7 +11,8 @@ from functools import cached_property, lru_cache
 from typing import Any
 
 from stepstore.errors import StepstoreError, first_line
-from stepstore.extraction.prompts.conversations import Messages
+from stepstore.extraction.prompts.chat_columns import unshowable, with_switches
+from stepstore.extraction.prompts.conversations import Messages, text_of_parts
 from stepstore.messages import warn
 from stepstore.store.format.attributes import Json
 
@@ -28,6 +29,13 @@ _ENDINGS = ("add_generation_prompt", "continue_final_message")
 _NOT_VARIABLES = re.compile(r"chat_template|conversation|messages|tokeniz.*|padding|truncation|max_length|return_.*")
 
 
+@lru_cache
+def _mentions(source: str, name: str) -> bool:
+    """Tell whether a template, written as JSON, has a variable or a word."""
+    sought = f"{TODAY}|strftime_now" if name == TODAY else re.escape(name)
+    return bool(re.search(rf"(?:\b|\\n)(?:{sought})\b", source))
+
+
 class ChatFormat:
     """Turns conversations into token ids."""
 
@@ -36,21 +44,49 @@ class ChatFormat:
         self._tokenizer = tokenizer
         self.source = json.dumps(tokenizer.chat_template, sort_keys=True, ensure_ascii=False)
         """The text of the template, or of all of them if the tokenizer has several."""
-        self.options = ({TODAY: _DEFAULT_DAY} if "strftime_now" in self.source else {}) | _as_json(options)
+        self.options = ({TODAY: _DEFAULT_DAY} if "strftime_now" in self.source else {}) | with_switches(
+            _as_json(options)
+        )
         for name in dict.fromkeys(name for each in (options, *of_rows) for name in each):
             if _NOT_VARIABLES.fullmatch(name):
                 raise StepstoreError(f"{name!r} is no variable of a chat template; leave that option out.")
-            sought = f"{TODAY}|strftime_now" if name == TODAY else re.escape(name)
-            if name not in _ENDINGS and not re.search(rf"(?:\b|\\n)(?:{sought})\b", self.source):
+            if name == "tools" and name not in options and not _mentions(self.source, name):
+                raise unshowable("A row", name, "which the model's chat template never uses")
+            if name not in _ENDINGS and not _mentions(self.source, name):
                 warn(f"The model's chat template never uses {name!r}, so that has no effect.")
-        for name in (name for name, value in self.options.items() if value in ("false", "False")):
-            warn(f"The chat option {name} is a text, which a template takes for true; give False without quotes.")
 
     @property
     def digest(self) -> str:
         return hashlib.sha256(self.source.encode()).hexdigest()[:16]
 
     def _apply(self, messages: Messages, options: Json, *, tokenize: bool) -> Any:
+        return self._render(list(map(self._understood, messages)), options, tokenize=tokenize)
+
+    def _understood(self, turn: Json) -> Json:
+        """Put a message into a form that the template knows. It would print a list as Python does, or skip a role."""
+        if isinstance(turn.get("content"), list) and not self._takes_parts:
+            turn = turn | {"content": text_of_parts(turn["content"])}
+        if turn["role"] == "developer" and not _mentions(self.source, "developer"):
+            turn = turn | {"role": "system"}
+        return turn
+
+    @cached_property
+    def _takes_parts(self) -> bool:
+        """Whether the template reads the text out of a content that is a list of parts."""
+        with suppress(Exception):
+            parts = [{"type": "text", "text": "Hello"}]
+            text = self._render([{"role": "user", "content": parts}], self.options, tokenize=False)
+            return "Hello" in text and "'Hello'" not in text
+        return False
+
+    @cached_property
+    def shows_system_prompt(self) -> bool:
+        turns = [{"role": "system", "content": "Speak of herons"}, {"role": "user", "content": "Hello"}]
+        with suppress(Exception):
+            return turns[0]["content"] in self._render(turns, self.options, tokenize=False)
+        return False
+
+    def _render(self, messages: Messages, options: Json, *, tokenize: bool) -> Any:
         template = self._tokenizer.get_chat_template(None, options.get("tools"))
         if "strftime_now" in template:
             template, options = _FIXED_CLOCK + template, options | {"date_codes": _date_codes(str(options[TODAY]))}

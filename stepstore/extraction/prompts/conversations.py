@@ -1,24 +1,17 @@
-"""Reading what a row gives to a chat template: its messages, its tools and its options."""
+"""Reading a cell as the messages of a conversation."""
 
-import json
 from typing import Any, TypeGuard
 
+from stepstore.cells import parsed
 from stepstore.errors import StepstoreError
-from stepstore.messages import warn
 from stepstore.store.format.attributes import Json
-from stepstore.tables.table import Table
 
+Content = str | list[Any]
+"""A prompt as it is given: a text, a list of chat messages, or a list of token ids."""
 Messages = list[Json]
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "observation": "tool"}
-_MEDIA = ("image", "image_url", "audio", "input_audio", "video", "video_url")
-
-
-def parsed(value: Any) -> Any:
-    """Return the list or dict that a cell holds as JSON, as a CSV file must. Any other cell stays as it is."""
-    try:
-        return json.loads(value) if isinstance(value, str) and value.lstrip().startswith(("[", "{")) else value
-    except ValueError:
-        return value
+_TEXT_PARTS = ("text", "input_text", "output_text")
+_MEDIA = ("image", "image_url", "input_image", "audio", "input_audio", "video", "video_url", "file", "input_file")
 
 
 def is_list_of(kind: type, value: Any) -> bool:
@@ -27,6 +20,17 @@ def is_list_of(kind: type, value: Any) -> bool:
 
 def is_ids(value: Any) -> TypeGuard[list[int]]:
     return is_list_of(int, value)
+
+
+def as_conversation(content: Content) -> Messages:
+    return [{"role": "user", "content": content}] if isinstance(content, str) else content
+
+
+def text_of_parts(content: Any) -> Any:
+    """Join a message's content into one text if it is a list of text parts. Any other content stays as it is."""
+    if content and is_list_of(dict, content) and all(part.get("type") in _TEXT_PARTS for part in content):
+        return "\n".join(str(part.get("text") or "") for part in content)
+    return content
 
 
 def only_answer(value: Any) -> Any:
@@ -62,34 +66,3 @@ def require_messages(value: Any, where: str) -> Messages:
     if media := [part["type"] for part in parts if part.get("type") in _MEDIA]:
         raise StepstoreError(f"{where}, has a part of type {media[0]}, and only text is given to the model; remove it.")
     return messages
-
-
-def row_options(table: Table) -> list[Json]:
-    """Return each row's variables for the chat template, from the columns `chat_template_kwargs` and `tools`."""
-    options: list[Json] = [{} for _ in table.records]
-    for index, value in _filled(table, "chat_template_kwargs"):
-        if not isinstance(value, dict):
-            raise StepstoreError(
-                f'{table.where(index)}, has no usable chat_template_kwargs; write them as {{"enable_thinking": false}}.'
-            )
-        # Parquet gives every row the keys of all rows, and fills in None.
-        options[index] = {key: each for key, each in value.items() if each is not None}
-    tools = _filled(table, "tools")
-    if wrong := [index for index, value in tools if not is_list_of(dict, value)]:
-        warn(f"{table.where(wrong[0])}, has no list of JSON schemas in 'tools', so the model is not shown that column.")
-        return options
-    for index, value in tools:
-        options[index]["tools"] = _without_nulls(value)
-    return options
-
-
-def _without_nulls(schema: Any) -> Any:
-    """Drop the keys that Parquet or a `Dataset` has given to every tool because one has them."""
-    if isinstance(schema, dict):
-        return {key: _without_nulls(each) for key, each in schema.items() if each is not None or key == "default"}
-    return list(map(_without_nulls, schema)) if isinstance(schema, list) else schema
-
-
-def _filled(table: Table, name: str) -> list[tuple[int, Any]]:
-    values = map(parsed, table.column(name) if table.spelling(name) else ())
-    return [(index, value) for index, value in enumerate(values) if value not in (None, "", [])]

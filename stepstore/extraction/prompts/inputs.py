@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, fields, replace
 
 import numpy as np
 
-from stepstore.columns import COLUMN_PREFIX, find_column
+from stepstore.columns import COLUMN_PREFIX, missing_column, user_column
 from stepstore.errors import StepstoreError
 from stepstore.store.format.attributes import Json
 from stepstore.store.reading.reader import RunReader
@@ -53,6 +53,8 @@ class Inputs:
     """The column with the prompts' old numbers, if they are a selection. It is no part of `digest`."""
     exact: str | None = None
     """The column of target lengths in words, if texts of exactly those lengths are to be searched for."""
+    cut_off: frozenset[int] = frozenset()
+    """The prompts whose completions did not end by themselves. These get no end token."""
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -60,9 +62,9 @@ class Inputs:
     def column(self, name: str) -> tuple[str, np.ndarray]:
         """Find the user's column that they named in an option. Return its name as they stored it, and its values."""
         names = [key.removeprefix(COLUMN_PREFIX) for key in self.per_prompt if key.startswith(COLUMN_PREFIX)]
-        bare = name.removeprefix(COLUMN_PREFIX)  # As in a stored run, col_words means words if there are both.
-        found = find_column(name if name in names and bare not in names else bare, names, "The table of prompts")
-        return found, self.per_prompt[COLUMN_PREFIX + found]
+        if (found := user_column(name, names, self.per_prompt.__getitem__)) is None:
+            raise missing_column(name, names, "The table of prompts")
+        return found
 
     def digest(self) -> str:
         """Hash the prompts' texts and columns, which are the same for every model."""
@@ -85,7 +87,10 @@ class Inputs:
         if completions is not None and self.shaping.replay_end:
             if not ends:
                 raise StepstoreError("The model has no end token to close a replay with; pass --no-replay-end.")
-            completions = [ids if ids and ids[-1] in ends else [*ids, ends[0]] for ids in completions]
+            completions = [
+                ids if prompt in self.cut_off or (ids and ids[-1] in ends) else [*ids, ends[0]]
+                for prompt, ids in enumerate(completions)
+            ]
         return replace(self, completions=completions, end_tokens=ends)
 
     def for_store(self) -> RunInputs:
@@ -105,4 +110,6 @@ class Inputs:
             shaping = replace(shaping, replay="token" if replayed else None, replay_end=False if replayed else None)
         completions = [row.tolist() for row in run.read_steps("token")] if replayed else None
         ids = [row[row >= 0] for row in run.read("input_ids")]
-        return cls(ids, run.read_given(), shaping, completions, run.model.end_tokens, run.read_original())
+        cut_off = frozenset(np.flatnonzero(run.read("finish_reason") != "eos").tolist() if replayed else ())
+        ends, original = run.model.end_tokens, run.read_original()
+        return cls(ids, run.read_given(), shaping, completions, ends, original, cut_off=cut_off)

@@ -1,17 +1,16 @@
 """The token ids of one row: its prompt, and any completion that is tokenised together with it."""
 
-import re
 from collections import defaultdict
 from typing import Any
 
 import numpy as np
 
+from stepstore.cells import as_text
 from stepstore.errors import StepstoreError
 from stepstore.extraction.prompts.chat import ChatFormat
-from stepstore.extraction.prompts.conversations import is_ids
+from stepstore.extraction.prompts.completions import Completion
+from stepstore.extraction.prompts.conversations import Content, as_conversation, is_ids
 from stepstore.extraction.prompts.inputs import Limits
-from stepstore.extraction.prompts.reading import Content, as_text
-from stepstore.extraction.prompts.vocabulary import special_tokens
 from stepstore.messages import warn
 from stepstore.reasoning import MARKS, Marks, find_marks
 from stepstore.store.format.attributes import Json
@@ -21,12 +20,8 @@ _MOST_CHARACTERS_PER_TOKEN = 100
 _TRAILING_SPACE = "ends in a space, which most tokenizers expect at the start of the next word; move it there"
 _SHARED_TOKEN = "has a token that spans the end of its prompt and the start of its completion; it counts as step 0"
 _NO_SHARED_TOKEN = "would be a single token together with its completion, so the two are tokenised apart"
-_RENDERED = "starts with a special token, and gets the chat template too; if it has that already, pass --no-chat"
 _UNANSWERABLE = "cannot be answered through the chat template, so its completion is appended to the prompt as it is"
 _REASONS_AGAIN = "has reasoning in its completion, though the prompt has closed the reasoning already"
-_MESSAGES_AS_TEXT = (
-    "has messages written as text in its prompt; to make them a conversation, name the column 'messages'"
-)
 
 
 def _shared_length(first: list[int], second: list[int]) -> int:
@@ -42,7 +37,6 @@ class RowEncoder:
         if bos is not None and tokenizer.bos_token_id is None:
             raise StepstoreError("The model's tokenizer has no start token; leave out --bos.")
         self._tokenizer, self._limits, self._chat, self._bos, self._closed = tokenizer, limits, chat, bos, closed
-        self._special = tuple(special_tokens(tokenizer).values())
         ends = (chat.turn_end, tokenizer.eos_token_id) if chat else ()
         self.end_tokens = [token for token in ends if token is not None and token < limits.vocabulary]
         """The tokens that end a turn. A checkpoint's config may not list them."""
@@ -60,14 +54,15 @@ class RowEncoder:
         return self.decode(content) if is_ids(content) else as_text(content)
 
     def encode(
-        self, content: Content, options: Json, completion: str | list[int] | None, where: str
+        self, content: Content, options: Json, given: Completion | None, where: str
     ) -> tuple[np.ndarray, list[int]]:
         """Return the ids of a prompt, and those of its completion if it has one."""
+        completion = given.content if given else []
         for text in (content, completion):
             self._check_size(text, where)
         prompt = self._prompt(content, options, where)
-        if isinstance(completion, str):
-            prompt, completion = self._with_completion(prompt, content, options, completion, where)
+        if given and isinstance(completion, str):
+            prompt, completion = self._with_completion(prompt, content, options, given, where)
         start = self._tokenizer.bos_token_id
         if self._bos is not None and self._bos != (prompt[:1] == [start]):
             prompt = [start, *prompt] if self._bos else prompt[1:]
@@ -75,7 +70,7 @@ class RowEncoder:
             raise StepstoreError(f"{where}, gives no tokens; fill it in or remove the row.")
         for ids in (prompt, completion):
             self._check_size(ids, where)
-        return np.array(prompt, np.int32), completion or []
+        return np.array(prompt, np.int32), list(map(int, completion))
 
     def _check_size(self, given: Any, where: str) -> None:
         context, vocabulary = self._limits.context, self._limits.vocabulary
@@ -94,11 +89,7 @@ class RowEncoder:
         if is_ids(content):
             return list(content)
         if self._chat:
-            if isinstance(content, str) and content.lstrip().startswith(self._special):
-                self._notes[_RENDERED].append(where)
-            if isinstance(content, str) and re.match(r"""\[\{["'](role|content)["']:""", content):
-                self._notes[_MESSAGES_AS_TEXT].append(where)
-            ids = list(self._chat.prompt(_as_conversation(content), options, where))
+            ids = list(self._chat.prompt(as_conversation(content), options, where))
             is_written_on = not isinstance(content, str) and content[-1]["role"] == "assistant"
         elif isinstance(content, str):
             ids, is_written_on = self._plain(content), True
@@ -119,15 +110,20 @@ class RowEncoder:
         return ids[:-1] if is_ended else ids
 
     def _with_completion(
-        self, prompt: list[int], content: Content, options: Json, completion: str, where: str
+        self, prompt: list[int], content: Content, options: Json, given: Completion, where: str
     ) -> tuple[list[int], list[int]]:
         """Tokenise a prompt and its completion as one text, and divide the ids where the prompt's own stop."""
+        completion = str(given.content)
         if is_ids(content):  # These ids are given, so the completion only has to be tokenised as a continuation.
             return prompt, self._continuation(prompt, completion)
         if self._chat is None:
             whole = self._plain(f"{content}{completion}")
+        elif given.is_raw:
+            whole = self._tokenize(
+                self._chat.prompt(as_conversation(content), options, where, tokenize=False) + completion
+            )
         else:
-            whole = self._conversation(self._chat, prompt, _as_conversation(content), options, completion, where)
+            whole = self._conversation(self._chat, prompt, as_conversation(content), options, given, where)
         n = _shared_length(prompt, whole)
         if n == 0 or (completion.strip() and n == len(whole)):
             self._notes[_NO_SHARED_TOKEN].append(where)
@@ -145,9 +141,10 @@ class RowEncoder:
         return self._tokenize(completion)
 
     def _conversation(
-        self, chat: ChatFormat, prompt: list[int], messages: list[Json], options: Json, completion: str, where: str
+        self, chat: ChatFormat, prompt: list[int], messages: list[Json], options: Json, given: Completion, where: str
     ) -> list[int]:
         """Return the template's ids for the whole conversation. If those are not true to it, join the texts instead."""
+        completion, is_closed = str(given.content), self._closed and not given.is_cut_off
         marks, added = MARKS.get(find_marks([completion]) or ""), completion
         if marks:
             prompt_end = self.decode(prompt[-32:]).rstrip()
@@ -156,7 +153,7 @@ class RowEncoder:
             if prompt_end.endswith(marks.closing):
                 self._notes[_REASONS_AGAIN].append(where)
         is_raw_output = completion.endswith(self._end_texts)
-        whole = None if is_raw_output else chat.answered(messages, options, completion, closed=self._closed)
+        whole = None if is_raw_output else chat.answered(messages, options, completion, closed=is_closed)
         rendered = self._text_after(prompt, whole or [])
         if whole and rendered is not None and (marks is None or _keeps_reasoning(rendered, added, marks)):
             return whole
@@ -175,7 +172,3 @@ def _keeps_reasoning(rendered: str, completion: str, marks: Marks) -> bool:
     """Templates may drop reasoning, or put an empty one before it. They may also change the space around it."""
     has_same_marks = all(rendered.count(mark) == completion.count(mark) for mark in (marks.opening, marks.closing))
     return has_same_marks and "".join(completion.split()) in "".join(rendered.split())
-
-
-def _as_conversation(content: Content) -> list[Json]:
-    return [{"role": "user", "content": content}] if isinstance(content, str) else content
