@@ -8,12 +8,14 @@ from typing import Any
 
 import numpy as np
 
+from stepstore.errors import StepstoreError
+
 MAX_DEPTH = 100
 MAX_DIGITS = 1000
 MAX_CELL_SIZE = 20_000_000
 """The most characters of a text, and the most items of a list."""
-TOO_DEEP = f"is nested over {MAX_DEPTH} levels deep; flatten it"
-TOO_MANY_DIGITS = f"has a number of over {MAX_DIGITS:,} digits; write it as a text"
+_TOO_DEEP = f"is nested over {MAX_DEPTH} levels deep; flatten it"
+_TOO_MANY_DIGITS = f"has a number of over {MAX_DIGITS:,} digits; write it as a text"
 TOO_LARGE = f"has a cell of over {MAX_CELL_SIZE:,} characters or items; shorten or remove it"
 _TOO_HIGH = 10**MAX_DIGITS
 
@@ -36,7 +38,7 @@ class CellLimitError(ValueError):
 def plain(value: Any, depth: int = 0) -> Any:
     """Turn arrays and tensors into lists, and bytes into text, at any depth. Refuse what is past the limits."""
     if depth > MAX_DEPTH:
-        raise CellLimitError(TOO_DEEP)
+        raise CellLimitError(_TOO_DEEP)
     if hasattr(value, "tolist"):
         if np.prod(getattr(value, "shape", ()), dtype=float) > MAX_CELL_SIZE:
             raise CellLimitError(TOO_LARGE)
@@ -44,7 +46,7 @@ def plain(value: Any, depth: int = 0) -> Any:
     if isinstance(value, str | bytes | list | tuple) and len(value) > MAX_CELL_SIZE:
         raise CellLimitError(TOO_LARGE)
     if isinstance(value, int) and abs(value) >= _TOO_HIGH:
-        raise CellLimitError(TOO_MANY_DIGITS)
+        raise CellLimitError(_TOO_MANY_DIGITS)
     if isinstance(value, Mapping):
         return {key: plain(each, depth + 1) for key, each in value.items()}
     if isinstance(value, list | tuple):
@@ -56,12 +58,27 @@ def plain(value: Any, depth: int = 0) -> Any:
     return value
 
 
-def parsed(value: Any) -> Any:
-    """Return the list or dict that a cell holds as JSON. Any other cell, and JSON past the limits, stays as it is."""
-    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
-        with suppress(ValueError, RecursionError):
-            return plain(json.loads(value))
-    return value
+def from_json(text: str) -> Any:
+    """Parse JSON, and say which limit it is past where the parser itself gives up."""
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError:
+        raise
+    except (ValueError, RecursionError) as error:
+        raise CellLimitError(_TOO_DEEP if isinstance(error, RecursionError) else _TOO_MANY_DIGITS) from None
+
+
+def parsed(value: Any, where: str | None = None) -> Any:
+    """Return the list or dict that a cell holds as JSON. Any other cell stays as it is.
+
+    So does JSON past the limits, unless `where` names a row for which that is to be an error.
+    """
+    try:
+        return plain(from_json(value)) if isinstance(value, str) and value.lstrip().startswith(("[", "{")) else value
+    except ValueError as error:
+        if where and isinstance(error, CellLimitError):
+            raise StepstoreError(f"{where}, {error}.") from None
+        return value
 
 
 def as_text(value: Any) -> str:

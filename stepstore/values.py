@@ -142,8 +142,8 @@ def _compared(values: np.ndarray, name: str, sign: str, typed: str) -> Any:
     codes, distinct = pd.factorize(values)
     cells = list(map(str, distinct))
     equal = _equal_texts(cells, typed)
-    if sign == "!=" and not equal.any():
-        _check_absent_value(cells, text, name)
+    if not equal.any():
+        _check_absent_value(cells, sign, text, name)
     return compare(equal[codes], True)
 
 
@@ -177,14 +177,18 @@ def _equal_texts(cells: list[str], typed: str) -> np.ndarray:
         *keys, wanted = value_keys([*texts, text])
         if wanted in keys:
             return np.array([key == wanted for key in keys])
-    # Cells that all have the same number of decimals, such as 0.50 and 0.75, are quantities and not labels.
-    if all(map(DECIMAL.fullmatch, [bare, *stripped])) and len({len(cell.partition(".")[2]) for cell in stripped}) == 1:
+    if all(map(DECIMAL.fullmatch, [bare, *stripped])) and _are_formatted_alike(stripped):
         return np.array([float(cell) == float(bare) for cell in stripped])
     return np.zeros(len(cells), bool)
 
 
-def _check_absent_value(cells: list[str], text: str, name: str) -> None:
-    """Refuse `!=` with a value that a column spells otherwise, since that would keep what the user means to drop."""
+def _are_formatted_alike(numbers: list[str]) -> bool:
+    """Tell quantities, such as 0.50 and 0.75 or 5E-01, from labels such as the versions 3.9 and 3.10."""
+    return len({len(text.partition(".")[2]) for text in numbers}) == 1 or "e" in "".join(numbers).lower()
+
+
+def _check_absent_value(cells: list[str], sign: str, text: str, name: str) -> None:
+    """Refuse a value that a column spells otherwise. With `!=`, the rows that the user means to drop would stay."""
     if {cell.lower() for cell in cells} <= {"true", "false"}:
         _truth(text, name)
 
@@ -192,6 +196,7 @@ def _check_absent_value(cells: list[str], text: str, name: str) -> None:
         bare = spelling.strip("'\" ")
         return float(bare) if DECIMAL.fullmatch(bare) else bare.casefold()
 
-    if alike := [cell for cell in cells if loosely(cell) == loosely(text)]:
+    if (sign == "!=" or DECIMAL.fullmatch(text)) and (alike := [c for c in cells if loosely(c) == loosely(text)]):
         raise StepstoreError(f"Column {name!r} never holds {text!r}, but it holds {alike[0]!r}; write it that way.")
-    warn(f"Column {name!r} never holds {text!r}, so that condition leaves nothing out but empty cells.")
+    if sign == "!=":
+        warn(f"Column {name!r} never holds {text!r}, so that condition leaves nothing out but empty cells.")

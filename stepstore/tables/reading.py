@@ -3,6 +3,7 @@
 import itertools
 import json
 import os
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ import pandas as pd
 import pyarrow
 import pyarrow.parquet
 
-from stepstore.cells import MAX_CELL_SIZE, TOO_DEEP, TOO_MANY_DIGITS, CellLimitError, parsed, plain
+from stepstore.cells import MAX_CELL_SIZE, CellLimitError, from_json, parsed, plain
 from stepstore.errors import StepstoreError, first_line, require_choice, require_positive
 from stepstore.tables.grids import read_delimited
 from stepstore.tables.table import Needs, Numbered, Record, Table, check_names, check_size, filled_rows, satisfies
@@ -116,31 +117,35 @@ def _invalid_json(path: Path, row: int | None, error: Exception) -> StepstoreErr
             f"{path}, row {row or error.lineno}, is not valid JSON ({error.msg}); write one object a line, or in a "
             ".json file one list."
         )
-    where = f"{path}, row {row}," if row else path
-    return StepstoreError(f"{where} {TOO_DEEP if isinstance(error, RecursionError) else TOO_MANY_DIGITS}.")
+    return StepstoreError(f"{path}, row {row}, {error}." if row else f"{path} {error}.")
 
 
 def _json_lines(path: Path, text: str) -> _Items:
     for number, line in _filled_lines(path, text):
         try:
-            item = json.loads(line)
-        except (ValueError, RecursionError) as error:
+            item = from_json(line)
+        except ValueError as error:
             raise _invalid_json(path, number, error) from None
         yield number, item
 
 
 def _read_jsonl(path: Path, needs: Needs) -> Numbered:
-    return _objects(path, _json_lines(path, read_exact_text(path)), needs)
+    text = read_exact_text(path)
+    is_one_list = re.match(r"\s*\[[ \t]*[\r\n]", text)
+    return _json_document(path, text, needs) if is_one_list else _objects(path, _json_lines(path, text), needs)
 
 
 def _read_json(path: Path, needs: Needs) -> Numbered:
+    return _json_document(path, read_exact_text(path), needs)
+
+
+def _json_document(path: Path, text: str, needs: Needs) -> Numbered:
     """Read a list of rows, an object that is a row or holds such a list, or one row on each line."""
-    text = read_exact_text(path)
     if text.count(",") > MAX_CELL_SIZE:  # The file is parsed at once, and each value then takes up to 100 bytes.
         raise StepstoreError(f"{path} has over {MAX_CELL_SIZE:,} commas; save it as .jsonl, with one object a line.")
     try:
-        whole = json.loads(text)
-    except (ValueError, RecursionError) as error:
+        whole = from_json(text)
+    except ValueError as error:
         if isinstance(error, json.JSONDecodeError) and error.msg == "Extra data":
             return _objects(path, _json_lines(path, text), needs)
         raise _invalid_json(path, None, error) from None

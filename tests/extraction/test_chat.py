@@ -203,6 +203,111 @@ def test_what_would_mislead_gets_one_warning(row, options, message):
     assert len(caught) == 1 and caught[0].filename == __file__
 
 
+def system(text):
+    return [{"role": "system", "content": text}]
+
+
+HI_IN_PARTS = [{"role": "user", "content": [{"type": "text", "text": "Hi"}]}]
+
+
+@pytest.mark.parametrize(
+    ("row", "messages", "options"),
+    [
+        ({"prompt": "Hi", "system": "Be brief."}, system("Be brief.") + turns("Hi"), {}),
+        ({"messages": turns("Hi"), "System Prompt": "Rhyme"}, system("Rhyme") + turns("Hi"), {}),
+        ({"messages": system("Be brief.") + turns("Hi"), "system": "Be brief."}, system("Be brief.") + turns("Hi"), {}),
+        ({"prompt": "Hi", "system": ""}, turns("Hi"), {}),
+        ({"prompt": "Hi", "enable_thinking": "FALSE"}, turns("Hi"), {"enable_thinking": False}),
+        (
+            {"prompt": "Hi", "chat_template_kwargs": {"enable_thinking": "false"}},
+            turns("Hi"),
+            {"enable_thinking": False},
+        ),
+        ({"prompt": "Hi", "tools": json.dumps(TOOLS[0])}, turns("Hi"), {"tools": TOOLS}),
+        ({"prompt": json.dumps(turns("Hi", "Yo", "So"))}, turns("Hi", "Yo", "So"), {}),
+        ({"instruction": "So", "history": [["Hi", "Yo"]]}, turns("Hi", "Yo", "So"), {}),
+        ({"instruction": "Sort.", "context": "2 1"}, turns("Sort.\n\n2 1"), {}),
+        ({"messages": [{"role": "developer", "content": "Rhyme"}, *HI_IN_PARTS]}, system("Rhyme") + turns("Hi"), {}),
+        ({"custom_id": "a", "body": {"messages": HI_IN_PARTS, "tools": TOOLS}}, turns("Hi"), {"tools": TOOLS}),
+        ({"body": {"instructions": "Rhyme", "input": "Hi"}}, system("Rhyme") + turns("Hi"), {}),
+        ({"params": {"system": "Be brief.", "messages": turns("Hi")}}, system("Be brief.") + turns("Hi"), {}),
+    ],
+)
+def test_all_that_a_row_has_for_the_model_reaches_it(row, messages, options):
+    tokenizer = chats.tokenizer("bpe", "qwen3")
+    with warnings.catch_warnings(action="error"):
+        assert encoded([row], tokenizer)[0][0] == templated(tokenizer, messages, add_generation_prompt=True, **options)
+
+
+@pytest.mark.parametrize(
+    ("template", "row", "given", "meant"),
+    [
+        ("gpt-oss", {"reasoning_effort": "low"}, {}, {"reasoning_effort": "low"}),
+        ("qwen3", {}, {"enable_thinking": "False"}, {"enable_thinking": False}),
+    ],
+)
+def test_an_option_counts_as_a_column_and_as_a_text(template, row, given, meant):
+    tokenizer = chats.tokenizer("bpe", template)
+    ids = encoded([{"prompt": "Hi", **row}], tokenizer, chat_options=given)[0][0]
+    assert ids == templated(tokenizer, turns("Hi"), add_generation_prompt=True, **meant)
+    assert ids != encoded(["Hi"], tokenizer)[0][0]
+
+
+def test_a_column_in_the_template_is_shown_only_there():
+    rows = [{"system": "Be brief.", "tools": "hammer", "prompt": "Hi"}]
+    prompts = read_prompts(rows, "{system} {tools} {prompt}")
+    assert (prompts.contents, prompts.options) == (["Be brief. hammer Hi"], [{}])
+
+
+def test_a_template_that_skips_a_system_prompt_is_noticed():
+    tokenizer = with_template("{% for m in messages if m.role != 'system' %}{{ m.content }}{% endfor %}")
+    with pytest.raises(ss.StepstoreError, match="takes no system prompt"):
+        encoded([{"prompt": "Hi", "system": "Be brief."}], tokenizer)
+
+
+@pytest.fixture(scope="module")
+def three_endings(tmp_path_factory):
+    """A run in chat whose texts end by themselves, at a stop string and at the limit. Its template trims answers."""
+    arguments = chats.model("bpe", "llama3") | {"model": copy.deepcopy(chats.model("bpe", "llama3")["model"])}
+    tokenizer = arguments["tokenizer"]
+    liked = {*tokenizer.convert_tokens_to_ids(["<|eot|>", "(", ")", "Ċ", "Ġ"])}
+    bias = torch.tensor([60.0 * (token in liked) for token in range(len(tokenizer))])
+    arguments["model"].lm_head.bias = torch.nn.Parameter(bias)
+    options = {"repeats": 30, "temperature": 4.0, "stop": ["\n"], "max_new_tokens": 3, **arguments, **TEXT_ONLY}
+    rows = [{"prompt": "Pick:", "system": "Be brief."}]
+    return record(tmp_path_factory.mktemp("endings"), prompts=rows, **options), arguments
+
+
+@pytest.mark.filterwarnings("ignore:A run has its own")
+@pytest.mark.parametrize("form", ["frame", "t.csv", "t.jsonl"])
+def test_a_runs_table_replays_its_texts_as_they_ended(three_endings, tmp_path, form):
+    (run, arguments), table = three_endings, three_endings[0].table()
+    assert set(table["finish_reason"]) == {"eos", "stop", "length"}
+    table.to_csv(tmp_path / "t.csv")
+    table.to_json(tmp_path / "t.jsonl", orient="records", lines=True)
+    given = table if form == "frame" else tmp_path / form
+    again = record(tmp_path / "s", prompts=given, replay="completion", max_new_tokens=None, **arguments, **TEXT_ONLY)
+    assert lists(again["input_ids"]) == lists(run["input_ids"])
+    assert again.table()["completion"].tolist() == table["completion"].tolist()
+    assert (again.table()["finish_reason"] == "eos").tolist() == (table["finish_reason"] == "eos").tolist()
+    edited = ss.intervene(again, [], name="same", compute=QUIET, **arguments)
+    assert lists(edited["token"]) == lists(again["token"])
+
+
+@pytest.mark.filterwarnings("ignore:A run has its own")
+def test_a_servers_finish_reason_cuts_off_only_its_own_text():
+    tokenizer = chats.tokenizer("bpe")
+    rows = [{"prompt": "Hi", "response": "B", "gold": "B", "finish_reason": each} for each in ("stop", "length")]
+    for column, closed in (("response", [True, False]), ("gold", [True, True])):
+        assert [ids[-1] == tokenizer.eos_token_id for _, ids in encoded(rows, tokenizer, replay=column)] == closed
+
+
+def test_a_columns_name_says_whether_a_list_is_ids_or_text():
+    tokenizer, row = chats.tokenizer("bpe"), {"prompt": "Sort:", "out_ids": "[1, 2]", "out_text": "[1, 2]"}
+    assert encoded([row], tokenizer, replay="out_ids", replay_end=False)[0][1] == [1, 2]
+    assert tokenizer.decode(encoded([row], tokenizer, replay="out_text", replay_end=False)[0][1]) == "[1, 2]"
+
+
 @pytest.mark.parametrize("template", chats.TEMPLATES)
 def test_ordinary_prompts_get_no_warning(template):
     with warnings.catch_warnings(action="error"):

@@ -12,6 +12,8 @@ from helpers import record, texts
 
 import stepstore as ss
 from stepstore.extraction.prompts.reading import read_prompts
+from stepstore.tables.reading import read_table
+from stepstore.values import as_numbers
 
 TEXTS = ["NA", "null", "007", 'Grüße, {name}; "quoted"', "two\nlines", "=1+1"]
 ROWS = [{"prompt": text, "n": n, "id": f"0{n}"} for n, text in enumerate(TEXTS)]
@@ -34,6 +36,9 @@ FILES = {
     "title.csv": "My prompts, second try\n\n" + delimited(";"),
     "lines.jsonl": "\ufeff" + JSON_LINES.replace("\n", "\r\n\r\n").replace('"prompt"', '"PROMPT"', 1),
     "list.json": json.dumps(ROWS, indent=2),
+    "list.jsonl": json.dumps(ROWS, indent=2),
+    "lines.json": JSON_LINES,
+    "wrapped.json": json.dumps({"version": 2, "examples": ROWS}),
 }
 
 
@@ -68,6 +73,8 @@ def test_every_form_gives_the_same_prompts(tmp_path, name):
         ("a.jsonl", b'{"prompt": "a"}\n{"n": 1}\n', "row 2, has an empty 'prompt'"),
         ("a.jsonl", b'{"prompt": "\\ud83d"}\n', "surrogate"),
         ("a.jsonl", b'{"messages": [{"role": "user"}]}\n', "row 1, has no usable messages"),
+        ("a.json", b'{"prompt": {"0": "a"}, "n": {"0": 1}}', "save just the list of rows"),
+        ("a.json", b'{"prompt": "a"}\n{"prompt": \n', "row 2, is not valid JSON"),
         ("a.txt", b"\n \n", "no rows"),
         ("a.xlsx", b"text", "no readable workbook"),
         ("a.parquet", b"text", "no readable Parquet"),
@@ -78,6 +85,85 @@ def test_what_is_ambiguous_names_its_cause(tmp_path, name, content, message):
     (tmp_path / name).write_bytes(content)
     with pytest.raises(ss.StepstoreError, match=message):
         read_prompts(tmp_path / name)
+
+
+CELLS = ["'-ing' is a suffix", "'=1+1", "- a", " two\r\nlines\r", "a\nb", "\tx", '"', "1.10"]
+
+
+@pytest.mark.parametrize("quoting", [csv.QUOTE_MINIMAL, csv.QUOTE_ALL])
+@pytest.mark.parametrize("header", ['"prompt","n"', "Tokens, with spaces\r\n\r\nprompt,n,x"])
+def test_reading_changes_no_cell(tmp_path, header, quoting):
+    with open(tmp_path / "p.csv", "w", newline="") as file:
+        file.write(header + "\r\n")
+        csv.writer(file, quoting=quoting).writerows([cell, " Dan"] for cell in CELLS)
+    prompts = read_prompts(tmp_path / "p.csv")
+    assert prompts.contents == CELLS and set(prompts.columns["n"]) == {" Dan"}
+
+
+@pytest.mark.parametrize(
+    ("cells", "stored"),
+    [
+        (["7", "-12"], [7, -12]),
+        (["0.5", "2", "3.0", "1e-05", "0.00002"], [0.5, 2.0, 3.0, 1e-05, 2e-05]),
+        (["5", "12 ", " 3"], [5, 12, 3]),
+        (["1.250", "2.500"], [1.25, 2.5]),
+        *((cells, cells) for cells in (["1.1", "1.10"], ["3.9", "3.10"], ["1", "1.0"], [" 7", " 8"], ["5", "1.200"])),
+    ],
+)
+def test_a_cell_becomes_a_number_only_if_that_spells_it_back(tmp_path, cells, stored):
+    (tmp_path / "p.csv").write_text("prompt,x\n" + "".join(f"Hi,{cell}\n" for cell in cells))
+    for source in (tmp_path / "p.csv", read_table(tmp_path / "p.csv", [["prompt"]]).frame()):
+        assert repr(read_prompts(source).columns["x"].tolist()) == repr(stored)
+    assert read_prompts([{"prompt": "Hi", "x": cell} for cell in cells]).columns["x"].tolist() == cells
+
+
+@pytest.mark.parametrize(
+    "content",
+    ["prompt;n\nA;1.200\nB;2.500", "prompt\tn\tp\nA\t5\t1,5\nB\t1.234\t2", 'prompt,n,p\nA,5,"1,5"\nB,1.234,2'],
+)
+def test_a_point_that_could_mark_thousands_gives_no_number(tmp_path, content):
+    (tmp_path / "p.csv").write_text(content)
+    with pytest.raises(ss.StepstoreError, match=r"'n' holds '1\.2..', whose point could mark thousands"):
+        as_numbers(read_prompts(tmp_path / "p.csv").columns["n"], "n")
+
+
+FACTS = [
+    {"case": case, "fact": {"subject": city, "answers": [{"text": land}], "rank": case}}
+    for case, (city, land) in enumerate([("Lima", "Peru"), ("Oslo", "Norway")])
+]
+
+
+@pytest.mark.parametrize("name", ["f.json", "one.json", "f.csv", "f.parquet"])
+def test_a_template_names_the_fields_inside_an_object(tmp_path, name):
+    (tmp_path / "f.json").write_text(json.dumps(FACTS))
+    (tmp_path / "one.json").write_text(json.dumps(FACTS[0]))
+    pd.DataFrame(FACTS).to_parquet(tmp_path / "f.parquet")
+    pd.DataFrame({"fact": [json.dumps(row["fact"]) for row in FACTS]}).to_csv(tmp_path / "f.csv")
+    contents = read_prompts(tmp_path / name, "{fact.subject} lies in {fact.answers.0.text}").contents
+    assert contents == ["Lima lies in Peru", "Oslo lies in Norway"][: 1 if name == "one.json" else 2]
+    with pytest.raises(ss.StepstoreError, match=r"no column 'fact\.subjekt', only .*fact\.subject, "):
+        read_prompts(tmp_path / name, "{fact.subjekt}")
+
+
+def test_options_name_the_fields_inside_an_object(tmp_path):
+    options = {"template": "{fact.subject} is in", "replay": "fact.answers.0.text", "prompt_steps": "all"}
+    run = record(tmp_path, tiny.build(), FACTS, **options)
+    assert run.where("fact.rank>0", "fact.subject=Oslo").table()["completion"].tolist() == ["Norway"]
+    assert run.tokens(steps="@fact.subject")["step"].tolist() == [-len(" is in")] * 2
+
+
+@pytest.mark.parametrize("field", ["{n:03d}", "{n:>999999999999}", "{n!r}", "{n[0]}"])
+def test_a_format_in_a_template_is_refused(field):
+    with pytest.raises(ss.StepstoreError, match="takes no formats"):
+        read_prompts(ROWS, "{prompt} " + field)
+    assert read_prompts(ROWS, "{prompt} {n: a number} {m:03d}").contents[0] == "NA {n: a number} {m:03d}"
+
+
+def test_the_settings_of_batch_requests_are_kept_as_columns():
+    rows = [{"custom_id": "a", "body": {"prompt": "Hi", "max_tokens": 5}}]
+    with pytest.warns(UserWarning, match="max_tokens are stored, but have no effect"):
+        prompts = read_prompts(rows)
+    assert prompts.contents == ["Hi"] and list(prompts.columns) == ["custom_id", "max_tokens"]
 
 
 def test_a_data_frame_may_hold_messages_as_arrays():

@@ -80,7 +80,7 @@ class ChatColumns:
         table = self.table
         options: list[Json] = [{} for _ in table.records]
         for index, cell in self._filled("chat_template_kwargs"):
-            if not isinstance(given := parsed(cell), dict):
+            if not isinstance(given := parsed(cell, table.where(index)), dict):
                 raise StepstoreError(
                     f"{table.where(index)}, has no usable chat_template_kwargs; write them as "
                     '{"enable_thinking": false}.'
@@ -106,7 +106,7 @@ def _word(cell: Any, _where: str) -> str:
 
 
 def _tools(cell: Any, where: str) -> list[Json]:
-    tools = parsed(cell)
+    tools = parsed(cell, where)
     tools = list(map(parsed, tools)) if isinstance(tools, list) else [tools]
     if not is_list_of(dict, tools):
         raise unshowable(f"{where},", "tools", "which is no list of JSON schemas")

@@ -60,7 +60,7 @@ def _has_content(turn: Json) -> bool:
 
 
 def require_messages(value: Any, where: str) -> Messages:
-    if (messages := as_messages(value)) is None:
+    if (messages := as_messages(parsed(value, where))) is None:
         raise StepstoreError(f'{where}, has no usable messages; write them as [{{"role": "user", "content": "..."}}].')
     parts = [part for turn in messages if is_list_of(dict, turn.get("content")) for part in turn["content"]]
     if media := [part["type"] for part in parts if part.get("type") in _MEDIA]:

@@ -136,7 +136,7 @@ def _instructions(table: Table) -> list[Content]:
 
 
 def _earlier_turns(history: Any, where: str) -> list[Json]:
-    pairs = parsed(history) if as_text(history).strip() else []
+    pairs = parsed(history, where) if as_text(history).strip() else []
     if not (isinstance(pairs, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in pairs)):
         if (messages := as_messages(pairs)) is None:
             raise StepstoreError(
@@ -151,9 +151,9 @@ def _earlier_turns(history: Any, where: str) -> list[Json]:
 def _token_ids(table: Table) -> list[list[int]]:
     """Read the column `input_ids`, without any padding that an `attention_mask` marks."""
     masks = table.column("attention_mask") if table.spelling("attention_mask") else [None] * len(table.records)
-    rows = zip(map(parsed, table.filled_column("input_ids")), map(parsed, masks), strict=True)
     contents = []
-    for index, (ids, mask) in enumerate(rows):
+    for index, cells in enumerate(zip(table.filled_column("input_ids"), masks, strict=True)):
+        ids, mask = (parsed(cell, table.where(index)) for cell in cells)
         if not is_ids(ids) or (mask and not (isinstance(mask, list) and len(mask) == len(ids))):
             raise StepstoreError(f"{table.where(index)}, has no usable input_ids; give one list of whole numbers.")
         contents.append(list(itertools.compress(ids, mask)) if mask else ids)
