@@ -10,7 +10,7 @@ from helpers import record
 from scipy import stats
 
 import stepstore as ss
-from stepstore.analysis.common.bootstrap import paired_bootstrap
+from stepstore.analysis.common.means import paired_bootstrap
 
 SOURCE = "The big dogs were running home today ."
 TEXTS = {"short": ["The dog runs.", "=cats"], "long": ["The big dog runs home", "a b a b a b a b a b a b"]}

@@ -14,7 +14,8 @@ from rouge_score.rouge_scorer import RougeScorer
 from synthetic import write_run
 
 import stepstore as ss
-from stepstore.analysis.common.bootstrap import paired_bootstrap, standard_errors_in_interval
+from stepstore.analysis.common.bootstrap import standard_errors_in_interval
+from stepstore.analysis.common.means import paired_bootstrap
 from stepstore.analysis.probes.binned import _fold_errors
 from stepstore.analysis.probes.samples import Sample
 from stepstore.analysis.probes.scoring import Scorer

@@ -12,9 +12,10 @@ import dask.array as da
 import numpy as np
 import xarray as xr
 
-from stepstore.analysis.common.bootstrap import interval, resampled_means
+from stepstore.analysis.common.bootstrap import interval, resampled_means, unit_sums
 from stepstore.analysis.common.evidence import Evidence, find_pairs
 from stepstore.analysis.common.graphs import lazy_array, once
+from stepstore.analysis.common.means import Mean, around, widest
 from stepstore.analysis.text.lengths import Category, category_dimension
 from stepstore.columns import PromptTable
 from stepstore.errors import StepstoreError
@@ -137,5 +138,21 @@ def _estimate(
             values = table[positions]
             mean += sign * values.mean(axis=0, dtype=np.float64)
             resampled += sign * resampled_means(values, units, resamples, own_seed)
-        out[:, *cell] = np.vstack([mean, interval(resampled)])
+        margins = _margins([(table[at], units) for table, (at, units) in zip(tables, samples, strict=True)])
+        out[:, *cell] = np.vstack([mean, widest(interval(resampled), around(mean, margins))])
     return out
+
+
+def _margins(sides: list[tuple[np.ndarray, np.ndarray]]) -> np.ndarray:
+    """Return the margins of one side's mean, or of its difference from a second's. A side is values and their units."""
+    if len(sides) == 1:
+        return Mean.of(*sides[0]).margins()
+    (own, own_units), (other, other_units) = sides
+    if own_units.max() != other_units.max():
+        # The error of a difference of independent means is that of one mean, over both sides' weighted deviations.
+        parts = [(own - own.mean(axis=0)) / len(own), (other.mean(axis=0) - other) / len(other)]
+        units = np.concatenate([own_units, own_units.max() + 1 + other_units])
+        return Mean.of(np.concatenate(parts) * len(units), units).margins()
+    sums, sizes = unit_sums(other, other_units)
+    differences = own - (sums / sizes[:, None])[own_units]
+    return Mean.of(differences, own_units, np.ptp(np.vstack([own, other]), axis=0)).margins()

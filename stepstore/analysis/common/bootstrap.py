@@ -1,4 +1,4 @@
-"""Standard errors, and the bootstrap: resampling units of evidence, and reading intervals and p-values off them."""
+"""Standard errors, and the bootstrap: resampling units of evidence, and reading intervals off the resamples."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -40,13 +40,18 @@ def widened(resampled: np.ndarray, estimate: Any, n_units: float) -> np.ndarray:
     return np.asarray(estimate + factor * (resampled - estimate))
 
 
+def unit_sums(values: np.ndarray, units: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return each unit's sum over the first axis of `values`, and its size. The units are numbered from 0."""
+    sizes = np.bincount(units)
+    return np.add.reduceat(values[np.argsort(units, kind="stable")], np.cumsum(sizes) - sizes, dtype=np.float64), sizes
+
+
 def resampled_means(values: np.ndarray, units: np.ndarray, resamples: int, seed: int | Sequence[int]) -> np.ndarray:
     """Return the mean over the first axis of `values` for each resample of their units, which are numbered from 0.
 
     The draws depend only on the number of units and the seed. So two samples with the same units are drawn in pairs.
     """
-    sizes = np.bincount(units)
-    sums = np.add.reduceat(values[np.argsort(units, kind="stable")], np.cumsum(sizes) - sizes, dtype=np.float64)
+    sums, sizes = unit_sums(values, units)
     means = [((counts @ sums).T / (counts @ sizes)).T for counts in resampled_counts(len(sizes), resamples, seed)]
     return widened(np.concatenate(means), sums.sum(axis=0) / len(units), effective_count(sizes))
 
@@ -85,19 +90,3 @@ def interval(resampled: np.ndarray, *, interpolate: bool = True) -> np.ndarray:
     Without `interpolate`, both ends are values that occurred, so that the interval of a rank has whole numbers.
     """
     return np.asarray(np.percentile(resampled, _PERCENTILES, axis=0, method="linear" if interpolate else "nearest"))
-
-
-def paired_bootstrap(differences: np.ndarray, units: np.ndarray, resamples: int, seed: int) -> dict[str, float]:
-    """Return the mean of some differences, its 95% interval, and the two-sided p-value of no difference."""
-    is_known = ~np.isnan(differences)
-    known, (distinct, units) = differences[is_known], np.unique(units[is_known], return_inverse=True)
-    if len(distinct) < 2:
-        return {"diff": known.mean() if len(known) else np.nan, "diff_low": np.nan, "diff_high": np.nan, "p": np.nan}
-    means = resampled_means(known, units, resamples, seed)
-    low, high = interval(means)
-    # A resample whose differences cancel counts on both sides, whichever way its sum happened to be rounded.
-    rounding = 1e-12 * np.abs(known).max()
-    # However well they agree, n differences all have the same sign this often by chance.
-    by_signs = 2.0 ** (1 - int(np.count_nonzero(np.abs(np.bincount(units, known)) > rounding)))
-    tail = (min((means <= rounding).sum(), (means >= -rounding).sum()) + 1) / (resamples + 1)
-    return {"diff": known.mean(), "diff_low": low, "diff_high": high, "p": min(1.0, max(2 * tail, by_signs))}

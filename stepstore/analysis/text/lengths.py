@@ -10,6 +10,7 @@ import xarray as xr
 from stepstore.analysis.common.bootstrap import effective_count, standard_error
 from stepstore.analysis.common.comparing import Runs, analysed, is_one_run, labelled, listed
 from stepstore.analysis.common.evidence import Evidence
+from stepstore.analysis.common.means import Mean
 from stepstore.analysis.text.cut_off import is_cut_off, note_cut_off, require_same_limits, require_targets_reached
 from stepstore.choices import LENGTH_UNITS
 from stepstore.columns import PromptTable
@@ -31,7 +32,7 @@ It takes the length after each step, the target length, and whether the last ste
 """
 _RESULT_NAMES = (
     "prompt step layer head unit model run fingerprint component value low high count cut_off "
-    "mean std min q25 median q75 max mae se mae_se n_units "
+    "mean std min q25 median q75 max mae se mae_se mae_low mae_high n_units "
     "embed attn attn_bias mlp layer_embed edit bias softcap remainder"
 )
 
@@ -119,11 +120,15 @@ def _within_whiskers(errors: pd.Series) -> pd.Series:
     return errors.between(low - 1.5 * (high - low), high + 1.5 * (high - low))
 
 
-def _statistics(errors: pd.Series, units: np.ndarray) -> dict[Any, float]:
+def _statistics(errors: pd.Series, units: np.ndarray, targets: np.ndarray) -> dict[Any, float]:
+    # Where nearly all texts meet their target, another might still miss it by its whole length.
+    low, high = Mean.of(errors.abs().to_numpy(), units, spread=max(1, targets.max())).interval()
     return errors.describe().rename({"25%": "q25", "50%": "median", "75%": "q75"}).to_dict() | {
         "mae": errors.abs().mean(),
         "se": standard_error(errors.to_numpy(), units),
         "mae_se": standard_error(errors.abs().to_numpy(), units),
+        "mae_low": np.maximum(low, 0),
+        "mae_high": high,
         "n_units": effective_count(np.bincount(units)),
     }
 
@@ -152,9 +157,9 @@ def length_error(
 
     Returns:
         The `count`, `mean`, `std`, `min`, `q25`, `median`, `q75` and `max` of length minus target, and its mean
-        absolute value `mae`. `se` and `mae_se` are the standard errors of the two means, and the coordinate `n_units`
-        says how many independent prompts they rest on. `cut_off` is the fraction of texts that did not end by
-        themselves.
+        absolute value `mae`. That has a 95% interval from `mae_low` to `mae_high`. `se` and `mae_se` are the standard
+        errors of the two means, and the coordinate `n_units` says how many independent prompts they rest on. `cut_off`
+        is the fraction of texts that did not end by themselves.
 
     Examples:
         >>> ss.length_error(run, target="n", by="n")["count"].to_series().to_dict()
@@ -167,13 +172,16 @@ def length_error(
     def analyse(run: RunReader) -> xr.Dataset:
         errors, cut_off = length_errors(run, target, unit, steps, allow_cut_off=allow_cut_off), is_cut_off(run)
         names, evidence, rows = as_list(by), Evidence(run), []
+        targets = as_numbers(run.column(target), target)
         categories = categories_of(run, names, np.ones(len(run), bool))
         if not categories:
             raise StepstoreError(f"No prompt of {run} has a value for {' and '.join(names)}; check --by.")
         evidence.note_single_prompts(categories.values())
         for members in categories.values():
             kept = members if outliers else members[_within_whiskers(errors[members])]
-            rows.append(_statistics(errors[kept], evidence.units(kept)) | {"cut_off": cut_off[kept].mean()})
+            rows.append(
+                _statistics(errors[kept], evidence.units(kept), targets[kept]) | {"cut_off": cut_off[kept].mean()}
+            )
         keys = pd.DataFrame(list(categories), columns=[category_dimension(name) for name in names])
         table = pd.DataFrame(rows)
         result = table.join(keys).set_index(list(keys)).to_xarray() if names else table.to_xarray().squeeze(drop=True)

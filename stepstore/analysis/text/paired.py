@@ -6,9 +6,10 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from stepstore.analysis.common.bootstrap import paired_bootstrap, standard_error
+from stepstore.analysis.common.bootstrap import standard_error
 from stepstore.analysis.common.comparing import Runs, analysed, is_one_run, labelled, listed
 from stepstore.analysis.common.evidence import Evidence, require_pairs
+from stepstore.analysis.common.means import paired_bootstrap, spread_of
 from stepstore.analysis.text.cut_off import require_same_limits
 from stepstore.store.format.catalog import factor_name
 from stepstore.store.reading.reader import RunReader
@@ -41,9 +42,11 @@ def compare_texts(
         table = pd.DataFrame({"mean": values.mean(), "se": pd.Series(errors), "count": values.count()})
         if base is not None and base_values is not None:
             own, other = require_pairs(run, base)
-            differences = values.to_numpy()[own] - base_values.reindex(columns=values.columns).to_numpy()[other]
+            pairs = zip(
+                values.to_numpy()[own].T, base_values.reindex(columns=values.columns).to_numpy()[other].T, strict=True
+            )
             paired_units = evidence.units(own)
-            tests = [paired_bootstrap(column, paired_units, resamples, seed) for column in differences.T]
+            tests = [paired_bootstrap(a - b, paired_units, resamples, seed, spread_of(a, b)) for a, b in pairs]
             table = table.join(pd.DataFrame(tests, table.index))
         result = xr.Dataset(
             {name: ("metric", column.to_numpy()) for name, column in table.items()}, {"metric": list(table.index)}

@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from stepstore.analysis.common.bootstrap import paired_bootstrap, standard_error
+from stepstore.analysis.common.bootstrap import standard_error
 from stepstore.analysis.common.comparing import is_one_run
 from stepstore.analysis.common.evidence import Evidence, numbered, require_pairs
+from stepstore.analysis.common.means import paired_bootstrap
 from stepstore.analysis.results.outputs import check_output, write_table
 from stepstore.analysis.text.metrics import default_column
 from stepstore.errors import StepstoreError, require_choice, require_positive
@@ -149,7 +150,8 @@ def read_ratings(
         error = standard_error(values.to_numpy(), units)
         row = {"run": name, "criterion": criterion, "mean": values.mean(), "se": error, "count": values.count()}
         if name != baseline and (baseline, criterion) in by_prompt:
-            row |= paired_bootstrap((values - by_prompt[baseline, criterion]).to_numpy(), units, resamples, seed)
+            differences = (values - by_prompt[baseline, criterion]).to_numpy()
+            row |= paired_bootstrap(differences, units, resamples, seed, spread=5 - 1)
         rows.append(row)
     return pd.DataFrame(rows)
 
