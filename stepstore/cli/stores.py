@@ -10,6 +10,7 @@ import click
 import stepstore as ss
 from stepstore.cli import options as shared
 from stepstore.cli.printing import say, say_table
+from stepstore.errors import require_positive
 from stepstore.text import format_edit, ranges
 
 
@@ -45,7 +46,8 @@ def _describe(path: str) -> None:
         if spec.dims != (name,):  # Coordinates are left out.
             sizes = dict(zip(spec.dims, spec.shape, strict=True)) | {"prompt": len(run)}
             shape = ", ".join(f"{dim}: {size}" for dim, size in sizes.items())
-            say(f"  {spec.name:<14} ({shape}){'' if spec.name in run.group.specs else ', derived'}")
+            is_derived = spec.name not in run.group.specs or name in run.group.attrs.get("derived", ())
+            say(f"  {spec.name:<14} ({shape}){', derived' if is_derived else ''}")
 
 
 @click.command()
@@ -61,8 +63,9 @@ def show(run: str, prompt: int | None, limit: int, **options: Any) -> None:
     """Print a run's generations."""
     from stepstore.store.reading.run import reader_of
 
+    require_positive(limit=limit)
     opened = shared.open_selected(run, options)
-    numbers = reader_of(opened).prompts[: max(1, limit)] if prompt is None else [prompt]
+    numbers = reader_of(opened).prompts[:limit] if prompt is None else [prompt]
     chosen = opened.select(numbers)
     for number, row in chosen.table().iterrows():
         say(f"[{number}] {row['prompt_text'].strip()}")
@@ -94,40 +97,47 @@ def _show_steps(run: ss.Run) -> None:
 @click.command()
 @click.argument("path")
 @click.option(
-    "--repair", is_flag=True, help="Remove the damaged prompts, so that the same extract command generates them again."
+    "--repair",
+    is_flag=True,
+    help="Restore damaged metadata, and set damaged prompts aside, so that the same extract command makes them again.",
 )
 def verify(path: str, repair: bool) -> int:
     """Check every stored byte against its checksum.
 
-    PATH is a store, a model's folder in it, or one run. The exit status is 1 if there is damage, unless --repair
-    has removed all of it.
+    PATH is a store, a model's folder in it, one run, or an export to HDF5. The exit status is 1 if there is damage,
+    unless --repair has dealt with all of it. A repair deletes nothing.
     """
+    from stepstore.store.format.records import SET_ASIDE
+
     result = ss.verify(path, repair=repair)
     for damage in result.damage:
         say(f"Damaged: {damage.fault}")
+        if damage.backup:
+            say(f"{'It was restored' if repair else 'Pass --repair to restore it'} from its copy in {damage.backup}.")
     for group in dict.fromkeys(damage.group for damage in result.damage):
-        affected = [damage.prompts for damage in result.damage if damage.group == group]
-        if prompts := [prompt for prompts_of_fault in affected for prompt in prompts_of_fault or ()]:
+        own = [damage for damage in result.damage if damage.group == group]
+        if prompts := [prompt for damage in own for prompt in damage.prompts or ()]:
             say(f"{group}: damaged prompts {ranges(prompts)}")
+        if not all(damage.repairable or damage.backup for damage in own):
+            say(f"No command can make {group} again, so a repair leaves it as it is; copy what is damaged again.")
+        elif prompts and repair:
+            say(f"Until they are made again they stay in {group}/{SET_ASIDE}; copy its contents back to undo that.")
     for run in result.unfinished:
         say(f"Unfinished: {run}; run the command that started it again to resume.")
     if not result.damage:
         say(f"No damage in {len(result.groups)} groups of arrays.")
-        return 0
-    if not all(damage.repairable for damage in result.damage):
-        say("A repair cannot mend a group's metadata; copy that zarr.json again, or move or remove the group.")
-        return 1
-    say(
-        "Marked and removed; run the same extract command to redo it."
-        if repair
-        else "Copy these again, or pass --repair and extract again."
-    )
-    return 0 if repair else 1
+    elif any(damage.repairable for damage in result.damage):
+        say(
+            "Repaired; if prompts or weights were damaged, run the same extract command to make them again."
+            if repair
+            else "Copy these again, or pass --repair and extract again. That also unlists a run that you removed."
+        )
+    return int(not all(repair and (damage.repairable or damage.backup) for damage in result.damage))
 
 
-def _numbers(text: str) -> list[int]:
+def _numbers(text: str) -> range:
     start, is_range, stop = text.partition(":")
-    return list(range(int(start or 0), min(int(stop), 10**7))) if is_range else [int(text)]
+    return range(int(start or 0), int(stop)) if is_range else range(int(text), int(text) + 1)
 
 
 @click.command()
@@ -151,13 +161,15 @@ def _numbers(text: str) -> list[int]:
     help="The prompts to copy. A range such as 0:100 stops before its end.",
 )
 @shared.selection_options
-def export(path: str, dest: str, prompts: list[list[int]] | None, **options: Any) -> None:
+def export(path: str, dest: str, prompts: list[range] | None, **options: Any) -> None:
     """Copy a store, or a part of it.
 
     DEST is a new folder, s3:// URL, .zip file or .h5 file. After an interruption, the same command resumes.
     """
+    from stepstore.store.format.hdf5_checksum import HDF5_SUFFIXES
+
     ss.export(path, dest, prompts=None if prompts is None else itertools.chain(*prompts), **options)
-    say(f"Wrote {dest}" + ("; open it with xarray.open_groups." if dest.lower().endswith(".h5") else "."))
+    say(f"Wrote {dest}" + ("; open it with xarray.open_groups." if dest.lower().endswith(HDF5_SUFFIXES) else "."))
 
 
 COMMANDS = [info, show, verify, export]

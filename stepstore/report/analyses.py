@@ -46,8 +46,10 @@ def analyse(shown_runs: Sequence[ShownRun], sweeps: Sequence[Sequence[ShownRun]]
     def name(shown_run: ShownRun) -> str:
         return shown_run.reader.group.folder.name if has_one_model else shown_run.reader.full_name
 
-    work = [(f"Length attribution (CWA): {name(each)}", _cwa(each)) for each in probed if each.has_dla]
-    work += [(f"Edits of {name(sweep[0])}", _sweep(sweep)) for sweep in sweeps[:_MOST_SWEEPS]]
+    work = [
+        (f"Length attribution (CWA): {name(each)}", _or_reason(_cwa(each), each)) for each in probed if each.has_dla
+    ]
+    work += [(f"Edits of {name(sweep[0])}", _or_reason(_sweep(sweep), sweep[0])) for sweep in sweeps[:_MOST_SWEEPS]]
     with progress_bar("Analysing", len(probed) + len(work), show=progress and bool(probed or work)) as advance:
         for shown_run in probed:
             try:
@@ -55,10 +57,10 @@ def analyse(shown_runs: Sequence[ShownRun], sweeps: Sequence[Sequence[ShownRun]]
             except DamagedStoreError:
                 raise
             except StepstoreError as error:
-                found.probes[shown_run] = {"error": f"Left out: {error.args[0]}"}
+                found.probes[shown_run] = {"error": _reason(error, shown_run)}
             advance(1)
         for title, items in work:
-            found.sections.append(Section(title, list(_or_reason(items))))
+            found.sections.append(Section(title, list(items)))
             advance(1)
     if len(recorded) > _MOST_RUNS or len(sweeps) > _MOST_SWEEPS:
         note = f"At most {_MOST_RUNS} runs and {_MOST_SWEEPS} sweeps are analysed; report on a model or run for others."
@@ -69,22 +71,29 @@ def analyse(shown_runs: Sequence[ShownRun], sweeps: Sequence[Sequence[ShownRun]]
 def figures(shown_run: ShownRun, sweep: Sequence[ShownRun]) -> Iterator[Item]:
     """Yield the items of one run, and of the runs of its sweep that have the same prompts so far."""
     if shown_run.has_dla:
-        yield from _or_reason(_cwa(shown_run))
+        yield from _or_reason(_cwa(shown_run), shown_run)
     alike = [each for each in sweep if np.array_equal(each.reader.prompts, sweep[0].reader.prompts)]
     if len(alike) > 1:
-        yield from _or_reason(_sweep(alike))
+        yield from _or_reason(_sweep(alike), shown_run)
     elif not shown_run.has_dla:
         yield Item("This run has neither the sites of DLA, nor finished runs that differ from it only in their edits.")
 
 
-def _or_reason(items: Iterator[Item]) -> Iterator[Item]:
+def _or_reason(items: Iterator[Item], shown_run: ShownRun) -> Iterator[Item]:
     """Yield a section's items. If an analysis is refused, end the section with a note that says why."""
     try:
         yield from items
     except DamagedStoreError:
         raise
     except StepstoreError as error:
-        yield Item(f"Left out: {error.args[0]}")
+        yield Item(_reason(error, shown_run))
+
+
+def _reason(error: StepstoreError, shown_run: ShownRun) -> str:
+    """Word a refusal for the page, which may be passed on, and so must not show where the store is."""
+    folder = shown_run.reader.group.folder
+    store = str(folder).rpartition(shown_run.reader.full_name)[0]
+    return f"Left out: {error.args[0].replace(store, '')}"
 
 
 def _cwa(shown_run: ShownRun) -> Iterator[Item]:

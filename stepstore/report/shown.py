@@ -11,6 +11,7 @@ from stepstore.analysis.text.metrics import default_column
 from stepstore.errors import StepstoreError
 from stepstore.report.sections import shortened
 from stepstore.sites import ATTN_OUT, HEAD_OUT, MLP_OUT, RESID_POST
+from stepstore.store.format.private_paths import without_paths
 from stepstore.store.reading.reader import RunReader
 from stepstore.store.reading.run import Run
 from stepstore.text import format_edit, ranges
@@ -111,7 +112,9 @@ def comparable(shown_runs: Sequence[ShownRun], *, may_be_unfinished: bool = Fals
 def facts(shown_run: ShownRun) -> dict[str, str]:
     """Describe a run for the report's list of runs."""
     run = shown_run.reader
-    model = ", ".join(filter(None, [run.model.id, run.model.dtype, run.model.quantize, run.model.adapter]))
+    public = without_paths(run.group.attrs)
+    model = ", ".join(filter(None, map(public["model"].get, ("id", "dtype", "quantize", "adapter"))))
+    is_derived = (run.has("logits") and "logits" not in run.group.specs) or "logits" in public.get("derived", ())
     recorded = (
         f"{', '.join(site.name for site in run.sites)} of layers {ranges(run.layers)}"
         if run.sites
@@ -120,6 +123,6 @@ def facts(shown_run: ShownRun) -> dict[str, str]:
     return {
         "model": shortened(f"{model}; fingerprint {run.model.fingerprint[:12]}", 400),
         "settings": shortened(run.settings.describe(), 800),
-        "recorded": f"{recorded}; logits: {run.settings.logits}",
-        "edits": shortened("\n".join(map(format_edit, run.edits)), 800) or "none",
+        "recorded": f"{recorded}; logits: {run.settings.logits}{', derived' if is_derived else ''}",
+        "edits": shortened("\n".join(map(format_edit, public["edits"])), 800) or "none",
     }

@@ -57,7 +57,7 @@ def show_tokens(
     Examples:
         >>> "token that was read" in ss.show_tokens(run, 2, site="attn_out", layer=1, unit=7)
         True
-        >>> html = ss.show_tokens(run, 2, ss.dla(run)["mlp"].sum("layer"))
+        >>> html = ss.show_tokens(run, 2, ss.dla(run)["mlp"].sum("layer", min_count=1))
     """
     reader = reader_of(run)
     prompt = int(reader.prompts[0]) if prompt is None else prompt

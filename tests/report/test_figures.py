@@ -95,7 +95,7 @@ def test_plot_probe_draws_each_sites_scores_and_both_baselines_for_each_run(metr
 @pytest.fixture(scope="module")
 def each_prompt(run):
     """The CWA of every prompt: by layer and head for attention, and by layer for the MLP."""
-    return ss.cwa(run, target="n", heads=True).compute()
+    return ss.cwa(run, target="n", heads=True, allow_cut_off=True).compute()
 
 
 def test_plot_cwa_averages_the_prompts_and_sums_the_heads(each_prompt):
@@ -106,7 +106,7 @@ def test_plot_cwa_averages_the_prompts_and_sums_the_heads(each_prompt):
 
 
 def test_plot_cwa_draws_a_line_and_an_interval_for_each_category(run, each_prompt):
-    result, n = ss.cwa(run, target="n", by="n").compute(), run.table()["n"].to_numpy()
+    result, n = ss.cwa(run, target="n", by="n", allow_cut_off=True).compute(), run.table()["n"].to_numpy()
     by_layer = {"attn": each_prompt["attn"].to_numpy().sum(axis=2), "mlp": each_prompt["mlp"].to_numpy()}
     for ax, (name, values) in zip(ss.plot_cwa(result).axes, by_layer.items(), strict=True):
         for band, category in zip(ax.collections, (1, 2, 3), strict=True):
@@ -129,7 +129,8 @@ def test_plot_cwa_map_draws_the_mean_of_each_layer_and_head(each_prompt):
 
 
 def test_plot_cwa_map_draws_the_mean_of_each_layer_and_category(run, each_prompt):
-    panels = {ax.get_title(): ax for ax in ss.plot_cwa_map(ss.cwa(run, target="n", by="n"), across="n").axes}
+    result = ss.cwa(run, target="n", by="n", allow_cut_off=True)
+    panels = {ax.get_title(): ax for ax in ss.plot_cwa_map(result, across="n").axes}
     by_layer = {"attention": each_prompt["attn"].to_numpy().sum(axis=2), "MLP": each_prompt["mlp"].to_numpy()}
     for title, values in by_layer.items():
         assert_map(panels[title], pd.DataFrame(values).groupby(run.table()["n"].to_numpy()).mean().T, [1, 2, 3])
@@ -159,7 +160,7 @@ def swept(run, tmp_path_factory):
     runs = ss.sweep(run, {"baseline": [], **conditions}, store=tmp_path_factory.mktemp("swept"))
     table = pd.concat(each.table().assign(run=name) for name, each in runs.items())
     table["mae"] = (table["words"] - table["n"]).abs()
-    figure = ss.plot_sweep(ss.evaluate(list(runs.values()), target="n"), metrics=["words", "mae"])
+    figure = ss.plot_sweep(ss.evaluate(list(runs.values()), target="n", allow_cut_off=True), metrics=["words", "mae"])
     return figure, table.groupby("run")[["words", "mae"]].agg(["mean", "sem"])
 
 

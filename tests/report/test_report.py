@@ -65,7 +65,7 @@ def test_a_generation_shows_its_text_and_the_signs_that_cwa_uses(page, longest, 
     assert page.text_content("#asked") == text["prompt_text"] and page.text_content("h1") == "tiny"
     spelled = re.sub(r"\\x..", "\ufffd", "".join(page.texts("#tokens span:not(.silent, .prompt)")))
     assert spelled.startswith(text["completion"]) and "\ufffd" not in page.text_content("#tokens")
-    expected = ss.cwa(longest, target="n")["mlp"][0, 0].compute().item()
+    expected = ss.cwa(longest, target="n", allow_cut_off=True)["mlp"][0, 0].compute().item()
     assert np.mean(page.titles() * attribution["mlp"][:, 0]) == pytest.approx(expected, abs=1e-5)
     assert "3 runs, 63 generations" in page.text_content("#summary") and "sample" not in page.inner_text("header")
     assert "factor=-3.0" in page.text_content("#runs")

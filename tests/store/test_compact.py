@@ -97,8 +97,8 @@ def test_an_edited_stream_is_bit_exact(runs, site):
 @pytest.mark.parametrize(
     "analysis",
     [
-        partial(ss.dla, heads=True, token="end"),
-        partial(ss.cwa, target="n"),
+        partial(ss.dla, heads=True, token=tiny.END),
+        partial(ss.cwa, target="n", allow_cut_off=True),
         partial(ss.logit_lens),
         partial(ss.probe),
         partial(ss.units, site="resid_mid"),

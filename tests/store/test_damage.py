@@ -30,7 +30,7 @@ def test_every_analysis_names_a_damaged_shard(own_run, fault, tmp_path):
     for read in (
         lambda: own_run["mlp_out"].mean().compute(),
         lambda: ss.dla(own_run).compute(),
-        lambda: ss.cwa(own_run, target="n").compute(),
+        lambda: ss.cwa(own_run, target="n", allow_cut_off=True).compute(),
         lambda: ss.probe(own_run).compute(),
         lambda: ss.units(own_run, site="mlp_out").compute(),
         lambda: list(ss.RowBatches(own_run, site="mlp_out")),
@@ -90,7 +90,7 @@ def test_an_array_name_cannot_lead_out_of_the_store(own_run):
 
 @pytest.mark.parametrize("damage", [Path.unlink, flip])
 def test_a_damaged_attribution_file_is_an_error(run, cli, damage):
-    cli("dla", run.path, "--heads", "--out", "a.zarr")
+    cli("dla", run.path, "--heads", "--where", "finish_reason=eos", "--out", "a.zarr")
     damage(Path("a.zarr/attn/c/0/0/0/0"))
     cli("cwa", "a.zarr", "--target", "n", fails="a.zarr/attn")
 

@@ -137,9 +137,9 @@ def test_a_copy_without_weights_is_sound_and_says_what_needs_them(run, cli):
     cli("export", run.path, "bare", "--no-weights")
     assert not Path("bare/tiny/weights").exists() and "No damage" in cli("verify", "bare").out
     xr.testing.assert_equal(ss.probe("bare/tiny/main").compute(), ss.probe(run).compute())
-    for command in (["dla"], ["lens"], ["cwa", "--target", "n"]):
+    for command in (["dla"], ["lens"], ["cwa", "--target", "n", "--allow-cut-off"]):
         cli(*command, "bare/tiny/main", fails="exported with --no-weights")
-    for command in (["info"], ["lengths", "--target", "n"], ["units", "--site", "mlp_out"]):
+    for command in (["info"], ["lengths", "--target", "n", "--allow-cut-off"], ["units", "--site", "mlp_out"]):
         cli(*command, "bare/tiny/main")
     cli("report", "bare", "--out", "report.html")
     assert "--no-weights" in Path("report.html").read_text()
@@ -210,3 +210,37 @@ def test_a_compressed_zip_is_read_about_once_and_leaves_no_copies(tmp_path, monk
     cache.reset()
     gc.collect()
     assert not list(tmp_path.glob("stepstore-*"))
+
+
+@pytest.mark.parametrize("name", ["a.npy", "a.NPZ", "a.csv", "a.parquet", "a.pt", "a.safetensors", "a.tar.gz"])
+def test_the_suffix_of_another_format_is_refused(run, cli, name):
+    cli("export", run.path, name, fails="give a folder, a .zip or an .h5 file")
+    assert not Path(name).exists()
+
+
+@pytest.mark.parametrize("name", ["llama-3.1", "copy.zarr", "copy.final", "copy.hdf5", "copy.nc"])
+def test_any_other_suffix_names_a_folder_or_an_hdf5_file(run, tmp_path, name):
+    ss.export(run.select([0]), tmp_path / name, sites=[], logits=False, weights=False, progress=False)
+    engine = "h5netcdf" if name.endswith(("hdf5", "nc")) else "zarr"
+    assert xr.open_dataset(tmp_path / name, group="tiny/main", engine=engine).sizes["prompt"] == 1
+
+
+def test_an_endless_choice_of_prompts_is_refused_at_once(run, cli):
+    for prompts in (f"0:{10**12}", f"3,20:{10**30}", f"{10**30}"):
+        cli("export", run.path, "copy", "--prompts", prompts, fails="prompt")
+    for prompts in (range(10**12), itertools.count()):
+        with pytest.raises(ss.StepstoreError, match="no prompt 21"):
+            run.select(prompts)
+
+
+def test_derived_logits_are_marked_in_every_later_copy(tmp_path, run, cli):
+    compact = record(tmp_path / "s", tiny.build(), ["a b"], max_new_tokens=2, compact=True)
+    for source, name, options in [(compact, "full", {"full": True}), ("full", "again", {"layers": [0]})]:
+        ss.export(source, name, progress=False, **options)
+        assert xr.open_zarr(f"{name}/llama/main").attrs["derived"] == ["logits"]
+        assert 'derived: ["logits"]' in Path(name, "README.md").read_text() and "), derived" in cli("info", name).out
+    ss.export(compact, "full.h5", progress=False)
+    assert xr.open_dataset("full.h5", group="llama/main").attrs["derived"] == '["logits"]'
+    for source, name, options in [("full", "bare", {"logits": False}), (run.select([0]), "own", {"full": True})]:
+        ss.export(source, name, progress=False, **options)
+        assert "derived" not in Path(name, "README.md").read_text() + Path(name, "zarr.json").read_text()

@@ -1,6 +1,5 @@
 """Indexing and selecting from a run, and how much analyses read."""
 
-import json
 from pathlib import Path
 
 import numpy as np
@@ -55,7 +54,7 @@ def activation_reads(reads):
 def test_analyses_read_no_activations_until_they_are_computed(run, reads):
     opened = ss.open_run(run.path)
     ss.dla(opened, heads=True)
-    ss.cwa(opened, target="n", by="group")
+    ss.cwa(opened, target="n", by="group", allow_cut_off=True)
     ss.units(opened, site="mlp_out")
     ss.logit_lens(opened)
     ss.probe(opened, sites=["mlp_out"], layers=[1])
@@ -73,7 +72,7 @@ def test_no_analysis_reads_a_chunk_twice(run, reads):
     run["mlp_out"].compute()  # This reads the shards' tables, which are then kept.
     for result in (
         ss.dla(run),
-        ss.cwa(run, target="n", by="group"),
+        ss.cwa(run, target="n", by="group", allow_cut_off=True),
         ss.probe(run),
         ss.units(run, site="mlp_out", kind="mlp"),
     ):
@@ -83,13 +82,9 @@ def test_no_analysis_reads_a_chunk_twice(run, reads):
 
 
 def test_a_million_chunks_open_from_a_few_reads(tmp_path, reads):
-    """Only the metadata of the large run is real, which is all that opening may touch."""
-    write_run(tmp_path / "m/r", np.full(64, 2), lambda _, p, s: np.zeros((len(p), 1, 576)), width=576, tile=Tile(32, 8))
-    metadata = json.loads((tmp_path / "m/r/zarr.json").read_text())
-    metadata["consolidated_metadata"]["metadata"]["attn_out"]["shape"][1] = 8 * 500_000
-    del metadata["consolidated_metadata"]["metadata"]["step"]
-    metadata["consolidated_metadata"]["metadata"]["attn_out"]["dimension_names"][1] = "long"
-    (tmp_path / "m/r/zarr.json").write_text(json.dumps(metadata))
+    """The texts end after two steps, so nearly all chunks are only declared."""
+    sizes = {"width": 576, "tile": Tile(32, 8), "limit": 8 * 500_000}
+    write_run(tmp_path / "m/r", np.full(64, 2), lambda _, p, s: np.zeros((len(p), 1, 576)), **sizes)
     reads.clear()
     assert ss.open_run(tmp_path / "m/r")["attn_out"].data.npartitions < 20_000 and len(reads) < 10
 

@@ -100,7 +100,7 @@ def test_a_damaged_run_of_format_1_is_repaired(expected):
     assert [damage.prompts for damage in ss.verify("store", repair=True).damage] == [None, range(8, 12)]
     run = record("store", "tiny", "prompts.json", **SETTINGS)
     assert not ss.verify("store").damage
-    np.testing.assert_allclose(ss.cwa(run, target="n")["mlp"], expected["cwa_mlp"], atol=1e-4)
+    np.testing.assert_allclose(ss.cwa(run, target="n", allow_cut_off=True)["mlp"], expected["cwa_mlp"], atol=1e-4)
 
 
 def test_a_store_of_format_1_takes_new_runs(expected):
@@ -115,7 +115,9 @@ def test_a_store_of_format_1_takes_new_runs(expected):
 
 def test_the_results_of_release_1_open(expected):
     for source in ("store/tiny/main", "dla.zarr", "dla.h5"):
-        np.testing.assert_allclose(ss.cwa(source, target="n")["mlp"], expected["cwa_mlp"], atol=1e-5)
+        np.testing.assert_allclose(
+            ss.cwa(source, target="n", allow_cut_off=True)["mlp"], expected["cwa_mlp"], atol=1e-5
+        )
     for ranking in ("units.csv", "units.zarr"):
         assert list(ss.top_units(ranking, 3)[0].units) == expected["top_units"]
     assert ss.Probe.load("probe.json").score("store/tiny/main") == pytest.approx(expected["probe_score"], abs=1e-4)

@@ -18,6 +18,10 @@ _COMPACT = """\
 A compact run stores the residual stream only at a few layers, and no logits. stepstore derives the rest as it reads,
 and `stepstore export --full` writes it out for other readers.
 """
+_DERIVED = """\
+Logits that a run lists as `derived` were computed in float32 from the last residual stream and the weights. The model's
+own were rounded to its type, so they differ slightly, as `token_logit` shows.
+"""
 
 
 def _verbatim(text: str) -> str:
@@ -36,15 +40,17 @@ def data_card(subsets: Sequence[Subset], size: int | None, *, hdf5: bool = False
         parts.append(f"Size: {format_bytes(size)}.\n")
     if any(subset.settings.compact for subset in subsets):
         parts.append(_COMPACT)
+    if any(subset.derived for subset in subsets):
+        parts.append(_DERIVED)
     if any(subset.layout.prefill for subset in subsets):
         parts.append("A run's prompt positions are in its group `prefill`, whose steps end at -1.\n")
     if not all(subset.has_weights for subset in subsets):
         parts.append("The models' weights are left out, so attribution and the texts of tokens are not available.\n")
     parts.append(f"## How to load\n\n{_verbatim(loading)}\n\n## Runs\n")
     for name, subset in zip(names, subsets, strict=True):
-        run, settings = subset.run, asdict(subset.settings)
+        run, settings, attrs = subset.run, asdict(subset.settings), subset.attrs
         model = {
-            key: getattr(run.model, key) for key in ("id", "revision", "adapter", "dtype", "quantize", "fingerprint")
+            key: attrs["model"].get(key) for key in ("id", "revision", "adapter", "dtype", "quantize", "fingerprint")
         }
         facts = {
             "run": name,
@@ -52,7 +58,11 @@ def data_card(subsets: Sequence[Subset], size: int | None, *, hdf5: bool = False
             "steps": int(run.n_steps.sum()),
             **{f"model {key}": value for key, value in model.items() if value},
             **{key: value for key, value in settings.items() if value not in (None, []) and key != "prompts"},
-            "edits": [{key: value for key, value in edit.items() if key != "vector"} for edit in run.edits],
+            "edits": [
+                {key: value for key, value in edit.items() if key not in ("vector", "function")}
+                for edit in attrs["edits"]
+            ],
+            **({"derived": subset.derived} if subset.derived else {}),
             "columns": run.user_columns,
             "libraries": run.attributes.libraries,
         }

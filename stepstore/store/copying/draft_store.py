@@ -90,12 +90,24 @@ def require_unused(destination: Folder) -> None:
         raise StepstoreError(f"{destination} exists already; remove it, or choose another destination.")
 
 
-def draft_store(destination: Folder, plan: str) -> AbstractContextManager[Draft]:
+def draft_store(destination: Folder, plan: str, sources: Iterable[Folder]) -> AbstractContextManager[Draft]:
     """Open a folder to write a store into. The store appears at the destination only if no error occurs.
 
     `plan` is a hash of what is to be written. If an earlier attempt had the same, the folder has what that wrote.
     """
-    return _local_draft(destination, plan) if isinstance(destination, LocalFolder) else _remote_draft(destination, plan)
+    if not isinstance(destination, LocalFolder):
+        return _remote_draft(destination, plan)
+    path = destination.path.resolve()
+    scratch = LocalFolder(path.with_name(f".{path.name}.partial"))
+    is_foreign = scratch.size(_PLAN) is None and any(not key.startswith(".") for key in scratch.walk())
+    is_read = any(
+        isinstance(each, LocalFolder) and each.path.resolve().is_relative_to(scratch.path) for each in sources
+    )
+    if is_foreign or is_read:
+        raise StepstoreError(
+            f"The export needs {scratch} for its unfinished copy; move that, or choose another destination."
+        )
+    return _local_draft(path, scratch, plan)
 
 
 @contextmanager
@@ -116,10 +128,8 @@ def _remote_draft(destination: Folder, plan: str) -> Iterator[Draft]:
 
 
 @contextmanager
-def _local_draft(destination: LocalFolder, plan: str) -> Iterator[Draft]:
-    """Yield a hidden folder beside the path. It then gets the path's name, or is packed into a zip file there."""
-    path = destination.path.resolve()
-    scratch = LocalFolder(path.with_name(f".{path.name}.partial"))
+def _local_draft(path: Path, scratch: LocalFolder, plan: str) -> Iterator[Draft]:
+    """Yield a folder inside `scratch`. It then gets the path's name, or is packed into a zip file there."""
     draft = scratch / "store"
     with claim(scratch, _CLAIM) as check:
         if scratch.get(_PLAN) != plan.encode():
@@ -143,6 +153,7 @@ def _move(draft: LocalFolder, path: Path) -> None:
     if path.suffix.lower() == ".zip":
         _pack(draft, path)
         return
+    require_unused(LocalFolder(path))
     for folder, _, _ in os.walk(path, topdown=False):  # The path had no files, but may have empty folders.
         Path(folder).rmdir()
     draft.path.replace(path)
@@ -154,3 +165,4 @@ def _pack(folder: LocalFolder, path: Path) -> None:
     with draft_path(path) as draft, zipfile.ZipFile(draft, "w") as archive:
         for key in folder.walk():
             archive.write(folder.path / key, key)
+        require_unused(LocalFolder(path))  # Something may have appeared there in the meantime.

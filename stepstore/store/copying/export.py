@@ -1,7 +1,8 @@
 """Copying a store, or a part of it, to a folder, a URL, a zip file or an HDF5 file."""
 
 import hashlib
-from collections.abc import Iterable, Iterator, Sequence
+import re
+from collections.abc import Iterable, Sequence
 
 from stepstore.errors import StepstoreError
 from stepstore.progress import Advance, progress_bar
@@ -18,8 +19,17 @@ from stepstore.store.folders.overlapping import map_requests
 from stepstore.store.format import catalog, records
 from stepstore.store.format.bands import band_size, count_bands
 from stepstore.store.format.group import Group, open_group
-from stepstore.store.reading.run import Run, RunLike, open_run_in, reader_of
+from stepstore.store.format.hdf5_checksum import HDF5_SUFFIXES
+from stepstore.store.reading.run import Run, RunLike, open_run_in, reader_of, up_to_first_absent
 from stepstore.store.writing.consolidating import consolidate
+
+_OTHER_FORMATS = re.compile(
+    r"\.(np[yz]|[ct]sv|txt|json|jsonl|ndjson|ya?ml|xml|html?|md|pdf|png|xlsx?|ods|parquet|pq|arrow|feather|ipc|orc|avro"
+    r"|pt|pth|ckpt|bin|dat|safetensors|gguf|onnx|tfrecords?|pkl|pickle|joblib|msgpack|mat|rds|rdata|dta|sav|jld2"
+    r"|hdf4?|h4|he5|h5ad|nc4|cdf|netcdf|n5|db|sqlite3?|duckdb|tar|t?gz|bz2|xz|zst|lz4|7z|rar)$",
+    re.IGNORECASE,
+)
+"""The suffixes of formats that no export has. Any other, as in `llama-3.1` or `store.zarr`, names a folder."""
 
 
 def export(
@@ -39,11 +49,12 @@ def export(
 ) -> None:
     """Copy a store or a part of it, with the weights and a data card. The copy appears only when it is whole.
 
-    The copy has the newest format. If the export is interrupted, the same call resumes it, except to HDF5.
+    The copy has the newest format. If the export is interrupted, the same call resumes it, except to HDF5. Of a local
+    model's or adapter's path it keeps only the last part.
 
     Args:
         source: A store, a model's folder in it, or one run.
-        destination: A new folder, `s3://` URL, `.zip` file or `.h5` file.
+        destination: A new folder, `s3://` URL, `.zip` file, or HDF5 file ending in `.h5`, `.hdf5` or `.nc`.
         runs: The runs to copy, named as `RUN` or `MODEL/RUN`. By default all are copied.
         sites: The sites to copy. The default is all that were recorded.
         layers: The layers to copy. The default is all that were recorded.
@@ -56,7 +67,7 @@ def export(
         weights: Whether to copy the models' weights. Attribution, the texts of tokens and a compact run's logits
             need them.
         full: Write out what a compact run derives, so that plain xarray finds every array. That is also done for
-            HDF5, and for a choice of sites or layers.
+            HDF5, and for a choice of sites or layers. Logits that are derived are listed in the attribute `derived`.
 
     Examples:
         >>> ss.export("store", "small.zip", sites=["resid_post"], layers=[1], logits=False, where=["n=5"])
@@ -65,14 +76,13 @@ def export(
         0        8  [resid_post]    [1]
     """
     target = open_folder(destination)
-    if str(target).lower().endswith((".zip", ".h5")) and not isinstance(target, LocalFolder):
-        raise StepstoreError(f"{target} exists already or is not local; give a new file on this machine.")
+    _check_format(target)
     require_unused(target)
     opened = [source] if isinstance(source, Run) else _open_runs(catalog.locate(source), runs, partial)
     # An iterator must last for every run. A table's mask stays as it is, since a list would lose its index.
-    chosen = list(prompts) if isinstance(prompts, Iterator) else prompts
+    chosen = up_to_first_absent(prompts, max(len(reader_of(run).committed) for run in opened))
     narrowed = [(run if chosen is None else run.select(chosen)).where(where) for run in opened]
-    is_hdf5 = isinstance(target, LocalFolder) and target.path.suffix.lower() == ".h5"
+    is_hdf5 = target.name.lower().endswith(HDF5_SUFFIXES)
     subsets = [
         Subset.of(reader_of(run), sites, layers, logits=logits, weights=weights, full=full or is_hdf5)
         for run in narrowed
@@ -81,14 +91,29 @@ def export(
         if is_hdf5:
             with draft_path(local_path(str(target))) as path:
                 write_hdf5(path, subsets, advance)
+                require_unused(target)  # Something may have appeared there in the meantime.
         else:
-            with draft_store(target, _plan_of(subsets)) as (draft, check_claim):
+            with draft_store(target, _plan_of(subsets), [each.run.group.folder for each in subsets]) as (
+                draft,
+                check_claim,
+            ):
 
                 def after_band(n_prompts: int) -> None:
                     advance(n_prompts)
                     check_claim()
 
                 _write_store(draft, subsets, after_band)
+
+
+def _check_format(target: Folder) -> None:
+    """Refuse a destination whose name promises something other than what would be written there."""
+    if other := _OTHER_FORMATS.search(target.name):
+        raise StepstoreError(
+            f"An export cannot be a {other[0]} file; give a folder, a .zip or an .h5 file, or save arrays and tables "
+            "yourself from run[NAME].values and run.table()."
+        )
+    if target.name.lower().endswith((".zip", *HDF5_SUFFIXES)) and not isinstance(target, LocalFolder):
+        raise StepstoreError(f"{target} exists already or is not local; give a new file on this machine.")
 
 
 def _plan_of(subsets: Sequence[Subset]) -> str:

@@ -18,12 +18,15 @@ from stepstore.store.format import arrays, catalog
 from stepstore.store.format.arrays import ArraySpec
 from stepstore.store.format.attributes import Json
 from stepstore.store.format.group import Group
+from stepstore.store.format.hdf5_checksum import append_checksum
 from stepstore.store.format.layout import PREFILL, first_step, is_prefill, is_tiled, own_name
+from stepstore.store.format.private_paths import without_paths
 from stepstore.store.writing.run_writer import fixed_contents
 
 
 def write_hdf5(path: Path, subsets: Sequence[Subset], advance: Advance) -> None:
-    with guarded_file(path) as guard, h5netcdf.File(guard, "w") as file:
+    # From version 1.10 on, HDF5 has checksums for its lists of chunks. Without them a lost chunk reads as NaN.
+    with guarded_file(path) as guard, h5netcdf.File(guard, "w", libver=("v110", "v110")) as file:
         file.attrs["data_card"] = data_card(subsets, None, hdf5=True)
         for subset in subsets:
             folder = subset.run.group.folder
@@ -33,6 +36,7 @@ def write_hdf5(path: Path, subsets: Sequence[Subset], advance: Advance) -> None:
             for n_prompts in _write_run(model.create_group(folder.name), subset):
                 guard.check()
                 advance(n_prompts)
+    append_checksum(path)
 
 
 def _declare(target: Any, specs: Iterable[ArraySpec], attrs: Json) -> None:
@@ -61,7 +65,7 @@ def _leading_slices(spec: ArraySpec) -> list[slice]:
 
 
 def _write_weights(target: Any, weights: Group) -> None:
-    _declare(target, weights.specs.values(), weights.attrs)
+    _declare(target, weights.specs.values(), without_paths(weights.attrs))
     for name, spec in weights.specs.items():
         for rows in _leading_slices(spec):
             target[name][rows] = _storable(weights.read(name, rows))

@@ -14,6 +14,7 @@ from stepstore.store.format.arrays import ArraySpec, Index
 from stepstore.store.format.bands import band_prompts, block_prompts, missing_bands, written_chunks
 from stepstore.store.format.group import Group, open_group
 from stepstore.store.format.layout import is_tiled, own_name
+from stepstore.store.format.private_paths import without_paths
 from stepstore.store.writing import run_writer
 from stepstore.store.writing.bands import BandWriter
 from stepstore.store.writing.groups import create_group
@@ -23,7 +24,7 @@ from stepstore.store.writing.pool import WriterPool
 def copy_weights(weights: Group, target: Folder) -> None:
     if target.size(records.METADATA) is None:
         contents = [(replace(spec, separator="."), partial(weights.read, name)) for name, spec in weights.specs.items()]
-        create_group(target, "weights", weights.attrs, contents)
+        create_group(target, "weights", without_paths(weights.attrs), contents)
 
 
 def copy_run(subset: Subset, target: Folder, advance: Advance) -> None:

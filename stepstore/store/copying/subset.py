@@ -11,9 +11,10 @@ from stepstore.sites import MLP_OUT, SITES, resolve_sites
 from stepstore.steps import Bounds
 from stepstore.store.folders.overlapping import map_requests
 from stepstore.store.format.arrays import ArraySpec
-from stepstore.store.format.attributes import Json, RunSettings, Summation
+from stepstore.store.format.attributes import CopyAttributes, Json, RunSettings, Summation, can_be_extracted_again
 from stepstore.store.format.bands import lengths_in
 from stepstore.store.format.layout import (
+    LOGITS,
     PER_STEP,
     Prefill,
     RunLayout,
@@ -26,13 +27,12 @@ from stepstore.store.format.layout import (
     prompt_depth,
     steps_written,
 )
+from stepstore.store.format.private_paths import without_paths
 from stepstore.store.reading.reader import RunReader
 from stepstore.store.reading.rows import Rows
 from stepstore.store.reading.sources import RowSource
 from stepstore.store.writing.bands import Ending
 from stepstore.store.writing.run_writer import RunInputs
-
-_LOGITS = ("logits", "top_token", "top_logit")
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,7 @@ class Subset:
         is_compact = settings.compact and not full and (kept, settings.layers) == (run.sites, run.layers)
         whole = run.arrays.layout(full=not is_compact)
         dropped = {site.name for site in SITES.values() if site not in kept}
-        dropped |= {*(() if logits else _LOGITS), *(() if MLP_OUT in kept else ["edit"])}
+        dropped |= {*(() if logits else LOGITS), *(() if MLP_OUT in kept else ["edit"])}
         tile = Tile(min(whole.tile.prompts, len(run.prompts)), whole.tile.steps)
         layout = replace(
             whole,
@@ -85,14 +85,28 @@ class Subset:
         return cls(run, layout, replace(settings, compact=is_compact), weights and not run.lacks_weights)
 
     @property
+    def derived(self) -> list[str]:
+        """The arrays of the copy that do not hold exactly what the model gave. A compact run's sums are exact."""
+        group = self.run.group
+        is_derived = "logits" not in group.specs or "logits" in group.attributes_as(CopyAttributes).derived
+        return ["logits"] if is_derived and "logits" in self.layout.widths else []
+
+    @property
     def attrs(self) -> Json:
         """The attributes of the copy. They start from the stored JSON, so that keys unknown to us are kept."""
         stored = self.run.group.attrs
-        return stored | {
+        attrs = {name: value for name, value in without_paths(stored).items() if name != "derived"}
+        is_whole = can_be_extracted_again(stored) and (self.settings, attrs["edits"]) == (
+            self.run.settings,
+            stored["edits"],
+        )
+        attrs |= {
             "settings": stored["settings"] | asdict(self.settings),
             "summation": asdict(self.run.attributes.summation if self.settings.compact else Summation()),
             "without_weights": not self.has_weights,
+            "exported": "whole" if is_whole else "changed",
         }
+        return attrs | ({"derived": self.derived} if self.derived else {})
 
     @property
     def inputs(self) -> RunInputs:

@@ -100,6 +100,10 @@ class ArraySpec:
         return tuple(outer // inner for outer, inner in zip(self.object_shape, self.chunks, strict=True))
 
     @property
+    def objects_per_dimension(self) -> Index:
+        return tuple(-(-size // outer) for size, outer in zip(self.shape, self.object_shape, strict=True))
+
+    @property
     def tile_shape(self) -> Index:
         """The shape in which one tile of activations is encoded: (chunk, prompt, step, unit)."""
         return math.prod(self.chunks_per_object[2:]), *self.chunks[:2], self.chunks[-1]
@@ -173,13 +177,8 @@ class ArraySpec:
 
     @classmethod
     def from_metadata(cls, name: str, metadata: Json) -> "ArraySpec":
-        # Exports and repairs use the name as a path, and the metadata may come from a stranger.
-        if (
-            "\\" in name
-            or any(part[:1] in ("", ".") for part in name.split("/"))
-            or metadata["data_type"] not in _FILLS
-        ):
-            raise ValueError(f"unexpected array {name!r}")
+        if metadata["data_type"] not in _FILLS:
+            raise ValueError(f"unexpected type of the array {name!r}")
         outer = tuple(metadata["chunk_grid"]["configuration"]["chunk_shape"])
         common = name, tuple(metadata["dimension_names"]), tuple(metadata["shape"]), metadata["data_type"]
         codec, separator = metadata["codecs"][0], metadata["chunk_key_encoding"]["configuration"]["separator"]

@@ -170,6 +170,24 @@ class RunAttributes:
 
 
 @dataclass(frozen=True, kw_only=True)
+class CopyAttributes:
+    """The attributes that only an export writes."""
+
+    exported: Literal["whole", "changed"] | None = None
+    """Whether the run has the prompts and settings of the one that was extracted, or others."""
+    derived: Sequence[str] = ()
+    """The stored arrays that were computed from others, and so do not hold exactly what the model gave."""
+    local: Sequence[str] = ()
+    """Which of the model's `id` and `adapter` were folders, of whose paths only the last part is left."""
+
+
+def can_be_extracted_again(attrs: Json) -> bool:
+    """Tell whether the call that made a run could resume it. It would refuse an export of only a part."""
+    # Earlier releases marked only the export of some prompts.
+    return attrs.get("exported") != "changed" and not attrs["settings"]["prompts"].startswith("part of ")
+
+
+@dataclass(frozen=True, kw_only=True)
 class WeightsAttributes:
     """The attributes of a model's weights: the constants that turn the last residual stream into logits."""
 

@@ -1,12 +1,15 @@
 """How a run's prompts divide into bands and blocks, which chunks those have, and which bands are committed."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
+from stepstore.store.folders.base import Folder
 from stepstore.store.folders.cache import cache
 from stepstore.store.folders.overlapping import map_requests
+from stepstore.store.format import records
 from stepstore.store.format.arrays import ArraySpec, Index, grid, split_key
 from stepstore.store.format.group import Group
 from stepstore.store.format.layout import cells_covering, is_prefill, prefill_lengths, steps_written
@@ -72,10 +75,21 @@ def written_chunks(run: Group, spec: ArraySpec, prompts: range, n_steps: Sequenc
             yield from ((number, tile, *index) for index in grid(spec.shape[2:], spec.chunks[2:]))
 
 
+def objects_by_band(run: Group, folder: Folder) -> dict[int, set[str]]:
+    """List the keys of the objects of a run's bands that a folder has, committed or not."""
+    present, names = defaultdict(set), {spec.name for spec in band_specs(run)}
+    for key in folder.walk():
+        if (place := split_key(key)) and place[0] in names:
+            present[place[1][0]].add(key)
+    return present
+
+
 def read_progress(run: Group) -> tuple[np.ndarray, np.ndarray]:
     """Return two arrays: each prompt's number of steps, and whether its band is committed."""
     n_prompts = run.specs["n_steps"].shape[0]
     if mark := run.read_mark():
+        if len(mark["n_steps"]) != n_prompts:
+            raise run.error_for(records.METADATA, f"has another number of prompts than {records.COMPLETE}")
         return np.array(mark["n_steps"], np.int32), np.ones(n_prompts, bool)
     n_steps, committed = np.zeros(n_prompts, np.int32), np.zeros(n_prompts, bool)
     for band, commit in enumerate(map_requests(run.folder, run.find_commit, range(count_bands(run)))):

@@ -1,6 +1,7 @@
 """Naming the models and runs of a store, and finding them."""
 
 import re
+from contextlib import suppress
 
 from stepstore.errors import DamagedStoreError, StepstoreError
 from stepstore.store.folders.base import Folder
@@ -31,6 +32,8 @@ def check_store(store: Folder) -> None:
     if store.parent.size(store.name) is not None or store.name.lower().endswith(".zip"):
         raise StepstoreError(f"{store} names a file; give a folder as the store (export makes zip files).")
     if store.size(records.METADATA) is not None and (kind := records.kind_of(store)) != "store":
+        if kind is None and identify(store)[0]:
+            raise without_metadata(store)
         raise StepstoreError(f"{store} is a {kind or 'foreign Zarr'} folder; give the top folder of a store.")
 
 
@@ -45,14 +48,70 @@ def has_weights(model_folder: Folder) -> bool:
     return (model_folder / WEIGHTS).size(records.METADATA) is not None
 
 
-def children(folder: Folder, outline: records.Outline | None = None) -> list[Folder]:
+def has_commits(folder: Folder) -> bool:
+    """Tell whether a folder has the committed prompts of a run, in their place or set aside."""
+    if not folder.listable:
+        return any(folder.size(key) is not None for key in (records.COMPLETE, records.commit_key(0)))
+    return bool(folder.walk(records.COMMITS) or folder.walk(records.SET_ASIDE))
+
+
+def identify(folder: Folder) -> tuple[str | None, records.Outline | None]:
+    """Return a folder's kind and outline. A group with damaged metadata has no outline, and is known by its files."""
+    with suppress(DamagedStoreError):
+        if outline := records.read_outline(folder):
+            return outline.kind, outline
+    if kind := _kind_of_damaged_group(folder):
+        return kind, None
+    if not folder.listable or folder.size(records.METADATA) is None:
+        return None, None
+    kinds = {_own_kind(child) for child in _children(folder)}
+    return "model" if kinds & {"run", WEIGHTS} else "store" if "model" in kinds else None, None
+
+
+def _kind_of_damaged_group(folder: Folder) -> str | None:
+    if folder.name == WEIGHTS and folder.size(records.METADATA) is not None:
+        return WEIGHTS
+    return "run" if has_commits(folder) else None
+
+
+def _own_kind(folder: Folder) -> str | None:
+    with suppress(DamagedStoreError):
+        return records.kind_of(folder)
+    return None
+
+
+def _children(folder: Folder, outline: records.Outline | None = None) -> list[Folder]:
     """Return the folders inside a store or model. Where listing is impossible, its outline names them."""
     if folder.listable:
-        names = folder.children()
-    else:
-        outline = outline or records.read_outline(folder) or records.Outline()
-        names = sorted(name for name in outline.nodes if "/" not in name)
-    return [folder / name for name in names if not name.startswith(".")]
+        return [folder / name for name in folder.children() if not name.startswith(".")]
+    if outline is None or not outline.nodes:
+        raise without_metadata(folder)
+    # Every path below a member repeats its name, so damage to one of them hides nothing.
+    names = {path.partition("/")[0] for path in outline.nodes}
+    return [folder / name for name in sorted(names) if re.fullmatch(r"[^.?#\\][^?#\\]*", name)]
+
+
+def members(folder: Folder, outline: records.Outline | None) -> list[tuple[Folder, str, records.Outline | None]]:
+    """Return the stepstore groups inside a store or model, damaged ones included, as `identify` describes them."""
+
+    def identified(child: Folder) -> tuple[Folder, str | None, records.Outline | None]:
+        kind, own = identify(child)
+        listed = records.decode_outline(bytes(outline.nodes.get(child.name, b""))) if outline and not kind else None
+        if listed and listed.attributes.get("stepstore") in records.KINDS:
+            # A folder without a zarr.json has been removed or is being written, unless there are groups in it.
+            has_groups = child.listable and listed.kind == "model" and any(map(_own_kind, _children(child)))
+            kind = listed.kind if has_groups or child.size(records.METADATA) is not None else None
+        return child, kind, own
+
+    return [
+        (child, kind, own) for child, kind, own in map_requests(folder, identified, _children(folder, outline)) if kind
+    ]
+
+
+def without_metadata(folder: Folder) -> DamagedStoreError:
+    """Return the error for a group of ours whose zarr.json no longer says so."""
+    fault = "is missing" if folder.size(records.METADATA) is None else "has lost stepstore's metadata"
+    return records.damaged(folder, records.METADATA, fault)
 
 
 def not_found(what: str, folder: Folder, remedy: str) -> StepstoreError:
@@ -62,23 +121,26 @@ def not_found(what: str, folder: Folder, remedy: str) -> StepstoreError:
 
 
 def find_groups(folder: Folder) -> list[Folder]:
-    """Return the folders of all runs and weights at or below a store, model or run."""
-    if (outline := records.read_outline(folder)) is None:
-        raise not_found("stepstore data", folder, "give STORE, STORE/MODEL or STORE/MODEL/RUN")
-    return _groups_below(folder, outline)
+    """Return the folders of all runs and weights at or below a store, model or run. Damaged ones fail when opened."""
+    kind, outline = identify(folder)
+    if kind is None:
+        raise no_data(folder)
+    return _groups_below(folder, kind, outline)
 
 
-def _groups_below(folder: Folder, outline: records.Outline) -> list[Folder]:
-    def groups_in(child: Folder) -> list[Folder]:
-        try:
-            found = records.read_outline(child)
-        except DamagedStoreError:
-            return [child]  # The damage is reported when the group is opened.
-        return _groups_below(child, found) if found else []
+def no_data(folder: Folder) -> StepstoreError:
+    """Return the error for a folder that `identify` does not know."""
+    try:
+        records.read_outline(folder)
+    except DamagedStoreError as error:
+        return error
+    return not_found("stepstore data", folder, "give STORE, STORE/MODEL or STORE/MODEL/RUN")
 
-    if outline.kind not in ("store", "model"):
+
+def _groups_below(folder: Folder, kind: str, outline: records.Outline | None) -> list[Folder]:
+    if kind not in ("store", "model"):
         return [folder]
-    return [group for groups in map_requests(folder, groups_in, children(folder, outline)) for group in groups]
+    return [group for member in members(folder, outline) for group in _groups_below(*member)]
 
 
 def find_runs(folder: Folder) -> list[Folder]:

@@ -1,10 +1,7 @@
 """Reading a Zarr group. Every read is checked against the checksums that the writer listed."""
 
 import copy
-import hashlib
 import itertools
-import json
-import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
@@ -19,10 +16,10 @@ from stepstore.store.format import catalog, records
 from stepstore.store.format.arrays import ArraySpec, Index, positions_by_key, split_key
 from stepstore.store.format.attributes import Json, RecordType, from_json
 from stepstore.store.format.layout import in_prefill, is_tiled
+from stepstore.store.format.listings import contradicting_copy
+from stepstore.store.format.metadata import DECIDING, fault_in, fixed_objects, own_specs
 from stepstore.store.format.objects import Request, StoredObject
 from stepstore.store.format.records import damaged
-
-DECIDING = ("model", "settings", "edits", "summation", "objects")
 
 
 class Group:
@@ -35,23 +32,35 @@ class Group:
     def __init__(self, folder: Folder, metadata: Json, scope: str | None = None) -> None:
         self.folder, self.metadata, self.scope = folder, metadata, scope or new_scope()
         try:
-            self.attrs: Json = dict(metadata["attributes"])
-            self.fixed_objects: Json = self.attrs.pop("objects")
-            self.identity: str | None = self.attrs.pop("identity", None)
-            """What a run's commits call it. Format 1 has none."""
-            members = metadata["consolidated_metadata"]["metadata"]
-            self.specs = {
-                name: ArraySpec.from_metadata(name, member)
-                for name, member in members.items()
-                # Other child groups, which a later release may add, are ignored.
-                if member["node_type"] == "array" and "/" not in name.removeprefix(in_prefill(""))
-            }
-        except (KeyError, TypeError, ValueError) as error:
+            attrs, self.specs = metadata["attributes"], own_specs(metadata)
+            fault = fault_in(attrs, self.specs)
+        except records.MALFORMED as error:
             raise damaged(folder, records.METADATA, f"is not what stepstore wrote ({error})") from error
-        self._fixed_names = {re.sub(r"/c[./\d]*$", "", key) for key in self.fixed_objects}
+        if fault := fault or self._contradiction():
+            raise damaged(folder, records.METADATA, fault)
+        self.attrs: Json = {name: value for name, value in attrs.items() if name not in ("objects", "identity")}
+        self.fixed_objects = fixed_objects(attrs)
+        self.identity: str | None = attrs.get("identity")
+        """What a run's commits call it. Format 1 has none."""
+        self._fixed_names = {place[0] for key in self.fixed_objects if (place := split_key(key))}
         self._held: dict[tuple[str, Index], bytes] = {}
         self.band_contents: list[str] = []
         """A hash of each band's contents, once a completion mark that lists them has been read."""
+
+    def _contradiction(self) -> str | None:
+        """Compare metadata that an earlier release wrote without a checksum with the copies above it."""
+        attrs = self.metadata["attributes"]
+        has_checksum = "identity" in attrs or records.METADATA in attrs["objects"]
+        if has_checksum or (attrs["stepstore"] == "run" and self.folder.is_remote):  # That saves opening it a request.
+            return None
+        above = contradicting_copy(self.folder, self.metadata)
+        return None if above is None else f"differs from its copy in {above}/{records.METADATA}"
+
+    def moved_to(self, folder: Folder) -> "Group":
+        """Return the group with its objects and commits taken from another folder."""
+        other = copy.copy(self)
+        other.folder, other.scope, other.band_contents = folder, new_scope(), []
+        return other
 
     def attributes_as(self, record: type[RecordType]) -> RecordType:
         """Return the group's attributes as one of the records in `attributes.py`."""
@@ -109,7 +118,7 @@ class Group:
 
     def gone(self, key: str = "") -> StepstoreError | None:
         """Return an error if the group, or the band of this key, was removed or written anew since it was opened."""
-        if self.folder.size(records.METADATA) is None:
+        if self.folder.size(records.METADATA) is None and not catalog.has_commits(self.folder):
             return StepstoreError(f"{self.folder} was removed after it was opened; make it again, or open another.")
         with suppress(DamagedStoreError):
             if self._is_replaced(key):
@@ -159,7 +168,12 @@ class Group:
 
     def chunks(self, spec: ArraySpec, indices: Iterable[Index]) -> Iterator[tuple[Index, np.ndarray]]:
         """Yield checked and decoded chunks with their indices, in the order in which they are stored."""
-        return ((index, spec.decode_chunk(sealed)) for index, sealed in self.sealed_chunks(spec, indices))
+        for index, sealed in self.sealed_chunks(spec, indices):
+            try:
+                values = spec.decode_chunk(sealed)
+            except ValueError as error:
+                raise self.error_for(records.METADATA, f"gives {spec.name} other chunks than it has") from error
+            yield index, values
 
     def holding(self, wanted: Mapping[str, Iterable[Index]]) -> "Group":
         """Fetch chunks of some arrays now, in few requests. Return a copy of the group that has them in memory."""
@@ -188,13 +202,6 @@ class Group:
         return out
 
 
-def identity_of(attrs: Json, specs: Iterable[ArraySpec]) -> str:
-    """Hash what decides a run's values. Attributes that a user adds are left out, and so is the order of keys."""
-    deciding = {name: attrs.get(name) for name in DECIDING}
-    arrays = {spec.name: [spec.dims, spec.shape, spec.data_type, spec.chunks, spec.shards] for spec in specs}
-    return hashlib.sha256(json.dumps([deciding, arrays], sort_keys=True).encode()).hexdigest()[:32]
-
-
 def as_indices(shape: Index, wanted: Iterable[Any]) -> list[np.ndarray]:
     """Turn a slice or a list for each leading dimension into an array of indices for every dimension."""
     return [
@@ -215,9 +222,11 @@ def outer_index(picks: list[np.ndarray]) -> tuple[Any, ...]:
     return tuple(indices) if sum(not isinstance(index, slice) for index in indices) < 2 else np.ix_(*picks)
 
 
-def open_group(folder: Folder) -> Group:
-    """Open the run or the weights in a folder."""
+def open_group(folder: Folder, *, is_expected: bool = False) -> Group:
+    """Open the run or the weights in a folder. If they are expected to be there, their absence is damage."""
     metadata = records.read_group_metadata(folder)
-    if metadata is None:
-        raise catalog.not_found("stepstore data", folder, "give STORE/MODEL/RUN")
-    return Group(folder, metadata)
+    if metadata is not None:
+        return Group(folder, metadata)
+    if is_expected or folder.size(records.METADATA) is not None or catalog.has_commits(folder):
+        raise catalog.without_metadata(folder)
+    raise catalog.not_found("stepstore data", folder, "give STORE/MODEL/RUN")

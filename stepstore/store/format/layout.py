@@ -23,6 +23,8 @@ PER_STEP = {
 # n_steps is written last, since it tells plain Zarr readers that the rest of a block is there.
 PER_PROMPT = {"completion": "string", "finish_reason": "string", "n_steps": "int32"}
 """The small arrays with one value for each prompt that every run has, and their types."""
+LOGITS = ("logits", "top_token", "top_logit")
+"""The arrays that hold a run's logits: the first, or the other two."""
 PREFILL = "prefill"
 """The child group that holds a run's prompt positions. The names of its arrays start with this and a slash."""
 PER_PROMPT_STEP = {name: kind for name, kind in PER_STEP.items() if name != "char_end"}

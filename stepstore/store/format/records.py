@@ -19,6 +19,13 @@ METADATA = "zarr.json"
 # Commits lie inside an array's folder, because Zarr readers warn about unknown files in a group's folder.
 COMMITS = "n_steps/commits"
 COMPLETE = f"{COMMITS}/complete.json"
+SET_ASIDE = "n_steps/.set-aside"
+"""The folder in which a repair keeps what it has taken out of a run."""
+KINDS = ("store", "model", "weights", "run")
+MALFORMED = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError)
+"""What parsing or using a JSON document raises if it does not have the expected form."""
+Nodes = dict[str, msgspec.Raw]
+"""The metadata of the nodes below a group as JSON text, by their paths."""
 
 
 def commit_key(band: int) -> str:
@@ -27,6 +34,8 @@ def commit_key(band: int) -> str:
 
 def damaged(folder: Folder, key: str, fault: str) -> DamagedStoreError:
     """Return the error for a damaged object. `fault` completes a sentence that starts with its path."""
+    if not folder.writable:
+        return DamagedStoreError(f"{folder}/{key} {fault}; get another copy.")
     repair = either(f"run: stepstore verify --repair {folder}", f"call verify({str(folder)!r}, repair=True).")
     return DamagedStoreError(f"{folder}/{key} {fault}; copy it again, or {repair}")
 
@@ -39,7 +48,7 @@ def _read_json(folder: Folder, key: str) -> Json | None:
     data = folder.get(key)
     try:
         return None if data is None else dict(json.loads(data))
-    except (ValueError, TypeError) as error:
+    except MALFORMED as error:
         raise damaged(folder, key, "is not valid JSON") from error
 
 
@@ -76,25 +85,29 @@ def group_metadata(kind: str, attrs: Json, members: Mapping[str, Any], version: 
     return child_metadata(members) | {"attributes": {**attrs, "stepstore": kind, "format_version": version}}
 
 
-def _is_ours(folder: Folder, attrs: Json) -> bool:
+def _is_ours(folder: Folder, attrs: object) -> bool:
     """Tell whether a group's attributes are those of a stepstore group. Refuse an unknown format version."""
-    if "stepstore" in attrs and (version := attrs.get("format_version")) not in range(1, FORMAT_VERSION + 1):
+    if not isinstance(attrs, dict) or "stepstore" not in attrs:
+        return False
+    if isinstance(version := attrs.get("format_version"), int) and version > FORMAT_VERSION:
         raise StepstoreError(
             f"{folder} has format version {version}, and this stepstore reads up to version {FORMAT_VERSION}; "
-            "upgrade stepstore."
+            "upgrade stepstore, or copy its zarr.json again if no later release wrote it."
         )
-    return "stepstore" in attrs
+    if version not in range(1, FORMAT_VERSION + 1) or attrs["stepstore"] not in KINDS:
+        raise damaged(folder, METADATA, "has no valid kind and format version")
+    return True
 
 
 def read_group_metadata(folder: Folder) -> Json | None:
     """Return the metadata of a stepstore group, or None if the folder is not one."""
     metadata = _read_json(folder, METADATA)
-    return metadata if metadata and _is_ours(folder, metadata.get("attributes", {})) else None
+    return metadata if metadata and _is_ours(folder, metadata.get("attributes")) else None
 
 
 @dataclass
 class _Consolidated:
-    metadata: dict[str, msgspec.Raw] = field(default_factory=dict)
+    metadata: Nodes = field(default_factory=dict)
 
 
 @dataclass
@@ -113,19 +126,26 @@ class Outline:
         return str(self.attributes["stepstore"])
 
     @property
-    def nodes(self) -> dict[str, msgspec.Raw]:
+    def nodes(self) -> Nodes:
         """The metadata of every node below the group, by its path."""
         return self.consolidated_metadata.metadata if self.consolidated_metadata else {}
 
 
+def decode_outline(data: bytes | None) -> Outline | None:
+    """Return the outline of any Zarr group, ours or not. Return None if there is no data, or it is malformed."""
+    try:
+        return msgspec.json.decode(data or b"", type=Outline)
+    except (msgspec.DecodeError, *MALFORMED):
+        return None
+
+
 def read_outline(folder: Folder) -> Outline | None:
     """Return the outline of a stepstore group, or None if the folder is not one."""
-    data = folder.get(METADATA)
-    try:
-        outline = None if data is None else msgspec.json.decode(data, type=Outline)
-    except msgspec.DecodeError as error:
-        raise damaged(folder, METADATA, "is not valid JSON") from error
-    return outline if outline and _is_ours(folder, outline.attributes) else None
+    if (data := folder.get(METADATA)) is None:
+        return None
+    if (outline := decode_outline(data)) is None:
+        raise damaged(folder, METADATA, "is not valid JSON")
+    return outline if _is_ours(folder, outline.attributes) else None
 
 
 def kind_of(folder: Folder) -> str | None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -196,7 +196,7 @@ class Run:
             >>> run.select([5, 2]).table().index.tolist()
             [2, 5]
         """
-        wanted = as_indices(prompts, "prompts", self._reader.prompts)
+        wanted = as_indices(up_to_first_absent(prompts, len(self._reader.committed)), "prompts", self._reader.prompts)
         absent = np.setdiff1d(wanted, self._reader.prompts)
         if len(absent) or not len(wanted):
             which = f"prompt {absent[0]}" if len(absent) else "prompt selected"
@@ -248,6 +248,21 @@ class Run:
 RunLike = Run | Location
 
 
+def up_to_first_absent(prompts: Any, n_prompts: int) -> Any:
+    """Make a list of a range or an iterator, which ends at the first number that is no prompt's. Others are returned.
+
+    The selection is refused for that number anyway, and the rest could fill the memory.
+    """
+    if not isinstance(prompts, range | Iterator):
+        return prompts
+    listed = []
+    for prompt in prompts:
+        listed.append(prompt)
+        if isinstance(prompt, int) and not isinstance(prompt, bool) and not 0 <= prompt < n_prompts:
+            break
+    return listed
+
+
 def open_run(path: Location, *, partial: bool = False) -> Run:
     """Open a stored run. This reads only metadata.
 
@@ -267,6 +282,8 @@ def open_run(path: Location, *, partial: bool = False) -> Run:
 
 def open_run_in(folder: Folder, partial: bool) -> Run:
     metadata = records.read_group_metadata(folder)
+    if metadata is None and catalog.has_commits(folder):
+        raise catalog.without_metadata(folder)
     if metadata is None or metadata["attributes"]["stepstore"] != "run":
         parent = folder if metadata else folder.parent
         runs = catalog.find_runs(parent) if parent.listable and records.kind_of(parent) else []

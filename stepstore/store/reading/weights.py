@@ -23,6 +23,8 @@ def open_weights(run: Group) -> Group:
 def _open(run: Group) -> Group:
     folder = run.folder.parent / catalog.WEIGHTS
     metadata = records.read_group_metadata(folder)
+    if metadata is None and catalog.has_weights(run.folder.parent):
+        raise catalog.without_metadata(folder)
     if metadata is None and run.attributes_as(RunAttributes).without_weights:
         raise StepstoreError(
             f"This needs the model's weights, and {run.folder} was exported with --no-weights; export it with them, "

@@ -1,60 +1,68 @@
 """Keeping the consolidated metadata of a model's folder and of its store up to date."""
 
+from collections import defaultdict
+from collections.abc import Collection
+
 import msgspec
 
 from stepstore.errors import DamagedStoreError
 from stepstore.store.folders.base import Folder
 from stepstore.store.folders.overlapping import map_requests
-from stepstore.store.format import records
+from stepstore.store.format import catalog, records
+from stepstore.store.format.group import open_group
 from stepstore.store.format.layout import PREFILL
-
-Nodes = dict[str, msgspec.Raw]
+from stepstore.store.format.records import Nodes
 
 
 def consolidate(model: Folder) -> None:
     """Rewrite the metadata of a model's folder and of its store, so that they list all the groups below them."""
-    _update(model, "model")
-    _update(model.parent, "store")
+    relist(model, "model")
+    relist(model.parent, "store")
 
 
-def _update(folder: Folder, kind: str) -> None:
+def relist(folder: Folder, kind: str, keep: Collection[str] = ()) -> None:
+    """Rewrite the metadata of a model or store. What it lists for the members named in `keep` stays as it is."""
     by_child: dict[str, Nodes] = {}
     # Another writer may add a run at the same moment. Repeating until nothing changes makes a lock unnecessary.
     while True:
-        found = _current(folder)
-        names = [name for name in folder.children() if not name.startswith(".")]
+        data = folder.get(records.METADATA)
+        found, earlier = records.decode_outline(data) or records.Outline(), defaultdict[str, Nodes](dict)
+        for path, node in found.nodes.items():
+            earlier[path.partition("/")[0]][path] = node
+        names = sorted({*keep, *(name for name in folder.children() if not name.startswith("."))})
         # A model's metadata changes with each new run. That of a run never does, so it is read only once.
-        unread = [name for name in names if kind == "store" or not by_child.get(name)]
-        by_child |= zip(unread, map_requests(folder, lambda name: _nodes_of(folder / name), unread), strict=True)
+        unread = {name: earlier[name] for name in names if kind == "store" or not by_child.get(name)}
+        read = map_requests(folder, lambda item: _nodes_of(folder / item[0], item[1]), unread.items())
+        by_child |= dict(zip(unread, read, strict=True)) | {name: earlier[name] for name in keep}
         nodes = {path: node for name in names for path, node in by_child[name].items()}
-        if found and nodes == found.nodes:
-            return
         # Release 1 can go on using a folder for as long as it holds nothing newer.
-        is_old = found and found.attributes["format_version"] == 1 and not _has_newer_group(nodes)
+        is_old = found.attributes.get("format_version") == 1 and not _has_newer_group(nodes)
         version = 1 if is_old else records.FORMAT_VERSION
-        document = records.group_metadata(kind, found.attributes if found else {}, nodes, version)
-        folder.put(records.METADATA, msgspec.json.encode(document), durably=True)
-        if found is None:
+        document = msgspec.json.encode(records.group_metadata(kind, found.attributes, nodes, version))
+        if document == data:
+            return
+        folder.put(records.METADATA, document, durably=True)
+        if data is None:
             folder.parent.sync([folder.name])
 
 
 def _has_newer_group(nodes: Nodes) -> bool:
-    children = (msgspec.json.decode(node, type=records.Outline) for path, node in nodes.items() if "/" not in path)
-    return any(child.attributes.get("format_version") != 1 for child in children)
+    children = (records.decode_outline(bytes(node)) for path, node in nodes.items() if "/" not in path)
+    return any(child and child.attributes.get("format_version") != 1 for child in children)
 
 
-def _current(folder: Folder) -> records.Outline | None:
-    try:
-        return records.read_outline(folder)
-    except DamagedStoreError:
-        return None
-
-
-def _nodes_of(child: Folder) -> Nodes:
-    if (outline := _current(child)) is None:
-        return {}
+def _nodes_of(child: Folder, earlier: Nodes) -> Nodes:
+    """Return what to list for a member. If its metadata is damaged, the earlier entries stay as its backup."""
+    kind, outline = catalog.identify(child)
+    if outline is None:
+        return earlier if kind else {}
     own = records.group_metadata(outline.kind, outline.attributes, {}, outline.attributes["format_version"])
     # xarray cannot open a tree in which a child's steps differ from its parent's, so a run's prefill is not listed.
-    listed = (path for path in outline.nodes if outline.kind != "run" or path.partition("/")[0] != PREFILL)
-    below = {f"{child.name}/{path}": outline.nodes[path] for path in listed}
-    return {child.name: msgspec.Raw(records.dump(own)), **below}
+    listed = (path for path in outline.nodes if kind != "run" or path.partition("/")[0] != PREFILL)
+    nodes = {child.name: msgspec.Raw(records.dump(own))} | {f"{child.name}/{at}": outline.nodes[at] for at in listed}
+    if kind in ("run", "weights") and earlier and nodes != earlier:
+        try:
+            open_group(child)
+        except DamagedStoreError:
+            return earlier
+    return nodes

@@ -1,19 +1,21 @@
 """Writing a Zarr group and its fixed arrays."""
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import numpy as np
 
+from stepstore.errors import DamagedStoreError
 from stepstore.store.folders.base import Folder
 from stepstore.store.folders.overlapping import map_requests
 from stepstore.store.format import arrays, records
 from stepstore.store.format.arrays import ArraySpec, Index
 from stepstore.store.format.attributes import Json
-from stepstore.store.format.group import identity_of
+from stepstore.store.format.group import Group
 from stepstore.store.format.layout import PREFILL, in_prefill
+from stepstore.store.format.metadata import with_checksums
 from stepstore.store.writing.objects import ObjectWriter
 
 ArrayContents = np.ndarray | Callable[[slice], np.ndarray]
@@ -55,8 +57,8 @@ def create_group(
 
     if folder.size(records.METADATA) is None:
         _clear_earlier_attempt(folder)
-    members = {spec.name: spec.metadata() for spec, _ in contents}
-    members |= {PREFILL: records.child_metadata({})} if in_prefill("token") in members else {}
+    specs = [spec for spec, _ in contents]
+    members = members_of(specs)
     documents = {key: records.dump(document) for key, document in member_documents(members).items()}
     list(map_requests(folder, lambda key: folder.put(key, documents[key]), documents))
     jobs = [
@@ -66,11 +68,33 @@ def create_group(
         for index in arrays.grid(spec.shape, spec.object_shape)
     ]
     with ThreadPoolExecutor(4) as pool:
-        attrs = {**attrs, "objects": dict(pool.map(write, jobs))}
-    folder.sync([*attrs["objects"], *documents])
-    if kind == "run":  # Commits name this hash, so that those of one run can never pass for another's.
-        attrs["identity"] = identity_of(attrs, [spec for spec, _ in contents])
-    records.write_last(folder, records.METADATA, records.group_metadata(kind, attrs, members))
+        objects = dict(pool.map(write, jobs))
+    folder.sync([*objects, *documents])
+    write_metadata(folder, records.group_metadata(kind, attrs | {"objects": objects}, members), specs)
+
+
+def write_metadata(folder: Folder, metadata: Json, specs: list[ArraySpec]) -> None:
+    """Write the zarr.json of a run or of weights, with its checksums."""
+    records.write_last(
+        folder, records.METADATA, metadata | {"attributes": with_checksums(metadata["attributes"], specs)}
+    )
+
+
+def members_of(specs: Iterable[ArraySpec]) -> Json:
+    """Return the metadata of the nodes below a group with these arrays, by their paths."""
+    members = {spec.name: spec.metadata() for spec in specs}
+    return members | ({PREFILL: records.child_metadata({})} if in_prefill("token") in members else {})
+
+
+def damaged_objects(group: Group, spec: ArraySpec) -> Iterator[tuple[Index, DamagedStoreError]]:
+    """Check a fixed array, and yield the index of each damaged object together with its error."""
+    for index, _, positions in spec.locate(
+        np.array(list(arrays.grid(spec.shape, spec.chunks)), int).reshape(-1, len(spec.dims))
+    ):
+        try:
+            group.stored_object(spec, index).check(positions)
+        except DamagedStoreError as error:
+            yield index, error
 
 
 def member_documents(members: Json) -> dict[str, Json]:

@@ -1,24 +1,28 @@
 """Creating a run, restoring its inputs when it is resumed, and marking it complete."""
 
 import math
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
-from stepstore.errors import DamagedStoreError, StepstoreError
+from stepstore.errors import StepstoreError
 from stepstore.store.folders.base import Folder
 from stepstore.store.format import records
-from stepstore.store.format.arrays import ArraySpec, Index, grid
+from stepstore.store.format.arrays import ArraySpec, Index, split_key
 from stepstore.store.format.attributes import Json
 from stepstore.store.format.bands import band_digests, count_bands, read_progress
+from stepstore.store.format.catalog import has_commits
 from stepstore.store.format.group import Group, open_group
 from stepstore.store.format.layout import CHUNK_BYTES, RunLayout, in_prefill, layer_dimension
 from stepstore.store.writing.bands import require_same_run, write_record
-from stepstore.store.writing.groups import ArrayContents, create_group, writing_fixed_object
+from stepstore.store.writing.groups import ArrayContents, create_group, damaged_objects, writing_fixed_object
+from stepstore.store.writing.set_aside import discard_replaced
 
 CLAIM = "n_steps/.claim"
 _MOST_SHARD_CHUNKS = 256
+_INPUT_ARRAY = re.compile(r"(prefill/)?(prompt|step|(\w+_)?layer)|prompt_text|repeat|n_input|input_ids|col_.*")
 
 
 @dataclass(frozen=True)
@@ -79,13 +83,19 @@ def count_entries(layout: RunLayout, inputs: RunInputs, n_steps: np.ndarray) -> 
 
 def create_run(folder: Folder, attrs: Json, layout: RunLayout, inputs: RunInputs) -> Group:
     """Write a new run's inputs and metadata. It has no committed band yet."""
-    if folder.walk(records.COMMITS):
-        raise DamagedStoreError(
-            f"{folder} has committed prompts but no {records.METADATA}; restore it or move the run."
-        )
+    _require_no_data(folder)
     by_band = [(spec, None) for spec in layout.band_specs()]
     create_group(folder, "run", attrs, [*fixed_contents(layout, inputs), *by_band])
     return open_group(folder)
+
+
+def _require_no_data(folder: Folder) -> None:
+    """Refuse a folder with more than a job that was killed while it created the run can have left, which is inputs."""
+    stored = {place[0] for key in folder.walk() if (place := split_key(key))}
+    if has_commits(folder) or not all(map(_INPUT_ARRAY.fullmatch, stored)):
+        raise records.damaged(
+            folder, records.METADATA, "is missing, though the folder has committed prompts or other arrays"
+        )
 
 
 def restore_inputs(run: Group, layout: RunLayout, inputs: RunInputs) -> None:
@@ -93,15 +103,11 @@ def restore_inputs(run: Group, layout: RunLayout, inputs: RunInputs) -> None:
     for planned, source in fixed_contents(layout, inputs):
         if (spec := run.specs.get(planned.name)) is None:
             continue  # Which arrays a compact run keeps can differ between machines.
-        for index, _, positions in spec.locate(np.array(list(grid(spec.shape, spec.chunks)))):
-            stored = run.stored_object(spec, index)
-            try:
-                stored.check(positions)
-            except DamagedStoreError:
-                with writing_fixed_object(run.folder, spec, index, source, run.version) as entry:
-                    if entry != stored.entry:
-                        raise
-                run.folder.sync([stored.key])
+        for index, error in damaged_objects(run, spec):
+            with writing_fixed_object(run.folder, spec, index, source, run.version) as entry:
+                if entry != run.fixed_objects[spec.key(index)]:
+                    raise error
+            run.folder.sync([spec.key(index)])
 
 
 def finish_run(run: Group) -> None:
@@ -111,5 +117,6 @@ def finish_run(run: Group) -> None:
     if not committed.all():
         raise StepstoreError(f"{run.folder} lacks {(~committed).sum()} prompts; run the same command again.")
     if run.folder.size(records.COMPLETE) is None:
+        discard_replaced(run)
         contents = band_digests(run, range(count_bands(run)))
         write_record(run, records.COMPLETE, {"n_steps": n_steps.tolist(), "contents": contents})

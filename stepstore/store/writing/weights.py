@@ -8,12 +8,18 @@ from stepstore.store.folders.base import Folder
 from stepstore.store.format import catalog, records
 from stepstore.store.format.arrays import ArraySpec
 from stepstore.store.format.attributes import ModelBinding, ModelIdentity, WeightsAttributes
-from stepstore.store.format.group import open_group
+from stepstore.store.format.group import Group, open_group
 from stepstore.store.format.layout import CHUNK_BYTES
 from stepstore.store.writing.claims import claim
-from stepstore.store.writing.groups import ArrayContents, create_group
+from stepstore.store.writing.groups import (
+    ArrayContents,
+    create_group,
+    damaged_objects,
+    write_metadata,
+    writing_fixed_object,
+)
 
-CLAIM = "unembed/.claim"
+CLAIM, _REWRITE = "unembed/.claim", "unembed/.rewrite"
 _ARRAYS = {
     "unembed": (("vocab", "unit"), "float32"),
     "unembed_bias": (("vocab",), "float32"),
@@ -56,7 +62,7 @@ def check_binding(model_folder: Folder, model: ModelIdentity) -> None:
     # Each run was checked against the weights when it was written, so the first group that opens speaks for all.
     for member in (model_folder / name for name in (catalog.WEIGHTS, *model_folder.children())):
         try:
-            if records.kind_of(member) is None:
+            if records.kind_of(member) not in ("run", "weights"):
                 continue
             bound = open_group(member).attributes_as(ModelBinding).model
         except DamagedStoreError:
@@ -66,11 +72,41 @@ def check_binding(model_folder: Folder, model: ModelIdentity) -> None:
         return
 
 
+def ask_for_rewriting(folder: Folder) -> None:
+    """Leave a note for the next job that has the model, which then writes the damaged part of these weights again."""
+    folder.put(_REWRITE, b"", durably=True)
+
+
+def are_wanted(model_folder: Folder) -> bool:
+    """Tell whether a job should call `write_weights`, since they are absent or a repair has asked for that."""
+    return not catalog.has_weights(model_folder) or (model_folder / catalog.WEIGHTS).size(_REWRITE) is not None
+
+
 def write_weights(model_folder: Folder, weights: Weights) -> None:
-    """Write the group unless it exists. If two jobs start together, one writes it and the other waits."""
+    """Write the group, or what is damaged of it. If two jobs start together, one writes it and the other waits."""
     folder = model_folder / catalog.WEIGHTS
     with claim(folder, CLAIM, wait=True):
         check_binding(model_folder, weights.attributes.model)
-        if not catalog.has_weights(model_folder):
+        if not are_wanted(model_folder):
+            return
+        try:
+            group = open_group(folder, is_expected=True)
+        except DamagedStoreError:
             contents = [(_spec(name, weights.sizes), source) for name, source in weights.sources.items()]
             create_group(folder, "weights", asdict(weights.attributes), contents)
+        else:
+            _rewrite_damaged(group, weights.sources)
+        if folder.size(_REWRITE) is not None:
+            folder.delete(_REWRITE)
+
+
+def _rewrite_damaged(group: Group, sources: Mapping[str, ArrayContents]) -> None:
+    listing = dict(group.fixed_objects)
+    for spec in group.specs.values():
+        for index, _ in damaged_objects(group, spec):
+            with writing_fixed_object(group.folder, spec, index, sources[spec.name], group.version) as entry:
+                listing[spec.key(index)] = entry
+            group.folder.sync([spec.key(index)])
+    if listing != group.fixed_objects:  # Another release of Blosc may compress the same values to other bytes.
+        attrs = group.attrs | {"objects": listing}
+        write_metadata(group.folder, group.metadata | {"attributes": attrs}, list(group.specs.values()))
