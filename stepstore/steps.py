@@ -28,11 +28,15 @@ class StepRange:
     """If it is `reasoning` or `answer`, only that part of each text is meant."""
     column: str | None = None
     """If it is set, only one step of each prompt is meant: the last token of this column's text."""
+    skips_first: bool = False
+    """Whether the first position of each prompt is left out. Its activations can dwarf all others."""
 
 
 _NAMED = {
     "all": StepRange(PROMPT_START),
     "prompt": StepRange(PROMPT_START, 1),
+    "all-but-first": StepRange(PROMPT_START, skips_first=True),
+    "prompt-but-first": StepRange(PROMPT_START, 1, skips_first=True),
     "generated": StepRange(1),
     **{part: StepRange(part=part) for part in PARTS},
 }
@@ -62,7 +66,7 @@ def parse_steps(steps: Steps | None) -> StepRange:
         pass
     raise StepstoreError(
         f"{steps!r} is no range of steps; write it as 3, 1:, 2:5 or -5:, where negative steps lie in the prompt, or as "
-        "all, prompt, reasoning, answer or @COLUMN."
+        "all, prompt, all-but-first, prompt-but-first, reasoning, answer or @COLUMN."
     )
 
 

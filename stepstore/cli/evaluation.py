@@ -46,7 +46,7 @@ source_option = click.option(
 @shared.selection_options
 def evaluate(runs: tuple[str, ...], baseline: str | None, plot: str | None, **options: Any) -> None:
     """Score texts: length, ROUGE-L, BLEU, perplexity and failures."""
-    from stepstore.analysis.results.outputs import FIGURE_KINDS, check_output
+    from stepstore.analysis.results.outputs import FIGURE_KINDS, check_output, save_figure
 
     base = baseline and shared.open_selected(baseline, options)
     opened = take_runs(runs, options)
@@ -55,7 +55,7 @@ def evaluate(runs: tuple[str, ...], baseline: str | None, plot: str | None, **op
     def analyse(**settings: Any) -> xr.Dataset:
         result = ss.evaluate(opened if isinstance(opened, list) else [opened], baseline=base, **settings)
         if figure_path:
-            ss.plot_sweep(result).savefig(figure_path)
+            save_figure(ss.plot_sweep(result), figure_path)
         return result
 
     deliver(analyse, options, lambda result: say_table(ss.to_table(result).drop(columns=["count", "factor"])))
@@ -108,8 +108,10 @@ def rating_sheet(runs: tuple[str, ...], out: str, **options: Any) -> None:
 @click.option("--out", metavar="FILE", help="Also write the table to a .csv or .parquet file.")
 def ratings(sheets: tuple[str, ...], key: str, baseline: str | None, out: str | None) -> None:
     """Read filled rating sheets, and print the mean ratings."""
-    from stepstore.analysis.results.outputs import write_table
+    from stepstore.analysis.results.outputs import TABLE_KINDS, check_output, write_table
 
+    if out is not None:
+        check_output(out, TABLE_KINDS)
     table = ss.read_ratings(sheets, key, baseline=baseline)
     if out is not None:
         write_table([table], out)

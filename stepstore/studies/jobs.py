@@ -72,7 +72,7 @@ class StudyJob:
 
 def _as_table(prompts: TableLike) -> pd.DataFrame:
     """Read a file or a list now, so that a job's hash covers the prompts themselves."""
-    return prompts if isinstance(prompts, pd.DataFrame) else pd.DataFrame(read_table(prompts, _NEEDS).records)
+    return prompts if isinstance(prompts, pd.DataFrame) else read_table(prompts, _NEEDS).frame()
 
 
 def job_digest(job: StudyJob, n_runs: int = 1) -> str:

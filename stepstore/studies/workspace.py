@@ -11,7 +11,7 @@ import xarray as xr
 
 from stepstore.analysis.common.comparing import is_one_run
 from stepstore.analysis.results.json_files import loading_json, save_json
-from stepstore.analysis.results.outputs import save, write_table
+from stepstore.analysis.results.outputs import overwrite_table, save
 from stepstore.analysis.results.saved_arrays import open_arrays
 from stepstore.errors import StepstoreError
 from stepstore.extraction.api import extract
@@ -244,7 +244,7 @@ class Workspace:
             caption: Its caption.
             table: The table.
         """
-        write_table([table], self._folder / "tables" / f"{name}.csv")
+        overwrite_table([table], self._folder / "tables" / f"{name}.csv")
         self._list("table", name, caption)
 
     def figure(self, name: str, caption: str, figure: "Figure") -> None:

@@ -1,6 +1,5 @@
 """Text metrics, with one value for each generation of a run. docs/methods.md defines them."""
 
-import json
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 
@@ -10,6 +9,7 @@ import pandas as pd
 from stepstore.analysis.text.cut_off import is_cut_off, note_cut_off, require_targets_reached
 from stepstore.analysis.text.overlap import rouge_and_bleu
 from stepstore.analysis.text.own_metrics import Metric, own_metric
+from stepstore.cells import parsed
 from stepstore.columns import fold
 from stepstore.errors import StepstoreError
 from stepstore.messages import warn
@@ -79,10 +79,7 @@ def text_metrics(
 
 def parse_references(value: str) -> list[str]:
     """Return the gold texts in a cell, which holds either one text or a JSON list of them."""
-    try:
-        listed = json.loads(value)
-    except ValueError:
-        return [value]
+    listed = parsed(value)
     return listed if isinstance(listed, list) and listed and all(isinstance(x, str) for x in listed) else [value]
 
 
