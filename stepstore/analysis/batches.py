@@ -7,7 +7,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from stepstore.errors import require_positive
+from stepstore.analysis.common.first_position import note_first_position
+from stepstore.errors import require_positive, require_seed
 from stepstore.steps import Steps
 from stepstore.store.format.arrays import positions_by_key
 from stepstore.store.reading.rows import Rows
@@ -57,11 +58,13 @@ class RowBatches:
         seed: int = 0,
     ) -> None:
         require_positive(batch_size=batch_size, buffer_bytes=buffer_bytes)
+        require_seed(seed)
         reader = reader_of(run)
         has_one_layer = len(reader.pick_site_layers(reader.pick_site(site), None)) == 1
         found, layer = reader.pick_place(site, None if has_one_layer and isinstance(layer, _Unnamed) else layer)
         self._source, self._width = reader.source(found, layer), found.array_width(reader.model, reader.layers)
         self._rows, self._batch_size, self._seed, self._epoch = reader.rows(steps), batch_size, seed, 0
+        note_first_position(reader, self._source, self._rows)
         self._buffer_batches = max(1, buffer_bytes // (4 * self._width * batch_size))
         self._register_with_torch()
 

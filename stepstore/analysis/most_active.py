@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 
 from stepstore.analysis.common.extremes import Rule, search
+from stepstore.analysis.common.first_position import note_first_position
 from stepstore.choices import SIGNS
 from stepstore.errors import StepstoreError, require_choice, require_positive
 from stepstore.indices import as_indices
@@ -68,6 +69,8 @@ def most_active(
     if not len(rows):
         raise StepstoreError(f"No text of {reader} has the steps {steps}; choose others.")
     spellings = token_spellings(reader.weights)  # A run without weights is refused before the long pass.
+    if not is_single:
+        note_first_position(reader, source, rows)
     found = search(source, rows, None if unit is None else units, Rule(k, sign, -np.inf if is_single else 0))
     best = rows[found.row]
     table = pd.DataFrame({"prompt": best.prompt, "step": best.step, "value": found.value})

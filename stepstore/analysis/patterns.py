@@ -51,7 +51,7 @@ def attention(
         >>> weights = ss.attention(keyed, steps=0)["value"]
         >>> weights.dims
         ('prompt', 'step', 'layer', 'head', 'position')
-        >>> round(float(weights.sum("position").min()), 3)
+        >>> round(float(weights.sum("position", min_count=1).min()), 3)
         1.0
     """
     reader = reader_of(run)

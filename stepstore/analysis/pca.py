@@ -4,6 +4,7 @@ import numpy as np
 import xarray as xr
 
 from stepstore.analysis.common.comparing import labelled
+from stepstore.analysis.common.first_position import note_first_position
 from stepstore.analysis.common.graphs import Part, StepGraph
 from stepstore.analysis.common.padding import GRID, StepAxis
 from stepstore.analysis.common.pooling import Pooling, lazy_by_prompt, pool_label
@@ -57,6 +58,10 @@ def pca(
             f"{len(rows)} rows of {source.width} units have at most {max(0, most)} components; ask for fewer, or use "
             "more rows."
         )
+    if pool:
+        pooling.note_first_position(reader, source)
+    else:
+        note_first_position(reader, source, rows)
     loading, explained, mean = _fit(pooling.over(source), rows, components)
     project = Network([(loading.T, -mean @ loading.T)])
     result = xr.Dataset(

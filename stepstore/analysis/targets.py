@@ -12,7 +12,7 @@ from stepstore.analysis.common.padding import mean_over_grid
 from stepstore.analysis.results.saved_arrays import is_array_file, open_arrays
 from stepstore.analysis.results.tidy import to_table
 from stepstore.choices import PICKS
-from stepstore.errors import StepstoreError, require_choice, require_positive
+from stepstore.errors import StepstoreError, require_choice, require_positive, require_seed
 from stepstore.messages import either
 from stepstore.sites import ATTN_OUT, HEAD_OUT, MLP_OUT, edited_site
 from stepstore.store.folders.locations import Location
@@ -83,6 +83,7 @@ def _pick(ordered: pd.DataFrame, k: int, pick: str, seed: int) -> pd.DataFrame:
     """Take k rows of a table that is sorted from best to worst."""
     require_choice("pick", pick, PICKS)
     require_positive(**{either("top", "k"): k})
+    require_seed(seed)
     if k > len(ordered):
         raise StepstoreError(f"{k} are asked for, and the result has {len(ordered)}; ask for fewer.")
     if pick != "random":

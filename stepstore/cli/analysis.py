@@ -36,10 +36,14 @@ token_option = shared.together(
         "--token",
         default="chosen",
         callback=_token,
-        help="The token whose logit is used: chosen (at each step), end, id:N, or a token's text.",
+        help="The token whose logit is used: chosen (at each step), end, id:N, or a token's text, "
+        "which gets the space that it would have after the prompt.",
     ),
     click.option(
-        "--token-column", metavar="COLUMN", help="A column with each prompt's own token, as text or as an id."
+        "--token-column",
+        metavar="COLUMN",
+        help="A column with each prompt's own token, as text or as an id. "
+        "For numbers, id:COLUMN or text:COLUMN says which.",
     ),
     click.option("--minus", callback=_token, help="A second token, whose logit is subtracted."),
     click.option("--minus-column", metavar="COLUMN", help="A column with each prompt's own second token."),

@@ -76,7 +76,7 @@ def attention(run: str, **options: Any) -> None:
     "--at",
     metavar="STEPS",
     help="The steps over which the metric is summed, or last. The default is last for the end token, 0 for any other "
-    "token that you name, and otherwise 0:.",
+    "token that you name, and otherwise 0:. A replay's appended end token counts only if you name its step.",
 )
 @moved_model_options
 @click.option(

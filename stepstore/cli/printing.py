@@ -33,9 +33,24 @@ def say_table(table: pd.DataFrame, *, most: int | None = None) -> None:
 
 
 def _mean_logprob(run: ss.Run) -> float:
+    from stepstore.analysis.text.given_tokens import summed_logprob
     from stepstore.store.reading.run import reader_of
 
-    return float(reader_of(run).read_steps("token_logprob").values.sum(dtype=float) / len(run))
+    return float(summed_logprob(reader_of(run)).mean())
+
+
+def _change_in_words(run: ss.Run, baseline: ss.Run) -> str:
+    """Return the change in the mean length of the answers, unless another limit would decide it."""
+    from stepstore.analysis.text.cut_off import require_same_limits
+    from stepstore.store.reading.run import reader_of
+
+    readers = reader_of(run), reader_of(baseline)
+    try:
+        require_same_limits(readers)
+    except ss.StepstoreError:
+        return "other limits"
+    after, before = (each.read("answer_words" if each.reasoning else "words").mean() for each in readers)
+    return f"{after - before:+.2f}"
 
 
 def say_lengths(runs: Mapping[str, ss.Run], baseline: ss.Run | None) -> None:
@@ -49,17 +64,16 @@ def say_lengths(runs: Mapping[str, ss.Run], baseline: ss.Run | None) -> None:
         table = run.table()
         row = {"run": name, "words": table["words"].mean(), "steps": table["n_steps"].mean()}
         row |= {"answer words": table["answer_words"].mean()} if "answer_step" in run else {}
-        row["cut off"], row["nonfinite"] = (
-            int((table["finish_reason"] == end).sum()) for end in ("length", "nonfinite")
-        )
+        row["cut off"] = int((table["finish_reason"] != "eos").sum())
+        row["nonfinite"] = int((table["finish_reason"] == "nonfinite").sum())
         if baseline and is_replay:
             row["log-probability"] = _mean_logprob(run)
             if run is not baseline:
                 row["its change"] = f"{row['log-probability'] - _mean_logprob(baseline):+.3f}"
-        elif before is not None and run is not baseline:
+        elif baseline is not None and before is not None and run is not baseline:
             # Release 1 stored some texts without their leading space.
             changed = table["completion"].str.lstrip(" ").to_numpy() != before["completion"].str.lstrip(" ").to_numpy()
-            row["change in words"] = f"{row['words'] - before['words'].mean():+.2f}"
+            row["change in words"] = _change_in_words(run, baseline)
             row["texts changed"] = f"{changed.sum()}/{len(table)}"
         rows.append(row)
     say_table(pd.DataFrame(rows))

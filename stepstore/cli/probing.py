@@ -35,8 +35,9 @@ pool_option = click.option(
 sample_options = shared.together(
     click.option(
         "--target",
-        default="step",
-        help="What to predict: step, remaining, words, position, or a column of the prompts.",
+        default="run_step",
+        help="What to predict: step, remaining, words_so_far, position, or a column of the prompts. If a column has "
+        "one of those names, write run_step for the one and col_step for the other.",
     ),
     click.option(
         "--split",
@@ -50,6 +51,9 @@ sample_options = shared.together(
     click.option("--max-rows", type=int, help="Use a random sample of this many rows."),
     click.option("--seed", default=0, help="The seed of the split and of any training."),
     click.option("--device", default="cpu", help="Where MLP probes are trained, such as cuda."),
+    click.option(
+        "--allow-cut-off", is_flag=True, help="If the target is a length, accept runs under different limits."
+    ),
 )
 
 
@@ -96,7 +100,10 @@ def _best_probes(result: xr.Dataset) -> None:
 )
 @click.option("--folds", type=int, help="Cross-validate over this many folds, in place of one split.")
 @click.option("--baseline", type=NAMES, help="Also score a probe on these columns alone.")
-@click.option("--transfer", metavar="RUN", help="Also score each probe on all rows of this other run.")
+@click.option(
+    "--transfer", metavar="RUN", help="Also score each probe on this run's prompts that it did not learn from."
+)
+@click.option("--allow-trained", is_flag=True, help="Score the prompts of --transfer that it learnt from too.")
 @click.option("--alpha", type=float, help="The ridge penalty. By default it is chosen on the training rows.")
 @click.option("--seeds", default=5, help="How many MLPs are trained for each site and layer.")
 @click.option("--save", metavar="FILE", help="Save the fitted probe as JSON. Give one site and one layer.")
@@ -117,7 +124,7 @@ def probe(runs: tuple[str, ...], save: str | None, **options: Any) -> None:
     def analyse(**settings: Any) -> xr.Dataset:
         result = ss.probe(opened, **settings)
         if save is not None:
-            others = ("sites", "layers", "seeds", "baseline", "transfer")
+            others = ("sites", "layers", "seeds", "baseline", "transfer", "allow_trained", "allow_cut_off")
             fitting = {name: value for name, value in settings.items() if name not in others}
             ss.fit_probe(opened, site=settings["sites"][0], layer=settings["layers"][0], **fitting).save(save)
         return result
@@ -219,7 +226,7 @@ def direction(run: str, out: str, **options: Any) -> None:
 @shared.steps_option
 @pool_option
 @click.option("--plot", metavar="FILE", help="Scatter the first two components, in a .png, .pdf or .svg file.")
-@click.option("--color", default="step", help="What colours that plot: step, a column, or another target of probe.")
+@click.option("--color", default="run_step", help="What colours that plot: step, a column, or another target of probe.")
 @analysis_options
 def pca(run: str, plot: str | None, color: str, **options: Any) -> None:
     """Find the principal components of a site."""

@@ -6,11 +6,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from stepstore.analysis.attribution.tokens import Contrast, Tokens
+from stepstore.analysis.attribution.tokens import Contrast, EndTokens, Side
+from stepstore.analysis.text.cut_off import is_cut_off, note_cut_off
+from stepstore.analysis.text.given_tokens import given_bounds
 from stepstore.choices import SCAN_METRICS
 from stepstore.errors import StepstoreError, require_choice
-from stepstore.messages import warn
-from stepstore.steps import Bounds, Steps
+from stepstore.steps import NEVER, Bounds, Steps, parse_steps
 from stepstore.store.reading.bounds import existing_bounds
 from stepstore.store.reading.reader import RunReader
 
@@ -35,7 +36,7 @@ class ScanMetric:
             require_choice("metric", metric, SCAN_METRICS)
         if metric not in ("logit", "logprob") and (len(contrast.sides) > 1 or contrast.sides[0]):
             raise StepstoreError("This metric uses no token; leave out --token, --minus and their columns.")
-        return cls(metric, contrast)
+        return cls(metric, contrast.of_logits() if metric == "logit" else contrast)
 
     @property
     def name(self) -> str:
@@ -49,9 +50,23 @@ class ScanMetric:
         named = next((side for side in self.contrast.sides if side), None)
         if not named or named.label != "end":
             return 0 if named else "0:"
-        if n_cut := np.count_nonzero(run.read("finish_reason") != "eos"):
-            warn(f"{n_cut:,} texts of {run} did not end by themselves, so their last step is no natural end.")
+        note_cut_off(run, "their last step is no natural end")
         return "last"
+
+    def measured_steps(self, run: RunReader, at: Steps) -> Bounds:
+        """Return the steps to sum over. A range without an end leaves out the tokens that a replay appended."""
+        bounds = scanned_steps(run, at)
+        is_of_own_tokens = self.kind in ("logit", "logprob") and self.contrast.sides[0] is None
+        if is_of_own_tokens and at != "last" and parse_steps(at).stop == NEVER:
+            bounds = given_bounds(run, bounds)
+        if not np.less(*bounds).any():
+            raise StepstoreError(f"No text of {run} has the steps {at!r} to measure; choose others for --at.")
+        return bounds
+
+    def labels(self, run: RunReader, at: Steps) -> dict[str, Any]:
+        """Return the attributes that say what was measured. At the texts' ends, they count those that were cut off."""
+        cut_off = {"n_cut_off": int(is_cut_off(run).sum())} if at == "last" else {}
+        return {"metric": self.name, **self.contrast.labels, **cut_off}
 
     def __call__(self, scored: "Scored") -> "Tensor":
         import torch
@@ -71,7 +86,9 @@ class ScanMetric:
             before, after = scored.unedited_logits.log_softmax(-1), logits.log_softmax(-1)
             return (before.exp() * (before - after)).sum(-1)
 
-        def logit_of(tokens: Tokens | None) -> "Tensor":
+        def logit_of(tokens: Side) -> "Tensor":
+            if isinstance(tokens, EndTokens):
+                return logits.index_select(1, upload(np.unique(tokens.ids), logits.device, torch.long)).logsumexp(-1)
             ids = scored.next_tokens if tokens is None else tokens.ids[scored.prompts]
             return logits.gather(1, upload(ids, logits.device, torch.long)[:, None])[:, 0]
 
@@ -85,7 +102,4 @@ def scanned_steps(run: RunReader, steps: Steps) -> Bounds:
 
 
 def measured_steps(run: RunReader, at: Steps) -> Bounds:
-    starts, stops = scanned_steps(run, at)
-    if not (starts < stops).any():
-        raise StepstoreError(f"No text of {run} has the steps {at!r} to measure; choose others for --at.")
-    return starts, stops
+    return ScanMetric("kl", Contrast((None,))).measured_steps(run, at)

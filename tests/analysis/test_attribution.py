@@ -95,8 +95,3 @@ def test_a_missing_array_names_the_option(last_layer_only):
 def test_dla_warns_that_unrecorded_terms_go_into_the_remainder(last_layer_only):
     with pytest.warns(UserWarning, match="remainder"):
         ss.dla(last_layer_only)
-
-
-def test_the_end_token_is_the_one_that_the_run_used(tmp_path):
-    run = record(tmp_path, tiny.build(), [{"prompt": "Hi", "ids": [65, 3]}], replay="ids")
-    np.testing.assert_array_equal(ss.dla(run, token="end")["logit"], run["logits"][..., 3])

@@ -1,5 +1,7 @@
 """Folds, pooling, classes, baselines, transfer and the gain over position and token, against scikit-learn."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from planted import CLASS, planted_run
@@ -127,13 +129,18 @@ def test_a_sampled_probe_says_so(labelled, monkeypatch):
 
 def test_transfer_scores_every_layer_on_another_run(planted, tmp_path):
     other = planted_run(tmp_path / "m/other", seed=1, offset=50.5)
-    with pytest.warns(UserWarning, match="learn from 56 of the 70 prompts"):
+    with pytest.warns(UserWarning, match="trained on 56 of these 70 prompts"):
         result = ss.probe(planted, transfer=other, baseline="kind").compute()
     for layer in (0, 1):
-        (values, prompt, step), (theirs, _, truth) = rows_of(planted, layer), rows_of(other, layer)
+        (values, prompt, step), (theirs, their_prompt, truth) = rows_of(planted, layer), rows_of(other, layer)
         cell, trained = result.sel(site="attn_out", layer=layer), ~result["held_out"].to_numpy()[prompt, step]
         fitted = standardised(Ridge(cell["alpha"].item())).fit(values[trained], step[trained])
-        assert cell["r2_transfer"] == pytest.approx(fitted.score(theirs, truth), abs=1e-5)
+        is_new = ~np.isin(their_prompt, prompt[trained])
+        assert cell["r2_transfer"] == pytest.approx(fitted.score(theirs[is_new], truth[is_new]), abs=1e-5)
+    of_all = ss.probe(planted, transfer=other, layers=[1], allow_trained=True)["r2_transfer"]
+    assert of_all.compute().item() == pytest.approx(fitted.score(theirs, truth), abs=1e-5)
+    with pytest.raises(ss.StepstoreError, match=r"trained on 70 of these 70 .* allow_trained"):
+        ss.probe(planted, transfer=other, folds=3)
     assert result["r2_baseline_transfer"] < 0.02 and result["r2_position_transfer"] > 0.8
     assert ss.plot_probe(result).axes
     with pytest.raises(ss.StepstoreError, match=r"takes 12 units and .* has 14"):
@@ -230,14 +237,34 @@ def test_a_layer_gains_at_least_what_it_scores_above_the_control(tmp_path, seed)
     assert result["r2_gain"] > result["r2"] - result["r2_position_token"] - 0.001 > 0.02
 
 
-def test_doubtful_probes_get_a_warning_and_a_baseline_keeps_its_digits(tmp_path):
+def test_probes_that_would_mislead_are_refused_and_a_baseline_keeps_its_digits(tmp_path):
     columns = {"i": np.arange(20), "time": 1.7e9 + np.arange(20), "odd": np.arange(20) % 2}
     run = write_run(tmp_path / "m/r", [2] * 20, lambda _, p, s: np.c_[p, s][:, None], width=2, columns=columns)
     assert ss.probe(run, target="i", baseline="time")["r2_baseline"] > 0.99
-    with pytest.warns(UserWarning, match="only one class"):
+    with pytest.raises(ss.StepstoreError, match="only one class"):
         ss.probe(run, target="odd", kind="logistic", folds=20)
     ours, theirs = (run.derive("f", fn, site="attn_out") for fn in (np.abs, np.negative))
-    with pytest.warns(UserWarning, match="learn from"), pytest.warns(UserWarning, match="another function"):
-        ss.probe(ours, sites=["f"], transfer=theirs)
-    with pytest.warns(UserWarning, match="another model"):
+    with pytest.raises(ss.StepstoreError, match="another function"):
+        ss.probe(ours, sites=["f"], transfer=theirs, allow_trained=True)
+    ss.fit_probe(ours, site="f").save(tmp_path / "probe.json")
+    fitted = ss.Probe.load(tmp_path / "probe.json")
+    assert fitted.predict(run.derive("f", np.abs, site="attn_out")).notnull().any()
+    with pytest.raises(ss.StepstoreError, match="another function"):
+        fitted.predict(theirs)
+    with pytest.raises(ss.StepstoreError, match="another model"):
         run.derive("along", ss.Direction("attn_out", 0, [1, 0], "other"))
+
+
+@pytest.mark.parametrize("folds", [None, 3])
+def test_a_class_of_one_prompt_is_left_out(tmp_path, folds):
+    columns = {"label": np.array([*"ab" * 12, "lone"], object), "is_lone": np.arange(25) == 24}
+    columns["spelt"] = np.array([*"xy" * 12, "x"], object)
+    run = write_run(tmp_path / "m/r", [2] * 25, lambda _, p, s: np.c_[p % 2, s][:, None], width=2, columns=columns)
+    options = {"site": "attn_out", "kind": "mass-mean", "folds": folds}
+    with pytest.warns(UserWarning, match="left out: 'lone'"):
+        fitted = ss.fit_probe(run, target="label", **options)
+    assert (fitted.classes, fitted.held_out_score) == (["a", "b"], 1)
+    with pytest.raises(ss.StepstoreError, match="fewer than two classes"):
+        ss.fit_probe(run, target="is_lone", **options)
+    with pytest.raises(ss.StepstoreError, match="has only others"):
+        replace(fitted, target="spelt").score(run, allow_trained=True)

@@ -1,5 +1,7 @@
 """Probes and directions, on planted data and against scikit-learn and plain torch."""
 
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -63,13 +65,44 @@ def test_targets_count_steps_left_words_and_positions(planted):
     reader = reader_of(planted.select([2]))
     n, rows = reader.n_steps[0], reader.rows()
     assert row_values(reader, rows, "remaining").tolist() == [*range(n - 1, -1, -1)]
-    assert row_values(reader, rows, "words").tolist() == [*range(n)]
+    assert row_values(reader, rows, "words_so_far").tolist() == [*range(n)]
     assert row_values(reader, rows, "position").tolist() == [*range(2, n + 2)]
 
 
 def test_the_steps_left_are_probed_only_in_texts_that_ended(run):
     ended = run.where("finish_reason=eos")
-    assert len(ended) < len(run) and ss.probe(run, target="remaining").attrs["n_rows"] == ended["n_steps"].sum()
+    n_cut_off = len(run) - len(ended)
+    with pytest.warns(UserWarning, match=f"{n_cut_off} of 21 texts were cut off"):
+        options = ss.probe(run, target="remaining").attrs
+    assert n_cut_off and (options["n_rows"], options["n_cut_off"]) == (ended["n_steps"].sum(), n_cut_off)
+    with pytest.warns(UserWarning, match=f"{n_cut_off} of 21 texts were cut off"):
+        ss.difference_of_means(run, site="mlp_out", layer=0, of="remaining<2", minus="remaining>4")
+
+
+def test_lengths_under_different_limits_are_probed_together_only_on_request(run, model_folder, prompt_rows, tmp_path):
+    short = record(tmp_path, model_folder, prompt_rows, max_new_tokens=9, run="short")
+    with pytest.raises(ss.StepstoreError, match="the limit would decide"):
+        ss.probe([run, short], target="remaining")
+    assert ss.probe([run, short], target="remaining", allow_cut_off=True).sizes["run"] == 2
+
+
+def test_a_name_with_two_meanings_is_refused_and_each_meaning_has_a_name(tmp_path):
+    run = record(tmp_path, tiny.build(), [{"prompt": f"Item {i}", "step": i % 3} for i in range(12)])
+    reader, place = reader_of(run), {"site": "mlp_out", "layer": 0}
+    for name, choices in (("words", "words_so_far .* run_words"), ("step", "run_step .* col_step")):
+        with pytest.raises(ss.StepstoreError, match=choices):
+            ss.probe(run, target=name)
+        with pytest.raises(ss.StepstoreError, match=choices):
+            ss.difference_of_means(run, of=f"{name}>1", minus=f"{name}<1", **place)
+    rows = reader.rows()
+    assert (row_values(reader, rows, "run_words") == run.table()["words"].to_numpy()[rows.prompt]).all()
+    assert (row_values(reader, rows, "col_step") == rows.prompt % 3).all()
+    assert (row_values(reader, rows, "run_step") == rows.step).all()
+    fitted = ss.fit_probe(run, **place)
+    assert fitted.target == "step"
+    assert fitted.score(run) == pytest.approx(fitted.held_out_score, abs=1e-5)
+    replace(fitted, target="words").save(tmp_path / "old.json")
+    assert ss.Probe.load(tmp_path / "old.json").target == "words_so_far"
 
 
 def test_steps_and_max_rows_limit_the_rows(planted):

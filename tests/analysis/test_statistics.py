@@ -160,8 +160,8 @@ def test_a_probe_of_random_labels_scores_chance(tmp_path):
     for run, split in ((repeated, "prompt"), (reworded, "Question")):
         assert np.mean([probed(run, seed, split=split)[0] for seed in range(5)]) == pytest.approx(0.5, abs=0.08)
     assert probed(reworded)[0] > 0.9
-    with pytest.warns(UserWarning, match="on both sides"):
-        assert probed(repeated, split="row")[0] > 0.9
+    held_out = probed(repeated, split="row")[1].reshape(200, 4)
+    assert held_out.sum() == 160 and (held_out == held_out[:, :1]).all()
 
 
 def test_what_is_held_out_of_a_replay_follows_its_ids(tmp_path):

@@ -7,11 +7,13 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from stepstore.analysis.attribution.tokens import Contrast, Readout, Token, Tokens, make_readout
+from stepstore.analysis.attribution.readout import Readout, make_readout
+from stepstore.analysis.attribution.tokens import Contrast, Token, Tokens
 from stepstore.analysis.common.comparing import Runs, for_each, labelled
 from stepstore.analysis.common.graphs import StepGraph
 from stepstore.analysis.common.padding import GRID, StepAxis
 from stepstore.analysis.common.resources import task_resources
+from stepstore.analysis.results.tidy import KEPT_BY_PROMPT, KEPT_BY_STEP
 from stepstore.choices import NORMS
 from stepstore.columns import COLUMN_PREFIX
 from stepstore.errors import StepstoreError, require_choice
@@ -23,9 +25,6 @@ from stepstore.store.format.arrays import positions_by_key
 from stepstore.store.reading.reader import RunReader
 from stepstore.store.reading.sources import RowSource
 from stepstore.store.reading.weights import soft_capped
-
-_KEPT_BY_STEP = ("token", "token_logprob", "end_prob", "char_end")
-_KEPT = ("n_steps", "prompt_text", "completion", "finish_reason", "repeat", "n_input", "words")
 
 
 def dla(
@@ -49,9 +48,11 @@ def dla(
         units: Split `embed`, `attn` and `mlp` by unit of the residual stream.
         norm: `final` goes through the final norm, treating its divisor as a constant. `none` uses the bare unembedding.
         token: A token's id, its text, `"end"` for the end token, or `"chosen"` for the token chosen at each step.
-            A list gives one id or text for each prompt.
+            A list gives one id or text for each prompt. A text gets the space with which it is written after the
+            prompt, so `"Lima"` after "The capital of Peru is" means `" Lima"`. An id is always taken as it is.
         minus: A second token, given the same way. The difference between the two logits is then attributed.
-        token_column: A column with each prompt's own token, as its exact text or its id, in place of `token`.
+        token_column: A column with each prompt's own token, as a text or an id, in place of `token`. Where its
+            numbers could be either, write `"id:COLUMN"` or `"text:COLUMN"`.
         minus_column: Such a column in place of `minus`.
         layers: The layers to attribute to, by default all that were recorded. The others end up in `remainder`.
         steps: As for `probe`. At a prompt position before step 0, the chosen token is the prompt's next one.
@@ -80,7 +81,7 @@ def dla(
         if norm == "final" and layers is None and (len(chosen) < run.model.n_layers or EMBED not in run.sites):
             warn(f"{run} lacks embed or some layers, so `remainder` includes them.")
         axis, contrast = StepAxis.of(run, steps), Contrast.of(run, token, minus, token_column, minus_column)
-        result = contrast.apply(partial(_attribute, run, axis, chosen, heads, units, norm))
+        result = contrast.of_logits().apply(partial(_attribute, run, axis, chosen, heads, units, norm))
         options = {"norm": norm, **contrast.labels, **steps_label(steps)}
         options |= {"decoded": run.decoded} | ({"reasoning": run.reasoning} if run.reasoning else {})
         return axis.noted_in(labelled(result.assign_coords(_kept(run, axis)), run, "dla", **options))
@@ -92,11 +93,11 @@ def _kept(run: RunReader, axis: StepAxis) -> dict[str, xr.Variable]:
     """Read the run's texts and columns, which come along as coordinates."""
 
     def read(name: str) -> xr.Variable:
-        if name in _KEPT_BY_STEP:
+        if name in KEPT_BY_STEP:
             return axis.padded(run.read_steps(name, axis.bounds))
         return xr.Variable("prompt", run.read(name))
 
-    names = [*_KEPT_BY_STEP, *_KEPT, *(COLUMN_PREFIX + name for name in run.user_columns)]
+    names = [*KEPT_BY_STEP, *KEPT_BY_PROMPT, *(COLUMN_PREFIX + name for name in run.user_columns)]
     if axis.steps.start < 0:  # A prompt position completes no character of the text.
         names.remove("char_end")
     names += ["missed"] if run.settings.exact else []

@@ -7,13 +7,8 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from stepstore.analysis.attribution.tokens import (
-    Contrast,
-    Readout,
-    Token,
-    Tokens,
-    make_readout,
-)
+from stepstore.analysis.attribution.readout import Readout, make_readout, through_final_norm
+from stepstore.analysis.attribution.tokens import Contrast, EndTokens, Token, Tokens
 from stepstore.analysis.common.comparing import Runs, for_each, labelled
 from stepstore.analysis.common.graphs import StepGraph
 from stepstore.analysis.common.padding import GRID, StepAxis
@@ -53,6 +48,8 @@ def logit_lens(
 
     Returns:
         The token's `logit` by (prompt, step, layer), less that of any second token. `logprob` is of the first alone.
+        For `token="end"` it is of all the end tokens, as `end_prob` is, and `logit` is then left out if it is not clear
+        which of them is meant.
 
     Examples:
         >>> last_layer = ss.logit_lens(run, layers=[-1])["logit"].squeeze("layer")
@@ -66,16 +63,19 @@ def logit_lens(
         open_weights(run.group)  # This refuses a run whose weights are missing, before any work is done.
         axis, contrast = StepAxis.of(run, steps), Contrast.of(run, token, minus, token_column, minus_column)
 
-        def by_layer(function: Callable[..., np.ndarray], tokens: Tokens | None, *trailing: int) -> Any:
+        def by_layer(function: Callable[..., np.ndarray], tokens: Tokens | None, *args: Any, **shape: Any) -> Any:
             graph = StepGraph(run, axis, partial(make_readout, token=tokens, norm="own"))
-            return graph.array(function, layers=chosen, trailing=trailing, site=RESID_POST)
+            return graph.array(function, *args, layers=chosen, site=RESID_POST, **shape)
 
-        dims, (first, *second) = (*GRID, "layer"), (by_layer(_logit, side) for side in contrast.sides)
-        coords = {"prompt": run.prompts, "step": axis.steps, "layer": chosen}
-        result = xr.Dataset({"logit": (dims, first - second[0] if second else first)}, coords)
+        dims, first = (*GRID, "layer"), contrast.sides[0]
+        result = xr.Dataset(coords={"prompt": run.prompts, "step": axis.steps, "layer": chosen})
+        is_probability_only = top and len(contrast.sides) == 1 and isinstance(first, EndTokens) and first.clear is None
+        if not is_probability_only:
+            result["logit"] = dims, contrast.of_logits().apply(partial(by_layer, _logit))
         if top:
-            scanned = by_layer(_total_and_best, contrast.sides[0], 2)
-            result["logprob"] = dims, first - scanned[..., 0]
+            token_asked, any_of = (None, first.ids) if isinstance(first, EndTokens) else (first, [])
+            scanned = by_layer(_logprob_and_best, token_asked, any_of, trailing=(2,))
+            result["logprob"] = dims, scanned[..., 0]
             result["top_token"] = xr.DataArray(scanned[..., 1], dims=dims).fillna(-1).astype(np.int32)
         return axis.noted_in(labelled(result, run, "lens", **contrast.labels, **steps_label(steps)))
 
@@ -91,13 +91,29 @@ def _normalised(readout: Readout, layer: int) -> np.ndarray:
 
 
 def _logit(readout: Readout, layer: int) -> np.ndarray:
-    logits = np.einsum("ru,ru->r", _normalised(readout, layer), readout.vector) + readout.offset
-    return np.asarray(soft_capped(logits, readout.run.constants))
+    return _logit_of(_normalised(readout, layer), readout)
 
 
-def _total_and_best(readout: Readout, layer: int) -> np.ndarray:
-    with task_resources(readout.run.model.n_layers, 8 * BATCH_BYTES + readout.vector.nbytes):
-        return scan_vocabulary(readout.run, _normalised(readout, layer))[::2].T
+def _logit_of(stream: np.ndarray, readout: Readout) -> np.ndarray:
+    return np.asarray(
+        soft_capped(np.einsum("ru,ru->r", stream, readout.vector) + readout.offset, readout.run.constants)
+    )
+
+
+def _logprob_and_best(readout: Readout, any_of: Sequence[int], layer: int) -> np.ndarray:
+    """Return the log-probability of any of some tokens, or without those of the readout's, beside the top token."""
+    run = readout.run
+    with task_resources(run.model.n_layers, 8 * BATCH_BYTES + readout.vector.nbytes):
+        stream = _normalised(readout, layer)
+        total, _, best = scan_vocabulary(run, stream)
+    if any_of:
+        vectors, offsets = through_final_norm(
+            run, *(run.weights.read(name, np.unique(any_of)) for name in ("unembed", "unembed_bias"))
+        )
+        logit = np.logaddexp.reduce(soft_capped(stream @ vectors.T + offsets, run.constants), axis=1)
+    else:
+        logit = _logit_of(stream, readout)
+    return np.stack([logit - total, best], axis=1)
 
 
 def scan_vocabulary(

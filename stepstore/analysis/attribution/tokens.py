@@ -1,23 +1,28 @@
-"""The token whose logit is attributed, and the direction in the residual stream that raises that logit."""
+"""The tokens that a user names for an attribution, the lens or a scan."""
 
 import operator
-from collections.abc import Callable, Iterator, Sequence
+import re
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import reduce
+from functools import cached_property, reduce
 from typing import Any
 
 import numpy as np
 
-from stepstore.analysis.common.graphs import Part
-from stepstore.columns import fold
+from stepstore.analysis.attribution.answers import Ending, begins_a_word, prompt_endings
+from stepstore.analysis.attribution.readout import through_final_norm as through_final_norm
+from stepstore.columns import BUILT_IN_PREFIX, fold
 from stepstore.errors import StepstoreError
-from stepstore.messages import warn
+from stepstore.messages import either, warn
 from stepstore.store.reading.reader import RunReader
 from stepstore.store.reading.rows import Rows
-from stepstore.store.reading.sources import RowSource, read_in_batches
+from stepstore.values import is_empty
 
 Token = int | str
-"""A token's id, its exact text, `"chosen"` for each step's own token, or `"end"` for the run's usual end token."""
+"""A token's id, its text, `"chosen"` for each step's own token, or `"end"` for the run's end tokens."""
+_NAMES_IDS = re.compile(r"(?<![A-Za-z])(?i:ids?)(?![A-Za-z])|(?<=[a-z])I[dD]s?(?![a-z])")
+_CLEAR_SHARE = 0.9
+_MOST_LISTED = 6
 
 
 @dataclass(frozen=True)
@@ -34,10 +39,60 @@ class Tokens:
 
 
 @dataclass(frozen=True)
-class Contrast:
-    """A token, and perhaps a second one whose logit is subtracted. None stands for the token chosen at each step."""
+class EndTokens:
+    """All tokens that end a text of a run. A probability is of all of them, and a logit needs one."""
 
-    sides: tuple[Tokens | None, ...]
+    run: RunReader
+    label: str = "end"
+
+    @property
+    def ids(self) -> list[int]:
+        return list(self.run.model.end_tokens)
+
+    @cached_property
+    def clear(self) -> int | None:
+        """The one token with which this model ends its texts, or None if the run does not show one."""
+        if len(self.ids) == 1:
+            return self.ids[0]
+        whole = self.run.narrowed(np.flatnonzero(self.run.committed))
+        is_ended = whole.read("finish_reason") == "eos"
+        last = whole.n_steps - is_ended, whole.n_steps
+        used = np.unique(whole.read_steps("token", last).values)
+        if len(used) != 1:
+            return None
+        if whole.settings.replay:  # The model did not choose that token, and may expect another.
+            own, of_all = (whole.read_steps(name, last).values.astype(float) for name in ("token_logprob", "end_prob"))
+            if np.mean(np.exp(own) / of_all.clip(np.finfo(np.float32).tiny)) < _CLEAR_SHARE:
+                return None
+        return int(used[0])
+
+    def only(self) -> Tokens:
+        """Return the token for a logit, and refuse if it is not clear which that is."""
+        if self.clear is None:
+            texts = self.run.weights.read("token_text")
+            listed = [f"{_as_id(token)} for {texts[token]!r}" for token in self.ids[:_MOST_LISTED]]
+            if len(self.ids) > _MOST_LISTED:
+                listed.append(f"or {', '.join(map(str, self.ids[_MOST_LISTED:]))}")
+            raise StepstoreError(
+                f"A logit needs one token, and the model of {self.run} has several end tokens; give one of them: "
+                f"{', '.join(listed)}."
+            )
+        return Tokens(self.run.prompts, np.full(len(self.run), self.clear), self.label)
+
+
+Side = Tokens | EndTokens | None
+"""What a user named. None stands for the token chosen at each step."""
+
+
+def one_token(side: Side) -> Tokens | None:
+    return side.only() if isinstance(side, EndTokens) else side
+
+
+@dataclass(frozen=True)
+class Contrast:
+    """A token, and perhaps a second one whose logit is subtracted."""
+
+    sides: tuple[Side, ...]
 
     @classmethod
     def of(
@@ -48,10 +103,13 @@ class Contrast:
         token_column: str | None,
         minus_column: str | None,
     ) -> "Contrast":
-        first = _resolve_tokens(run, token, token_column, "token")
+        # Whoever compares a word with and without its space means each as it is written.
+        is_exact = isinstance(token, str) and isinstance(minus, str) and token.strip() == minus.strip()
+        names = _Names(run, is_exact)
+        first = names.side(token, token_column, "token")
         if minus is None and minus_column is None:
             return cls((first,))
-        return cls((first, _resolve_tokens(run, "chosen" if minus is None else minus, minus_column, "minus")))
+        return cls((first, names.side("chosen" if minus is None else minus, minus_column, "minus")))
 
     @property
     def labels(self) -> dict[str, str]:
@@ -59,112 +117,144 @@ class Contrast:
         first, *second = (side.label if side else "chosen" for side in self.sides)
         return {"of_token": first, "minus": "".join(second)}
 
-    def apply(self, measure: Callable[[Tokens | None], Any]) -> Any:
-        """Return the measure of the token, less that of the second."""
+    def of_logits(self) -> "Contrast":
+        """Return the same contrast with one token on each side."""
+        return Contrast(tuple(map(one_token, self.sides)))
+
+    def apply(self, measure: Callable[[Any], Any]) -> Any:
+        """Return the measure of the first side, less that of the second."""
         return reduce(operator.sub, map(measure, self.sides))
 
 
-def _resolve_tokens(run: RunReader, token: Token | Sequence[Token], column: str | None, option: str) -> Tokens | None:
-    """Return the tokens that the arguments `option` and `option_column` name, or None for those chosen at each step."""
-    if column is not None:
-        if not (isinstance(token, str) and token == "chosen"):
-            raise StepstoreError(f"Both --{option} and --{option}-column are given; keep one.")
-        return Tokens(run.prompts, _ids_in_column(run, column), f"column {column}")
-    if not isinstance(token, str | int | np.integer):
-        listed = list(token.tolist() if hasattr(token, "tolist") else token)
-        if len(listed) not in (1, len(run)):
-            raise StepstoreError(f"--{option} lists {len(listed)} tokens for {len(run)} prompts; give one for each.")
-        if len(listed) > 1 and not np.array_equal(run.as_given, run.prompts):
-            raise StepstoreError(f"A list of tokens needs prompts in order; select them so, or use --{option}-column.")
-        return Tokens(run.prompts, np.resize(_ids(run, listed), len(run)), "a list")
-    if token == "chosen":
-        return None
-    is_column = isinstance(token, str) and fold(token) in map(fold, run.user_columns)
-    advice = f"for each prompt's own token from that column, pass --{option}-column"
-    if is_column and token != "end" and token not in run.weights.read("token_text"):
-        raise StepstoreError(f"{token!r} is not one token of the model; {advice}.")
-    if is_column:
-        warn(f"{token!r} is taken for a token, but it is a column too; {advice}.")
-    found = _usual_end_token(run) if token == "end" else _token_id(run, token)
-    return Tokens(run.prompts, np.full(len(run), found), str(token))
+def _as_id(token: int) -> str:
+    return either(f"id:{token}", str(token))
 
 
-def _ids(run: RunReader, tokens: list[Any]) -> np.ndarray:
-    """Look up tokens that are ids or texts. No text has a special meaning here."""
-    texts = {text: token for token, text in enumerate(run.weights.read("token_text"))}
-    known = {token: texts[token] if token in texts else _token_id(run, token) for token in set(tokens)}
-    return np.array([known[token] for token in tokens])
+class _Names:
+    """Looks up what a user names in a run's vocabulary."""
 
+    def __init__(self, run: RunReader, is_exact: bool) -> None:
+        self._run, self._is_exact = run, is_exact
 
-def _ids_in_column(run: RunReader, column: str) -> np.ndarray:
-    values = run.column(column)
-    if values.dtype.kind == "f":
-        raise StepstoreError(f"Column {column!r} has an empty cell or a fraction; give each prompt a token.")
-    if values.dtype.kind == "i" and "id" not in column.lower():
-        warn(f"The numbers in {column!r} are taken for token ids, and not for the texts of digits.")
-    return _ids(run, (values.astype(str) if values.dtype == bool else values).tolist())
-
-
-def _usual_end_token(run: RunReader) -> int:
-    """Chat models often end with another token than the tokenizer's own, so we take the one that the run used most."""
-    if not run.model.end_tokens:
-        raise StepstoreError(f"The model of {run} has no end token; give a token's id or text.")
-    tokens = run.read_steps("token").values
-    return int(max(run.model.end_tokens, key=lambda end: np.count_nonzero(tokens == end)))
-
-
-def _token_id(run: RunReader, token: Token) -> int:
-    if isinstance(token, str):
-        found = np.flatnonzero(run.weights.read("token_text") == token)
-        if not len(found):
-            raise StepstoreError(f"{token!r} is not one token of the model; mind its leading space, or give an id.")
+    @cached_property
+    def _id_of(self) -> dict[str, int]:
         # Byte tokens come first in the vocabulary, and may have the same text as an ordinary token.
-        return int(found[-1])
-    if not 0 <= token < run.model.vocab:
-        raise StepstoreError(f"The model has no token {token}; use 0 to {run.model.vocab - 1}.")
-    return int(token)
+        texts = enumerate(self._run.weights.read("token_text"))
+        return {text: token for token, text in texts if text and "\ufffd" not in text}
 
+    @cached_property
+    def _endings(self) -> list[Ending]:
+        return [Ending.OPEN] * len(self._run) if self._is_exact else prompt_endings(self._run)
 
-@dataclass(frozen=True)
-class Readout(Part):
-    """How the residual stream gives a token's logit, for each row of a part.
+    def side(self, token: Token | Sequence[Token], column: str | None, option: str) -> Side:
+        """Return what the arguments `option` and `option_column` name."""
+        run = self._run
+        if column is not None:
+            if not (isinstance(token, str) and token == "chosen"):
+                raise StepstoreError(f"Both --{option} and --{option}-column are given; keep one.")
+            return Tokens(run.prompts, self._ids(self._cells(column, option)), f"column {column}")
+        if not isinstance(token, str) and np.ndim(token):
+            listed = list(token.tolist() if hasattr(token, "tolist") else token)  # type: ignore[arg-type]
+            if len(listed) not in (1, len(run)):
+                raise StepstoreError(
+                    f"--{option} lists {len(listed)} tokens for {len(run)} prompts; give one for each."
+                )
+            if len(listed) > 1 and not np.array_equal(run.as_given, run.prompts):
+                raise StepstoreError(
+                    f"A list of tokens needs prompts in order; select them so, or use --{option}-column."
+                )
+            return Tokens(run.prompts, self._ids(listed if listed[1:] else listed * len(run)), "a list")
+        if token == "chosen":
+            return None
+        if isinstance(token, str):
+            self._refuse_name_of_column(token, option)
+        if token in ("end", f"{BUILT_IN_PREFIX}end"):
+            if not run.model.end_tokens:
+                raise StepstoreError(f"The model of {run} has no end token; give a token's id or text.")
+            return EndTokens(run)
+        return Tokens(run.prompts, self._ids([token] * len(run), is_answer=False), str(token))
 
-    Before any soft cap, the logit is the dot product of the stream and the row's `vector`, plus its `offset`.
-    """
+    def _refuse_name_of_column(self, token: str, option: str) -> None:
+        if token != token.strip() or fold(token) not in map(fold, self._run.user_columns):
+            return
+        advice = f"for each prompt's own token from that column, pass --{option}-column"
+        choices = [f"{_as_id(self._id_of[text])} for {text!r}" for text in (token, f" {token}") if text in self._id_of]
+        if token == "end":
+            choices = [f"{BUILT_IN_PREFIX}end for the end token"]
+        if choices:
+            raise StepstoreError(f"{token!r} is both a token and a column; give {' or '.join(choices)}, or {advice}.")
+        raise StepstoreError(f"{token!r} is not one token of the model; {advice}.")
 
-    vector: np.ndarray
-    offset: np.ndarray
+    def _cells(self, column: str, option: str) -> list[Any]:
+        """Return a column's cells, with ids as numbers and texts as strings."""
+        kind, _, name = column.partition(":")
+        if kind not in ("id", "text") or column in self._run.user_columns:
+            kind, name = "", column
+        values = self._run.column(name)
+        if values.dtype.kind == "f" and (values % 1 == 0).all():
+            values = values.astype(np.int64)
+        if values.dtype.kind == "f" or (values.dtype.kind not in "biu" and not all(values)):
+            fault = "an empty cell" if is_empty(values).any() else "a fraction"
+            raise StepstoreError(f"Column {name!r} has {fault}; give each prompt a token, or leave those prompts out.")
+        texts = [str(value) for value in values.tolist()]
+        are_digits = all(text.isascii() and text.isdecimal() for text in texts)
+        if kind == "id" and not are_digits:
+            raise StepstoreError(f"Column {name!r} holds more than token ids; leave out the id: before its name.")
+        if not kind and are_digits and _NAMES_IDS.search(name):
+            kind = "id"
+        if not kind and are_digits and values.dtype.kind in "iu":
+            self._require_no_answers(name, texts, option)
+            kind = "id"
+        return list(map(int, texts)) if kind == "id" else texts
 
-    def read(self, source: RowSource) -> Iterator[tuple[slice, np.ndarray]]:
-        return read_in_batches(source, self.rows)
+    def _require_no_answers(self, column: str, numbers: list[str], option: str) -> None:
+        """Refuse to take numbers for ids if they are tokens themselves, or if the model answers with numbers."""
+        spell_tokens = any(number in self._id_of or f" {number}" in self._id_of for number in set(numbers))
+        if spell_tokens or np.mean([text.lstrip()[:1].isdigit() for text in self._run.read("completion")]) >= 0.5:
+            raise StepstoreError(
+                f"The numbers in {column!r} could be token ids or the texts of tokens; give 'id:{column}' or "
+                f"'text:{column}' as --{option}-column."
+            )
+        warn(f"The numbers in {column!r} are taken for token ids, since none of them is the text of a token.")
 
+    def _ids(self, tokens: list[Any], *, is_answer: bool = True) -> np.ndarray:
+        """Look up one id or text for each prompt. No text has a special meaning here."""
+        has_words = any(isinstance(token, str) and begins_a_word(token) for token in tokens)
+        pairs = list(zip(tokens, self._endings if has_words else [Ending.OPEN] * len(tokens), strict=True))
+        known = {pair: self._id(*pair, is_answer) for pair in dict.fromkeys(pairs)}
+        return np.array([known[pair] for pair in pairs])
 
-def through_final_norm(run: RunReader, unembed: np.ndarray, bias: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Fold the final norm and the logit scale into rows of the unembedding, and return them with their offsets.
+    def _id(self, token: Any, ending: Ending, is_answer: bool) -> int:
+        if isinstance(token, str | bool):
+            return self._id_after(str(token), ending, is_answer)
+        if not isinstance(token, int | np.integer) or not 0 <= token < self._run.model.vocab:
+            raise StepstoreError(f"The model has no token {token}; use 0 to {self._run.model.vocab - 1}, or a text.")
+        return int(token)
 
-    This covers the norm's gain, bias and centring. Its divisor differs from step to step, and is left to the caller.
-    """
-    weights, scale = run.weights, np.float32(run.constants.logit_scale)
-    offset = scale * (unembed @ weights.read("norm_bias") + bias)
-    unembed *= scale * weights.read("norm_gain")
-    if run.constants.norm == "layer":
-        unembed -= unembed.mean(axis=1, keepdims=True)
-    return unembed, offset
+    def _id_after(self, text: str, ending: Ending, is_answer: bool) -> int:
+        """Return the token of a text that is written after a prompt.
 
-
-def make_readout(part: Part, token: Tokens | None, norm: str) -> Readout:
-    """Return the readout of a token, or of each step's chosen token if that is None.
-
-    With `norm="none"` it is the bare unembedding. With `"final"` it goes through the final norm, using the stored
-    divisor. With `"own"` it does so without any divisor, for a caller that normalises the stream itself.
-    """
-    run, rows = part.run, part.rows
-    tokens = run.read_at("token", rows) if token is None else token.at(rows)
-    distinct, inverse = np.unique(tokens, return_inverse=True)
-    unembed, offset = run.weights.read("unembed", distinct), np.zeros(len(distinct), np.float32)
-    if norm != "none":
-        unembed, offset = through_final_norm(run, unembed, run.weights.read("unembed_bias", distinct))
-    vector = unembed[inverse]
-    if norm == "final":
-        vector /= run.read_at("norm_scale", rows)[:, None]
-    return Readout(run, rows, vector, offset[inverse])
+        Unless it `is_answer`, the text may also name a token that no word begins with, such as a suffix.
+        """
+        bare, spaced = self._id_of.get(text), self._id_of.get(f" {text}")
+        if ending is Ending.OPEN or not begins_a_word(text):
+            written, found = text, bare
+        elif ending is Ending.NUMBER and text[0].isdigit():
+            if bare is not None and spaced is not None:
+                raise StepstoreError(
+                    f"{text!r} follows a prompt that ends in a number, which it may go on with; give the id {bare} "
+                    f"for that, or write {' ' + text!r} for a number of its own."
+                )
+            written, found = text, spaced if bare is None else bare
+        else:
+            # A vocabulary of single letters has no other token for one, with or without its space.
+            is_only_form = spaced is None and (not is_answer or (len(text) == 1 and text.isalpha()))
+            written, found = (text, bare) if is_only_form else (f" {text}", spaced)
+        if found is not None:
+            return found
+        remedy = "give its first token, as a text or an id"
+        if bare is not None:
+            remedy = f"end the prompts with that space, or give the id {bare} for {text!r} without it"
+        elif spaced is not None:
+            remedy = f"write {' ' + text!r} if the leading space is meant"
+        raise StepstoreError(f"{written!r} is not one token of the model; {remedy}.")

@@ -7,6 +7,7 @@ import dask.array as da
 import numpy as np
 import xarray as xr
 
+from stepstore.analysis.common.first_position import note_first_position
 from stepstore.analysis.common.graphs import lazy_array, once
 from stepstore.choices import POOLS
 from stepstore.errors import require_choice
@@ -40,6 +41,11 @@ class Pooling:
     def rows(self) -> Rows:
         starts = np.maximum(self.starts, self.stops - 1) if self.how else self.starts
         return Rows.of(self.group, self.prompts, starts, self.stops)
+
+    def note_first_position(self, run: RunReader, source: RowSource) -> None:
+        """Warn if the first position dominates the steps that go into a mean or a maximum."""
+        if self.how in ("mean", "max") and self.starts.min() < 0:
+            note_first_position(run, source, Rows.of(self.group, self.prompts, self.starts, self.stops))
 
     def over(self, source: RowSource) -> RowSource:
         """Return the source that has the values of `rows`."""

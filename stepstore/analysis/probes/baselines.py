@@ -10,7 +10,7 @@ from stepstore.analysis.probes.scoring import class_numbers
 from stepstore.errors import StepstoreError
 from stepstore.store.reading.reader import RunReader
 from stepstore.store.reading.rows import Rows
-from stepstore.values import as_labels, as_numbers
+from stepstore.values import as_labels, as_numbers, holds_numbers
 
 _MOST_LABELS = 1000
 
@@ -59,7 +59,7 @@ def _keys(rows: Rows) -> np.ndarray:
 
 
 def _labels(column: np.ndarray, name: str) -> list[str] | None:
-    if column.dtype.kind in "biuf":
+    if holds_numbers(column):
         return None
     if len(labels := sorted(set(as_labels(column)))) > _MOST_LABELS:
         raise StepstoreError(

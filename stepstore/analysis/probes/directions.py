@@ -3,13 +3,14 @@
 import re
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
-from functools import partial
 
 import dask
 import numpy as np
 
+from stepstore.analysis.common.first_position import note_first_position
 from stepstore.analysis.common.graphs import once
-from stepstore.analysis.probes.samples import row_values
+from stepstore.analysis.probes.read_tokens import first_step_that_differs, hashes_of_read_tokens, have_read_the_same
+from stepstore.analysis.probes.samples import note_lengths, row_values
 from stepstore.analysis.results.json_files import loading_json, save_json
 from stepstore.errors import StepstoreError
 from stepstore.sites import edited_site
@@ -22,7 +23,9 @@ from stepstore.store.reading.run import RunLike, reader_of
 from stepstore.store.reading.sources import RowSource, read_in_batches
 from stepstore.values import as_list, matches
 
-_IN_PROMPT = re.compile(r"\s*step\s*(<\s*0\s*$|[<>=!]+\s*-)")
+_IN_PROMPT = re.compile(r"\s*(run_)?step\s*(<\s*0\s*$|[<>=!]+\s*-)")
+_MOST_ROUNDING, _FLOAT32_ROUNDING = 0.1, 1e-3
+"""How far the means of the same rows can lie apart, as a share of their size, in any precision and in float32."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -95,7 +98,7 @@ def difference_of_means(
             default is `all`.
 
     Returns:
-        The mean activation of the first set minus that of the second.
+        The mean activation of the first set minus that of the second. Sets that have read the same tokens are refused.
 
     Examples:
         >>> later = ss.difference_of_means(run, site="resid_post", layer=1, of=["step>=8"], minus=["step<4"])
@@ -107,16 +110,44 @@ def difference_of_means(
     source = reader.source(found, layer)
     if steps is None and any(_IN_PROMPT.match(str(condition)) for condition in (*as_list(of), *as_list(minus))):
         steps = "all"
-    rows = reader.rows(steps)
-    first, second = dask.compute(*(lazy_mean(source, rows_where(reader, side, rows)) for side in (of, minus)))
+    rows, named = reader.rows(steps), set[str]()
+    sides = [_rows_where(reader, conditions, rows, named) for conditions in (of, minus)]
+    for name in sorted(named):
+        note_lengths(reader, name)
+    first, second = dask.compute(*(lazy_mean(source, side) for side in sides))
+    _require_a_difference(reader, sides, first, second)
+    for side in sides:
+        note_first_position(reader, source, side)
     return Direction(site, layer, first - second, reader.model.fingerprint)
 
 
-def rows_where(run: RunReader, conditions: str | Sequence[str], among: Rows | None = None) -> Rows:
-    """Return the rows that meet all conditions, which can name any target of `probe`."""
-    rows, conditions = run.rows() if among is None else among, as_list(conditions)
+def _require_a_difference(run: RunReader, sides: Sequence[Rows], first: np.ndarray, second: np.ndarray) -> None:
+    """Refuse two means that differ only by rounding."""
+    difference, size = np.linalg.norm(first - second), np.linalg.norm(first)
+    if difference > _MOST_ROUNDING * size:
+        return
+    hashes = hashes_of_read_tokens(run)
+    is_exact = run.model.dtype == "float32" and not run.model.quantize
+    if have_read_the_same(run, hashes, *sides) and (not is_exact or difference <= _FLOAT32_ROUNDING * size):
+        step = first_step_that_differs(run, hashes, *sides)
+        remedy = "no later step reads a difference either, so choose other conditions"
+        if step is not None:
+            remedy = f"step {step} is the first to read a difference, so give the steps '{step}' or '{step}:'"
+        raise StepstoreError(f"Both sides have read the same tokens, so their means differ only by rounding; {remedy}.")
+    if difference <= np.finfo(np.float32).eps * size:
+        raise StepstoreError("Both sides have the same mean at this site; choose other conditions, steps or layers.")
+
+
+def _rows_where(run: RunReader, conditions: str | Sequence[str], rows: Rows, named: set[str]) -> Rows:
+    """Return the rows that meet all conditions, and add to `named` the targets that those name."""
+
+    def values(name: str) -> np.ndarray:
+        named.add(name)
+        return row_values(run, rows, name)
+
+    conditions = as_list(conditions)
     for condition in conditions:
-        rows = rows[matches(condition, partial(row_values, run, rows))]
+        rows = rows[matches(condition, values)]
     if not len(rows):
         raise StepstoreError(f"No step of {run} has {' and '.join(conditions)}; loosen the condition.")
     return rows

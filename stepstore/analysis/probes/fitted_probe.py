@@ -15,13 +15,15 @@ from stepstore.analysis.probes.directions import Direction, require_width
 from stepstore.analysis.probes.grading import held_out_scorer
 from stepstore.analysis.probes.kinds import kind_named, note_idle_options
 from stepstore.analysis.probes.predictors import Network
-from stepstore.analysis.probes.splits import count_known, training_hashes
-from stepstore.analysis.probes.transfer import Transfer, of_width
+from stepstore.analysis.probes.samples import DEFAULT_TARGET, STEP_TARGETS, plain_target
+from stepstore.analysis.probes.splits import training_hashes
+from stepstore.analysis.probes.transfer import Transfer, derivation_of, of_width, require_derivation
 from stepstore.analysis.results.json_files import loading_json, save_json
+from stepstore.columns import BUILT_IN_PREFIX
 from stepstore.errors import StepstoreError
-from stepstore.messages import warn
 from stepstore.steps import Steps, steps_label
 from stepstore.store.folders.locations import Location
+from stepstore.store.format.attributes import Json
 from stepstore.store.reading.reader import RunReader
 from stepstore.store.reading.run import RunLike, reader_of
 from stepstore.store.reading.sources import RowSource, read_in_batches
@@ -36,7 +38,7 @@ class Probe:
         >>> fitted = ss.Probe.load("probe.json")
         >>> fitted.predict(run).dims
         ('prompt', 'step')
-        >>> fitted.score(run.where("n=5")) <= 1
+        >>> fitted.score(run) <= 1
         True
         >>> fitted.direction().site
         'resid_post'
@@ -57,13 +59,15 @@ class Probe:
     classes: Sequence[str] | None = None
     """The names of the classes, or None if it predicts a number."""
     trained_on: Sequence[str] = field(default=(), repr=False)
-    """Short hashes of the prompts that it learnt from, so that `score` can tell when it meets them again."""
+    """Short hashes of the prompts that it learnt from, so that `score` can leave them out."""
     held_out_interval: Sequence[float] | None = None
     """The 95% interval of `held_out_score`, over prompts."""
     pool: str | None = None
     """How it pools each prompt's steps, if it does."""
     pooled_steps: str | None = None
     """The steps that it pools, unless others are asked for."""
+    derivation: Sequence[Json] = field(default=(), repr=False)
+    """If its site is derived, fingerprints of the functions behind it, so that it refuses any others."""
 
     def __call__(self, values: np.ndarray) -> np.ndarray:
         """Map (row, unit) activations to the probe's outputs, so that `Run.derive` takes it as a function.
@@ -82,6 +86,8 @@ class Probe:
         """Read a probe from the JSON file `path`."""
         with loading_json(path, "probe") as fields:
             weights = [(np.array(matrix, float), np.array(bias, float)) for matrix, bias in fields.pop("weights")]
+            if fields["target"] == "words":  # Releases 1 and 2 called it so.
+                fields["target"] = "words_so_far"
             return cls(weights=weights, **fields)
 
     def predict(self, run: RunLike, *, steps: Steps | None = None) -> xr.DataArray:
@@ -105,25 +111,22 @@ class Probe:
         allow_to_zarr(predicted.variable)
         return predicted
 
-    def score(self, run: RunLike, *, steps: Steps | None = None) -> float:
-        """Score the probe on a run. This is not lazy. It warns if the run has prompts that the probe learnt from.
+    def score(self, run: RunLike, *, steps: Steps | None = None, allow_trained: bool = False) -> float:
+        """Score the probe on the prompts of a run that it did not learn from. This is not lazy.
 
         Args:
             run: A run or its path.
             steps: As for `probe`.
+            allow_trained: Also score the prompts that it learnt from.
 
         Returns:
             R², or for classes the accuracy.
         """
         reader = reader_of(run)
         pooling, source = _pooling(self, reader, steps), _source_for(self, reader)
-        scores = Transfer.to(reader, pooling, self.target, self.classes).scores(_network(self), pooling.over(source))
-        if n_known := count_known(reader, self.trained_on):
-            warn(
-                f"The probe was trained on {n_known} of these {len(reader)} prompts, so this score is too high; "
-                f"its score on held-out prompts is {self.held_out_score:.3f}."
-            )
-        return float(scores[0, 0])
+        target = BUILT_IN_PREFIX + self.target if self.target in STEP_TARGETS else self.target
+        transfer = Transfer.to(reader, pooling, target, self.classes, () if allow_trained else self.trained_on)
+        return float(transfer.scores(_network(self), pooling.over(source))[0, 0])
 
     def direction(self) -> Direction:
         """Turn a ridge probe, or a linear probe of two classes, into a direction to steer with.
@@ -142,7 +145,10 @@ class Probe:
 
 def _source_for(probe: Probe, run: RunReader) -> RowSource:
     """Return what a probe reads in a run, and refuse a run that it does not fit."""
-    return of_width(run.source(*run.pick_place(probe.site, probe.layer)), len(probe.weights[0][0]), run)
+    site, layer = run.pick_place(probe.site, probe.layer)
+    if probe.derivation:
+        require_derivation(site, probe.derivation, run)
+    return of_width(run.source(site, layer), len(probe.weights[0][0]), run)
 
 
 def _pooling(probe: Probe, run: RunReader, steps: Steps | None) -> Pooling:
@@ -167,7 +173,7 @@ def fit_probe(
     *,
     site: str,
     layer: int | None = None,
-    target: str = "step",
+    target: str = DEFAULT_TARGET,
     kind: str = "ridge",
     split: str = "prompt",
     holdout: float | None = None,
@@ -210,6 +216,7 @@ def fit_probe(
     note_idle_options(kind, alpha=alpha is not None, device=device != "cpu")
     found, layer = reader.pick_place(site, layer)
     pooling = Pooling.of(reader, steps, pool)
+    pooling.note_first_position(reader, reader.source(found, layer))
     source = pooling.over(reader.source(found, layer))
     chosen_kind = chosen_kind.for_width(source.width, folds)
     sample = chosen_kind.sample(
@@ -219,6 +226,8 @@ def fit_probe(
     score, *bounds = held_out_scorer(reader, sample, split).scores(outcome.outputs)[0].tolist()
     network, trained_on = outcome.probe, training_hashes(reader, sample.rows, sample.fold)
     assert isinstance(network, Network)
-    found_in = site, layer, target, reader.model.fingerprint
+    found_in = site, layer, plain_target(target), reader.model.fingerprint
     pooled_steps = steps_label(steps).get("steps") if pool else None
-    return Probe(*found_in, score, network.weights, network.learnt, trained_on, bounds, pool, pooled_steps)
+    return Probe(
+        *found_in, score, network.weights, network.learnt, trained_on, bounds, pool, pooled_steps, derivation_of(found)
+    )

@@ -18,6 +18,13 @@ def pick_sites(run: RunReader, names: str | Sequence[str]) -> list[Site]:
     return sorted(map(run.pick_site, as_list(names)), key=lambda site: order.index(site.name))
 
 
+def telling_place(places: Sequence[Place]) -> Place:
+    """Return where a huge first position shows most: in the middle layer of the stream, or of the last site."""
+    site = next((site for site, _ in places if site.is_summed_stream), places[-1][0])
+    own = [place for place in places if place[0] == site]
+    return own[len(own) // 2]
+
+
 def pick_places(run: RunReader, sites: Sequence[Site], layers: int | Sequence[int] | None) -> list[Place]:
     """Pair each site with those of the layers that it has. A site without layers is listed under the first."""
     chosen, places = run.pick_layers(layers), []

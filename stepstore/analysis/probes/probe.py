@@ -6,16 +6,22 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from stepstore.analysis.common.comparing import Runs, for_each, labelled
+from stepstore.analysis.common.comparing import Runs, analysed, is_one_run, labelled, listed
 from stepstore.analysis.common.padding import StepAxis, fill_of
 from stepstore.analysis.common.pooling import Pooling, pool_label
 from stepstore.analysis.probes.base import ProbeOptions
 from stepstore.analysis.probes.baselines import Columns
 from stepstore.analysis.probes.grading import Grader
 from stepstore.analysis.probes.kinds import as_kind, note_idle_options
-from stepstore.analysis.probes.places import pick_places, pick_sites
-from stepstore.analysis.probes.samples import Position, Sample
-from stepstore.analysis.probes.splits import count_known, training_hashes
+from stepstore.analysis.probes.places import pick_places, pick_sites, telling_place
+from stepstore.analysis.probes.samples import (
+    DEFAULT_TARGET,
+    Position,
+    Sample,
+    require_comparable_lengths,
+    target_labels,
+)
+from stepstore.analysis.probes.splits import training_hashes
 from stepstore.analysis.probes.transfer import Transfer, like_source
 from stepstore.messages import warn
 from stepstore.sites import ATTN_OUT, MLP_OUT, RESID_MID, RESID_POST
@@ -32,7 +38,7 @@ _PAPER_SITES = (ATTN_OUT, RESID_MID, MLP_OUT, RESID_POST)
 def probe(
     runs: Runs,
     *,
-    target: str = "step",
+    target: str = DEFAULT_TARGET,
     kind: Any = "ridge",
     sites: Sequence[str] | None = None,
     layers: Sequence[int] | None = None,
@@ -48,13 +54,16 @@ def probe(
     seeds: int = 5,
     seed: int = 0,
     device: str = "cpu",
+    allow_trained: bool = False,
+    allow_cut_off: bool = False,
 ) -> xr.Dataset:
     """Predict a target from the activations of each site and layer, and score that on held-out rows, lazily.
 
     Args:
         runs: A run or its path. A list of them adds the dimensions `model` and `run`.
         target: A column of the prompts, or a quantity of each step: its number `step`, the steps `remaining`, the
-            `words` written before it, or its absolute `position`.
+            `words_so_far`, or its absolute `position`. The default is the step. If a column has one of these names,
+            write `run_step` for the one and `col_step` for the other.
         kind: `ridge` or `mlp` for a number, `logistic` or `mass-mean` for classes, or any scikit-learn estimator.
         sites: The sites to probe. The default is those of `attn_out`, `resid_mid`, `mlp_out` and `resid_post` that were
             recorded. If none of them was, it is all recorded sites.
@@ -65,15 +74,18 @@ def probe(
         folds: Cross-validate over this many folds, in place of one split. Every row is then scored.
         steps: The steps to use, by default `"0:"`. Give a range such as `"2:5"` or `"-5:"`, in which negative steps are
             recorded prompt positions; `all`; `prompt`; the `reasoning` or the `answer`; or `"@COLUMN"` for the last
-            token of that column's text in the prompt.
+            token of that column's text in the prompt. `all-but-first` and `prompt-but-first` leave out each prompt's
+            first position, whose activations can dwarf all others.
         pool: Make one row of each prompt's steps: the `last`, or each unit's `mean` or `max`.
         baseline: Columns or other targets. A probe on those alone is scored too.
-        transfer: Another run, on all of whose rows each probe is scored too.
+        transfer: Another run, on which each probe is scored too. Prompts that the probes learnt from are left out.
         max_rows: Use only a random sample of this many rows.
         alpha: The ridge penalty, for standardised inputs. By default it is chosen on the training rows.
         seeds: How many MLPs are trained for each site and layer.
         seed: The seed of the split and of the training.
         device: Where MLPs are trained, such as `cuda`.
+        allow_trained: Keep those prompts in `transfer`.
+        allow_cut_off: If the target is a length, accept runs under different limits.
 
     Returns:
         `r2` by (site, layer). For classes, `accuracy`, `balanced_accuracy` and `auroc` take its place. Each comes with
@@ -85,7 +97,8 @@ def probe(
 
         Every score has a 95% interval over prompts, such as from `r2_low` to `r2_high`. Ridge adds its `alpha`, and the
         MLP its standard error over seeds, `r2_se`. The coordinates `held_out` and, with folds, `fold` show the split by
-        (prompt, step). The attribute `sampled_from` says if only some rows were used.
+        (prompt, step). The attribute `sampled_from` says if only some rows were used. If the target is a length,
+        `n_cut_off` counts the texts that did not end by themselves, which `remaining` leaves out.
 
     Examples:
         >>> scores = ss.probe(run, sites=["attn_out", "mlp_out"], layers=[0, 1]).compute()
@@ -95,6 +108,9 @@ def probe(
     named_kind = as_kind(kind, ProbeOptions(alpha=alpha, seeds=seeds, device=device))
     note_idle_options(named_kind.name, alpha=alpha is not None, seeds=seeds != 5, device=device != "cpu")
     columns, other = as_list(baseline or ()), None if transfer is None else reader_of(transfer)
+    opened = [reader_of(run) for run in listed(runs)]
+    if not allow_cut_off:
+        require_comparable_lengths(opened if other is None else [*opened, other], target)
 
     def analyse(run: RunReader) -> xr.Dataset:
         places = pick_places(run, pick_sites(run, _default_sites(run) if sites is None else sites), layers)
@@ -105,13 +121,15 @@ def probe(
         sample = chosen_kind.sample(
             run, pooling.rows(), target, width, holdout, split=split, folds=folds, max_rows=max_rows, seed=seed
         )
+        pooling.note_first_position(run, run.source(*telling_place(places)))
         sources: list[RowSource] = [*(pooling.over(run.source(*place)) for place in places), Position.of(run)]
         if by_columns := Columns.of(run, sample.rows, columns) if columns else None:
             sources.append(by_columns)
         elsewhere, twins = None, list[RowSource]()
         if other is not None:
-            _note_overlap(run, sample, other)
-            elsewhere = Transfer.to(other, theirs := Pooling.of(other, steps, pool), target, sample.classes, seed)
+            trained_on = [] if allow_trained else training_hashes(run, sample.rows, sample.fold)
+            theirs = Pooling.of(other, steps, pool)
+            elsewhere = Transfer.to(other, theirs, target, sample.classes, trained_on, seed)
             twins = [theirs.over(like_source(other, *place, run.source(*place).width)) for place in places]
             twins += [
                 Position.of(other),
@@ -120,21 +138,17 @@ def probe(
         grader = Grader(chosen_kind, run, sample, split, elsewhere)
         result = grader.lazy_scores(places, sources, twins)
         axis, split_coords = _split_by_step(run, sample)
-        options = {"kind": chosen_kind.name, "target": target, "split": split, **steps_label(steps), **pool_label(pool)}
+        options: dict[str, Any] = {"kind": chosen_kind.name, **target_labels(run, target), "split": split}
+        options |= steps_label(steps) | pool_label(pool)
         given: dict[str, Any] = {"folds": folds, "baseline": ", ".join(columns), "transfer": other and other.full_name}
         given = options | {name: value for name, value in given.items() if value} | sample.size_labels
         return axis.noted_in(labelled(result.assign_coords(split_coords), run, "probe", **given))
 
-    return for_each(runs, analyse)
+    return analysed(opened, analyse, alone=is_one_run(runs))
 
 
 def _default_sites(run: RunReader) -> list[str]:
     return [site.name for site in [site for site in _PAPER_SITES if site in run.sites] or run.sites or _PAPER_SITES]
-
-
-def _note_overlap(run: RunReader, sample: Sample, other: RunReader) -> None:
-    if n_known := count_known(other, training_hashes(run, sample.rows, sample.fold)):
-        warn(f"The probes learn from {n_known} of the {len(other)} prompts of {other}, so its scores may be too high.")
 
 
 def _split_by_step(run: RunReader, sample: Sample) -> tuple[StepAxis, dict[str, xr.DataArray]]:

@@ -14,7 +14,7 @@ from stepstore.analysis.common.bootstrap import (
     widened,
 )
 from stepstore.analysis.common.evidence import numbered
-from stepstore.values import value_key
+from stepstore.values import value_keys
 
 NUMBER_METRICS, CLASS_METRICS = ("r2",), ("accuracy", "balanced_accuracy", "auroc")
 _RESAMPLES, _MOST_BUNDLES, _RANK_BINS = 1000, 400, 256
@@ -23,7 +23,7 @@ _RESAMPLES, _MOST_BUNDLES, _RANK_BINS = 1000, 400, 256
 def class_numbers(labels: np.ndarray, classes: Sequence[str]) -> np.ndarray:
     """Return the place of each label among the classes, by value. Other labels get numbers after those."""
     codes, distinct = pd.factorize(labels)
-    return numbered(np.array([value_key(each) for each in (*classes, *distinct)], object))[len(classes) :][codes]
+    return numbered(np.array(value_keys([*classes, *distinct]), object))[len(classes) :][codes]
 
 
 class Scorer:

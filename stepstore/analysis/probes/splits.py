@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from stepstore.analysis.common.evidence import Evidence, numbered
+from stepstore.analysis.probes.read_tokens import hashes_of_read_tokens
 from stepstore.choices import SPLITS
 from stepstore.errors import StepstoreError
 from stepstore.messages import warn
@@ -15,7 +16,7 @@ from stepstore.store.reading.rows import Rows
 from stepstore.values import as_labels, is_empty
 
 _FEWEST_GROUPS = 3
-_FEWEST_PROMPTS_OF_A_REPLAY = 5  # Fewer prompts than this only introduce the texts, which are then held out singly.
+_FEWEST_PROMPTS_OF_A_REPLAY = 5  # A replay with fewer different prompts is split by text, and not by prompt.
 
 
 def group_rows(run: RunReader, rows: Rows, target: np.ndarray, split: str) -> np.ndarray:
@@ -23,9 +24,8 @@ def group_rows(run: RunReader, rows: Rows, target: np.ndarray, split: str) -> np
     evidence = Evidence(run)
     has_many_prompts = evidence.prompts.max() + 1 >= _FEWEST_PROMPTS_OF_A_REPLAY
     if split == "row":
-        if len(set(evidence.prompts if has_many_prompts else evidence.inputs)) < len(run):
-            warn(f"{run} has repeats or duplicates, which --split row puts on both sides; scores will be too high.")
-        return np.arange(len(rows))
+        is_each_once = len(set(evidence.prompts if has_many_prompts else evidence.inputs)) == len(run)
+        return np.arange(len(rows)) if is_each_once else _copies_together(run, rows, evidence)
     prompts = run.at(evidence.prompts, rows)
     # If the target follows from the prompt, other texts of the same prompt would give it away.
     follows_prompt = _FEWEST_GROUPS <= len(np.unique(prompts)) == numbered(prompts, target).max() + 1
@@ -38,6 +38,14 @@ def group_rows(run: RunReader, rows: Rows, target: np.ndarray, split: str) -> np
     if groups.max() + 1 < _FEWEST_GROUPS:
         what = "different prompts" if split in SPLITS else f"values of {split!r} with different prompts"
         raise StepstoreError(f"{run} has too few {what} to hold some out; a probe needs {_FEWEST_GROUPS} or more.")
+    return groups
+
+
+def _copies_together(run: RunReader, rows: Rows, evidence: Evidence) -> np.ndarray:
+    """Give the same number to the steps of a prompt's repeats for as long as those have the same tokens."""
+    groups = numbered(run.at(evidence.prompts, rows), run.at(hashes_of_read_tokens(run), rows))
+    if groups.max() + 1 < _FEWEST_GROUPS:
+        raise StepstoreError(f"{run} has too few different rows to hold some out; add other prompts.")
     return groups
 
 
@@ -95,14 +103,22 @@ def _stratified(turn: np.ndarray, classes: np.ndarray, holdout: float) -> np.nda
     return np.asarray(place <= np.minimum(np.maximum(1, np.round(holdout * sizes)), sizes - 1))
 
 
-def check_classes(labels: np.ndarray, fold: np.ndarray) -> None:
-    """Warn of a class that is in one fold only. Refuse a split that leaves a fold only one class to learn from."""
-    pairs = pd.DataFrame({"label": labels, "fold": fold}).drop_duplicates()
-    if any(pairs["label"][pairs["fold"] != number].nunique() < 2 for number in range(fold.max() + 1)):
-        raise StepstoreError("The training rows are all of one class; add prompts of the others.")
-    for label, number in pairs.drop_duplicates("label", keep=False).sort_values("label").to_numpy()[:1]:
-        side = "learnt" if number >= 0 else "tested"
-        warn(f"The class {label!r} has too few prompts to be on both sides of the split, so it is never {side}.")
+def one_sided_classes(labels: np.ndarray, fold: np.ndarray) -> list[str]:
+    """Return the classes that are never learnt or never tested. Refuse a split that leaves fewer than two others."""
+    n_sides = pd.Series(fold).groupby(labels).nunique()
+    rare = list(n_sides.index[n_sides < 2])
+    if len(n_sides) - len(rare) < 2:
+        raise StepstoreError(
+            f"The class {rare[0]!r} has too few prompts to be both learnt and tested, which leaves fewer than two "
+            "classes; add prompts of it."
+        )
+    return rare
+
+
+def check_folds(labels: np.ndarray, fold: np.ndarray) -> None:
+    """Refuse a fold of one class. That class is then rarer in the training rows, and so scores too low."""
+    if fold.max() and (pd.Series(labels).groupby(fold).nunique() < 2).any():
+        raise StepstoreError("Some folds have only one class, which would make the scores too low; use fewer --folds.")
 
 
 def units_of_evidence(run: RunReader, rows: Rows, split_key: np.ndarray | None = None) -> np.ndarray:
@@ -119,10 +135,10 @@ def text_hashes(run: RunReader, *, with_completion: bool) -> np.ndarray:
     return np.array([hashlib.sha256("\0".join(pair).encode()).hexdigest()[:12] for pair in texts], object)
 
 
-def count_known(run: RunReader, hashes: Iterable[str]) -> int:
-    """Return how many of a run's prompts are among those of `training_hashes`."""
+def is_known(run: RunReader, hashes: Iterable[str]) -> np.ndarray:
+    """Tell for each of a run's prompts whether it is among those of `training_hashes`."""
     known, own = set(hashes), zip(*(text_hashes(run, with_completion=each) for each in (False, True)), strict=True)
-    return sum(not known.isdisjoint(both) for both in own)
+    return np.array([not known.isdisjoint(both) for both in own], bool)
 
 
 def training_hashes(run: RunReader, rows: Rows, fold: np.ndarray) -> list[str]:

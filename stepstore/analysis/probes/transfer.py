@@ -9,11 +9,13 @@ from stepstore.analysis.common.pooling import Pooling
 from stepstore.analysis.probes.predictors import Predictor
 from stepstore.analysis.probes.samples import known_targets
 from stepstore.analysis.probes.scoring import Scorer, class_numbers
-from stepstore.analysis.probes.splits import units_of_evidence
+from stepstore.analysis.probes.splits import is_known, units_of_evidence
 from stepstore.errors import StepstoreError
-from stepstore.messages import warn
+from stepstore.messages import either, warn
 from stepstore.sites import Site
+from stepstore.store.format.attributes import Json
 from stepstore.store.reading.derived_sites import DerivedSite
+from stepstore.store.reading.function_identity import same_function
 from stepstore.store.reading.reader import RunReader
 from stepstore.store.reading.rows import Rows
 from stepstore.store.reading.sources import RowSource, read_in_batches
@@ -21,21 +23,43 @@ from stepstore.store.reading.sources import RowSource, read_in_batches
 
 @dataclass(frozen=True)
 class Transfer:
-    """All rows of a run that have a target."""
+    """The rows of a run that have a target, and that a probe has not learnt from."""
 
     rows: Rows
     scorer: Scorer
 
     @classmethod
     def to(
-        cls, run: RunReader, pooling: Pooling, target: str, classes: Sequence[str] | None, seed: int = 0
+        cls,
+        run: RunReader,
+        pooling: Pooling,
+        target: str,
+        classes: Sequence[str] | None,
+        trained_on: Sequence[str],
+        seed: int = 0,
     ) -> "Transfer":
+        """`trained_on` has the hashes of the prompts to leave out."""
         rows, truth = known_targets(run, pooling.rows(), target, classes=classes is not None)
+        if not len(truth):
+            raise StepstoreError(f"None of these steps of {run} has a value for {target!r}; give a run that has some.")
         if classes is None and len(np.unique(truth)) < 2:
             raise StepstoreError(f"The target {target!r} is constant in {run}; R² needs it to vary.")
-        if not len(truth):
-            raise StepstoreError(f"None of these steps of {run} has a label; give a run that has some.")
+        if (is_trained := run.at(is_known(run, trained_on), rows)).any():
+            n_trained = len(np.unique(rows.prompt[is_trained]))
+            overlap = f"The probe was trained on {n_trained:,} of these {len(run):,} prompts"
+            rows, truth = rows[~is_trained], truth[~is_trained]
+            if len(set(truth)) < (2 if classes is None else 1):
+                raise StepstoreError(
+                    f"{overlap}, which leaves too few for a fair score; give other prompts, or pass "
+                    f"{either('--allow-trained', 'allow_trained=True')}."
+                )
+            warn(f"{overlap}, so it is scored on the others of {run}.")
         if classes is not None and len(unknown := truth[class_numbers(truth, classes) >= len(classes)]):
+            if len(unknown) == len(truth):
+                raise StepstoreError(
+                    f"The probe knows the classes {', '.join(map(repr, classes[:5]))}, and {run} has only others, such "
+                    f"as {min(unknown)!r}; spell its labels in the same way."
+                )
             warn(f"The probe knows no class {min(unknown)!r}, so it gets all such steps wrong.")
         return cls(rows, Scorer(truth, classes, units_of_evidence(run, rows), seed))
 
@@ -51,10 +75,29 @@ def like_source(run: RunReader, site: Site, layer: int, width: int) -> RowSource
         source = run.source(site, layer)
     else:
         theirs, layer = run.pick_place(site.name, layer)
-        if isinstance(site, DerivedSite) and isinstance(theirs, DerivedSite) and site.function.fn != theirs.function.fn:
-            warn(f"{run} derives {site.name!r} with another function, so its features may not be those of the probes.")
+        if isinstance(site, DerivedSite):
+            require_derivation(theirs, derivation_of(site), run)
         source = run.source(theirs, layer)
     return of_width(source, width, run)
+
+
+def derivation_of(site: Site) -> list[Json]:
+    """Return how a site comes from a recorded one: the input and the fingerprint of each function, in order."""
+    if not isinstance(site, DerivedSite):
+        return []
+    return [*derivation_of(site.base), {"of": site.recorded.name, **site.function.fingerprint}]
+
+
+def require_derivation(site: Site, wanted: Sequence[Json], run: RunReader) -> None:
+    """Refuse a site that has the name of the one that a probe was fitted on, but other features."""
+    own = derivation_of(site)
+    if len(own) != len(wanted) or not all(
+        a["of"] == b["of"] and same_function(a, b) for a, b in zip(own, wanted, strict=True)
+    ):
+        raise StepstoreError(
+            f"{run} derives {site.name!r} with another function or from another site than the probe was fitted on; "
+            "derive it in the same way, or fit anew."
+        )
 
 
 def of_width(source: RowSource, width: int, run: RunReader) -> RowSource:

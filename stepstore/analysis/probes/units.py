@@ -1,21 +1,23 @@
 """Ranking single units by how well each predicts a target."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import xarray as xr
 
 from stepstore.analysis.common.bootstrap import interval, resampled_counts, widened
-from stepstore.analysis.common.comparing import Runs, for_each, labelled
+from stepstore.analysis.common.comparing import Runs, analysed, is_one_run, labelled, listed
 from stepstore.analysis.common.graphs import lazy_array
 from stepstore.analysis.common.pooling import Pooling, pool_label
 from stepstore.analysis.probes.base import ProbeOptions
 from stepstore.analysis.probes.kinds import UNIT_SCORERS, note_idle_options
-from stepstore.analysis.probes.places import pick_places, pick_sites
-from stepstore.analysis.probes.samples import draw_sample
+from stepstore.analysis.probes.places import pick_places, pick_sites, telling_place
+from stepstore.analysis.probes.samples import DEFAULT_TARGET, draw_sample, require_comparable_lengths, target_labels
 from stepstore.errors import require_choice
 from stepstore.steps import Steps, steps_label
 from stepstore.store.reading.reader import RunReader
+from stepstore.store.reading.run import reader_of
 
 _RESAMPLES = 200
 _SCORES = ("r2", "r2_low", "r2_high", "rank", "rank_low", "rank_high")
@@ -26,7 +28,7 @@ def units(
     *,
     site: str | Sequence[str],
     layer: int | Sequence[int] | None = None,
-    target: str = "step",
+    target: str = DEFAULT_TARGET,
     kind: str = "binned",
     split: str = "prompt",
     steps: Steps | None = None,
@@ -35,6 +37,7 @@ def units(
     seeds: int = 1,
     seed: int = 0,
     device: str = "cpu",
+    allow_cut_off: bool = False,
 ) -> xr.Dataset:
     """Rank single units by how well each one alone predicts a target, lazily.
 
@@ -53,6 +56,7 @@ def units(
         seeds: How many MLPs are averaged for each unit.
         seed: The seed of the split, the training and the bootstrap.
         device: Where MLPs are trained, such as `cuda`.
+        allow_cut_off: As for `probe`.
 
     Returns:
         `r2` and `rank` by (layer, unit), where the best unit has rank 1. `r2_low`, `r2_high`, `rank_low` and
@@ -67,6 +71,9 @@ def units(
     require_choice("kind of unit score", kind, UNIT_SCORERS)
     scorer = UNIT_SCORERS[kind](ProbeOptions(seeds=seeds, device=device))
     note_idle_options(kind, seeds=seeds != 1, device=device != "cpu")
+    opened = [reader_of(run) for run in listed(runs)]
+    if not allow_cut_off:
+        require_comparable_lengths(opened, target)
 
     def analyse(run: RunReader) -> xr.Dataset:
         sites, pooling = pick_sites(run, site), Pooling.of(run, steps, pool)
@@ -84,6 +91,7 @@ def units(
             width_in_memory=width if scorer.reads_all_rows_at_once else None,
             scores_held_out=scorer.scores_held_out,
         )
+        pooling.note_first_position(run, run.source(*telling_place(places)))
         cells, shape = (
             np.array([(sites.index(s), layers.index(n)) for s, n in places]),
             (len(sites), len(layers), width),
@@ -94,12 +102,13 @@ def units(
         result = xr.Dataset({name: (dims, values) for name, values in zip(_SCORES, ranked, strict=True)})
         result["top30_mean"] = dims[:2], ranked[0].map_blocks(_top_mean, 30, drop_axis=2, dtype=float)
         result = result.assign_coords(site=[each.name for each in sites], layer=layers, unit=range(width))
-        options = {"kind": kind, "target": target, "split": split, **steps_label(steps), **pool_label(pool)}
+        options: dict[str, Any] = {"kind": kind, **target_labels(run, target), "split": split}
+        options |= steps_label(steps) | pool_label(pool)
         return labelled(
             result.isel(site=0) if isinstance(site, str) else result, run, "units", **options | sample.size_labels
         )
 
-    return for_each(runs, analyse)
+    return analysed(opened, analyse, alone=is_one_run(runs))
 
 
 def _rank_in_grid(errors: list[np.ndarray], cells: np.ndarray, shape: tuple[int, ...], seed: int) -> np.ndarray:

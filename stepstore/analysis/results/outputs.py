@@ -1,6 +1,5 @@
 """Saving results and tables in files, which appear only when they are whole, and opening them again."""
 
-import csv
 import itertools
 from collections.abc import Iterable
 from functools import partial
@@ -19,8 +18,7 @@ from stepstore.analysis.results.tidy import table_pieces, with_whole_numbers
 from stepstore.errors import StepstoreError, first_line, require_choice
 from stepstore.store.folders.drafts import draft_path, local_path
 from stepstore.store.folders.locations import Location
-from stepstore.tables.spreadsheets import as_spreadsheet_text, has_guards, without_guard
-from stepstore.values import DECIMAL
+from stepstore.tables.spreadsheets import as_spreadsheet_text, without_guard
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -28,6 +26,8 @@ if TYPE_CHECKING:
 RESULT_KINDS = (".csv", ".parquet", ".h5", ".zarr")
 TABLE_KINDS = (".csv", ".parquet", ".jsonl")
 FIGURE_KINDS = (".png", ".pdf", ".svg")
+_INTEGER = r"0|-?[1-9][0-9]{0,17}"
+_FLOAT = r"-?((0|[1-9][0-9]*)\.(0|[0-9]*[1-9])|[1-9](\.[0-9]*[1-9])?e[-+][0-9]+|inf)"
 
 
 def save(result: xr.Dataset, path: Location) -> None:
@@ -87,12 +87,14 @@ def open_result(path: Location) -> xr.Dataset | pd.DataFrame:
 
 
 def _typed(column: pd.Series) -> pd.Series:
-    """Convert a column of a CSV file as we wrote it. A label such as `01` stays text."""
+    """Convert a column of a CSV file as we wrote it. A label such as `01` or `1.10` stays text."""
     filled = column.dropna()
     if len(filled) == len(column) and filled.isin(["True", "False"]).all():
         return column == "True"
-    if filled.str.fullmatch(rf"{DECIMAL.pattern}|-?inf|-?[\d.]+e[-+]\d+").all():
-        return column.astype(int if column.str.fullmatch(r"-?\d+").all() else float)
+    if filled.str.fullmatch(_INTEGER).all():
+        return column.astype(int if len(filled) == len(column) else float)
+    if filled.str.fullmatch(_FLOAT).all():
+        return column.astype(float)
     return column.map(without_guard)
 
 
@@ -122,11 +124,6 @@ def overwrite_table(pieces: Iterable[pd.DataFrame], path: Path) -> None:
         with open(draft, "w", encoding="utf-8", newline="") as file:
             for index, piece in enumerate(pieces):
                 if path.suffix.lower() == ".csv":
-                    piece = as_spreadsheet_text(piece)
-                    if index == 0:  # Quoted names tell our reader that the apostrophes are guards.
-                        piece[:0].to_csv(
-                            file, index=False, quoting=csv.QUOTE_ALL if has_guards(piece) else csv.QUOTE_MINIMAL
-                        )
-                    piece.to_csv(file, header=False, index=False)
+                    as_spreadsheet_text(piece).to_csv(file, header=index == 0, index=False)
                 else:
                     file.write(piece.to_json(orient="records", lines=True, force_ascii=False))

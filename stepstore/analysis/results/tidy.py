@@ -8,10 +8,15 @@ import pandas as pd
 import xarray as xr
 
 from stepstore.analysis.common.padding import pieces
+from stepstore.columns import COLUMN_PREFIX
 from stepstore.errors import StepstoreError
 
 COMPONENTS = ("embed", "attn", "attn_bias", "mlp", "layer_embed", "edit", "bias", "softcap", "remainder")
 """The variables of a DLA or CWA result, in the order of their table."""
+KEPT_BY_STEP = ("token", "token_logprob", "end_prob", "char_end")
+KEPT_BY_PROMPT = ("n_steps", "prompt_text", "completion", "finish_reason", "repeat", "n_input", "words")
+_RUN_COORDINATES = (*KEPT_BY_STEP, *KEPT_BY_PROMPT, "missed", "answer_step", "answer_words", "prompt_group")
+"""The arrays of a run that come along with its DLA, so that `cwa` can do without the run."""
 _INTEGERS = ("prompt", "step", "layer", "head", "unit", "rank", "rank_low", "rank_high", "top_token", "count")
 _DIMENSIONS = ("prompt", "step", "site", "layer", "head", "unit", "component", "metric")
 _PATTERN = ("prompt", "step", "layer", "head", "position")
@@ -26,7 +31,8 @@ def to_table(result: xr.Dataset) -> pd.DataFrame:
         result: What an analysis such as `dla` or `probe` returned.
 
     Returns:
-        A table with a column for each dimension. Steps past the end of a generation have no rows.
+        A table with a column for each dimension, also if one value of it was selected, and for each coordinate that
+        you added. Steps past the end of a generation have no rows.
 
     Examples:
         >>> list(ss.to_table(ss.probe(run, sites=["mlp_out"], layers=[1])))[:8]
@@ -40,6 +46,11 @@ def table_pieces(result: xr.Dataset) -> Iterator[pd.DataFrame]:
     analysis = result.attrs.get("analysis")
     if analysis is None:
         raise StepstoreError("This is no result of a stepstore analysis; use its own to_dataframe().")
+    for piece in _value_pieces(result, analysis):
+        yield _with_coordinates(piece, result, analysis)
+
+
+def _value_pieces(result: xr.Dataset, analysis: str) -> Iterator[pd.DataFrame]:
     # A selection such as `sel(prompt=0)` has turned a dimension into a single value. It becomes a column again.
     picked = [dim for dim in _DIMENSIONS if dim in result.coords and not result[dim].ndim]
     if analysis == "attention" and {"value", "n_input", *_PATTERN} <= set(result.variables):
@@ -59,6 +70,36 @@ def table_pieces(result: xr.Dataset) -> Iterator[pd.DataFrame]:
         size = max(1, _PIECE_VALUES * n_prompts // max(1, sum(values.size for values in piece.values())))
         for start in range(0, n_prompts, size):
             yield _table(piece.isel(prompt=slice(start, start + size)), analysis)
+
+
+def _is_incidental(name: str, result: xr.Dataset, analysis: str) -> bool:
+    """Tell whether a coordinate only comes along with a result, and labels none of its values."""
+    if name in ("model", "run"):  # In the result of a list of runs, the fingerprint is no coordinate.
+        return "fingerprint" in result.coords and not result["fingerprint"].ndim
+    if analysis in ("dla", "cwa", "attention") and "prompt" in result.coords:
+        return name == "fingerprint" or name in _RUN_COORDINATES or name.startswith(COLUMN_PREFIX)
+    return name in ("fingerprint", "n_units") or (analysis == "probe" and name in ("held_out", "fold"))
+
+
+def _with_coordinates(table: pd.DataFrame, result: xr.Dataset, analysis: str) -> pd.DataFrame:
+    """Put before a table the coordinates that it lacks: those of a selection, and the user's own."""
+    renamed = {"model": "model_name"} if analysis == "units" else {}
+    added = {}
+    for name, coordinate in result.coords.items():
+        column, *keys = (renamed.get(str(each), str(each)) for each in (name, *coordinate.dims))
+        if column in table or not set(keys) <= set(table) or _is_incidental(str(name), result, analysis):
+            continue
+        places = {
+            dim: xr.Variable("row", result.get_index(dim).get_indexer(pd.Index(table[key])))
+            for dim, key in zip(coordinate.dims, keys, strict=True)
+        }
+        cells = pd.Series(np.broadcast_to(coordinate.variable.isel(places).to_numpy(), len(table)), table.index)
+        added[column] = cells.where(table[keys].notna().all(axis=1))  # The row of `embed` has no layer, for example.
+    if not added:
+        return table
+    table = pd.concat([pd.DataFrame(added), table], axis=1)
+    runs = [name for name in (renamed.get("model", "model"), "run") if name in table]
+    return table[[*runs, *table.columns.drop(runs)]]
 
 
 def _pattern_pieces(result: xr.Dataset) -> Iterator[pd.DataFrame]:

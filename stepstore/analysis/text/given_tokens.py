@@ -10,7 +10,6 @@ import re
 import numpy as np
 
 from stepstore.columns import COLUMN_PREFIX, fold
-from stepstore.reasoning import MARKS
 from stepstore.steps import Bounds
 from stepstore.store.reading.reader import RunReader
 
@@ -40,8 +39,7 @@ def _given_steps(run: RunReader) -> Bounds:
     if column is None:
         return starts, stops - is_closed
     end_texts = () if run.lacks_weights else tuple(run.weights.read("token_text")[list(run.model.end_tokens)])
-    marks = MARKS.get(run.reasoning or "")
-    answers = run.read("answer_step") if marks else starts
+    has_reasoning = run.read("answer_step") > 0 if run.reasoning else np.zeros(len(run), bool)
     cells = map(str, run.read(COLUMN_PREFIX + column))
     for at, (cell, text, char_end) in enumerate(
         zip(cells, run.read("completion"), run.read_steps("char_end"), strict=True)
@@ -49,8 +47,8 @@ def _given_steps(run: RunReader) -> Bounds:
         if _LIST_OF_IDS.fullmatch(cell) and cell not in text:
             stops[at] = min(stops[at], len(json.loads(cell)))
             continue
-        if marks and marks.closing in text and marks.closing not in cell:
-            starts[at] = answers[at]
+        if has_reasoning[at] and (offset := text.rfind(cell.strip())) > 0:
+            starts[at] = np.searchsorted(char_end, offset, side="right")
         if is_closed[at] and not cell.endswith(end_texts):
             stops[at] -= 1
             if cell == cell.rstrip() and text != text.rstrip():

@@ -6,8 +6,8 @@ import numpy as np
 
 from stepstore.errors import StepstoreError
 from stepstore.messages import warn
-from stepstore.prompt_places import steps_of_texts
-from stepstore.steps import PROMPT_START, Bounds, Steps, parse_steps, step_bounds
+from stepstore.prompt_places import column_of, steps_of_texts
+from stepstore.steps import NEVER, PROMPT_START, Bounds, Steps, parse_steps, step_bounds
 from stepstore.store.format.layout import prompt_depth
 from stepstore.store.reading.weights import token_spellings
 
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 def column_steps(run: "RunReader", column: str) -> np.ndarray:
     """Return for each prompt the step that reads the last token of a column's text."""
     texts, vocabulary = run.read("prompt_text"), token_spellings(run.weights)
-    return steps_of_texts(column, run.column(column), run.prompts, texts, run.read_ids(), vocabulary)
+    return steps_of_texts(column, run.column(column_of(column)), run.prompts, texts, run.read_ids(), vocabulary)
 
 
 def existing_bounds(run: "RunReader", steps: Steps | None) -> Bounds:
@@ -30,7 +30,7 @@ def existing_bounds(run: "RunReader", steps: Steps | None) -> Bounds:
         starts = column_steps(run, wanted.column)
         stops = starts + 1
     else:
-        starts = np.maximum(1 - run.read("n_input").astype(np.int64), wanted.start)
+        starts = np.maximum(1 - run.read("n_input").astype(np.int64) + wanted.skips_first, wanted.start)
         stops = np.clip(wanted.stop, starts, run.n_steps)
     # A text without steps turned non-finite, which may have begun anywhere in its prompt.
     return starts * (run.n_steps > 0), stops * (run.n_steps > 0)
@@ -45,9 +45,14 @@ def recorded_bounds(run: "RunReader", steps: Steps | None, *sites: str) -> Bound
     depth = prompt_depth(run.settings.prompt_steps, sites)
     if (earliest := int(starts[starts < stops].min(initial=0))) >= -depth:
         return starts, stops
-    if wanted.start == PROMPT_START and not wanted.column and (depth or steps == "all") and wanted.stop > -depth:
+    if wanted.start == PROMPT_START and wanted.stop == NEVER:
         warn(f"{run} recorded no step before {-depth}, so {steps!r} starts there; extract with --prompt-steps all.")
         return np.maximum(starts, -depth), stops
+    if wanted.start == PROMPT_START and not wanted.column and depth and wanted.stop > -depth:
+        raise StepstoreError(
+            f"{run} recorded no step before {-depth}, and {steps!r} begins with the prompt; give the steps "
+            f"'{-depth}:{wanted.stop}', or extract a run with --prompt-steps all."
+        )
     raise not_recorded(run, earliest)
 
 

@@ -1,0 +1,69 @@
+"""Whether an answer is written with a space after its prompt. To most tokenizers, that space makes another token."""
+
+import json
+from enum import Enum, auto
+
+import numpy as np
+import regex
+
+from stepstore.store.reading.reader import RunReader
+from stepstore.store.reading.weights import token_spellings
+
+_TAIL_TOKENS = 8
+_UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}\u3000-\u30ff\uff00-\uffef"
+_OPENING = r"\p{Ps}\p{Pi}\p{Sc}"
+_OPERATOR = r"\-+*/=<>|^~\\"
+_BEGINS_A_WORD = regex.compile(rf"(?![{_UNSPACED}])[\p{{L}}\p{{N}}{_OPENING}]")
+_ENDS_WITHOUT_GAP = (
+    rf"[\s{_UNSPACED}{_OPENING}#@_]",
+    r"""(^|[\s\p{Ps}=])["'`]""",  # This is a quote that opens.
+    rf"[^\s{_OPERATOR}*][{_OPERATOR}]+(?<!\*\*)",  # An operator has spaces on both sides or on neither. ** ends bold.
+)
+_TAKES_NO_SPACE = regex.compile(rf"(?:{'|'.join(_ENDS_WITHOUT_GAP)})\Z")
+_SPECIAL_TOKEN = regex.compile(r"<.+>|\[.+\]")
+
+
+class Ending(Enum):
+    """How a prompt ends, as far as that decides the space before its answer."""
+
+    WORD = auto()
+    NUMBER = auto()
+    """Digits after it may go on with that number, or be the next."""
+    OPEN = auto()
+    """Whatever follows is written without a space."""
+
+
+def begins_a_word(answer: str) -> bool:
+    """Tell whether a space sets this answer apart from a word before it. That is not so for a comma, or for Chinese."""
+    return bool(_BEGINS_A_WORD.match(answer))
+
+
+def prompt_endings(run: RunReader) -> list[Ending]:
+    """Return how each prompt ends, as the model saw it."""
+    vocabulary, endings = token_spellings(run.weights), []
+    after_header = Ending.WORD if run.settings.chat and _always_opens_with_a_space(run) else Ending.OPEN
+    for ids, text in zip(run.read_ids(), run.read("prompt_text"), strict=True):
+        tail = b"".join(vocabulary[token] for token in ids[-_TAIL_TOKENS:].tolist()).decode(errors="ignore")
+        if run.settings.chat and not text.endswith(tail) and not _ends_with_the_assistant(text):
+            endings.append(Ending.OPEN if tail[-1:].isspace() else after_header)
+        elif _TAKES_NO_SPACE.search(tail) or _SPECIAL_TOKEN.fullmatch(vocabulary[ids[-1]].decode(errors="ignore")):
+            endings.append(Ending.OPEN)
+        else:
+            endings.append(Ending.NUMBER if regex.search(r"\d\.?\Z", tail) else Ending.WORD)
+    return endings
+
+
+def _always_opens_with_a_space(run: RunReader) -> bool:
+    """Tell whether every text begins with a space, as it does after the chat headers of Llama 2 and Mistral."""
+    whole = run.narrowed(np.flatnonzero(run.committed))
+    first_tokens = whole.read_steps("token", (np.zeros(len(whole), np.int64), np.minimum(whole.n_steps, 1))).values
+    vocabulary = token_spellings(run.weights)
+    return all(vocabulary[token].startswith(b" ") for token in set(first_tokens.tolist()))
+
+
+def _ends_with_the_assistant(prompt_text: str) -> bool:
+    """Tell whether a prompt is a conversation whose last message the model goes on with."""
+    try:
+        return bool(json.loads(prompt_text)[-1]["role"] == "assistant")
+    except (ValueError, LookupError, TypeError, RecursionError):
+        return False
