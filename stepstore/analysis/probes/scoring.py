@@ -14,10 +14,12 @@ from stepstore.analysis.common.bootstrap import (
     widened,
 )
 from stepstore.analysis.common.evidence import numbered
+from stepstore.analysis.common.means import around, ratio_margins, widest
 from stepstore.values import value_keys
 
 NUMBER_METRICS, CLASS_METRICS = ("r2",), ("accuracy", "balanced_accuracy", "auroc")
 _RESAMPLES, _MOST_BUNDLES, _RANK_BINS = 1000, 400, 256
+_FEW_PROMPTS = 4
 
 
 def class_numbers(labels: np.ndarray, classes: Sequence[str]) -> np.ndarray:
@@ -56,14 +58,20 @@ class Scorer:
         """Return a row for each of `NUMBER_METRICS` or `CLASS_METRICS`."""
         with np.errstate(divide="ignore", invalid="ignore"):
             if self._has_classes:
-                return np.stack([self._bounded(each) for each in self._class_metrics(outputs)])
+                # The means over classes rest mostly on the rarest, however alike its few rows happen to be.
+                balanced = self._balanced_trials()
+                most_trials = len(self._truth), balanced, balanced
+                return np.stack(list(map(self._bounded, self._class_metrics(outputs), most_trials)))
             # The unexplained part is a ratio with a long upper tail. Its logarithm is about symmetric.
-            logarithm = self._with_interval(np.log(np.maximum(self._unexplained(outputs), 1e-30)))
+            errors = self._errors(outputs)
+            unexplained = np.maximum(self._sums(errors) / self._total_squares, 1e-30)
+            logarithm = self._with_interval(np.log(unexplained), self._margins(errors) / unexplained[0])
             return 1 - np.exp(logarithm[None, [0, 2, 1]])
 
     def gain(self, outputs: np.ndarray, over: np.ndarray) -> np.ndarray:
         """Return how much higher the R² of some outputs is than that of others. Both get the same resamples."""
-        return self._with_interval(self._unexplained(over) - self._unexplained(outputs))
+        saved = self._errors(over) - self._errors(outputs)
+        return self._with_interval(self._sums(saved) / self._total_squares, self._margins(saved))
 
     @cached_property
     def _total_squares(self) -> np.ndarray:
@@ -72,13 +80,27 @@ class Scorer:
         totals = squares - self._sums(centred) ** 2 / self._sums(np.ones(len(centred)))
         return np.where(totals > 1e-12 * squares, totals, np.nan)
 
-    def _unexplained(self, outputs: np.ndarray) -> np.ndarray:
-        return np.asarray(self._sums(np.square(outputs - self._truth[:, None]).mean(axis=1)) / self._total_squares)
+    def _errors(self, outputs: np.ndarray) -> np.ndarray:
+        return np.asarray(np.square(outputs - self._truth[:, None]).mean(axis=1))
 
-    def _with_interval(self, values: np.ndarray) -> np.ndarray:
+    def _margins(self, errors: np.ndarray) -> np.ndarray:
+        """Return the margins of some squared errors as a share of the total squares."""
+        totals = np.square(self._truth - self._truth.mean())
+        with np.errstate(divide="ignore", invalid="ignore"):
+            return ratio_margins(np.bincount(self._bundle, errors), np.bincount(self._bundle, totals))
+
+    def _balanced_trials(self) -> float:
+        """Return how many independent trials a mean over the classes is worth at most."""
+        rows = np.bincount(self._truth)
+        bundles = np.bincount(np.unique(self._truth * _MOST_BUNDLES + self._bundle) // _MOST_BUNDLES)
+        # Only a class in many prompts can show that the rows of one prompt are independent.
+        trials = np.minimum(rows, bundles * np.maximum(1, bundles / _FEW_PROMPTS))[rows > 0]
+        return float(len(trials) ** 2 / (1 / trials).sum())
+
+    def _with_interval(self, values: np.ndarray, margins: np.ndarray) -> np.ndarray:
         resampled = values[1:][~np.isnan(values[1:])]
-        bounds = interval(widened(resampled, values[0], self._n_units)) if len(resampled) else [np.nan] * 2
-        return np.array([values[0], *bounds])
+        bounds = interval(widened(resampled, values[0], self._n_units)) if len(resampled) else np.full(2, np.nan)
+        return np.array([values[0], *widest(bounds, around(values[0], margins))])
 
     def _class_metrics(self, outputs: np.ndarray) -> list[np.ndarray]:
         n_classes = self._truth.max() + 1
@@ -98,7 +120,7 @@ class Scorer:
         areas = _area(*(self._tallies(bins, n_bins, rows) for rows in (is_member, ~is_member)))
         return np.asarray(areas + (exact - areas[0]))
 
-    def _bounded(self, values: np.ndarray) -> np.ndarray:
+    def _bounded(self, values: np.ndarray, most_trials: float) -> np.ndarray:
         """Return a fraction with Wilson's interval, for as many independent trials as its resamples' spread implies.
 
         Percentiles would call a perfect score certain, however few prompts it is from.
@@ -108,8 +130,8 @@ class Scorer:
             return np.array([value, np.nan, np.nan])
         variance = resampled.var() * self._n_units / (self._n_units - 1)
         is_spread = variance > 1e-20 and 0 < value < 1
-        trials = min(value * (1 - value) / variance, len(self._truth)) if is_spread else self._n_units
-        weight = standard_errors_in_interval(self._n_units) ** 2 / trials
+        trials = min(value * (1 - value) / variance if is_spread else self._n_units, most_trials)
+        weight = standard_errors_in_interval(min(self._n_units, most_trials)) ** 2 / trials
         margin = np.sqrt(weight * value * (1 - value) + weight**2 / 4)
         low, high = (value + weight / 2 + np.array([-margin, margin])) / (1 + weight)
         return np.array([value, np.clip(low, 0, value), np.clip(high, value, 1)])

@@ -9,6 +9,7 @@ import xarray as xr
 from stepstore.analysis.common.bootstrap import interval, resampled_counts, widened
 from stepstore.analysis.common.comparing import Runs, analysed, is_one_run, labelled, listed
 from stepstore.analysis.common.graphs import lazy_array
+from stepstore.analysis.common.means import around, ratio_margins, widest
 from stepstore.analysis.common.pooling import Pooling, pool_label
 from stepstore.analysis.probes.base import ProbeOptions
 from stepstore.analysis.probes.kinds import UNIT_SCORERS, note_idle_options
@@ -152,7 +153,9 @@ def rank_units(by_unit: np.ndarray, baseline: np.ndarray, seed: int) -> np.ndarr
         resampled = np.hstack(
             [(1 - weights @ part.T).astype(np.float32) for part in np.array_split(by_unit, 1 + len(r2) // 4096)]
         )
-        bounds = np.stack([_bounds(resampled).clip(max=1), _bounds(_resampled_ranks(resampled, ranks))])
+        margins = ratio_margins(by_unit.T[baseline > 0], baseline[baseline > 0])[::-1]
+        scores = widest(_bounds(resampled), around(r2, margins))
+        bounds = np.stack([scores.clip(max=1), _bounds(_resampled_ranks(resampled, ranks))])
     return np.vstack([r2, bounds[0], ranks, bounds[1]])
 
 
