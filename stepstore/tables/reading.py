@@ -22,8 +22,7 @@ from stepstore.tables.workbooks import read_workbook
 
 TableLike = str | os.PathLike[str] | pd.DataFrame | Iterable[str | Record | list[Any]]
 _Items = Iterable[tuple[int, Any]]
-# Parquet stores a repeated cell once, so a batch of many rows could be far larger than its file.
-_PARQUET_BATCH_ROWS = 32
+_PARQUET_BATCH_BYTES = 400_000_000
 
 
 def read_table(source: TableLike, needs: Needs, *, limit: int | None = None, remedy: str = "add it") -> Table:
@@ -170,8 +169,10 @@ def _parquet_rows(path: Path) -> Iterator[Record]:
         check_names(path, 1, file.schema_arrow.names)
         n_bytes = 0
         for group in range(file.num_row_groups):
-            check_file_size(path, file.metadata.row_group(group).total_byte_size)
-            for batch in file.iter_batches(_PARQUET_BATCH_ROWS, [group], use_threads=False):
+            check_file_size(path, size := file.metadata.row_group(group).total_byte_size)
+            # Parquet stores a repeated cell once, so each row of a batch could be as large as its whole group.
+            n_rows = max(1, min(1024, _PARQUET_BATCH_BYTES // (size + 1)))
+            for batch in file.iter_batches(n_rows, [group], use_threads=False):
                 check_file_size(path, n_bytes := n_bytes + batch.nbytes)
                 yield from batch.to_pylist()
 

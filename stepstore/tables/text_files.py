@@ -11,7 +11,8 @@ from stepstore.errors import StepstoreError, first_line
 
 MAX_FILE_BYTES = 1 << 30
 _PIECE_BYTES = 1 << 24
-_LINE = re.compile(r"[^\r\n]*+(?:\r\n?|\n)|[^\r\n]+")
+# The search for a line's end gives up once the line is too long.
+_LINE = re.compile(rf"(?!\Z)[^\r\n]{{0,{MAX_CELL_SIZE + 1}}}+(?:\r\n?|\n)?")
 
 
 def is_gzipped(path: Path) -> bool:

@@ -278,7 +278,7 @@ def three_endings(tmp_path_factory):
     return record(tmp_path_factory.mktemp("endings"), prompts=rows, **options), arguments
 
 
-@pytest.mark.filterwarnings("ignore:A run has its own")
+@pytest.mark.filterwarnings("ignore:A run has its own", "ignore:.*is a replay")
 @pytest.mark.parametrize("form", ["frame", "t.csv", "t.jsonl"])
 def test_a_runs_table_replays_its_texts_as_they_ended(three_endings, tmp_path, form):
     (run, arguments), table = three_endings, three_endings[0].table()

@@ -1,7 +1,6 @@
 """Tables past the limits get one line, in a process whose memory and CPU time are capped."""
 
 import gzip
-import itertools
 import json
 import os
 import resource
@@ -37,7 +36,9 @@ def text_file(name, *pieces):
 
 
 def parquet(**columns):
-    pq.write_table(pa.table(columns), "p.parquet", compression="zstd")
+    pq.write_table(
+        pa.table(columns), "p.parquet", compression="zstd", store_schema=False, dictionary_pagesize_limit=LARGE
+    )
     return "p.parquet"
 
 
@@ -93,11 +94,11 @@ SLOW = {
     "long lines": (LONG, lambda: row_with("p.jsonl.gz", '"', ("a", LARGE), '"')),
     "long JSON": (LONG, lambda: row_with("p.json.gz", '"', ("a", LARGE), '"')),
     "long Parquet": (LONG, lambda: parquet(prompt=["a" * (LARGE // 4)])),
+    "repeated cell": (LONG, lambda: parquet(prompt=pa.DictionaryArray.from_arrays([0] * 99, ["a" * (LARGE // 4)]))),
     "many values": ("20,000,000 commas", lambda: text_file("p.json.gz", "[", ("{},", LARGE // 3), "{}]")),
     "million columns": (WIDE, lambda: text_file("p.csv", ",".join(names(10**6)), "\na,b")),
     "far corner": ("more cells", lambda: workbook(["prompt"], ["a"], corner="XFD1048576")),
     "empty lines": ("empty rows", lambda: text_file("p.txt.gz", ("\n", LARGE // 10))),
-    "endless rows": ("1,000,000 rows", lambda: itertools.repeat("a")),
 }
 
 

@@ -56,27 +56,16 @@ def read_prompts(
     if len(table.records) * repeats > MAX_ROWS:
         raise StepstoreError(f"With its repeats this run has over {MAX_ROWS:,} prompts; split it into several.")
     _refuse_broken_characters(table)
-    consumed: list[str | None] = []
-    shown, given_ids = list(template_fields(template or "")), None
-    if template is not None:
-        contents: list[Content] = list(filled_in(table, template))
-    elif (name := _prompt_column(table)) == "instruction":
-        contents = _instructions(table)
-        consumed += [] if table.spelling("input") else [table.spelling(name)]
-    elif name == "input_ids":
-        contents = list(_token_ids(table))
-        consumed += [table.spelling(name), table.spelling("attention_mask")]
-    else:
-        contents = [_content(cell, name, table.where(index)) for index, cell in enumerate(table.filled_column(name))]
-        consumed.append(table.spelling(name))
-        if name == "prompt_text" and table.spelling("n_input"):  # A run's prompts have any system message already.
-            shown += SYSTEM_COLUMNS
-        elif table.spelling("input_ids"):
-            given_ids = _token_ids(table)
+    column = None if template else _prompt_column(table)
+    contents = _contents(table, column) if column else list[Content](filled_in(table, template or ""))
+    is_of_a_run = column == "prompt_text" and table.has("n_input")  # Its prompts have any system message already.
+    shown = SYSTEM_COLUMNS if is_of_a_run else template_fields(template or "")
     beside = ChatColumns(table, list(map(table.spelling, shown)))
     if system_column := beside.system_column():
         contents = beside.with_system_prompts(contents, system_column)
-    columns = _stored_columns(table, [name for name in table.columns if name not in consumed])
+    has_other_ids = column in ("prompt", "messages", "conversations") and table.has("input_ids")
+    given_ids = _token_ids(table) if has_other_ids else None
+    columns = _stored_columns(table, column)
     if is_for_a_run and (taken := [name for name in columns if name in (*BUILT_IN_COLUMNS, *REASONING_COLUMNS)]):
         warn(
             f"A run has its own {', '.join(taken)}, so tables show the columns of {table.source} as "
@@ -109,6 +98,14 @@ def _prompt_column(table: Table) -> str:
     return next(filter(table.spelling, _PROMPT_COLUMNS))
 
 
+def _contents(table: Table, column: str) -> list[Content]:
+    if column == "instruction":
+        return _instructions(table)
+    if column == "input_ids":
+        return list(_token_ids(table))
+    return [_content(cell, column, table.where(index)) for index, cell in enumerate(table.filled_column(column))]
+
+
 def _content(cell: Any, column: str, where: str) -> Content:
     if column == "prompt_text":  # A run's table has its conversations as JSON.
         cell = as_messages(cell) or cell
@@ -126,11 +123,8 @@ def _instructions(table: Table) -> list[Content]:
     histories = table.column("history") if table.spelling("history") else [None] * len(table.records)
     contents: list[Content] = []
     for index, (history, *pieces) in enumerate(zip(histories, table.filled_column("instruction"), *added, strict=True)):
-        where = table.where(index)
-        if as_text(history).strip() in ("", "[]") and not added:
-            contents.append(_content(pieces[0], "instruction", where))
-            continue
-        text, earlier = "\n\n".join(filter(str.strip, map(as_text, pieces))), _earlier_turns(history, where)
+        text = "\n\n".join(filter(str.strip, map(as_text, pieces)))
+        earlier = _earlier_turns(history, table.where(index))
         contents.append([*earlier, {"role": "user", "content": text}] if earlier else text)
     return contents
 
@@ -166,7 +160,15 @@ def _refuse_broken_characters(table: Table) -> None:
             raise StepstoreError(f"{table.where(index)}, has half of a surrogate pair; mend or remove that character.")
 
 
-def _stored_columns(table: Table, names: list[str]) -> dict[str, np.ndarray]:
+def _stored_columns(table: Table, prompt_column: str | None) -> dict[str, np.ndarray]:
+    """Return the columns with their types, but for those that the run's `prompt_text` and `input_ids` replace."""
+    replaced = [prompt_column] if prompt_column else []
+    if prompt_column == "input_ids":
+        replaced.append("attention_mask")
+    if prompt_column == "instruction" and table.has("input"):
+        replaced.clear()
+    skipped = set(map(table.spelling, replaced))
+    names = [name for name in table.columns if name not in skipped]
     columns = {_array_name(name): typed_column(table.column(name)) for name in names}
     if len(columns) < len(names):
         raise StepstoreError(f"{table.source} has columns whose names differ only in punctuation; rename one.")
