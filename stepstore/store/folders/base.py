@@ -4,9 +4,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 
 from stepstore.errors import StepstoreError
+from stepstore.url_secrets import without_secrets
 
 ByteRange = tuple[int, int]
 """The first byte, and the one after the last."""
+shown_urls: dict[str, str] = {}
+"""The whole form of each URL that was shown without its secrets. With this, this process can open `run.path` again."""
 
 
 class Upload(ABC):
@@ -35,12 +38,17 @@ class Folder(ABC):
     """
 
     location: str
+    """The whole path or URL. It may hold secrets, which `str` hides."""
     writable = False
     is_remote = False
     """Whether each read is a request over a network, so that reads are worth joining, overlapping and keeping."""
 
     def __str__(self) -> str:
-        return self.location
+        one_word = self.location.replace(" ", "%20")
+        if "://" not in one_word or (shown := without_secrets(one_word)) == one_word:
+            return self.location
+        shown_urls[shown] = self.location
+        return shown
 
     @property
     def name(self) -> str:
@@ -101,8 +109,11 @@ class Folder(ABC):
         """Remove an object, or everything below a prefix. It is no error if nothing is there."""
         raise self._read_only()
 
-    def clear(self, stem: str) -> None:
-        """Remove the objects and the unfinished uploads whose keys pass `has_stem`."""
+    def clear(self, stem: str, key: str | None = None) -> None:
+        """Remove the objects and the unfinished uploads whose keys pass `has_stem`.
+
+        MinIO finds an upload only by its whole key, so give the `key` that was being written, unless that is the stem.
+        """
         raise self._read_only()
 
     def sync(self, keys: Iterable[str]) -> None:

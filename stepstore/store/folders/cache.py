@@ -55,6 +55,12 @@ class _Cache:
             while self._bytes > _SMALLEST_BUDGET and self._bytes > _budget() and len(self._entries) > 1:
                 self._bytes -= self._entries.popitem(last=False)[1][1]
 
+    def forget(self, key: Hashable, stale: object = None) -> None:
+        """Drop a value. If the `stale` value is given, one that another thread has put in its place stays."""
+        with self._lock:
+            if key in self._entries and stale in (None, self._entries[key][0]):
+                self._bytes -= self._entries.pop(key)[1]
+
     def turn(self, key: Hashable) -> Any:
         """Return a lock for one key. A thread holds it while it loads the value, so that the others wait for that."""
         with self._lock:

@@ -14,12 +14,15 @@ import psutil
 from stepstore.errors import StepstoreError
 from stepstore.store.folders.local import sync_path
 from stepstore.store.folders.locations import Location
+from stepstore.url_secrets import without_secrets
 
 
 def local_path(path: Location) -> Path:
     """Return the path of a local output, and refuse a URL."""
     if "://" in str(path):
-        raise StepstoreError(f"{path} is a URL, and results are written to this machine; give a local path.")
+        raise StepstoreError(
+            f"{without_secrets(str(path))} is a URL, and results are written to this machine; give a local path."
+        )
     return Path(path).expanduser()
 
 

@@ -9,14 +9,15 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from email.utils import parsedate_to_datetime
 from typing import TypeVar
-from urllib.parse import urlsplit
 
 from stepstore.errors import StepstoreError
+from stepstore.url_secrets import without_secrets
 
 R = TypeVar("R")
 PATIENCE_SECONDS = 360.0
 """How long one request waits for a busy server. The Hub counts requests in windows of 5 minutes."""
 _BUSY = (429, 503)
+_UNSUPPORTED = (405, 501, 505)
 _MOST_FAILURES = 8
 _announced_until: dict[str, float] = {}
 log = logging.getLogger("stepstore")
@@ -26,7 +27,7 @@ class RequestError(Exception):
     """One failed attempt. `status` is the HTTP status, or None if the connection failed."""
 
     def __init__(self, reason: str, status: int | None = None, headers: Mapping[str, str] | None = None) -> None:
-        super().__init__(reason)
+        super().__init__(without_secrets(reason))
         self.status, self.asked_wait = status, _asked_wait(headers or {})
 
 
@@ -41,7 +42,7 @@ def _asked_wait(headers: Mapping[str, str]) -> float:
 
 
 def retrying(request: Callable[[], R], url: str, *, patience: float | None = None) -> R:
-    """Call `request` until it raises no `RequestError`, or until trying again is pointless."""
+    """Call `request` until it raises no `RequestError`, or until trying again is pointless. `url` is shown."""
     patience = PATIENCE_SECONDS if patience is None else patience
     deadline, failures = time.monotonic() + patience, itertools.count(1)
     pause = 0.05
@@ -54,17 +55,32 @@ def retrying(request: Callable[[], R], url: str, *, patience: float | None = Non
                 wait = max(error.asked_wait, min(pause, 30))
                 if time.monotonic() + wait > deadline:
                     raise StepstoreError(f"{failed}; the server is busy or limits requests, so try later.") from error
-                _announce(urlsplit(url).netloc, error, wait)
-            elif error.status is not None and error.status < 500 and error.status != 408:
-                what = "your credentials" if error.status in (401, 403) else "the address"
-                raise StepstoreError(f"{failed}; check {what}, then try again.") from error
-            elif next(failures) > _MOST_FAILURES:
-                raise StepstoreError(f"{failed}; check the address and the connection, then try again.") from error
+                _announce(url.split("/")[2], error, wait)
+            elif not _may_pass(error.status) or next(failures) > _MOST_FAILURES:
+                raise StepstoreError(f"{failed}; {_remedy(error.status)}.") from error
             else:
                 wait = min(pause, 2)
         # The random part keeps the threads that failed together from coming back together.
         time.sleep(wait + random.uniform(0, min(pause, 1) / 4))
         pause *= 2
+
+
+def _may_pass(status: int | None) -> bool:
+    return status is None or status == 408 or (status >= 500 and status not in _UNSUPPORTED)
+
+
+def _remedy(status: int | None) -> str:
+    if status is None or status == 408:
+        return "check the address and the connection, then try again"
+    if status in (401, 403, 407):
+        return "check your credentials, then try again"
+    if status in (301, 404, 410):
+        return "check the address, then try again"
+    if status in _UNSUPPORTED:
+        return "the server does not support this kind of request, so use a disk or another server"
+    if status >= 500:
+        return "the fault is the server's, so try later or tell those who run it"
+    return "the server refuses this request, so mend what it names, or use a disk or another server"
 
 
 def _announce(host: str, error: RequestError, wait: float) -> None:
