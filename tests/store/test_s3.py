@@ -4,19 +4,23 @@ import itertools
 import json
 import os
 import threading
+import traceback
 from functools import partial
 from types import SimpleNamespace
+from urllib.parse import parse_qs, urlsplit
 
 import boto3
 import numpy as np
 import pytest
 from botocore.awsrequest import AWSResponse
+from botocore.exceptions import ConnectionClosedError
+from botocore.httpsession import URLLib3Session
 from helpers import assert_same_run, record
 from s3_servers import mock_server, seaweed_server
 from synthetic import write_run
 
 import stepstore as ss
-from stepstore.store.folders import s3
+from stepstore.store.folders import retrying, s3
 from stepstore.store.folders.locations import open_folder
 from stepstore.store.folders.overlapping import map_requests
 from stepstore.store.writing import claims
@@ -44,7 +48,7 @@ def server(bucket):
     def before_send(request, event_name, **_):
         front.operations.append(operation := event_name.rpartition(".")[2])
         if refusal := front.refuse(operation, request):
-            body = f"<Error><Code>{refusal[1]}</Code></Error>".encode()
+            body = f"<Error><Code>{refusal[1]}</Code></Error>".encode() if refusal[1] else b"<Empty/>"
             return AWSResponse(request.url, refusal[0], {}, SimpleNamespace(stream=lambda: [body]))
         return None
 
@@ -224,3 +228,126 @@ def test_a_second_export_is_refused_even_where_writes_cannot_be_conditional(buck
     server.refuse = meanwhile
     ss.export(run, destination)
     assert refused and not ss.verify(destination).damage
+
+
+def losing_replies(server, is_lost, retried=None):
+    """Carry out each request that passes `is_lost`, but drop its reply. Its retry gets the refusal `retried`."""
+    lost = []
+
+    def refuse(operation, request):
+        if (sent := (request.url, request.headers.get("If-Match"))) in lost:
+            return retried
+        if is_lost(operation, request):
+            lost.append(sent)
+            URLLib3Session().send(request)
+            raise ConnectionClosedError(endpoint_url=request.url)
+        return None
+
+    server.refuse = refuse
+    return lost
+
+
+@pytest.mark.parametrize("retried", [(404, "NoSuchUpload"), pytest.param((400, "InvalidPart"), marks=pytest.mark.slow)])
+def test_a_band_is_kept_if_the_reply_that_completes_its_upload_is_lost(bucket, server, retried):
+    values = np.random.default_rng(0).integers(1, 2**30, (4, 160, 1, 4096), dtype=np.int32).view(np.float32)
+    lost = losing_replies(server, lambda operation, _: operation == "CompleteMultipartUpload", retried)
+    run = write_run(f"{bucket}/{retried[1]}/m/r", [160] * 4, lambda _, prompt, step: values[prompt, step], width=4096)
+    assert lost
+    np.testing.assert_array_equal(run["attn_out"], values)
+
+
+def test_the_object_of_a_rival_does_not_pass_for_an_aborted_upload(bucket, server):
+    folder = open_folder(f"{bucket}/overtaken")
+    upload = folder.upload("c.0")
+    upload.append([bytes(9 << 20)])
+    folder.put("c.0", b"1" * (9 << 20))
+    server.refuse = lambda operation, _: operation == "CompleteMultipartUpload" and (404, "NoSuchUpload")
+    with pytest.raises(FileNotFoundError):
+        upload.finish()
+
+
+def is_conditional(request):
+    return bool({"If-Match", "If-None-Match"} & set(request.headers))
+
+
+def test_a_claim_is_kept_if_the_replies_to_its_writes_are_lost(bucket, server, short_leases):
+    lost = losing_replies(server, lambda _, request: is_conditional(request))
+    with claims.claim(folder := open_folder(f"{bucket}/unanswered"), "c") as check:
+        for _ in itertools.takewhile(lambda _: len(lost) < 4, range(100)):
+            keep_checking(check, 0.1)
+    assert len(lost) >= 4 and not folder.walk()
+
+
+@pytest.mark.parametrize("code", ["NotImplemented", "501"])
+def test_a_server_without_conditional_writes_is_named_at_once(bucket, server, extract_six, code):
+    server.refuse = lambda _, request: is_conditional(request) and (501, code)
+    with pytest.raises(ss.StepstoreError, match=r"refuses conditional writes.*export the store to it"):
+        extract_six(f"{bucket}/unconditional")
+    assert server.operations.count("PutObject") < 5
+
+
+def test_a_writer_notices_a_rival_on_a_server_that_ignores_conditions(bucket, server, short_leases):
+    def drop_conditions(_, request):
+        for name in ("If-Match", "If-None-Match"):
+            request.headers.pop(name, None)
+
+    folder, server.refuse = open_folder(f"{bucket}/ignoring"), drop_conditions
+    if os.environ.get("STEPSTORE_TEST_WEED"):
+        pytest.skip("A real server checks the signature, which covers the conditions.")
+    with claims.claim(folder, "c") as check, pytest.raises(ss.StepstoreError, match="Another process"):
+        for _ in range(50):  # A heartbeat that has just looked may still overwrite the rival.
+            folder.put("c", ELSEWHERE)
+            keep_checking(check, 0.2)
+
+
+def test_a_server_that_ignores_ranges_is_not_taken_for_damage(on_s3, server):
+    server.refuse = lambda _, request: request.headers.pop("Range", None) and None
+    if os.environ.get("STEPSTORE_TEST_WEED"):
+        pytest.skip("A real server checks the signature, which covers the range.")
+    with pytest.raises(ss.StepstoreError, match="answers no byte ranges"):
+        ss.open_run(on_s3.path)["mlp_out"].compute()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("provider", "killed_in"), [("minio", "attn_out"), ("minio", "unembed"), ("express", "attn_out")]
+)
+def test_resuming_aborts_uploads_where_listings_take_few_prefixes(
+    bucket, server, short_leases, tmp_path, monkeypatch, provider, killed_in
+):
+    def refuse(operation, request):
+        prefix = parse_qs(urlsplit(request.url).query).get("prefix", [""])[0]
+        if provider == "express":
+            return operation.startswith("List") and not prefix.endswith("/") and (400, "InvalidRequest")
+        return operation == "ListMultipartUploads" and prefix != begun[0]["Key"] and (200, None)
+
+    def finish_or_die(upload, finish=s3.S3Upload.finish, **options):
+        if not begun and upload._key.startswith(f"{killed_in}/c"):
+            begun.append(client.create_multipart_upload(Bucket="lab", Key=upload._folder._path(upload._key)))
+            raise ss.StepstoreError("Killed.")
+        finish(upload, **options)
+
+    begun, client, store = [], s3._client(), f"{provider}-{killed_in}"
+    source = write_run(tmp_path / "m/r", [2, 3], lambda _, prompt, step: np.ones((len(prompt), 1, 4)), width=4)
+    monkeypatch.setattr(s3.S3Upload, "finish", finish_or_die)
+    with pytest.raises(ss.StepstoreError, match="Killed"):
+        ss.export(source, f"{bucket}/{store}")
+    server.refuse = refuse
+    ss.export(source, f"{bucket}/{store}")
+    server.refuse = lambda *_: None
+    assert not client.list_multipart_uploads(Bucket="lab", Prefix=f"{store}/").get("Uploads")
+    assert not ss.verify(f"{bucket}/{store}").damage
+
+
+@pytest.mark.parametrize("endpoint", ["http://me:hunter2@{host}", "http://me:hunter2@{host}/?sig=hunter2"])
+def test_no_error_shows_a_secret_of_the_endpoint(bucket, monkeypatch, endpoint):
+    def hang_up(_, request):
+        raise ConnectionClosedError(endpoint_url=request.url)
+
+    monkeypatch.setenv("AWS_ENDPOINT_URL", endpoint.format(host=urlsplit(os.environ["AWS_ENDPOINT_URL"]).netloc))
+    monkeypatch.setattr(URLLib3Session, "send", hang_up)
+    monkeypatch.setattr(retrying, "_MOST_FAILURES", 0)
+    for url in (f"{bucket}/store", "s3://KEY:hunter2/hunter2@lab/store"):
+        with pytest.raises(ss.StepstoreError) as caught:
+            ss.info(url)
+        assert "hunter2" not in "".join(traceback.format_exception(caught.value))

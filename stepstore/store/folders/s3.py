@@ -3,8 +3,9 @@
 import math
 import os
 import threading
+import uuid
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from functools import cached_property, lru_cache
 from typing import Any, TypeVar
 
@@ -15,11 +16,16 @@ from botocore.config import Config
 from stepstore.errors import StepstoreError, first_line
 from stepstore.store.folders.base import ByteRange, Folder, Upload, has_stem
 from stepstore.store.folders.overlapping import map_requests
+from stepstore.store.folders.ranges import check_range, range_header, require_size
 from stepstore.store.folders.retrying import RequestError, retrying
+from stepstore.url_secrets import without_secrets
 
 R = TypeVar("R")
+_Entry = dict[str, str]
 _SMALLEST_PART, _MOST_PARTS = 8 << 20, 9_900  # S3 allows 10,000 parts, of at least 5 MB.
 _BROKEN = (exceptions.ConnectionError, exceptions.HTTPClientError, exceptions.IncompleteReadError)
+_MEANS = {"RequestTimeout": 408, "ConditionalRequestConflict": 503, "ExpiredToken": 403, "InvalidToken": 403}
+"""The HTTP status that says what to do about an error code, where the one that S3 sends with the code does not."""
 _connecting = threading.Lock()
 
 
@@ -55,6 +61,8 @@ class S3Folder(Folder):
     def __init__(self, url: str) -> None:
         self.location = url.rstrip("/")
         self._bucket, _, self._prefix = self.location.removeprefix("s3://").partition("/")
+        if "@" in self._bucket or (":" in self._bucket and "@" in self._prefix):
+            raise StepstoreError(f"{self} holds keys; leave them out, and set AWS_PROFILE or the variables for keys.")
 
     def __truediv__(self, key: str) -> "S3Folder":
         return S3Folder(f"{self.location}/{key}")
@@ -75,21 +83,23 @@ class S3Folder(Folder):
         """Call `send` with the client and an object's bucket and key. An `expected` error code is returned."""
 
         def attempt() -> R | str:
+            # The errors of boto3 quote the endpoint with its password, so they are left out of the traceback.
             try:
                 return send(_client(), {"Bucket": self._bucket, "Key": self._path(key)})
             except exceptions.ClientError as error:
                 code, reply = str(error.response["Error"].get("Code")), error.response["ResponseMetadata"]
                 if code in expected:
                     return code
-                status = 408 if code == "RequestTimeout" else reply["HTTPStatusCode"]
-                raise RequestError(f"{status} {code}", status, reply["HTTPHeaders"]) from error
+                message = " ".join(str(error.response["Error"].get("Message") or "").split()).rstrip(".")
+                reason = f"{reply['HTTPStatusCode']} {code}: {message[:200]}".removesuffix(": ")
+                raise RequestError(reason, _MEANS.get(code, reply["HTTPStatusCode"]), reply["HTTPHeaders"]) from None
             except _BROKEN as error:
-                raise RequestError(first_line(error)) from error
-            except exceptions.BotoCoreError as error:
+                raise RequestError(first_line(error)) from None
+            except (exceptions.BotoCoreError, ValueError) as error:
                 raise StepstoreError(
-                    f"Cannot use {self} ({first_line(error)}); check the address, and set AWS_PROFILE or your keys, "
-                    "or AWS_SKIP_SIGNATURE=true for a public bucket."
-                ) from error
+                    f"Cannot use {self} ({without_secrets(first_line(error))}); check the address, and set AWS_PROFILE "
+                    "or your keys, or AWS_SKIP_SIGNATURE=true for a public bucket."
+                ) from None
 
         return retrying(attempt, f"{self}/{key}", patience=patience)
 
@@ -102,16 +112,17 @@ class S3Folder(Folder):
 
     def _get(self, key: str, byte_range: ByteRange | None, patience: float | None = None) -> dict[str, Any] | None:
         def send(client: Any, where: dict[str, str]) -> dict[str, Any]:
-            wanted = {"Range": f"bytes={byte_range[0]}-{byte_range[1] - 1}"} if byte_range else {}
-            reply = client.get_object(**where, **wanted)
-            return {**reply, "Body": reply["Body"].read()}
+            reply = client.get_object(**where, **range_header(byte_range))
+            with closing(reply["Body"]) as body:
+                size = check_range(self, byte_range, reply["ResponseMetadata"]["HTTPHeaders"]) if byte_range else None
+                return {**reply, "Body": body.read(), "Size": size}
 
         reply = self.request(key, send, "NoSuchKey", "InvalidRange", "AccessDenied", patience=patience)
         # To a key that may not list, S3 denies access to an absent object instead of saying that it is absent.
         if reply == "AccessDenied" and self.listable:
             raise StepstoreError(f"Access to {self}/{key} is denied; check your credentials, then try again.")
         if reply == "InvalidRange":  # The object ends before the range begins.
-            return {"Body": b""}
+            return {"Body": b"", "Size": 0}
         return None if isinstance(reply, str) else reply
 
     def get(self, key: str, byte_range: ByteRange | None = None) -> bytes | None:
@@ -121,20 +132,26 @@ class S3Folder(Folder):
     def size(self, key: str) -> int | None:
         # HEAD would not do, since its errors have no code that tells a wrong key from an absent object.
         reply = self._get(key, (0, 1)) if self._path(key) else None
-        return int(reply.get("ContentRange", "/0").rpartition("/")[2]) if reply else None
+        return require_size(self, reply["Size"]) if reply else None
 
-    def _listed(self, operation: str, field: str, *expected: str, **options: str) -> list[dict[str, str]]:
-        """Return the entries of all the pages of a listing."""
+    def came_from(self, key: str, upload_name: str, size: int) -> bool:
+        """Tell whether an object is what an upload has made. If the server keeps no metadata, the size decides."""
+        reply = self._get(key, (0, 1)) or {}
+        names = {name.lower(): value for name, value in reply.get("Metadata", {}).items()}
+        return reply.get("Size") == size and names.get("upload", upload_name) == upload_name
 
-        def send(client: Any, _: object) -> list[dict[str, str]]:
+    def _listed(self, operation: str, *fields: str, expected: Sequence[str] = (), **options: str) -> list[_Entry]:
+        """Return the entries of all the pages of a listing. S3 Express takes only a prefix that ends in a slash."""
+
+        def send(client: Any, _: object) -> list[_Entry]:
             pages = client.get_paginator(operation).paginate(Bucket=self._bucket, **options)
-            return [entry for page in pages for entry in page.get(field, ())]
+            return [entry for page in pages for field in fields for entry in page.get(field, ())]
 
         entries = self.request("", send, *expected)
         return [] if isinstance(entries, str) else entries
 
-    def _key_of(self, entry: dict[str, str]) -> str:
-        return entry["Key"].removeprefix(self._below(""))
+    def _key_of(self, entry: _Entry) -> str:
+        return (entry.get("Key") or entry["Prefix"]).removeprefix(self._below(""))
 
     def walk(self, prefix: str = "") -> list[str]:
         entries = self._listed("list_objects_v2", "Contents", Prefix=self._below(prefix))
@@ -156,14 +173,21 @@ class S3Folder(Folder):
     def delete(self, key: str) -> None:
         self._delete_all([key, *self.walk(key)])
 
-    def clear(self, stem: str) -> None:
-        found = map(self._key_of, self._listed("list_objects_v2", "Contents", Prefix=self._path(stem)))
-        self._delete_all([key for key in found if has_stem(key, stem)])
+    def clear(self, stem: str, key: str | None = None) -> None:
+        above = self._below(stem.rpartition("/")[0])
+        beside = self._listed("list_objects_v2", "Contents", "CommonPrefixes", Prefix=above, Delimiter="/")
+        for found in map(self._key_of, beside):
+            if has_stem(found, stem):
+                self._delete_all(self.walk(found) if found.endswith("/") else [found])
         # The parts of a killed job's uploads are invisible, but they are billed until they are aborted.
-        unsupported = ("AccessDenied", "NotImplemented")
-        for entry in self._listed("list_multipart_uploads", "Uploads", *unsupported, Prefix=self._path(stem)):
+        for entry in self._uploads(above) or self._uploads(self._path(key or stem)):
             if has_stem(self._key_of(entry), stem):
                 self.abort(self._key_of(entry), entry["UploadId"])
+
+    def _uploads(self, prefix: str) -> list[_Entry]:
+        """Return the unfinished uploads under a prefix, or none if the server will not list them that way."""
+        refusals = ("AccessDenied", "NotImplemented", "MethodNotAllowed", "InvalidArgument", "InvalidRequest")
+        return self._listed("list_multipart_uploads", "Uploads", expected=refusals, Prefix=prefix)
 
     def abort(self, key: str, upload_id: str) -> None:
         def send(client: Any, where: dict[str, str]) -> None:
@@ -189,13 +213,21 @@ class S3Folder(Folder):
             reply = self.request(
                 key,
                 lambda client, where: client.put_object(**where, Body=data, **condition),
-                *("PreconditionFailed", "ConditionalRequestConflict", "NoSuchKey"),
+                *("PreconditionFailed", "NoSuchKey", "NotImplemented", "501"),
                 patience=patience,
             )
+            if reply in ("NotImplemented", "501"):
+                raise self.refuses_conditions()
             return None if isinstance(reply, str) else str(reply["ETag"])
 
         # Some servers recognise an ETag only without its quotation marks.
         return put(IfNoneMatch="*") if tag is None else put(IfMatch=tag) or put(IfMatch=tag.strip('"'))
+
+    def refuses_conditions(self) -> StepstoreError:
+        return StepstoreError(
+            f"The server of {self} refuses conditional writes, which keep a second writer out; "
+            "write to a disk, and export the store to it."
+        )
 
 
 class S3Upload(Upload):
@@ -205,6 +237,7 @@ class S3Upload(Upload):
         self._folder, self._key, self._part_bytes = folder, key, part_bytes
         self._unsent, self._size, self._lock = bytearray(), 0, threading.Lock()
         self._id: str | None = None
+        self._name = uuid.uuid4().hex
         self._tags: dict[int, str] = {}
 
     def _request(self, operation: str, **options: Any) -> Any:
@@ -226,7 +259,7 @@ class S3Upload(Upload):
                 full[(self._size - len(self._unsent)) // size + 1] = self._unsent[:size]
                 del self._unsent[:size]
             if full and self._id is None:
-                self._id = self._request("create_multipart_upload")["UploadId"]
+                self._id = self._request("create_multipart_upload", Metadata={"upload": self._name})["UploadId"]
         for number, data in full.items():
             self._send(number, data)
         return start
@@ -240,7 +273,12 @@ class S3Upload(Upload):
         else:
             self._send(len(self._tags) + 1, self._unsent)
             parts = [{"PartNumber": number, "ETag": tag} for number, tag in sorted(self._tags.items())]
-            self._request("complete_multipart_upload", UploadId=self._id, MultipartUpload={"Parts": parts})
+            try:
+                self._request("complete_multipart_upload", UploadId=self._id, MultipartUpload={"Parts": parts})
+            except (FileNotFoundError, StepstoreError):
+                # If the reply was lost, the retry fails on servers such as MinIO, which forget a completed upload.
+                if not self._folder.came_from(self._key, self._name, self._size):
+                    raise
         self._id, self._unsent = None, bytearray()
 
     def discard(self) -> None:
