@@ -4,6 +4,7 @@ import errno
 import fcntl
 import os
 import shutil
+import socket
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +14,8 @@ import xarray as xr
 from helpers import assert_same_run, record
 
 import stepstore as ss
+from stepstore.store.folders.local import LocalFolder
+from stepstore.store.writing import claims
 
 
 def test_a_link_to_a_run_finds_its_weights(run, cli):
@@ -50,16 +53,17 @@ def test_reading_and_saving_need_nothing_that_windows_lacks(run, tmp_path, monke
             raise PermissionError(errno.EACCES, "Permission denied")
         return real(path, *args, **options)
 
-    expected = ss.cwa(run, target="n")["mlp"].to_numpy()
+    expected = ss.cwa(run, target="n", allow_cut_off=True)["mlp"].to_numpy()
     for name in ("pread", "posix_fadvise", "sched_getaffinity", "O_DIRECTORY"):
         monkeypatch.delattr(os, name, raising=False)
     monkeypatch.setattr(os, "open", open_only_files)
     ss.export(run.path, tmp_path / "copy.zip")
     ss.save(ss.dla(f"{tmp_path}/copy.zip\\tiny\\main"), tmp_path / "dla.zarr")
-    np.testing.assert_allclose(ss.cwa(tmp_path / "dla.zarr", target="n")["mlp"], expected, atol=1e-6)
+    np.testing.assert_allclose(
+        ss.cwa(tmp_path / "dla.zarr", target="n", allow_cut_off=True)["mlp"], expected, atol=1e-6
+    )
 
 
-@pytest.mark.filterwarnings("ignore:flock not supported")
 def test_without_file_locks_a_leftover_claim_is_named(tmp_path, monkeypatch):
     def unsupported(*_):
         raise OSError(errno.ENOSYS, "Function not implemented")
@@ -72,3 +76,62 @@ def test_without_file_locks_a_leftover_claim_is_named(tmp_path, monkeypatch):
         record(tmp_path, tiny.build())
     claim.unlink()
     assert len(record(tmp_path, tiny.build())) == len(tiny.PROMPTS)
+
+
+def failing_with(code):
+    def fail(*_):
+        raise OSError(code, os.strerror(code))
+
+    return fail
+
+
+@pytest.mark.parametrize("code", [errno.ENOLCK, errno.EOPNOTSUPP])
+def test_a_file_system_needs_neither_locks_nor_syncs(tmp_path, monkeypatch, code):
+    expected = record(tmp_path / "plain", model := tiny.build(), max_new_tokens=2)
+    monkeypatch.setattr(fcntl, "flock", failing_with(code))
+    monkeypatch.setattr(os, "fsync", failing_with(errno.EINVAL))
+    ss.export(record(tmp_path / "store", model, max_new_tokens=2), tmp_path / "copy.zip")
+    ss.save(ss.dla(f"{tmp_path}/copy.zip/llama/main"), tmp_path / "dla.h5")
+    np.testing.assert_allclose(ss.open_result(tmp_path / "dla.h5")["mlp"], ss.dla(expected)["mlp"], atol=1e-6)
+
+
+def test_a_sync_that_loses_data_is_an_error(tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "fsync", failing_with(errno.EIO))
+    with pytest.raises(OSError, match="Input/output"):
+        LocalFolder(tmp_path).put("key", b"1", durably=True)
+
+
+@pytest.fixture
+def short_leases(monkeypatch):
+    monkeypatch.setattr(claims, "HEARTBEAT_SECONDS", 0.05)
+
+
+@pytest.mark.parametrize("first", [fcntl.flock, failing_with(errno.ENOLCK)])
+@pytest.mark.parametrize("second", [fcntl.flock, failing_with(errno.ENOLCK)])
+def test_a_second_writer_is_refused_whichever_of_the_two_has_locks(tmp_path, monkeypatch, short_leases, first, second):
+    folder = LocalFolder(tmp_path)
+    monkeypatch.setattr(fcntl, "flock", first)
+    with claims.claim(folder, "c") as check:
+        monkeypatch.setattr(fcntl, "flock", second)
+        with pytest.raises(ss.StepstoreError, match="Another process"), claims.claim(folder, "c"):
+            pass
+        monkeypatch.setattr(fcntl, "flock", first)
+        check()
+    monkeypatch.setattr(fcntl, "flock", second)
+    with claims.claim(folder, "c") as check:
+        check()
+
+
+def test_without_locks_the_lease_of_a_job_killed_on_another_node_lapses(tmp_path, monkeypatch, short_leases):
+    monkeypatch.setattr(fcntl, "flock", failing_with(errno.ENOLCK))
+    monkeypatch.setattr(claims, "LEASE_SECONDS", 0.3)
+    folder = LocalFolder(tmp_path)
+    with claims.claim(folder, "c"):
+        lease = (tmp_path / "c.lease").read_text()
+    assert socket.gethostname() in lease
+    (tmp_path / "c.lease").write_text(lease.replace(socket.gethostname(), "another-node"))
+    with claims.claim(folder, "c") as check:
+        check()
+        (tmp_path / "c.lease").unlink()
+        with pytest.raises(ss.StepstoreError, match="removed or replaced"):
+            check()

@@ -1,5 +1,6 @@
 """Folders on a local disk."""
 
+import errno
 import os
 import shutil
 import threading
@@ -11,6 +12,7 @@ from pathlib import Path
 from stepstore.store.folders.base import ByteRange, Folder, Upload, has_stem
 
 _SMALL_FILE = 1 << 20
+_NO_SYNC = (errno.EINVAL, errno.ENOSYS, errno.EOPNOTSUPP, errno.ENOTSUP, errno.EBADF)
 
 
 class LocalFolder(Folder):
@@ -71,7 +73,7 @@ class LocalFolder(Folder):
         else:
             path.unlink(missing_ok=True)
 
-    def clear(self, stem: str) -> None:
+    def clear(self, stem: str, key: str | None = None) -> None:
         path = self.path / stem
         for entry in _entries(path.parent):
             if has_stem(entry.name.removeprefix("."), path.name):
@@ -102,6 +104,9 @@ def sync_path(path: Path) -> None:
         return  # Windows cannot open a folder, and needs no sync of one.
     try:
         os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in _NO_SYNC:  # Some network and FUSE file systems offer no sync, above all of folders.
+            raise
     finally:
         os.close(descriptor)
 
@@ -128,7 +133,8 @@ class LocalUpload(Upload):
             # This starts writing the new pages, and drops the older ones from the page cache. Linux then reuses the
             # same few pages, where it would have to find, clear and later reclaim a new one for every 4 kB.
             if self._size >= _SMALL_FILE and hasattr(os, "posix_fadvise"):
-                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+                with suppress(OSError):  # It is only advice, which a file system may refuse.
+                    os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
         return start
 
     def finish(self, *, durably: bool = False) -> None:
