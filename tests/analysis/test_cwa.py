@@ -1,6 +1,7 @@
 """CWA: the sign of each step, means over categories, and differences between runs."""
 
 import weakref
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -13,6 +14,8 @@ from synthetic import write_run
 import stepstore as ss
 from stepstore.analysis.attribution import dla
 from stepstore.store.format.layout import Tile
+
+cwa = partial(ss.cwa, allow_cut_off=True)  # A random model writes on until the limit.
 
 
 @pytest.mark.parametrize(
@@ -36,7 +39,7 @@ def test_each_step_gets_the_sign_of_its_rule(tmp_path, text, options, signs):
 
 @pytest.fixture(scope="module")
 def each_prompt(run):
-    return ss.cwa(run, target="n").compute()
+    return cwa(run, target="n").compute()
 
 
 @pytest.fixture(scope="module")
@@ -47,7 +50,7 @@ def other(tmp_path_factory, prompt_rows):
 
 @pytest.fixture(scope="module")
 def both(run, other):
-    return ss.cwa([run, other], target="n", by="group").compute()
+    return cwa([run, other], target="n", by="group").compute()
 
 
 def test_texts_that_reached_the_token_limit_are_marked(run, each_prompt):
@@ -55,20 +58,20 @@ def test_texts_that_reached_the_token_limit_are_marked(run, each_prompt):
 
 
 def test_a_category_is_the_mean_of_its_prompts(run, each_prompt):
-    by_category, table = ss.cwa(run, target="n", by=["group", "n"]).compute(), run.table()
+    by_category, table = cwa(run, target="n", by=["group", "n"]).compute(), run.table()
     members = each_prompt["mlp"].to_numpy()[(table["group"] == "b") & (table["n"] == 2)]
     np.testing.assert_allclose(by_category["mlp"].sel(group="b", n=2), members.mean(0), atol=1e-6)
 
 
 def test_the_text_and_the_repeat_can_define_categories(run):
-    assert ss.cwa(run, target="n", by=["prompt_text", "repeat"])["count"].sum() == 21
+    assert cwa(run, target="n", by=["prompt_text", "repeat"])["count"].sum() == 21
 
 
-def test_the_interval_is_about_as_wide_as_students(run, each_prompt):
-    pooled = ss.cwa(run, target="n", by=[], resamples=4000).compute()
-    np.testing.assert_allclose(
-        pooled["mlp_high"] - pooled["mlp_low"], 2 * 2.086 * each_prompt["mlp"].std("prompt", ddof=1) / 21**0.5, rtol=0.1
-    )
+def test_the_interval_is_a_little_wider_than_students(run, each_prompt):
+    pooled = cwa(run, target="n", by=[], resamples=4000).compute()
+    students = 2 * 2.086 * each_prompt["mlp"].std("prompt", ddof=1) / 21**0.5
+    ratio = (pooled["mlp_high"] - pooled["mlp_low"]) / students
+    assert ((ratio >= 1) & (ratio < 1.35)).all()  # These values are skewed.
 
 
 def test_several_runs_lie_along_model_and_run(both):
@@ -78,7 +81,7 @@ def test_several_runs_lie_along_model_and_run(both):
 
 
 def test_results_for_several_runs_become_tables_and_files(run, other, both, tmp_path):
-    for result in (both, ss.dla([run, other]), ss.cwa([run, other], target="n"), ss.probe([run, other])):
+    for result in (both, ss.dla([run, other]), cwa([run, other], target="n"), ss.probe([run, other])):
         assert set(ss.to_table(result)[["model", "run"]].itertuples(index=False)) == {("tiny", "main"), ("other", "b")}
         for name in ("both.zarr", "both.h5"):
             ss.save(result, tmp_path / name)
@@ -89,35 +92,35 @@ def test_results_for_several_runs_become_tables_and_files(run, other, both, tmp_
 
 
 def test_a_baseline_is_subtracted_in_each_category(run, other, both):
-    difference = ss.cwa(run, target="n", by="group", baseline=other)["mlp"]
+    difference = cwa(run, target="n", by="group", baseline=other)["mlp"]
     np.testing.assert_allclose(
         difference, both["mlp"].sel(model="tiny", run="main") - both["mlp"].sel(model="other", run="b"), atol=1e-6
     )
 
 
 def test_a_run_minus_itself_has_an_interval_of_zero(run):
-    assert not ss.cwa(run, target="n", baseline=run)["mlp_high"].any()
+    assert not cwa(run, target="n", baseline=run)["mlp_high"].any()
 
 
 def test_a_baseline_with_another_norm_or_other_layers_is_refused(own_run):
     with pytest.raises(ss.StepstoreError, match="differ in norm"):
-        ss.cwa(ss.dla(own_run, norm="none"), target="n", baseline=own_run)
+        cwa(ss.dla(own_run, norm="none"), target="n", baseline=own_run)
     with pytest.raises(ss.StepstoreError, match="other layers"):
-        ss.cwa(ss.dla(own_run, layers=[0]), target="n", baseline=ss.dla(own_run, layers=[1]))
+        cwa(ss.dla(own_run, layers=[0]), target="n", baseline=ss.dla(own_run, layers=[1]))
 
 
 def test_an_edit_term_that_the_baseline_lacks_counts_as_zero_there(own_run):
     edited = ss.intervene(own_run, ss.Zero(ss.Target("resid_post", 0, [1])), name="e", recording=ss.Recording())
-    difference = ss.cwa(edited, target="col_n", baseline=own_run)
-    assert difference["edit"][0].compute() == pytest.approx(ss.cwa(edited, target="n")["edit"][:, 0].mean().compute())
+    difference = cwa(edited, target="col_n", baseline=own_run)
+    assert difference["edit"][0].compute() == pytest.approx(cwa(edited, target="n")["edit"][:, 0].mean().compute())
 
 
 @pytest.mark.parametrize("name", ["a.zarr", "a.h5"])
 def test_a_saved_attribution_gives_the_same_cwa(run, cli, name):
     cli("dla", run.path, "--heads", "--out", name)
     for options in ([], ["--heads", "--by", "group", "--where", "n<3"]):
-        cli("cwa", name, "--target", "n", *options, "--out", "saved.csv")
-        cli("cwa", run.path, "--target", "n", *options, "--out", "direct.parquet")
+        cli("cwa", name, "--target", "n", "--allow-cut-off", *options, "--out", "saved.csv")
+        cli("cwa", run.path, "--target", "n", "--allow-cut-off", *options, "--out", "direct.parquet")
         np.testing.assert_allclose(
             pd.read_csv("saved.csv")["value"], pd.read_parquet("direct.parquet")["value"], atol=1e-4
         )
@@ -145,12 +148,12 @@ def test_few_parts_of_a_large_run_are_held_at_once(tmp_path, monkeypatch, by):
     monkeypatch.setattr("stepstore.analysis.common.graphs._ONE_LAYER_BYTES", 64)
     monkeypatch.setattr(dla, "make_readout", counted)
     with pytest.warns(UserWarning, match="lacks embed"):
-        ss.cwa(run, target="n", by=by).compute(num_workers=2)
+        cwa(run, target="n", by=by).compute(num_workers=2)
     assert len(most) == 40 and max(most) <= 8
 
 
 @pytest.mark.parametrize("name", ["n", " N", "col_n", "col_N"])
 def test_a_run_and_its_attribution_find_a_column_by_the_same_names(run, name):
-    expected = ss.cwa(run.where("n>1"), target="n")["mlp"]
+    expected = cwa(run.where("n>1"), target="n")["mlp"]
     for source in (run, ss.dla(run)):
-        np.testing.assert_allclose(ss.cwa(source, target=name, where=[f"{name}>1"])["mlp"], expected, atol=1e-6)
+        np.testing.assert_allclose(cwa(source, target=name, where=[f"{name}>1"])["mlp"], expected, atol=1e-6)

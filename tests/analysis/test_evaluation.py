@@ -123,3 +123,11 @@ def test_a_sheet_needs_its_own_key(runs, tmp_path):
     keys = [ss.rating_sheet(list(runs.values()), tmp_path / f"{seed}.csv", seed=seed) for seed in (0, 1)]
     with pytest.raises(ss.StepstoreError, match="its own key"):
         ss.read_ratings([tmp_path / "0.csv"], keys[1])
+
+
+def test_a_metric_that_never_occurs_may_still_have_changed(tmp_path):
+    rows = [{"prompt": f"p{i}", "text": "The dog"} for i in range(20)]
+    a, b = (record(tmp_path, tiny.build(), rows, run=name, replay="text") for name in "ab")
+    found = ss.evaluate([a, b], baseline=a, metrics={"refuses": lambda text: "cannot" in text}).sel(metric="refuses")
+    own, other = found["diff_high"].to_numpy()[0]
+    assert own == 0 and other == pytest.approx(stats.binomtest(0, 20).proportion_ci().high, abs=0.03)

@@ -16,7 +16,7 @@ from stepstore.analysis.common.bootstrap import interval, resampled_means, unit_
 from stepstore.analysis.common.evidence import Evidence, find_pairs
 from stepstore.analysis.common.graphs import lazy_array, once
 from stepstore.analysis.common.means import Mean, around, widest
-from stepstore.analysis.text.lengths import Category, category_dimension
+from stepstore.analysis.text.categories import Category, CategoryGrid
 from stepstore.columns import PromptTable
 from stepstore.errors import StepstoreError
 
@@ -35,41 +35,32 @@ class Categorised:
     """The positions of each category's prompts along the `prompt` dimension."""
 
 
-def category_means(
-    own: Categorised, baseline: Categorised | None, by: list[str], resamples: int, seed: int
-) -> xr.Dataset:
-    """Return each component's mean and 95% interval by category, lazily. A baseline's means are subtracted."""
+def compared(own: Categorised, baseline: Categorised | None, by: list[str]) -> list[Categorised]:
+    """Return a run, and after it any baseline, with only the categories that both have."""
     sides = [own] if baseline is None else _made_comparable(own, baseline)
     categories = [category for category in sides[0].members if all(category in side.members for side in sides)]
     if not categories:
         raise StepstoreError(f"No category of {', '.join(by) or 'prompts'} has steps in every run; check --by.")
-    grid = _Grid(by, categories)
+    return [replace(side, members={category: side.members[category] for category in categories}) for side in sides]
+
+
+def category_means(sides: list[Categorised], grid: CategoryGrid, resamples: int, seed: int) -> xr.Dataset:
+    """Return each component's mean and 95% interval by category, lazily. A second side's means are subtracted."""
+    categories = sides[0].members
     components = sides[0].values[[name for name in sides[0].values if all(name in side.values for side in sides)]]
 
     # All components go through one task, or Dask would read the activations again for each of them.
     tables = [_flattened(side.values[list(components)]) for side in sides]
-    members = dict(zip(map(grid.cell, categories), _samples(sides, categories), strict=True))
+    members = dict(zip(map(grid.cells.get, categories), _samples(sides), strict=True))
     shape = (len(_SUFFIXES), *grid.shape, tables[0].shape[1])
     estimates = lazy_array(_estimate, tables, once(members), shape, resamples, seed, shape=shape)
-    means = xr.Dataset(coords=grid.levels, attrs=components.attrs).assign(_unflattened(estimates, components, grid))
+    means = xr.Dataset(coords=grid.axes, attrs=components.attrs).assign(_unflattened(estimates, components, grid))
 
-    count, cut_off = np.zeros(grid.shape, np.int64), np.full(grid.shape, np.nan)
-    for cell, ((positions, _), *_) in members.items():
-        count[cell], cut_off[cell] = len(positions), components["cut_off"].to_numpy()[positions].mean()
+    is_cut_off = components["cut_off"].to_numpy()
+    count = grid.spread({category: len(positions) for category, positions in categories.items()}, fill=0)
+    cut_off = grid.spread({category: is_cut_off[positions].mean() for category, positions in categories.items()})
     kept = {name: coord for name, coord in components.coords.items() if "prompt" not in coord.dims}
-    return means.assign_coords(kept).assign_coords(count=(grid.dims, count), cut_off=(grid.dims, cut_off))
-
-
-class _Grid:
-    """The result's dimensions: one for each `by` column, along which its values are sorted."""
-
-    def __init__(self, by: list[str], categories: list[Category]) -> None:
-        self.dims = [category_dimension(name) for name in by]
-        self.levels = {dim: sorted({each[axis] for each in categories}) for axis, dim in enumerate(self.dims)}
-        self.shape = tuple(len(self.levels[dim]) for dim in self.dims)
-
-    def cell(self, category: Category) -> tuple[int, ...]:
-        return tuple(self.levels[dim].index(value) for dim, value in zip(self.dims, category, strict=True))
+    return means.assign_coords(kept).assign_coords(count=count, cut_off=cut_off)
 
 
 def _made_comparable(own: Categorised, baseline: Categorised) -> list[Categorised]:
@@ -86,15 +77,16 @@ def _made_comparable(own: Categorised, baseline: Categorised) -> list[Categorise
 
 
 def _restricted(side: Categorised, kept: np.ndarray) -> Categorised:
-    members = {category: each[np.isin(each, kept)] for category, each in side.members.items()}
+    is_kept = np.isin(np.arange(len(side.run)), kept)
+    members = {category: each[is_kept[each]] for category, each in side.members.items()}
     return replace(side, members={category: each for category, each in members.items() if len(each)})
 
 
-def _samples(sides: list[Categorised], categories: list[Category]) -> Iterator[list[_Sample]]:
+def _samples(sides: list[Categorised]) -> Iterator[list[_Sample]]:
     """Yield each category's sample of each side. If the sides have the same prompts, they get the same units."""
     evidence, texts = [Evidence(side.run) for side in sides], [side.run.read("prompt_text") for side in sides]
-    evidence[0].note_single_prompts(sides[0].members[category] for category in categories)
-    for category in categories:
+    evidence[0].note_single_prompts(sides[0].members.values())
+    for category in sides[0].members:
         positions = [side.members[category] for side in sides]
         asked = [own[at] for own, at in zip(texts, positions, strict=True)]
         if len(sides) > 1 and set(asked[0]) == set(asked[1]):
@@ -108,7 +100,7 @@ def _flattened(components: xr.Dataset) -> da.Array:
     return da.concatenate([da.asarray(each.data).reshape(n_prompts, -1) for each in components.values()], axis=1)
 
 
-def _unflattened(estimates: da.Array, like: xr.Dataset, grid: _Grid) -> dict[str, Any]:
+def _unflattened(estimates: da.Array, like: xr.Dataset, grid: CategoryGrid) -> dict[str, Any]:
     """Undo `_flattened`: split the last axis into the components of `like`, each with its mean and interval."""
     variables, start = {}, 0
     for name, component in like.items():
@@ -155,4 +147,6 @@ def _margins(sides: list[tuple[np.ndarray, np.ndarray]]) -> np.ndarray:
         return Mean.of(np.concatenate(parts) * len(units), units).margins()
     sums, sizes = unit_sums(other, other_units)
     differences = own - (sums / sizes[:, None])[own_units]
-    return Mean.of(differences, own_units, np.ptp(np.vstack([own, other]), axis=0)).margins()
+    # Sides that agree in every component are one computation, and no other prompt would tell them apart.
+    spread = 0 if np.array_equal(own, other, equal_nan=True) else np.ptp(np.vstack([own, other]), axis=0)
+    return Mean.of(differences, own_units, spread).margins()

@@ -7,12 +7,13 @@ import numpy as np
 import xarray as xr
 
 from stepstore.analysis.attribution.attributed import Attributed, Attribution, open_attribution
-from stepstore.analysis.attribution.category_means import Categorised, category_means
-from stepstore.analysis.common.comparing import analysed, is_one_run, listed
+from stepstore.analysis.attribution.category_means import Categorised, category_means, compared
+from stepstore.analysis.common.comparing import combined, is_one_run, listed
 from stepstore.analysis.common.padding import GRID, by_length
 from stepstore.analysis.results.tidy import COMPONENTS
+from stepstore.analysis.text.categories import CategoryGrid, categories_of
 from stepstore.analysis.text.cut_off import note_cut_off, require_same_limits, require_targets_reached
-from stepstore.analysis.text.lengths import SIGN_RULES, SignRule, categories_of, lengths_within
+from stepstore.analysis.text.lengths import SIGN_RULES, SignRule, lengths_within
 from stepstore.choices import LENGTH_UNITS
 from stepstore.errors import StepstoreError, require_choice, require_positive
 from stepstore.steps import Steps, step_bounds, steps_to_measure
@@ -44,6 +45,7 @@ def cwa(
         runs: A run, a result of `dla`, or the path of either. A list adds the dimensions `model` and `run`.
         target: The column that holds each prompt's requested length.
         by: Average over the prompts that have the same values in these columns. `[]` averages over all prompts.
+            They become dimensions as in `length_error`.
         heads: Split `attn` by head.
         norm: As for `dla`. The default is `final`, or what a given attribution used.
         sign: `prose` counts an early end token as a failure, and `equation` does not. You can also give a function that
@@ -87,16 +89,16 @@ def cwa(
         has_steps = np.less(*step_bounds(attribution, measured))  # A prompt without steps has no CWA.
         return Categorised(attribution, weigh(attribution, measured), categories_of(attribution, by_names, has_steps))
 
-    subtracted = None if baseline is None else by_category(opened.pop())
-
-    def analyse(attribution: Attribution) -> xr.Dataset:
-        if by is None and subtracted is None:
-            result = weigh(attribution, steps_to_measure(attribution, steps))
-        else:
-            result = category_means(by_category(attribution), subtracted, by_names, resamples, seed)
-        return result.assign_attrs(analysis="cwa", target=target, unit=unit, sign=getattr(sign, "__name__", str(sign)))
-
-    return analysed(opened, analyse, alone=is_one_run(runs))
+    if by is None and baseline is None:
+        results = [weigh(each, steps_to_measure(each, steps)) for each in opened]
+        result = combined(results, opened, alone=is_one_run(runs))
+    else:
+        subtracted = None if baseline is None else by_category(opened.pop())
+        comparisons = [compared(by_category(each), subtracted, by_names) for each in opened]
+        grid = CategoryGrid(by_names, (category for sides in comparisons for category in sides[0].members))
+        results = [category_means(sides, grid, resamples, seed) for sides in comparisons]
+        result = grid.with_columns(combined(results, opened, alone=is_one_run(runs)))
+    return result.assign_attrs(analysis="cwa", target=target, unit=unit, sign=getattr(sign, "__name__", str(sign)))
 
 
 def _require_same_options(attributions: Sequence[Attribution]) -> None:

@@ -39,11 +39,14 @@ def for_each(runs: Runs, analyse: Callable[[RunReader], xr.Dataset]) -> xr.Datas
     return analysed([reader_of(run) for run in listed(runs)], analyse, alone=is_one_run(runs))
 
 
-def analysed(opened: Sequence[Any], analyse: Callable[[Any], xr.Dataset], *, alone: bool) -> xr.Dataset:
-    """Analyse runs that are open. Unless there is one that was given `alone`, put their results side by side."""
-    if alone:
-        return analyse(opened[0])
-    return _side_by_side(_by_original_prompt([analyse(run) for run in opened], opened))
+def analysed(opened: Sequence[RunReader], analyse: Callable[[RunReader], xr.Dataset], *, alone: bool) -> xr.Dataset:
+    """Do the same for runs that are open already."""
+    return combined(list(map(analyse, opened)), opened, alone=alone)
+
+
+def combined(results: list[xr.Dataset], runs: Sequence[PromptTable], *, alone: bool) -> xr.Dataset:
+    """Put the results of some runs side by side, unless there is one run that was given `alone` and not in a list."""
+    return results[0] if alone else _side_by_side(_by_original_prompt(results, runs))
 
 
 def _by_original_prompt(results: list[xr.Dataset], runs: Sequence[PromptTable]) -> list[xr.Dataset]:

@@ -1,21 +1,23 @@
 """The lengths of generations, step by step and against a target, and the signs that CWA gives their steps."""
 
+import itertools
+from collections import defaultdict
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 import pandas as pd
 import xarray as xr
 
-from stepstore.analysis.common.bootstrap import effective_count, standard_error
-from stepstore.analysis.common.comparing import Runs, analysed, is_one_run, labelled, listed
+from stepstore.analysis.common.bootstrap import standard_error
+from stepstore.analysis.common.comparing import Runs, combined, is_one_run, labelled, listed
 from stepstore.analysis.common.evidence import Evidence
 from stepstore.analysis.common.means import Mean
+from stepstore.analysis.text.categories import Category, CategoryGrid, categories_of
+from stepstore.analysis.text.categories import category_dimension as category_dimension
 from stepstore.analysis.text.cut_off import is_cut_off, note_cut_off, require_same_limits, require_targets_reached
 from stepstore.choices import LENGTH_UNITS
 from stepstore.columns import PromptTable
 from stepstore.errors import StepstoreError, require_choice
-from stepstore.messages import warn
 from stepstore.steps import Steps, step_bounds, steps_to_measure, text_of_steps
 from stepstore.store.reading.ragged import Ragged
 from stepstore.store.reading.reader import RunReader
@@ -23,18 +25,11 @@ from stepstore.store.reading.run import reader_of
 from stepstore.text import word_starts
 from stepstore.values import as_list, as_numbers
 
-Category = tuple[Any, ...]
-"""A value for each of the `by` columns."""
 SignRule = Callable[[np.ndarray, float, bool], np.ndarray]
 """A function that returns each step's sign for one generation.
 
 It takes the length after each step, the target length, and whether the last step is an end token.
 """
-_RESULT_NAMES = (
-    "prompt step layer head unit model run fingerprint component value low high count cut_off "
-    "mean std min q25 median q75 max mae se mae_se mae_low mae_high n_units "
-    "embed attn attn_bias mlp layer_embed edit bias softcap remainder"
-)
 
 
 def lengths_by_step(completion: str, char_end: np.ndarray, ended: bool, unit: str) -> np.ndarray:
@@ -87,21 +82,6 @@ def prose_signs(lengths: np.ndarray, target: float, ended: bool) -> np.ndarray:
 SIGN_RULES: dict[str, SignRule] = {"prose": prose_signs, "equation": equation_signs}
 
 
-def categories_of(run: PromptTable, by: list[str], kept: np.ndarray) -> dict[Category, np.ndarray]:
-    """Return the positions of the prompts that have the same values in some columns, among those that are `kept`."""
-    # The nameless constant column gives one category of all prompts when `by` is empty.
-    keys = pd.DataFrame({"": 0, **{name: run.column(name) for name in by}}, index=range(len(run)))[kept]
-    for name, count in keys.isna().sum().items():
-        if count:
-            warn(f"{count} prompts of {run} have an empty {name!r}, and are left out.")
-    return {tuple(key)[1:]: members.index.to_numpy() for key, members in keys.groupby(["", *by])}
-
-
-def category_dimension(column: str) -> str:
-    """Name a result's dimension for a `by` column. It gets the prefix `col_` if results already use that name."""
-    return f"col_{column}" if column in _RESULT_NAMES.split() else column
-
-
 def length_errors(
     run: RunReader, target: str, unit: str, steps: Steps | None = None, *, allow_cut_off: bool = False
 ) -> pd.Series:
@@ -115,21 +95,26 @@ def length_errors(
     return pd.Series(errors)
 
 
-def _within_whiskers(errors: pd.Series) -> pd.Series:
-    low, high = errors.quantile([0.25, 0.75])
-    return errors.between(low - 1.5 * (high - low), high + 1.5 * (high - low))
+def _within_whiskers(errors: np.ndarray) -> np.ndarray:
+    low, high = np.quantile(errors, [0.25, 0.75])
+    return np.asarray((errors >= low - 1.5 * (high - low)) & (errors <= high + 1.5 * (high - low)))
 
 
-def _statistics(errors: pd.Series, units: np.ndarray, targets: np.ndarray) -> dict[Any, float]:
+def _statistics(errors: np.ndarray, units: np.ndarray, targets: np.ndarray) -> dict[str, float]:
     # Where nearly all texts meet their target, another might still miss it by its whole length.
-    low, high = Mean.of(errors.abs().to_numpy(), units, spread=max(1, targets.max())).interval()
-    return errors.describe().rename({"25%": "q25", "50%": "median", "75%": "q75"}).to_dict() | {
-        "mae": errors.abs().mean(),
-        "se": standard_error(errors.to_numpy(), units),
-        "mae_se": standard_error(errors.abs().to_numpy(), units),
+    absolute = Mean.of(np.abs(errors), units, spread=max(1, targets.max()))
+    low, high = absolute.interval()
+    return {
+        "count": len(errors),
+        "mean": errors.mean(),
+        "std": errors.std(ddof=1) if len(errors) > 1 else np.nan,
+        **dict(zip(("min", "q25", "median", "q75", "max"), np.quantile(errors, np.linspace(0, 1, 5)), strict=True)),
+        "mae": float(absolute.value),
+        "se": standard_error(errors, units),
+        "mae_se": float(absolute.se),
         "mae_low": np.maximum(low, 0),
         "mae_high": high,
-        "n_units": effective_count(np.bincount(units)),
+        "n_units": absolute.n_units,
     }
 
 
@@ -148,7 +133,8 @@ def length_error(
     Args:
         runs: A run or its path. A list of them adds the dimensions `model` and `run`.
         target: The column that holds each prompt's requested length.
-        by: Columns to break the statistics down by. Each becomes a dimension.
+        by: Columns to break the statistics down by. Each becomes a dimension. If that grid would be large and nearly
+            empty, they are coordinates along one dimension, `combination`.
         unit: What length is counted in: `words`, `characters` or `tokens`.
         outliers: If false, leave out the errors that lie past the whiskers of their category's box plot.
         steps: Measure the `answer`, the `reasoning` or `all` of each text, or a range of its steps. The default is the
@@ -169,22 +155,23 @@ def length_error(
     if not allow_cut_off:
         require_same_limits(opened)
 
-    def analyse(run: RunReader) -> xr.Dataset:
-        errors, cut_off = length_errors(run, target, unit, steps, allow_cut_off=allow_cut_off), is_cut_off(run)
-        names, evidence, rows = as_list(by), Evidence(run), []
-        targets = as_numbers(run.column(target), target)
-        categories = categories_of(run, names, np.ones(len(run), bool))
+    names = as_list(by)
+    divided = [categories_of(run, names, np.ones(len(run), bool)) for run in opened]
+    grid = CategoryGrid(names, itertools.chain(*divided))
+
+    def analyse(run: RunReader, categories: dict[Category, np.ndarray]) -> xr.Dataset:
         if not categories:
             raise StepstoreError(f"No prompt of {run} has a value for {' and '.join(names)}; check --by.")
+        errors = length_errors(run, target, unit, steps, allow_cut_off=allow_cut_off).to_numpy()
+        targets, cut_off, evidence = as_numbers(run.column(target), target), is_cut_off(run), Evidence(run)
         evidence.note_single_prompts(categories.values())
-        for members in categories.values():
+        columns: dict[str, dict[Category, float]] = defaultdict(dict)
+        for category, members in categories.items():
             kept = members if outliers else members[_within_whiskers(errors[members])]
-            rows.append(
-                _statistics(errors[kept], evidence.units(kept), targets[kept]) | {"cut_off": cut_off[kept].mean()}
-            )
-        keys = pd.DataFrame(list(categories), columns=[category_dimension(name) for name in names])
-        table = pd.DataFrame(rows)
-        result = table.join(keys).set_index(list(keys)).to_xarray() if names else table.to_xarray().squeeze(drop=True)
+            for name, value in _statistics(errors[kept], evidence.units(kept), targets[kept]).items():
+                columns[name][category] = value
+            columns["cut_off"][category] = cut_off[kept].mean()
+        result = xr.Dataset({name: grid.spread(values) for name, values in columns.items()}, grid.axes)
         return labelled(result.set_coords("n_units"), run, "length_error", target=target, unit=unit)
 
-    return analysed(opened, analyse, alone=is_one_run(runs))
+    return grid.with_columns(combined(list(map(analyse, opened, divided)), opened, alone=is_one_run(runs)))

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from stepstore.analysis.text.cut_off import is_cut_off, note_cut_off, require_targets_reached
+from stepstore.analysis.text.given_tokens import summed_logprob
 from stepstore.analysis.text.overlap import rouge_and_bleu
 from stepstore.analysis.text.own_metrics import Metric, own_metric
 from stepstore.cells import parsed
@@ -63,8 +64,7 @@ def text_metrics(
     judged = judge(texts) if judge else {}
     if judged:
         metrics["perplexity"] = judged["perplexity"]
-    logprobs = zip(run.read_steps("token_logprob"), spans, strict=True)
-    metrics["logprob"] = np.array([values[span].sum(dtype=float) for values, span in logprobs])
+    metrics["logprob"] = summed_logprob(run, step_bounds(run, steps))
     metrics["finished"] = np.array([ends_a_sentence(text) for text in texts]) & (reasons == "eos")
     if judged:
         metrics["complete"] = judged["complete"]

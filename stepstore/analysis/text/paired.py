@@ -46,7 +46,11 @@ def compare_texts(
                 values.to_numpy()[own].T, base_values.reindex(columns=values.columns).to_numpy()[other].T, strict=True
             )
             paired_units = evidence.units(own)
-            tests = [paired_bootstrap(a - b, paired_units, resamples, seed, spread_of(a, b)) for a, b in pairs]
+            can_differ = str(run.group.folder) != str(base.group.folder)  # A list of runs may hold its baseline.
+            tests = [
+                paired_bootstrap(a - b, paired_units, resamples, seed, spread_of(a, b) if can_differ else 0)
+                for a, b in pairs
+            ]
             table = table.join(pd.DataFrame(tests, table.index))
         result = xr.Dataset(
             {name: ("metric", column.to_numpy()) for name, column in table.items()}, {"metric": list(table.index)}
