@@ -62,6 +62,22 @@ _OTHERS = {
     | {"sliding_window": 6, "hidden_size_per_layer_input": 4, "vocab_size_per_layer_input": 300},
     "llama4_text": FAMILIES["gemma"],
 }
+_MAMBA = FAMILIES["llama"] | {"mamba_d_state": 4}
+_MAMBA_2 = _MAMBA | {"mamba_n_heads": 4, "mamba_d_head": 16, "mamba_n_groups": 1, "mamba_chunk_size": 8}
+# These keep a state besides keys and values, or depend on positions in ways that a short text does not show.
+HYBRIDS = {
+    "jamba": _MAMBA | {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 1, "num_experts_per_tok": 1},
+    "bamba": _MAMBA_2 | {"attn_layer_indices": [1]},
+    "granitemoehybrid": _MAMBA_2
+    | {"layer_types": ["mamba", "attention"], "num_local_experts": 0, "shared_intermediate_size": 40},
+    "qwen3_5_text": FAMILIES["qwen3_next"],
+    "gemma4_text-shared": _OTHERS["gemma4_text"]
+    | {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2}
+    | {"global_head_dim": 16, "num_kv_shared_layers": 2},
+    "llama4_text-scaled": _OTHERS["llama4_text"]
+    | {"intermediate_size_mlp": 40, "num_local_experts": 2, "no_rope_layers": [1, 0]}
+    | {"attention_chunk_size": 8, "floor_scale": 16, "attn_scale": 1.0},
+}
 
 
 @cache
@@ -80,7 +96,7 @@ def tokenizer():
 def build(family="llama", seed=0, end_tokens=END_TOKENS, **changes):
     sizes = {"vocab_size": len(tokenizer()), "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
     special = {"bos_token_id": START, "eos_token_id": END, "pad_token_id": END}
-    own = (FAMILIES | _OTHERS)[family]
+    own = (FAMILIES | _OTHERS | HYBRIDS)[family]
     config = transformers.AutoConfig.for_model(family.partition("-")[0], **sizes | special | own | changes)
     torch.manual_seed(seed)
     model = transformers.AutoModelForCausalLM.from_config(config).eval().requires_grad_(False)

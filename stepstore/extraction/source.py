@@ -75,7 +75,7 @@ class ModelSource:
         self.spec: ModelSpec | None = None
         self._module: Any = None
         if isinstance(model, LoadedModel):
-            self.model = model._model
+            self.model = model._model = model._model.refreshed()
             if tokenizer is not None and tokenizer is not self.model.tokenizer:
                 warn("tokenizer= has no effect on a LoadedModel; give it to load_model.")
             self._module, tokenizer = self.model.module, self.model.tokenizer
@@ -87,7 +87,7 @@ class ModelSource:
             raise StepstoreError("A model that is loaded already needs its tokenizer; pass tokenizer= as well.")
         else:
             self._module = model
-        self._config = loading.load_config(self.spec) if self.spec else self._module.config
+        self._config = loading.load_adapted_config(self.spec) if self.spec else self._module.config
         self.has_own_tokenizer = tokenizer is None
         self.tokenizer = loading.load_tokenizer(self.spec) if self.spec and tokenizer is None else tokenizer
         self.limits: Limits = configs.limits_of(self._config)
@@ -98,6 +98,13 @@ class ModelSource:
     def default_name(self) -> str:
         """The model's name in a store, unless the user chooses another."""
         return (self.spec or ModelSpec(self._config.name_or_path)).default_name or self._config.model_type
+
+    @property
+    def device(self) -> str:
+        """Where the model computes, as far as this process can tell without loading it."""
+        from stepstore.extraction.model.devices import device_of, nearest_device
+
+        return str(nearest_device(self.spec.device) if self.spec else device_of(self._module))
 
     @cached_property
     @_without_garbage_collection()

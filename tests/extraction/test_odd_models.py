@@ -56,6 +56,46 @@ def test_an_adapter_gives_pefts_logits(tmp_path, model_folder, kind):
     assert abs(ss.dla(run, heads=True)["remainder"]).max() < 1e-3
 
 
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    "options", [{"modules_to_save": ["embed_tokens", "lm_head"]}, {}, {"trainable_token_indices": [266]}]
+)
+def test_an_adapter_may_add_tokens(tmp_path, model_folder, options):
+    tokenizer, module = copy.deepcopy(tiny.tokenizer()), transformers.AutoModelForCausalLM.from_pretrained(model_folder)
+    tokenizer.add_tokens(["<tide>"])
+    module.resize_token_embeddings(len(tokenizer), pad_to_multiple_of=16, mean_resizing=False)
+    adapted = peft.get_peft_model(module, peft.LoraConfig(init_lora_weights=False, **LINEAR, **options)).eval()
+    adapted.save_pretrained(tmp_path / "a", save_embedding_layers=True)
+    tokenizer.save_pretrained(tmp_path / "a")
+    for _ in range(2):  # The second load must give the same model.
+        run = record(tmp_path / "s", ss.ModelSpec(model_folder, adapter=tmp_path / "a"), ["a<tide>"], max_new_tokens=2)
+    assert lists(run["input_ids"])[0][-1] == 266
+    assert_same_logits(run, adapted)
+
+
+@pytest.mark.parametrize(
+    "rope", [{"rope_type": "yarn", "original_max_position_embeddings": 32}, {"rope_type": "linear"}]
+)
+def test_a_scaling_of_positions_lengthens_the_context(tmp_path, rope):
+    model = tiny.build("qwen2", max_position_embeddings=32, rope_parameters=rope | {"factor": 4.0, "rope_theta": 1e4})
+    assert_same_logits(record(tmp_path, model, ["Herons fish. " * 7]), model)
+    with pytest.raises(ss.StepstoreError, match="takes 128 tokens"):
+        record(tmp_path, model, ["Herons fish. " * 10], run="longer")
+
+
+def test_layers_that_share_keys_have_the_models_own_attention_patterns(tmp_path):
+    model = tiny.build("gemma4_text-shared")
+    run = record(tmp_path, model, PROMPTS[2:], sites=["query", "key"], prompt_steps="all", max_new_tokens=1)
+    found = ss.attention(run, steps="all")["value"].isel(prompt=0).transpose("layer", "head", "step", "position")
+    model.set_attn_implementation("eager")
+    expected = torch.cat(model(torch.tensor(lists(run["input_ids"])), output_attentions=True).attentions)
+    np.testing.assert_allclose(found, expected, atol=1e-4)
+
+
+def test_a_lost_recurrent_state_is_found_in_16_bits_too():
+    assert not ss.load_model(tiny.build("jamba").bfloat16(), tiny.tokenizer())._model.abilities.long_feeds
+
+
 def renamed(weights):
     return {name.replace("model.model.", "model._orig_mod.model."): value for name, value in weights.items()}
 

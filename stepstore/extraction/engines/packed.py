@@ -28,7 +28,11 @@ def attention_windows(config: Any) -> list[int | None] | None:
 
     It cannot if attention is chunked, or if a layer caches more than plain keys and values, such as a recurrent state.
     """
-    layers, text = DynamicCache(config=config).layers, config.get_text_config()
+    layers, text = list(DynamicCache(config=config).layers), config.get_text_config()
+    if n_shared := getattr(text, "num_kv_shared_layers", 0):  # These use the keys of an earlier layer of their kind.
+        n_own = text.num_hidden_layers - n_shared
+        of_kind = dict(zip(text.layer_types[:n_own], layers, strict=False))
+        layers[n_own:] = [of_kind.get(kind) for kind in text.layer_types[n_own:]]
     is_plain = all(type(layer) in (DynamicLayer, DynamicSlidingWindowLayer) for layer in layers)
     if not is_plain or len(layers) != text.num_hidden_layers or getattr(text, "attention_chunk_size", None):
         return None

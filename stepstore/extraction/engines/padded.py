@@ -1,7 +1,9 @@
 """The fallback engine, for models that the packed engine cannot run."""
 
 import inspect
+import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -22,13 +24,32 @@ def cache_argument(module: Any) -> str:
     return "cache" if "cache" in inspect.signature(module.forward).parameters else "past_key_values"
 
 
+@dataclass(frozen=True)
+class Abilities:
+    """The ways of feeding a model, besides one token of texts of one length, in which it equals a plain pass."""
+
+    padding: bool = True
+    long_feeds: bool = True
+    """Whether a pass on a cache may have several tokens. Some recurrent layers then start from an empty state."""
+
+
+FASTEST_FIRST = (
+    Abilities(),
+    Abilities(long_feeds=False),
+    Abilities(padding=False),
+    Abilities(padding=False, long_feeds=False),
+)
+
+
 class PaddedEngine(Engine):
     """Runs a left-padded batch on transformers' own cache. A new batch starts only when the last has ended."""
 
     can_refill = False
 
-    def __init__(self, module: Any, hooks: ModelHooks) -> None:
+    def __init__(self, module: Any, hooks: ModelHooks, abilities: Abilities) -> None:
         super().__init__(module, hooks)
+        self._abilities = abilities
+        self._first_pass_cells = 1 << 24 if hooks.device.type == "cpu" else 1 << 28
         self._cache_argument = cache_argument(module)
         self._can_skip_logits = "logits_to_keep" in inspect.signature(module.forward).parameters
         self._cache: Any = None
@@ -38,17 +59,17 @@ class PaddedEngine(Engine):
         return len(lengths) * max(lengths, default=0)
 
     def longest_feed(self, lengths: Sequence[int]) -> int:
-        return super().longest_feed([max(lengths)] * len(lengths))
+        return super().longest_feed([max(lengths)] * len(lengths)) if self._abilities.long_feeds else 1
 
     def can_prefill_together(self, generations: Sequence[Generation], max_steps: int) -> bool:
-        lengths = [generation.position for generation in generations]
+        lengths = [generation.length for generation in generations]
         # From some position on, Llama 4 scales its queries by a position that counts the padding too.
         config = self._module.config.get_text_config()
-        if getattr(config, "attn_temperature_tuning", False) and max(lengths) + max_steps >= config.floor_scale:
+        scales = getattr(config, "attn_temperature_tuning", False) and max(lengths) + max_steps >= config.floor_scale
+        if scales or not self._abilities.padding:
             return max(lengths) == min(lengths)
         # The first prefill pass must cover the spread of the lengths, and its mask grows with the square of that.
-        most_cells = 1 << 24 if self._hooks.device.type == "cpu" else 1 << 28
-        return len(lengths) * (max(lengths) - min(lengths)) ** 2 <= most_cells
+        return len(lengths) * (max(lengths) - min(lengths)) ** 2 <= self._first_pass_cells
 
     def admit(self, generations: Sequence[Generation]) -> None:
         # Identical prompts are prefilled once, unless the prompt is edited or has generated tokens already.
@@ -64,15 +85,17 @@ class PaddedEngine(Engine):
         """Fill the cache in passes of bounded width. The texts are aligned at their ends."""
         lengths = [generation.position for generation in generations]
         # All padding goes in the first pass: layers with a recurrent state ignore the mask in later ones.
-        columns_left, padding = max(lengths), max(lengths) - min(lengths)
-        while width := min(columns_left, padding + self.longest_feed(lengths)):
+        columns_left, ahead = max(lengths), max(lengths) - min(lengths)
+        if not self._abilities.long_feeds:  # Every later pass takes one token, so the first takes all that it can.
+            ahead = max(ahead, math.isqrt(self._first_pass_cells // len(lengths)))
+        while width := min(columns_left, ahead + self.longest_feed(lengths)):
             feeds = []
             for row, generation in enumerate(generations):
                 start = max(0, generation.position - columns_left)
                 count = generation.position - columns_left + width - start
                 feeds.append(Feed(generation, start, count, (row + 1) * width - count))
             self._forward(feeds, width, record=False)
-            columns_left, padding = columns_left - width, 0
+            columns_left, ahead = columns_left - width, 0
 
     def advance(self, counts: Sequence[int]) -> Captured:
         # Padding on the right is safe here: a generation that is fed less than the others ends with this pass.

@@ -1,7 +1,8 @@
 """Packed engines that run a text once, and then again only from the layer and position at which an edit begins."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,25 @@ from stepstore.extraction.generations.generation import Feed, Generation
 from stepstore.extraction.hooks.model_hooks import ModelHooks
 from stepstore.extraction.model.anatomy import Anatomy, Layer
 from stepstore.extraction.model.devices import allocate, upload
+
+
+@contextmanager
+def skipping(layers: Sequence[Layer], stream: Callable[[], Tensor | None]) -> Iterator[None]:
+    """Make layers return the stream that enters the first layer to run. Hooks on their outputs still see that."""
+    before = [vars(layer.module).get("forward") for layer in layers]  # accelerate may have set its own.
+
+    def skip(layer: Layer, *_: Any, **__: Any) -> Any:
+        return (stream(), None) if layer.returns_tuple else stream()
+
+    for layer in layers:
+        vars(layer.module)["forward"] = partial(skip, layer)
+    try:
+        yield
+    finally:
+        for layer, own in zip(layers, before, strict=True):
+            del vars(layer.module)["forward"]
+            if own is not None:
+                vars(layer.module)["forward"] = own
 
 
 class Unedited:
@@ -65,22 +85,8 @@ class RerunningEngine(PackedEngine):
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        with super().running(), ExitStack() as stack:
-            for layer in self._hooks.anatomy.layers[: self._first_layer]:
-                stack.enter_context(self._skipped(layer))
+        with super().running(), skipping(self._hooks.anatomy.layers[: self._first_layer], lambda: self._stream):
             yield
-
-    @contextmanager
-    def _skipped(self, layer: Layer) -> Iterator[None]:
-        """Make a layer return the stream that enters the first layer to run. Hooks on its output still see that."""
-        attributes = vars(layer.module)
-        before = {name: attributes[name] for name in attributes.keys() & {"forward"}}  # accelerate has set its own.
-        attributes["forward"] = lambda *_, **__: (self._stream, None) if layer.returns_tuple else self._stream
-        try:
-            yield
-        finally:
-            del attributes["forward"]
-            attributes.update(before)
 
     def admit(self, generations: Sequence[Generation]) -> None:
         contents, origins = self._contents(), {g: self._origins[g.prompt] for g in generations}

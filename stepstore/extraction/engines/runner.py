@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from stepstore.allocator import keep_freed_memory
-from stepstore.errors import StepstoreError, first_line
+from stepstore.errors import StepstoreError
 from stepstore.extraction.attention.flash import working_flash_kernel
 from stepstore.extraction.attention.kernel import Kernel
 from stepstore.extraction.attention.masked import MaskedKernel
@@ -19,14 +19,21 @@ from stepstore.extraction.attention.sparse import SparseKernel
 from stepstore.extraction.engines.base import Engine
 from stepstore.extraction.engines.compiled import CompiledEngine, can_compile_exactly
 from stepstore.extraction.engines.packed import PackedEngine, attention_windows
-from stepstore.extraction.engines.padded import PaddedEngine
-from stepstore.extraction.generations.generation import Generation
+from stepstore.extraction.engines.padded import FASTEST_FIRST, Abilities, PaddedEngine
+from stepstore.extraction.engines.rerunning import skipping
+from stepstore.extraction.engines.trial import try_engine
 from stepstore.extraction.hooks.model_hooks import ModelHooks
 from stepstore.extraction.model import configs, loading, onednn
 from stepstore.extraction.model.adapters import changed_by_adapters, check_wrapper, unwrapped
-from stepstore.extraction.model.anatomy import TRACE_TOKENS, find_anatomy, is_adapted, trace_forward, unsupported
+from stepstore.extraction.model.anatomy import find_anatomy, is_adapted, plain_logits, trace_forward, unsupported
 from stepstore.extraction.model.devices import chosen_attention_backends, device_of
-from stepstore.extraction.model.fingerprint import buffers_digest, fingerprint
+from stepstore.extraction.model.fingerprint import (
+    buffers_digest,
+    fingerprint,
+    hooks_digest,
+    signs_of_change,
+    vocabulary_digest,
+)
 from stepstore.extraction.model.readout import Readout, agrees
 from stepstore.extraction.model.summation import find_summation
 from stepstore.extraction.model.threads import on_free_cores
@@ -71,11 +78,13 @@ class Model:
         self.end_tokens = find_end_tokens(module, tokenizer)
         weights_hash = fingerprint(module)  # This must come before packing, which frees the plain weights.
         self._is_rounded = bool(_quantization(module)) or module.dtype != torch.float32
+        self._tolerance = 0.15 if self._is_rounded else 1e-3
         if _quantization(module) == "8bit":
             warn("In 8 bits a prompt's values depend on the others in its batch; pass --batch-size 1 to avoid that.")
         with evaluating(module):
             self._trace = trace_forward(module, config.vocab_size)
             check_wrapper(wrapper, self._trace)
+            hooks_hash = hooks_digest(module, self._trace.ids)
             self._corrections = configs.corrections(module, self._trace)
             self.anatomy = find_anatomy(module, self._trace)
             self.summation = find_summation(self.anatomy, self._trace)
@@ -90,6 +99,8 @@ class Model:
                 onednn.pack_in_place([part for part in self._called if part not in still_read])
             with configs.changed(module.config, self._corrections):
                 self.kernel, scorings = self._choose_kernel()
+                self.abilities = Abilities() if self.kernel else self._find_abilities()
+        self._entries = {0: 0}
         self.identity = ModelIdentity(
             **asdict(self.anatomy.sizes()),
             id=str(spec.id) if spec else id_or_absolute_path(module.config.name_or_path),
@@ -99,12 +110,25 @@ class Model:
             quantize=_quantization(module),
             architecture=module.config.model_type,
             fingerprint=weights_hash,
-            buffers=buffers_digest(module),
+            buffers=buffers_digest(module) + hooks_hash,
+            vocabulary=vocabulary_digest(tokenizer, self._trace.logits.shape[1]),
             config=configs.arithmetic_entries(module.config),
             attention=scorings,
             vocab=self._trace.logits.shape[1],
             end_tokens=self.end_tokens,
         )
+        self._wrapper, self._state = wrapper, None if spec else self._users_state()
+
+    def refreshed(self) -> "Model":
+        """Return this model, or check it anew if it is a user's own that they may have changed since."""
+        is_unchanged = self._state is None or self._state == self._users_state()
+        return self if is_unchanged else Model(self._wrapper, self.tokenizer)
+
+    def _users_state(self) -> list[object]:
+        module = self.module
+        settings = configs.arithmetic_entries(module.config), find_end_tokens(module, self.tokenizer)
+        with evaluating(module):
+            return [*signs_of_change(module), *settings, len(self.tokenizer), hooks_digest(module, self._trace.ids)]
 
     def _choose_kernel(self) -> tuple[Kernel | None, list[Json]]:
         """Return the fastest kernel with which the packed engine reproduces a plain pass, or None if none does.
@@ -114,13 +138,26 @@ class Model:
         hooks = ModelHooks(self.anatomy, self.device)
         for kernel in self._kernels() if attention_windows(self.module.config) else ():
             measuring = MeasuringKernel(kernel)
-            if not (fault := self._fault(PackedEngine(self.module, hooks, measuring))):
+            trial = try_engine(PackedEngine(self.module, hooks, measuring), self._trace)
+            if trial.error <= self._tolerance:
                 self.anatomy = measuring.with_widths(self.anatomy)
                 return kernel, measuring.scorings
-            log.info("%s is not used, since with it decoding %s.", type(kernel).__name__, fault)
-        if fault := self._fault(PaddedEngine(self.module, hooks)):
-            raise unsupported(f"batched, cached decoding {fault}")
+            log.info("%s is not used, since with it decoding %s.", type(kernel).__name__, trial.fault)
         return None, []
+
+    def _find_abilities(self) -> Abilities:
+        """Return the fastest way of feeding the padded engine that is right."""
+        hooks = ModelHooks(self.anatomy, self.device)
+        plain = try_engine(PaddedEngine(self.module, hooks, FASTEST_FIRST[-1]), self._trace, alone=True)
+        # A lost state can hide within the tolerance of 16 bits, so the measure is how much plain decoding rounds.
+        tolerance = min(self._tolerance, 4 * plain.error + self._tolerance / 30)
+        trial = plain
+        for abilities in FASTEST_FIRST if plain.error <= self._tolerance else ():
+            trial = try_engine(PaddedEngine(self.module, hooks, abilities), self._trace)
+            if trial.error <= (self._tolerance if abilities == FASTEST_FIRST[-1] else tolerance):
+                return abilities
+            log.info("With %s decoding %s, so a slower way is tried.", abilities, trial.fault)
+        raise unsupported(f"batched, cached decoding {trial.fault}")
 
     def _kernels(self) -> Iterator[Kernel]:
         """Yield the kernels that may suit the device, the fastest first."""
@@ -130,34 +167,32 @@ class Model:
             yield SparseKernel(self.module.dtype)
         yield MaskedKernel(self.device)
 
-    def _fault(self, engine: Engine) -> str | None:
-        """Decode two steps of two short texts, and say how that went wrong. Return None if it matched the trace."""
-        ids = self._trace.ids
-        generations = [Generation(0, ids[:n], forced=ids[n:]) for n in (3, TRACE_TOKENS - 2)]
+    def nearest_entry(self, layer: int) -> int:
+        """Return the last layer, up to this one, at which a pass can begin if it is given the residual stream.
+
+        Some layers take more than the stream from earlier ones, such as their keys.
+        """
+        if layer not in self._entries:
+            self._entries[layer] = layer if self._can_enter_at(layer) else self.nearest_entry(layer - 1)
+        return self._entries[layer]
+
+    def _can_enter_at(self, layer: int) -> bool:
+        skipped = self.anatomy.layers[:layer]
+        leaving: Any = self._trace.calls[skipped[-1].module].output
         try:
-            with engine.running():
-                engine.admit(generations)
-                for _ in range(2):
-                    logits = engine.advance([1, 1])["logits"].float().cpu()
-                    expected = self._trace.logits[[generation.position for generation in engine.active]]
-                    if not agrees(logits, expected, 0.15 if self._is_rounded else 1e-3):
-                        return "differs from a plain forward pass"
-                    for generation in generations:
-                        generation.tokens.append(ids[generation.position + 1])
-        except Exception as error:  # A model that the engine does not suit may fail anywhere, with any error.
+            with skipping(skipped, lambda: leaving.to(self.device, copy=True)[None]):
+                return agrees(plain_logits(self.module, self._trace.ids), self._trace.logits, self._tolerance)
+        except Exception as error:  # A layer that misses something may fail with any error.
             if loading.is_out_of_memory(error):
-                raise StepstoreError(
-                    "The model leaves no memory to run in; pass --device auto or --quantize."
-                ) from error
-            return f"fails ({first_line(error)})"
-        return None
+                raise
+            return False
 
     def engine(self, hooks: ModelHooks, *, compiled_rows: int | None = None) -> Engine:
         """Return a new engine for one decode loop. With `compiled_rows`, compile it for that batch if possible."""
         if self.kernel is None:
             if compiled_rows:
                 warn("--compile has no effect on this model, which runs in padded batches.")
-            return PaddedEngine(self.module, hooks)
+            return PaddedEngine(self.module, hooks, self.abilities)
         if compiled_rows and not hooks.can_compile:
             warn("--compile has no effect with the sites query and key, or with an Apply edit.")
             compiled_rows = None

@@ -1,6 +1,7 @@
 """Applying a peft adapter, and making sure that it acts as it does in peft."""
 
 import json
+import re
 import warnings
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,9 @@ from stepstore.errors import StepstoreError, first_line
 from stepstore.extraction.model.anatomy import Trace, is_adapted, plain_logits, unsupported
 
 _PLAIN_LORA = "peft.tuners.lora.layer.Linear"
+_TOKEN_MATRIX = re.compile(
+    r"\.(embed_tokens|embed_in|wte|word_embeddings|lm_head|embed_out)(\.token_adapter)?(\.base_layer)?\.weight$"
+)
 
 
 def _find_file(adapter: Any, name: str) -> Any:
@@ -33,10 +37,28 @@ def saved_template(adapter: Any) -> str | None:
     return template if isinstance(template, str) else None
 
 
+def saved_vocabulary_size(adapter: Any) -> int | None:
+    """Return the number of tokens in the embeddings that were saved with an adapter, or None if there are none."""
+    import peft
+
+    weights = peft.load_peft_weights(str(adapter), device="cpu")
+    return next((len(weight) for name, weight in weights.items() if _TOKEN_MATRIX.search(name)), None)
+
+
+def _token_matrices(module: Any) -> list[torch.Tensor]:
+    return [part.weight.data for part in (module.get_input_embeddings(), module.get_output_embeddings())]
+
+
 def apply_adapter(module: Any, adapter: Any) -> Any:
     """Return the peft model. peft itself only warns of weights that it finds no place for, or does not find."""
     import peft
 
+    n_own = len(module.get_input_embeddings().weight)
+    if (n_tokens := saved_vocabulary_size(adapter) or n_own) != n_own:
+        with torch.random.fork_rng():
+            module.resize_token_embeddings(n_tokens, mean_resizing=False)
+        for matrix in _token_matrices(module):  # Random rows would give the model another fingerprint at each load.
+            matrix[n_own:] = 0
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", message=".*(missing|unexpected) adapter keys")
         try:
@@ -46,13 +68,15 @@ def apply_adapter(module: Any, adapter: Any) -> Any:
                 raise
             raise StepstoreError(
                 f"{adapter} has weights of another shape than the model's ({first_line(Exception(mismatch))[:200]}); "
-                "give its base model. If it added tokens, resize the model yourself and pass it in Python, or merge it."
+                "give its base model."
             ) from error
         unwrapped(adapted)  # This refuses the kinds of adapter that we cannot run.
         # Only `load_adapter` reports the weights that did not fit, so they are loaded once more.
         report = adapted.load_adapter(adapter, adapted.active_adapter, torch_device="cpu")
+    # peft saves the embeddings of a resized model once more, under names that it never loads.
+    unexpected = [key for key in report.unexpected_keys if not re.search(r"\.(modules_to_save|original_module)\.", key)]
     for keys, fault in (
-        (report.unexpected_keys, "has the weight {}, which fits no module"),
+        (unexpected, "has the weight {}, which fits no module"),
         (report.missing_keys, "lacks {}"),
     ):
         if keys:
@@ -60,6 +84,11 @@ def apply_adapter(module: Any, adapter: Any) -> Any:
                 f"The adapter {adapter} {fault.format(keys[0])}; give its own base model, or save it again from the "
                 "plain peft model, without a wrapper such as torch.compile."
             )
+    if n_tokens > n_own and not all(matrix[n_own:].any() for matrix in _token_matrices(module)):
+        raise StepstoreError(
+            f"The adapter {adapter} adds tokens, but lacks their embedding or their unembedding; save it again with "
+            "save_embedding_layers=True."
+        )
     return adapted
 
 

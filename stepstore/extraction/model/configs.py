@@ -63,15 +63,28 @@ def limits_of(config: Any) -> Limits:
     text = config.get_text_config()
     context = getattr(text, "max_position_embeddings", None)
     rope = getattr(text, "rope_parameters", None) or {}
-    # Past this length LongRoPE changes its frequencies for all positions, so cached decoding would not be exact.
-    if rope.get("rope_type") == "longrope":
-        context = rope.get("original_max_position_embeddings", context)
-    return Limits(context, getattr(text, "vocab_size", 0))
+    # Some models have one scaling for each kind of layer.
+    scalings = [each for each in (rope, *rope.values()) if isinstance(each, dict) and "rope_type" in each]
+    limits = [_scaled_context(scaling, context) for scaling in scalings if scaling["rope_type"] != "default"]
+    return Limits(min(limits) if context and limits else context, getattr(text, "vocab_size", 0))
+
+
+def _scaled_context(scaling: Json, context: int | None) -> int:
+    """Return the context under a scaling of positions. Users add one to a config, and leave its length as it was."""
+    context = context or 0
+    original = int(scaling.get("original_max_position_embeddings") or context)
+    if scaling["rope_type"] == "longrope":
+        # Past this length LongRoPE changes its frequencies for all positions, so cached decoding would not be exact.
+        return original
+    if scaling["rope_type"] in ("yarn", "linear"):
+        return max(context, int(original * (scaling.get("factor") or 1)))
+    return context
 
 
 def arithmetic_entries(config: Any) -> Json:
     """Return the entries that make the same weights compute something else, as plain JSON."""
-    entries = json.loads(json.dumps(config.get_text_config().to_dict(), default=str))
+    # A config may hold an infinite limit, for which JSON has no number.
+    entries = json.loads(json.dumps(config.get_text_config().to_dict(), default=str), parse_constant=str)
     if (entries.get("rope_parameters") or {}).get("rope_type") == "default":  # It is then only a limit.
         entries.pop("max_position_embeddings", None)
     return {key: value for key, value in entries.items() if not _IRRELEVANT.fullmatch(key)}

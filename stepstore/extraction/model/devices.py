@@ -24,6 +24,15 @@ def device_of(part: nn.Module) -> torch.device:
     return CPU if device.type == "meta" else device
 
 
+def nearest_device(asked: str | None) -> str:
+    """Return the device of this machine that a model would be on. A cluster's workers may have GPUs that it lacks."""
+    if asked in ("cpu", "mps"):
+        return asked
+    if not torch.cuda.is_available():
+        return "cpu"
+    return str(asked) if asked in [f"cuda:{index}" for index in range(torch.cuda.device_count())] else "cuda"
+
+
 def upload(values: np.ndarray | Sequence[Any], device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
     """Copy host values to a device. A plain `.to()` would first wait for all the work that is queued on a GPU."""
     tensor = torch.as_tensor(values, dtype=dtype)

@@ -1,6 +1,7 @@
 """The fingerprint: a hash that tells one set of weights from another, on whatever device they are."""
 
 import hashlib
+import json
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -9,9 +10,12 @@ import torch
 from accelerate.utils import align_module_device
 from torch import Tensor, nn
 
+from stepstore.extraction.model.anatomy import plain_logits
 from stepstore.machine import usable_cores
+from stepstore.store.reading.function_identity import contents_digest
 
 _SAMPLED_VALUES = 256
+_LOADERS = ("accelerate", "bitsandbytes", "peft", "torch", "transformers")
 _remembered: WeakKeyDictionary[nn.Module, tuple[object, str]] = WeakKeyDictionary()
 
 
@@ -50,13 +54,19 @@ def remembered_fingerprint(module: nn.Module) -> str:
 
     This shortcut can miss a change, so its result is used only to check edits, and is never written to a store.
     """
-    signs = [*map(_signs_of_change, module.parameters()), *map(_adapter_state, module.modules())]
+    signs = signs_of_change(module)
     if module not in _remembered or _remembered[module][0] != signs:
         _remembered[module] = signs, fingerprint(module)
     return _remembered[module][1]
 
 
-def _signs_of_change(parameter: Tensor) -> object:
+def signs_of_change(module: nn.Module) -> list[object]:
+    """Return something that is quick to find, and that differs after nearly any change to a module."""
+    tensors = [*module.parameters(), *(buffer for part in module.modules() for buffer in _saved_buffers(part))]
+    return [*map(_tensor_signs, tensors), *map(_adapter_state, module.modules())]
+
+
+def _tensor_signs(parameter: Tensor) -> object:
     if parameter.is_meta:
         return None
     # torch counts in-place changes, but not those made through `.data`. A sample of the values catches most of those.
@@ -65,13 +75,53 @@ def _signs_of_change(parameter: Tensor) -> object:
     return parameter.data_ptr(), None if parameter.is_inference() else parameter._version, _digest(sample)
 
 
+def _saved_buffers(part: nn.Module) -> list[Tensor]:
+    named = part.named_buffers(recurse=False)
+    return [buffer for name, buffer in named if name not in part._non_persistent_buffers_set and not buffer.is_meta]
+
+
+def vocabulary_digest(tokenizer: Any, size: int) -> str:
+    """Hash the tokens that a model with a vocabulary of this size can read."""
+    tokens = tokenizer.convert_ids_to_tokens(list(range(min(size, len(tokenizer)))))
+    return hashlib.sha256(json.dumps(tokens, default=repr).encode()).hexdigest()
+
+
+def _users_hooks(module: nn.Module) -> list[tuple[dict[int, Any], int]]:
+    """Return the forward hooks that loading a model does not add, each as its dict and its key there."""
+    found = (hooks for part in module.modules() for hooks in (part._forward_pre_hooks, part._forward_hooks))
+    return [(hooks, key) for hooks in found for key, hook in hooks.items() if _package_of(hook) not in _LOADERS]
+
+
+def _package_of(hook: Any) -> str:
+    return str(getattr(hook, "func", hook).__module__).partition(".")[0]
+
+
+def hooks_digest(module: nn.Module, ids: list[int]) -> str:
+    """Hash the user's own hooks if they change the logits. Those that only watch are no part of the model."""
+    if not (places := _users_hooks(module)):
+        return ""
+    own, logits = [hooks[key] for hooks, key in places], plain_logits(module, ids)
+    try:
+        for hooks, key in places:
+            hooks[key] = lambda *_: None
+        are_idle = torch.equal(plain_logits(module, ids), logits)
+    finally:
+        for (hooks, key), hook in zip(places, own, strict=True):
+            hooks[key] = hook
+    if are_idle:
+        return ""
+    hooked = [bool(_users_hooks(part)) for part in module.modules()]
+    # The logits stand in for what a library's hook holds. They are rounded, since they depend on the processor.
+    highest = [round(value, 2) for value in logits.amax(-1).tolist()]
+    return contents_digest([hooked, highest, *own], lambda: plain_logits(module, ids))
+
+
 def buffers_digest(module: nn.Module) -> str:
     """Hash what the fingerprint leaves out: the buffers that a checkpoint saves, and the settings of adapters."""
     hashed = hashlib.sha256()
     for part in module.modules():
-        for name, buffer in part.named_buffers(recurse=False):
-            if name not in part._non_persistent_buffers_set and not buffer.is_meta:
-                hashed.update(_digest(buffer))
+        for buffer in _saved_buffers(part):
+            hashed.update(_digest(buffer))
         if hasattr(part, "_disable_adapters"):
             state = getattr(part, "scaling", None), part._disable_adapters, part.active_adapters
             hashed.update(repr(state).encode())

@@ -13,7 +13,7 @@ from huggingface_hub import try_to_load_from_cache
 from huggingface_hub.errors import GatedRepoError, RevisionNotFoundError
 
 from stepstore.errors import StepstoreError, first_line, require_device
-from stepstore.extraction.model.adapters import apply_adapter, has_vocabulary, saved_template
+from stepstore.extraction.model.adapters import apply_adapter, has_vocabulary, saved_template, saved_vocabulary_size
 from stepstore.extraction.options import ModelSpec
 from stepstore.messages import warn
 
@@ -68,6 +68,16 @@ def _source(spec: ModelSpec) -> dict[str, Any]:
 def load_config(spec: ModelSpec) -> Any:
     with _explained(spec.id):
         return transformers.AutoConfig.from_pretrained(spec.id, **_source(spec))
+
+
+def load_adapted_config(spec: ModelSpec) -> Any:
+    """Load the config as it will be once the adapter has added its tokens."""
+    config = load_config(spec)
+    if spec.adapter is not None:
+        with _explained(spec.adapter, _ADAPTER_REMEDY, is_model=False):
+            if n_tokens := saved_vocabulary_size(spec.adapter):
+                config.get_text_config().vocab_size = n_tokens
+    return config
 
 
 def load_tokenizer(spec: ModelSpec) -> Any:
