@@ -46,11 +46,11 @@ from .intervention.edits import Add as Add
 from .intervention.edits import Apply as Apply
 from .intervention.edits import Edit as Edit
 from .intervention.edits import Mean as Mean
-from .intervention.edits import Patch as Patch
 from .intervention.edits import Project as Project
 from .intervention.edits import Scale as Scale
 from .intervention.edits import Zero as Zero
 from .intervention.evaluation import evaluate as evaluate
+from .intervention.patching import Patch as Patch
 from .intervention.replaying import replay as replay
 from .intervention.scanning import scan as scan
 from .intervention.steering import sweep_direction as sweep_direction

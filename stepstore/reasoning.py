@@ -58,10 +58,14 @@ class ReasoningTracker:
     """Follows one generation token by token, to find the step at which its answer begins."""
 
     marks: Marks
-    is_open: bool = False
-    """Whether reasoning has begun. A chat template may begin it in the prompt."""
+    reasons_from: int | None = None
+    """The first step that was known to be reasoning before its token was chosen. A prompt can make that step 0."""
     answers_from: int | None = None
     """The first step that was known, before its token was chosen, to be part of the answer."""
+    known_border: int | None = None
+    """The `answer_step` of a replay, whose whole text is known from the start."""
+    holds_border: bool = False
+    """Whether edits go by the steps found so far. Then nothing that is written later may move the border."""
     _closed_at: int | None = None
     _n_steps: int = 0
     _tail: str = ""
@@ -72,23 +76,26 @@ class ReasoningTracker:
         before, opening, after = prompt_end.rpartition(marks.opening)
         # A mark in the middle of a sentence is only talked about, unless the prompt ends with it.
         is_open = bool(opening) and marks.closing not in after and (before[-1:] in "\n>]" or not after.strip())
-        return cls(marks, is_open, 0 if prompt_end.rstrip().endswith(marks.closing) else None)
+        return cls(marks, 0 if is_open else None, 0 if prompt_end.rstrip().endswith(marks.closing) else None)
 
     def add(self, piece: str) -> None:
         """Take the text of the next token, which may be a special one."""
         self._n_steps += 1
-        if self._closed_at is not None:
+        if self._closed_at is not None or (self.holds_border and self.answers_from is not None):
             return
         marks, text = self.marks, self._tail + piece
         closing = re.search(marks.closing_pattern or re.escape(marks.closing), text)
-        self.is_open |= marks.opening in text
+        if self.reasons_from is None and marks.opening in text:
+            self.reasons_from = self._n_steps
         if closing:  # A token that both ends the mark and begins a word belongs to the answer.
-            self._closed_at = self._n_steps - bool(text[closing.end() :].strip())
+            self._closed_at = self._n_steps - bool(text[closing.end() :].strip() and not self.holds_border)
         could_be_a_mark = any(mark.startswith(text.lstrip()) for mark in (marks.opening, marks.closing))
-        if self.answers_from is None and (closing or not (self.is_open or could_be_a_mark)):
+        if self.answers_from is None and (closing or (self.reasons_from is None and not could_be_a_mark)):
             self.answers_from = self._n_steps
         self._tail = text[-_LONGEST_MARK:]
 
     def answer_step(self, n_steps: int) -> int:
         """Return the first step of a finished text's answer: 0 if it never reasoned, `n_steps` if it never stopped."""
-        return min(n_steps, self._closed_at) if self._closed_at is not None else n_steps * self.is_open
+        if self._closed_at is not None:
+            return min(n_steps, self._closed_at)
+        return 0 if self.reasons_from is None else n_steps

@@ -13,7 +13,6 @@ import xarray as xr
 from helpers import QUIET, lists, record
 
 import stepstore as ss
-from stepstore.analysis.results.outputs import write_table
 from stepstore.extraction.prompts.reading import read_prompts
 
 MLP = ss.Target("mlp_out", 0)
@@ -37,8 +36,9 @@ def test_a_column_never_hides_what_the_model_wrote(columns, cli):
     out = cli("intervene", columns.path, "--site", "mlp_out", "--layer", 0, "--zero", "--run", "z", "--store", "s").out
     changed = (ss.open_run("s/tiny/z")["completion"] != columns["completion"]).sum().compute().item()
     assert changed and f"{changed}/4" in out and "[-" in cli("diff", "s/tiny/z", "--baseline", columns.path).out
-    with pytest.warns(UserWarning, match="taken for your own column"):
-        assert ss.length_error(columns, target="Words")["mean"] == table["words"].mean() - 2.5
+    with pytest.raises(ss.StepstoreError, match=r"col_words .* run_words"):
+        ss.length_error(columns, target="Words")
+    assert ss.length_error(columns, target="col_words", allow_cut_off=True)["mean"] == table["words"].mean() - 2.5
     assert len(columns.where("run_n_steps<99")) == len(columns.where("col_n_steps=99")) == 4
 
 
@@ -69,7 +69,7 @@ def test_each_prompt_can_have_its_own_token(columns):
     xr.testing.assert_equal(ss.dla(columns, token=right, minus=[97, 98, 99, 100]).compute(), found)
     lens = ss.logit_lens(columns, token_column="right")["logit"][:, 0, -1]
     np.testing.assert_allclose(lens, logits[range(4), right], atol=1e-3)
-    with pytest.warns(UserWarning, match="token_column"):
+    with pytest.raises(ss.StepstoreError, match="token_column"):
         ss.dla(columns, token="a")
     with pytest.raises(ss.StepstoreError, match="minus_column"):
         ss.dla(columns, minus="wrong")
@@ -229,17 +229,6 @@ def test_open_result_undoes_save(run, tmp_path, name):
         opened = ss.open_result(tmp_path / name)
         table = ss.to_table(opened) if isinstance(opened, xr.Dataset) else opened
         pd.testing.assert_frame_equal(table, ss.to_table(result), check_dtype=False)
-
-
-def test_our_own_csv_reads_back_as_written_and_another_keeps_its_apostrophes(tmp_path):
-    written = ["- The dog", "=1+1", "'=' is a sign", "plain"]
-    write_table([pd.DataFrame({"prompt": written})], tmp_path / "ours.csv")
-    assert read_prompts(tmp_path / "ours.csv").contents == written
-    assert not pd.read_csv(tmp_path / "ours.csv")["prompt"].str.startswith(("-", "=")).any()
-    for theirs in ("prompt\n'=' is a sign\n", '"prompt"\n"\'=\' is a sign"\n'):
-        (tmp_path / "theirs.csv").write_text(theirs)
-        with pytest.warns(UserWarning, match="apostrophe"):
-            assert read_prompts(tmp_path / "theirs.csv").contents == ["'=' is a sign"]
 
 
 def test_more_files_as_people_have_them(tmp_path):

@@ -75,6 +75,7 @@ def _say_written(run: ss.Run) -> None:
 @model_name_option
 @click.option("--run", "name", help="The new run's name. The default is that of RUN.")
 @click.option("--store", help="The store to write to. The default is that of RUN.")
+@shared.keep_edits_option
 @shared.selection_options
 @shared.recording_options
 @shared.model_options
@@ -90,7 +91,7 @@ def replay(run: str, model: str, **options: Any) -> None:
         model=ss.ModelSpec(model, **take(options, ss.ModelSpec)),
         recording=ss.Recording(**take(options, ss.Recording)),
         compute=ss.Compute(**take(options, ss.Compute)),
-        **{name: options[name] for name in ("model_name", "name", "store")},
+        **{name: options[name] for name in ("model_name", "name", "store", "keep_edits")},
     )
     _say_written(written)
 
@@ -106,10 +107,9 @@ def prompts(task: str, data: str | None, out: str, **options: Any) -> None:
 
     DATA is the file with the task's source texts. The task word-count needs none, or takes a JSON file of templates.
     """
-    from stepstore.analysis.results.outputs import write_table
+    from stepstore.studies.prompt_sets import write_prompt_set
 
-    table = ss.prompt_set(task, data, **options)
-    write_table([table], out)
+    table = write_prompt_set(task, data, out, **options)
     say(f"{out}: {len(table):,} prompts with the columns {', '.join(table.columns)}.")
 
 

@@ -35,17 +35,16 @@ regeneration_options = shared.together(
 )
 prompts_option = shared.together(
     click.option("--prompts", metavar="FILE", help="A file of new prompts. By default those of RUN are used."),
-    click.option(
-        "--generate", is_flag=True, help="If RUN is a replay, generate new texts in place of replaying its own."
-    ),
+    click.option("--generate", is_flag=True, help="Generate plainly, even if RUN is a replay or an exact search."),
+    shared.keep_edits_option,
 )
 steps_option = shared.together(
     click.option(
         "--steps",
         default="generated",
-        help="When edits apply: generated (from step 1), prompt, all, reasoning, answer, a range such as "
-        "0: or -5:, where "
-        "negative steps lie in the prompt, or @COLUMN for the last token of that column's text in the prompt.",
+        help="When edits apply: generated (from step 1), prompt, all, prompt-but-first, all-but-first, reasoning, "
+        "answer, a range such as 0: or -5:, where negative steps lie in the prompt, or @COLUMN for the last token of "
+        "that column's text in the prompt.",
     ),
     click.option(
         "--any-model", is_flag=True, help="Accept a direction or ranking from another model of the same shape."
@@ -207,10 +206,10 @@ def intervene(run: str, name: str, prompts: str | None, generate: bool, **option
     opened, common = _take_regeneration(run, options, generating=generate or prompts is not None)
     if options["layer"] is not None:
         (options["layer"],) = resolve_layers(options["layer"], reader_of(opened).model.n_layers)
-    written = ss.sweep(
-        opened, _allowed(_conditions(name, opened, options), options), prompts=prompts, generate=generate, **common
-    )
-    is_comparable = not prompts and not (generate and reader_of(opened).decoded == "replay")
+    conditions, keep_edits = _allowed(_conditions(name, opened, options), options), options["keep_edits"]
+    written = ss.sweep(opened, conditions, prompts=prompts, generate=generate, keep_edits=keep_edits, **common)
+    settings = reader_of(opened).settings
+    is_comparable = not prompts and not (generate and (settings.replay or settings.exact))
     say_lengths(written, opened if is_comparable else None)
 
 
@@ -238,7 +237,8 @@ def sweep(
     conditions = ss.scaling_conditions(
         name, ranking, scale, **{key: options[key] for key in ("top", "controls", "steps")}
     )
-    written = ss.sweep(opened, _allowed(conditions, options), prompts=prompts, generate=generate, **common)
+    common |= {"prompts": prompts, "generate": generate, "keep_edits": options["keep_edits"]}
+    written = ss.sweep(opened, _allowed(conditions, options), **common)
     baseline = written.pop(f"{name}_baseline")
     say_lengths(written, baseline)
 
@@ -287,7 +287,7 @@ def control(run: str, prompts: str, target: str, exact: bool, judge: str | None,
         gains = f"push {edit['push']:.2f}, lead {edit['lead']:.1f}, hold {edit['hold']:.2f}"
         say(f"Steered at layer {edit['layer']}: {gains}.")
     asked = COLUMN_PREFIX + target.removeprefix(COLUMN_PREFIX)  # It is the user's column, even if it is named words.
-    means = ss.evaluate(written, target=asked, steps="all", judge=judging)["mean"].to_series()
+    means = ss.evaluate(written, target=asked, allow_cut_off=True, judge=judging)["mean"].to_series()
     complete = f"{means['complete']:.0%} are complete" if judge else "evaluate --judge gpt2 says how many are complete"
     say(
         f"{written.path}: length error {means['mae']:.2f} words; {means['finished']:.0%} end in a stop, and {complete}."

@@ -68,7 +68,7 @@ def take(options: Options, record: type) -> Options:
 
 
 def take_template(options: Options) -> str | None:
-    from stepstore.tables.reading import read_text
+    from stepstore.tables.text_files import read_text
 
     template, file = options.pop("template"), options.pop("template_file")
     if template is not None and file is not None:
@@ -101,7 +101,7 @@ def _chat_options(_: click.Context, __: click.Parameter, pairs: tuple[str, ...])
             raise click.BadParameter(f"{pair!r} is not KEY=VALUE")
         try:
             options[key] = json.loads(value.lower() if value.lower() in ("true", "false") else value)
-        except ValueError:
+        except (ValueError, RecursionError):
             options[key] = value
     return options
 
@@ -225,13 +225,17 @@ compute_options = together(
     ),
 )
 text_steps_option = click.option(
-    "--steps", help="Use only a range of steps, such as 1: or 2:5, or only the reasoning or the answer."
+    "--steps",
+    help="Use the answer (the default), the reasoning, all, or a range of steps such as 1: or 2:5.",
+)
+keep_edits_option = click.option(
+    "--keep-edits/--no-keep-edits", default=True, help="Apply the edits that RUN was made with, before any others."
 )
 steps_option = click.option(
     "--steps",
     help="The steps to use: a range such as 2:5 or -5:, where negative steps lie in the prompt; all; prompt; "
-    "reasoning; answer; or @COLUMN for the last token of that column's text in the prompt. "
-    "The default is 0:.",
+    "all-but-first or prompt-but-first, without the first position; reasoning; answer; or @COLUMN for the last token "
+    "of that column's text in the prompt. The default is 0:.",
 )
 where_option = click.option(
     "--where",

@@ -1,14 +1,17 @@
 """Operations, which are edits in the form that the decode loop applies."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 
 from stepstore.extraction.options import Recording
 from stepstore.sites import MLP_OUT, Site
-from stepstore.steps import NEVER
+from stepstore.steps import NEVER, Bounds
+from stepstore.store.format.attributes import Json
+from stepstore.store.reading.function_identity import same_function
+from stepstore.store.reading.row_function import RowFunction
 
 # For each kind of operation, the operand that changes nothing. In a replacement, NaN means "keep this unit".
 NEUTRAL = {"multiply": 1.0, "add": 0.0, "replace": np.nan, "project": 0.0}
@@ -29,8 +32,7 @@ class Positions:
 class Function:
     """A user's function of (row, unit) tensors, as the operand of an operation of the kind `apply`."""
 
-    call: Callable[[Any], Any]
-    name: str
+    call: RowFunction
     units: np.ndarray
     """A mask of the units that it is given."""
 
@@ -51,13 +53,26 @@ class Operation:
     stop: int = NEVER
     part: str | None = None
     """If it is `reasoning` or `answer`, the operation applies to that part of each text in place of those steps."""
-    only_step: np.ndarray | None = None
-    """If it is set, the operation applies to one step of each prompt in place of those steps, and this lists them."""
+    bounds: Bounds | None = None
+    """If they are set, the operation applies to each prompt's own steps in place of those."""
+    as_generated: bool = False
+    """Whether a replay finds the `part` token by token, as if it did not know the rest of the text."""
 
     @property
     def may_read_text(self) -> bool:
         """Whether what it does at a step may depend on the text up to there."""
         return self.part is not None or callable(self.operand)
+
+
+def same_edits(a: Sequence[Json], b: Sequence[Json]) -> bool:
+    """Tell whether two lists of edits, as a run's attributes record them, do the same."""
+
+    def is_same(ours: Json, theirs: Json) -> bool:
+        if "function" in ours and same_function(ours["function"], theirs.get("function")):
+            ours = ours | {"function": theirs["function"]}
+        return ours == theirs
+
+    return len(a) == len(b) and all(map(is_same, a, b))
 
 
 def edit_layers(recording: Recording, operations: Iterable[Operation]) -> list[int]:

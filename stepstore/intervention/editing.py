@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 from stepstore.errors import StepstoreError, require_model_extra
 from stepstore.extraction.generations.generation import Feed, Generation
-from stepstore.intervention.edits import Edits, Scope, resolve
+from stepstore.intervention.edits import Edits, resolve
+from stepstore.intervention.scope import Scope
 from stepstore.messages import warn
 
 if TYPE_CHECKING:
@@ -49,7 +50,7 @@ def editing(model: "nn.Module", edits: Edits, *, prompt_length: int | None = Non
     module = unwrapped(model)
     with evaluating(module):
         anatomy = find_anatomy(module, trace_forward(module, module.config.get_text_config().vocab_size))
-    scope = Scope(anatomy.sizes(), lambda: remembered_fingerprint(module))
+    scope = Scope(anatomy.sizes(), lambda: remembered_fingerprint(module), device=str(device_of(module)))
     operations = resolve("", edits, scope).operations
     if any(operation.part for operation in operations):
         raise StepstoreError("editing() sees no text, so it cannot tell reasoning from answer; give a range of steps.")

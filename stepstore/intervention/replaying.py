@@ -1,18 +1,23 @@
 """Replaying a stored run's texts through another model."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from stepstore.errors import StepstoreError
-from stepstore.extraction.jobs.plan import Condition
 from stepstore.extraction.options import Compute, Decoding, Recording
 from stepstore.extraction.prompts.inputs import Inputs
 from stepstore.extraction.prompts.vocabulary import special_tokens, token_texts
 from stepstore.extraction.source import ModelLike, ModelSource
+from stepstore.intervention.edits import Edits, resolve
+from stepstore.intervention.kept_edits import after_kept_edits
+from stepstore.intervention.scope import Scope
+from stepstore.intervention.sweeps import given_order
 from stepstore.messages import either, warn
 from stepstore.store.folders.locations import Location, open_folder
 from stepstore.store.format import catalog
+from stepstore.store.format.attributes import ModelIdentity
 from stepstore.store.reading.reader import RunReader
 from stepstore.store.reading.run import Run, RunLike, reader_of
 
@@ -25,6 +30,8 @@ def replay(
     model_name: str | None = None,
     name: str | None = None,
     store: Location | None = None,
+    keep_edits: bool = True,
+    edits: Edits = (),
     recording: Recording = Recording(),
     compute: Compute = Compute(),
 ) -> Run:
@@ -39,6 +46,8 @@ def replay(
         model_name: As for `extract`.
         name: The new run's name. The default is that of `run`.
         store: The store to write to. The default is that of `run`.
+        keep_edits: Whether the run's edits apply again, if the model is the run's own. Another model never gets them.
+        edits: Those of the run's edits that must be given again, as for `sweep`, and any further ones.
         recording: As for `extract`.
         compute: As for `extract`.
 
@@ -64,7 +73,22 @@ def replay(
     if str(folder / (name or own.name)) == str(own):
         raise StepstoreError(f"The new run would be {own} itself; give it another name or --model-name.")
     decoding = Decoding(max_new_tokens=reader.settings.max_new_tokens)
-    return run_job(source, inputs, folder, [Condition(name or own.name)], decoding, recording, compute)[0]
+    scope = Scope.of_job(reader, source, inputs, given_order(reader))
+    identity = _identity(source, compute) if edits or (keep_edits and reader.edits) else reader.model
+    if reader.model.difference(identity):
+        scope, keep_edits = replace(scope, model=identity, fingerprint=lambda: identity.fingerprint), False
+        if reader.edits and not edits:
+            warn(f"The edits of {reader} belong to another model, so this one reads its texts without them.")
+    name = name or own.name
+    condition = after_kept_edits(name, edits, reader, scope, inputs) if keep_edits else resolve(name, edits, scope)
+    return run_job(source, inputs, folder, [condition], decoding, recording, compute)[0]
+
+
+def _identity(source: ModelSource, compute: Compute) -> ModelIdentity:
+    from stepstore.extraction.jobs import hosts, worker
+
+    with hosts.open_host(source, compute) as host:
+        return host.call(worker.describe, 0)[0]
 
 
 def _require_same_vocabulary(run: RunReader, inputs: Inputs, source: ModelSource) -> None:

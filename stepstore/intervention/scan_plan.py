@@ -6,18 +6,19 @@ from dataclasses import dataclass
 import numpy as np
 
 from stepstore.extraction.decoding.memory import MemoryPlan
-from stepstore.extraction.decoding.variants import Rerunner, Text, Variant
+from stepstore.extraction.decoding.variants import KeptEdits, Rerunner, Text, Variant
 from stepstore.extraction.engines.prefixes import shared_length
 from stepstore.extraction.engines.runner import Model
 from stepstore.extraction.model.devices import return_freed_memory
 from stepstore.extraction.operations import Operation
 from stepstore.extraction.options import Compute
 from stepstore.extraction.prompts.inputs import Inputs
-from stepstore.intervention.edits import paired_prompts
+from stepstore.intervention.patching import paired_prompts
 from stepstore.intervention.scan_metrics import ScanMetric
 from stepstore.intervention.sweeps import given_order
 from stepstore.messages import warn
 from stepstore.progress import progress_bar
+from stepstore.reasoning import MARKS, Marks
 from stepstore.steps import Bounds
 from stepstore.store.reading.reader import RunReader
 
@@ -48,13 +49,23 @@ class ScanPlan:
     """For each text, the positions to edit."""
     steps: range
     """The steps that any text has among those."""
+    kept: Sequence[Operation]
+    """The edits that apply throughout, in the baseline too."""
+    reasoning: Marks | None
 
     @classmethod
     def of(
-        cls, run: RunReader, inputs: Inputs, donor: RunReader | None, by: str, edited: Bounds, measured: Bounds
+        cls,
+        run: RunReader,
+        inputs: Inputs,
+        donor: RunReader | None,
+        by: str,
+        edited: Bounds,
+        measured: Bounds,
+        kept: Sequence[Operation],
     ) -> "ScanPlan":
         ids = [[*prompt.tolist(), *tokens] for prompt, tokens in zip(inputs.ids, inputs.completions or (), strict=True)]
-        differences, texts, positions = _first_differences(run, ids, donor), [], []
+        differences, texts, positions = _first_differences(run, ids, None if kept else donor), [], []
         for place in np.flatnonzero(measured[0] < measured[1]).tolist():
             n_input = len(inputs.ids[place])
             own, scored = (
@@ -63,7 +74,8 @@ class ScanPlan:
             texts.append(Text(place, ids[place], n_input, scored, max(own.start, differences[place])))
             positions.append(own)
         has_any = edited[0] < edited[1]
-        return cls(by, len(run), texts, positions, range(edited[0][has_any].min(), edited[1][has_any].max()))
+        steps = range(edited[0][has_any].min(), edited[1][has_any].max())
+        return cls(by, len(run), texts, positions, steps, kept, MARKS.get(run.reasoning or ""))
 
     def _variants(self, group: range, n_heads: int) -> Iterator[tuple[int, Variant]]:
         """Yield the variants of some texts in one layer, each with its index along the result's last dimension."""
@@ -88,30 +100,30 @@ class ScanPlan:
 
     def run(
         self, model: Model, replacements: Sequence[Operation], metric: ScanMetric, compute: Compute
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """Return the metric by (prompt, layer, head or step), and each prompt's baseline."""
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Return the metric by (prompt, layer, head or step), each prompt's baseline, and which edits overflowed."""
         n_heads = [
             each.site.count_heads(model.identity, each.layer) if self.by == "head" else 1 for each in replacements
         ]
         values = np.full((self.n_prompts, len(n_heads), len(self.steps) if self.by == "step" else max(n_heads)), np.nan)
-        baseline, n_failed = np.full(self.n_prompts, np.nan), 0
+        baseline, has_failed = np.full(self.n_prompts, np.nan), np.zeros(values.shape[1:], bool)
         memory = MemoryPlan(model, 2 * model.identity.n_layers * model.identity.width)
         total = sum(map(len if self.by == "step" else bool, self.edited)) * sum(n_heads)
         with model.generating(), progress_bar("Scanning", total, show=compute.progress) as advance:
             for group in self._groups(memory.replay_rows()):
                 texts = self.texts[group.start : group.stop]
-                rerunner = Rerunner(
-                    model, texts, metric, compute.batch_size or memory.batch_size(), keeps_logits=metric.kind == "kl"
-                )
+                kept = KeptEdits(model, texts, self.kept, self.reasoning)
+                batch_size = compute.batch_size or memory.batch_size()
+                rerunner = Rerunner(model, texts, kept, metric, batch_size, keeps_logits=metric.kind == "kl")
                 baseline[[text.prompt for text in texts]] = rerunner.baselines
                 for column, replacement in enumerate(replacements):
                     if tried := list(self._variants(group, n_heads[column])):
                         indices, variants = zip(*tried, strict=True)
                         scores = rerunner.scores(replacement, variants, advance)
                         values[[texts[each.text].prompt for each in variants], column, indices] = scores
-                        n_failed += int(np.count_nonzero(~np.isfinite(scores)))
+                        has_failed[column, np.array(indices)[~np.isfinite(scores)]] = True
                 del rerunner  # This frees its memory before the next one takes any.
         return_freed_memory()
-        if n_failed:
-            warn(f"Under {n_failed:,} of the {total:,} edits the metric is not finite; they are left out of the means.")
-        return np.where(np.isfinite(values), values, np.nan), baseline
+        if has_failed.any():
+            warn(f"Under {has_failed.sum():,} of the edits some prompt's metric is not finite, so their effect is NaN.")
+        return np.where(np.isfinite(values), values, np.nan), baseline, has_failed

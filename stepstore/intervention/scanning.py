@@ -7,21 +7,24 @@ import numpy as np
 import xarray as xr
 
 from stepstore.analysis.attribution.tokens import Contrast, Token
-from stepstore.analysis.common.bootstrap import mean_with_interval
 from stepstore.analysis.common.comparing import labelled
 from stepstore.analysis.common.evidence import Evidence
+from stepstore.analysis.common.means import mean_with_interval, spread_of
 from stepstore.analysis.targets import Target
 from stepstore.choices import SCAN_BY
-from stepstore.errors import StepstoreError, require_choice, require_positive
+from stepstore.errors import StepstoreError, require_choice, require_positive, require_seed
 from stepstore.extraction.options import Compute
 from stepstore.extraction.prompts.inputs import Inputs
 from stepstore.extraction.source import ModelLike
-from stepstore.intervention.edits import Edit, Mean, Patch, Scope, Zero, paired_prompts, resolve
-from stepstore.intervention.scan_metrics import ScanMetric, measured_steps, scanned_steps
+from stepstore.intervention.edits import Edit, Edits, Mean, Zero, resolve
+from stepstore.intervention.kept_edits import after_kept_edits
+from stepstore.intervention.patching import Patch, paired_prompts
+from stepstore.intervention.scan_metrics import ScanMetric, scanned_steps
+from stepstore.intervention.scope import Scope
 from stepstore.intervention.sweeps import given_order, model_source
 from stepstore.messages import either, warn
 from stepstore.sites import Site, resolve_layers, site_named
-from stepstore.steps import Bounds, Steps, steps_label
+from stepstore.steps import Bounds, Steps, parse_steps, steps_label
 from stepstore.store.format.layout import prompt_depth
 from stepstore.store.reading.bounds import existing_bounds
 from stepstore.store.reading.reader import RunReader
@@ -44,6 +47,8 @@ def scan(
     token_column: str | None = None,
     minus_column: str | None = None,
     at: Steps | None = None,
+    keep_edits: bool = True,
+    edits: Edits = (),
     model: ModelLike | None = None,
     tokenizer: Any = None,
     compute: Compute = Compute(),
@@ -55,7 +60,7 @@ def scan(
     The model reads the run's own prompts and tokens, whatever the edit would make it say. Nothing is stored.
 
     Args:
-        run: The run whose model, prompts and tokens are used. Its own edits are not taken over.
+        run: The run whose model, prompts and tokens are used.
         site: The site to edit.
         by: Edit each `layer`, each `head` of each layer, or each `step` of each layer.
         patch: Replace the site by this run's values, as `Patch` does.
@@ -66,13 +71,16 @@ def scan(
             `patch` recorded.
         metric: The token's `logit` or `logprob`, the `kl` divergence from the unedited model, or your own function
             from (row, vocab) logits to a number for each row, as torch tensors. Its rows mix prompts and edits. The
-            default is `logit` if there is a second token, and else `logprob`.
+            default is `logit` if there is a second token, and else `logprob`. That of `"end"` is of all end tokens.
         token: As for `dla`. The default is the run's own token at each step.
         minus: As for `dla`.
         token_column: As for `dla`.
         minus_column: As for `dla`.
         at: The steps over which the metric is summed, or `last` for each text's last. The default is `last` for the
-            end token, step 0 for any other that you name, and otherwise `"0:"`.
+            end token, step 0 for any other that you name, and otherwise `"0:"`. A range without an end leaves out the
+            end token that a replay appended.
+        keep_edits: Whether the run's own edits apply throughout, in the baseline too.
+        edits: Those of the run's edits that must be given again, as for `sweep`, and any further ones to apply so.
         model: As for `sweep`.
         tokenizer: As for `sweep`.
         compute: The batch size, and whether to show a progress bar.
@@ -82,7 +90,8 @@ def scan(
     Returns:
         The metric under the edit, `value`, by prompt, layer and any head or step, and each prompt's `baseline` without
         an edit. `effect` is the mean of their difference over prompts, with a 95% interval from `effect_low` to
-        `effect_high`. Where a text or its donor has none of the edited steps, the value is NaN.
+        `effect_high`. Where a text or its donor has none of the edited steps, the value is NaN. So is the effect of an
+        edit under which any prompt's metric is not finite.
 
     Examples:
         >>> result = ss.scan(run.select([0, 2]), site="head_out", by="head", zero=True, layers=[1], at=0, model=model)
@@ -90,17 +99,20 @@ def scan(
         (('prompt', 'layer', 'head'), ('layer', 'head'))
     """
     reader, found = reader_of(run), site_named(site)
-    _check_options(reader, found, by, compute, n_edits=(patch is not None) + bool(zero) + bool(mean))
+    _check_options(found, by, compute, n_edits=(patch is not None) + bool(zero) + bool(mean))
     require_positive(resamples=resamples)
+    require_seed(seed)
     donor = None if patch is None else reader_of(patch)
     supplier = reader if mean else donor
     chosen = resolve_layers(layers, reader.model.n_layers) if supplier is None else supplier.pick_layers(layers)
     chosen, steps = found.layers_among(chosen), _default_steps(donor, found) if steps is None else steps
     scoring = ScanMetric.of(metric, Contrast.of(reader, token, minus, token_column, minus_column))
     at = scoring.default_steps(reader) if at is None else at
-    measured, edited = measured_steps(reader, at), scanned_steps(reader, steps)
+    measured, edited = scoring.measured_steps(reader, at), scanned_steps(reader, steps)
     edited = edited[0], np.minimum(edited[1], measured[1])  # A later step can change nothing that is measured.
-    edited = edited if donor is None else _within_donor(reader, donor, edited)
+    # At a column's text, each donor has a step of its own.
+    aligned = None if steps != "last" and parse_steps(steps).column else donor
+    edited = edited if aligned is None else _within_donor(reader, aligned, edited)
     if not (edited[0] < edited[1]).any():
         raise StepstoreError(
             f"No text of {reader}{' and its donor' * (donor is not None)} has the steps {steps!r} by the last one "
@@ -118,32 +130,36 @@ def scan(
         Patch(targets, patch, steps=reach) if patch is not None else (Mean if mean else Zero)(targets, steps=reach)
     )
     replacements = resolve("", edit, scope).operations
+    kept = (after_kept_edits("", edits, reader, scope, inputs) if keep_edits else resolve("", edits, scope)).operations
 
     from stepstore.extraction.jobs.job import check_edited_sites, check_same_model
     from stepstore.intervention.scan_plan import ScanPlan
 
     check_same_model(source.model.identity, reader.model)
-    check_edited_sites(source.model.identity, replacements)
-    plan = ScanPlan.of(reader, inputs, donor, by, edited, measured)
-    values, baseline = plan.run(source.model, replacements, scoring, compute)
+    check_edited_sites(source.model.identity, [*kept, *replacements])
+    plan = ScanPlan.of(reader, inputs, aligned, by, edited, measured, kept)
+    values, baseline, has_failed = plan.run(source.model, replacements, scoring, compute)
 
     inner = {"head": range(values.shape[2]), "step": plan.steps}
     coords = {"prompt": reader.prompts, "layer": chosen} | ({by: inner[by]} if by in inner else {})
     value = xr.DataArray(values if by in inner else values[..., 0], coords)
     result = xr.Dataset({"value": value, "baseline": ("prompt", baseline)})
-    effects = mean_with_interval((value - result["baseline"]).to_numpy(), Evidence(reader).units, resamples, seed)
+    # The user's metric may be a rate that no edit happened to change.
+    spread = spread_of(values, baseline) if callable(scoring.kind) else 0.0
+    changes = (value - result["baseline"]).to_numpy()
+    effects = mean_with_interval(changes, Evidence(reader).units, resamples, seed, spread)
     result = result.assign(
         {
-            name: (value.dims[1:], each)
+            name: (value.dims[1:], np.where(has_failed.reshape(each.shape), np.nan, each))
             for name, each in zip(("effect", "effect_low", "effect_high"), effects, strict=True)
         }
     )
-    options = {"site": site, "edit": type(edit).__name__.lower(), "metric": scoring.name, **scoring.contrast.labels}
+    options = {"site": site, "edit": type(edit).__name__.lower(), **scoring.labels(reader, at)}
     options |= {"at": steps_label(at)["steps"]} | ({} if donor is None else {"donor": donor.full_name})
     return labelled(result, reader, "scan", **options, **steps_label(steps))
 
 
-def _check_options(run: RunReader, site: Site, by: str, compute: Compute, n_edits: int) -> None:
+def _check_options(site: Site, by: str, compute: Compute, n_edits: int) -> None:
     require_choice("value of --by:", by, SCAN_BY)
     if n_edits != 1:
         choices = either("--patch, --zero or --mean", "patch=, zero=True or mean=True")
@@ -152,8 +168,6 @@ def _check_options(run: RunReader, site: Site, by: str, compute: Compute, n_edit
         raise StepstoreError(f"{site.name} has no heads; scan the site head_out, query or key.")
     if compute.workers or compute.scheduler or compute.compile:
         warn("A scan runs in this process and is not compiled, so --workers, --scheduler and --compile have no effect.")
-    if run.edits:
-        warn(f"The edits of {run} are not taken over; a scan uses only its prompts and tokens.")
 
 
 def _within_donor(run: RunReader, donor: RunReader, edited: Bounds) -> Bounds:

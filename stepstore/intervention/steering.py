@@ -34,6 +34,7 @@ def sweep_direction(
     metrics: OwnMetrics | None = None,
     target: str | None = None,
     judge: ModelLike | None = None,
+    allow_cut_off: bool = False,
     prompts: TableLike | None = None,
     template: str | None = None,
     generate: bool = False,
@@ -57,6 +58,7 @@ def sweep_direction(
         metrics: As for `evaluate`.
         target: As for `evaluate`.
         judge: As for `evaluate`, but not a bare transformers model.
+        allow_cut_off: As for `evaluate`.
         prompts: As for `sweep`.
         template: As for `sweep`.
         generate: As for `sweep`.
@@ -96,7 +98,8 @@ def sweep_direction(
         decoding=decoding,
         compute=compute,
     ).values()
-    scores = evaluate(edited, baseline=baseline, metrics=own, target=target, judge=judge).isel(model=0)
+    scores = evaluate(edited, baseline=baseline, metrics=own, target=target, judge=judge, allow_cut_off=allow_cut_off)
+    scores = scores.isel(model=0)
     grid = {"layer": list(by_layer), "factor": strengths}
     shape = len(by_layer), len(strengths)
     variables = {

@@ -24,11 +24,14 @@ from stepstore.extraction.prompts.inputs import Inputs
 from stepstore.extraction.prompts.reading import read_prompts
 from stepstore.extraction.prompts.tokenizing import encode
 from stepstore.extraction.source import ModelLike, ModelSource
-from stepstore.intervention.edits import Edit, Edits, Scale, Scope, resolve
-from stepstore.messages import warn
+from stepstore.intervention.edits import Edit, Edits, Scale, resolve
+from stepstore.intervention.kept_edits import after_kept_edits
+from stepstore.intervention.scope import Scope
+from stepstore.messages import either, warn
 from stepstore.steps import Steps
 from stepstore.store.folders.base import Folder
 from stepstore.store.folders.locations import Location, open_folder
+from stepstore.store.format.attributes import CopyAttributes
 from stepstore.store.format.catalog import factor_name
 from stepstore.store.reading.reader import RunReader
 from stepstore.store.reading.run import Run, RunLike, reader_of
@@ -90,7 +93,18 @@ def model_source(run: RunReader, model: ModelLike | None, tokenizer: Any) -> Mod
         model = replace(spec, id=model, revision=spec.revision if model == spec.id else None)
     if model is None and not spec.id:
         raise StepstoreError(f"{run} was made with a model that has no id or folder; pass it as model=.")
-    return ModelSource(spec if model is None else model, tokenizer)
+    model = spec if model is None else model
+    if isinstance(model, ModelSpec):
+        _check_folders_are_given(run, model)
+    return ModelSource(model, tokenizer)
+
+
+def _check_folders_are_given(run: RunReader, spec: ModelSpec) -> None:
+    """An export keeps only the last part of a folder's path, which must not be taken for an id on the Hub."""
+    for name in run.group.attributes_as(CopyAttributes).local:
+        if (place := getattr(spec, name)) == getattr(run.model, name) and not os.path.isdir(place):
+            option = either("--model" if name == "id" else "--adapter", "model=ss.ModelSpec(FOLDER, adapter=...)")
+            raise StepstoreError(f"{run} is an export, which does not say where {place!r} is; give it as {option}.")
 
 
 def inputs_like(run: RunReader, source: ModelSource, prompts: TableLike, template: str | None) -> Inputs:
@@ -122,6 +136,8 @@ def write_conditions(
     recording: Recording,
     compute: Compute,
     order: np.ndarray | None = None,
+    *,
+    keep_edits: bool = True,
 ) -> dict[str, Run]:
     """Check each condition's edits, and generate one run for each. `order` is that of `Scope`."""
     from stepstore.extraction.jobs.job import run_job
@@ -129,7 +145,10 @@ def write_conditions(
     if not conditions:
         raise StepstoreError("There is no condition to run; give at least one.")
     scope = Scope.of_job(run, source, inputs, order)
-    resolved = [resolve(name, edits, scope) for name, edits in conditions.items()]
+    resolved = [
+        after_kept_edits(name, edits, run, scope, inputs) if keep_edits else resolve(name, edits, scope)
+        for name, edits in conditions.items()
+    ]
     decoding = decoding or decoding_like(Run(run), generating=inputs.completions is None)
     runs = run_job(source, inputs, model_folder(run, store), resolved, decoding, recording, compute, run.attributes)
     return dict(zip(conditions, runs, strict=True))
@@ -142,6 +161,7 @@ def sweep(
     prompts: TableLike | None = None,
     template: str | None = None,
     generate: bool = False,
+    keep_edits: bool = True,
     model: ModelLike | None = None,
     tokenizer: Any = None,
     store: Location | None = None,
@@ -154,11 +174,14 @@ def sweep(
     The model is loaded once, and the conditions are batched together. If it is interrupted, the same call resumes.
 
     Args:
-        run: The run whose model, prompts and decoding settings are used. Its own edits are not taken over.
-        conditions: The name of each new run, with its edits. An empty list gives an unedited baseline.
+        run: The run whose model, prompts and decoding settings are used.
+        conditions: The name of each new run, with its edits. An empty list gives a baseline.
         prompts: New prompts, in place of the run's.
         template: A template for the new prompts. By default the run's is used if they have its columns.
-        generate: If the run is a replay, generate new texts. By default its own are replayed under the edits.
+        generate: Generate plainly, even if the run is a replay or an exact search. By default that is done again.
+        keep_edits: Whether the run's own edits apply first. An `Apply` among them must be given again in each
+            condition, and so must a `Patch` whose donor is not in the run's store. A list that begins with all of the
+            run's edits and goes on is taken as it is.
         model: The run's model, if it is loaded already or has moved. Its fingerprint must match the run's.
         tokenizer: The tokenizer, if `model` is a transformers model.
         store: The store to write to. By default the new runs go beside `run`.
@@ -178,16 +201,15 @@ def sweep(
     reader = reader_of(run)
     source = model_source(reader, model, tokenizer)
     if prompts is not None:
+        if reader.settings.exact and not generate:
+            raise StepstoreError(f"{reader} is an exact search; use control for new prompts, or pass --generate.")
         inputs, order = inputs_like(reader, source, prompts, template), None
     else:
         replayed = reader.decoded == "replay" and not generate
         inputs, order = Inputs.of_run(reader, replayed=replayed), given_order(reader)
-        if generate and reader.decoded != "replay":
+        if generate and reader.decoded != "replay" and not reader.settings.exact:
             warn(f"--generate has no effect, since {reader} is no replay.")
-        if reader.settings.exact:
-            warn(
-                f"The texts of {reader} were searched for, and the new ones are not; compare with an unedited new run."
-            )
+        inputs = replace(inputs, exact=None if generate else reader.settings.exact)
         if template is not None:
             warn("--template has no effect without new --prompts.")
         if replayed:
@@ -195,7 +217,9 @@ def sweep(
                 f"{reader} is a replay, so its texts are replayed again, and edits change only their log-probability; "
                 "pass --generate for new texts."
             )
-    return write_conditions(reader, source, inputs, conditions, store, decoding, recording, compute, order)
+    return write_conditions(
+        reader, source, inputs, conditions, store, decoding, recording, compute, order, keep_edits=keep_edits
+    )
 
 
 def intervene(
@@ -206,6 +230,7 @@ def intervene(
     prompts: TableLike | None = None,
     template: str | None = None,
     generate: bool = False,
+    keep_edits: bool = True,
     model: ModelLike | None = None,
     tokenizer: Any = None,
     store: Location | None = None,
@@ -216,12 +241,13 @@ def intervene(
     """Generate again with edits, and write the result as a new run.
 
     Args:
-        run: The run whose model, prompts and decoding settings are used. Its own edits are not taken over.
+        run: The run whose model, prompts and decoding settings are used.
         edits: One edit or several.
         name: The new run's name.
         prompts: As for `sweep`.
         template: As for `sweep`.
         generate: As for `sweep`.
+        keep_edits: As for `sweep`.
         model: As for `sweep`.
         tokenizer: As for `sweep`.
         store: As for `sweep`.
@@ -243,6 +269,7 @@ def intervene(
         prompts=prompts,
         template=template,
         generate=generate,
+        keep_edits=keep_edits,
         model=model,
         tokenizer=tokenizer,
         store=store,

@@ -214,11 +214,10 @@ def test_a_column_names_a_position_in_each_prompt(whole):
 
 def test_a_text_that_occurs_twice_is_reported(tmp_path, model_folder):
     run = record(tmp_path, model_folder, [{"prompt": "Bo and Bo.", "who": " Bo"}], prompt_steps=1, chat=True)
-    with (
-        pytest.warns(UserWarning, match="more than once"),
-        pytest.raises(ss.StepstoreError, match=r"step -4.*prompt_steps=4"),
-    ):
+    with pytest.raises(ss.StepstoreError, match="@who:first or @who:last"):
         run.tokens(steps="@who")
+    with pytest.raises(ss.StepstoreError, match=r"step -4.*prompt_steps=4"):
+        run.tokens(steps="@who:last")
 
 
 def test_a_position_that_was_not_recorded_names_the_option(run, model_folder, tmp_path, cli):

@@ -1,10 +1,13 @@
 """Telling a model's reasoning from its answer."""
 
+import copy
 import warnings
 
 import chats
 import numpy as np
 import pytest
+import tiny
+import torch
 import xarray as xr
 from helpers import QUIET, lists, record
 
@@ -39,9 +42,8 @@ def test_the_two_parts_are_told_apart(case):
 
 def test_lengths_metrics_and_cwa_can_be_of_the_answer_alone(case, tmp_path):
     run = case[0].select([0])
-    with pytest.warns(UserWarning, match="with their reasoning; pass steps='answer'"):
-        assert ss.length_error(run, target="n")["mean"] > 0
-    assert ss.length_error(run, target="n", steps="answer")["mean"] == 0
+    assert ss.length_error(run, target="n", steps="all")["mean"] > 0
+    assert ss.length_error(run, target="n")["mean"] == ss.length_error(run, target="n", steps="answer")["mean"] == 0
     means = ss.evaluate(run, target="n", steps="answer")["mean"].to_series()
     assert means[["words", "mae", "rouge_l"]].tolist() == [2, 0, 1]
     assert ss.evaluate(run, steps="reasoning")["mean"].to_series()["words"] == 3
@@ -76,6 +78,29 @@ def test_reasoning_that_the_prompt_opens_is_found_and_being_cut_off_in_it_is_sai
     arguments = chats.model("bpe", "gemma") | {"chat": True, "max_new_tokens": 3}
     with pytest.warns(UserWarning, match="1 of the 1 texts .* still reasoning"):
         assert record(tmp_path, prompts=rows, **arguments).table()["answer_step"].tolist() == [3]
+
+
+@pytest.mark.parametrize("part", ["answer", "reasoning"])
+def test_an_edit_while_generating_keeps_to_its_side_of_the_stored_border(tmp_path, part):
+    """Random texts open and close reasoning anywhere. The second prompt opens it for them."""
+    tokenizer, model = copy.deepcopy(tiny.tokenizer()), tiny.build(vocab_size=len(tiny.tokenizer()) + 2, end_tokens=[])
+    tokenizer.add_tokens(["<think>", "</think>"])
+    model.lm_head.bias = torch.nn.Parameter(torch.zeros(len(tokenizer)).index_fill(0, torch.tensor([-2, -1]), 10))
+    loaded, recording = ss.load_model(model, tokenizer), ss.Recording(sites=["mlp_out"], logits="none")
+    run = record(tmp_path, loaded, ["Q:", "Q: <think>"], repeats=20, temperature=3, sites=[], batch_size=40)
+    edit = ss.Zero(ss.Target("mlp_out", 0), steps=part)
+    edited = ss.intervene(run, edit, name="edited", model=loaded, recording=recording)
+    is_edited = (edited["mlp_out"].sel(layer=0) == 0).all("unit").to_numpy()
+    border = edited["answer_step"].to_numpy()[:, None]
+    is_part = (np.arange(12) >= border) == (part == "answer")
+    assert not (is_edited & ~is_part).any() and len(set(border[:20, 0])) > 2
+    # Only the steps that show whether a text reasons at all go unedited.
+    assert (is_edited == is_part)[20:].all() and (is_edited == is_part)[:, 4:].all()
+    again = ss.replay(edited, model=loaded, name="again", recording=recording)
+    for name in ("mlp_out", "answer_step"):
+        np.testing.assert_allclose(again[name], edited[name], atol=1e-4)
+    scanned = ss.scan(edited, site="attn_out", zero=True, layers=[1], model=loaded, compute=QUIET)
+    np.testing.assert_allclose(scanned["baseline"], edited["token_logprob"].sum("step"), atol=1e-3)
 
 
 def test_a_run_without_reasoning_says_so(run):

@@ -180,7 +180,7 @@ def test_a_run_that_overflowed_is_sound_and_can_be_analysed(own_run, steps):
     explode = [ss.Scale(ss.Target("mlp_out", 0), 3e38, steps=steps)] * 2
     recorded = ss.intervene(own_run, explode, name="recorded", **EVERYTHING)
     assert not ss.verify(recorded.path, progress=False).damage
-    assert np.isfinite(ss.to_table(ss.cwa(recorded, target="n"))["value"]).all()
+    assert np.isfinite(ss.to_table(ss.cwa(recorded, target="n", allow_cut_off=True))["value"]).all()
 
 
 @pytest.mark.parametrize(

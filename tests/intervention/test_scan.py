@@ -1,6 +1,7 @@
 """Scans and `Apply`, against plain forward passes with a hook."""
 
 import json
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -107,7 +108,7 @@ def test_the_divergence_a_function_and_the_end_token(setting):
     options = options | {"site": "mlp_out", "layers": [1], "steps": "@who"}
     divergence = ss.scan(run, zero=True, metric="kl", **options)
     own = ss.scan(run, zero=True, metric=lambda logits: logits.std(-1), at="-2:2", **options)
-    with pytest.warns(UserWarning, match="did not end by themselves"):
+    with pytest.warns(UserWarning, match="no natural end"):
         ending = ss.scan(run, zero=True, token="end", **options)
     last = ss.scan(run, zero=True, **options | {"steps": "last"})
     for prompt, (ids, tokens) in enumerate(texts(run)):
@@ -142,7 +143,7 @@ def test_a_scan_equals_one_intervention_for_each_layer(tmp_path, family, site, h
         record(tmp_path, options["model"], ROWS, replay="who", sites=[site], prompt_steps=4),
         hook_count(model),
     )
-    result = ss.scan(run, site=site, by="head" if heads else "layer", mean=True, steps="-3:2", **options)
+    result = ss.scan(run, site=site, by="head" if heads else "layer", mean=True, steps="-3:2", at="0:99", **options)
     edits = {f"l{layer}": ss.Mean(ss.Target(site, layer, heads=heads), steps="-3:2") for layer in (0, 1)}
     with pytest.warns(UserWarning, match="replayed again"):
         expected = [each["token_logprob"].sum("step") for each in ss.sweep(run, edits, **options).values()]
@@ -151,17 +152,16 @@ def test_a_scan_equals_one_intervention_for_each_layer(tmp_path, family, site, h
 
 
 def test_what_an_edit_cannot_change_is_not_computed_again(setting):
-    model, _, run, donor = setting
-    options, rows = (
-        {"model": ss.load_model(model, tiny.tokenizer()), "compute": QUIET},
-        {"first": 0, "second": 0, "logits": 0},
-    )
+    _, options, run, donor = setting
+    model, rows = options["model"]._model.module, {"first": 0, "second": 0, "logits": 0}
+    scan = partial(ss.scan, run.select([0]), site="head_out", by="head", patch=donor.select([0]), layers=[1], token="a")
+    scan(**options)  # The first scan of a layer also checks that a pass can begin there.
     parts = dict(zip(rows, (model.model.layers[0].mlp, model.model.layers[1].mlp, model.lm_head), strict=True))
     hooks = [
         part.register_forward_hook(lambda _, x, __, name=name: rows.update({name: rows[name] + x[0].shape[1]}))
         for name, part in parts.items()
     ]
-    ss.scan(run.select([0]), site="head_out", by="head", patch=donor.select([0]), layers=[1], token="a", **options)
+    scan(**options)
     list(map(torch.utils.hooks.RemovableHandle.remove, hooks))
     n_input, n_changed = len(texts(run)[0][0]), len("Al ran to")
     assert rows == {"first": n_input, "second": n_input + 4 * n_changed, "logits": n_changed + 4}
@@ -214,11 +214,9 @@ def test_a_function_edits_like_a_hook_also_on_workers(own_run):
         assert generated(model, prompts[1], 20) == expected[1]
     assert lists(edited["token"])[:7] == expected != lists(own_run["token"])[:7]
     record_of_edit = {"kind": "apply", "site": "mlp_out", "layer": 0, "start": None, "stop": None, "units": [3, 5, 9]}
-    assert json.loads(Path(edited.path, "zarr.json").read_bytes())["attributes"]["edits"] == [
-        record_of_edit | {"name": "turn"}
-    ]
-    with pytest.warns(UserWarning, match="only by the name 'turn'"):
-        ss.intervene(own_run, edit, name="e", compute=QUIET)
+    (stored,) = json.loads(Path(edited.path, "zarr.json").read_bytes())["attributes"]["edits"]
+    assert set(stored.pop("function")) == {"contents", "values"} and stored == record_of_edit | {"name": "turn"}
+    assert ss.intervene(own_run, edit, name="e", compute=QUIET).path == edited.path
 
 
 def test_dla_adds_up_after_a_function_of_the_stream(own_run):

@@ -14,14 +14,15 @@ from stepstore.extraction.decoding.loop import Decoder, Loop
 from stepstore.extraction.decoding.sink import Sink, Steps
 from stepstore.extraction.engines.rerunning import KeepingEngine, RerunningEngine, Unedited
 from stepstore.extraction.engines.runner import Model
-from stepstore.extraction.generations.generation import Feed, Generation
+from stepstore.extraction.generations.generation import Ending, Feed, Generation, positions_of
 from stepstore.extraction.hooks.recorder import Captured
 from stepstore.extraction.model.devices import allocate, upload
 from stepstore.extraction.operations import Operation, Positions
 from stepstore.extraction.options import Decoding, Recording
 from stepstore.progress import Advance
+from stepstore.reasoning import Marks
 from stepstore.sites import KEY, RESID_POST, Site
-from stepstore.steps import PROMPT_START
+from stepstore.steps import NEVER, PROMPT_START
 
 
 @dataclass(frozen=True)
@@ -59,16 +60,56 @@ class Scored:
 Metric = Callable[[Scored], Tensor]
 
 
+class KeptEdits:
+    """Edits that apply to some texts throughout a scan. They count prompts and steps as the texts' run does."""
+
+    def __init__(
+        self, model: Model, texts: Sequence[Text], operations: Sequence[Operation], reasoning: Marks | None
+    ) -> None:
+        self._operations, self._replays = operations, list[Generation]()
+        ending = Ending(model.tokenizer, model.end_tokens, NEVER, reasoning=reasoning)
+        for text in texts if operations else ():
+            prompt, tokens = text.ids[: text.n_input], text.ids[text.n_input :]
+            replay = Generation(text.prompt, prompt, operations=operations, forced=tokens)
+            replay.track_reasoning(ending)
+            replay.read_ahead(len(tokens), ending)
+            self._replays.append(replay)
+
+    def for_generations(self, texts: Sequence[int], firsts: Sequence[int], first_layer: int = 0) -> list[Operation]:
+        """Return the edits for numbered generations, given each one's text and the position of its step 0."""
+        operations = [each for each in self._operations if each.layer >= first_layer]
+        replays = [self._replays[text] for text in texts] if operations else []
+        shifts = np.array([first + 1 - len(each.input_ids) for first, each in zip(firsts, replays, strict=False)])
+
+        def in_run(operand: Callable[[Positions], np.ndarray], at: Positions) -> np.ndarray:
+            steps = (at.step + shifts[at.prompt]).tolist()
+            return operand(positions_of([(replays[n], step) for n, step in zip(at.prompt, steps, strict=True)]))
+
+        def shifted(operation: Operation) -> Operation:
+            starts, stops = np.array([replay.steps_of(operation) for replay in replays]).T - shifts
+            operand = partial(in_run, operation.operand) if callable(operation.operand) else operation.operand
+            return replace(operation, operand=operand, part=None, bounds=(starts, stops))
+
+        return list(map(shifted, operations))
+
+
 class Rerunner:
-    """Runs a few texts without edits when it is created, and then any variants of them.
+    """Runs a few texts with only their kept edits when it is created, and then any variants of them.
 
     Use it inside `Model.generating`. A model that runs in padded batches computes each variant in full.
     """
 
     def __init__(
-        self, model: Model, texts: Sequence[Text], metric: Metric, batch_size: int, *, keeps_logits: bool
+        self,
+        model: Model,
+        texts: Sequence[Text],
+        kept: KeptEdits,
+        metric: Metric,
+        batch_size: int,
+        *,
+        keeps_logits: bool,
     ) -> None:
-        self._model, self._texts, self._metric = model, texts, metric
+        self._model, self._texts, self._kept, self._metric = model, texts, kept, metric
         most_steps = max(len(text.measured) for text in texts)
         self._loop = Loop(Decoding(), most_steps, batch_size, recording=Recording(sites=()), end_tokens=())
         counts = np.array([len(text.measured) for text in texts])
@@ -85,7 +126,7 @@ class Rerunner:
         """Each text's score without an edit, summed over its measured positions."""
         return np.add.reduceat(self._scores, self._first_rows)
 
-    def _generation(self, number: int, text: Text, first_scored: int, *operations: Operation) -> Generation:
+    def _generation(self, number: int, text: Text, first_scored: int, operations: Sequence[Operation]) -> Generation:
         """Return a replay whose step 0 is the first position to score, so that no earlier logits are computed."""
         ids = text.ids[: text.measured.stop + 1]
         return Generation(number, ids[: first_scored + 1], operations=operations, forced=ids[first_scored + 1 :])
@@ -105,8 +146,9 @@ class Rerunner:
         return rows, self._metric(Scored(logits, prompts, self._next_tokens[rows], unedited)).cpu().numpy()
 
     def _run_unedited(self) -> None:
-        model, loop = self._model, self._loop
-        generations = [self._generation(number, text, text.measured.start) for number, text in enumerate(self._texts)]
+        kept = self._kept.for_generations(range(len(self._texts)), [text.measured.start for text in self._texts])
+        model, loop = self._model, replace(self._loop, operations=kept)
+        generations = [self._generation(n, text, text.measured.start, kept) for n, text in enumerate(self._texts)]
         if model.kernel:
             needed = [range(min(text.first_changed, text.measured.start), text.measured.stop) for text in self._texts]
             self._unedited = Unedited(model.anatomy, model.device, needed)
@@ -141,9 +183,12 @@ class Rerunner:
             np.arange(width) // (width // site.count_heads(model.identity, layer)) if site.has_heads else None
         )
         narrowed = _Narrowed(replacement, variants, texts, firsts, width, head_of_unit)
-        operation = Operation(site, layer, "replace", narrowed, PROMPT_START)
+        # The site resid_post is the layer's output, which is known already.
+        first_layer = model.nearest_entry(layer + (site == RESID_POST)) if model.kernel else 0
+        kept = self._kept.for_generations([variant.text for variant in variants], firsts, first_layer)
+        operations = [*kept, Operation(site, layer, "replace", narrowed, PROMPT_START)]
         generations = [
-            self._generation(number, text, first, operation)
+            self._generation(number, text, first, operations)
             for number, (text, first) in enumerate(zip(texts, firsts, strict=True))
             if first < text.measured.stop
         ]
@@ -156,10 +201,9 @@ class Rerunner:
             keys = zip(np.repeat(numbers, [feed.count for feed in feeds]).tolist(), rows.tolist(), strict=True)
             changes.update(zip(keys, (scores - self._scores[rows]).tolist(), strict=True))
 
-        loop = replace(self._loop, operations=[operation])
+        loop = replace(self._loop, operations=operations)
         if model.kernel:
             origins = [(variant.text, start) for variant, start in zip(variants, starts, strict=True)]
-            first_layer = layer + (site == RESID_POST)  # That site is the layer's output, which is known already.
             loop = replace(
                 loop, engine=partial(RerunningEngine, model.module, model.kernel, self._unedited, first_layer, origins)
             )

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from stepstore.extraction.generations.running_text import RunningText
-from stepstore.extraction.operations import Operation
+from stepstore.extraction.operations import Operation, Positions
 from stepstore.extraction.prompts.vocabulary import special_tokens
 from stepstore.reasoning import Marks, ReasoningTracker
 from stepstore.steps import NEVER
@@ -181,19 +181,29 @@ class Generation:
     def track_reasoning(self, ending: Ending) -> None:
         """Start following the reasoning. In a replay, where it ends is known from the start."""
         self.reasoning = ending.tracker(self.input_ids)
-        if self.reasoning and self.forced:
+        if self.reasoning is None:
+            return
+        self.reasoning.holds_border = any(
+            each.part and (each.as_generated or self.forced is None) for each in self.operations
+        )
+        if self.forced:
             self.read_ahead(len(self.forced), ending)
-            self.reasoning.answers_from = self.reasoning.answer_step(len(self.forced))
+            self.reasoning.known_border = self.reasoning.answer_step(len(self.forced))
 
     def steps_of(self, operation: Operation) -> tuple[int, int]:
         """Return an operation's first step, and the one after its last, as far as they are known by now."""
-        if operation.only_step is not None:
-            return (step := int(operation.only_step[self.prompt])), step + 1
+        if operation.bounds is not None:
+            return int(operation.bounds[0][self.prompt]), int(operation.bounds[1][self.prompt])
         if operation.part is None:
             return operation.start, operation.stop
-        border = self.reasoning.answers_from if self.reasoning else 0
-        border = NEVER if border is None else border
-        return (border, NEVER) if operation.part == "answer" else (0, border)
+        if self.reasoning is None:
+            opened, border = 0, 0
+        elif self.reasoning.known_border is None or operation.as_generated:
+            found = self.reasoning.reasons_from, self.reasoning.answers_from
+            opened, border = (NEVER if step is None else step for step in found)
+        else:
+            opened, border = 0, self.reasoning.known_border
+        return (border, NEVER) if operation.part == "answer" else (opened, border)
 
     def update_text(self, ending: Ending) -> None:
         """Add the latest tokens to the running text."""
@@ -254,6 +264,15 @@ class Feed:
     @property
     def rows(self) -> slice:
         return slice(self.offset, self.offset + self.count)
+
+
+def positions_of(tokens: Sequence[tuple[Generation, int]]) -> Positions:
+    """Describe tokens to an operation. Each is given as a generation and one of its steps."""
+    return Positions(
+        prompt=np.array([generation.prompt for generation, _ in tokens]),
+        step=np.array([step for _, step in tokens]),
+        words_before=lambda: np.array([generation.words_before(step) for generation, step in tokens]),
+    )
 
 
 def side_by_side(pieces: Iterable[tuple[Generation, int, int]]) -> list[Feed]:

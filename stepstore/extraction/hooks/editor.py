@@ -8,8 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stepstore.errors import StepstoreError
-from stepstore.extraction.generations.generation import Feed
+from stepstore.extraction.generations.generation import Feed, positions_of
 from stepstore.extraction.hooks.attaching import Hook
 from stepstore.extraction.model.anatomy import Anatomy
 from stepstore.extraction.model.devices import upload
@@ -95,11 +94,7 @@ class Editor:
 
 def _positions(feeds: Sequence[Feed]) -> Positions:
     tokens = [(feed.generation, feed.first_step + index) for feed in feeds for index in range(feed.count)]
-    return Positions(
-        prompt=np.array([generation.prompt for generation, _ in tokens]),
-        step=np.array([step for _, step in tokens]),
-        words_before=lambda: np.array([generation.words_before(step) for generation, step in tokens]),
-    )
+    return positions_of(tokens)
 
 
 def _call(function: Function, x: Tensor, rows: Tensor) -> Tensor:
@@ -107,14 +102,8 @@ def _call(function: Function, x: Tensor, rows: Tensor) -> Tensor:
     flat = x.reshape(-1, x.shape[-1])
     cells = (rows,) if function.units.all() else (rows[:, None], upload(np.flatnonzero(function.units), x.device))
     given = flat[cells].float()
-    shape, result = given.shape, function.call(given)
-    if not isinstance(result, Tensor) or result.shape != shape:
-        found = f"the shape {tuple(result.shape)}" if isinstance(result, Tensor) else f"a {type(result).__name__}"
-        raise StepstoreError(
-            f"The function {function.name!r} returned {found} for a tensor of the shape {tuple(shape)}; return a torch "
-            "tensor of the same shape."
-        )
-    return flat.index_put(cells, result.to(flat)).view(x.shape)
+    shape = given.shape
+    return flat.index_put(cells, function.call.of_tensor(given).to(flat).reshape(shape)).view(x.shape)
 
 
 def _apply(kind: str, x: Tensor, operand: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from stepstore.errors import StepstoreError
 from stepstore.extraction.jobs import worker
 from stepstore.extraction.jobs.assignment import Assignment
 from stepstore.extraction.jobs.hosts import Host, open_host
-from stepstore.extraction.jobs.notes import note_idle_options, note_outcome, note_reused_functions
+from stepstore.extraction.jobs.notes import note_idle_options, note_outcome
 from stepstore.extraction.jobs.plan import Condition, Plan
 from stepstore.extraction.jobs.resuming import resumable
 from stepstore.extraction.operations import Operation
@@ -78,7 +78,6 @@ def run_job(
             resumable(folder, replace(unedited, edits=list(each.edits)), plan.inputs)
             for folder, each in zip(folders, conditions, strict=True)
         ]
-        note_reused_functions(run for run in existing if run)
         batch_size = compute.batch_size or _batch_size(fitting, device, like, existing)
         if compute.check_space:
             _check_space(plan, batch_size, model_folder, existing)
@@ -142,7 +141,7 @@ class _Job:
         names = [condition.name for condition in conditions]
         with ExitStack() as claims:
             checks = [claims.enter_context(claim(self.model_folder / name, run_writer.CLAIM)) for name in names]
-            if not catalog.has_weights(self.model_folder):
+            if weights.are_wanted(self.model_folder):
                 self.host.call(worker.store_weights, self.model_folder)
             weights.check_binding(self.model_folder, self.unedited.model)
             runs = list(map(self._open_or_create, conditions))

@@ -1,10 +1,10 @@
 """Warnings about a job: options that can have no effect, and runs that did not turn out as they were meant to."""
 
-from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
+from stepstore.errors import StepstoreError
 from stepstore.extraction.options import Decoding, Recording
 from stepstore.extraction.prompts.inputs import Inputs
 from stepstore.extraction.prompts.vocabulary import special_tokens
@@ -12,7 +12,6 @@ from stepstore.messages import warn
 from stepstore.sites import resolve_sites
 from stepstore.steps import NEVER, PROMPT_START, step_bounds
 from stepstore.store.format.attributes import Json
-from stepstore.store.format.group import Group
 from stepstore.store.reading.reader import RunReader
 
 
@@ -36,16 +35,7 @@ def note_idle_options(inputs: Inputs, decoding: Decoding, recording: Recording, 
             warn(message)
     for token in special_tokens(tokenizer).values():
         if any(token in stop and token != stop for stop in decoding.stop):
-            warn(f"--stop has no effect with {token} among other text, as texts lack special tokens; give it alone.")
-
-
-def note_reused_functions(existing: Iterable[Group]) -> None:
-    for run in existing:
-        if names := [edit["name"] for edit in run.attrs["edits"] if edit["kind"] == "apply"]:
-            warn(
-                f"{run.folder} exists, and knows its function only by the name {names[0]!r}; if the function has "
-                "changed, give the run another name."
-            )
+            raise StepstoreError(f"--stop cannot find {token} among other text, as texts lack it; give it alone.")
 
 
 def note_outcome(run: RunReader) -> None:

@@ -77,6 +77,8 @@ class Plan:
         self.inputs = inputs.ended_by(model.end_tokens)
         self._n_input = np.array([len(ids) for ids in inputs.ids])
         self.layers = resolve_layers(recording.layers, model.n_layers)
+        if inputs.exact and (decoding.beams > 1 or decoding.stop):
+            raise StepstoreError("--exact searches for the end of each text by itself; leave out --beams and --stop.")
         if self.inputs.completions is None:
             self.max_steps = decoding.max_new_tokens or DEFAULT_NEW_TOKENS
             self.steps = np.full(len(inputs), self.max_steps)

@@ -5,12 +5,13 @@ from dataclasses import asdict
 import numpy as np
 
 from stepstore.errors import DamagedStoreError, StepstoreError
+from stepstore.extraction.operations import same_edits
 from stepstore.extraction.prompts.chat import TODAY
 from stepstore.extraction.prompts.inputs import Inputs
-from stepstore.messages import either, warn
+from stepstore.messages import either
 from stepstore.store.folders.base import Folder
 from stepstore.store.format import records
-from stepstore.store.format.attributes import Json, RunAttributes
+from stepstore.store.format.attributes import CopyAttributes, Json, RunAttributes
 from stepstore.store.format.catalog import has_weights
 from stepstore.store.format.group import Group, open_group
 from stepstore.store.reading.reader import RunReader
@@ -18,7 +19,7 @@ from stepstore.store.reading.reader import RunReader
 _NOT_SHOWN = {
     "model": "model",
     "prompts": "prompts",
-    "edits": "edits",
+    "edits": "edits, or another function or donor in them",
     "ids": "token ids",
     "chat_template": "chat template",
 }
@@ -29,12 +30,20 @@ def resumable(folder: Folder, wanted: RunAttributes, inputs: Inputs) -> Group | 
     if folder.size(records.METADATA) is None:
         return None
     run = open_group(folder)
+    if run.attributes_as(CopyAttributes).derived:
+        raise StepstoreError(f"{folder} is an export whose logits were derived; {_other_name()}.")
     found = run.attributes_as(RunAttributes)
     old, new = (
         {"model": None, **asdict(each.settings), "end_tokens": sorted(each.model.end_tokens), "edits": each.edits}
         for each in (found, wanted)
     )
     new["model"] = found.model.difference(wanted.model)
+    if same_edits(found.edits, wanted.edits):
+        new["edits"] = old["edits"]
+    elif any(map(_is_known_only_by_name, found.edits)):
+        raise StepstoreError(
+            f"{folder} is of an earlier release, which did not record what its function or donor was; {_other_name()}."
+        )
     is_of_release_1 = found.settings.ids is None
     is_outdated = is_of_release_1 and old["prompts"] == new["prompts"] and not _has_same_ids(RunReader(run), inputs)
     if is_of_release_1:
@@ -44,11 +53,16 @@ def resumable(folder: Folder, wanted: RunAttributes, inputs: Inputs) -> Group | 
             change = f"{name} {old[name]!r}, not {new[name]!r}"
             change = f"other {_NOT_SHOWN.get(name, name)}" if name in _NOT_SHOWN or len(change) > 200 else change
             raise StepstoreError(f"{folder} exists with {change}; {_other_name()}, or repeat its settings.")
-    if is_outdated:
-        _report_outdated(RunReader(run))
-    elif is_of_release_1 and _lost_leading_spaces(RunReader(run)):
-        warn(f"{folder} was begun by release 1, so only the texts that are still to come keep their leading space.")
+    if is_outdated or (is_of_release_1 and _lost_leading_spaces(RunReader(run))):
+        raise StepstoreError(
+            f"{folder} was begun by release 1, with other token ids, end tokens or leading spaces than these prompts "
+            f"get now; {_other_name()}."
+        )
     return run
+
+
+def _is_known_only_by_name(edit: Json) -> bool:
+    return edit["kind"] in ("apply", "patch") and "function" not in edit and "contents" not in edit.get("source", {})
 
 
 def _other_name() -> str:
@@ -59,11 +73,7 @@ def _as_release_1_recorded(new: Json, old: Json, *, has_other_lengths: bool) -> 
     """Leave out of a comparison what release 1 did not record. The ids themselves are compared instead."""
     unknown = ["ids", "chat_template", "reasoning", "end_tokens", *["max_new_tokens"] * has_other_lengths]
     options = {name: value for name, value in new["chat_options"].items() if name != TODAY}
-    edits = [dict(edit) for edit in new["edits"]]
-    for edit in edits:  # It always patched in sorted order.
-        if (selection := edit.get("source", {}).get("selection")) and selection == sorted(selection):
-            edit["source"] = {name: value for name, value in edit["source"].items() if name != "selection"}
-    return new | {name: old[name] for name in unknown} | {"chat_options": options, "edits": edits}
+    return new | {name: old[name] for name in unknown} | {"chat_options": options}
 
 
 def _has_same_ids(run: RunReader, inputs: Inputs) -> bool:
@@ -90,11 +100,3 @@ def _lost_leading_spaces(run: RunReader) -> bool:
         zip(run.read_steps("token"), run.read("completion"), strict=True),
     )
     return any(vocabulary[tokens[0]].startswith(" ") and text[0] != " " for tokens, text in texts if text)
-
-
-def _report_outdated(run: RunReader) -> None:
-    """A run keeps the ids and end tokens that it began with. Only the tokens still to be replayed are not stored."""
-    cause = f"{run} was begun by release 1, with other token ids or end tokens than these prompts get now"
-    if run.settings.replay and not run.is_whole:
-        raise StepstoreError(f"{cause}, so resuming would mix the two; {_other_name()}.")
-    warn(f"{cause}. It keeps its own; for the corrected ones, {_other_name()}.")

@@ -30,7 +30,7 @@ def same_function(a: Json | None, b: Json | None) -> bool:
     return bool(np.allclose(a["values"], b["values"], rtol=_ROUNDING, atol=0))
 
 
-def contents_digest(fn: Callable[..., Any], call_once: Callable[[], object]) -> str:
+def contents_digest(fn: object, call_once: Callable[[], object]) -> str:
     """Hash a function's code and the values that it uses.
 
     What changes during `call_once`, such as a counter, is the function's state and no part of what it is.
@@ -41,7 +41,7 @@ def contents_digest(fn: Callable[..., Any], call_once: Callable[[], object]) -> 
     return hashlib.sha256("".join(steady).encode()).hexdigest()
 
 
-def is_library_code(thing: Any) -> bool:
+def _is_library_code(thing: Any) -> bool:
     """Tell whether a function or a class belongs to Python, to an installed package or to stepstore."""
     name = getattr(thing, "__module__", None) or "builtins"
     if name.partition(".")[0] in ("stepstore", *sys.builtin_module_names):
@@ -75,7 +75,7 @@ def _plain_value(value: Any) -> bytes:
         return repr((value.shape, value.dtype)).encode() + hashlib.sha256(data.data).digest()
     if isinstance(value, types.CodeType):
         return value.co_code + repr(value.co_names).encode()
-    if isinstance(value, types.FunctionType) and not is_library_code(value):
+    if isinstance(value, types.FunctionType) and not _is_library_code(value):
         return b"function"
     name = getattr(value, "__name__", None)
     return (name if isinstance(name, str) else type(value).__name__).encode()
@@ -102,7 +102,7 @@ def _parts(value: Any) -> Iterable[tuple[str, Any]]:
 
 def _function_parts(fn: types.FunctionType) -> Iterator[tuple[str, Any]]:
     yield "wrapped", getattr(fn, "__wrapped__", None)
-    if is_library_code(fn):
+    if _is_library_code(fn):
         return
     yield "code", fn.__code__
     yield "defaults", (fn.__defaults__, fn.__kwdefaults__)
@@ -125,11 +125,11 @@ def _object_parts(value: Any) -> Iterator[tuple[str, Any]]:
     torch, kind = sys.modules.get("torch"), type(value)
     is_module = torch is not None and isinstance(value, torch.nn.Module)
     is_record = dataclasses.is_dataclass(value) or kind.__name__.endswith("Namespace")
-    if is_module or is_record or not is_library_code(kind):
+    if is_module or is_record or not _is_library_code(kind):
         for name, part in getattr(value, "__dict__", {}).items():
             if not (is_module and "_hooks" in name):  # Hooks are numbered anew in each process.
                 yield f"attribute {name}", part
-    for own in (each for each in kind.__mro__ if not is_library_code(each)):
+    for own in (each for each in kind.__mro__ if not _is_library_code(each)):
         for name, method in vars(own).items():
             if isinstance(method, types.FunctionType):
                 yield f"method {name}", method

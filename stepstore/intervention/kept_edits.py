@@ -1,0 +1,148 @@
+"""Taking a stored run's edits over into a new job, so that the model behaves as it did in that run."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from stepstore.analysis.probes.directions import Direction
+from stepstore.analysis.targets import Target
+from stepstore.errors import StepstoreError
+from stepstore.extraction.jobs.plan import Condition
+from stepstore.extraction.operations import Operation, same_edits
+from stepstore.extraction.prompts.inputs import Inputs
+from stepstore.intervention.controller import Controller, Steer
+from stepstore.intervention.edits import Add, Edit, Edits, Project, Resolved, Scale, Zero, resolve
+from stepstore.intervention.patching import Patch
+from stepstore.intervention.scope import Scope
+from stepstore.prompt_places import column_of
+from stepstore.steps import NEVER, PROMPT_START, Steps
+from stepstore.store.format import catalog
+from stepstore.store.format.attributes import Json
+from stepstore.store.format.group import open_group
+from stepstore.store.reading.function_identity import same_function
+from stepstore.store.reading.reader import RunReader
+from stepstore.store.reading.run import Run
+from stepstore.values import as_numbers
+
+
+def after_kept_edits(name: str, edits: Edits, run: RunReader, scope: Scope, inputs: Inputs) -> Condition:
+    """Return the condition that has a run's own edits, and then the given ones.
+
+    An edit that cannot be rebuilt from its record must be among the given ones, and then takes its old place.
+    """
+    condition = resolve(name, edits, scope)
+    given = list(zip(condition.edits, condition.operations, strict=True))
+    kept = [_rebuilt(record, run, scope, inputs) for record in run.edits]
+    if _begins_with(condition.edits, run.edits) and (len(given) > len(kept) or not all(kept)):
+        kept = [None] * len(kept)  # The user has listed the run's edits themselves.
+    pairs = [pair or _passed_again(record, given, run) for pair, record in zip(kept, run.edits, strict=True)]
+    if inputs.completions is not None:
+        pairs = [_as_in_run(pair, record, run) for pair, record in zip(pairs, run.edits, strict=True)]
+    pairs += given
+    return Condition(name, [record for record, _ in pairs], [operation for _, operation in pairs])
+
+
+def _begins_with(given: Sequence[Json], own: Sequence[Json]) -> bool:
+    return len(given) >= len(own) and all(map(_is_same, own, given))
+
+
+def _is_same(own: Json, given: Json) -> bool:
+    """Tell whether a given edit is one of a run's. Releases 1 and 2 knew a function or a donor only by its name."""
+    aside = ("as_generated", "name", "function", "source")
+    if not same_edits(*([{key: each[key] for key in each if key not in aside}] for each in (own, given))):
+        return False
+    if own["kind"] == "apply":
+        return same_function(own["function"], given["function"]) if "function" in own else own["name"] == given["name"]
+    if own["kind"] == "patch":
+        key = "contents" if "contents" in own["source"] else "run"
+        return bool(own["source"][key] == given["source"][key])
+    return True
+
+
+def _passed_again(record: Json, given: list[Resolved], run: RunReader) -> Resolved:
+    """Take the edit that a record describes out of the given ones."""
+    for index, (other, _) in enumerate(given):
+        if _is_same(record, other):
+            return given.pop(index)
+    lacked = "a function, which a store never holds" if record["kind"] == "apply" else "a donor that is not at hand"
+    raise StepstoreError(
+        f"The {record['kind']} edit of {record['site']} in {run} needs {lacked}; pass the same edit again among the "
+        "edits, or drop all of the run's with --no-keep-edits."
+    )
+
+
+def _as_in_run(pair: Resolved, own: Json, run: RunReader) -> Resolved:
+    """A replay knows a text's parts from the start. A kept edit must find them when the generating model did."""
+    record, operation = pair
+    if operation.part and (run.decoded != "replay" or own.get("as_generated")):
+        return record | {"as_generated": True}, replace(operation, as_generated=True)
+    return pair
+
+
+def _rebuilt(record: Json, run: RunReader, scope: Scope, inputs: Inputs) -> Resolved | None:
+    """Return the edit that a record describes, or None if the record does not hold all of it."""
+    try:
+        edit = _edit_of(record, run, scope, inputs)
+    except (KeyError, TypeError, ValueError) as error:
+        raise StepstoreError(f"{run} has an edit that cannot be read; drop it with --no-keep-edits.") from error
+    if edit is None:
+        return None
+    found, operation = next(edit._resolve(replace(scope, order=np.arange(len(inputs)))))
+    if record["kind"] == "mean":
+        operation = _replacing_by(operation, record["vector"])
+    # A patch may now be of fewer prompts.
+    own = {key: found[key] if key == "source" else value for key, value in record.items() if key != "as_generated"}
+    return own, operation
+
+
+def _replacing_by(zeroing: Operation, values: Sequence[float]) -> Operation:
+    operand = np.array(zeroing.operand)
+    operand[operand == 0] = values
+    return replace(zeroing, operand=operand)
+
+
+def _edit_of(record: Json, run: RunReader, scope: Scope, inputs: Inputs) -> Edit | None:
+    kind, steps = record["kind"], _steps_of(record, scope)
+    target = Target(record["site"], record["layer"], record.get("units"), record.get("heads"))
+    if kind == "scale":
+        return Scale(target, record["factor"], steps=steps)
+    if kind in ("zero", "mean"):
+        return Zero(target, steps=steps)
+    if kind == "patch":
+        donor = _donor_of(record["source"], run) if scope.has_own_prompts else None
+        return None if donor is None else Patch(target, donor, steps=steps)
+    if kind == "apply":
+        return None
+    direction = Direction(record["site"], record["layer"], record["vector"])
+    if kind == "steer":
+        controller = Controller(direction, record["push"], record["lead"], record["hold"])
+        targets = as_numbers(inputs.column(record["target"])[1], record["target"])
+        return Steer(direction, controller, targets, record["target"], steps=steps)
+    if kind == "project":
+        return Project(direction, steps=steps)
+    return {"add": Add}[kind](direction, record["factor"], steps=steps)
+
+
+def _steps_of(record: Json, scope: Scope) -> Steps:
+    if column := record.get("column"):
+        # Where a text occurs twice, release 2 took the last without saying so in the record.
+        return f"@{column}:last" if scope.has_own_prompts and column == column_of(column) else f"@{column}"
+    start, stop = record["start"], record["stop"]
+    if record.get("skips_first"):
+        return "all-but-first" if stop is None else "prompt-but-first"
+    return record.get("part") or slice(PROMPT_START if start is None else start, NEVER if stop is None else stop)
+
+
+def _donor_of(source: Json, run: RunReader) -> Run | None:
+    """Find a patch's donor in the run's store, with a prompt for each selected one. It must not have changed."""
+    try:
+        model_name, name = source["run"].split("/")
+        for part in (model_name, name):
+            catalog.check_name("run", part)
+        donor = RunReader(open_group(run.group.folder.parent.parent / model_name / name))
+    except StepstoreError:
+        return None
+    if donor.content_digest() != source.get("contents"):
+        return None
+    return Run(donor.narrowed(np.array(source["selection"])[run.prompts] if "selection" in source else run.prompts))

@@ -1,0 +1,96 @@
+"""What edits are checked against: a model, and the run and prompts of a job."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from stepstore.errors import StepstoreError
+from stepstore.extraction.prompts.inputs import Inputs
+from stepstore.extraction.prompts.vocabulary import token_bytes, token_texts
+from stepstore.extraction.source import ModelSource
+from stepstore.messages import warn
+from stepstore.prompt_places import column_of, spellings, steps_of_texts
+from stepstore.sites import ModelSizes, Site, resolve_layer, site_named
+from stepstore.store.format.attributes import ModelIdentity
+from stepstore.store.reading.reader import RunReader
+from stepstore.store.reading.row_function import RowFunction, fixed_rows
+
+
+@dataclass(frozen=True)
+class Scope:
+    """The model that edits are about to be applied to, and the run and prompts if there are any."""
+
+    model: ModelSizes
+    fingerprint: Callable[[], str]
+    """A function that returns the model's fingerprint. It can be slow, so it is called only to check an edit's."""
+    run: RunReader | None = None
+    order: np.ndarray | None = None
+    """For each prompt of the new run, its place in the list that the user gave."""
+    n_input: np.ndarray | None = None
+    """The number of tokens in each prompt of the new run."""
+    column_steps: Callable[[str], np.ndarray] | None = None
+    """A function that returns for each of those prompts the step at which a column's text ends."""
+    has_own_prompts: bool = True
+    """Whether those prompts are the run's."""
+    device: str = "cpu"
+    """Where a user's function is tried."""
+    functions: dict[tuple[int, str, int], RowFunction] = field(default_factory=dict)
+    """The functions that were tried already. A sweep may use one many times, and hashing its weights is slow."""
+
+    @classmethod
+    def of(cls, model: ModelIdentity, run: RunReader | None = None) -> "Scope":
+        return cls(model, lambda: model.fingerprint, run)
+
+    @classmethod
+    def of_job(cls, run: RunReader, source: ModelSource, inputs: Inputs, order: np.ndarray | None = None) -> "Scope":
+        """Return the scope of edits to a run's model, when it is given these prompts. New ones have no `order`."""
+
+        @cache
+        def column_steps(name: str) -> np.ndarray:
+            _, cells = inputs.column(column_of(name))
+            texts = token_texts(source.tokenizer, source.limits.vocabulary)
+            vocabulary = spellings(texts, token_bytes(source.tokenizer, texts))
+            numbers = next(iter(inputs.original.values()), np.arange(len(inputs)))
+            return steps_of_texts(name, cells, numbers, inputs.per_prompt["prompt_text"], inputs.ids, vocabulary)
+
+        # Older runs do not say how wide queries and keys are. The job checks the config's widths once it has the model.
+        known = run.model if run.model.query_units else source.outline
+        sizes = replace(run.model, query_units=known.query_units, key_units=known.key_units)
+        return cls(
+            sizes,
+            lambda: run.model.fingerprint,
+            run,
+            np.arange(len(inputs)) if order is None else order,
+            np.array([len(ids) for ids in inputs.ids]),
+            column_steps,
+            has_own_prompts=order is not None,
+            device=source.device,
+        )
+
+    def tried(self, fn: Callable[[Any], Any], name: str, n_units: int) -> RowFunction:
+        """Check a user's function that is to replace this many units."""
+        if (key := (id(fn), name, n_units)) not in self.functions:
+            rows = fixed_rows(n_units)
+            function = RowFunction.tried_on(rows, fn, name, self.device)
+            if (shape := function(rows).shape) != rows.shape:
+                raise StepstoreError(
+                    f"The function {name!r} returned the shape {shape} for values of the shape {rows.shape}; return "
+                    "the same shape."
+                )
+            self.functions[key] = function
+        return self.functions[key]
+
+    def locate(self, site_name: str, layer: int) -> tuple[Site, int, int]:
+        """Return the site, the layer's number counted from 0, and the site's width in that layer."""
+        site = site_named(site_name)
+        if layer and not site.has_layers:
+            warn(f"{site.name} has no layers, so the layer {layer} has no effect.")
+        layer = resolve_layer(layer, self.model.n_layers) if site.has_layers else 0
+        if not (width := site.width(self.model, layer)):
+            if site.is_inside_attention:
+                raise StepstoreError(f"editing() cannot reach {site.name} in your model's attention; use intervene.")
+            raise StepstoreError(f"{site.name} needs {site.needs}; edit mlp_out in layer {layer}.")
+        return site, layer, width
