@@ -4,6 +4,7 @@ import importlib.util
 from collections.abc import Collection
 
 from stepstore.messages import worded
+from stepstore.url_secrets import without_secrets
 
 MOST_OF_ANY_COUNT = 100_000_000
 COUNT_LIMITS = {
@@ -18,6 +19,9 @@ COUNT_LIMITS = {
 
 class StepstoreError(Exception):
     """A mistake that the user can mend. The message is one line, which gives the cause and then the remedy."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(without_secrets(message))
 
     def __str__(self) -> str:
         return worded(super().__str__())

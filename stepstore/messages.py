@@ -11,6 +11,8 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from stepstore.url_secrets import without_secrets
+
 _FLAG = re.compile(
     r"(?<!\w)'[^']*'(?!\w)|"  # Quoted text is the user's own, and stays as it is.
     r"(?<![^\s(])--([a-z][a-z-]*)( (?:auto|4bit|float32|bfloat16|full|row|mlp|final|none|answer|all|0:|\d+)(?!\w))?"
@@ -62,4 +64,5 @@ def warn(message: str) -> None:
     """Say that something has no effect, or may not mean what the user thinks. The command line prints a note."""
     frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
     ours = itertools.takewhile(lambda frame: frame.f_globals.get("__name__", "").startswith("stepstore."), frames)
-    warnings.warn(worded(message), stacklevel=1 + len(list(ours)))  # This points at the user's own line.
+    level = 1 + len(list(ours))  # This points at the user's own line.
+    warnings.warn(worded(without_secrets(message)), stacklevel=level)

@@ -14,6 +14,7 @@ from stepstore.cli import analysis, circuits, evaluation, generation, interventi
 from stepstore.cli.printing import printable
 from stepstore.errors import StepstoreError
 from stepstore.messages import on_the_command_line
+from stepstore.url_secrets import without_secrets
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110, "show_default": True})
@@ -31,7 +32,7 @@ for module in (generation, stores, analysis, probing, intervention, circuits, ev
 
 
 def _fail(message: str, status: int = 1) -> NoReturn:
-    click.echo(f"Error: {printable(message, one_line=True)}", err=True)
+    click.echo(f"Error: {printable(without_secrets(message), one_line=True)}", err=True)
     sys.exit(status)
 
 

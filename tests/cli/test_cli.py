@@ -19,7 +19,7 @@ RUN = "store/tiny/main"
     [
         ("dla", "prompt step component layer value"),
         ("dla --heads --norm none", "prompt step component layer head value"),
-        ("dla --units --layers 1 --token end --minus id:5", "prompt step component layer unit value"),
+        ("dla --units --layers 1 --token id:257 --minus id:5", "prompt step component layer unit value"),
         ("lens --top", "prompt step layer logit logprob top_token"),
         ("cwa --target n --heads", "prompt component layer head value cut_off fingerprint"),
         (

@@ -115,7 +115,7 @@ def test_a_patch_at_a_column_takes_the_donors_own_token(setting):
         expected = module(torch.tensor([theirs]), output_hidden_states=True).hidden_states[1][0, at]
         found = patched.prefill["resid_post"].sel(prompt=prompt, layer=0, step=ours + 1 - len(ids))
         np.testing.assert_allclose(found, expected, atol=1e-4)
-    scanned = ss.scan(run, site="resid_post", patch=donor, layers=[0], steps="@who", token="a", **options)
+    scanned = ss.scan(run, site="resid_post", patch=donor, layers=[0], steps="@who", token=ord("a"), **options)
     expected = torch.tensor(patched["logits"][:, 0].to_numpy()).log_softmax(-1)[:, ord("a")]
     np.testing.assert_allclose(scanned["value"][:, 0], expected, atol=1e-3)
 

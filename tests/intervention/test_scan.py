@@ -19,7 +19,7 @@ from stepstore.prompt_places import steps_of_texts
 LONG = ["Ann saw Bo; Bo ran to", "Io hid", "Kim met Lu and so Lu told", "Ann saw Bo; Bo ran to"]
 OTHER = ["Ann saw Bo; Al ran to", "Eve sat", "Kim met Lu and so Lu sold", "Bo ran to"]
 ROWS = [
-    {"prompt": text, "right": right, "wrong": "z", "who": text[:2]} for text, right in zip(LONG, "abca", strict=True)
+    {"prompt": text, "right": right, "wrong": "z", "who": text[:2]} for text, right in zip(LONG, "xywx", strict=True)
 ]
 THREE = {"num_hidden_layers": 3, "end_tokens": [tiny.END]}
 
@@ -81,7 +81,7 @@ def test_patching_each_head_gives_the_logit_difference_of_a_plain_pass(setting):
         logits = patched(model, own, texts(donor)[prompt], "head_out", layer, range(len(own[0])), units)[0]
         assert value == pytest.approx(float(logits[ord(ROWS[prompt]["right"])] - logits[ord("z")]), abs=1e-3)
     stored = run["logits"][:, 0].to_numpy()
-    np.testing.assert_allclose(result["baseline"], stored[range(4), list(b"abca")] - stored[:, ord("z")], atol=1e-3)
+    np.testing.assert_allclose(result["baseline"], stored[range(4), list(b"xywx")] - stored[:, ord("z")], atol=1e-3)
     np.testing.assert_allclose(result["effect"], (result["value"] - result["baseline"]).mean("prompt"), atol=1e-6)
     assert (result["effect_low"] < result["effect"]).all() and (result["effect"] < result["effect_high"]).all()
     np.testing.assert_allclose(ss.plot_scan(result).axes[0].images[0].get_array(), result["effect"])
