@@ -5,7 +5,7 @@ import warnings
 import numpy as np
 import pytest
 import tiny
-from helpers import record
+from helpers import QUIET, record
 from sklearn.decomposition import PCA
 
 import stepstore as ss
@@ -13,11 +13,16 @@ import stepstore as ss
 PLACE = {"site": "resid_post", "layer": 0}
 
 
+def towering_model():
+    model = tiny.build()
+    model.get_input_embeddings().weight[tiny.START] *= 400
+    return model
+
+
 @pytest.fixture(scope="module")
 def towering(tmp_path_factory):
     """A run whose first position dwarfs the others, and for each prompt the stream at its other positions."""
-    model = tiny.build()
-    model.get_input_embeddings().weight[tiny.START] *= 400
+    model = towering_model()
     rows = [{"prompt": f"{text} {i}", "n": i} for i, text in enumerate(tiny.PROMPTS * 2)]
     run = record(tmp_path_factory.mktemp("towering"), model, rows, prompt_steps="all", max_new_tokens=1)
     stream = np.concatenate([run.prefill["resid_post"][:, :, 0], run["resid_post"][:, :, 0]], axis=1)
@@ -51,6 +56,20 @@ def test_a_first_position_that_dominates_is_named(towering):
             analyse()
     with warnings.catch_warnings(action="error"):
         ss.pca(run, steps="all", site="mlp_out", layer=0)
+
+
+def test_a_mean_ablation_can_leave_the_first_position_out_of_the_mean_and_the_edit(towering):
+    run, others = towering
+    options = {"model": towering_model(), "tokenizer": tiny.tokenizer(), "compute": QUIET}
+    recording = ss.Recording(sites=["resid_post"], prompt_steps="all")
+    with pytest.warns(UserWarning, match="first position"):
+        ss.scan(run, site="resid_post", layers=[0], mean=True, **options)
+    edit = ss.Mean(ss.Target(**PLACE), steps="all-but-first")
+    edited = ss.intervene(run, edit, name="ablated", recording=recording, **options)
+    n_before = len(others[0])
+    stream, unedited = (each.prefill["resid_post"][0, -n_before:, 0].to_numpy() for each in (edited, run))
+    np.testing.assert_allclose(stream[0], unedited[0], rtol=1e-5)
+    np.testing.assert_allclose(stream[1:] - np.vstack(others).mean(0), 0, atol=1e-4)
 
 
 def test_the_whole_prompt_is_refused_if_only_its_end_was_recorded(tmp_path):

@@ -52,7 +52,7 @@ def peak_bytes(function, *args):
         "dla --out x.h5",
         "dla --out x.csv",
         "lens --out x.zarr",
-        "cwa --target n --by n",
+        "cwa --target n --by n --allow-cut-off",
         "lengths --target n",
         "probe --sites mlp_out",
         "report --out x.html",

@@ -1,5 +1,7 @@
 """Which rows come from the same tokens. Those have the same activations, but for rounding."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import pandas as pd
 
@@ -8,16 +10,22 @@ from stepstore.store.reading.reader import RunReader
 from stepstore.store.reading.rows import Rows
 
 
+def _running_hashes(texts: Sequence[np.ndarray], first_steps: np.ndarray | None = None) -> Ragged:
+    factors = np.random.default_rng(0).integers(0, 2**64, max(map(len, texts)), np.uint64)
+    joined = Ragged.join((np.cumsum((ids + 1).astype(np.uint64) * factors[: len(ids)]) for ids in texts), np.uint64)
+    return Ragged(joined.values, joined.n_steps, first_steps)
+
+
 def hashes_of_read_tokens(run: RunReader) -> Ragged:
     """Return for every prompt position and step a hash of all the tokens that the model has read by then."""
-    n_input = run.read("n_input").astype(np.int64)
-    factors = np.random.default_rng(0).integers(0, 2**64, (n_input + run.n_steps).max(), np.uint64)
-    hashes = []
-    for prompt, generated in zip(run.read_ids(), run.read_steps("token"), strict=True):
-        read = np.concatenate([prompt, generated[:-1]]).astype(np.uint64) + np.uint64(1)
-        hashes.append(np.cumsum(read * factors[: len(read)]))
-    joined = Ragged.join(hashes, np.uint64)
-    return Ragged(joined.values, joined.n_steps, 1 - n_input)
+    texts = [np.append(ids, own[:-1]) for ids, own in zip(run.read_ids(), run.read_steps("token"), strict=True)]
+    return _running_hashes(texts, 1 - run.read("n_input").astype(np.int64))
+
+
+def hashes_of_texts_so_far(run: RunReader, rows: Rows) -> np.ndarray:
+    """Return for some rows a hash of the tokens that were generated before them."""
+    hashes = _running_hashes([np.append(0, own) for own in run.read_steps("token")])
+    return run.at(hashes, Rows(rows.prompt, np.maximum(rows.step, 0), rows.tile))
 
 
 def _shares(hashes: np.ndarray) -> pd.Series:

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from stepstore.analysis.common.evidence import Evidence, numbered
-from stepstore.analysis.probes.read_tokens import hashes_of_read_tokens
+from stepstore.analysis.probes.read_tokens import hashes_of_texts_so_far
 from stepstore.choices import SPLITS
 from stepstore.errors import StepstoreError
 from stepstore.messages import warn
@@ -43,7 +43,7 @@ def group_rows(run: RunReader, rows: Rows, target: np.ndarray, split: str) -> np
 
 def _copies_together(run: RunReader, rows: Rows, evidence: Evidence) -> np.ndarray:
     """Give the same number to the steps of a prompt's repeats for as long as those have the same tokens."""
-    groups = numbered(run.at(evidence.prompts, rows), run.at(hashes_of_read_tokens(run), rows))
+    groups = numbered(run.at(evidence.prompts, rows), rows.step, hashes_of_texts_so_far(run, rows))
     if groups.max() + 1 < _FEWEST_GROUPS:
         raise StepstoreError(f"{run} has too few different rows to hold some out; add other prompts.")
     return groups

@@ -21,7 +21,6 @@ from stepstore.analysis.results.array_files import ARRAY_KINDS, CHUNK_PROMPTS, c
 from stepstore.errors import DamagedStoreError, StepstoreError, first_line
 from stepstore.messages import either
 from stepstore.store.folders.base import Folder
-from stepstore.store.folders.local import LocalFolder
 from stepstore.store.folders.locations import Location, open_folder
 from stepstore.store.folders.zipped import SeekableObject
 from stepstore.store.format import records
@@ -67,19 +66,20 @@ def _open(folder: Folder) -> xr.Dataset:
         return xr.open_dataset(_StrictStore(folder), engine="zarr", consolidated=True, zarr_format=3, cache=False)  # type: ignore[arg-type]
     if (size := folder.parent.size(folder.name)) is None:
         raise FileNotFoundError("there is no such file")
-    file: Any = str(folder) if isinstance(folder, LocalFolder) else _RemoteFile(folder, size)
+    # Given a path, HDF5 would lock the file, and so fail on a file system without locks.
+    file: Any = _PortableFile(folder, size)
     return xr.open_dataset(file, engine="h5netcdf", cache=False)
 
 
-class _RemoteFile(io.BufferedReader):
-    """A file at a URL or in a zip file. Unlike other open files, it can be sent to Dask workers."""
+class _PortableFile(io.BufferedReader):
+    """A file in any folder. Unlike other open files, it can be sent to Dask workers."""
 
     def __init__(self, file: Folder, size: int) -> None:
         super().__init__(SeekableObject(file.parent, file.name, size), 1 << 18)
         self._arguments = file, size
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _RemoteFile, self._arguments
+        return _PortableFile, self._arguments
 
 
 def open_arrays(path: Location) -> xr.Dataset:
