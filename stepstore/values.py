@@ -9,8 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from stepstore.cells import DECIMAL as DECIMAL
-from stepstore.cells import THOUSANDS
+from stepstore.cells import DECIMAL, THOUSANDS
 from stepstore.errors import StepstoreError
 from stepstore.messages import warn
 
@@ -76,10 +75,6 @@ def value_keys(values: Iterable[Any]) -> list[str]:
     texts = list(map(_spelt, values))
     is_flag = all(text.lower() in _FLAGS for text in texts if text.strip())
     return [_FLAGS.get(text.lower(), text) for text in texts] if is_flag else texts
-
-
-def value_key(value: Any) -> str:
-    return value_keys([value])[0]
 
 
 def _spelt(value: Any) -> str:

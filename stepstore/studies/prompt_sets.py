@@ -81,7 +81,7 @@ def write_prompt_set(
     def is_made_again(path: Path) -> bool:
         whole = prompts if limit is None else prompt_set(task, data, max_words=max_words)
         try:
-            old = read_table(path, [list(whole)])
+            old = read_table(path, [list(whole.columns)])
         except StepstoreError:
             return False
         return old.columns == list(whole) and _rows_as_text(old.frame()) <= _rows_as_text(whole)

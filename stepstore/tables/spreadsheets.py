@@ -16,22 +16,15 @@ def _guarded(value: Any) -> Any:
     return f"'{value}" if isinstance(value, str) and _NEEDS_GUARD.match(value) else value
 
 
-def is_guarded(value: Any) -> bool:
-    return isinstance(value, str) and value.startswith("'") and bool(_NEEDS_GUARD.match(value))
-
-
 def without_guard(value: Any) -> Any:
-    return value[1:] if is_guarded(value) else value
+    is_guarded = isinstance(value, str) and value.startswith("'") and _NEEDS_GUARD.match(value)
+    return value[1:] if is_guarded else value
 
 
 def as_spreadsheet_text(table: pd.DataFrame) -> pd.DataFrame:
     """Put an apostrophe before text that a spreadsheet would run as a formula."""
     texts = {name: column.map(_guarded) for name, column in table.items() if column.dtype.kind not in "biuf"}
     return pd.DataFrame({_guarded(name): texts.get(name, column) for name, column in table.items()})
-
-
-def has_guards(table: pd.DataFrame) -> bool:
-    return any(column.map(is_guarded).any() for _, column in table.items() if column.dtype.kind not in "biuf")
 
 
 def refuse_formulas(prompts: pd.DataFrame, path: str | os.PathLike[str]) -> None:
