@@ -78,6 +78,7 @@ def attention(run: str, **options: Any) -> None:
     help="The steps over which the metric is summed, or last. The default is last for the end token, 0 for any other "
     "token that you name, and otherwise 0:. A replay's appended end token counts only if you name its step.",
 )
+@shared.keep_edits_option
 @moved_model_options
 @click.option(
     "--batch-size", type=int, help="How many edits are tried at once. By default it is chosen from free memory."

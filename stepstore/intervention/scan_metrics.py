@@ -99,7 +99,3 @@ class ScanMetric:
 
 def scanned_steps(run: RunReader, steps: Steps) -> Bounds:
     return (np.maximum(run.n_steps - 1, 0), run.n_steps) if steps == "last" else existing_bounds(run, steps)
-
-
-def measured_steps(run: RunReader, at: Steps) -> Bounds:
-    return ScanMetric("kl", Contrast((None,))).measured_steps(run, at)

@@ -80,6 +80,13 @@ def test_saving_in_python_spares_the_users_files_too(run, tmp_path):
             save(tmp_path / name)
 
 
+def test_a_lazy_result_is_not_computed_for_a_file_that_is_refused(run, tmp_path, reads):
+    (tmp_path / "mine.csv").write_text("prompt,topic\nHi,owls\n")
+    with pytest.raises(ss.StepstoreError, match="holds something else"):
+        ss.save(ss.dla(run), tmp_path / "mine.csv")
+    assert not any("mlp_out/c" in key for key, _ in reads)
+
+
 def test_saved_results_do_not_say_where_the_model_or_the_store_lies(run, model_folder, tmp_path):
     ss.fit_probe(run, site="mlp_out", layer=1).save(tmp_path / "probe.json")
     ss.difference_of_means(run, site="mlp_out", layer=1, of="step>2", minus="step<2").save(tmp_path / "direction.json")

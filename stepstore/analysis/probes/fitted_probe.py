@@ -38,7 +38,7 @@ class Probe:
         >>> fitted = ss.Probe.load("probe.json")
         >>> fitted.predict(run).dims
         ('prompt', 'step')
-        >>> fitted.score(run) <= 1
+        >>> fitted.score(run.where("n=5")) <= 1
         True
         >>> fitted.direction().site
         'resid_post'

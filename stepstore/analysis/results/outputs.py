@@ -44,11 +44,18 @@ def save(result: xr.Dataset, path: Location) -> None:
         >>> list(pd.read_csv("dla.csv"))
         ['prompt', 'step', 'component', 'layer', 'value']
     """
-    if local_path(path).suffix.lower() in set(RESULT_KINDS) & set(TABLE_KINDS):
+    # The table's columns are known only once it is computed, but one that the result cannot have shows a foreign file.
+    names = {*map(str, result.variables), *map(str, result.dims), "component", "value", "low", "high", "model_name"}
+    path = check_output(path, RESULT_KINDS, may_replace=partial(_has_columns_among, names))
+    if path.suffix.lower() in TABLE_KINDS:
         write_table(table_pieces(result), path)
     else:
-        with draft_path(check_output(path, RESULT_KINDS)) as draft:
+        with draft_path(path) as draft:
             write_arrays(result, draft)
+
+
+def _has_columns_among(names: set[str], path: Path) -> bool:
+    return path.suffix.lower() in TABLE_KINDS and set(map(without_guard, table_columns(path))) <= names
 
 
 def save_figure(figure: "Figure", path: Location) -> None:
