@@ -94,6 +94,15 @@ def as_cells(values: np.ndarray) -> np.ndarray:
     return np.where(is_empty(values), "", as_labels(values))
 
 
+def as_categories(values: np.ndarray) -> np.ndarray:
+    """Return keys to group by. Numbers stay as they are, texts are spelt as in `as_labels`, and an empty one is None."""
+    if values.dtype.kind in "biuf":
+        return values
+    labels = as_labels(values)
+    labels[is_empty(values)] = None
+    return labels
+
+
 def matches(condition: str, column: Callable[[str], np.ndarray]) -> np.ndarray:
     """Test a condition such as `keep>=5` on every value of its column. The user's text is never evaluated as code.
 

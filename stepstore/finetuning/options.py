@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from stepstore.errors import StepstoreError, require_positive
+from stepstore.errors import StepstoreError, require_positive, require_seed
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,5 +23,6 @@ class Training:
 
     def __post_init__(self) -> None:
         require_positive(epochs=self.epochs, batch_size=self.batch_size, rank=self.rank)
-        if not 0 < self.learning_rate < math.inf or self.seed < 0:
-            raise StepstoreError("--learning-rate must be above 0, and --seed at least 0; change or leave them out.")
+        require_seed(self.seed)
+        if not 0 < self.learning_rate < math.inf:
+            raise StepstoreError("--learning-rate must be above 0; change it or leave it out.")

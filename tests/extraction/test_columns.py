@@ -11,7 +11,7 @@ import stepstore as ss
 from stepstore.cells import typed_column
 from stepstore.indices import as_indices
 from stepstore.prompt_places import steps_of_texts
-from stepstore.values import as_labels, holds_numbers, matches
+from stepstore.values import as_categories, as_labels, holds_numbers, matches
 
 
 def met(condition, cells):
@@ -44,6 +44,7 @@ def test_different_texts_stay_apart(cells):
 
 def test_a_column_of_flags_has_two_classes_however_they_are_spelt():
     assert as_labels(typed_column(["TRUE", "true", "0", "False"])).tolist() == ["TRUE", "TRUE", "0", "0"]
+    assert as_categories(typed_column(["TRUE", "true", " ", "False"])).tolist() == ["TRUE", "TRUE", None, "False"]
 
 
 @pytest.mark.parametrize(
