@@ -110,8 +110,8 @@ def has_reasoned(run: PromptTable) -> bool:
 
 def steps_to_measure(run: PromptTable, steps: Steps | None) -> Steps | None:
     """Return the steps at which a run's texts are measured. By default those are the answer's, if the model reasons."""
-    if steps is None:
-        return "answer" if run.reasoning else None
-    if not np.less(*step_bounds(run, steps)).any():
+    if steps is None and run.reasoning:
+        steps = "answer"
+    if steps is not None and not np.less(*step_bounds(run, steps)).any():
         warn(f"No text of {run} has the steps {steps!r}, so all count as empty.")
     return steps

@@ -10,11 +10,12 @@ import stepstore as ss
 from stepstore.cli import options as shared
 from stepstore.cli.analysis import runs_argument
 from stepstore.cli.printing import say, say_table
-from stepstore.cli.results import deliver, take_runs
+from stepstore.cli.results import cut_off_option, deliver, take_runs
 from stepstore.errors import StepstoreError
 from stepstore.text import ranges
 
 if TYPE_CHECKING:
+    import pandas as pd
     import xarray as xr
 
 source_option = click.option(
@@ -31,11 +32,7 @@ source_option = click.option(
 )
 @click.option("--target", metavar="COLUMN", help="The column that holds each prompt's requested number of words.")
 @shared.text_steps_option
-@click.option(
-    "--allow-cut-off",
-    is_flag=True,
-    help="Accept texts that were cut off before they passed their target, and runs under different limits.",
-)
+@cut_off_option
 @click.option("--judge", metavar="ID_OR_DIR", help="A model such as gpt2, for the metrics perplexity and complete.")
 @click.option(
     "--out", metavar="FILE", help="Write a .csv, .parquet, .zarr or .h5 file. Without this, the table is printed."
@@ -85,9 +82,13 @@ def diff(run: str, baseline: str, prompt: list[int] | None) -> None:
     numbers = prompt or after.index[after["completion"] != before["completion"]][:10].tolist()
     for number in numbers:
         old, new = before["completion"][number], after["completion"][number]
-        say(f"[{number}] {before['words'][number]} -> {after['words'][number]} words\n{ss.word_diff(old, new)}\n")
+        say(f"[{number}] {_length(before, number)} -> {_length(after, number)} words\n{ss.word_diff(old, new)}\n")
     if not numbers:
         say("The texts are the same.")
+
+
+def _length(table: pd.DataFrame, number: int) -> str:
+    return f"{table['words'][number]}{'' if table['finish_reason'][number] == 'eos' else ' (cut off)'}"
 
 
 @click.command()

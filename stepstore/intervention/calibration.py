@@ -14,6 +14,7 @@ from stepstore.errors import StepstoreError
 from stepstore.extraction.decoding.unstored import generate_unstored
 from stepstore.extraction.engines.runner import Model
 from stepstore.extraction.generations.generation import Generation
+from stepstore.extraction.operations import Operation
 from stepstore.extraction.options import Decoding
 from stepstore.extraction.prompts.inputs import Inputs
 from stepstore.intervention.controller import Controller, Steer
@@ -50,25 +51,27 @@ class _Bench:
     """Whether most unsteered texts end a sentence. If so, a steered text must do so too to count as finished."""
     references: list[list[str]] | None
     batch_size: int | None
+    kept: Sequence[Operation] = ()
+    """The run's own edits, which apply to every text."""
 
     def score(self, candidates: Sequence[Controller], n_prompts: int) -> list[Controller]:
         """Generate with each candidate for the first prompts. Return the candidates with their results, best first."""
         scope, prompts = Scope.of(self.model.identity), range(min(n_prompts, len(self.inputs)))
         conditions = [resolve("", Steer.of(c, self.targets, self.inputs), scope).operations for c in candidates]
         ids = [self.inputs.ids[prompt].tolist() for prompt in prompts]
-        steered = [[Generation(p, ids[p], 0, operations) for operations in conditions] for p in prompts]
+        steered = [[Generation(p, ids[p], 0, [*self.kept, *operations]) for operations in conditions] for p in prompts]
         written, marks = [g for row in steered for g in row], MARKS.get(self.inputs.shaping.reasoning or "")
         generate_unstored(self.model, written, self.decoding, self.batch_size, self.inputs.end_tokens, reasoning=marks)
         # The unsteered model reads the steered answers, and so judges their fluency and their endings.
-        distinct = {(g.prompt, tuple(g.tokens)): g for g in written if g.tokens}
-        replays = {key: _replay_of_answer(distinct[key]) for key in sorted(distinct)}
+        distinct = {(g.prompt, tuple(g.tokens)) for g in written if g.tokens}
+        replays = {key: Generation(key[0], ids[key[0]], 0, self.kept, list(key[1])) for key in sorted(distinct)}
         expects_stop = dict(
-            zip(replays, replay_to_stops(self.model, [*replays.values()], self.batch_size), strict=True)
+            zip(replays, replay_to_stops(self.model, [*replays.values()], self.batch_size, marks), strict=True)
         )
         scored = []
         for candidate, texts in zip(candidates, zip(*steered, strict=True), strict=True):
             judged = [replays[g.prompt, tuple(g.tokens)] for g in texts if g.tokens]
-            logprob = sum(g.logprob for g in judged) / max(1, sum(len(g.tokens) for g in judged))
+            logprob = sum(g.logprob for g in judged) / max(1, sum(len(g.tokens) - g.answer_start for g in judged))
             are_complete = [ends_a_sentence(g.answer) and expects_stop[g.prompt, tuple(g.tokens)] for g in texts]
             complete = float(np.mean(are_complete)) if self.wants_stops else 1.0
             scored.append(replace(candidate, calibration=self._results(texts, logprob, complete)))
@@ -88,12 +91,6 @@ class _Bench:
         if self.references:
             results["rouge_l"] = float(rouge_l([g.answer for g in texts], self.references[: len(texts)]).mean())
         return results
-
-
-def _replay_of_answer(text: Generation) -> Generation:
-    """Return a replay of a text's answer, which has the reasoning as part of its prompt."""
-    start = text.answer_start
-    return Generation(text.prompt, text.input_ids + text.tokens[:start], forced=text.tokens[start:])
 
 
 def _answer_lengths(run: RunReader) -> np.ndarray:
@@ -120,7 +117,7 @@ def split_prompts(run: RunReader, n_held_out: int, seed: int) -> tuple[RunReader
 def _directions(run: RunReader) -> dict[int, Direction]:
     """Return for each layer the mean activation just before the end of an answer, minus the mean far from it."""
     rows = run.rows(steps_to_measure(run, None))
-    remaining = row_values(run, rows, "remaining")
+    remaining = row_values(run, rows, "run_remaining")
     far_from = max(_NEAR_STEPS + 1, min(_FAR_STEPS, np.median(_answer_lengths(run)) // 2))
     near, far = rows[(remaining >= 1) & (remaining <= _NEAR_STEPS)], rows[remaining >= far_from]
     (means,) = dask.compute(
@@ -151,8 +148,12 @@ def search(
     decoding: Decoding,
     batch_size: int | None,
     progress: bool,
+    kept: Sequence[Operation],
 ) -> Controller:
-    """Find a good controller. Screen layers and strengths on a few prompts, and then refine on all of them."""
+    """Find a good controller. Screen layers and strengths on a few prompts, and then refine on all of them.
+
+    `kept` has the run's own edits, for the held-out prompts.
+    """
     directions, n_prompts = _directions(learning), len(held_out.prompts)
     # Each prompt gets a quantile of the real targets. Stepping by the golden ratio spreads the quantiles evenly, also
     # over the first few prompts that screening uses.
@@ -168,6 +169,7 @@ def search(
         bool(wants_stops),
         references_of(held_out),
         batch_size,
+        kept,
     )
     layers = list(directions)
     screened = {layers[round(depth * (len(layers) - 1))] for depth in np.linspace(0.3, 0.9, _SCREENED_LAYERS)}

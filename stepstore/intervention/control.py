@@ -9,13 +9,24 @@ import numpy as np
 from stepstore.analysis.results.json_files import check_json_path
 from stepstore.analysis.text.cut_off import note_cut_off
 from stepstore.columns import COLUMN_PREFIX
-from stepstore.errors import StepstoreError, require_positive
+from stepstore.errors import StepstoreError, require_positive, require_seed
 from stepstore.extraction.jobs.plan import Plan
+from stepstore.extraction.operations import Operation
 from stepstore.extraction.options import MAX_NEW_TOKENS, TEXT_ONLY, Compute, Decoding, Recording
+from stepstore.extraction.prompts.inputs import Inputs
 from stepstore.extraction.source import ModelLike, ModelSource
 from stepstore.intervention.controller import Controller, Steer
 from stepstore.intervention.edits import Add, Edit
-from stepstore.intervention.sweeps import decoding_like, inputs_like, model_folder, model_source, write_conditions
+from stepstore.intervention.kept_edits import after_kept_edits
+from stepstore.intervention.scope import Scope
+from stepstore.intervention.sweeps import (
+    decoding_like,
+    given_order,
+    inputs_like,
+    model_folder,
+    model_source,
+    write_conditions,
+)
 from stepstore.messages import either, warn
 from stepstore.sites import RESID_POST
 from stepstore.steps import has_reasoned
@@ -34,6 +45,7 @@ def calibrate(
     targets: Iterable[float],
     *,
     held_out: int = _HELD_OUT_PROMPTS,
+    keep_edits: bool = True,
     model: ModelLike | None = None,
     tokenizer: Any = None,
     seed: int = 0,
@@ -47,6 +59,7 @@ def calibrate(
         run: A run or its path. Many of its texts must have ended by themselves.
         targets: Lengths in words, like those that you will ask for.
         held_out: How many of the run's prompts to generate for, at most half of them. They are not learnt from.
+        keep_edits: Whether the run's own edits apply while candidates are tried.
         model: As for `sweep`.
         tokenizer: As for `sweep`.
         seed: The seed for choosing the held-out prompts.
@@ -61,10 +74,13 @@ def calibrate(
         ('resid_post', 2)
     """
     require_positive(held_out=held_out)
+    require_seed(seed)
     reader, wanted = reader_of(run), _checked(np.array(list(targets), float))
     decoding = decoding_like(run, generating=True)
     _require_room(decoding, wanted)
-    return _calibrate(reader, model_source(reader, model, tokenizer), wanted, decoding, held_out, seed, compute)
+    return _calibrate(
+        reader, model_source(reader, model, tokenizer), wanted, decoding, held_out, seed, compute, keep_edits
+    )
 
 
 def _checked(targets: np.ndarray) -> np.ndarray:
@@ -81,13 +97,25 @@ def _calibrate(
     held_out: int,
     seed: int,
     compute: Compute,
+    keep_edits: bool,
 ) -> Controller:
     from stepstore.extraction.jobs.job import check_same_model
     from stepstore.intervention import calibration
 
     learning, bench = calibration.split_prompts(run, held_out, seed)
+    kept = _kept_operations(bench, source, keep_edits)
     check_same_model(source.model.identity, run.model)
-    return calibration.search(source.model, learning, bench, targets, decoding, compute.batch_size, compute.progress)
+    return calibration.search(
+        source.model, learning, bench, targets, decoding, compute.batch_size, compute.progress, kept
+    )
+
+
+def _kept_operations(run: RunReader, source: ModelSource, keep_edits: bool) -> Sequence[Operation]:
+    """Return a run's own edits, for generating its selected prompts again."""
+    if not (keep_edits and run.edits):
+        return ()
+    inputs = Inputs.of_run(run, replayed=False)
+    return after_kept_edits("", [], run, Scope.of_job(run, source, inputs, given_order(run)), inputs).operations
 
 
 def control(
@@ -100,6 +128,7 @@ def control(
     controller: Controller | None = None,
     save: Location | None = None,
     template: str | None = None,
+    keep_edits: bool = True,
     model: ModelLike | None = None,
     tokenizer: Any = None,
     store: Location | None = None,
@@ -125,6 +154,7 @@ def control(
             opening is used, and by default only that is learnt.
         save: A JSON file to write the controller to. With `exact`, this makes it calibrate one, and use that.
         template: As for `sweep`.
+        keep_edits: Whether the run's own edits apply too, while calibrating and in the new run.
         model: As for `sweep`.
         tokenizer: As for `sweep`.
         store: As for `sweep`.
@@ -161,22 +191,28 @@ def control(
         catalog.check_store(folder.parent)
         catalog.check_name("run", name)
         Plan(reader.model, source.limits.context, inputs, decoding, recording)
+        if keep_edits and reader.edits:
+            after_kept_edits(name, [], reader, Scope.of_job(reader, source, inputs), inputs)
         if save is not None:
             check_json_path(save)
         if (folder / name).size(records.COMPLETE) is not None:
             raise StepstoreError(
                 f"{folder / name} exists; choose another {either('--run', 'name')}, or give its saved --controller."
             )
-        controller = _calibrate(reader, source, targets, replace(decoding, beams=1), _HELD_OUT_PROMPTS, 0, compute)
+        controller = _calibrate(
+            reader, source, targets, replace(decoding, beams=1), _HELD_OUT_PROMPTS, 0, compute, keep_edits
+        )
     if controller is not None and save is not None:
         controller.save(save)
     if controller is None:
-        edits = _opening(reader, source, compute)
+        edits = _opening(reader, source, compute, keep_edits)
     elif exact:
         edits = [Add(controller.opening, steps="0")] if controller.opening else []
     else:
         edits = [Steer.of(controller, targets, inputs, target)]
-    written = write_conditions(reader, source, inputs, {name: edits}, store, decoding, recording, compute)[name]
+    written = write_conditions(
+        reader, source, inputs, {name: edits}, store, decoding, recording, compute, keep_edits=keep_edits
+    )[name]
     note_cut_off(reader_of(written))
     return written
 
@@ -197,7 +233,7 @@ def _exact_decoding(decoding: Decoding, targets: np.ndarray, run: RunReader) -> 
     return replace(decoding, max_new_tokens=decoding.max_new_tokens or min(MAX_NEW_TOKENS, needed))
 
 
-def _opening(run: RunReader, source: ModelSource, compute: Compute) -> Sequence[Edit]:
+def _opening(run: RunReader, source: ModelSource, compute: Compute, keep_edits: bool) -> Sequence[Edit]:
     from stepstore.extraction.jobs.job import check_same_model
     from stepstore.intervention.opening import best_opening, opening_references
 
@@ -207,4 +243,6 @@ def _opening(run: RunReader, source: ModelSource, compute: Compute) -> Sequence[
         warn(f"{run} has no resid_post, so no opening is learnt from its references.")
         return []
     check_same_model(source.model.identity, run.model)
-    return best_opening(source.model, run, compute.batch_size)
+    return best_opening(
+        source.model, run, compute.batch_size, lambda tried: _kept_operations(tried, source, keep_edits)
+    )

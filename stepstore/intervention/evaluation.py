@@ -10,7 +10,7 @@ from stepstore.analysis.common.comparing import Runs
 from stepstore.analysis.text.metrics import text_metrics
 from stepstore.analysis.text.own_metrics import OwnMetrics, named_metrics
 from stepstore.analysis.text.paired import compare_texts
-from stepstore.errors import StepstoreError, require_positive
+from stepstore.errors import require_positive, require_seed
 from stepstore.extraction.source import ModelLike, ModelSource
 from stepstore.messages import warn
 from stepstore.steps import Steps
@@ -64,8 +64,7 @@ def evaluate(
         16
     """
     require_positive(resamples=resamples)
-    if seed < 0:
-        raise StepstoreError(f"--seed is {seed}; give 0 or more.")
+    require_seed(seed)
     if tokenizer is not None and judge is None:
         warn("tokenizer= has no effect without a judge.")
     judging = None if judge is None else partial(_judged, judge=ModelSource(judge, tokenizer))

@@ -11,32 +11,42 @@ from stepstore.extraction.decoding.unstored import generate_unstored
 from stepstore.extraction.engines.runner import Model
 from stepstore.extraction.generations.generation import Generation
 from stepstore.extraction.options import Decoding
+from stepstore.reasoning import Marks
 from stepstore.text import count_words, ends_a_sentence
 
 _LIKELY_STOP = 0.05
 
 
-class _EndProbabilities(Sink):
+class _StepScores(Sink):
     def __init__(self) -> None:
-        self.of: dict[Generation, list[float]] = defaultdict(list)
+        self.end_prob: dict[Generation, list[float]] = defaultdict(list)
+        self.logprob: dict[Generation, list[float]] = defaultdict(list)
 
     def add(self, steps: Steps) -> None:
         for feed in steps.feeds:
-            self.of[feed.generation] += steps.scores[feed.rows, SCORES.index("end_prob")].tolist()
+            self.end_prob[feed.generation] += steps.scores[feed.rows, SCORES.index("end_prob")].tolist()
+            self.logprob[feed.generation] += steps.scores[feed.rows, SCORES.index("token_logprob")].tolist()
 
 
-def replay_to_stops(model: Model, replays: Sequence[Generation], batch_size: int | None = None) -> list[bool]:
-    """Run replays in place. Tell for each whether the model expects a stop after its last word."""
+def replay_to_stops(
+    model: Model, replays: Sequence[Generation], batch_size: int | None = None, reasoning: Marks | None = None
+) -> list[bool]:
+    """Run replays in place. Tell for each whether the model expects a stop after its last word.
+
+    With the marks of `reasoning`, each replay's `logprob` is left as that of its answer.
+    """
     # With the stops as its end tokens, the loop gives their probability at every step.
-    stops, sink = model.vocabulary.stops, _EndProbabilities()
-    generate_unstored(model, [each for each in replays if each.forced], Decoding(), batch_size, stops, sink)
+    stops, sink = model.vocabulary.stops, _StepScores()
+    generate_unstored(model, [each for each in replays if each.forced], Decoding(), batch_size, stops, sink, reasoning)
+    for replay in replays:
+        replay.logprob -= sum(sink.logprob[replay][: replay.answer_start])
 
     def expects_stop(replay: Generation) -> bool:
         tokens, pieces = replay.tokens, replay.running_text.pieces
         wordless = list(itertools.takewhile(lambda at: not count_words(pieces[at]), range(len(tokens))[::-1]))
         # The stop may come after a quote or a bracket. If it has no token of its own, its first piece stands for it.
         places = [at for at in wordless if tokens[at] in stops] or wordless
-        return bool(places) and sink.of[replay][places[-1]] >= _LIKELY_STOP
+        return bool(places) and sink.end_prob[replay][places[-1]] >= _LIKELY_STOP
 
     return list(map(expects_stop, replays))
 

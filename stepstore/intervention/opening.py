@@ -4,6 +4,8 @@ Models often begin by echoing the prompt, which can use up a short target. The d
 whose first words match their reference. So it can be learnt only from a run with references.
 """
 
+from collections.abc import Callable, Sequence
+
 import dask
 import numpy as np
 
@@ -13,9 +15,11 @@ from stepstore.analysis.text.overlap import rouge_l
 from stepstore.extraction.decoding.unstored import generate_unstored
 from stepstore.extraction.engines.runner import Model
 from stepstore.extraction.generations.generation import Generation
+from stepstore.extraction.operations import Operation
 from stepstore.extraction.options import Decoding
 from stepstore.extraction.prompts.inputs import Inputs
 from stepstore.intervention.edits import Add, Scope, resolve
+from stepstore.reasoning import MARKS
 from stepstore.sites import RESID_POST
 from stepstore.steps import has_reasoned
 from stepstore.store.reading.reader import RunReader
@@ -49,8 +53,16 @@ def opening_direction(run: RunReader, layer: int, n_words: int, steps: str = "0"
     return Direction(RESID_POST.name, layer, direct - slow, run.model.fingerprint)
 
 
-def best_opening(model: Model, run: RunReader, batch_size: int | None) -> list[Add]:
-    """Learn an opening without a controller. Return the edits, or none, under which the run's prompts begin best."""
+def best_opening(
+    model: Model,
+    run: RunReader,
+    batch_size: int | None,
+    kept_for: Callable[[RunReader], Sequence[Operation]] = lambda _: (),
+) -> list[Add]:
+    """Learn an opening without a controller. Return the edits, or none, under which the run's prompts begin best.
+
+    `kept_for` returns the run's own edits for some of its prompts.
+    """
     layer = min(run.layers, key=lambda layer: abs(layer - _DEPTH * (run.model.n_layers - 1)))
     if (direction := opening_direction(run, layer, _MOST_WORDS)) is None:
         return []
@@ -60,10 +72,12 @@ def best_opening(model: Model, run: RunReader, batch_size: int | None) -> list[A
     tried = run.narrowed(run.prompts[np.unique(run.prompt_groups(), return_index=True)[1][:_TRIED_PROMPTS]])
     inputs, scope = Inputs.of_run(tried, replayed=False), Scope.of(model.identity)
     openings = [[], *([Add(direction, gain, steps="0"), *then] for gain in OPENING_GAINS)]
-    conditions = [resolve("", edits, scope).operations for edits in openings]
+    kept = kept_for(tried)
+    conditions = [[*kept, *resolve("", edits, scope).operations] for edits in openings]
     rows = [[Generation(p, ids.tolist(), 0, each) for each in conditions] for p, ids in enumerate(inputs.ids)]
     decoding = Decoding(max_new_tokens=min(run.settings.max_new_tokens, _MOST_WORDS))
-    generate_unstored(model, [g for row in rows for g in row], decoding, batch_size, inputs.end_tokens)
+    marks = MARKS.get(run.reasoning or "")
+    generate_unstored(model, [g for row in rows for g in row], decoding, batch_size, inputs.end_tokens, reasoning=marks)
     references = references_of(tried) or []
     scores = [rouge_l([g.text for g in texts], references).mean() for texts in zip(*rows, strict=True)]
     return openings[int(np.argmax(scores))]

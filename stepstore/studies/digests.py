@@ -4,14 +4,18 @@ import hashlib
 import json
 from dataclasses import fields, is_dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import xarray as xr
 
+from stepstore.store.reading.function_identity import contents_digest
 from stepstore.store.reading.reader import RunReader
 from stepstore.store.reading.run import Run, reader_of
+
+_MODEL_FILES = (".safetensors", ".bin", ".json", ".jinja")
 
 
 def digest_of(facts: object) -> str:
@@ -24,7 +28,10 @@ def _describe(value: Any) -> Any:
     if isinstance(value, Run):
         return reader_of(value)
     if isinstance(value, RunReader):
-        return value.group.attrs, value.read("completion").tolist()
+        derived = {
+            name: (site.base.name, site.layers, site.function.fingerprint) for name, site in value.derived.items()
+        }
+        return value.group.attrs, value.content_digest(), value.prompts, derived
     if isinstance(value, np.ndarray | pd.Series | pd.Index):
         return value.tolist()
     if isinstance(value, pd.DataFrame):
@@ -35,4 +42,17 @@ def _describe(value: Any) -> Any:
         return type(value).__name__, {field.name: getattr(value, field.name) for field in fields(value)}
     if isinstance(value, partial):
         return value.func, value.args, value.keywords
-    return getattr(value, "__qualname__", None) or repr(value)
+    if callable(value):
+        return contents_digest(value, lambda: None)
+    return repr(value)
+
+
+def files_digest(*places: object) -> str | None:
+    """Hash the weights and settings in those of some places that are folders. Return None if none of them is."""
+    folders = [Path(str(place)) for place in places if place and Path(str(place)).is_dir()]
+    digests = []
+    for path in (path for folder in folders for path in sorted(folder.iterdir())):
+        if path.suffix in _MODEL_FILES and path.is_file():
+            with open(path, "rb") as file:
+                digests.append(hashlib.file_digest(file, "sha256").hexdigest())
+    return digest_of(digests) if folders else None

@@ -9,11 +9,13 @@ from typing import ClassVar
 import pandas as pd
 
 from stepstore.choices import STUDY_SIZES
-from stepstore.errors import require_choice, require_positive
+from stepstore.errors import require_choice, require_positive, require_seed
 from stepstore.extraction.options import Compute, ModelSpec, as_spec
 from stepstore.store.folders.locations import Location
 from stepstore.studies.jobs import StudyJob, cost_of
 from stepstore.values import as_list
+
+_COUNTS = ("limit", "max_words", "random_sets", "repeats")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,6 +44,10 @@ class Study(ABC):
     def __post_init__(self) -> None:
         require_choice("size", self.size, STUDY_SIZES)
         require_positive(max_new_tokens=self.max_new_tokens)
+        require_seed(self.seed)
+        # What is too few is for each study to say.
+        counts = {name: getattr(self, name, None) for name in _COUNTS}
+        require_positive(**{name: count for name, count in counts.items() if isinstance(count, int) and count > 0})
         if self.part_names:
             object.__setattr__(self, "parts", tuple(map(str.lower, as_list(self.parts or self.part_names))))
             for part in self.parts:

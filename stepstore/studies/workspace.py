@@ -3,18 +3,20 @@
 import gc
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 import xarray as xr
 
-from stepstore.analysis.common.comparing import is_one_run
+from stepstore.analysis.common.comparing import listed
 from stepstore.analysis.results.json_files import loading_json, save_json
 from stepstore.analysis.results.outputs import overwrite_table, save
 from stepstore.analysis.results.saved_arrays import open_arrays
 from stepstore.errors import StepstoreError
 from stepstore.extraction.api import extract
+from stepstore.extraction.operations import same_edits
 from stepstore.extraction.options import Compute, ModelSpec
 from stepstore.extraction.source import LoadedModel, load_model
 from stepstore.finetuning.api import finetune
@@ -27,7 +29,7 @@ from stepstore.store.folders.drafts import draft_path, local_path, require_own_f
 from stepstore.store.folders.locations import Location
 from stepstore.store.format import records
 from stepstore.store.reading.run import Run, open_run, reader_of
-from stepstore.studies.digests import digest_of
+from stepstore.studies.digests import digest_of, files_digest
 from stepstore.studies.jobs import StudyJob, StudyModel, cost_of, job_digest
 
 if TYPE_CHECKING:
@@ -78,10 +80,16 @@ class Workspace:
             raise StepstoreError("Two jobs have the same model name and job name; rename one.")
         for job in jobs:
             self._require_one_model_of_its_name(job.model)
+        # A model in a folder may be trained anew under the same path.
+        specs = {job.model.name: job.model.spec for job in jobs}
+        digest_once = cache(files_digest)
+        files = {name: digest for name, spec in specs.items() if (digest := digest_once(spec.id, spec.adapter))}
+        known_files = {}
         if (self._folder / MANIFEST).exists() and (self._folder / "store").exists():
             with loading_json(self._folder / MANIFEST, "study") as saved:
                 begun = {folder.name for folder in (self._folder / "store").iterdir()}
                 bound = {key: digest for key, digest in saved["jobs"].items() if key.partition("/")[0] in begun}
+                known_files = {name: digest for name, digest in saved.get("model_files", {}).items() if name in begun}
                 owners = saved.get("owners", {}).items()
                 self._manifest["owners"] = {run: job for run, job in owners if (self._folder / "store" / run).exists()}
                 changed = [name for name in ("title", "size") if saved[name] != self._manifest[name]]
@@ -90,6 +98,7 @@ class Workspace:
                 for job in jobs
                 if bound.get(job.key) not in (None, wanted[job.key]) and bound[job.key] != job_digest(job, job.runs)
             ]
+            changed += [f"model as {name}" for name, digest in files.items() if known_files.get(name, digest) != digest]
             if changed:
                 raise StepstoreError(
                     f"{self._folder} holds a study with another {changed[0]}; repeat its options, or change --out."
@@ -97,6 +106,7 @@ class Workspace:
         # Estimating the cost makes a wrong model or prompt fail now, before its job's hash is saved.
         cost_of(job for job in jobs if job.key not in bound)
         self._manifest["jobs"] = bound | wanted
+        self._manifest["model_files"] = known_files | files
         self._save_manifest()
 
     def _require_one_model_of_its_name(self, model: StudyModel) -> None:
@@ -203,8 +213,7 @@ class Workspace:
     ) -> xr.Dataset:
         """Compute an analysis, and keep it in `results/NAME.zarr` while its function, runs and options stay the same.
 
-        A function is known by its name, so a change to its code goes unnoticed. After one, give the result another
-        name, or delete its file.
+        Your own function is known by its code and the values that it uses.
 
         Args:
             name: The result's name.
@@ -216,15 +225,15 @@ class Workspace:
             The result. It is in memory, or lazy if it is large.
         """
         path = self._folder / "results" / f"{name}.zarr"
-        listed: Any = [runs] if is_one_run(runs) else runs
-        made_from, made_by = digest_of([options, *map(reader_of, listed)]), digest_of(analyse)
+        facts = [analyse, options, *map(reader_of, listed(runs))]
+        before = digest_of(facts)
         kept = open_arrays(path) if path.exists() else None
-        # The results of release 1 do not name their function.
-        if kept is None or kept.attrs.get("made_from") != made_from or kept.attrs.get("made_by", made_by) != made_by:
+        if kept is None or before not in kept.attrs.get("made_from", "").split():
             announce(f"Computing {name}", show=self._compute.progress)
             result = analyse(runs, **options)
+            made_from = f"{before} {digest_of(facts)}"  # A function may change a value that it uses, such as a log.
             # Only a result that names an analysis can be opened again, and the user's own function may name none.
-            save(result.assign_attrs({"analysis": "own", **result.attrs}, made_from=made_from, made_by=made_by), path)
+            save(result.assign_attrs({"analysis": "own", **result.attrs}, made_from=made_from), path)
             kept = open_arrays(path)
         return kept.compute() if kept.nbytes < _HELD_IN_MEMORY else kept
 
@@ -283,4 +292,4 @@ def _has_edits(done: Run, edits: Edits, original: Run) -> bool:
         records = resolve(done.name, edits, Scope.of(source.model, source)).edits
     except StepstoreError:  # Some edits need the job's prompts, so the sweep itself must decide.
         return False
-    return reader_of(done).edits == records
+    return same_edits(reader_of(done).edits, [*source.edits, *records])

@@ -200,10 +200,10 @@ def test_a_probe_compares_labels_by_value_and_knows_its_training_prompts(tmp_pat
 def test_the_samples_of_one_prompt_get_an_error_and_a_warning(tmp_path):
     run = record(tmp_path, tiny.build(), [{"prompt": "Hi", "n": 2}], repeats=6, temperature=1.0)
     with pytest.warns(UserWarning, match="for that prompt alone"):
-        assert ss.length_error(run, target="n")["se"] == pytest.approx(run.table()["words"].sem())
+        assert ss.length_error(run, target="n", allow_cut_off=True)["se"] == pytest.approx(run.table()["words"].sem())
     options = {"model": tiny.build(), "tokenizer": tiny.tokenizer(), "compute": QUIET}
     greedy = ss.intervene(run, [], name="greedy", decoding=replace(ss.decoding_of(run), temperature=0), **options)
-    assert np.isnan(ss.length_error(greedy, target="n")["se"])
+    assert np.isnan(ss.length_error(greedy, target="n", allow_cut_off=True)["se"])
 
 
 def test_rouge_keeps_every_script_and_its_english_scores():
@@ -224,7 +224,10 @@ def test_a_replay_has_the_units_of_the_run_that_it_replays(tmp_path):
     rows, arguments = [{"prompt": text, "n": 2} for text in "abc"], {"tokenizer": tiny.tokenizer(), "compute": QUIET}
     sampled = record(tmp_path, tiny.build(), rows, repeats=6, temperature=1.0)
     replayed = ss.replay(sampled, model=tiny.build(), name="again", **arguments)
-    assert ss.length_error(replayed, target="n")["se"] == ss.length_error(sampled, target="n")["se"]
+    assert (
+        ss.length_error(replayed, target="n", allow_cut_off=True)["se"]
+        == ss.length_error(sampled, target="n", allow_cut_off=True)["se"]
+    )
 
 
 def test_a_few_differences_that_agree_prove_little():

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import tiny
-from helpers import QUIET, assert_same_run, record
+from helpers import QUIET, assert_same_run, record, texts
 
 import stepstore as ss
 from stepstore.intervention import calibration
@@ -149,3 +149,22 @@ def test_the_opening_points_to_texts_that_match_their_references_with_the_best_g
 
 def test_no_opening_is_added_if_each_does_worse_than_none(half_matching):
     assert chosen_opening(half_matching, [(0.4, 0.1), (0.7, 0.4), (0.9, 0.3)]) is None
+
+
+def test_an_edited_runs_edits_apply_in_calibration_and_in_the_new_run(own_run, monkeypatch):
+    edit = ss.Scale(ss.Target("mlp_out", 0), -3.0, steps="0:")
+    edited = ss.intervene(own_run, edit, name="edited", recording=ss.Recording(sites=["resid_post"]), compute=QUIET)
+    # Without any push and without an opening, every candidate writes the run's own texts again.
+    monkeypatch.setattr(ss.Controller, "strength", lambda _, words_left: 0 * words_left)
+    monkeypatch.setattr(calibration, "opening_direction", lambda *_: None)
+    monkeypatch.setattr(calibration, "_REFINEMENTS", 1)
+    controller = ss.calibrate(edited, [1], compute=QUIET)
+    held_out = np.random.default_rng(0).permutation(21)[:10]
+    errors = [abs(run.table()["words"][held_out] - 1).mean() for run in (edited, own_run)]
+    assert controller.calibration["mae"] == pytest.approx(errors[0]) and errors[0] != errors[1]
+    assert controller.calibration["nats_lost"] == pytest.approx(0, abs=1e-4)
+
+    rows = [{"prompt": text, "n": 1} for text in own_run.table()["prompt_text"]]
+    for name, keep_edits, like in (("kept", True, edited), ("dropped", False, own_run)):
+        options = {"name": name, "controller": controller, "keep_edits": keep_edits, "compute": QUIET}
+        assert texts(ss.control(edited, rows, target="n", **options)) == texts(like)

@@ -125,7 +125,7 @@ def test_the_causal_map_is_compared_with_cwa_and_with_the_dla_of_the_end_token(c
         return by_prompt.loc[texts["prompt_text"].unique()].mean()
 
     loss = means(scanned["baseline"] - scanned["value"])
-    cwa = ss.cwa(run, target="n", heads=True, norm="none")["attn"]
+    cwa = ss.cwa(run, target="n", heads=True, norm="none", allow_cut_off=True)["attn"]
     dla = ss.dla(run, heads=True, norm="none")["attn"].compute().sel(prompt=texts.index)
     last = dla.isel(step=xr.DataArray(texts["n_steps"].to_numpy() - 1, dims="prompt"))
     rho = table(out, "scan").query("components == 'heads' and effect == 'loss'")["rho"]
@@ -171,7 +171,7 @@ def test_a_result_is_kept_only_for_the_same_runs_and_options(own_run, tmp_path):
 
     def analyse(run, **options):
         calls.append(len(run))
-        return ss.length_error(run, **options)
+        return ss.length_error(run, allow_cut_off=True, **options)
 
     for run, unit in ((own_run, "words"), (own_run, "words"), (own_run, "tokens"), (own_run.where("n=1"), "tokens")):
         assert work.result("errors", analyse, run, target="n", unit=unit)["count"] == len(run)
@@ -349,5 +349,20 @@ def test_mistakes_in_length_units_write_nothing(cli, commands, model_folder, tmp
 def test_mistakes_in_word_count_write_nothing(cli, commands):
     cli(*commands.word_count, "--tuned", "./absent", fails="Cannot load the model")
     cli(*commands.word_count, "--max-words", "2", fails="give 3 or more")
+    for count in ("--max-words", "--repeats", "--random-sets"):
+        cli(*commands.word_count, count, 10**9, fails="give at most")
     cli(*commands.word_count, "--out", ".", fails="holds something else")
     assert [path.name for path in Path().iterdir()] == ["pairs.json"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("correlation", "noise"), [(0, 1), (0.4, 3), (0.8, 1), (0.8, 3)])
+def test_a_rank_correlation_of_noisy_means_is_covered(correlation, noise, monkeypatch):
+    monkeypatch.setattr(word_count, "_RESAMPLES", 50)
+    random, covered = np.random.default_rng(0), []
+    for _ in range(100):
+        means = random.multivariate_normal([0, 0], [[1, correlation], [correlation, 1]], 60).T
+        tables = (pd.DataFrame(each + noise * random.normal(size=(20, 60))) for each in means)
+        _, low, high = word_count._rank_correlation(*tables)
+        covered.append(low <= stats.spearmanr(*means).statistic <= high)
+    assert np.mean(covered) >= 0.9

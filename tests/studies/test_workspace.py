@@ -133,3 +133,21 @@ def test_a_users_own_analysis_is_kept_until_any_value_of_an_option_changes(run, 
         weights[1000] = middle
         assert work.result("own", total, (run, run), weights=kind(weights))["total"] == middle
     assert calls == [2, 2]
+
+
+def test_a_function_of_the_same_name_with_other_code_or_values_is_computed_anew(run, tmp_path):
+    def times(factor):
+        return lambda run: xr.Dataset({"n": factor * len(run)})
+
+    functions = times(1), times(2), lambda run: xr.Dataset({"n": -len(run)})
+    assert [workspace(tmp_path).result("r", each, run)["n"] for each in functions] == [21, 42, -21]
+
+
+def test_a_model_that_was_trained_anew_in_place_is_refused(job, tmp_path):
+    job = replace(job, model=replace(job.model, spec=ss.ModelSpec(tiny.save(tmp_path / "model"))))
+    workspace(tmp_path / "study", job).extract(job)
+    tiny.save(tmp_path / "model")
+    workspace(tmp_path / "study", job)
+    tiny.save(tmp_path / "model", seed=1)
+    with pytest.raises(ss.StepstoreError, match="another model as tiny"):
+        workspace(tmp_path / "study", job)

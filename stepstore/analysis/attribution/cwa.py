@@ -12,10 +12,10 @@ from stepstore.analysis.common.comparing import combined, is_one_run, listed
 from stepstore.analysis.common.padding import GRID, by_length
 from stepstore.analysis.results.tidy import COMPONENTS
 from stepstore.analysis.text.categories import CategoryGrid, categories_of
-from stepstore.analysis.text.cut_off import note_cut_off, require_same_limits, require_targets_reached
+from stepstore.analysis.text.cut_off import note_all_cut_off, require_same_limits, require_targets_reached
 from stepstore.analysis.text.lengths import SIGN_RULES, SignRule, lengths_within
 from stepstore.choices import LENGTH_UNITS
-from stepstore.errors import StepstoreError, require_choice, require_positive
+from stepstore.errors import StepstoreError, require_choice, require_positive, require_seed
 from stepstore.steps import Steps, step_bounds, steps_to_measure
 from stepstore.values import as_list, as_numbers
 
@@ -72,6 +72,7 @@ def cwa(
     """
     require_choice("unit of length", unit, LENGTH_UNITS)
     require_positive(resamples=resamples)
+    require_seed(seed)
     if isinstance(sign, str):
         require_choice("sign rule", sign, SIGN_RULES)
     rule = SIGN_RULES[sign] if isinstance(sign, str) else sign
@@ -79,10 +80,11 @@ def cwa(
     by_names = as_list(by or ())
     weigh = partial(_weigh, target=target, rule=rule, unit=unit, allow_cut_off=allow_cut_off)
     sources = listed(runs) if baseline is None else [*listed(runs), baseline]
-    opened = [open_attribution(source, heads=heads, norm=norm, where=where) for source in sources]
-    _require_same_options(opened)
+    everything = [open_attribution(source, heads=heads, norm=norm, where=where) for source in sources]
+    opened = everything if baseline is None else everything[:-1]
+    _require_same_options(everything)
     if not allow_cut_off:
-        require_same_limits([each.run or each for each in opened])
+        require_same_limits([each if each.run is None else each.run for each in everything])
 
     def by_category(attribution: Attribution) -> Categorised:
         measured = steps_to_measure(attribution, steps)
@@ -93,11 +95,12 @@ def cwa(
         results = [weigh(each, steps_to_measure(each, steps)) for each in opened]
         result = combined(results, opened, alone=is_one_run(runs))
     else:
-        subtracted = None if baseline is None else by_category(opened.pop())
+        subtracted = None if baseline is None else by_category(everything[-1])
         comparisons = [compared(by_category(each), subtracted, by_names) for each in opened]
         grid = CategoryGrid(by_names, (category for sides in comparisons for category in sides[0].members))
         results = [category_means(sides, grid, resamples, seed) for sides in comparisons]
         result = grid.with_columns(combined(results, opened, alone=is_one_run(runs)))
+    note_all_cut_off(everything)
     return result.assign_attrs(analysis="cwa", target=target, unit=unit, sign=getattr(sign, "__name__", str(sign)))
 
 
@@ -131,7 +134,6 @@ def _weigh(
     result, *others = (weighted_means(*each) for each in divided)
     if not allow_cut_off:
         require_targets_reached(attribution, errors, steps)
-    note_cut_off(attribution)
     if others:
         order = np.argsort(np.concatenate([positions for positions, _ in divided]))
         result = xr.concat([result, *others], "prompt", data_vars="minimal", coords="minimal", compat="override").isel(

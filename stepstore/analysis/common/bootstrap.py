@@ -1,6 +1,6 @@
 """Standard errors, and the bootstrap: resampling units of evidence, and reading intervals off the resamples."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -54,24 +54,6 @@ def resampled_means(values: np.ndarray, units: np.ndarray, resamples: int, seed:
     sums, sizes = unit_sums(values, units)
     means = [((counts @ sums).T / (counts @ sizes)).T for counts in resampled_counts(len(sizes), resamples, seed)]
     return widened(np.concatenate(means), sums.sum(axis=0) / len(units), effective_count(sizes))
-
-
-def mean_with_interval(
-    values: np.ndarray, units_of: Callable[[np.ndarray], np.ndarray], resamples: int, seed: int
-) -> np.ndarray:
-    """Return the mean over the first axis, and the ends of its 95% interval, along a new first axis. NaN is skipped.
-
-    `units_of` returns the units of some positions along that axis, numbered from 0.
-    """
-    columns = values.reshape(len(values), -1)
-    out = np.full((3, columns.shape[1]), np.nan)
-    patterns, pattern_of = np.unique(~np.isnan(columns), axis=1, return_inverse=True)
-    for number, is_known in enumerate(patterns.T):
-        if is_known.any():
-            known = columns[np.ix_(is_known, pattern_of.ravel() == number)]
-            resampled = resampled_means(known, units_of(np.flatnonzero(is_known)), resamples, seed)
-            out[:, pattern_of.ravel() == number] = np.vstack([known.mean(axis=0), interval(resampled)])
-    return out.reshape(3, *values.shape[1:])
 
 
 def standard_error(values: np.ndarray, units: np.ndarray) -> float:

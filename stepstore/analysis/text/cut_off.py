@@ -12,12 +12,13 @@ import numpy as np
 
 from stepstore.columns import PromptTable
 from stepstore.errors import StepstoreError
-from stepstore.messages import either, warn
+from stepstore.messages import warn
 from stepstore.steps import Steps, parse_steps, step_bounds
 from stepstore.store.reading.reader import RunReader
 
 _CAUSES = {"length": "the token limit", "stop": "a stop string", "nonfinite": "numbers that overflowed"}
 _COUNTED = "they count with the length that they had then"
+_MOST_NOTES = 2
 
 
 def is_cut_off(run: PromptTable) -> np.ndarray:
@@ -41,9 +42,24 @@ def note_cut_off(run: PromptTable, consequence: str = _COUNTED) -> None:
         warn(f"In {run}, {description}")
 
 
+def note_all_cut_off(runs: Sequence[PromptTable]) -> None:
+    """Do the same for the runs of one result. A sweep has many, so they share one warning."""
+    counts = {str(run): np.count_nonzero(is_cut_off(run)) for run in runs}
+    sizes = {str(run): len(run) for run in runs}
+    affected = {str(run): run for run in runs if counts[str(run)]}
+    if len(affected) > _MOST_NOTES:
+        warn(
+            f"In {len(affected):,} of {len(counts):,} runs, {sum(counts.values()):,} of {sum(sizes.values()):,} texts "
+            f"were cut off; {_COUNTED}, and the result's cut_off says which share they are."
+        )
+    else:
+        for run in affected.values():
+            note_cut_off(run)
+
+
 def refuse_cut_off(cause: str, remedy: str = "raise --max-new-tokens") -> StepstoreError:
     """Return the error for a result that a limit would decide."""
-    return StepstoreError(f"{cause}; {remedy}, or pass {either('--allow-cut-off', 'allow_cut_off=True')}.")
+    return StepstoreError(f"{cause}; {remedy}, or pass --allow-cut-off.")
 
 
 def require_targets_reached(run: PromptTable, errors: np.ndarray, steps: Steps | None) -> None:

@@ -14,7 +14,7 @@ from stepstore.analysis.common.evidence import Evidence
 from stepstore.analysis.common.means import Mean
 from stepstore.analysis.text.categories import Category, CategoryGrid, categories_of
 from stepstore.analysis.text.categories import category_dimension as category_dimension
-from stepstore.analysis.text.cut_off import is_cut_off, note_cut_off, require_same_limits, require_targets_reached
+from stepstore.analysis.text.cut_off import is_cut_off, note_all_cut_off, require_same_limits, require_targets_reached
 from stepstore.choices import LENGTH_UNITS
 from stepstore.columns import PromptTable
 from stepstore.errors import StepstoreError, require_choice
@@ -91,7 +91,6 @@ def length_errors(
     errors = final - as_numbers(run.column(target), target)
     if not allow_cut_off:
         require_targets_reached(run, errors, steps)
-    note_cut_off(run)
     return pd.Series(errors)
 
 
@@ -174,4 +173,6 @@ def length_error(
         result = xr.Dataset({name: grid.spread(values) for name, values in columns.items()}, grid.axes)
         return labelled(result.set_coords("n_units"), run, "length_error", target=target, unit=unit)
 
-    return grid.with_columns(combined(list(map(analyse, opened, divided)), opened, alone=is_one_run(runs)))
+    results = list(map(analyse, opened, divided))
+    note_all_cut_off(opened)
+    return grid.with_columns(combined(results, opened, alone=is_one_run(runs)))

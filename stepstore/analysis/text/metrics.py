@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 import pandas as pd
 
-from stepstore.analysis.text.cut_off import is_cut_off, note_cut_off, require_targets_reached
+from stepstore.analysis.text.cut_off import is_cut_off, require_targets_reached
 from stepstore.analysis.text.given_tokens import summed_logprob
 from stepstore.analysis.text.overlap import rouge_and_bleu
 from stepstore.analysis.text.own_metrics import Metric, own_metric
@@ -55,7 +55,6 @@ def text_metrics(
         if not allow_cut_off:
             require_targets_reached(run, errors, steps)
         metrics["mae"] = np.abs(errors)
-    note_cut_off(run)
     if reference:
         references = [parse_references(str(value)) for value in run.column(reference)]
         if source:

@@ -10,7 +10,7 @@ from stepstore.analysis.common.bootstrap import standard_error
 from stepstore.analysis.common.comparing import Runs, analysed, is_one_run, labelled, listed
 from stepstore.analysis.common.evidence import Evidence, require_pairs
 from stepstore.analysis.common.means import paired_bootstrap, spread_of
-from stepstore.analysis.text.cut_off import require_same_limits
+from stepstore.analysis.text.cut_off import note_all_cut_off, require_same_limits
 from stepstore.store.format.catalog import factor_name
 from stepstore.store.reading.reader import RunReader
 from stepstore.store.reading.run import RunLike, reader_of
@@ -28,8 +28,9 @@ def compare_texts(
     """Summarise for each run the table that `measure` returns, which has a row for each prompt."""
     base = None if baseline is None else reader_of(baseline)
     opened = [reader_of(run) for run in listed(runs)]
+    compared = opened if base is None else [*opened, base]
     if not allow_cut_off:
-        require_same_limits(opened if base is None else [*opened, base])
+        require_same_limits(compared)
     base_values = None if base is None else measure(base)
 
     def analyse(run: RunReader) -> xr.Dataset:
@@ -57,7 +58,9 @@ def compare_texts(
         )
         return labelled(result.assign(factor=_factor(run)), run, "evaluate")
 
-    return analysed(opened, analyse, alone=is_one_run(runs))
+    result = analysed(opened, analyse, alone=is_one_run(runs))
+    note_all_cut_off(compared)
+    return result
 
 
 def _factor(run: RunReader) -> float:

@@ -3,18 +3,18 @@
 import hashlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from stepstore.analysis.common.bootstrap import standard_error
-from stepstore.analysis.common.comparing import is_one_run
+from stepstore.analysis.common.comparing import listed
 from stepstore.analysis.common.evidence import Evidence, numbered, require_pairs
 from stepstore.analysis.common.means import paired_bootstrap
 from stepstore.analysis.results.outputs import check_output, write_table
 from stepstore.analysis.text.metrics import default_column
-from stepstore.errors import StepstoreError, require_choice, require_positive
+from stepstore.errors import StepstoreError, require_choice, require_positive, require_seed
+from stepstore.steps import steps_to_measure
 from stepstore.store.folders.drafts import draft_path
 from stepstore.store.folders.locations import Location
 from stepstore.store.reading.run import RunLike, reader_of
@@ -46,8 +46,8 @@ def rating_sheet(
         'sheet.key.jsonl'
     """
     require_positive(prompts=prompts)
-    listed: Any = [runs] if is_one_run(runs) else runs
-    path, readers = check_output(path, (".xlsx", ".csv")), [reader_of(run) for run in listed]
+    require_seed(seed)
+    path, readers = check_output(path, (".xlsx", ".csv")), [reader_of(run) for run in listed(runs)]
     key_path = path.with_suffix(".key.jsonl")
     if existing := [file for file in (path, key_path) if file.exists()]:
         raise StepstoreError(f"{existing[0]} exists, and ratings may depend on it; choose another name.")
@@ -62,9 +62,7 @@ def rating_sheet(
         "source": first.column(default_column(first, source, "source") or "prompt_text")[chosen],
     }
     frames = [
-        pd.DataFrame(
-            {"run": run.full_name, **common, "text": run.texts("answer" if run.reasoning else None)[places[i]]}
-        )
+        pd.DataFrame({"run": run.full_name, **common, "text": run.texts(steps_to_measure(run, None))[places[i]]})
         for i, run in enumerate(readers)
     ]
     items = pd.concat(frames).iloc[random.permutation(len(chosen) * len(readers))]
@@ -130,6 +128,8 @@ def read_ratings(
         0      conciseness   4.0      5
         1  informativeness   2.0      5
     """
+    require_positive(resamples=resamples)
+    require_seed(seed)
     items = {str(record["item"]): record for record in read_table(key, [["item", "run", "prompt"]]).records}
     tables = [read_table(sheet, [["item", *CRITERIA]], remedy="keep the sheet's header") for sheet in sheets]
     ratings = pd.DataFrame([row for table in tables for row in _ratings(table, items)])

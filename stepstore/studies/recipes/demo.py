@@ -61,7 +61,8 @@ def _shorten(run: ss.Run, model: ss.LoadedModel, say: Callable[[str], object]) -
     for name, each in runs.items():
         means = ss.evaluate(each.select(tested), judge=model)["mean"].to_series()
         quality = ", ".join(f"{means[metric]:4.0%} {metric}" for metric in ("finished", "complete", "looping"))
-        say(f"   {name:10} {means['words']:5.1f} words, {quality}")
+        n_cut_off = round(means["cut_off"] * len(tested))
+        say(f"   {name:10} {means['words']:5.1f} words, {quality}, {n_cut_off} cut off")
     say("   A text is complete if the unedited model, reading it alone, expects a stop where it ends.")
     texts = {name: runs[name].table().loc[tested[0]] for name in ("unedited", "ending_x2")}
     for name, row in texts.items():

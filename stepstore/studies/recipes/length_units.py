@@ -232,7 +232,9 @@ def _report_fine_tuning(
     for task in SUMMARY_TASKS:
         before, after = runs[f"{name}/{task}"], runs[f"{tuned.name}/{task}"]
         scores = ss.evaluate([before, after], baseline=before)
-        tables.append(ss.to_table(scores.sel(metric=["words", "delta_cr", "rouge_l"])).drop(columns="factor"))
+        tables.append(
+            ss.to_table(scores.sel(metric=["words", "delta_cr", "rouge_l", "cut_off"])).drop(columns="factor")
+        )
     work.table(f"{name}-fine-tuning", "Before and after fine-tuning, on held-out sentences.", pd.concat(tables))
 
 
@@ -341,12 +343,15 @@ def _random_conditions(scaling: _Scaling, ranking: xr.Dataset) -> dict[str, list
 
 def _against_random_sets(scaling: _Scaling, swept: dict[str, ss.Run]) -> pd.DataFrame:
     name, rows = scaling.job.name, []
-    unedited = swept[f"{name}_baseline"].table()["words"].mean()
-    change = pd.Series({key: run.table()["words"].mean() - unedited for key, run in swept.items()})
+    tables = {key: run.table() for key, run in swept.items()}
+    words = pd.Series({key: table.get("answer_words", table["words"]).mean() for key, table in tables.items()})
+    change = words - words[f"{name}_baseline"]
     for factor in scaling.extremes:
-        top, random = change[f"{name}_top{max(scaling.top)}_x{factor}"], change.filter(regex=f"_set[0-9]+_x{factor}$")
-        rows.append((factor, top, len(random), *random.quantile([0, 0.5, 1]), sum(random.abs() >= abs(top))))
-    columns = ["factor", "diff", "random_sets", "random_min", "random_median", "random_max", "as_large"]
+        key = f"{name}_top{max(scaling.top)}_x{factor}"
+        top, random = change[key], change.filter(regex=f"_set[0-9]+_x{factor}$")
+        cut_off = (tables[key]["finish_reason"] != "eos").mean()
+        rows.append((factor, top, cut_off, len(random), *random.quantile([0, 0.5, 1]), sum(random.abs() >= abs(top))))
+    columns = ["factor", "diff", "cut_off", "random_sets", "random_min", "random_median", "random_max", "as_large"]
     return pd.DataFrame(rows, columns=columns)
 
 

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import xarray as xr
+from scipy import stats
 
 import stepstore as ss
 
@@ -52,6 +53,12 @@ _FACTORS = (0, 2)
 _SCANNED_TEXTS = 2
 """How many texts of each prompt the causal map is made from."""
 _RESAMPLES = 1000
+_PULLS = 4
+"""A correlation's interval reaches this many times as far from 0 as resampling pulls it towards 0."""
+# Base models seldom stop by themselves, so cut-off texts are part of what is studied. Every result counts them.
+_AGAINST_N: dict[str, Any] = {"target": "n", "allow_cut_off": True}
+_length_error = partial(ss.length_error, **_AGAINST_N)
+_cwa = partial(ss.cwa, **_AGAINST_N)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -144,29 +151,31 @@ def _length_errors(work: ss.Workspace, runs: dict[str, ss.Run]) -> None:
         "mixed": ("base/matched", "tuned/mismatched"),
     }.items():
         boxes = {f"{key}, {each}": shown[key].where(f"language={each}") for key in keys for each in languages}
-        work.figure(f"errors-{name}", f"Figure 2: {name} templates.", ss.plot_length_errors(boxes, target="n"))
+        work.figure(f"errors-{name}", f"Figure 2: {name} templates.", ss.plot_length_errors(boxes, **_AGAINST_N))
     for kind, caption in (
         ("matched", "Table 1: words written minus asked for."),
         ("mismatched", "The same, mismatched."),
     ):
-        statistics = ss.length_error([shown[f"base/{kind}"], shown[f"tuned/{kind}"]], target="n", by="language")
+        statistics = _length_error([shown[f"base/{kind}"], shown[f"tuned/{kind}"]], by="language")
         work.table(f"errors-{kind}", caption, ss.to_table(statistics))
-    by_n = ss.length_error(list(runs.values()), target="n", by=["language", "n"])
+    by_n = _length_error(list(runs.values()), by=["language", "n"])
     work.table("errors-by-n", f"By N. The figures and the other tables start at N = {_SHOWN_FROM}.", ss.to_table(by_n))
-    mae = ss.length_error(shown["tuned/matched"], target="n", by=["language", "template", "n"], outliers=False)
-    caption = "Figure 3: the tuned model's MAE without outliers, with 95% intervals."
+    mae = _length_error(shown["tuned/matched"], by=["language", "template", "n"], outliers=False)
+    caption = f"Figure 3: the tuned model's MAE without outliers, with 95% intervals. {_cut_off(mae)}"
     work.figure("mae", caption, ss.plot_mae(mae, across="n", lines="template"))
     work.table("mae", "The numbers of Figure 3.", ss.to_table(mae))
 
 
 def _attribution(work: ss.Workspace, attributions: dict[str, xr.Dataset]) -> None:
     work.section("Cumulative weighted attribution")
-    by_layer = ss.cwa(list(attributions.values()), target="n", by="language", where=[_SHOWN]).compute()
-    work.figure("cwa", "Figure 4: CWA by layer on matched templates, with 95% intervals.", ss.plot_cwa(by_layer))
+    by_layer = _cwa(list(attributions.values()), by="language", where=[_SHOWN]).compute()
+    caption = f"Figure 4: CWA by layer on matched templates, with 95% intervals. {_cut_off(by_layer)}"
+    work.figure("cwa", caption, ss.plot_cwa(by_layer))
     work.table("cwa", "The numbers of Figure 4.", _tidy(by_layer))
-    by_n = ss.cwa(attributions["tuned"], target="n", by=["language", "n"]).compute()
+    by_n = _cwa(attributions["tuned"], by=["language", "n"]).compute()
     shown = by_n.sel(n=slice(_SHOWN_FROM, None))
-    work.figure("cwa-by-n", "Figure 5: the tuned model's CWA by layer and N.", ss.plot_cwa_map(shown, across="n"))
+    caption = f"Figure 5: the tuned model's CWA by layer and N. {_cut_off(shown)}"
+    work.figure("cwa-by-n", caption, ss.plot_cwa_map(shown, across="n"))
     work.table("cwa-by-n", "The numbers of Figure 5, for every N.", _tidy(by_n))
 
     deep = [
@@ -174,8 +183,14 @@ def _attribution(work: ss.Workspace, attributions: dict[str, xr.Dataset]) -> Non
         for each in attributions.values()
     ]
     for name, by in (("cwa-deep", ["language"]), ("cwa-deep-by-n", ["language", "n"])):
-        table = _tidy(ss.cwa(deep, target="n", by=by, where=[_SHOWN])).drop(columns="layer")
+        table = _tidy(_cwa(deep, by=by, where=[_SHOWN])).drop(columns="layer")
         work.table(name, f"Mean CWA of the last quarter of the layers, by {' and '.join(by)}.", table)
+
+
+def _cut_off(result: xr.Dataset, share: str = "cut_off") -> str:
+    """Say for a caption how many of the texts behind a result did not end by themselves."""
+    n_cut_off = (result[share] * result["count"]).sum().item()
+    return f"{n_cut_off:.0f} of {result['count'].sum().item():.0f} texts are cut off."
 
 
 def _tidy(cwa: xr.Dataset) -> pd.DataFrame:
@@ -188,7 +203,7 @@ def _causal_test(work: ss.Workspace, job: ss.StudyJob, run: ss.Run, attribution:
     conditions: dict[str, list[ss.Edit]] = {"unedited": []}
     named = []
     for kind, most in _EDITED.items():
-        scores = ss.cwa(attribution, target="n", by=[], heads=kind == "heads", where=[_SHOWN]).compute()
+        scores = _cwa(attribution, by=[], heads=kind == "heads", where=[_SHOWN]).compute()
         k = min(most, scores["attn"].size // 2 or 1)
         sets = {"top": ss.top_components(scores, k)}
         sets |= {f"random{i + 1}": ss.top_components(scores, k, pick="random", seed=i) for i in range(random_sets)}
@@ -197,12 +212,13 @@ def _causal_test(work: ss.Workspace, job: ss.StudyJob, run: ss.Run, attribution:
         named += [(f"{kind}_{name}", t.site, t.layer, t.heads and t.heads[0]) for name in sets for t in sets[name]]
     baseline, *edited = work.sweep(job, run, conditions).values()
 
-    changes = ss.evaluate(edited, baseline=baseline, target="n")
+    changes = ss.evaluate(edited, baseline=baseline, **_AGAINST_N)
     table = ss.to_table(changes.sel(metric=["mae", "cut_off", "looping"])).drop(columns=["model", "factor"])
     # A figure of all the random sets would be too long to read.
     drawn = [name for name in conditions if any(f"_{each}_" in name for each in ("top", "random1", "random2"))]
     caption = "The tuned model's MAE when its components of highest CWA, or random ones, are suppressed or doubled."
-    work.figure("causal", f"{caption} With 95% intervals.", ss.plot_changes(changes.sel(run=drawn), metric="mae"))
+    caption += f" With 95% intervals. {_cut_off(changes.sel(run=drawn, metric='cut_off'), 'mean')}"
+    work.figure("causal", caption, ss.plot_changes(changes.sel(run=drawn), metric="mae"))
     caption = "The change in MAE, and how many of all the random sets change it as much, in either direction."
     work.table("causal-controls", caption, _against_random_sets(table.query("metric == 'mae'").set_index("run")))
     work.table("causal", "Every set, with the fractions of broken texts.", table)
@@ -242,12 +258,13 @@ def _causal_map(
         return flat.groupby(prompts).mean().loc[ended["prompt_text"].unique()]
 
     rows = []
-    sign = xr.DataArray(np.where(ended["words"] == ended["n"], 1, -1), {"prompt": ended.index})
+    words = ended.get("answer_words", ended["words"])
+    sign = xr.DataArray(np.where(words == ended["n"], 1, -1), {"prompt": ended.index})
     for label, site, by in (("heads", "head_out", "head"), ("attn", "attn_out", "layer"), ("mlp", "mlp_out", "layer")):
         result = work.result(f"scan-{label}", scan, run.select(ended.index), site=site, by=by)
         work.figure(f"scan-{label}", f"Zeroing {site} at the last step, {by} by {by}.", ss.plot_scan(result))
         loss = result["baseline"] - result["value"]
-        weigh = partial(ss.cwa, attribution, target="n", heads=by == "head", where=[_SHOWN])
+        weigh = partial(_cwa, attribution, heads=by == "head", where=[_SHOWN])
         cwa, dla = (weigh(sign=rule)["mlp" if label == "mlp" else "attn"] for rule in ("prose", _last_step_alone))
         for predictor, effect, pair in (
             ("CWA", "loss", (cwa, loss)),
@@ -258,7 +275,8 @@ def _causal_map(
     caption = (
         "Spearman's correlation, over components, of an attribution with the loss in the end token's log-probability. "
         "CWA is of all texts of the scanned prompts, and the rest of the scanned texts alone. "
-        "The signed loss counts against a component where the text missed N, as CWA does. With 95% intervals."
+        "The signed loss counts against a component where the text missed N, as CWA does. With 95% intervals. "
+        f"{(texts['finish_reason'] != 'eos').sum()} of {len(texts)} texts are cut off, and none of those is scanned."
     )
     work.table("scan", caption, pd.DataFrame(rows, columns=["components", "predictor", "effect", "rho", "low", "high"]))
 
@@ -274,5 +292,8 @@ def _rank_correlation(first: pd.DataFrame, second: pd.DataFrame) -> tuple[float,
     counts = np.vstack([np.ones(len(first)), drawn])
     ranks = [pd.DataFrame(counts @ table.to_numpy()).rank(axis=1) for table in (first, second)]
     whole, *resampled = ranks[0].corrwith(ranks[1], axis=1)
-    low, high = np.percentile(resampled, [2.5, 97.5])
+    # Noise in the means pulls a correlation towards 0. Resampling adds noise once more, and so shows part of that pull.
+    spread = stats.t.ppf(0.975, len(first) - 1) * np.nanstd(resampled) * np.sqrt(len(first) / (len(first) - 1))
+    pull = _PULLS * (whole - np.nanmean(resampled))
+    low, high = np.clip([whole - spread + min(pull, 0), whole + spread + max(pull, 0)], -1, 1)
     return whole, low, high
