@@ -95,7 +95,7 @@ def as_cells(values: np.ndarray) -> np.ndarray:
 
 
 def as_categories(values: np.ndarray) -> np.ndarray:
-    """Return keys to group by. Numbers stay as they are, texts are spelt as in `as_labels`, and an empty one is None."""
+    """Return keys to group by. Numbers stay as they are, texts become labels, and an empty text is None."""
     if values.dtype.kind in "biuf":
         return values
     labels = as_labels(values)
@@ -177,6 +177,8 @@ def _equal_texts(cells: list[str], typed: str) -> np.ndarray:
     is_asked_as_flag = bare.lower() in ("true", "false") and words <= _TRUTH.keys()
     if is_asked_as_flag or (words <= {"true", "false"} and bare.lower() in _TRUTH):
         return np.array([_TRUTH[cell.lower()] == _TRUTH[bare.lower()] for cell in stripped])
+    if bare.lower() in ("true", "false"):  # The column also has other values, such as "unknown".
+        return np.array([cell.lower() == bare.lower() for cell in stripped])
     for texts, text in ((cells, typed), (cells, typed.strip()), (cells, bare), (stripped, bare.strip())):
         *keys, wanted = value_keys([*texts, text])
         if wanted in keys:

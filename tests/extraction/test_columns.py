@@ -36,10 +36,14 @@ def test_an_empty_cell_meets_no_comparison_with_a_value(cells, value):
         assert [met(f"x{sign}{value}", cells) for sign in (">=", "<")] == [[0], [1]]
 
 
-@pytest.mark.parametrize("cells", [["1.1", "1.10", "1.2"], ["1", "1.0", "1e+00"], ["1", "true", "True", "2"]])
+@pytest.mark.parametrize("cells", [["1.1", "1.10", "1.2"], ["1", "1.0", "1e+00"], ["1", "true", "2"]])
 def test_different_texts_stay_apart(cells):
     assert [met(f"x={cell}", cells) for cell in cells] == [[index] for index in range(len(cells))]
     assert as_labels(typed_column(cells)).tolist() == cells and not holds_numbers(typed_column(cells))
+
+
+def test_true_may_have_any_case_beside_other_values():
+    assert met("private!=true", ["TRUE", "true", "unknown", "False", None]) == [2, 3]
 
 
 def test_a_column_of_flags_has_two_classes_however_they_are_spelt():
