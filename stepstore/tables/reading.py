@@ -17,7 +17,6 @@ from stepstore.errors import StepstoreError, first_line, require_choice, require
 from stepstore.tables.grids import read_delimited
 from stepstore.tables.table import Needs, Numbered, Record, Table, check_names, check_size, filled_rows, satisfies
 from stepstore.tables.text_files import check_file_size, is_gzipped, lines_of, read_exact_text
-from stepstore.tables.text_files import read_text as read_text
 from stepstore.tables.workbooks import read_workbook
 
 TableLike = str | os.PathLike[str] | pd.DataFrame | Iterable[str | Record | list[Any]]
