@@ -180,15 +180,15 @@ class _Visit:
 
     def _listing(self, folder: Folder, kind: str, expected: Mapping[str, Nodes]) -> None:
         """Check the consolidated metadata of a model or store against the groups that were found, by their paths."""
-        place = f"{folder}/{records.METADATA}"
-        nodes = (records.decode_outline(folder.get(records.METADATA)) or records.Outline()).nodes
+        place, data = f"{folder}/{records.METADATA}", folder.get(records.METADATA)
+        nodes = (records.decode_outline(data) or records.Outline()).nodes
         # A group that is not listed at all was copied in by hand, or its job has only just begun.
         listed = {"/".join(path.split("/")[:depth]) for path in nodes for depth in (1, 2)}
         wrong = [path for name in listed & expected.keys() for path in documents.wrongly_listed(nodes, expected[name])]
         absent = sorted(name for name in listed - expected.keys() if "/" not in name)
         missing = {name: damage for name in absent if (damage := _missing(folder, nodes, name))}
         self.found.damage.extend(missing.values())
-        if not documents.is_sound_listing(folder, kind):
+        if not documents.is_sound_listing(data, kind):
             self.found.damage.append(Damage(str(folder), f"{place} is missing or changed"))
         elif wrong:
             self.found.damage.append(Damage(str(folder), f"{place} does not list {min(wrong)} as it is"))

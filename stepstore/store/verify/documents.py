@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
-from stepstore.errors import DamagedStoreError, StepstoreError
+from stepstore.errors import StepstoreError
 from stepstore.store.folders.base import Folder
 from stepstore.store.format import records
 from stepstore.store.format.attributes import Json
@@ -30,9 +30,9 @@ def _contains(found: Any, expected: Any) -> bool:
     return bool(found == expected)
 
 
-def _read(folder: Folder, key: str) -> Json:
+def _parsed(data: bytes | None) -> Json:
     with suppress(*records.MALFORMED):
-        return dict(json.loads(folder.get(key) or b""))
+        return dict(json.loads(data or b""))
     return {}
 
 
@@ -45,7 +45,7 @@ def wrong_documents(group: Group) -> dict[str, Json]:
     """Return what each zarr.json of a group should hold, by its key, for those that hold something else."""
     members = members_of(group.specs.values())
     expected = member_documents(members)
-    wrong = {key: document for key, document in expected.items() if not _contains(_read(group.folder, key), document)}
+    wrong = {key: document for key, document in expected.items() if not _contains(_parsed(group.folder.get(key)), document)}
     if not _contains(group.metadata, _own_metadata(group, members)):
         listed = group.metadata["consolidated_metadata"]["metadata"] | members
         wrong[records.METADATA] = records.child_metadata(listed) | {"attributes": group.metadata["attributes"]}
@@ -70,20 +70,17 @@ def wrongly_listed(nodes: records.Nodes, expected: Mapping[str, Json]) -> Iterat
             yield path
 
 
-def is_sound_listing(folder: Folder, kind: str) -> bool:
+def is_sound_listing(data: bytes | None, kind: str) -> bool:
     """Tell whether the zarr.json of a model or store has the form that Zarr readers and stepstore need."""
-    expected = records.child_metadata({}) | {"attributes": {"stepstore": kind}}
-    with suppress(DamagedStoreError):
-        outline, document = records.read_outline(folder), _read(folder, records.METADATA)
-        return outline is not None and _contains(document, expected)
-    return False
+    document, versions = _parsed(data), range(1, records.FORMAT_VERSION + 1)
+    return any(_contains(document, records.group_metadata(kind, {}, {}, version)) for version in versions)
 
 
 def find_backup(folder: Folder) -> tuple[Folder, Json] | None:
     """Find a sound copy of a group's metadata. Return the model or store that has it, and the group's zarr.json."""
     if all(folder.size(f"{array}/{records.METADATA}") is None for array in _HOMES.values()):
         return None  # The whole group has gone.
-    prefill = _read(folder, in_prefill(records.METADATA)).get("consolidated_metadata") or {}
+    prefill = _parsed(folder.get(in_prefill(records.METADATA))).get("consolidated_metadata") or {}
     for above, copy in copies_of(folder):
         with suppress(StepstoreError, *records.MALFORMED):
             members = copy["consolidated_metadata"]["metadata"]
@@ -103,6 +100,6 @@ def restore(folder: Folder, backup: Json) -> None:
     if old := folder.get(records.METADATA):
         array = _HOMES[backup["attributes"]["stepstore"]]
         folder.put(f"{array}/.replaced-{len(folder.walk(array))}.json", old, durably=True)
-    found = _read(folder, records.METADATA).get("attributes")
+    found = _parsed(old).get("attributes")
     users = found if isinstance(found, dict) and not found.keys() & OWN_ATTRIBUTES else {}
     records.write_last(folder, records.METADATA, backup | {"attributes": backup["attributes"] | users})
