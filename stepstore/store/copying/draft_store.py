@@ -56,8 +56,8 @@ class _Withholding(Folder):
     def delete(self, key: str) -> None:
         self._folder.delete(_withheld(key))
 
-    def clear(self, stem: str) -> None:
-        self._folder.clear(stem)
+    def clear(self, stem: str, key: str | None = None) -> None:
+        self._folder.clear(stem, key)
 
     def sync(self, keys: Iterable[str]) -> None:
         self._folder.sync(map(_withheld, keys))

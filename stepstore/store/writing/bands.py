@@ -38,9 +38,13 @@ def write_record(run: Group, key: str, record: Mapping[str, Any]) -> None:
 
 def clear_band(run: Group, band: int) -> None:
     """Delete whatever has been written of a band, finished or not."""
-    *others, n_steps = (spec.key((band,)) for spec in band_specs(run))
-    run.folder.clear(n_steps)  # This goes first, so that plain Zarr readers never count steps whose data has gone.
-    list(map_requests(run.folder, run.folder.clear, others))
+
+    def clear(spec: ArraySpec) -> None:
+        run.folder.clear(spec.key((band,)), spec.key((band, *[0] * (len(spec.dims) - 1))))
+
+    *others, n_steps = band_specs(run)
+    clear(n_steps)  # This goes first, so that plain Zarr readers never count steps whose data has gone.
+    list(map_requests(run.folder, clear, others))
 
 
 def _laid_out(spec: ArraySpec, rows: np.ndarray, prompts: np.ndarray, steps: np.ndarray) -> Iterator[np.ndarray]:

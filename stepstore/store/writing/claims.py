@@ -9,7 +9,7 @@ import threading
 import time
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
@@ -19,6 +19,7 @@ import psutil
 from stepstore.errors import StepstoreError
 from stepstore.store.folders.base import Folder
 from stepstore.store.folders.local import LocalFolder
+from stepstore.store.folders.locking import file_lock
 
 if TYPE_CHECKING:
     from stepstore.store.folders.s3 import S3Folder
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
 HEARTBEAT_SECONDS = 3.0
 LEASE_SECONDS = 30.0
 _MOST_REFUSALS = 5
+_QUIET_TURNS = 10
 log = logging.getLogger("stepstore")
 
 
@@ -57,27 +59,25 @@ def claim(folder: Folder, key: str, *, wait: bool = False, conditional: bool = T
 
 @contextmanager
 def _file_lock(folder: Folder, path: Path, wait: bool) -> Iterator[Callable[[], None]]:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    # Where the file system has no locks, the file's presence is the lock, and that outlives a killed process.
+    # A node that has no file locks cannot tell whether a holder on a node that has them is alive.
     remedy = f" If none is, a killed job has left its lock; delete {path}."
-    lock = filelock.FileLock(path)
-    try:
-        lock.acquire(timeout=HEARTBEAT_SECONDS if wait else 0)
-    except filelock.Timeout:
-        if not wait:
-            raise _taken(folder, remedy) from None
-        log.warning("Waiting for another process, which is writing %s.%s", folder, remedy)
-        lock.acquire()
-    try:
-        locked = path.stat()
+    with ExitStack() as held:
+        for turn in itertools.count():
+            with suppress(filelock.Timeout):
+                file = held.enter_context(file_lock(path, HEARTBEAT_SECONDS, LEASE_SECONDS))
+                break
+            if not wait:
+                raise _taken(folder, remedy)
+            if turn == _QUIET_TURNS:
+                log.warning("Waiting for another process, which is writing %s.%s", folder, remedy)
+            time.sleep(HEARTBEAT_SECONDS / _QUIET_TURNS)
+        locked = file.stat()
 
         def check() -> None:
-            if not path.exists() or not os.path.samestat(path.stat(), locked):
+            if not file.exists() or not os.path.samestat(file.stat(), locked):
                 raise removed(folder)
 
         yield check
-    finally:
-        lock.release()
 
 
 class _Lease:
@@ -88,8 +88,7 @@ class _Lease:
     """
 
     def __init__(self, folder: "S3Folder", key: str, wait: bool, conditional: bool) -> None:
-        self._folder, self._key, self._wait = folder, key, wait
-        self._put_if = folder.put_if if conditional else self._look_and_put
+        self._folder, self._key, self._wait, self._conditional = folder, key, wait, conditional
         self._holder = {"host": socket.gethostname(), "pid": os.getpid(), "id": uuid.uuid4().hex}
         self._beats = itertools.count()
         self._tag: str | None = None
@@ -102,9 +101,13 @@ class _Lease:
         while self._tag is None:
             # Losing to a rival changes the ETag. The same refusal again and again means that the server is at fault.
             if refused.count(lapsed := self._tag_of_lapsed_claim()) == _MOST_REFUSALS:
-                raise self._unsupported()
+                raise self._folder.refuses_conditions()
             refused.append(lapsed)
             self._tag = self._write(lapsed)
+            if self._tag and self._conditional and self._folder.put_if(self._key, self._body(), None, LEASE_SECONDS):
+                # The claim exists, so that write had to fail. This server ignores conditions, and we imitate them.
+                self._conditional, self._tag = False, None
+                self._tag = self._write(self._tag_if_ours())
         self._heart.start()
         return self
 
@@ -123,21 +126,20 @@ class _Lease:
     def _is_overdue(self) -> bool:
         return time.monotonic() - self._renewed > LEASE_SECONDS * 2 / 3
 
-    def _unsupported(self) -> StepstoreError:
-        return StepstoreError(
-            f"The server of {self._folder} refuses conditional writes, which keep a second writer out; "
-            "write to a disk, and export the store to it."
-        )
+    def _body(self) -> bytes:
+        return json.dumps({**self._holder, "beat": next(self._beats)}).encode()
+
+    def _tag_if_ours(self) -> str | None:
+        found = self._folder.get_with_tag(self._key, HEARTBEAT_SECONDS)
+        return found[1] if found and json.loads(found[0])["id"] == self._holder["id"] else None
 
     def _write(self, tag: str | None) -> str | None:
         """Write the claim if it still has this ETag. Return its new ETag, or None if it is not ours."""
-        started, body = time.monotonic(), json.dumps({**self._holder, "beat": next(self._beats)}).encode()
-        written = self._put_if(self._key, body, tag, HEARTBEAT_SECONDS)
+        started, put_if = time.monotonic(), self._folder.put_if if self._conditional else self._look_and_put
+        written = put_if(self._key, self._body(), tag, HEARTBEAT_SECONDS)
         # If the reply to a successful write was lost, the retry fails its condition. The claim is then still ours.
-        if written is None and (found := self._folder.get_with_tag(self._key, HEARTBEAT_SECONDS)):
-            if found[1] == tag == self._tag:
-                raise self._unsupported()
-            written = found[1] if json.loads(found[0])["id"] == self._holder["id"] else None
+        if written is None and (written := self._tag_if_ours()) and written == tag:
+            raise self._folder.refuses_conditions()
         if written:
             self._renewed = started
         return written

@@ -55,18 +55,18 @@ def create_group(
         with writing_fixed_object(folder, *job) as entry:
             return job[0].key(job[1]), entry
 
-    if folder.size(records.METADATA) is None:
-        _clear_earlier_attempt(folder)
-    specs = [spec for spec, _ in contents]
-    members = members_of(specs)
-    documents = {key: records.dump(document) for key, document in member_documents(members).items()}
-    list(map_requests(folder, lambda key: folder.put(key, documents[key]), documents))
     jobs = [
         (spec, index, source)
         for spec, source in contents
         if source is not None
         for index in arrays.grid(spec.shape, spec.object_shape)
     ]
+    if folder.size(records.METADATA) is None:
+        _clear_earlier_attempt(folder, [spec.key(index) for spec, index, _ in jobs])
+    specs = [spec for spec, _ in contents]
+    members = members_of(specs)
+    documents = {key: records.dump(document) for key, document in member_documents(members).items()}
+    list(map_requests(folder, lambda key: folder.put(key, documents[key]), documents))
     with ThreadPoolExecutor(4) as pool:
         objects = dict(pool.map(write, jobs))
     folder.sync([*objects, *documents])
@@ -106,7 +106,10 @@ def member_documents(members: Json) -> dict[str, Json]:
     return {f"{name}/{records.METADATA}": document for name, document in documents.items()}
 
 
-def _clear_earlier_attempt(folder: Folder) -> None:
-    for key in folder.walk():
-        if re.fullmatch(rf"({PREFILL}/)?[^/]+/\.?(zarr\.json|c([./]\d+)+)(\.[0-9a-f]{{32}})?", key):
-            folder.delete(key)
+def _clear_earlier_attempt(folder: Folder, object_keys: Sequence[str]) -> None:
+    pattern = rf"({PREFILL}/)?[^/]+/\.?(zarr\.json|c([./]\d+)+)(\.[0-9a-f]{{32}})?"
+    left = [key for key in folder.walk() if re.fullmatch(pattern, key)]
+    if left:  # That attempt may also have left unfinished uploads, which no listing of objects shows.
+        list(map_requests(folder, folder.clear, object_keys))
+    for key in left:
+        folder.delete(key)
