@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from stepstore.analysis.attribution.lens import scan_vocabulary
-from stepstore.analysis.attribution.tokens import through_final_norm
+from stepstore.analysis.attribution.readout import through_final_norm
 from stepstore.analysis.common.resources import task_resources
 from stepstore.analysis.patterns import attention
 from stepstore.analysis.probes.samples import Position

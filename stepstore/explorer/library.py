@@ -99,7 +99,8 @@ class Library:
         """Open a run, or else say why that fails. A run that has not changed keeps all that was read of it."""
         try:
             group, known = open_group(folder), self.runs.get(f"{folder.parent.name}/{folder.name}")
-            is_same = known is not None and known.reader.group.metadata == group.metadata
+            earlier = known.reader.group if known else None
+            is_same = earlier is not None and earlier.metadata == group.metadata and not earlier.was_replaced
             if known and is_same and known.reader.is_whole:
                 return known
             reader = RunReader(group)

@@ -9,7 +9,7 @@ import pandas as pd
 import xarray as xr
 
 from stepstore.analysis.common.pooling import Pooling
-from stepstore.analysis.probes.samples import row_values
+from stepstore.analysis.probes.samples import plain_target, row_values
 from stepstore.errors import StepstoreError, require_choice
 from stepstore.report.drawing import (
     COLOURS,
@@ -132,14 +132,14 @@ def plot_units(result: xr.Dataset, run: RunLike, *, k: int = 6) -> "Figure":
 
 @styled
 def plot_pca(
-    result: xr.Dataset, run: RunLike, *, color: str | None = "step", components: Sequence[int] = (0, 1)
+    result: xr.Dataset, run: RunLike, *, color: str | None = "run_step", components: Sequence[int] = (0, 1)
 ) -> "Figure":
     """Scatter the rows over two principal components.
 
     Args:
         result: The result of `pca`.
         run: The run that it is of.
-        color: What colours the points: a column, or any other target of `probe`.
+        color: What colours the points: a column, or any other target of `probe`. The default is the step.
         components: The components on the two axes.
 
     Returns:
@@ -165,7 +165,8 @@ def plot_pca(
     points = values.compute().sel(at).transpose("row", "component").to_numpy()
     figure, (ax,) = new_panels(1)
     figure.set_figheight(5)
-    _scatter(ax, points, row_values(reader, rows, color) if color else np.full(len(rows), "", object), color)
+    colours = row_values(reader, rows, color) if color else np.full(len(rows), "", object)
+    _scatter(ax, points, colours, color and plain_target(color))
     explained = result["explained"].to_series()
     names = [f"component {each} ({explained[each]:.0%} of the variance)" for each in components]
     shown = f"; {len(rows):,} of {result.attrs['n_rows']:,} rows" if len(rows) < result.attrs["n_rows"] else ""

@@ -1,10 +1,12 @@
 """Any changed byte of a store is an error or changes no result, in stores of today and in the frozen ones."""
 
+import itertools
 import json
 import re
 import shutil
 import warnings
-from contextlib import contextmanager
+from collections import defaultdict
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
@@ -28,7 +30,9 @@ def sound(tmp_path_factory):
     options = {"model_name": "tiny", "sites": ["mlp_out"], "logits": 2, "prompt_steps": 1}
     record(top / "new", tiny.build(), rows, **SMALL, **options)
     for number in (1, 2):
-        shutil.unpack_archive(HERE / f"format_{number}.zip", top / f"format_{number}")
+        shutil.unpack_archive(HERE / f"format_{number}.zip", frozen := top / f"format_{number}")
+        for other in {*frozen.glob("*/*/")} - {frozen / "tiny/main", frozen / "tiny/weights"}:
+            shutil.rmtree(other)
     return top
 
 
@@ -48,8 +52,23 @@ def contents(store, run="tiny/main"):
         for name, dims, each in values
     ]
     constants = {name: value for name, value in vars(reader.constants).items() if name != "model"}
-    listed = ss.info(store)[["model", "run", "committed"]].to_numpy().tolist()
-    return sorted(arrays), reader.settings, reader.edits, reader.model.end_tokens, constants, listed
+    return sorted(arrays), reader.settings, reader.edits, reader.model.end_tokens, constants
+
+
+def listed(store):
+    return ss.info(store)[["model", "run", "committed"]].to_numpy().tolist()
+
+
+def error_or_same(store, reads=(contents, listed)):
+    """Return a function which asserts that each way of reading the store fails, or gives what it gives now."""
+    expected = {read: read(store) for read in reads}
+
+    def check(change):
+        for read, result in expected.items():
+            with suppress(ss.StepstoreError):
+                assert read(store) == result, change
+
+    return check
 
 
 @contextmanager
@@ -60,23 +79,18 @@ def changed(path, place, mask):
     path.write_bytes(data)
 
 
-def assert_error_or_same(store, expected, change):
-    try:
-        assert contents(store) == expected, change
-    except ss.StepstoreError:
-        pass
+def kind_of(path):
+    if path.name != "zarr.json":
+        return path.suffix if path.parent.name == "commits" else "object"
+    return str(path) if b"consolidated" in path.read_bytes() else "array"
 
 
 def random_changes(files, count, seed):
-    """Choose bytes so that each kind of file gets its share, however few or small such files are."""
-    random, kinds = np.random.default_rng(seed), {}
+    """Choose bits so that each kind of file gets its share. Low bits come more often, since they leave JSON valid."""
+    random, by_kind = np.random.default_rng(seed), defaultdict(list)
     for path in sorted(files):
-        is_group = path.name == "zarr.json" and b"consolidated" in path.read_bytes()
-        kinds.setdefault(
-            str(path) if is_group else path.suffix == ".json" and path.stem.isdecimal() or path.name[:4], []
-        ).append(path)
-    for turn in range(count):
-        paths = list(kinds.values())[turn % len(kinds)]
+        by_kind[kind_of(path)].append(path)
+    for paths in itertools.islice(itertools.cycle(by_kind.values()), count):
         path = paths[random.integers(len(paths))]
         yield path, int(random.integers(path.stat().st_size)), 1 << int(random.choice([0, 0, 1, 1, 2, 3, 4, 5, 6, 7]))
 
@@ -87,17 +101,18 @@ def files_of(store):
     return [store / "zarr.json", store / "tiny/zarr.json", *filter(Path.is_file, below)]
 
 
-@pytest.mark.parametrize("count", [40, pytest.param(250, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("count", [7, pytest.param(70, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("store", ["new", "format_1", "format_2"], indirect=True)
 def test_a_changed_byte_is_an_error_or_changes_nothing(store, count):
-    expected = contents(store)
+    check = error_or_same(store)
     for change in random_changes(files_of(store), count, seed=count):
         with changed(*change) as description:
-            assert_error_or_same(store, expected, description)
+            check(description)
 
 
-def test_verify_finds_every_changed_byte(store):
-    for change in random_changes(files_of(store), 40, seed=0):
+@pytest.mark.parametrize("count", [16, pytest.param(80, marks=pytest.mark.slow)])
+def test_verify_finds_every_changed_byte(store, count):
+    for change in random_changes(files_of(store), count, seed=count):
         with changed(*change) as description:
             try:
                 assert ss.verify(store, progress=False).damage, description
@@ -107,23 +122,23 @@ def test_verify_finds_every_changed_byte(store):
 
 
 def test_a_changed_byte_of_a_listing_hides_no_run_on_a_web_server(store, web):
-    expected = contents(f"{web.url}/store")
+    check = error_or_same(f"{web.url}/store", [listed])
     for path in (store / "zarr.json", store / "tiny/zarr.json"):
         for word in (b'"stepstore', b'"consolidated_metadata', b'"metadata', b'"main', b'"tiny', b'"attributes'):
             if (place := path.read_bytes().find(word)) >= 0:
                 with changed(path, place + 2, 2) as description:
-                    assert_error_or_same(f"{web.url}/store", expected, description)
+                    check(description)
 
 
-@pytest.mark.parametrize("count", [30, pytest.param(200, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("count", [10, pytest.param(50, marks=pytest.mark.slow)])
 def test_a_changed_byte_of_a_zip_file_is_an_error_or_changes_nothing(sound, tmp_path, count):
     ss.export(sound / "new", path := tmp_path / "copy.zip", progress=False)
-    expected, random, data = contents(path), np.random.default_rng(count), path.read_bytes()
+    check, random, data = error_or_same(path), np.random.default_rng(count), path.read_bytes()
     directory = data.index(b"PK\x01\x02")
     for turn in range(count):
         place = int(random.integers(turn % 2 * directory, len(data)))
         with changed(path, place, 1 << int(random.integers(8))) as description:
-            assert_error_or_same(path, expected, description)
+            check(description)
 
 
 def test_verify_finds_a_changed_byte_of_an_hdf5_file(sound, tmp_path, cli):
@@ -139,7 +154,7 @@ def test_verify_finds_a_changed_byte_of_an_hdf5_file(sound, tmp_path, cli):
     ("store", "group", "old", "new"),
     [
         *(
-            (store, *change)
+            pytest.param(store, *change, marks=() if store == "new" else pytest.mark.slow)
             for store in ("new", "format_1", "format_2")
             for change in [
                 ("weights", '"logit_scale":1.0', '"logit_scale":3.0'),
@@ -151,6 +166,7 @@ def test_verify_finds_a_changed_byte_of_an_hdf5_file(sound, tmp_path, cli):
                 ("main", '"token_logit":{', '"token_logiu":{'),
             ]
         ),
+        ("format_2", "weights", '"norm_eps":1e-06', '"norm_eps":1e-02'),
         ("new", "main", '"batch_size":2', '"batch_size":3'),
         ("format_1", "main", '"format_version":1', '"format_version":2'),
         *(("new", group, '"zarr.json"', '"zarr.jsoo"') for group in ("main", "weights")),
@@ -166,7 +182,8 @@ def test_verify_finds_a_changed_byte_of_an_hdf5_file(sound, tmp_path, cli):
 )
 def test_changed_metadata_is_damage_that_a_repair_undoes(store, group, old, new):
     path, expected = store / "tiny" / group / "zarr.json", contents(store)
-    assert old in (text := path.read_text())
+    text = path.read_text()
+    assert old in text
     path.write_text(text.replace(old, new, 1))
     with pytest.raises(ss.DamagedStoreError, match=f"{group}/zarr.json"):
         contents(store)

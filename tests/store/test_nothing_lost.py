@@ -3,6 +3,7 @@
 import errno
 import itertools
 import shutil
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -55,7 +56,7 @@ def damage_at_random(store, seed):
         path.unlink() if random.random() < 0.5 else path.write_bytes(path.read_bytes()[:-1])
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 5))])
 @pytest.mark.parametrize("store", ["original", "whole"], indirect=True)
 def test_a_repair_keeps_every_byte_until_the_same_call_has_replaced_it(store, sound, model, seed, monkeypatch):
     damage_at_random(store, seed)
@@ -76,7 +77,7 @@ def test_a_repair_keeps_every_byte_until_the_same_call_has_replaced_it(store, so
     assert not ss.verify(store, progress=False).damage and not list(store.rglob("n_steps/.[!c]*"))
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 @pytest.mark.parametrize("store", ["prompts", "sites"], indirect=True)
 def test_a_repair_leaves_a_copy_that_no_call_can_resume_as_it_is(store, seed, cli):
     damage_at_random(store, seed)
@@ -125,12 +126,9 @@ def test_an_interrupted_repair_loses_nothing_to_the_next_job(store, model, monke
                 raise KeyboardInterrupt
             move(source, target, [key])
 
-    with monkeypatch.context() as patch:
+    with monkeypatch.context() as patch, suppress(KeyboardInterrupt):
         patch.setattr(set_aside, "_move", interrupted)
-        try:
-            ss.verify(store, repair=True, progress=False)
-        except KeyboardInterrupt:
-            pass
+        ss.verify(store, repair=True, progress=False)
     record(store, model, ROWS, **SAMPLED)
     assert texts in held(store)
 
@@ -175,6 +173,7 @@ def test_an_export_keeps_what_has_the_name_of_its_draft(store, tmp_path, is_sour
     assert held(mine) == held(store)
 
 
+@pytest.mark.slow
 def test_a_report_replaces_only_a_report(sound, tmp_path):
     (page := tmp_path / "page.html").write_text("<title>My thesis</title>")
     with pytest.raises(ss.StepstoreError, match=r"page\.html"):

@@ -18,7 +18,7 @@ def test_no_export_or_report_shows_where_the_model_the_prompts_or_the_store_were
     ss.intervene(run, ss.Patch(ss.Target("mlp_out", 0), run), name="patched", compute=QUIET)
     for name in ("copy", "copy.zip", "copy.h5"):
         ss.export(home / "store", out / name, progress=False)
-    ss.write_report(home / "store", out / "report.html", progress=False)
+    ss.write_report(home / "store/tiny/patched", out / "report.html", progress=False)
     assert not [path for path in out.rglob("*") if path.is_file() and b"alice_smith" in path.read_bytes()]
 
     copy = ss.open_run(out / "copy/tiny/main")

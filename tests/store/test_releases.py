@@ -81,10 +81,10 @@ def test_a_run_that_was_killed_under_release_1_resumes_in_its_own_format(expecte
     assert all(len(entry["crc32c"]) == len(ours["objects"][key]["crc32c"]) for key, entry in theirs["objects"].items())
 
 
-def test_a_run_of_release_1_keeps_its_own_ids_where_they_would_now_differ(expected):
-    with pytest.warns(UserWarning, match="begun by release 1, with other token ids"):
-        resumed = record("store", "tiny", "prompts.json", run="killed", tokenizer=other_tokenizer(), **SETTINGS)
-    assert_same_run(resumed, ss.open_run("store/tiny/main"))
+def test_a_run_of_release_1_whose_ids_would_now_differ_is_refused_and_left_as_it_is(expected):
+    with pytest.raises(ss.StepstoreError, match="begun by release 1, with other token ids"):
+        record("store", "tiny", "prompts.json", run="killed", tokenizer=other_tokenizer(), **SETTINGS)
+    assert len(ss.open_run("store/tiny/killed", partial=True)) == 8 and not ss.verify("store").damage
 
 
 def other_tokenizer():

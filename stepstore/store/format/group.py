@@ -46,6 +46,8 @@ class Group:
         self._held: dict[tuple[str, Index], bytes] = {}
         self.band_contents: list[str] = []
         """A hash of each band's contents, once a completion mark that lists them has been read."""
+        self.was_replaced = False
+        """Whether a read has found that the folder holds another group by now."""
 
     def _contradiction(self) -> str | None:
         """Compare metadata that an earlier release wrote without a checksum with the copies above it."""
@@ -122,6 +124,7 @@ class Group:
             return StepstoreError(f"{self.folder} was removed after it was opened; make it again, or open another.")
         with suppress(DamagedStoreError):
             if self._is_replaced(key):
+                self.was_replaced = True
                 return StepstoreError(f"{self.folder} was replaced after it was opened; open it again.")
         return None
 

@@ -45,7 +45,9 @@ def wrong_documents(group: Group) -> dict[str, Json]:
     """Return what each zarr.json of a group should hold, by its key, for those that hold something else."""
     members = members_of(group.specs.values())
     expected = member_documents(members)
-    wrong = {key: document for key, document in expected.items() if not _contains(_parsed(group.folder.get(key)), document)}
+    wrong = {
+        key: document for key, document in expected.items() if not _contains(_parsed(group.folder.get(key)), document)
+    }
     if not _contains(group.metadata, _own_metadata(group, members)):
         listed = group.metadata["consolidated_metadata"]["metadata"] | members
         wrong[records.METADATA] = records.child_metadata(listed) | {"attributes": group.metadata["attributes"]}
