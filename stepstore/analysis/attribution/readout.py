@@ -2,16 +2,13 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 
+from stepstore.analysis.attribution.tokens import Tokens
 from stepstore.analysis.common.graphs import Part
 from stepstore.store.reading.reader import RunReader
 from stepstore.store.reading.sources import RowSource, read_in_batches
-
-if TYPE_CHECKING:
-    from stepstore.analysis.attribution.tokens import Tokens
 
 
 @dataclass(frozen=True)
@@ -41,7 +38,7 @@ def through_final_norm(run: RunReader, unembed: np.ndarray, bias: np.ndarray) ->
     return unembed, offset
 
 
-def make_readout(part: Part, token: "Tokens | None", norm: str) -> Readout:
+def make_readout(part: Part, token: Tokens | None, norm: str) -> Readout:
     """Return the readout of a token, or of each step's chosen token if that is None.
 
     With `norm="none"` it is the bare unembedding. With `"final"` it goes through the final norm, using the stored

@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from stepstore.analysis.attribution.answers import Ending, begins_a_word, prompt_endings
-from stepstore.analysis.attribution.readout import through_final_norm as through_final_norm
 from stepstore.columns import BUILT_IN_PREFIX, fold
 from stepstore.errors import StepstoreError
 from stepstore.messages import either, warn
