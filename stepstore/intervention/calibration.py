@@ -18,9 +18,10 @@ from stepstore.extraction.operations import Operation
 from stepstore.extraction.options import Decoding
 from stepstore.extraction.prompts.inputs import Inputs
 from stepstore.intervention.controller import Controller, Steer
-from stepstore.intervention.edits import Scope, resolve
+from stepstore.intervention.edits import resolve
 from stepstore.intervention.judging import replay_to_stops
 from stepstore.intervention.opening import OPENING_GAINS, opening_direction, references_of
+from stepstore.intervention.scope import Scope
 from stepstore.progress import progress_bar
 from stepstore.reasoning import MARKS
 from stepstore.sites import RESID_POST

@@ -185,12 +185,12 @@ def control(
         if f"{COLUMN_PREFIX}missed" in inputs.per_prompt:
             warn(f"An exact run has its own missed, so tables show the prompts' column as {COLUMN_PREFIX}missed.")
     _require_room(decoding, targets)
+    # Calibrating takes minutes, so every mistake that can be found now is refused first.
+    Plan(reader.model, source.limits.context, inputs, decoding, recording)
     if controller is None and (save is not None or not exact):
-        # Calibrating takes minutes, so every mistake that can be found now is refused first.
         folder = model_folder(reader, store)
         catalog.check_store(folder.parent)
         catalog.check_name("run", name)
-        Plan(reader.model, source.limits.context, inputs, decoding, recording)
         if keep_edits and reader.edits:
             after_kept_edits(name, [], reader, Scope.of_job(reader, source, inputs), inputs)
         if save is not None:
@@ -227,8 +227,6 @@ def _require_room(decoding: Decoding, targets: np.ndarray) -> None:
 def _exact_decoding(decoding: Decoding, targets: np.ndarray, run: RunReader) -> Decoding:
     if (targets % 1).any():
         raise StepstoreError(f"No text has exactly {targets[targets % 1 > 0][0]:g} words; round the targets.")
-    if decoding.beams > 1 or decoding.stop:
-        raise StepstoreError("--exact searches for the end of each text by itself; leave out --beams and --stop.")
     needed = 3 * int(targets.max()) + 16 + (run.settings.max_new_tokens if has_reasoned(run) else 0)
     return replace(decoding, max_new_tokens=decoding.max_new_tokens or min(MAX_NEW_TOKENS, needed))
 

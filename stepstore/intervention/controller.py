@@ -11,7 +11,8 @@ from stepstore.analysis.results.json_files import loading_json, save_json
 from stepstore.errors import StepstoreError
 from stepstore.extraction.operations import Operation, Positions
 from stepstore.extraction.prompts.inputs import Inputs
-from stepstore.intervention.edits import Add, AlongDirection, Scope
+from stepstore.intervention.edits import Add, AlongDirection
+from stepstore.intervention.scope import Scope
 from stepstore.store.folders.locations import Location
 from stepstore.store.format.attributes import Json
 

@@ -18,7 +18,8 @@ from stepstore.extraction.generations.generation import Generation
 from stepstore.extraction.operations import Operation
 from stepstore.extraction.options import Decoding
 from stepstore.extraction.prompts.inputs import Inputs
-from stepstore.intervention.edits import Add, Scope, resolve
+from stepstore.intervention.edits import Add, resolve
+from stepstore.intervention.scope import Scope
 from stepstore.reasoning import MARKS
 from stepstore.sites import RESID_POST
 from stepstore.steps import has_reasoned

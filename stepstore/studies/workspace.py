@@ -20,7 +20,8 @@ from stepstore.extraction.operations import same_edits
 from stepstore.extraction.options import Compute, ModelSpec
 from stepstore.extraction.source import LoadedModel, load_model
 from stepstore.finetuning.api import finetune
-from stepstore.intervention.edits import Edits, Scope, resolve
+from stepstore.intervention.edits import Edits, resolve
+from stepstore.intervention.scope import Scope
 from stepstore.intervention.sweeps import sweep
 from stepstore.progress import announce
 from stepstore.report.page import write_report

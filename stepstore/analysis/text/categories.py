@@ -10,7 +10,7 @@ import xarray as xr
 
 from stepstore.columns import PromptTable
 from stepstore.messages import warn
-from stepstore.values import holds_numbers
+from stepstore.values import as_categories, holds_numbers
 
 Category = tuple[Any, ...]
 """A value for each of the `by` columns."""
@@ -26,7 +26,7 @@ _RESULT_NAMES = (
 def categories_of(run: PromptTable, by: list[str], kept: np.ndarray) -> dict[Category, np.ndarray]:
     """Return the positions of the prompts that have the same values in some columns, among those that are `kept`."""
     # The nameless constant column gives one category of all prompts when `by` is empty.
-    keys = pd.DataFrame({"": 0, **{name: run.column(name) for name in by}}, index=range(len(run)))[kept]
+    keys = pd.DataFrame({"": 0, **{name: as_categories(run.column(name)) for name in by}}, index=range(len(run)))[kept]
     for name, count in keys.isna().sum().items():
         if count:
             warn(f"{count} prompts of {run} have an empty {name!r}, and are left out.")
