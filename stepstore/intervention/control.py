@@ -185,8 +185,8 @@ def control(
         if f"{COLUMN_PREFIX}missed" in inputs.per_prompt:
             warn(f"An exact run has its own missed, so tables show the prompts' column as {COLUMN_PREFIX}missed.")
     _require_room(decoding, targets)
-    # Calibrating takes minutes, so every mistake that can be found now is refused first.
-    Plan(reader.model, source.limits.context, inputs, decoding, recording)
+    if controller is None:  # Learning takes minutes, so every mistake that can be found now is refused first.
+        Plan(reader.model, source.limits.context, inputs, decoding, recording)
     if controller is None and (save is not None or not exact):
         folder = model_folder(reader, store)
         catalog.check_store(folder.parent)

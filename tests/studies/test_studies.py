@@ -103,7 +103,9 @@ def test_the_cwa_tables_equal_equation_4(counted):
 @pytest.mark.slow
 def test_the_causal_test_edits_the_heads_of_highest_cwa(counted):
     _, out = counted
-    scores = ss.cwa(out / "store/tuned/matched", target="n", heads=True, norm="none", where=["n>=3"])
+    scores = ss.cwa(
+        out / "store/tuned/matched", target="n", allow_cut_off=True, heads=True, norm="none", where=["n>=3"]
+    )
     best = scores["attn"].mean("prompt").to_series().nlargest(4).index
     edited, plain = (ss.open_run(out / "store/tuned" / name) for name in ("heads_top_x0", "unedited"))
     assert {(edit["layer"], *edit["heads"]) for edit in edited.attrs["edits"]} == set(best)
