@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, ParamSpec
 import numpy as np
 import xarray as xr
 
-from stepstore.analysis.text.lengths import category_dimension
+from stepstore.analysis.text.categories import category_dimension
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

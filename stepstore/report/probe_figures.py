@@ -21,7 +21,7 @@ from stepstore.report.drawing import (
     whole_ticks,
 )
 from stepstore.store.reading.run import RunLike, reader_of
-from stepstore.values import as_labels
+from stepstore.values import as_labels, holds_numbers
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -177,6 +177,8 @@ def plot_pca(
 def _scatter(ax: Any, points: np.ndarray, values: np.ndarray, name: str | None) -> None:
     """Colour points by a scale if their values are numbers, and else by a legend of the commonest labels."""
     style = {"s": 22 if len(points) < 500 else 7, "linewidths": 0}
+    if values.dtype == object and holds_numbers(values):
+        values = pd.to_numeric(values, errors="coerce")
     if values.dtype.kind in "iuf" and len(np.unique(values)) > 2:
         from matplotlib import colormaps
 

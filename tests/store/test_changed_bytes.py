@@ -139,6 +139,10 @@ def test_a_changed_byte_of_a_zip_file_is_an_error_or_changes_nothing(sound, tmp_
         place = int(random.integers(turn % 2 * directory, len(data)))
         with changed(path, place, 1 << int(random.integers(8))) as description:
             check(description)
+    last = data.rindex(b"PK\x01\x02")
+    for place, mask in [(last + 10, 4), (last + 8, 1), (last + 46, 1), (data.rindex(b"PK\x05\x06") + 18, 1)]:
+        with changed(path, place, mask) as description:  # These are the compression, a flag, a name and an offset.
+            check(description)
 
 
 def test_verify_finds_a_changed_byte_of_an_hdf5_file(sound, tmp_path, cli):

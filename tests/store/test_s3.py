@@ -79,9 +79,13 @@ def test_a_run_written_to_s3_equals_a_local_one(on_s3, local):
 
 
 def test_a_run_on_s3_is_repaired(bucket, extract_six, local):
-    open_folder(extract_six(f"{bucket}/damaged").path).delete("embed/c.1.0.0")
+    folder = open_folder(extract_six(f"{bucket}/damaged").path)
+    folder.delete("embed/c.1.0.0")
+    sound = {key: folder.get(key) for key in ("completion/c.1", "n_steps/commits/1.json")}
     assert ss.verify(f"{bucket}/damaged", repair=True).damage[0].prompts == range(4, 6)
+    assert all(data and folder.get(f"n_steps/.set-aside/{key}") == data for key, data in sound.items())
     assert_same_run(extract_six(f"{bucket}/damaged"), local)
+    assert not folder.walk("n_steps/.set-aside")
 
 
 def test_a_store_is_exported_within_s3_and_from_it(bucket, on_s3, local, tmp_path):

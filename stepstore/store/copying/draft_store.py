@@ -13,6 +13,7 @@ from stepstore.store.folders.base import ByteRange, Folder, Upload
 from stepstore.store.folders.drafts import draft_path
 from stepstore.store.folders.local import LocalFolder, sync_path
 from stepstore.store.folders.overlapping import map_requests
+from stepstore.store.folders.zipped import seal_of_names
 from stepstore.store.format import records
 from stepstore.store.writing.claims import claim
 
@@ -165,4 +166,5 @@ def _pack(folder: LocalFolder, path: Path) -> None:
     with draft_path(path) as draft, zipfile.ZipFile(draft, "w") as archive:
         for key in folder.walk():
             archive.write(folder.path / key, key)
+        archive.comment = seal_of_names(archive)
         require_unused(LocalFolder(path))  # Something may have appeared there in the meantime.

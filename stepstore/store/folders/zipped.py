@@ -2,6 +2,7 @@
 
 import bisect
 import io
+import lzma
 import os
 import shutil
 import struct
@@ -13,13 +14,21 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from stepstore.errors import DamagedStoreError, StepstoreError
+from stepstore.errors import DamagedStoreError
 from stepstore.store.folders.base import ByteRange, Folder
 from stepstore.store.folders.cache import cache, new_scope
 
 _HEADER_BYTES = 30  # A member's local header has this size, and ends with the lengths of its name and extra field.
 _BYTES_OF_A_MEMBER = 700
 _SMALL_MEMBER = 1 << 20
+_SEAL = b"stepstore names "
+_CORRUPT = (zipfile.BadZipFile, zlib.error, lzma.LZMAError, struct.error, EOFError, RuntimeError, ValueError)
+"""What zipfile raises for changed bytes. It may take them for an unknown compression, or for a password's flag."""
+
+
+def seal_of_names(file: zipfile.ZipFile) -> bytes:
+    """Return the comment of an exported zip file. The format has no checksum of its own for the list of members."""
+    return _SEAL + b"%08x" % zlib.crc32("\n".join(file.namelist()).encode())
 
 
 class SeekableObject(io.RawIOBase):
@@ -99,8 +108,11 @@ class Archive:
     def _read_directory(self) -> _Directory:
         try:
             file = zipfile.ZipFile(SeekableObject(self.folder, self.key, self.size))
-        except zipfile.BadZipFile as error:
-            raise StepstoreError(f"{self.folder / self.key} is not a whole zip file; copy it again.") from error
+            is_as_sealed = not file.comment.startswith(_SEAL) or file.comment == seal_of_names(file)
+            if not is_as_sealed or any(not 0 <= member.header_offset < self.size for member in file.infolist()):
+                raise zipfile.BadZipFile("Its list of members was changed")
+        except _CORRUPT as error:
+            raise DamagedStoreError(f"{self.folder / self.key} is not a whole zip file; copy it again.") from error
         files = [member for member in file.infolist() if not member.is_dir()]
         # Zipping a store by hand puts its folder's name before every key, so that prefix is removed.
         roots = [member.filename for member in files if member.filename.rpartition("/")[2] == "zarr.json"]
@@ -119,7 +131,7 @@ class Archive:
             # zipfile seeks by reading, which would fetch a whole shard to get one chunk.
             offset = cache.remembered((self.scope, member.filename), lambda: self._data_offset(member), lambda _: 0)
             return self.folder.get(self.key, (offset + start, offset + stop)) or b""
-        except (zipfile.BadZipFile, zlib.error, struct.error) as error:
+        except _CORRUPT as error:
             raise DamagedStoreError(f"{member.filename} in {self.key} is corrupt; copy the zip again.") from error
 
     def _data_offset(self, member: zipfile.ZipInfo) -> int:
