@@ -11,7 +11,7 @@ COUNT_LIMITS = {
     **dict.fromkeys(["beams", "folds", "random_sets", "seeds", "workers"], 1024),
     **dict.fromkeys(["components", "epochs", "max_words", "rank"], 10_000),
     **dict.fromkeys(["max_new_tokens", "context"], 131_072),
-    **dict.fromkeys(["batch_size", "resamples"], 1_000_000),
+    **dict.fromkeys(["batch_size", "repeats", "resamples"], 1_000_000),
     "buffer_bytes": 1 << 40,
 }
 """The largest value of each count in an option, by the option's name. docs/reference.md lists them."""

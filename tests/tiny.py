@@ -71,6 +71,7 @@ HYBRIDS = {
     "granitemoehybrid": _MAMBA_2
     | {"layer_types": ["mamba", "attention"], "num_local_experts": 0, "shared_intermediate_size": 40},
     "qwen3_5_text": FAMILIES["qwen3_next"],
+    "moshi": {"ffn_dim": 40, "num_key_value_heads": 4, "head_dim": 8, "sliding_window": 12},  # It ignores its window.
     "gemma4_text-shared": _OTHERS["gemma4_text"]
     | {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2}
     | {"global_head_dim": 16, "num_kv_shared_layers": 2},

@@ -257,6 +257,7 @@ def sweep(
 )
 @click.option("--save", metavar="FILE", help="Save the controller as JSON.")
 @click.option("--controller", metavar="FILE", help="Use a saved controller, without calibrating.")
+@shared.keep_edits_option
 @regeneration_options
 def control(run: str, prompts: str, target: str, exact: bool, judge: str | None, **options: Any) -> None:
     """Bring the text for each of PROMPTS to its target length.
@@ -277,9 +278,11 @@ def control(run: str, prompts: str, target: str, exact: bool, judge: str | None,
         exact=exact,
         controller=saved,
         save=options["save"],
+        keep_edits=options["keep_edits"],
         **common,
     )
-    edit: Options = next(iter(written.attrs["edits"]), {})
+    n_kept = len(opened.attrs["edits"]) if options["keep_edits"] else 0
+    edit: Options = next(iter(written.attrs["edits"][n_kept:]), {})
     if exact:
         opening = f", with an opening direction at layer {edit['layer']}" if edit else ""
         say(f"{(~written.table()['missed']).sum():,} of {len(written):,} texts end at their target{opening}.")

@@ -87,7 +87,7 @@ class Patch(OnTargets):
             try:
                 run.column(column_of(column))
             except StepstoreError:  # Without the column, only prompts of the same lengths can be lined up.
-                if not np.array_equal(n_input, scope.n_input):
+                if (n_input != scope.n_input).any():
                     raise
             else:
                 shifts = column_steps(run, column)[places] - wanted

@@ -6,6 +6,7 @@ from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
+import pandas as pd
 import pytest
 import tiny
 import torch
@@ -56,6 +57,7 @@ FUNCTIONS = {
     "method": lambda i: Scaler(2 + i * 1e-6).scale,
     "module": autoencoder,
     "rare feature": without_feature,
+    "table": lambda i: partial(lambda table, x: x * table["by"][0], pd.DataFrame({"by": [2 + i * 1e-6], "name": "a"})),
     "numpy": lambda i: lambda x: x.astype(np.float64) * (2 + i),
     "library": lambda i: np.poly1d([2 + i, 0]),
 }

@@ -251,7 +251,7 @@ def test_a_filter_keeps_each_prompt_with_its_donor(setting, cli):
     _, options, run, _ = setting
     rows = [row | {"prompt": text} for row, text in zip(ROWS[::-1], OTHER, strict=True)]
     donor = record("store", options["model"], rows, run="reversed", max_new_tokens=3)
-    selection = ["--patch", donor.path, "--site", "resid_post", "--where", "right=b", "--steps", "0"]
+    selection = ["--patch", donor.path, "--site", "resid_post", "--where", "right=y", "--steps", "0"]
     cli("scan", run.path, *selection, "--out", "s.csv")
     expected = ss.scan(run.select([1]), site="resid_post", patch=donor.select([1]), steps=0, **options)
     np.testing.assert_allclose(pd.read_csv("s.csv")["value"], expected["value"][0], atol=1e-4)

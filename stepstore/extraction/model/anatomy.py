@@ -265,5 +265,6 @@ def _count_heads(config: Any, index: int, head_units: int) -> int:
     if kind == "linear_attention":
         n_heads = getattr(config, "linear_num_value_heads", 1)
     else:
-        n_heads = config.num_attention_heads if "attention" in kind else 1  # A convolution layer counts as one head.
+        # A convolution layer counts as one head.
+        n_heads = getattr(config, "num_attention_heads", 1) if "attention" in kind else 1
     return int(n_heads) if head_units % n_heads == 0 else 1

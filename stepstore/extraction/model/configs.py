@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -93,13 +93,19 @@ def arithmetic_entries(config: Any) -> Json:
 @contextmanager
 def changed(config: Any, changes: Json) -> Iterator[None]:
     """Change entries of the text model's config for the length of a `with` statement."""
-    text = config.get_text_config()
-    before = {key: getattr(text, key) for key in changes}
-    text.update(changes)
+    with _attributes_set(config.get_text_config(), changes):
+        yield
+
+
+@contextmanager
+def _attributes_set(owner: Any, values: Json) -> Iterator[None]:
+    """A config's own setter would refuse some values, such as no window."""
+    before = {key: getattr(owner, key) for key in values}
+    vars(owner).update(values)
     try:
         yield
     finally:
-        text.update(before)
+        vars(owner).update(before)
 
 
 def corrections(module: Any, trace: Trace) -> Json:
@@ -109,10 +115,12 @@ def corrections(module: Any, trace: Trace) -> Json:
     """
     text = module.config.get_text_config()
     window = getattr(layer_config(module.config, 0), "sliding_window", None)
-    if not isinstance(window, int) or any(getattr(part, "sliding_window", None) for part in module.modules()):
+    if not isinstance(window, int):
         return {}
-    # If the model uses the window, another one changes its logits.
-    with changed(module.config, {"sliding_window": 2 if window > 2 else len(trace.ids)}):
+    # If the model uses the window, another one changes its logits. Its layers may have copies of the number.
+    with ExitStack() as stack:
+        for owner in (text, *(part for part in module.modules() if vars(part).get("sliding_window"))):
+            stack.enter_context(_attributes_set(owner, {"sliding_window": 2 if window > 2 else len(trace.ids)}))
         logits = plain_logits(module, trace.ids)
     if not torch.equal(logits, trace.logits):
         return {}

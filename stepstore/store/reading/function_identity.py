@@ -87,6 +87,10 @@ def _parts(value: Any) -> Iterable[tuple[str, Any]]:
         return [(f"{index}", pair) for index, pair in enumerate(value.items())]
     if isinstance(value, list | tuple):
         return [(f"{index}", item) for index, item in enumerate(value)]
+    if isinstance(value, np.ndarray) and value.dtype == object:
+        return [("items", value.tolist())]
+    if hasattr(type(value), "to_numpy"):  # These are the tables and arrays of pandas and xarray.
+        return [("values", value.to_numpy())]
     if isinstance(value, set | frozenset):
         return [("", item) for item in sorted(value, key=_plain_value)]
     if isinstance(value, types.CodeType):
