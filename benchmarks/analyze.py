@@ -101,7 +101,7 @@ def cwa_by_head(run, _):
     import torch
     import transformers
 
-    ours = timed(lambda: ss.cwa(run.path, target="keep", heads=True).compute())[1]
+    ours = timed(lambda: ss.cwa(run.path, target="keep", heads=True, allow_cut_off=True).compute())[1]
     model = transformers.AutoModelForCausalLM.from_pretrained(run.attrs["model"]["id"], dtype=torch.float32)
     seen, projections = [], [layer.self_attn.o_proj for layer in model.model.layers]
     for projection in projections:
@@ -134,7 +134,7 @@ def against_transformer_lens(run, args):
 
 
 JOBS = {
-    "cwa": lambda run: ss.cwa(run, target="n", heads=True),
+    "cwa": lambda run: ss.cwa(run, target="n", heads=True, allow_cut_off=True),
     "ridge": lambda run: ss.probe(run, sites=["mlp_out"], layers=[0, 1]),
     "units": lambda run: ss.units(run, site="mlp_out", layer=[0, 1]),
 }

@@ -80,7 +80,7 @@ def main(args, scratch):
     else:
         extract("alone")
     run = scratch / "store" / Path(MODEL).name / "main"
-    analyses = {"probe": [], "cwa": ["--target", "keep", "--heads"], "dla": ["--heads"]}
+    analyses = {"probe": [], "cwa": ["--target", "keep", "--heads", "--allow-cut-off"], "dla": ["--heads"]}
     for name in (name for name in analyses if name in args.commands):
         command = [name, run, *analyses[name], "--out", scratch / f"{name}.{'zarr' if name == 'dla' else 'csv'}"]
         seconds("alone", *command)  # This brings the run into the page cache.

@@ -129,8 +129,8 @@ def token_limit(run, scratch):
     ]
     commands = [
         f"dla --heads --out {scratch}/x.zarr",
-        "cwa --target keep --heads --by keep",
-        "lengths --target keep",
+        "cwa --target keep --heads --by keep --allow-cut-off",
+        "lengths --target keep --allow-cut-off",
         "probe",
         f"report --out {scratch}/x.html",
     ]
@@ -153,7 +153,7 @@ def from_afar(run, scratch):
     row("Command", "Seconds", "From disk", "Requests", "Allowed", "MB")
     with serving(store, latency=0.05) as server:
         url = f"{server.url}/{run.model_name}/{run.name}"
-        for name, *arguments in (["cwa", "--target", target], ["export", scratch / "copy"]):
+        for name, *arguments in (["cwa", "--target", target, "--allow-cut-off"], ["export", scratch / "copy"]):
             server.requests, server.sent = [], []
             seconds = measure_command(name, url, *arguments)[0]
             shutil.rmtree(scratch / "copy", ignore_errors=True)

@@ -50,13 +50,13 @@ def test_conditions_mean_what_they_say(columns):
             columns.where(condition)
     with pytest.warns(UserWarning, match="leaves nothing out"):
         columns.where("name!=Dna")
-    assert ss.cwa(columns, target="col_words", where="k>=2").sizes["prompt"] == 1
+    assert ss.cwa(columns, target="col_words", where="k>=2", allow_cut_off=True).sizes["prompt"] == 1
 
 
 @pytest.mark.parametrize("analyse", [ss.cwa, ss.length_error])
 def test_prompts_with_an_empty_category_are_mentioned(columns, analyse):
     with pytest.warns(UserWarning, match="1 prompts .* empty 'k'"):
-        assert analyse(columns, target="col_words", by="k")["count"].to_numpy().tolist() == [2, 1]
+        assert analyse(columns, target="col_words", by="k", allow_cut_off=True)["count"].to_numpy().tolist() == [2, 1]
 
 
 def test_each_prompt_can_have_its_own_token(columns):
@@ -111,7 +111,7 @@ def test_a_run_of_a_selection_pairs_with_the_whole_run(own_run, cli):
     part = ss.intervene(own_run.select([4, 9, 17]), [], **options)
     assert part.table()["original_prompt"].tolist() == [4, 9, 17]
     assert not ss.evaluate(part, baseline=own_run)["diff"].any()
-    assert abs(ss.cwa(part, target="n", baseline=own_run)["mlp_high"]).max() < 1e-3
+    assert abs(ss.cwa(part, target="n", baseline=own_run, allow_cut_off=True)["mlp_high"]).max() < 1e-3
     both = ss.dla([own_run, part])["mlp"].sel(model="tiny", prompt=[4, 9, 17])
     np.testing.assert_allclose(both.sel(run="part"), both.sel(run="main"), atol=1e-3)
     assert "the same" in cli("diff", part.path, "--baseline", own_run.path).out
@@ -148,7 +148,9 @@ def test_an_intervention_on_a_replay_says_so_and_can_generate(cli, tmp_path, mod
     run = record(tmp_path / "s", model_folder, [{"prompt": "Hi", "a": "x"}], replay="a", max_new_tokens=None)
     edit = ("intervene", run.path, "--site", "mlp_out", "--layer", 0, "--zero", "--run")
     printed = cli(*edit, "replayed")
-    change = float(ss.open_run("s/tiny/replayed")["token_logprob"].sum() - run["token_logprob"].sum())
+    change = float(
+        (ss.open_run("s/tiny/replayed")["token_logprob"] - run["token_logprob"])[0, 0]
+    )  # Step 1 is appended.
     assert "--generate" in printed.err and f"{change:+.3f}" in printed.out and "0/1" not in printed.out
     assert ss.evaluate("s/tiny/replayed", baseline=run)["diff"].sel(metric="logprob") == pytest.approx(change, abs=1e-5)
     assert "changed" not in cli(*edit, "new", "--generate").out
@@ -185,7 +187,7 @@ def test_an_option_without_effect_is_mentioned(tmp_path, options, message):
 
 def test_an_ordinary_job_and_its_analyses_warn_of_nothing(tmp_path, model_folder, prompt_rows):
     with warnings.catch_warnings(action="error", category=UserWarning):
-        run = record(tmp_path, model_folder, prompt_rows, chat=None)
+        run = record(tmp_path, model_folder, prompt_rows, chat=None, temperature=3, max_new_tokens=200)
         edited = ss.intervene(run, ss.Zero(MLP), name="z", compute=QUIET)
         results = [ss.evaluate(edited, baseline=run), ss.probe(run), ss.cwa(run, target="n", by="group")]
     assert all(len(ss.to_table(result)) for result in results)
@@ -224,7 +226,8 @@ def test_a_picked_result_becomes_a_table(run, picked):
 
 @pytest.mark.parametrize("name", ["r.zarr", "r.h5", "r.csv", "r.parquet"])
 def test_open_result_undoes_save(run, tmp_path, name):
-    for result in (ss.dla(run), ss.units(run, site="mlp_out"), ss.evaluate(run), ss.length_error(run, target="n")):
+    errors = ss.length_error(run, target="n", allow_cut_off=True)
+    for result in (ss.dla(run), ss.units(run, site="mlp_out"), ss.evaluate(run), errors):
         ss.save(result, tmp_path / name)
         opened = ss.open_result(tmp_path / name)
         table = ss.to_table(opened) if isinstance(opened, xr.Dataset) else opened

@@ -21,15 +21,18 @@ RUN = "store/tiny/main"
         ("dla --heads --norm none", "prompt step component layer head value"),
         ("dla --units --layers 1 --token id:257 --minus id:5", "prompt step component layer unit value"),
         ("lens --top", "prompt step layer logit logprob top_token"),
-        ("cwa --target n --heads", "prompt component layer head value cut_off fingerprint"),
+        ("cwa --target n --allow-cut-off --heads", "prompt component layer head value cut_off fingerprint"),
         (
-            "cwa --target N --by group,n --sign equation",
+            "cwa --target N --allow-cut-off --by group,n --sign equation",
             "group n component layer value low high count cut_off fingerprint",
         ),
-        ("lengths --target n --by group", "group count mean std min q25 median q75 max mae se mae_se cut_off"),
+        (
+            "lengths --target n --allow-cut-off --by group",
+            "group count mean std min q25 median q75 max mae se mae_se cut_off",
+        ),
         ("probe --steps 1: --max-rows 99 --sites embed,mlp_out", "site layer r2 r2_shuffled alpha r2_position"),
         ("units --site attn_out --layer 1", "site layer unit r2 rank rank_low rank_high r2_low r2_high model"),
-        ("evaluate --target n", "model run metric mean se count factor"),
+        ("evaluate --target n --allow-cut-off", "model run metric mean se count factor"),
     ],
 )
 def test_an_analysis_prints_a_summary_or_writes_a_table(run, cli, command, columns):
@@ -44,7 +47,7 @@ def test_an_analysis_prints_a_summary_or_writes_a_table(run, cli, command, colum
 
 @pytest.mark.slow
 def test_a_cluster_gives_the_same_tables(run, cli):
-    for command in (["probe"], ["cwa", "--target", "n", "--heads", "--mean"]):
+    for command in (["probe"], ["cwa", "--target", "n", "--heads", "--mean", "--allow-cut-off"]):
         cli(*command, run.path, "--out", "threads.csv")
         with forking_workers():
             cli(*command, run.path, "--out", "cluster.csv", "--workers", "2")
@@ -82,7 +85,7 @@ def test_intervene_scales_the_top_units_of_a_saved_ranking(ranking, cli):
 
 
 def test_intervene_combines_a_saved_cwa_direction_and_probe(direction, cli):
-    cli("cwa", RUN, "--target", "n", "--heads", "--mean", "--out", "c.csv")
+    cli("cwa", RUN, "--target", "n", "--heads", "--mean", "--allow-cut-off", "--out", "c.csv")
     cli("probe", RUN, "--sites", "mlp_out", "--layers", "0", "--save", "p.json")
     edits = ["--cwa", "c.csv", "--top", "1", "--zero", "--add", direction, "--project", "p.json"]
     cli("intervene", RUN, "--run", "many", *edits)

@@ -43,7 +43,7 @@ def sound_arguments(run, model):
         "diff": f"{run} --baseline {run}",
         "rating-sheet": f"{run} --out new",
         "study word-count": f"--base {model} --out new",
-        "study length-units": f"--data p.jsonl --base {model} --out new",
+        "study length-units": f"--data p.jsonl --model {model} --out new",
         "finetune": f"p.jsonl --model {model} --out new",
     }
 

@@ -146,8 +146,8 @@ def test_only_the_opening_of_a_controller_is_used(grammarian):
     controller = ss.Controller(direction, push=900, lead=2, hold=900, opening=direction)
     run = ss.control(grammarian, asking(4), target="n", name="opened", exact=True, controller=controller)
     assert [(edit["start"], edit["stop"]) for edit in run.attrs["edits"]] == [(0, 1)]
-    with pytest.warns(UserWarning, match="were searched for, and the new ones are not"):
-        ss.intervene(run, [], name="again", compute=QUIET)
+    assert ss.intervene(run, [], name="again", compute=QUIET).table().equals(run.table())
+    assert "missed" not in ss.intervene(run, [], name="plain", generate=True, compute=QUIET)
 
 
 @pytest.mark.filterwarnings("ignore:.*all zeros")
