@@ -56,7 +56,7 @@ def evaluate(
         `diff_low` to `diff_high`, and the p-value `p`.
 
     Examples:
-        >>> ss.evaluate(run, target="n")["metric"].to_numpy().tolist()
+        >>> ss.evaluate(run, target="n", allow_cut_off=True)["metric"].to_numpy().tolist()
         ['words', 'mae', 'finished', 'cut_off', 'looping', 'nonfinite']
         >>> def too_long(text, n):
         ...     return len(text.split()) > n

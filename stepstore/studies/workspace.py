@@ -3,7 +3,6 @@
 import gc
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -83,8 +82,7 @@ class Workspace:
             self._require_one_model_of_its_name(job.model)
         # A model in a folder may be trained anew under the same path.
         specs = {job.model.name: job.model.spec for job in jobs}
-        digest_once = cache(files_digest)
-        files = {name: digest for name, spec in specs.items() if (digest := digest_once(spec.id, spec.adapter))}
+        files = {name: digest for name, spec in specs.items() if (digest := files_digest(spec.id, spec.adapter))}
         known_files = {}
         if (self._folder / MANIFEST).exists() and (self._folder / "store").exists():
             with loading_json(self._folder / MANIFEST, "study") as saved:

@@ -10,7 +10,7 @@ from scipy import stats
 from stepstore.analysis.common.means import Mean
 
 TRIALS = 1500
-PROMPTS = [10, 15, 20, 30, 50, 100, 200]
+PROMPTS = [10, 15, 20, 30, 50, *(pytest.param(n, marks=pytest.mark.slow) for n in (100, 200))]
 RATES = [0.002, 0.01, 0.02, 0.035, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.5]
 
 

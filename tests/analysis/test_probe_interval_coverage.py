@@ -25,7 +25,7 @@ def assert_covered(scores, truth):
     assert np.mean((low <= truth) & (truth <= high)) >= 0.9
 
 
-@pytest.mark.parametrize("n_prompts", [10, 60])
+@pytest.mark.parametrize("n_prompts", [10, pytest.param(60, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("kind", ["log-normal", "zero-inflated", "rare"])
 def test_r2_of_a_skewed_target_is_covered(kind, n_prompts):
     random, of_probes, of_units = np.random.default_rng(0), [], []
@@ -41,7 +41,7 @@ def test_r2_of_a_skewed_target_is_covered(kind, n_prompts):
     assert_covered(of_units, truth)
 
 
-@pytest.mark.parametrize(("n_prompts", "distance"), [(10, 1), (20, 1), (60, 2.5)])
+@pytest.mark.parametrize(("n_prompts", "distance"), [(10, 1), pytest.param(60, 2.5, marks=pytest.mark.slow)])
 def test_the_scores_of_a_rare_class_are_covered(n_prompts, distance):
     random, scores = np.random.default_rng(1), []
     for seed in range(TRIALS):

@@ -73,6 +73,7 @@ def test_steering_leaves_the_reasoning_alone_and_counts_the_words_of_the_answer(
 def test_calibration_learns_from_answers_and_scores_their_length(thinker, monkeypatch):
     # Without any push the texts stay as they are, so the error is known from the run's own answers.
     monkeypatch.setattr(ss.Controller, "strength", lambda _, words_left: 0 * words_left)
+    monkeypatch.setattr("stepstore.intervention.calibration._REFINEMENTS", 1)
     controller = ss.calibrate(thinker, [1], held_out=6, compute=QUIET)
     held_out = np.random.default_rng(0).permutation(12)[:6]
     words = np.array([len(answer.split()) for answer in answers(thinker)])

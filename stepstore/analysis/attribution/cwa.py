@@ -65,9 +65,9 @@ def cwa(
         coordinate `cut_off` marks the texts that did not end by themselves, or is their fraction of `count`.
 
     Examples:
-        >>> ss.cwa(run, target="n")["mlp"].dims
+        >>> ss.cwa(run, target="n", allow_cut_off=True)["mlp"].dims
         ('prompt', 'layer')
-        >>> ss.cwa(run, target="n", by="n", heads=True)["attn_high"].dims
+        >>> ss.cwa(run, target="n", by="n", heads=True, allow_cut_off=True)["attn_high"].dims
         ('n', 'layer', 'head')
     """
     require_choice("unit of length", unit, LENGTH_UNITS)

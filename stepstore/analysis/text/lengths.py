@@ -13,7 +13,6 @@ from stepstore.analysis.common.comparing import Runs, combined, is_one_run, labe
 from stepstore.analysis.common.evidence import Evidence
 from stepstore.analysis.common.means import Mean
 from stepstore.analysis.text.categories import Category, CategoryGrid, categories_of
-from stepstore.analysis.text.categories import category_dimension as category_dimension
 from stepstore.analysis.text.cut_off import is_cut_off, note_all_cut_off, require_same_limits, require_targets_reached
 from stepstore.choices import LENGTH_UNITS
 from stepstore.columns import PromptTable
@@ -147,7 +146,7 @@ def length_error(
         is the fraction of texts that did not end by themselves.
 
     Examples:
-        >>> ss.length_error(run, target="n", by="n")["count"].to_series().to_dict()
+        >>> ss.length_error(run, target="n", by="n", allow_cut_off=True)["count"].to_series().to_dict()
         {5: 8.0, 10: 8.0}
     """
     opened = [reader_of(run) for run in listed(runs)]

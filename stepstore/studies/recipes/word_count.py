@@ -56,9 +56,8 @@ _RESAMPLES = 1000
 _PULLS = 4
 """A correlation's interval reaches this many times as far from 0 as resampling pulls it towards 0."""
 # Base models seldom stop by themselves, so cut-off texts are part of what is studied. Every result counts them.
-_AGAINST_N: dict[str, Any] = {"target": "n", "allow_cut_off": True}
-_length_error = partial(ss.length_error, **_AGAINST_N)
-_cwa = partial(ss.cwa, **_AGAINST_N)
+_length_error = partial(ss.length_error, target="n", allow_cut_off=True)
+_cwa = partial(ss.cwa, target="n", allow_cut_off=True)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -151,7 +150,8 @@ def _length_errors(work: ss.Workspace, runs: dict[str, ss.Run]) -> None:
         "mixed": ("base/matched", "tuned/mismatched"),
     }.items():
         boxes = {f"{key}, {each}": shown[key].where(f"language={each}") for key in keys for each in languages}
-        work.figure(f"errors-{name}", f"Figure 2: {name} templates.", ss.plot_length_errors(boxes, **_AGAINST_N))
+        figure = ss.plot_length_errors(boxes, target="n", allow_cut_off=True)
+        work.figure(f"errors-{name}", f"Figure 2: {name} templates.", figure)
     for kind, caption in (
         ("matched", "Table 1: words written minus asked for."),
         ("mismatched", "The same, mismatched."),
@@ -212,7 +212,7 @@ def _causal_test(work: ss.Workspace, job: ss.StudyJob, run: ss.Run, attribution:
         named += [(f"{kind}_{name}", t.site, t.layer, t.heads and t.heads[0]) for name in sets for t in sets[name]]
     baseline, *edited = work.sweep(job, run, conditions).values()
 
-    changes = ss.evaluate(edited, baseline=baseline, **_AGAINST_N)
+    changes = ss.evaluate(edited, baseline=baseline, target="n", allow_cut_off=True)
     table = ss.to_table(changes.sel(metric=["mae", "cut_off", "looping"])).drop(columns=["model", "factor"])
     # A figure of all the random sets would be too long to read.
     drawn = [name for name in conditions if any(f"_{each}_" in name for each in ("top", "random1", "random2"))]
