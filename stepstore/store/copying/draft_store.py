@@ -166,5 +166,5 @@ def _pack(folder: LocalFolder, path: Path) -> None:
     with draft_path(path) as draft, zipfile.ZipFile(draft, "w") as archive:
         for key in folder.walk():
             archive.write(folder.path / key, key)
-        archive.comment = seal_of_names(archive)
+        archive.infolist()[0].comment = seal_of_names(archive)
         require_unused(LocalFolder(path))  # Something may have appeared there in the meantime.

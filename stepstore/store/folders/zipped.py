@@ -27,7 +27,10 @@ _CORRUPT = (zipfile.BadZipFile, zlib.error, lzma.LZMAError, struct.error, EOFErr
 
 
 def seal_of_names(file: zipfile.ZipFile) -> bytes:
-    """Return the comment of an exported zip file. The format has no checksum of its own for the list of members."""
+    """Return a checksum of a zip file's list of members, which the format lacks.
+
+    An export makes it the first member's comment. One for the whole file would cost every reader another request.
+    """
     return _SEAL + b"%08x" % zlib.crc32("\n".join(file.namelist()).encode())
 
 
@@ -108,7 +111,8 @@ class Archive:
     def _read_directory(self) -> _Directory:
         try:
             file = zipfile.ZipFile(SeekableObject(self.folder, self.key, self.size))
-            is_as_sealed = not file.comment.startswith(_SEAL) or file.comment == seal_of_names(file)
+            comment = next((member.comment for member in file.infolist()), b"")
+            is_as_sealed = not comment.startswith(_SEAL) or comment == seal_of_names(file)
             if not is_as_sealed or any(not 0 <= member.header_offset < self.size for member in file.infolist()):
                 raise zipfile.BadZipFile("Its list of members was changed")
         except _CORRUPT as error:
