@@ -111,7 +111,7 @@ def test_a_run_of_a_selection_pairs_with_the_whole_run(own_run, cli):
     part = ss.intervene(own_run.select([4, 9, 17]), [], **options)
     assert part.table()["original_prompt"].tolist() == [4, 9, 17]
     assert not ss.evaluate(part, baseline=own_run)["diff"].any()
-    assert abs(ss.cwa(part, target="n", baseline=own_run, allow_cut_off=True)["mlp_high"]).max() < 1e-3
+    assert abs(ss.cwa(part, target="n", baseline=own_run, allow_cut_off=True)["mlp"]).max() < 1e-3
     both = ss.dla([own_run, part])["mlp"].sel(model="tiny", prompt=[4, 9, 17])
     np.testing.assert_allclose(both.sel(run="part"), both.sel(run="main"), atol=1e-3)
     assert "the same" in cli("diff", part.path, "--baseline", own_run.path).out
@@ -146,11 +146,10 @@ def test_an_edit_that_touches_nothing_is_mentioned(cli, tmp_path, model_folder):
 
 def test_an_intervention_on_a_replay_says_so_and_can_generate(cli, tmp_path, model_folder):
     run = record(tmp_path / "s", model_folder, [{"prompt": "Hi", "a": "x"}], replay="a", max_new_tokens=None)
-    edit = ("intervene", run.path, "--site", "mlp_out", "--layer", 0, "--zero", "--run")
+    edit = ("intervene", run.path, "--site", "mlp_out", "--layer", 0, "--zero", "--steps", "0:", "--run")
     printed = cli(*edit, "replayed")
-    change = float(
-        (ss.open_run("s/tiny/replayed")["token_logprob"] - run["token_logprob"])[0, 0]
-    )  # Step 1 is appended.
+    # Step 1 has the appended end token, which is no part of the given text.
+    change = float((ss.open_run("s/tiny/replayed")["token_logprob"] - run["token_logprob"])[0, 0])
     assert "--generate" in printed.err and f"{change:+.3f}" in printed.out and "0/1" not in printed.out
     assert ss.evaluate("s/tiny/replayed", baseline=run)["diff"].sel(metric="logprob") == pytest.approx(change, abs=1e-5)
     assert "changed" not in cli(*edit, "new", "--generate").out
