@@ -17,7 +17,7 @@ nav:
   - Home: index.md
   - tutorial.md
   - How to: [circuits.md, truth.md, steering.md, features.md]
-  - Guides: [extraction.md, chat.md, models.md, methods.md, reports.md, studies.md, sharing.md, upgrading.md]
+  - Guides: [extraction.md, chat.md, models.md, methods.md, reports.md, studies.md, sharing.md, CHANGELOG.md]
   - Reference: [reference.md, api.md, commands.md, format.md, benchmarks.md]
   - architecture.md
 

@@ -13,7 +13,7 @@ import stepstore as ss
 from stepstore.cli import cli as commands
 
 ROOT = Path(__file__).parents[1]
-PAGES = {path.name: path.read_text("utf-8") for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
+PAGES = {path.name: path.read_text("utf-8") for path in (*ROOT.glob("*.md"), *sorted(ROOT.glob("docs/*.md")))}
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
@@ -90,7 +90,7 @@ def test_the_reference_names_everything_public():
 def test_links_lead_somewhere():
     for page, text in PAGES.items():
         for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
-            path = (ROOT if page == "README.md" else ROOT / "docs") / (file or page)
+            path = (ROOT if (ROOT / page).exists() else ROOT / "docs") / (file or page)
             headings = re.findall(r"^#+ (.*)", PAGES.get(path.name, ""), flags=re.MULTILINE)
             anchors = [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
             assert path.exists() and anchor in ["", *anchors], (page, file, anchor)

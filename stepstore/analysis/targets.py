@@ -176,7 +176,7 @@ def top_components(cwa: Result, k: int, *, pick: str = "top", seed: int = 0) -> 
         One target for each component. They are heads if the result is by head, and else attention and MLP sublayers.
 
     Examples:
-        >>> heads = ss.top_components(ss.cwa(run, target="n", heads=True), 2)
+        >>> heads = ss.top_components(ss.cwa(run, target="n", heads=True, allow_cut_off=True), 2)
         >>> [target.site for target in heads]
         ['head_out', 'head_out']
     """

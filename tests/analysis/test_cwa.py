@@ -80,6 +80,7 @@ def test_several_runs_lie_along_model_and_run(both):
     )
 
 
+@pytest.mark.slow
 def test_results_for_several_runs_become_tables_and_files(run, other, both, tmp_path):
     for result in (both, ss.dla([run, other]), cwa([run, other], target="n"), ss.probe([run, other])):
         assert set(ss.to_table(result)[["model", "run"]].itertuples(index=False)) == {("tiny", "main"), ("other", "b")}

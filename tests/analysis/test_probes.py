@@ -121,6 +121,7 @@ def test_an_unusable_target_is_refused(planted):
             ss.probe(planted, target=target)
 
 
+@pytest.mark.slow
 def test_batched_mlps_agree_with_plain_torch(planted):
     result = ss.probe(planted, kind="mlp", layers=[1]).compute().squeeze()
     alone = plain_mlp(

@@ -245,6 +245,7 @@ def test_labels_keep_their_spaces_and_a_rare_number_can_be_probed(tmp_path):
 
 
 @pytest.mark.parametrize("n_prompts", [15, 60])
+@pytest.mark.slow
 def test_a_probes_scores_and_gain_are_covered(n_prompts):
     random, numbers, classes = np.random.default_rng(5), [], []
     units = np.repeat(range(n_prompts), 8)

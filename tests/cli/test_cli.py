@@ -28,7 +28,7 @@ RUN = "store/tiny/main"
         ),
         (
             "lengths --target n --allow-cut-off --by group",
-            "group count mean std min q25 median q75 max mae se mae_se cut_off",
+            "group count mean std min q25 median q75 max mae se mae_se mae_low mae_high cut_off",
         ),
         ("probe --steps 1: --max-rows 99 --sites embed,mlp_out", "site layer r2 r2_shuffled alpha r2_position"),
         ("units --site attn_out --layer 1", "site layer unit r2 rank rank_low rank_high r2_low r2_high model"),

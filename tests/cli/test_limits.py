@@ -7,6 +7,7 @@ import os
 import resource
 
 import click
+import pytest
 from processes import started
 
 import stepstore as ss
@@ -74,6 +75,7 @@ def try_absurd_options(folder, run, model):
                     print(json.dumps([name, option.opts[0], value, status, said.getvalue()]), file=file)
 
 
+@pytest.mark.slow
 def test_every_absurd_number_is_refused_in_one_line(tmp_path, run, model_folder):
     row = {"prompt": "Hi", "n": 2, "reference": "a", "text": "a b", "summaries": ["a"]}
     (tmp_path / "p.jsonl").write_text(json.dumps(row))

@@ -388,16 +388,13 @@ def test_tools_from_parquet_gain_no_parameters_of_other_tools(tmp_path):
     )
 
 
-def test_an_unfinished_replay_of_release_1_is_not_finished_with_other_ids(tmp_path, monkeypatch):
+def test_a_replay_of_release_1_with_other_ids_is_not_handed_back(tmp_path, monkeypatch):
     options = {"prompts": [{"prompt": f"Hi {i}", "a": "B"} for i in range(8)], "replay": "a"}
     options |= chats.model("bpe", "gemma") | TEXT_ONLY
     with monkeypatch.context() as patch:  # Release 1 kept no hash of the ids, and knew nothing of a turn's end.
         patch.setattr("stepstore.extraction.prompts.inputs.Inputs.ids_digest", lambda _: None)
         patch.setattr("stepstore.extraction.prompts.chat.ChatFormat.turn_end", None)
         run = record(tmp_path, **options)
-    with pytest.warns(UserWarning, match="It keeps its own"):
-        assert texts(record(tmp_path, **options)) == texts(run)
-    for name in ("1", "complete"):
-        (tmp_path / f"llama/main/n_steps/commits/{name}.json").unlink()
-    with pytest.raises(ss.StepstoreError, match="resuming would mix the two"):
+    with pytest.raises(ss.StepstoreError, match="begun by release 1, with other token ids"):
         record(tmp_path, **options)
+    assert texts(ss.open_run(run.path)) == texts(run)

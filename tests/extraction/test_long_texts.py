@@ -38,6 +38,7 @@ def watch_engine(monkeypatch, engine):
 
 
 @BOTH_ENGINES
+@pytest.mark.slow
 def test_generations_that_are_set_aside_go_on_as_if_they_were_not(tmp_path, monkeypatch, family, engine):
     model = ss.load_model(tiny.build(family, end_tokens=[], max_position_embeddings=512), tiny.tokenizer())
     options = {"temperature": 1.0, "repetition_penalty": 1.1, "max_new_tokens": 400, "batch_size": 8, "logits": 3}

@@ -57,6 +57,7 @@ def kind_of(path):
     return "weights" in path.parts, len(path.parts), path.parent.name == "commits", re.sub(r"\d", "", path.name)
 
 
+@pytest.mark.slow
 def test_a_job_resumes_after_a_full_disk_at_any_kind_of_write(tmp_path, monkeypatch):
     model = ss.load_model(tiny.build(), tiny.tokenizer())
     options = {"prompts": tiny.PROMPTS[:3], "batch_size": 2, "temperature": 1.0, "sites": ["mlp_out"], "logits": "none"}

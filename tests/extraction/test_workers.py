@@ -37,6 +37,7 @@ def worker_in_this_process():
     torch.set_num_threads(threads)
 
 
+@pytest.mark.slow
 def test_a_job_survives_a_killed_worker(tmp_path, model_folder, uninterrupted, cluster):
     victim = cluster.workers[0].pid
     killer = threading.Thread(target=lambda: (wait_for_commits(tmp_path, 8), os.kill(victim, signal.SIGKILL)))
@@ -48,6 +49,7 @@ def test_a_job_survives_a_killed_worker(tmp_path, model_folder, uninterrupted, c
     assert not ss.verify(tmp_path, progress=False).damage
 
 
+@pytest.mark.slow
 def test_local_workers_apply_edits(own_run, tmp_path, model_folder, prompt_rows):
     donor = record(tmp_path / "store", model_folder, prompt_rows[::-1], run="donor", max_new_tokens=20)
     # The last layer's stream decides the token, so patching it at every step gives the donor's texts.

@@ -151,6 +151,7 @@ def test_no_opening_is_added_if_each_does_worse_than_none(half_matching):
     assert chosen_opening(half_matching, [(0.4, 0.1), (0.7, 0.4), (0.9, 0.3)]) is None
 
 
+@pytest.mark.slow
 def test_an_edited_runs_edits_apply_in_calibration_and_in_the_new_run(own_run, monkeypatch):
     edit = ss.Scale(ss.Target("mlp_out", 0), -3.0, steps="0:")
     edited = ss.intervene(own_run, edit, name="edited", recording=ss.Recording(sites=["resid_post"]), compute=QUIET)

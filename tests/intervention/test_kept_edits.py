@@ -60,6 +60,7 @@ def test_edits_are_kept_for_a_selection_in_every_kind_of_job(setting, kind):
 
 
 @pytest.mark.parametrize("exact", [False, True])
+@pytest.mark.slow
 def test_a_run_of_control_is_controlled_again(setting, exact):
     _, options, run, _ = setting
     controller = ss.Controller(DIRECTION, push=2.0, lead=3.0, hold=0.5, opening=DIRECTION)

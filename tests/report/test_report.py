@@ -116,6 +116,7 @@ def test_the_view_survives_reload_and_back(page):
     assert (page.do("go_back"), shown())[1] == first
 
 
+@pytest.mark.slow
 def test_search_matches_texts_and_whole_values_and_the_open_generation_follows(page, run):
     def found(query):
         return page.do("fill", "#search", query).text_content("#matches")
@@ -174,6 +175,7 @@ def test_texts_stand_side_by_side_from_where_they_part(page, store):
     assert "scaled_x3 #9" in page.do("click", "#sides a >> nth=1").text_content("#about")
 
 
+@pytest.mark.slow
 def test_every_figure_is_drawn_and_a_phone_can_read_it(browser, url):
     with opened(browser, url, width=390, figures="tiny/main", probes="tiny/main") as page:
         captions = " ".join(page.texts("figcaption"))
@@ -207,6 +209,7 @@ def test_stored_text_stays_as_it_is(browser, tmp_path):
                 assert page.evaluate("window.ran") is None and page.locator("img[src=x], i").count() == 0
 
 
+@pytest.mark.slow
 def test_a_page_that_would_be_too_large_samples_and_says_so(browser, store, tmp_path, monkeypatch):
     monkeypatch.setattr(report_page, "MAX_BYTES", 130_000)
     monkeypatch.setattr(report_page, "_SECTIONS_FRACTION", 0.2)
@@ -221,6 +224,7 @@ def test_a_page_that_would_be_too_large_samples_and_says_so(browser, store, tmp_
         assert "is not in this page" in page.inner_text("#detail")
 
 
+@pytest.mark.slow
 def test_a_sweep_of_many_factors_fits_a_phone(browser, run, tmp_path):
     factors = {f"s_x{factor}": ss.Scale(ss.Target("mlp_out", 0), factor) for factor in range(-12, 13)}
     ss.sweep(run.select([0, 3]), {"plain": [], **factors}, store=tmp_path / "store", compute=QUIET)
@@ -246,6 +250,7 @@ def test_the_page_explains_what_short_empty_and_unfinished_runs_lack(browser, tm
         assert page.text_content("#token") == "This generation has no steps."
 
 
+@pytest.mark.slow
 def test_a_selection_is_named(browser, store, tmp_path):
     path = ss.write_report(store, tmp_path / "some.html", where=["n=1", "words>=0"], progress=False)
     with opened(browser, path) as page:

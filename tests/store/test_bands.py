@@ -121,6 +121,7 @@ def test_long_columns_read_back_from_their_shards(tmp_path, monkeypatch):
         np.testing.assert_array_equal(stored["attn_out"].squeeze(), range(len(names)))
 
 
+@pytest.mark.slow
 def test_every_changed_byte_of_a_shard_is_an_error(tmp_path):
     write_run(tmp_path / "m/r", [3, 1], lambda _, p, s: np.ones((len(p), 2, 2)), width=2, layers=2, tile=Tile(2, 2))
     path = tmp_path / "m/r/attn_out/c.0.0.0.0"

@@ -106,6 +106,7 @@ def test_an_edited_stream_is_bit_exact(runs, site):
         lambda run: xr.Dataset({"v": ("unit", ss.fit_probe(run, site="resid_post", layer=2).direction().vector)}),
     ],
 )
+@pytest.mark.slow
 def test_an_analysis_gives_the_same(runs, analysis):
     xr.testing.assert_allclose(*(analysis(run).drop_vars("run", errors="ignore") for run in runs), atol=1e-4)
 
@@ -130,6 +131,7 @@ def test_without_weights_only_the_logits_are_out_of_reach(runs, tmp_path):
         bare["logits"].compute()
 
 
+@pytest.mark.slow
 def test_a_compact_run_gives_patches_and_a_report(runs, cli):
     patches = [ss.Patch(ss.Target("resid_mid", 2), donor) for donor in runs]
     assert_same_run(*(ss.intervene(runs[0], each, name=f"p{n}", compute=QUIET) for n, each in enumerate(patches)), 0)

@@ -78,6 +78,7 @@ def test_a_run_written_to_s3_equals_a_local_one(on_s3, local):
     assert_same_run(on_s3, local)
 
 
+@pytest.mark.slow
 def test_a_run_on_s3_is_repaired(bucket, extract_six, local):
     folder = open_folder(extract_six(f"{bucket}/damaged").path)
     folder.delete("embed/c.1.0.0")
@@ -88,6 +89,7 @@ def test_a_run_on_s3_is_repaired(bucket, extract_six, local):
     assert not folder.walk("n_steps/.set-aside")
 
 
+@pytest.mark.slow
 def test_a_store_is_exported_within_s3_and_from_it(bucket, on_s3, local, tmp_path):
     ss.export(f"{bucket}/store", f"{bucket}/copy")
     ss.export(f"{bucket}/copy", tmp_path / "back")
