@@ -18,7 +18,7 @@ import importlib.machinery as machinery, sys
 find, hidden = machinery.PathFinder.find_spec, {"torch", "transformers", "peft", "accelerate", "bitsandbytes"}
 machinery.PathFinder.find_spec = lambda name, *args, **kwargs: None if name in hidden else find(name, *args, **kwargs)
 from stepstore.cli import main
-commands = "info", "dla --heads", "cwa --target n", "probe", "units --site embed", "evaluate", "report"
+commands = "info", "dla --heads", "cwa --target n --allow-cut-off", "probe", "units --site embed", "evaluate", "report"
 for command in (*commands, "probe --kind mlp"):
     main([*command.split(), sys.argv[1]])
 """
