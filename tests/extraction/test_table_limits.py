@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import multiprocessing
 import os
 import resource
 import signal
@@ -102,17 +103,23 @@ SLOW = {
 }
 
 
-def print_answers(cases):
+def print_answer(name, make):
     cap = psutil.Process().memory_info().data + SPARE_BYTES
     resource.setrlimit(resource.RLIMIT_DATA, (cap, cap))
+    given = make()
+    signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS)  # This signal ends the process.
+    try:
+        read_prompts(*given if isinstance(given, tuple) else [given])
+    except StepstoreError as error:
+        print(json.dumps([name, str(error)]), flush=True)
+
+
+def print_answers(cases):
+    """Give each case a process. Arrow reserves 1 GiB on first use, which would count against all later cases."""
     for name, (_, make) in cases.items():
-        given = make()
-        signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS)  # This signal ends the process.
-        try:
-            read_prompts(*given if isinstance(given, tuple) else [given])
-        except StepstoreError as error:
-            print(json.dumps([name, str(error)]), flush=True)
-        signal.setitimer(signal.ITIMER_PROF, 0)
+        process = multiprocessing.get_context("fork").Process(target=print_answer, args=(name, make))
+        process.start()
+        process.join()
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="Only Linux enforces the cap on memory.")
