@@ -96,6 +96,37 @@ def test_a_copy_gets_its_completion_mark_back(store, cli):
     assert len(ss.open_run(store / "llama/main")) == 5
 
 
+@pytest.mark.parametrize("store", ["whole"], indirect=True)
+def test_a_whole_copy_without_its_commits_is_damaged_and_set_aside(store, model):
+    shutil.rmtree(store / "llama/main/n_steps/commits")
+    before = held(store)
+    assert ss.verify(store, progress=False).damage
+    assert ss.verify(store, repair=True, progress=False).unfinished and held(store) == before
+    assert not ss.verify(store, progress=False).damage
+
+
+def test_a_repair_undoes_the_metadata_of_another_run(store, sound, model):
+    record(store, model, ROWS, run="other", seed=1, **SAMPLED)
+    shutil.copy(store / "llama/other/zarr.json", store / "llama/main")
+    (damage,) = ss.verify(store, repair=True, progress=False).damage
+    assert "main/zarr.json belongs to another run" in damage.fault
+    assert_same_run(ss.open_run(store / "llama/main"), ss.open_run(sound / "original/llama/main"))
+
+
+def test_a_run_that_lost_its_metadata_and_its_mark_gets_both_back(store, sound):
+    for key in ("zarr.json", "n_steps/commits/complete.json"):
+        (store / "llama/main" / key).write_text("{")
+    ss.verify(store, repair=True, progress=False)
+    assert_same_run(ss.open_run(store / "llama/main"), ss.open_run(sound / "original/llama/main"))
+
+
+def test_a_store_that_lost_its_listing_gets_it_back(store):
+    listing = (store / "zarr.json").read_bytes()
+    (store / "zarr.json").unlink()
+    (damage,) = ss.verify(store, repair=True, progress=False).damage
+    assert "store/zarr.json is missing" in damage.fault and (store / "zarr.json").read_bytes() == listing
+
+
 def test_the_sound_weights_stay_in_use_after_a_repair(store):
     texts = ss.open_run(store / "llama/main").tokens()
     (store / "llama/weights/out_proj/c.1.0.0").unlink()

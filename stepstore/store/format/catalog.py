@@ -62,10 +62,15 @@ def identify(folder: Folder) -> tuple[str | None, records.Outline | None]:
             return outline.kind, outline
     if kind := _kind_of_damaged_group(folder):
         return kind, None
-    if not folder.listable or folder.size(records.METADATA) is None:
-        return None, None
-    kinds = {_own_kind(child) for child in _children(folder)}
-    return "model" if kinds & {"run", WEIGHTS} else "store" if "model" in kinds else None, None
+    return None if folder.size(records.METADATA) is None else kind_by_members(folder), None
+
+
+def kind_by_members(folder: Folder) -> str | None:
+    """Tell a model or a store by the groups inside it."""
+    kinds = {_own_kind(child) for child in _children(folder)} if folder.listable else set()
+    if kinds & {"run", WEIGHTS}:
+        return "model"
+    return "store" if "model" in kinds else None
 
 
 def _kind_of_damaged_group(folder: Folder) -> str | None:

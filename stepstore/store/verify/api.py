@@ -60,7 +60,7 @@ def verify(path: Location, *, repair: bool = False, progress: bool = True) -> Ve
         fault = fault_in_hdf5(top.parent, top.name, size)
         return Verification([str(top)], [Damage(str(top), f"{top} {fault}", repairable=False)] if fault else [], [])
     kind, outline = catalog.identify(top)
-    if kind is None:
+    if (kind := kind or catalog.kind_by_members(top)) is None:
         raise catalog.no_data(top)
     if repair:
         top.require_writable()
@@ -127,7 +127,7 @@ class _Visit:
         """Open a group, or else report its metadata. A repair restores that if it can, and then the group opens."""
         self.found.groups.append(str(folder))
         try:
-            return open_group(folder, is_expected=True)
+            return documents.open_own(folder)
         except DamagedStoreError as error:
             backup = documents.find_backup(folder)
             place = f"{backup[0]}/{records.METADATA}" if backup else None
@@ -160,12 +160,11 @@ class _Visit:
     def _run(self, run: Group) -> None:
         self._documents(run)
         folder, can_be_made = run.folder, can_be_extracted_again(run.attrs)
-        # An export appears only when it is whole. One that no job can finish has therefore lost any mark that it lacks.
-        is_finished = folder.size(records.COMPLETE) is not None or not can_be_made
         try:
             mark, fault = run.read_mark(), f"{folder}/{records.COMPLETE} is missing"
+            is_finished = mark is not None or not can_be_made or _is_unrepaired_export(run)
         except DamagedStoreError as error:
-            mark, fault = None, fault_of(error)
+            mark, fault, is_finished = None, fault_of(error), True
         damage = [*check_fixed(run), *check_bands(run, mark, is_finished, self.progress)]
         self.found.damage.extend(replace(each, repairable=can_be_made) for each in damage)
         if has_lost_mark := is_finished and not mark:
@@ -173,9 +172,9 @@ class _Visit:
         if self.repair and (can_be_made if damage else has_lost_mark):
             with _claim(folder, "run"):
                 set_aside(run, {each.prompts.start // band_size(run) for each in damage if each.prompts})
-                if not damage and not missing_bands(run):
+                if is_finished := not damage and not missing_bands(run):
                     run_writer.finish_run(run)
-        if can_be_made and folder.size(records.COMPLETE) is None:
+        if not is_finished:
             self.found.unfinished.append(str(folder))
 
     def _listing(self, folder: Folder, kind: str, expected: Mapping[str, Nodes]) -> None:
@@ -194,6 +193,11 @@ class _Visit:
             self.found.damage.append(Damage(str(folder), f"{place} does not list {min(wrong)} as it is"))
         if self.repair and self.found.damage:
             relist(folder, kind, keep=[name for name, damage in missing.items() if not damage.repairable])
+
+
+def _is_unrepaired_export(run: Group) -> bool:
+    """An export appears only when it is whole, so it has lost any completion mark that a repair has not set aside."""
+    return "exported" in run.attrs and not (run.folder.listable and run.folder.walk(records.SET_ASIDE))
 
 
 def _members(folder: Folder, outline: records.Outline | None) -> list[tuple[Folder, str, records.Outline | None]]:

@@ -16,7 +16,7 @@ class Damage:
     prompts: range | None = None
     """The prompts that are affected, or None if the fault is not in one band of prompts."""
     repairable: bool = True
-    """Whether it can be made again, by a repair or by the same `extract` call after one."""
+    """Whether it can be made again without a backup, by a repair or by the same `extract` call after one."""
     backup: str | None = None
     """For a group's damaged metadata, a zarr.json with a sound copy, from which a repair restores it."""
 

@@ -5,11 +5,11 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
-from stepstore.errors import StepstoreError
+from stepstore.errors import DamagedStoreError, StepstoreError
 from stepstore.store.folders.base import Folder
 from stepstore.store.format import records
 from stepstore.store.format.attributes import Json
-from stepstore.store.format.group import Group
+from stepstore.store.format.group import Group, open_group
 from stepstore.store.format.layout import PREFILL, in_prefill
 from stepstore.store.format.listings import copies_of
 from stepstore.store.format.metadata import OWN_ATTRIBUTES
@@ -89,12 +89,26 @@ def find_backup(folder: Folder) -> tuple[Folder, Json] | None:
             if prefill:  # Only the run's own zarr.json and that of the prefill list its arrays.
                 members |= {in_prefill(name): node for name, node in prefill["metadata"].items()}
                 members[PREFILL] = records.child_metadata({})
-            group = Group(folder, copy)
-            # The copy may be that of an earlier run with the same name.
-            found = (records.read_record(folder, key) for key in (records.COMPLETE, records.commit_key(0)))
-            if all(record.get("run") == group.identity for record in found if record):
+            if _is_named_by_its_records(Group(folder, copy)):  # The copy may be of an earlier run with the same name.
                 return above, copy
     return None
+
+
+def _is_named_by_its_records(group: Group) -> bool:
+    """Tell whether the completion mark and the first commit belong to this metadata, as far as they can be read."""
+    for key in (records.COMPLETE, records.commit_key(0)):
+        with suppress(DamagedStoreError):
+            if (record := records.read_record(group.folder, key)) and record.get("run") != group.identity:
+                return False
+    return True
+
+
+def open_own(folder: Folder) -> Group:
+    """Open a group, unless its zarr.json is another run's. A repair would then set aside all of its sound data."""
+    group = open_group(folder, is_expected=True)
+    if group.identity and folder.writable and not _is_named_by_its_records(group) and find_backup(folder):
+        raise records.damaged(folder, records.METADATA, "belongs to another run")
+    return group
 
 
 def restore(folder: Folder, backup: Json) -> None:
