@@ -86,9 +86,17 @@ def test_a_subset_holds_only_the_chosen_sites_layers_and_prompts(run, cli, name)
         np.testing.assert_array_equal(copy[array], expected)
 
 
-def test_hdf5_gets_a_visible_symbol_for_a_nul_character(tmp_path):
-    ss.export(record(tmp_path / "s", tiny.build(), ["a\0b"]), tmp_path / "a.h5")
-    assert xr.open_datatree(tmp_path / "a.h5")["llama/main/prompt_text"].item() == "a\u2400b"
+def test_hdf5_gets_a_symbol_for_nul_that_can_be_turned_back(tmp_path):
+    rows = [{"prompt": "a\0b", "note": "\0"}, {"prompt": "c", "note": "\u2400\ue000"}]
+    ss.export(record(tmp_path / "s", tiny.build(), rows), tmp_path / "a.h5")
+    copy = xr.open_datatree(tmp_path / "a.h5")["llama"]
+    assert copy["main/prompt_text"][0].item() == "a\u2400b" and not copy["main/finish_reason"].attrs
+
+    def restored(name):
+        return [text.replace(copy[name].attrs["nul_written_as"], "\0") for text in copy[name].to_numpy()]
+
+    assert restored("main/col_note") == [row["note"] for row in rows]
+    assert restored("weights/token_text")[:2] == ["\0", "\1"]
 
 
 KILLED_AT_THIRD_COMMIT = """

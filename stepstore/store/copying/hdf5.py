@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,14 +14,15 @@ import numpy as np
 from stepstore.progress import Advance
 from stepstore.store.copying.data_card import data_card
 from stepstore.store.copying.subset import Subset
-from stepstore.store.folders.hdf5_file import create_variable, guarded_file
-from stepstore.store.format import arrays, catalog
+from stepstore.store.folders.hdf5_file import create_variable, guarded_file, without_nul
+from stepstore.store.format import catalog
 from stepstore.store.format.arrays import ArraySpec
 from stepstore.store.format.attributes import Json
 from stepstore.store.format.group import Group
 from stepstore.store.format.hdf5_checksum import append_checksum
 from stepstore.store.format.layout import PREFILL, first_step, is_prefill, is_tiled, own_name
 from stepstore.store.format.private_paths import without_paths
+from stepstore.store.writing.groups import ArrayContents
 from stepstore.store.writing.run_writer import fixed_contents
 
 
@@ -54,21 +56,23 @@ def _declare(target: Any, specs: Iterable[ArraySpec], attrs: Json) -> None:
         create_variable(target, spec.name, spec.dims, spec.dtype, spec.fill, chunks=chunks, **options)
 
 
-def _storable(values: np.ndarray) -> np.ndarray:
-    """Replace each NUL in text by its printable symbol, U+2400, since HDF5 strings cannot hold one."""
-    return np.array([text.replace("\0", "\u2400") for text in values], object) if values.dtype == object else values
-
-
-def _leading_slices(spec: ArraySpec) -> list[slice]:
-    size = spec.chunks[0]
-    return [slice(i * size, min((i + 1) * size, spec.shape[0])) for (i,) in arrays.grid(spec.shape[:1], [size])]
+def _write_array(target: Any, spec: ArraySpec, source: ArrayContents) -> None:
+    """Write numbers a chunk at a time. Texts go at once, since what stands in for NUL depends on all of them."""
+    variable, n_rows = target[spec.name], spec.shape[0]
+    size = n_rows if spec.data_type == "string" else spec.chunks[0]
+    for start in range(0, n_rows, size):
+        rows = slice(start, min(start + size, n_rows))
+        values = source(rows) if callable(source) else source[rows]
+        if spec.data_type == "string":
+            values, attrs = without_nul(values)
+            variable.attrs.update(attrs)
+        variable[rows] = values
 
 
 def _write_weights(target: Any, weights: Group) -> None:
     _declare(target, weights.specs.values(), without_paths(weights.attrs))
     for name, spec in weights.specs.items():
-        for rows in _leading_slices(spec):
-            target[name][rows] = _storable(weights.read(name, rows))
+        _write_array(target, spec, partial(weights.read, name))
 
 
 def _write_run(target: Any, subset: Subset) -> Iterator[int]:
@@ -80,16 +84,14 @@ def _write_run(target: Any, subset: Subset) -> Iterator[int]:
     if layout.prefill:
         _declare(target.create_group(PREFILL), [replace(s, name=own_name(s)) for s in specs if is_prefill(s)], {})
     for spec, source in fixed:
-        for part in _leading_slices(spec):
-            target[spec.name][part] = _storable(source(part) if callable(source) else source[part])
+        _write_array(target, spec, source)
+    for spec in (spec for spec in by_block if "step" not in spec.dims):
+        _write_array(target, spec, subset.run.read(spec.name))
     tiled = {spec.name: spec for spec in by_block if is_tiled(spec)}
     for start in range(0, layout.n_prompts, layout.tile.prompts):
         block = subset.narrowed(range(start, start + layout.tile.prompts))
         run = block.run
-        for spec in (spec for spec in by_block if not is_tiled(spec)):
-            if "step" not in spec.dims:
-                target[spec.name][start : start + len(run)] = _storable(run.read(spec.name))
-                continue
+        for spec in (spec for spec in by_block if "step" in spec.dims and not is_tiled(spec)):
             ragged = run.read_steps(own_name(spec), block.bounds_in(spec))
             _write_rows(target, spec, start + np.repeat(range(len(run)), ragged.n_steps), ragged.steps, ragged.values)
         for rows, values in block.tiles(list(tiled.values())):

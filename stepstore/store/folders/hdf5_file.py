@@ -1,12 +1,15 @@
-"""Writing an HDF5 file so that a full disk is an ordinary error."""
+"""Writing an HDF5 file so that a full disk is an ordinary error, and no text loses a character."""
 
 import io
+import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+
+NUL_ATTRIBUTE = "nul_written_as"
 
 
 class GuardedFile(io.FileIO):
@@ -60,3 +63,16 @@ def create_variable(group: Any, name: str, dims: Any, dtype: np.dtype, fill: Any
     if variable.dtype.kind != "f":
         del variable.attrs["_FillValue"]  # xarray would turn the integers into floats.
     return variable
+
+
+def without_nul(texts: np.ndarray) -> tuple[np.ndarray, dict[str, str]]:
+    """Replace each NUL, which HDF5 strings cannot hold, by a character that none of the texts has.
+
+    Return the texts, and the attribute that names that character. It is U+2400, the symbol for NUL, where possible.
+    """
+    if not any("\0" in text for text in texts.flat):
+        return texts, {}
+    used = set(itertools.chain.from_iterable(texts.flat))
+    stand_in = next(each for each in map(chr, itertools.chain([0x2400], itertools.count(0xE000))) if each not in used)
+    replaced = np.array([text.replace("\0", stand_in) for text in texts.flat], object)
+    return replaced.reshape(texts.shape), {NUL_ATTRIBUTE: stand_in}
