@@ -16,6 +16,8 @@ from stepstore.messages import warn
 _LIKE_A_NUMBER = re.compile(r"[-+]?[.,]?\d[\d.,' ]*([eE][-+]?\d+)?%?")
 _FLAGS = {"true": "1", "1": "1", "false": "0", "0": "0"}
 _TRUTH = _FLAGS | {"yes": "1", "no": "0"}
+_MISSING = {"na", "n/a", "#n/a", "<na>", "nan", "null", "none"}
+_DATE_WITH_YEAR_LAST = re.compile(r"\d\d?[/-]\d\d?[/-](\d{4}|(?<=/)\d\d)\b")
 _COMPARISONS = {
     "<=": operator.le,
     ">=": operator.ge,
@@ -120,6 +122,8 @@ def matches(condition: str, column: Callable[[str], np.ndarray]) -> np.ndarray:
     # In `name = Dan` the spaces are layout. In `name= Dan` the space may be that of a token.
     typed = text if parts[1].endswith(" ") else parts[3]
     filled = ~is_empty(values)
+    if text.lower() not in _MISSING:
+        filled &= ~_is_marked_as_missing(values)
     if typed.strip(" ") in ("", "''", '""'):
         if sign[0] in "<>":
             raise StepstoreError(f"{condition!r} has no value to compare with; add one.")
@@ -128,6 +132,17 @@ def matches(condition: str, column: Callable[[str], np.ndarray]) -> np.ndarray:
     if filled.any():
         met[filled] = _compared(values[filled], name, sign, typed)
     return met
+
+
+def _is_marked_as_missing(values: np.ndarray) -> np.ndarray:
+    """Find cells such as NA and null among flags or numbers. Among other texts, NA may be a name."""
+    if values.dtype.kind in "biuf":
+        return np.zeros(len(values), bool)
+    codes, distinct = pd.factorize(values, use_na_sentinel=False)
+    words = [str(value).strip().lower() for value in distinct]
+    others = set(words) - _MISSING - {""}
+    are_marks = bool(others) and all(word in _TRUTH or DECIMAL.fullmatch(word) for word in others)
+    return np.array([are_marks and word in _MISSING for word in words], bool)[codes]
 
 
 def _compared(values: np.ndarray, name: str, sign: str, typed: str) -> Any:
@@ -142,6 +157,7 @@ def _compared(values: np.ndarray, name: str, sign: str, typed: str) -> Any:
         # Compared as text, "12" would come before "5".
         if _LIKE_A_NUMBER.fullmatch(text) or all(_LIKE_A_NUMBER.fullmatch(value.strip()) for value in set(values)):
             return compare(as_numbers(values, name), _number(text, name))
+        _require_alphabetical_order(pd.unique(values), text, name)
         return compare(values, text)
     codes, distinct = pd.factorize(values)
     cells = list(map(str, distinct))
@@ -149,6 +165,20 @@ def _compared(values: np.ndarray, name: str, sign: str, typed: str) -> Any:
     if not equal.any():
         _check_absent_value(cells, sign, text, name)
     return compare(equal[codes], True)
+
+
+def _require_alphabetical_order(cells: np.ndarray, text: str, name: str) -> None:
+    """Refuse to compare texts that the alphabet would put in the wrong order, as it does v10 and v9."""
+
+    def padded(spelling: str) -> str:
+        return re.sub(r"[0-9]+", lambda digits: digits[0].zfill(20), spelling)
+
+    for cell in cells:
+        if _DATE_WITH_YEAR_LAST.match(cell) or (cell < text) != (padded(cell) < padded(text)):
+            raise StepstoreError(
+                f"Column {name!r} holds {cell!r:.200}, which cannot be compared alphabetically with {text!r}; use a "
+                "column of numbers, or of dates such as 2024-07-26."
+            )
 
 
 def _truth(text: str, name: str) -> str:
@@ -205,4 +235,10 @@ def _check_absent_value(cells: list[str], sign: str, text: str, name: str) -> No
     if (sign == "!=" or DECIMAL.fullmatch(text)) and (alike := [c for c in cells if loosely(c) == loosely(text)]):
         raise StepstoreError(f"Column {name!r} never holds {text!r}, but it holds {alike[0]!r}; write it that way.")
     if sign == "!=":
+        listed = set(map(loosely, re.split(r"[,;|=]|\s(?:or|and)\s", text.strip("[](){}"))))
+        if held := [cell for cell in cells if loosely(cell) in listed]:
+            raise StepstoreError(
+                f"Column {name!r} never holds {text!r}, but it holds {held[0]!r}; write one condition for each value, "
+                f"as in {name}!={held[0]}."
+            )
         warn(f"Column {name!r} never holds {text!r}, so that condition leaves nothing out but empty cells.")

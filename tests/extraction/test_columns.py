@@ -26,6 +26,8 @@ def met(condition, cells):
         ([1, 0, None], "true"),
         ([5, 2.5, None], "5"),
         (["b", "a", ""], "b"),
+        (["TRUE", "FALSE", "NA"], "true"),
+        (["5", "2.5", "null"], "5"),
         (["0.50", "0.25", ""], "0.5"),
     ],
 )
@@ -40,6 +42,15 @@ def test_an_empty_cell_meets_no_comparison_with_a_value(cells, value):
 def test_different_texts_stay_apart(cells):
     assert [met(f"x={cell}", cells) for cell in cells] == [[index] for index in range(len(cells))]
     assert as_labels(typed_column(cells)).tolist() == cells and not holds_numbers(typed_column(cells))
+
+
+def test_na_is_a_value_when_it_is_named_or_stands_among_texts():
+    assert [met(condition, ["1", "NA", "0"]) for condition in ("x=NA", "x!=NA")] == [[1], [0, 2]]
+    assert met("x!=EU", ["EU", "NA", "AS"]) == [1, 2]
+
+
+def test_dates_that_begin_with_the_year_are_compared():
+    assert met("x>=2020-02", ["2020-01-31", "2020-02-01", "2019-12-01 10:00", "2021-01-01"]) == [1, 3]
 
 
 def test_true_may_have_any_case_beside_other_values():
@@ -59,6 +70,9 @@ def test_a_column_of_flags_has_two_classes_however_they_are_spelt():
         ("x!=ture", [True, False, None], "is neither"),
         ("x!=nan", [1, None], "nothing for an empty cell"),
         ("x<", [1, 2], "no value"),
+        *((condition, ["a", "b", "c"], "as in x!=a") for condition in ("x!=a,b", "x!=['a', 'b']", "x!=a|b", "x!==a")),
+        ("x>v9", ["v2", "v10"], "'v10', which cannot be compared"),
+        ("x>01/05/2020", ["02/01/2019"], "cannot be compared"),
     ],
 )
 def test_a_value_that_only_resembles_a_cell_is_refused(condition, cells, message):
