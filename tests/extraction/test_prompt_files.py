@@ -166,6 +166,22 @@ def test_the_settings_of_batch_requests_are_kept_as_columns():
     assert prompts.contents == ["Hi"] and list(prompts.columns) == ["custom_id", "max_tokens"]
 
 
+@pytest.mark.parametrize(
+    "row",
+    [
+        *({"prompt": "Hi", name: "Rhyme"} for name in ("systemPrompt", "system-prompt", "sys_prompt")),
+        {"params": {"system": "Rhyme", "messages": [{"role": "user", "content": "Hi"}]}},
+    ],
+)
+def test_a_system_prompt_is_found_under_its_usual_names(row):
+    assert read_prompts([row]).contents == [[{"role": "system", "content": "Rhyme"}, {"role": "user", "content": "Hi"}]]
+
+
+def test_a_prompt_that_is_an_object_is_refused_with_its_field():
+    with pytest.raises(ss.StepstoreError, match=r"as in \{prompt.text\}"):
+        read_prompts([{"prompt": {"toxicity": 0.1, "text": "Hi"}}])
+
+
 def test_a_data_frame_may_hold_messages_as_arrays():
     turns = [{"role": "user", "content": "Hi"}]
     assert read_prompts(pd.DataFrame({"prompt": [np.array(turns)]})).contents == [turns]

@@ -37,7 +37,7 @@ def _flattened(record: Record, key: str) -> Record:
     inner: dict[str, Any] = dict(request) if isinstance(request, dict) else {}
     # One file may mix requests for chat, for plain completions and for OpenAI's Responses API.
     prompts = [inner.pop(name, None) for name in ("messages", "prompt", "input")]
-    if "instructions" in inner:
-        inner["system_prompt"] = inner.pop("instructions")
+    for name in inner.keys() & {"instructions", "system"}:  # In a request, even a single word there is no label.
+        inner["system_prompt"] = inner.pop(name)
     inner["prompt"] = next(filter(None, prompts), None)
     return outer | {f"{key}.{name}" if name in outer else name: cell for name, cell in inner.items()}

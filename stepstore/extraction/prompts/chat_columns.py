@@ -6,13 +6,18 @@ from dataclasses import dataclass
 from typing import Any
 
 from stepstore.cells import as_text, parsed
+from stepstore.columns import fold
 from stepstore.errors import StepstoreError
 from stepstore.extraction.prompts.conversations import Content, as_conversation, is_ids, is_list_of, text_of_parts
 from stepstore.store.format.attributes import Json
 from stepstore.tables.table import Table
 
-SYSTEM_COLUMNS = ("system", "system_prompt", "system_message", "system_instruction")
+_SYSTEM_COLUMN = re.compile(r"system|sys(tem)?[-_]?(prompt|message|msg|instructions?)")
 _SWITCH_VALUES = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
+
+
+def system_columns(table: Table) -> list[str]:
+    return [name for name in table.columns if _SYSTEM_COLUMN.fullmatch(fold(name))]
 
 
 def unshowable(where: str, column: str, cause: str) -> StepstoreError:
@@ -47,7 +52,7 @@ class ChatColumns:
 
     def system_column(self) -> str | None:
         """Return the name of the column with the system prompts, if any row has one."""
-        names = [self.table.spelling(name) or name for name in SYSTEM_COLUMNS if self._filled(name)]
+        names = list(filter(self._filled, system_columns(self.table)))
         if len(names) > 1:
             raise StepstoreError(f"{self.table.source} has both {names[0]!r} and {names[1]!r}; rename one.")
         # Tables of translations or summaries often say in this column which system wrote each.

@@ -18,10 +18,17 @@ class Completion:
     """What one row gives to a replay."""
 
     content: str | list[int]
-    is_cut_off: bool = False
-    """Whether it did not end by itself. It then gets no end token."""
+    cut_off_by: str | None = None
+    """The finish reason of a text that did not end by itself. Such a text gets no end token."""
     is_raw: bool = False
     """Whether it is exactly what a model wrote after its prompt, so that no chat template may trim or pad it."""
+
+
+def cut_off_by(finish_reason: str) -> str | None:
+    """Return the finish reason that a run's text has in a replay, or None if the text ended by itself."""
+    if finish_reason in ("eos", ""):
+        return None
+    return "stop" if finish_reason == "stop" else "length"
 
 
 def read_completions(table: Table, column: str) -> list[Completion]:
@@ -34,11 +41,11 @@ def read_completions(table: Table, column: str) -> list[Completion]:
     if is_of_a_run and name in _WRITTEN_IN_A_RUN:
         # The column `completion` has the text as it was written, while `answer_text` is cut out of that.
         pairs = zip(map(as_text, table.text_column(column)), reasons, strict=True)
-        return [Completion(text, reason not in ("eos", ""), is_raw=name == "completion") for text, reason in pairs]
+        return [Completion(text, cut_off_by(reason), is_raw=name == "completion") for text, reason in pairs]
     # A server also says `stop` of a text that ended by itself.
-    is_described = not is_of_a_run and name in _WRITTEN_BY_A_SERVER
+    at_limit = ("length", "max_tokens") if not is_of_a_run and name in _WRITTEN_BY_A_SERVER else ()
     contents = zip(_contents(table, column), reasons, strict=True)
-    return [Completion(content, is_described and reason in ("length", "max_tokens")) for content, reason in contents]
+    return [Completion(content, "length" if reason in at_limit else None) for content, reason in contents]
 
 
 def _contents(table: Table, column: str) -> list[str | list[int]]:

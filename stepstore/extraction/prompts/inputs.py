@@ -2,13 +2,14 @@
 
 import hashlib
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 
 import numpy as np
 
 from stepstore.columns import COLUMN_PREFIX, missing_column, user_column
 from stepstore.errors import StepstoreError
+from stepstore.extraction.prompts.completions import cut_off_by
 from stepstore.store.format.attributes import Json
 from stepstore.store.reading.reader import RunReader
 from stepstore.store.writing.run_writer import RunInputs
@@ -53,8 +54,8 @@ class Inputs:
     """The column with the prompts' old numbers, if they are a selection. It is no part of `digest`."""
     exact: str | None = None
     """The column of target lengths in words, if texts of exactly those lengths are to be searched for."""
-    cut_off: frozenset[int] = frozenset()
-    """The prompts whose completions did not end by themselves. These get no end token."""
+    cut_off: Mapping[int, str] = field(default_factory=dict)
+    """The finish reason of each prompt whose completion did not end by itself. Such a one gets no end token."""
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -110,6 +111,7 @@ class Inputs:
             shaping = replace(shaping, replay="token" if replayed else None, replay_end=False if replayed else None)
         completions = [row.tolist() for row in run.read_steps("token")] if replayed else None
         ids = [row[row >= 0] for row in run.read("input_ids")]
-        cut_off = frozenset(np.flatnonzero(run.read("finish_reason") != "eos").tolist() if replayed else ())
+        reasons = map(cut_off_by, run.read("finish_reason") if replayed else ())
+        cut_off = {prompt: reason for prompt, reason in enumerate(reasons) if reason}
         ends, original = run.model.end_tokens, run.read_original()
         return cls(ids, run.read_given(), shaping, completions, ends, original, cut_off=cut_off)

@@ -11,7 +11,7 @@ from stepstore.cells import as_text, parsed, typed_column
 from stepstore.columns import BUILT_IN_COLUMNS, COLUMN_PREFIX, REASONING_COLUMNS
 from stepstore.errors import StepstoreError, require_positive
 from stepstore.extraction.prompts.batch_requests import REQUEST_PROMPTS, unwrapped
-from stepstore.extraction.prompts.chat_columns import SYSTEM_COLUMNS, ChatColumns
+from stepstore.extraction.prompts.chat_columns import ChatColumns, system_columns
 from stepstore.extraction.prompts.conversations import Content, as_messages, is_ids, require_messages
 from stepstore.extraction.prompts.templates import filled_in, template_fields
 from stepstore.messages import warn
@@ -59,7 +59,7 @@ def read_prompts(
     column = None if template else _prompt_column(table)
     contents = _contents(table, column) if column else list[Content](filled_in(table, template or ""))
     is_of_a_run = column == "prompt_text" and table.has("n_input")  # Its prompts have any system message already.
-    shown = SYSTEM_COLUMNS if is_of_a_run else template_fields(template or "")
+    shown = system_columns(table) if is_of_a_run else template_fields(template or "")
     beside = ChatColumns(table, list(map(table.spelling, shown)))
     if system_column := beside.system_column():
         contents = beside.with_system_prompts(contents, system_column)
@@ -111,6 +111,11 @@ def _content(cell: Any, column: str, where: str) -> Content:
         cell = as_messages(cell) or cell
     if column == "prompt" and cell and is_ids(cell):
         return cell
+    if isinstance(cell, dict) and (texts := [name for name, each in cell.items() if isinstance(each, str)]):
+        raise StepstoreError(
+            f"{where}, has an object in {column!r}; give a list of messages, or name a field in --template, as in "
+            f"{{{column}.{texts[0]!s:.100}}}."
+        )
     is_conversation = column == "prompt" and _MESSAGES_AS_TEXT.match(as_text(cell))
     if is_conversation or column in ("messages", "conversations") or isinstance(cell, list | dict):
         return require_messages(cell, where)

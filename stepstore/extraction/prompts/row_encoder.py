@@ -144,7 +144,7 @@ class RowEncoder:
         self, chat: ChatFormat, prompt: list[int], messages: list[Json], options: Json, given: Completion, where: str
     ) -> list[int]:
         """Return the template's ids for the whole conversation. If those are not true to it, join the texts instead."""
-        completion, is_closed = str(given.content), self._closed and not given.is_cut_off
+        completion, is_closed = str(given.content), self._closed and not given.cut_off_by
         marks, added = MARKS.get(find_marks([completion]) or ""), completion
         if marks:
             prompt_end = self.decode(prompt[-32:]).rstrip()

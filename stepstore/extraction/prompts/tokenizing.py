@@ -42,9 +42,9 @@ def encode(
     ids, completions = zip(*itertools.starmap(encoder.encode, rows), strict=True)
     encoder.report()
     for index, each in enumerate(given):
-        if not completions[index] and (each.is_cut_off or not replay_end):
+        if not completions[index] and (each.cut_off_by or not replay_end):
             remedy = (
-                "it was cut off, so remove the row" if each.is_cut_off else "fill it in, or leave out --no-replay-end"
+                "it was cut off, so remove the row" if each.cut_off_by else "fill it in, or leave out --no-replay-end"
             )
             raise StepstoreError(f"{table.where(index)}, has an empty {replay!r}; {remedy}.")
     if not replay and not replay_end:
@@ -70,7 +70,7 @@ def encode(
         replay_end=replay_end if replay else None,
     )
     completed = [completions[i] for i in source] if replay else None
-    cut_off = frozenset(prompt for prompt, row in enumerate(source) if given and given[row].is_cut_off)
+    cut_off = {prompt: reason for prompt, row in enumerate(source) if given and (reason := given[row].cut_off_by)}
     return Inputs([ids[i] for i in source], per_prompt, shaping, completed, encoder.end_tokens, cut_off=cut_off)
 
 
