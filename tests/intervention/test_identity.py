@@ -3,7 +3,7 @@
 import copy
 import shutil
 from functools import partial
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -49,7 +49,39 @@ def by_global(factor):
     return lambda x: x * FACTOR
 
 
+def hooked(limit):
+    sae = autoencoder()
+    sae[1].register_forward_hook(lambda _, __, features: features.clamp(max=limit))
+    return sae
+
+
+def by_class(limit):
+    class Clip:
+        LIMIT = limit
+
+        @staticmethod
+        def clip(x):
+            return x.clamp(max=Clip.LIMIT)
+
+    return lambda x: Clip().clip(x)
+
+
+def by_own_module(limit):
+    settings = ModuleType("settings")
+    settings.limit = limit
+    return eval("lambda x: x.clamp(max=settings.limit)", {"settings": settings})
+
+
+def counting(limit):
+    state = {"calls": 0, "limit": limit}
+    return lambda x: (state.update(calls=state["calls"] + 1), x.clamp(max=state["limit"]))[1]
+
+
 FUNCTIONS = {
+    "hook": lambda i: hooked(1e6 + i),
+    "class": lambda i: by_class(1e6 + i),
+    "own module": lambda i: by_own_module(1e6 + i),
+    "beside a counter": lambda i: counting(1e6 + i),
     "closure": lambda i: lambda x: x * (2 + i * 1e-6),
     "code": lambda i: [lambda x: x.clamp(max=1e6), lambda x: x.clamp(max=2e6)][i],
     "global": lambda i: by_global(2 + i * 1e-6),
@@ -78,6 +110,12 @@ def test_a_function_that_counts_its_calls_is_still_the_same(setting, tmp_path):
     calls = []
     edit = ss.Apply(TARGET, lambda x: (calls.append(len(x)), x * 2)[1])
     first, second = (ss.intervene(setting[0], edit, name="e", store=tmp_path, model=setting[1]) for _ in range(2))
+    assert first.attrs == second.attrs
+
+
+def test_a_variable_with_the_name_of_a_method_is_no_part_of_a_function(setting, tmp_path):
+    edits = [ss.Apply(TARGET, eval("lambda x: x - x.mean(1, keepdim=True)", {"mean": each})) for each in (1, 2)]
+    first, second = (ss.intervene(setting[0], edit, name="e", store=tmp_path, model=setting[1]) for edit in edits)
     assert first.attrs == second.attrs
 
 
@@ -162,7 +200,7 @@ def shifting(amount):
     return lambda _, __, output: output + amount
 
 
-@pytest.mark.parametrize("change", ["weights", "config", "end tokens", "hook", "tokenizer"])
+@pytest.mark.parametrize("change", ["weights", "config", "end tokens", "hook", "forward", "tokenizer"])
 def test_a_model_that_changed_after_it_was_loaded_is_another_model(tmp_path, change):
     module, tokenizer = tiny.build(vocab_size=300), copy.deepcopy(tiny.tokenizer())
     model, mlp = ss.load_model(module, tokenizer), module.model.layers[0].mlp
@@ -178,6 +216,8 @@ def test_a_model_that_changed_after_it_was_loaded_is_another_model(tmp_path, cha
     elif change == "hook":
         steering.remove()
         mlp.register_forward_hook(shifting(1.001))
+    elif change == "forward":
+        mlp.act_fn.forward = lambda x: x.relu()
     else:
         tokenizer.add_tokens(["<new>"])
     with pytest.raises(ss.StepstoreError, match=r"exists with|is bound to"):

@@ -2,8 +2,10 @@
 
 import hashlib
 import json
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
@@ -12,7 +14,7 @@ from torch import Tensor, nn
 
 from stepstore.extraction.model.anatomy import plain_logits
 from stepstore.machine import usable_cores
-from stepstore.store.reading.function_identity import contents_digest
+from stepstore.store.reading.function_identity import contents_digest, is_library_code
 
 _SAMPLED_VALUES = 256
 _LOADERS = ("accelerate", "bitsandbytes", "peft", "torch", "transformers")
@@ -86,10 +88,24 @@ def vocabulary_digest(tokenizer: Any, size: int) -> str:
     return hashlib.sha256(json.dumps(tokens, default=repr).encode()).hexdigest()
 
 
-def _users_hooks(module: nn.Module) -> list[tuple[dict[int, Any], int]]:
-    """Return the forward hooks that loading a model does not add, each as its dict and its key there."""
-    found = (hooks for part in module.modules() for hooks in (part._forward_pre_hooks, part._forward_hooks))
-    return [(hooks, key) for hooks in found for key, hook in hooks.items() if _package_of(hook) not in _LOADERS]
+class _Hook(NamedTuple):
+    """A function that the user has attached to a module, as an entry of one of the module's dicts."""
+
+    part: int
+    holder: dict[Any, Any]
+    key: int | str
+    idle: Callable[..., Any]
+    """What would stand there to no effect."""
+
+
+def _users_hooks(module: nn.Module) -> Iterator[_Hook]:
+    """Yield the forward hooks that loading a model does not add, and any `forward` that the user has replaced."""
+    for index, part in enumerate(module.modules()):
+        for hooks in (part._forward_pre_hooks, part._forward_hooks):
+            own = (key for key, hook in hooks.items() if _package_of(hook) not in _LOADERS)
+            yield from (_Hook(index, hooks, key, lambda *_: None) for key in own)
+        if (forward := vars(part).get("forward")) and not is_library_code(getattr(forward, "func", forward)):
+            yield _Hook(index, vars(part), "forward", partial(type(part).forward, part))
 
 
 def _package_of(hook: Any) -> str:
@@ -98,19 +114,19 @@ def _package_of(hook: Any) -> str:
 
 def hooks_digest(module: nn.Module, ids: list[int]) -> str:
     """Hash the user's own hooks if they change the logits. Those that only watch are no part of the model."""
-    if not (places := _users_hooks(module)):
+    if not (hooks := list(_users_hooks(module))):
         return ""
-    own, logits = [hooks[key] for hooks, key in places], plain_logits(module, ids)
+    own, logits = [hook.holder[hook.key] for hook in hooks], plain_logits(module, ids)
     try:
-        for hooks, key in places:
-            hooks[key] = lambda *_: None
+        for hook in hooks:
+            hook.holder[hook.key] = hook.idle
         are_idle = torch.equal(plain_logits(module, ids), logits)
     finally:
-        for (hooks, key), hook in zip(places, own, strict=True):
-            hooks[key] = hook
+        for hook, function in zip(hooks, own, strict=True):
+            hook.holder[hook.key] = function
     if are_idle:
         return ""
-    hooked = [bool(_users_hooks(part)) for part in module.modules()]
+    hooked = [hook.part for hook in hooks]
     # The logits stand in for what a library's hook holds. They are rounded, since they depend on the processor.
     highest = [round(value, 2) for value in logits.amax(-1).tolist()]
     return contents_digest([hooked, highest, *own], lambda: plain_logits(module, ids))

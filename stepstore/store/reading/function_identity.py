@@ -5,8 +5,10 @@ feature that is rarely active. So a fingerprint has both those values and a hash
 """
 
 import dataclasses
+import dis
 import functools
 import hashlib
+import site
 import sys
 import sysconfig
 import types
@@ -18,7 +20,7 @@ import numpy as np
 
 from stepstore.store.format.attributes import Json
 
-_LIBRARY_FOLDERS = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+_LIBRARY_FOLDERS = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
 _DEEPEST = 16
 _ROUNDING = 1e-5  # Another processor or device may round the values differently by this share.
 
@@ -35,31 +37,43 @@ def contents_digest(fn: object, call_once: Callable[[], object]) -> str:
 
     What changes during `call_once`, such as a counter, is the function's state and no part of what it is.
     """
-    before = _variables(fn)
+    before = _Snapshot.of(fn, {})
     call_once()
-    steady = [digest for name, digest in _variables(fn).items() if before.get(name) == digest]
-    return hashlib.sha256("".join(steady).encode()).hexdigest()
+    return before.steady_digest(_Snapshot.of(fn, {})).hex()
 
 
-def _is_library_code(thing: Any) -> bool:
-    """Tell whether a function or a class belongs to Python, to an installed package or to stepstore."""
-    name = getattr(thing, "__module__", None) or "builtins"
+@dataclasses.dataclass(frozen=True)
+class _Snapshot:
+    """What a value holds at one time, and the same for each value inside it."""
+
+    own: bytes
+    parts: dict[str, "_Snapshot"]
+
+    @classmethod
+    def of(cls, value: Any, seen: dict[int, Any], depth: int = 0) -> "_Snapshot":
+        parts = dict(_parts(value)) if id(value) not in seen and depth < _DEEPEST else {}
+        if parts:
+            seen[id(value)] = value  # Holding the value keeps its id from being given to another.
+        return cls(_plain_value(value), {name: cls.of(part, seen, depth + 1) for name, part in parts.items()})
+
+    def steady_digest(self, later: "_Snapshot") -> bytes:
+        """Hash what is still the same in a later snapshot. A list that has grown is left out whole."""
+        if self.own != later.own or self.parts.keys() != later.parts.keys():
+            return b""
+        inner = (name.encode() + part.steady_digest(later.parts[name]) for name, part in self.parts.items())
+        return hashlib.sha256(self.own + b"".join(inner)).digest()
+
+
+def is_library_code(thing: Any) -> bool:
+    """Tell whether a function, class or module belongs to Python, to an installed package or to stepstore."""
+    name = thing.__name__ if isinstance(thing, types.ModuleType) else str(getattr(thing, "__module__", ""))
+    if isinstance(thing, types.FunctionType):  # A wrapper takes on the `__module__` of the function inside it.
+        name = str(thing.__globals__.get("__name__"))
+    if name == "__main__":
+        return False
     if name.partition(".")[0] in ("stepstore", *sys.builtin_module_names):
         return True
     return str(getattr(sys.modules.get(name), "__file__", "")).startswith(_LIBRARY_FOLDERS)
-
-
-def _variables(fn: Any) -> dict[str, str]:
-    return {name: _digest(part, {id(fn): fn}, 0) for name, part in [("", _plain_value(fn)), *_parts(fn)]}
-
-
-def _digest(value: Any, seen: dict[int, Any], depth: int) -> str:
-    hashed = hashlib.sha256(_plain_value(value))
-    if id(value) not in seen and depth < _DEEPEST:
-        for name, part in _parts(value):
-            seen[id(value)] = value  # Holding the value keeps its id from being given to another.
-            hashed.update((name + _digest(part, seen, depth + 1)).encode())
-    return hashed.hexdigest()
 
 
 def _plain_value(value: Any) -> bytes:
@@ -75,7 +89,7 @@ def _plain_value(value: Any) -> bytes:
         return repr((value.shape, value.dtype)).encode() + hashlib.sha256(data.data).digest()
     if isinstance(value, types.CodeType):
         return value.co_code + repr(value.co_names).encode()
-    if isinstance(value, types.FunctionType) and not _is_library_code(value):
+    if isinstance(value, types.FunctionType) and not is_library_code(value):
         return b"function"
     name = getattr(value, "__name__", None)
     return (name if isinstance(name, str) else type(value).__name__).encode()
@@ -92,7 +106,7 @@ def _parts(value: Any) -> Iterable[tuple[str, Any]]:
     if hasattr(type(value), "to_numpy"):  # These are the tables and arrays of pandas and xarray.
         return [("values", value.to_numpy())]
     if isinstance(value, set | frozenset):
-        return [("", item) for item in sorted(value, key=_plain_value)]
+        return [("items", sorted(contents_digest(item, lambda: None) for item in value))]
     if isinstance(value, types.CodeType):
         return [("constants", value.co_consts)]
     if isinstance(value, types.FunctionType):
@@ -101,39 +115,52 @@ def _parts(value: Any) -> Iterable[tuple[str, Any]]:
         return [("method", value.__func__), *_parts(value.__self__)]
     if isinstance(value, functools.partial):
         return [("function", value.func), ("arguments", value.args), ("keywords", value.keywords)]
-    return _object_parts(value)
+    if isinstance(value, type):
+        return _class_parts(value)
+    return () if isinstance(value, types.ModuleType) else _object_parts(value)
 
 
 def _function_parts(fn: types.FunctionType) -> Iterator[tuple[str, Any]]:
-    yield "wrapped", getattr(fn, "__wrapped__", None)
-    if _is_library_code(fn):
-        return
-    yield "code", fn.__code__
-    yield "defaults", (fn.__defaults__, fn.__kwdefaults__)
+    is_foreign = is_library_code(fn)
+    if hasattr(fn, "__wrapped__"):
+        yield "wrapped", fn.__wrapped__
+        if is_foreign:  # A compiler or a cache captures much that differs between processes.
+            return
     for index, cell in enumerate(fn.__closure__ or ()):
         with suppress(ValueError):  # A variable may have no value yet.
             yield f"captured {index}", cell.cell_contents
-    for name in sorted(_names_used(fn.__code__) & fn.__globals__.keys()):
-        yield f"global {name}", fn.__globals__[name]
+    if is_foreign:
+        return
+    yield "code", fn.__code__
+    yield "defaults", (fn.__defaults__, fn.__kwdefaults__)
+    for name in sorted(_globals_read(fn.__code__) & fn.__globals__.keys()):
+        yield f"global {name}", (value := fn.__globals__[name])
+        if isinstance(value, types.ModuleType) and not is_library_code(value):
+            yield from ((f"{name}.{each}", vars(value)[each]) for each in fn.__code__.co_names if each in vars(value))
 
 
-def _names_used(code: types.CodeType) -> set[str]:
-    inner = (_names_used(each) for each in code.co_consts if isinstance(each, types.CodeType))
-    return set(code.co_names).union(*inner)
+def _globals_read(code: types.CodeType) -> set[str]:
+    own = {each.argval for each in dis.get_instructions(code) if each.opname == "LOAD_GLOBAL"}
+    return own.union(*(_globals_read(each) for each in code.co_consts if isinstance(each, types.CodeType)))
+
+
+def _class_parts(kind: type) -> Iterator[tuple[str, Any]]:
+    """Yield the methods and constants that the user wrote for a class."""
+    for index, own in enumerate(each for each in kind.__mro__ if not is_library_code(each)):
+        for name, member in vars(own).items():
+            # A property and a static method each hold a function.
+            member = member.fget if isinstance(member, property) else getattr(member, "__func__", member)
+            if isinstance(member, types.FunctionType) or not name.startswith("__"):
+                yield f"member {index} {name}", member
 
 
 def _object_parts(value: Any) -> Iterator[tuple[str, Any]]:
     """Yield the attributes of a torch module, a record of settings or an object of the user's own class."""
-    if isinstance(value, type | types.ModuleType):
-        return
     torch, kind = sys.modules.get("torch"), type(value)
     is_module = torch is not None and isinstance(value, torch.nn.Module)
     is_record = dataclasses.is_dataclass(value) or kind.__name__.endswith("Namespace")
-    if is_module or is_record or not _is_library_code(kind):
+    if is_module or is_record or not is_library_code(kind):
         for name, part in getattr(value, "__dict__", {}).items():
-            if not (is_module and "_hooks" in name):  # Hooks are numbered anew in each process.
-                yield f"attribute {name}", part
-    for own in (each for each in kind.__mro__ if not _is_library_code(each)):
-        for name, method in vars(own).items():
-            if isinstance(method, types.FunctionType):
-                yield f"method {name}", method
+            are_hooks = is_module and "_hooks" in name and isinstance(part, Mapping)  # Each process numbers them anew.
+            yield f"attribute {name}", list(part.values()) if are_hooks else part
+    yield from _class_parts(kind)
