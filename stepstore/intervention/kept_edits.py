@@ -34,7 +34,7 @@ def after_kept_edits(name: str, edits: Edits, run: RunReader, scope: Scope, inpu
     condition = resolve(name, edits, scope)
     given = list(zip(condition.edits, condition.operations, strict=True))
     kept = [_rebuilt(record, run, scope, inputs) for record in run.edits]
-    if _begins_with(condition.edits, run.edits) and (len(given) > len(kept) or not all(kept)):
+    if _begins_with(condition.edits, run.edits, kept) and (len(given) > len(kept) or not all(kept)):
         kept = [None] * len(kept)  # The user has listed the run's edits themselves.
     pairs = [pair or _passed_again(record, given, run) for pair, record in zip(kept, run.edits, strict=True)]
     if inputs.completions is not None:
@@ -43,8 +43,12 @@ def after_kept_edits(name: str, edits: Edits, run: RunReader, scope: Scope, inpu
     return Condition(name, [record for record, _ in pairs], [operation for _, operation in pairs])
 
 
-def _begins_with(given: Sequence[Json], own: Sequence[Json]) -> bool:
-    return len(given) >= len(own) and all(map(_is_same, own, given))
+def _begins_with(given: Sequence[Json], own: Sequence[Json], rebuilt: Sequence[Resolved | None]) -> bool:
+    def is_listed(other: Json, record: Json, pair: Resolved | None) -> bool:
+        # Only a rebuilt patch says how the donor pairs with the prompts that are selected now.
+        return _is_same(record, other) if pair is None else pair[0] == other
+
+    return len(given) >= len(own) and all(map(is_listed, given, own, rebuilt))
 
 
 def _is_same(own: Json, given: Json) -> bool:
@@ -65,7 +69,10 @@ def _passed_again(record: Json, given: list[Resolved], run: RunReader) -> Resolv
     for index, (other, _) in enumerate(given):
         if _is_same(record, other):
             return given.pop(index)
-    lacked = "a function, which a store never holds" if record["kind"] == "apply" else "a donor that is not at hand"
+    lacked = "a function, which a store never holds"
+    if record["kind"] == "patch":
+        is_known = "contents" in record["source"]
+        lacked = "a donor that is not at hand" if is_known else "a donor that an earlier release knew only by its name"
     raise StepstoreError(
         f"The {record['kind']} edit of {record['site']} in {run} needs {lacked}; pass the same edit again among the "
         "edits, or drop all of the run's with --no-keep-edits."
@@ -143,6 +150,8 @@ def _donor_of(source: Json, run: RunReader) -> Run | None:
         donor = RunReader(open_group(run.group.folder.parent.parent / model_name / name))
     except StepstoreError:
         return None
-    if donor.content_digest() != source.get("contents"):
+    paired = np.array(source.get("selection", range(len(donor.committed))))
+    # An export of some prompts numbers them anew, so the record no longer says which donor each had.
+    if donor.content_digest() != source.get("contents") or len(paired) != len(run.committed):
         return None
-    return Run(donor.narrowed(np.array(source["selection"])[run.prompts] if "selection" in source else run.prompts))
+    return Run(donor.narrowed(paired[run.prompts]))

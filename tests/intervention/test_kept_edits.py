@@ -1,5 +1,7 @@
 """A run's own edits carry over into `intervene`, `replay` and `scan`."""
 
+import shutil
+
 import numpy as np
 import pytest
 import tiny
@@ -88,6 +90,27 @@ def test_edits_that_are_listed_again_before_others_apply_once(setting):
     edited = ss.intervene(run, edit, name="doubled", **options)
     runs = ss.sweep(edited, {"listed": [edit, FURTHER], "twice": edit}, **options)
     assert [[each["factor"] for each in run.attrs["edits"]] for run in runs.values()] == [[2, -2], [2, 2]]
+
+
+def test_a_patch_that_pairs_otherwise_is_a_further_edit(setting):
+    _, options, run, donor = setting
+    first, second = (ss.Patch(ss.Target("mlp_out", 0), each) for each in (donor, donor.select([3, 2, 1, 0])))
+    edited = ss.intervene(run, first, name="paired", **options)
+    runs = ss.sweep(edited, {"same_pairs": [first, FURTHER], "other_pairs": [second, FURTHER]}, **options)
+    assert [len(run.attrs["edits"]) for run in runs.values()] == [2, 3]
+
+
+def test_an_export_of_some_prompts_does_not_take_the_donors_of_their_new_numbers(setting, tmp_path):
+    _, options, run, donor = setting
+    edit = ss.Patch(ss.Target("resid_post", 1), donor)
+    edited = ss.intervene(run, edit, name="to_export", **options)
+    ss.export(edited, tmp_path / "copy", prompts=[2, 3], progress=False)
+    shutil.copytree(donor.path, tmp_path / "copy/llama/donor")
+    subset = ss.open_run(tmp_path / "copy/llama/to_export")
+    with pytest.raises(ss.StepstoreError, match="donor that is not at hand"):
+        ss.intervene(subset, [], name="again", **options)
+    again = ss.intervene(subset, ss.Patch(edit.target, donor.select([2, 3])), name="again", **options)
+    assert texts(again) == texts(edited)[2:]
 
 
 def test_another_model_replays_an_edited_run_without_its_edits(setting, tmp_path):
