@@ -26,6 +26,8 @@ class Positions:
     """Step 0 is the last prompt position, and earlier prompt positions have negative steps."""
     words_before: Callable[[], np.ndarray]
     """Returns how many words of its answer each generation had written before the step. They are counted on request."""
+    answer_start: Callable[[], np.ndarray]
+    """Returns the step at which each generation's answer begins."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,7 +1,7 @@
 """Patching: replacing activations by those of another stored run, the donor."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -13,7 +13,7 @@ from stepstore.intervention.scope import Scope
 from stepstore.messages import warn
 from stepstore.prompt_places import column_of
 from stepstore.sites import Site
-from stepstore.steps import Bounds, parse_steps
+from stepstore.steps import Bounds, has_reasoned, parse_steps
 from stepstore.store.format.attributes import Json
 from stepstore.store.format.group import Group
 from stepstore.store.format.layout import prompt_depth
@@ -32,8 +32,10 @@ class _Pairing:
     shifts: np.ndarray
     """The donor's step minus the patched step."""
     bounds: Bounds
-    """The steps that the donor has."""
+    """The steps that the donor can supply."""
     n_input: np.ndarray
+    counts_from_answer: bool = False
+    """Whether the patched step counts from the start of its text's answer, which is known only while generating."""
 
 
 @dataclass(frozen=True)
@@ -41,8 +43,8 @@ class Patch(OnTargets):
     """Replace activations by those that another stored run had at the same prompt and step.
 
     Prompts of different lengths are aligned at their ends, or for `"@COLUMN"` each at its own text of that column.
-    Before the start of that run's prompt and past the end of its generation, nothing is changed. Selected prompts are
-    paired in the order given.
+    Answers are aligned at their starts. Nothing is changed outside that run's prompt and text, or for `reasoning` and
+    `answer` outside that part of it. Selected prompts are paired in the order given.
 
     Examples:
         >>> five, ten = run.select([0]), run.select([1])
@@ -80,8 +82,11 @@ class Patch(OnTargets):
     def _pairing(self, scope: Scope, run: RunReader) -> _Pairing:
         prompts = paired_prompts(run, scope.order)
         places = np.searchsorted(run.prompts, prompts)
-        starts, stops = existing_bounds(run, "all")
+        part = parse_steps(self.steps).part
+        starts, stops = existing_bounds(run, part or "all")
         n_input, shifts = run.read("n_input")[places], np.zeros(len(prompts), np.int64)
+        if part == "answer":
+            return _Pairing(prompts, starts[places], (starts[places], stops[places]), n_input, counts_from_answer=True)
         if column := parse_steps(self.steps).column:
             wanted = self._starts(scope)
             try:
@@ -104,6 +109,17 @@ class Patch(OnTargets):
         return int(np.maximum(wanted + pairing.shifts, pairing.bounds[0]).min())
 
 
+@dataclass(frozen=True, eq=False)
+class ShiftedPatch(Patch):
+    """A patch of known texts, each of which takes its donor's generated steps from some distance away."""
+
+    shifts: np.ndarray
+
+    def _pairing(self, scope: Scope, run: RunReader) -> _Pairing:
+        pairing = super()._pairing(scope, run)
+        return replace(pairing, shifts=self.shifts, bounds=(0 * self.shifts, pairing.bounds[1]))
+
+
 def paired_prompts(donor: RunReader, order: np.ndarray | None) -> np.ndarray:
     """Return the donor's prompt for each prompt of a job, whose prompts were given in this order."""
     if order is not None and len(order) != len(donor.as_given):
@@ -116,6 +132,11 @@ def _check_rotation(site: Site, scope: Scope, donor: RunReader, pairing: _Pairin
     is_rotated = any(value for key, value in donor.model.config.items() if key.startswith(("rope", "rotary")))
     if not (site.is_inside_attention and is_rotated) or scope.n_input is None:
         return
+    if pairing.counts_from_answer and scope.run is not None and has_reasoned(scope.run):
+        raise StepstoreError(
+            f"The {site.name} of {donor} is rotated for its own positions, and an answer may begin anywhere; give a "
+            "range of steps, or patch resid_post or head_out."
+        )
     if n_moved := np.count_nonzero(pairing.n_input + pairing.shifts != scope.n_input):
         raise StepstoreError(
             f"In {n_moved:,} prompts of {donor} the {site.name} is rotated for another position than the one that it "
@@ -126,7 +147,7 @@ def _check_rotation(site: Site, scope: Scope, donor: RunReader, pairing: _Pairin
 def _stored_values(run: Group, pairing: _Pairing, source: RowSource, mask: np.ndarray, at: Positions) -> np.ndarray:
     """Read the replacements for some positions. They are NaN, which means "keep", where there is none."""
     values = np.full((len(at.step), len(mask)), np.nan, np.float32)
-    steps = at.step + pairing.shifts[at.prompt]
+    steps = at.step + pairing.shifts[at.prompt] - (at.answer_start() if pairing.counts_from_answer else 0)
     stored = (pairing.bounds[0][at.prompt] <= steps) & (steps < pairing.bounds[1][at.prompt])
     values[stored] = source.read(Rows.at(run, pairing.prompts[at.prompt[stored]], steps[stored]))
     values[:, ~mask] = np.nan

@@ -18,7 +18,7 @@ from stepstore.extraction.prompts.inputs import Inputs
 from stepstore.extraction.source import ModelLike
 from stepstore.intervention.edits import Edit, Edits, Mean, Zero, resolve
 from stepstore.intervention.kept_edits import after_kept_edits
-from stepstore.intervention.patching import Patch, paired_prompts
+from stepstore.intervention.patching import Patch, ShiftedPatch, paired_prompts
 from stepstore.intervention.scan_metrics import ScanMetric, scanned_steps
 from stepstore.intervention.scope import Scope
 from stepstore.intervention.sweeps import given_order, model_source
@@ -26,9 +26,10 @@ from stepstore.messages import either, warn
 from stepstore.sites import Site, resolve_layers, site_named
 from stepstore.steps import Bounds, Steps, parse_steps, steps_label
 from stepstore.store.format.layout import prompt_depth
-from stepstore.store.reading.bounds import existing_bounds
 from stepstore.store.reading.reader import RunReader
 from stepstore.store.reading.run import RunLike, reader_of
+
+_OWN_PLACES = ("last", "answer")  # These begin at another step in each text, and in each donor.
 
 
 def scan(
@@ -67,8 +68,8 @@ def scan(
         zero: Set it to 0.
         mean: Replace it by its mean in `run`, as `Mean` does.
         layers: The layers to edit. The default is all, or all for which the replacement was recorded.
-        steps: The steps to edit, as for `Edit`, or `last` for each text's last. The default is `all`, or all that
-            `patch` recorded.
+        steps: The steps to edit, as for `Edit`, or `last` for each text's last, which is patched from its donor's last.
+            The default is `all`, or all that `patch` recorded.
         metric: The token's `logit` or `logprob`, the `kl` divergence from the unedited model, or your own function
             from (row, vocab) logits to a number for each row, as torch tensors. Its rows mix prompts and edits. The
             default is `logit` if there is a second token, and else `logprob`. That of `"end"` is of all end tokens.
@@ -110,9 +111,9 @@ def scan(
     at = scoring.default_steps(reader) if at is None else at
     measured, edited = scoring.measured_steps(reader, at), scanned_steps(reader, steps)
     edited = edited[0], np.minimum(edited[1], measured[1])  # A later step can change nothing that is measured.
-    # At a column's text, each donor has a step of its own.
-    aligned = None if steps != "last" and parse_steps(steps).column else donor
-    edited = edited if aligned is None else _within_donor(reader, aligned, edited)
+    shifts = None  # At a column's text, `Patch` finds each donor's own step by itself.
+    if donor is not None and (steps == "last" or not parse_steps(steps).column):
+        edited, shifts = _within_donor(reader, donor, steps, edited)
     if not (edited[0] < edited[1]).any():
         raise StepstoreError(
             f"No text of {reader}{' and its donor' * (donor is not None)} has the steps {steps!r} by the last one "
@@ -126,9 +127,10 @@ def scan(
         [Target(site, layer) for layer in chosen],
     )
     reach = "0:" if steps == "last" else steps  # The plan narrows the edit down to each text's own positions.
-    edit: Edit = (
-        Patch(targets, patch, steps=reach) if patch is not None else (Mean if mean else Zero)(targets, steps=reach)
-    )
+    edit: Edit = (Mean if mean else Zero)(targets, steps=reach) if patch is None else Patch(targets, patch, steps=reach)
+    kind = type(edit).__name__.lower()
+    if patch is not None and shifts is not None and steps in _OWN_PLACES:
+        edit = ShiftedPatch(targets, patch, shifts, steps="0:")
     replacements = resolve("", edit, scope).operations
     kept = (after_kept_edits("", edits, reader, scope, inputs) if keep_edits else resolve("", edits, scope)).operations
 
@@ -137,6 +139,7 @@ def scan(
 
     check_same_model(source.model.identity, reader.model)
     check_edited_sites(source.model.identity, [*kept, *replacements])
+    aligned = None if shifts is None or shifts.any() else donor
     plan = ScanPlan.of(reader, inputs, aligned, by, edited, measured, kept)
     values, baseline, has_failed = plan.run(source.model, replacements, scoring, compute)
 
@@ -154,7 +157,7 @@ def scan(
             for name, each in zip(("effect", "effect_low", "effect_high"), effects, strict=True)
         }
     )
-    options = {"site": site, "edit": type(edit).__name__.lower(), **scoring.labels(reader, at)}
+    options = {"site": site, "edit": kind, **scoring.labels(reader, at)}
     options |= {"at": steps_label(at)["steps"]} | ({} if donor is None else {"donor": donor.full_name})
     return labelled(result, reader, "scan", **options, **steps_label(steps))
 
@@ -170,13 +173,19 @@ def _check_options(site: Site, by: str, compute: Compute, n_edits: int) -> None:
         warn("A scan runs in this process and is not compiled, so --workers, --scheduler and --compile have no effect.")
 
 
-def _within_donor(run: RunReader, donor: RunReader, edited: Bounds) -> Bounds:
-    """Leave out the steps that a text's donor lacks. Otherwise they would pass for edits without an effect."""
+def _within_donor(run: RunReader, donor: RunReader, steps: Steps, edited: Bounds) -> tuple[Bounds, np.ndarray]:
+    """Leave out the steps that a text's donor lacks, which would pass for edits without an effect.
+
+    Also return for each text the donor's step minus the step that it patches.
+    """
     places = np.searchsorted(donor.prompts, paired_prompts(donor, given_order(run)))
-    starts, stops = (each[places] for each in existing_bounds(donor, "all"))
+    supplied = steps if steps in (*_OWN_PLACES, "reasoning") else "all"
+    starts, stops = (each[places] for each in scanned_steps(donor, supplied))
+    shifts = starts - edited[0] if steps in _OWN_PLACES else np.zeros_like(starts)
+    starts, stops = starts - shifts, stops - shifts
     if n_short := np.count_nonzero(np.maximum(edited[0], stops) < edited[1]):
         warn(f"{n_short:,} texts of {donor} end before those they patch, whose later steps are left as they are.")
-    return np.maximum(edited[0], starts), np.minimum(edited[1], stops)
+    return (np.maximum(edited[0], starts), np.minimum(edited[1], stops)), shifts
 
 
 def _default_steps(donor: RunReader | None, site: Site) -> Steps:

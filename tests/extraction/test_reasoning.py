@@ -103,6 +103,34 @@ def test_an_edit_while_generating_keeps_to_its_side_of_the_stored_border(tmp_pat
     np.testing.assert_allclose(scanned["baseline"], edited["token_logprob"].sum("step"), atol=1e-3)
 
 
+@pytest.mark.filterwarnings("ignore:.*end before those")
+@pytest.mark.parametrize("steps", ["answer", "reasoning", "last"])
+def test_a_patch_takes_the_same_part_of_its_donor(tmp_path, steps):
+    tokenizer, model = copy.deepcopy(tiny.tokenizer()), tiny.build(vocab_size=len(tiny.tokenizer()) + 2)
+    tokenizer.add_tokens(["<think>", "</think>"])
+    options = {"model": ss.load_model(model, tokenizer), "compute": QUIET}
+    written = ["<think>hm</think>Four", "<think>hm, well</think>Sixty"]
+    run = record(
+        tmp_path,
+        options["model"],
+        [{"prompt": "Q:", "text": text} for text in written],
+        replay="text",
+        max_new_tokens=None,
+    )
+    # These are each text's patched steps, and its donor's.
+    own = {"answer": [range(4, 9), range(10, 15)], "reasoning": [range(4)] * 2, "last": [[8], [15]]}[steps]
+    donor, site = run.select([1, 0]), ss.Target("resid_post", 1)
+    logprobs, tokens = torch.tensor(run["logits"].to_numpy()).log_softmax(-1).numpy(), run["token"].to_numpy()
+    expected = run["token_logprob"].fillna(0).to_numpy()
+    for text in range(2):
+        expected[text, own[text]] = logprobs[1 - text, own[1 - text], tokens[text, own[text]]]
+    scanned = ss.scan(run, site="resid_post", layers=[1], patch=donor, steps=steps, at="0:20", **options)
+    np.testing.assert_allclose(scanned["value"][:, 0], expected.sum(1), atol=1e-3)
+    if steps != "last":
+        patched = ss.intervene(run, ss.Patch(site, donor, steps=steps), name="patched", **options)
+        np.testing.assert_allclose(patched["token_logprob"].fillna(0), expected, atol=1e-3)
+
+
 def test_a_run_without_reasoning_says_so(run):
     assert "answer_step" not in run
     with pytest.warns(UserWarning, match="no record of any reasoning"):

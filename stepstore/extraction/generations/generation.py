@@ -272,6 +272,7 @@ def positions_of(tokens: Sequence[tuple[Generation, int]]) -> Positions:
         prompt=np.array([generation.prompt for generation, _ in tokens]),
         step=np.array([step for _, step in tokens]),
         words_before=lambda: np.array([generation.words_before(step) for generation, step in tokens]),
+        answer_start=lambda: np.array([generation.answer_start for generation, _ in tokens]),
     )
 
 
