@@ -1,10 +1,12 @@
 """Resolving the `model` argument of the public functions, which may be an id, a spec or a loaded model."""
 
 import gc
+import hashlib
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Union
 
 from stepstore.errors import StepstoreError, require_model_extra
@@ -16,6 +18,8 @@ if TYPE_CHECKING:
     from torch import nn
 
     from stepstore.extraction.engines.runner import Model
+
+_MODEL_FILES = (".safetensors", ".bin", ".json", ".jinja")
 
 
 class LoadedModel:
@@ -47,6 +51,16 @@ def load_model(model: ModelLike, tokenizer: Any = None) -> LoadedModel:
         <LoadedModel ...SmolLM2-135M-Instruct: float32 on cpu>
     """
     return LoadedModel(ModelSource(model, tokenizer).model)
+
+
+def files_digest(*places: object) -> str | None:
+    """Hash the weights and settings in those of some places that are folders. Return None if none of them is."""
+    folders, hashed = [Path(str(place)) for place in places if place and Path(str(place)).is_dir()], hashlib.sha256()
+    for path in (path for folder in folders for path in sorted(folder.iterdir())):
+        if path.suffix in _MODEL_FILES and path.is_file():
+            with open(path, "rb") as file:
+                hashed.update(hashlib.file_digest(file, "sha256").digest())
+    return hashed.hexdigest() if folders else None
 
 
 @contextmanager

@@ -18,7 +18,7 @@ from stepstore.extraction.prompts.conversations import is_ids, is_list_of
 from stepstore.extraction.prompts.inputs import Inputs
 from stepstore.extraction.prompts.reading import read_prompts
 from stepstore.extraction.prompts.tokenizing import encode
-from stepstore.extraction.source import ModelSource
+from stepstore.extraction.source import ModelSource, files_digest
 from stepstore.finetuning.options import Training
 from stepstore.store.folders.drafts import local_path, require_own_folder
 from stepstore.store.folders.local import LocalFolder
@@ -81,11 +81,14 @@ def finetune(
     require_own_folder(folder, _SETTINGS)
     source = ModelSource(spec)
     inputs = _read_pairs(pairs, source, completion, template, limit, chat=chat, chat_options=chat_options, bos=bos)
+    from stepstore.extraction.model.loading import cached_commit
+
     texts = json.dumps([inputs.per_prompt["prompt_text"].tolist(), inputs.completions, inputs.shaping.chat])
     settings = {
         **asdict(training),
         "model": spec.id,
         "revision": spec.revision,
+        "weights": files_digest(spec.id) or cached_commit(spec),
         "dtype": spec.dtype,
         "quantize": spec.quantize,
         "pairs": hashlib.sha256(texts.encode()).hexdigest(),

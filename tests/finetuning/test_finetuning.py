@@ -130,3 +130,11 @@ def test_a_damaged_checkpoint_is_named(finetune):
     Path("adapter/adapter_config.json").unlink()
     Path("adapter/checkpoint.pt").write_bytes(b"cut short")
     finetune(PAIRS, fails="checkpoint.pt is damaged")
+
+
+def test_an_adapter_is_not_handed_back_for_a_model_that_has_changed(tmp_path):
+    options = {"out": tmp_path / "adapter", "model": tiny.save(tmp_path / "model"), "progress": False}
+    assert ss.finetune(PAIRS[:1], **options) == ss.finetune(PAIRS[:1], **options)
+    tiny.save(tmp_path / "model", seed=1)
+    with pytest.raises(ss.StepstoreError, match=r"other settings \(weights\)"):
+        ss.finetune(PAIRS[:1], **options)
