@@ -233,13 +233,30 @@ def test_other_quantisations_get_their_true_cause(tmp_path, method):
     assert "log in" not in str(caught.value)
 
 
-@pytest.mark.parametrize(
-    ("family", "bits", "message"), [("llama", "8bit", "its batch"), ("mixtral", "4bit", "experts")]
-)
-def test_what_quantising_does_not_do_is_said(tmp_path, family, bits, message):
-    folder = tiny.save(tmp_path, family, hidden_size=64, intermediate_size=64)
-    with pytest.warns(UserWarning, match=message):
-        ss.load_model(ss.ModelSpec(folder, quantize=bits))
+def test_what_quantising_does_not_do_is_said(tmp_path):
+    folder = tiny.save(tmp_path, "mixtral", hidden_size=64, intermediate_size=64)
+    with pytest.warns(UserWarning, match="experts"):
+        ss.load_model(ss.ModelSpec(folder, quantize="4bit"))
+
+
+def test_a_model_in_8_bits_equals_a_plain_pass_with_its_rounded_weights(tmp_path):
+    folder = tiny.save(tmp_path / "m", hidden_size=64, intermediate_size=64)
+    config = transformers.BitsAndBytesConfig(load_in_8bit=True)
+    own = transformers.AutoModelForCausalLM.from_pretrained(folder, quantization_config=config, device_map="cpu")
+    plain = tiny.build(hidden_size=64, intermediate_size=64)
+    layers = {name: part for name, part in own.named_modules() if name.endswith("_proj")}
+    for name, part in layers.items():
+        plain.get_submodule(name).weight.copy_(part.weight.data * part.weight.SCB[:, None] / 127)
+    assert_matches_plain_passes(record(tmp_path / "s", own), plain, tolerance=1e-3)
+    assert {part.state.threshold for part in layers.values()} == {config.llm_int8_threshold}
+
+
+def test_an_adapters_tokenizer_without_a_chat_template_gets_the_models(tmp_path, model_folder):
+    adapter = save_adapter(peft.LoraConfig(**LINEAR), model_folder, tmp_path / "a")
+    tiny.tokenizer().save_pretrained(adapter)
+    (adapter / "chat_template.jinja").unlink()
+    run = record(tmp_path / "s", ss.ModelSpec(model_folder, adapter=adapter), ["Hi"], chat=None)
+    assert lists(run["input_ids"]) == [[tiny.START, *b"u:Hi\na:"]]
 
 
 def test_a_run_is_replayed_through_another_model(cli, own_run, tmp_path):

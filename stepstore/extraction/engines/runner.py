@@ -27,6 +27,7 @@ from stepstore.extraction.model import configs, loading, onednn
 from stepstore.extraction.model.adapters import changed_by_adapters, check_wrapper, unwrapped
 from stepstore.extraction.model.anatomy import find_anatomy, is_adapted, plain_logits, trace_forward, unsupported
 from stepstore.extraction.model.devices import chosen_attention_backends, device_of
+from stepstore.extraction.model.eight_bits import unrounded_activations
 from stepstore.extraction.model.fingerprint import (
     buffers_digest,
     fingerprint,
@@ -48,12 +49,12 @@ log = logging.getLogger("stepstore")
 
 @contextmanager
 def evaluating(module: Any) -> Iterator[None]:
-    """Turn off dropout and gradients for the length of a `with` statement, and use our choice of attention backends."""
+    """Turn off dropout and gradients for the length of a `with` statement, and choose how the model computes."""
     modes = {part: part.training for part in module.modules()}
     module.eval()
     try:
         gpu = module.device if module.device.type == "cuda" else -1
-        with torch.inference_mode(), torch.cuda.device(gpu), chosen_attention_backends():
+        with torch.inference_mode(), torch.cuda.device(gpu), chosen_attention_backends(), unrounded_activations(module):
             yield
     finally:
         for part, was_training in modes.items():
@@ -79,8 +80,8 @@ class Model:
         weights_hash = fingerprint(module)  # This must come before packing, which frees the plain weights.
         self._is_rounded = bool(_quantization(module)) or module.dtype != torch.float32
         self._tolerance = 0.15 if self._is_rounded else 1e-3
-        if _quantization(module) == "8bit":
-            warn("In 8 bits a prompt's values depend on the others in its batch; pass --batch-size 1 to avoid that.")
+        # Earlier releases rounded the activations of an 8-bit model, so their runs are of another model than ours.
+        arithmetic = "-unrounded" if _quantization(module) == "8bit" else ""
         with evaluating(module):
             self._trace = trace_forward(module, config.vocab_size)
             check_wrapper(wrapper, self._trace)
@@ -110,7 +111,7 @@ class Model:
             quantize=_quantization(module),
             architecture=module.config.model_type,
             fingerprint=weights_hash,
-            buffers=buffers_digest(module) + hooks_hash,
+            buffers=buffers_digest(module) + hooks_hash + arithmetic,
             vocabulary=vocabulary_digest(tokenizer, self._trace.logits.shape[1]),
             config=configs.arithmetic_entries(module.config),
             attention=scorings,

@@ -18,9 +18,9 @@ _TOKEN_MATRIX = re.compile(
 )
 
 
-def _find_file(adapter: Any, name: str) -> Any:
-    """Return the local path of one of an adapter's files, or None if it has no such file."""
-    return cached_file(str(adapter), name, _raise_exceptions_for_missing_entries=False)
+def _find_file(place: Any, name: str, revision: str | None = None) -> Any:
+    """Return the local path of one of an adapter's or a model's files, or None if it has no such file."""
+    return cached_file(str(place), name, revision=revision, _raise_exceptions_for_missing_entries=False)
 
 
 def has_vocabulary(adapter: Any) -> bool:
@@ -29,10 +29,10 @@ def has_vocabulary(adapter: Any) -> bool:
     return has_tokens and _find_file(adapter, "tokenizer_config.json") is not None
 
 
-def saved_template(adapter: Any) -> str | None:
-    if file := _find_file(adapter, "chat_template.jinja"):
+def saved_template(place: Any, revision: str | None = None) -> str | None:
+    if file := _find_file(place, "chat_template.jinja", revision):
         return Path(file).read_text("utf-8")
-    file = _find_file(adapter, "tokenizer_config.json")
+    file = _find_file(place, "tokenizer_config.json", revision)
     template = json.loads(Path(file).read_text("utf-8")).get("chat_template") if file else None
     return template if isinstance(template, str) else None
 

@@ -81,8 +81,8 @@ def load_adapted_config(spec: ModelSpec) -> Any:
 
 
 def load_tokenizer(spec: ModelSpec) -> Any:
-    """Load the tokenizer and chat template that were saved with the adapter, or else the model's."""
-    tokenizer = None
+    """Load the tokenizer and the chat template. Each is the one saved with the adapter, or else the model's."""
+    tokenizer = template = None
     if spec.adapter is not None:
         with _explained(spec.adapter, _ADAPTER_REMEDY, is_model=False):
             template = saved_template(spec.adapter)
@@ -90,13 +90,12 @@ def load_tokenizer(spec: ModelSpec) -> Any:
                 tokenizer = transformers.AutoTokenizer.from_pretrained(
                     spec.adapter, trust_remote_code=spec.trust_remote_code
                 )
-    if tokenizer is None:
-        with _explained(spec.id):
+    with _explained(spec.id):
+        if tokenizer is None:
             tokenizer = transformers.AutoTokenizer.from_pretrained(spec.id, **_source(spec))
-        if spec.adapter is not None and template:
-            tokenizer.chat_template = template
-    elif tokenizer.chat_template is None and saved_template(spec.id):
-        warn(f"The tokenizer of {spec.adapter} has no chat template, though its base model has; none is applied.")
+            tokenizer.chat_template = template or tokenizer.chat_template
+        elif tokenizer.chat_template is None:
+            tokenizer.chat_template = saved_template(spec.id, spec.revision)
     if len(tokenizer) <= len(tokenizer.all_special_ids):
         raise StepstoreError(f"{spec.id} has no tokenizer; save one there with tokenizer.save_pretrained.")
     return tokenizer
