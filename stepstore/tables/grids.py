@@ -8,7 +8,7 @@ from pathlib import Path
 
 from stepstore.cells import MAX_CELL_SIZE, THOUSANDS, TOO_LARGE, Untyped
 from stepstore.errors import StepstoreError
-from stepstore.tables.table import Needs, Numbered, check_names, filled_rows, satisfies
+from stepstore.tables.table import MAX_COLUMNS, Needs, Numbered, check_names, check_size, filled_rows, satisfies
 from stepstore.tables.text_files import lines_of, read_exact_text
 
 _HEADER_SEARCH_ROWS = 20
@@ -34,7 +34,7 @@ def read_delimited(path: Path, needs: Needs) -> Numbered:
     # Beside decimal commas, 1.200 could be two numbers. So it is marked as a text, and never becomes either.
     marked = (
         (number, [cell if has_commas and THOUSANDS.fullmatch(cell.strip()) else Untyped(cell) for cell in cells])
-        for number, cells in filled_rows(path, rows, is_filled)
+        for number, cells in filled_rows(path, _within_width(path, rows), is_filled)
     )
     return below_header(path, marked, needs)
 
@@ -63,7 +63,7 @@ def _unquoted(cell: str) -> str:
 
 
 def _split(line: str, separator: str) -> list[str]:
-    return next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
+    return next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])[:MAX_COLUMNS]
 
 
 def _delimited_rows(path: Path, lines: Iterable[str], separator: str, *, is_spaced: bool) -> Grid:
@@ -83,6 +83,14 @@ def _delimited_rows(path: Path, lines: Iterable[str], separator: str, *, is_spac
 
 def is_filled(cells: list[str]) -> bool:
     return bool("".join(cells).strip())
+
+
+def _within_width(path: Path, rows: Grid) -> Grid:
+    """Refuse a row with too many columns before its cells are copied. A spreadsheet may pad it with empty ones."""
+    for number, cells in rows:
+        if is_filled(cells[MAX_COLUMNS:]):
+            check_size(path, 1, len(cells))
+        yield number, cells[:MAX_COLUMNS]
 
 
 def header_position(rows: Iterable[tuple[int, list[str]]], needs: Needs) -> int | None:

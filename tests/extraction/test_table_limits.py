@@ -8,6 +8,7 @@ import resource
 import signal
 import subprocess
 import sys
+import zipfile
 from functools import reduce
 from pathlib import Path
 
@@ -51,6 +52,13 @@ def workbook(*rows, corner=None):
         book.active[corner] = "x"
     book.save("p.xlsx")
     return "p.xlsx"
+
+
+def workbook_with_a_long_cell():
+    with zipfile.ZipFile(workbook(["prompt"], ["CELL"])) as short, zipfile.ZipFile("long.xlsx", "w") as long:
+        for name in short.namelist():
+            long.writestr(name, short.read(name).replace(b"CELL", b"a" * LARGE), zipfile.ZIP_DEFLATED, 1)
+    return "long.xlsx"
 
 
 def nested(depth):
@@ -98,6 +106,8 @@ SLOW = {
     "repeated cell": (LONG, lambda: parquet(prompt=pa.DictionaryArray.from_arrays([0] * 99, ["a" * (LARGE // 4)]))),
     "many values": ("20,000,000 commas", lambda: text_file("p.json.gz", "[", ("{},", LARGE // 3), "{}]")),
     "million columns": (WIDE, lambda: text_file("p.csv", ",".join(names(10**6)), "\na,b")),
+    "million columns in many rows": (WIDE, lambda: text_file("p.csv", ("ab," * 10**6 + "c\n", 20))),
+    "long workbook": (LONG, workbook_with_a_long_cell),
     "far corner": ("more cells", lambda: workbook(["prompt"], ["a"], corner="XFD1048576")),
     "empty lines": ("empty rows", lambda: text_file("p.txt.gz", ("\n", LARGE // 10))),
 }
@@ -137,6 +147,11 @@ def test_a_table_past_a_limit_gets_one_line(tmp_path, group):
 def test_a_table_within_the_limits_is_read():
     row = dict.fromkeys(names(4000), "a") | {"x": nested(90), "y": 10**900, "z": "a" * 10**7}
     assert len(read_prompts([row]).columns) == 4003
+
+
+def test_empty_cells_past_the_most_columns_are_ignored(tmp_path):
+    path = text_file(str(tmp_path / "p.csv"), "prompt,n", (",", 16_382), "\na,1", (",", 16_382))
+    assert read_prompts(path).contents == ["a"]
 
 
 if __name__ == "__main__":
