@@ -45,6 +45,18 @@ def test_skewed_and_rare_outcomes_are_covered(n_prompts):
     assert not {name: share for name, share in found.items() if share < 0.9}
 
 
+@pytest.mark.parametrize("n_prompts", [5, 8, 10, 20, 50])
+@pytest.mark.parametrize("sign", [1, -1])
+def test_long_tails_of_one_sign_are_covered_from_a_handful_of_prompts(n_prompts, sign):
+    random, shape = np.random.default_rng(3), (n_prompts, 2 * TRIALS)
+    for sample, truth in (
+        (random.lognormal(sigma=1.5, size=shape), np.exp(1.5**2 / 2)),
+        (random.exponential(size=shape), 1),
+        (random.pareto(2.5, shape), 1 / 1.5),
+    ):
+        assert coverage(Mean.of(sign * sample, np.arange(n_prompts)).interval(), sign * truth) >= 0.9
+
+
 @pytest.mark.parametrize("sizes", [[4] * 10, [1, 2, 3, 8] * 5], ids=["even", "uneven"])
 @pytest.mark.parametrize("alike", [0.5, 1])
 def test_they_are_covered_with_repeats_that_resemble_each_other(sizes, alike):

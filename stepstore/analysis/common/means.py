@@ -21,9 +21,11 @@ from stepstore.analysis.common.bootstrap import (
 )
 
 _UNSEEN_SKEW = 4
-"""A small sample shows only part of a long tail. With this factor, log-normal values are covered from 10 units on."""
+"""A small sample shows only part of a long tail, so its skew counts this many times."""
 _FEW_UNITS = 7
 """With this many units the jumps count half, since Student's t is large already and the skew is mostly noise."""
+_TAIL_OF_ONE_SIGN = 10
+"""With this factor, log-normal values up to a sigma of 1.5 are covered from 5 units on."""
 _NORMAL_KURTOSIS = 3
 _ROUNDING = 1e-5
 
@@ -57,8 +59,11 @@ class Mean:
         outliers = np.sqrt((weights * squares).sum(axis=0)) - np.sqrt(_NORMAL_KURTOSIS * variance)
         either_way = np.maximum(outliers, _jump_from_ties((sums.T / sizes).T, spread))
         se = np.sqrt(variance / (n_units - 1)) if n_units >= 2 else np.nan * mean
-        damping = 1 / (1 + (_FEW_UNITS / n_units) ** 2)
-        return cls(mean, se, n_units, np.maximum([-skew, skew], either_way) * damping)
+        # A handful of units cannot show their skew, so for those it is inferred from the sign of the values.
+        trust = 1 / (1 + (_FEW_UNITS / n_units) ** 2)
+        inferred = np.where(is_rate, 0, _jump_away_from_zero(values, mean, np.sqrt(variance))) * (1 - trust)
+        seen = np.maximum([-skew, skew], either_way) * trust
+        return cls(mean, se, n_units, np.maximum(seen, [-inferred, inferred]))
 
     def margins(self) -> np.ndarray:
         """Return how far the interval reaches below and above the mean, along a new first axis."""
@@ -75,6 +80,13 @@ class Mean:
         distance, jump = abs(float(self.value)), self.jumps[int(self.value < 0)]
         error = np.sqrt(self.se**2 + jump * distance / self.n_units)
         return float(2 * stdtr(self.n_units - 1, -distance / error)) if distance else 1.0
+
+
+def _jump_away_from_zero(values: np.ndarray, mean: np.ndarray, deviation: np.ndarray) -> np.ndarray:
+    """Return how far out values of one sign may lie. The more they vary for their mean, the longer their tail is."""
+    has_one_sign = ((values >= 0).all(axis=0) | (values <= 0).all(axis=0)) & (mean != 0)
+    variation = np.where(has_one_sign, deviation, 0) / np.where(has_one_sign, mean, 1)
+    return np.asarray(_TAIL_OF_ONE_SIGN * np.sign(mean) * variation**2 * deviation)
 
 
 def _jump_from_ties(unit_means: np.ndarray, spread: Any) -> np.ndarray:
