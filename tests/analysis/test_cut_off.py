@@ -6,7 +6,7 @@ import warnings
 import pandas as pd
 import pytest
 import tiny
-from helpers import record
+from helpers import QUIET, record
 from intervention.test_exact import planted
 
 import stepstore as ss
@@ -85,3 +85,15 @@ def test_the_commands_refuse_and_count_alike(runs, cli, command):
         assert "2 of 4 texts were cut off" in cli(*arguments, "--allow-cut-off", "--out", "result.csv").err
     table = pd.read_csv("result.csv")
     assert (table.query("metric == 'cut_off'")["mean"] if command == "evaluate" else table["cut_off"]).mean() == 0.5
+
+
+def test_given_texts_without_an_end_token_have_no_limit_but_a_replayed_run_keeps_its_own(runs, tmp_path):
+    model, rows = tiny.build(), [{"prompt": prompt, "right": " a", "wrong": " cat dog"} for prompt in "xyz"]
+    right, wrong = (
+        record(tmp_path, model, rows, run=name, replay=name, replay_end=False) for name in ("right", "wrong")
+    )
+    assert ss.evaluate(wrong, baseline=right)["diff"].sel(metric="words") == 1
+    options = {"model": model, "tokenizer": tiny.tokenizer(), "compute": QUIET}
+    short, whole = (ss.replay(runs[name], store=tmp_path / name, name=name, **options) for name in ("short", "whole"))
+    with pytest.raises(ss.StepstoreError, match="cut off at 4 tokens"):
+        ss.evaluate(whole, baseline=short)

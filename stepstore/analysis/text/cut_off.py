@@ -10,6 +10,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from stepstore.analysis.text.given_tokens import replayed_column
 from stepstore.columns import PromptTable
 from stepstore.errors import StepstoreError
 from stepstore.messages import warn
@@ -89,12 +90,17 @@ def require_same_limits(runs: Sequence[PromptTable]) -> None:
             )
 
 
+def _ends_as_given(run: PromptTable) -> bool:
+    """Tell whether a run replays the texts of a user's column without an end token. No limit has cut those."""
+    return isinstance(run, RunReader) and run.settings.replay_end is False and replayed_column(run) is not None
+
+
 class _Limits:
     """The limits under which a run's texts were written."""
 
     def __init__(self, run: PromptTable) -> None:
         self.run, self.texts = run, run.read("completion")
-        n_steps, is_at_limit = run.read("n_steps"), run.read("finish_reason") == "length"
+        n_steps, is_at_limit = run.read("n_steps"), (run.read("finish_reason") == "length") & (not _ends_as_given(run))
         self.longest, self.cut_texts = n_steps.max(initial=0), set(self.texts[is_at_limit])
         self.token_limit = n_steps[is_at_limit].max() if self.cut_texts else np.inf
         # A saved attribution does not know the stop strings of its run.

@@ -32,11 +32,15 @@ def summed_logprob(run: RunReader, bounds: Bounds | None = None) -> np.ndarray:
     return np.array([values[start:stop].sum(dtype=float) for values, start, stop in each])
 
 
+def replayed_column(run: RunReader) -> str | None:
+    """Return the user's column whose texts a run replays. A replay of another run has none."""
+    return next((name for name in run.user_columns if fold(name) == fold(run.settings.replay or "")), None)
+
+
 def _given_steps(run: RunReader) -> Bounds:
     starts, stops = np.zeros(len(run), np.int64), run.n_steps.astype(np.int64)
     is_closed = (run.read("finish_reason") == "eos") & bool(run.settings.replay_end)
-    column = next((name for name in run.user_columns if fold(name) == fold(run.settings.replay or "")), None)
-    if column is None:
+    if (column := replayed_column(run)) is None:
         return starts, stops - is_closed
     end_texts = () if run.lacks_weights else tuple(run.weights.read("token_text")[list(run.model.end_tokens)])
     has_reasoning = run.read("answer_step") > 0 if run.reasoning else np.zeros(len(run), bool)
