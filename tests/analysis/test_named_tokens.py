@@ -13,7 +13,7 @@ import stepstore as ss
 from stepstore.analysis.text.given_tokens import summed_logprob
 from stepstore.store.reading.run import reader_of
 
-WORDS = ["Lima", " Lima", "Quito", "利马", " 利马", " 7", " ,", "<|head|>"]
+WORDS = ["Lima", " Lima", "Quito", "利马", " 利马", " 7", " ,", " +", "<|head|>"]
 # Each is a prompt, its answer as a user's file has it, and that answer as it is written after the prompt.
 ANSWERS = [
     ("The capital of Peru is", "Lima", " Lima"),
@@ -35,6 +35,18 @@ ANSWERS = [
     ("答案\uff1a", "Lima", "Lima"),
     ("In Chinese it is", "利马", "利马"),
     ("Well", ",", ","),
+    ("Answer: **", "Lima", "Lima"),
+    ("C'est l'", "Lima", "Lima"),
+    ("Peru→", "Lima", "Lima"),
+    ("Peru →", "Lima", " Lima"),
+    ("Iran:Tehran\nPeru:", "Lima", "Lima"),
+    ("Iran: Tehran\nPeru:", "Lima", " Lima"),
+    ("4,5,6,", "7", "7"),
+    ("4, 5, 6,", "7", " 7"),
+    ("At 10:30 I said:", "Lima", " Lima"),
+    ("For 1,000 years,", "Lima", " Lima"),
+    ("Sign:", "+", " +"),
+    ("Grade A", "+", "+"),
 ]
 
 
@@ -104,6 +116,11 @@ def test_the_end_is_all_end_tokens_for_a_probability_and_must_be_clear_for_a_log
     for analyse in (ss.dla, ss.logit_lens, lambda run, **token: ss.scan(run, metric="logit", **token, **options)):
         with pytest.raises(ss.StepstoreError, match=r"several end tokens.* 257 for '</s>'"):
             analyse(run, token="end")
+
+
+def test_the_command_line_is_told_ids_in_the_form_that_it_takes_them(run, cli):
+    said = cli("dla", run.path, "--token", "end", fails="several end tokens").err
+    assert all(f"id:{token} " in said for token in tiny.END_TOKENS)
 
 
 def test_a_replayed_end_token_is_clear_only_if_the_model_expects_it(tmp_path):

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from stepstore.analysis.attribution.answers import Ending, begins_a_word, prompt_endings
+from stepstore.analysis.attribution.answers import Ending, prompt_endings, takes_a_space
 from stepstore.columns import BUILT_IN_PREFIX, fold
 from stepstore.errors import StepstoreError
 from stepstore.messages import either, warn
@@ -21,7 +21,6 @@ Token = int | str
 """A token's id, its text, `"chosen"` for each step's own token, or `"end"` for the run's end tokens."""
 _NAMES_IDS = re.compile(r"(?<![A-Za-z])(?i:ids?)(?![A-Za-z])|(?<=[a-z])I[dD]s?(?![a-z])")
 _CLEAR_SHARE = 0.9
-_MOST_LISTED = 6
 
 
 @dataclass(frozen=True)
@@ -69,9 +68,7 @@ class EndTokens:
         """Return the token for a logit, and refuse if it is not clear which that is."""
         if self.clear is None:
             texts = self.run.weights.read("token_text")
-            listed = [f"{_as_id(token)} for {texts[token]!r}" for token in self.ids[:_MOST_LISTED]]
-            if len(self.ids) > _MOST_LISTED:
-                listed.append(f"or {', '.join(map(str, self.ids[_MOST_LISTED:]))}")
+            listed = [f"{_as_id(token)} for {texts[token]!r}" for token in self.ids]
             raise StepstoreError(
                 f"A logit needs one token, and the model of {self.run} has several end tokens; give one of them: "
                 f"{', '.join(listed)}."
@@ -126,6 +123,7 @@ class Contrast:
 
 
 def _as_id(token: int) -> str:
+    """Write an id as the user must give it. On the command line, bare digits are a token's text."""
     return either(f"id:{token}", str(token))
 
 
@@ -218,8 +216,8 @@ class _Names:
 
     def _ids(self, tokens: list[Any], *, is_answer: bool = True) -> np.ndarray:
         """Look up one id or text for each prompt. No text has a special meaning here."""
-        has_words = any(isinstance(token, str) and begins_a_word(token) for token in tokens)
-        pairs = list(zip(tokens, self._endings if has_words else [Ending.OPEN] * len(tokens), strict=True))
+        needs_prompts = any(isinstance(token, str) and takes_a_space(token, Ending.MARK) for token in tokens)
+        pairs = list(zip(tokens, self._endings if needs_prompts else [Ending.OPEN] * len(tokens), strict=True))
         known = {pair: self._id(*pair, is_answer) for pair in dict.fromkeys(pairs)}
         return np.array([known[pair] for pair in pairs])
 
@@ -236,24 +234,24 @@ class _Names:
         Unless it `is_answer`, the text may also name a token that no word begins with, such as a suffix.
         """
         bare, spaced = self._id_of.get(text), self._id_of.get(f" {text}")
-        if ending is Ending.OPEN or not begins_a_word(text):
+        if not takes_a_space(text, ending):
             written, found = text, bare
         elif ending is Ending.NUMBER and text[0].isdigit():
             if bare is not None and spaced is not None:
                 raise StepstoreError(
-                    f"{text!r} follows a prompt that ends in a number, which it may go on with; give the id {bare} "
+                    f"{text!r} follows a prompt that ends in a number, which it may go on with; give {_as_id(bare)} "
                     f"for that, or write {' ' + text!r} for a number of its own."
                 )
             written, found = text, spaced if bare is None else bare
         else:
-            # A vocabulary of single letters has no other token for one, with or without its space.
-            is_only_form = spaced is None and (not is_answer or (len(text) == 1 and text.isalpha()))
+            # A vocabulary of single characters has no other token for one. A digit's space is a token of its own.
+            is_only_form = spaced is None and (not is_answer or (len(text) == 1 and not text.isdigit()))
             written, found = (text, bare) if is_only_form else (f" {text}", spaced)
         if found is not None:
             return found
         remedy = "give its first token, as a text or an id"
         if bare is not None:
-            remedy = f"end the prompts with that space, or give the id {bare} for {text!r} without it"
+            remedy = f"end the prompts with that space, or give {_as_id(bare)} for {text!r} without it"
         elif spaced is not None:
             remedy = f"write {' ' + text!r} if the leading space is meant"
         raise StepstoreError(f"{written!r} is not one token of the model; {remedy}.")
