@@ -71,6 +71,7 @@ def write_report(
         for entry, shown_run, own in zip(data["runs"], shown_runs, generations, strict=True):
             entry |= {
                 "generations": own,
+                "numberColumns": shown_run.number_columns,
                 "probes": found.probes.get(shown_run),
                 "units": found.units.get(shown_run, []),
             }

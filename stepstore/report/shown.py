@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import pandas as pd
@@ -43,6 +44,12 @@ class ShownRun:
     def measured(self) -> str | None:
         """The steps whose length and quality are measured. Those are the answer's, if the model reasons."""
         return "answer" if self.reader.reasoning else None
+
+    @cached_property
+    def number_columns(self) -> list[str]:
+        """The user's columns that hold numbers and not texts. A report's search compares those by value."""
+        own = (name for name in self.reader.column_names if name not in self.reader.built_in_columns)
+        return [name for name in own if self.reader.shown_column(name).dtype.kind in "biuf"]
 
     @property
     def has_dla(self) -> bool:

@@ -18,7 +18,7 @@ from stepstore.store.format.attributes import Json
 
 _ASSETS = Path(__file__).with_name("assets")
 # They are joined into one script, so later ones use the names of earlier ones.
-_SCRIPTS = "elements embedded state list colours charts tokens step units probes comparison main"
+_SCRIPTS = "elements conditions embedded state list colours charts tokens step units probes comparison main"
 
 
 def as_json(value: Any) -> str:

@@ -139,6 +139,35 @@ def test_search_matches_texts_and_whole_values_and_the_open_generation_follows(p
     assert page.evaluate("byId('list').scrollTop") == 0 and "scaled_x3 #8" in page.text_content("#about")
 
 
+@pytest.mark.slow
+def test_a_condition_finds_the_same_prompts_in_a_report_as_in_the_explorer(browser, tmp_path):
+    columns = {
+        "private": [True, False, None, False],
+        "version": ["1.1", "1.10", "", "2"],
+        "share": ["0.50", "0.75", "0.50", "1.00"],
+        "size": [1, 2.5, None, 10],
+        "label": ["yes", "TRUE", "unknown", " a"],
+        "bit": [1, 0, 0, 1],
+        "marked": ["1", "NA", "2", "2"],
+    }
+    rows = [{"prompt": f"P{at}", **{name: cells[at] for name, cells in columns.items()}} for at in range(4)]
+    run = record(tmp_path / "store", tiny.build(), rows, max_new_tokens=2, sites=[])
+    expected = {
+        "private!=true": [1, 3], "private=no": [1, 3], "private=''": [2], "private!=''": [0, 1, 3],
+        "version=1.1": [0], "version=1.10": [1], "version!=1.10": [0, 3], "version>1.5": [3],
+        "share=0.5": [0, 2], "share>.6": [1, 3], "size=1.0": [0], "size!=1": [1, 3], "size<3": [0, 1],
+        "label=true": [1], "label=a": [3], "label=Yes": [], "bit=true": [0, 3], "bit!=1": [1, 2],
+        "marked!=1": [2, 3], "marked=NA": [1],
+    }  # fmt: skip
+    with serve(run) as explorer:
+        for url in (ss.write_report(run, tmp_path / "report.html", progress=False), explorer.url):
+            with opened(browser, url) as page:
+                search = (
+                    "query => ask('search', {run: '', query, page: 0}).then(all => all.items.map(each => each.prompt))"
+                )
+                assert {query: page.evaluate(search, query) for query in expected} == expected
+
+
 def test_a_point_of_the_probes_leads_to_a_units_examples(page, run):
     if page.is_visible("#probe"):
         page.do("click", "#probe button")

@@ -44,25 +44,25 @@ function embeddedUnit({ run, site, layer, unit }, generation) {
   return generation.units ? unpacked(generation.units[at]) : [];
 }
 
-/** Tell whether a generation matches a text, or a condition such as n=1, which compares whole values. */
-function matchesTerm(generation, term) {
+/** Tell for each generation of a run whether it matches a text, or a condition such as n=1. */
+function matchingTerm({ generations, numberColumns }, term) {
   const lower = (text) => text.replaceAll("İ", "i").toLowerCase();
   const fold = (name) => name.toLowerCase().trim().replace(/\s+/g, "_");
-  const [, name, sign, wanted] = term.match(/^([^<>=!]+)([<>=!]=|[<>=])(.*)$/s) ?? [];
-  const { words, steps, reason, asked, text, columns, counts } = generation;
-  const own = Object.entries({ words, n_steps: steps, finish_reason: reason, prompt_text: asked, completion: text, ...counts });
-  const cell = name && [...own, ...columns].find(([column]) => fold(column) === fold(name));
-  if (!cell) {
-    generation.searched ??= [asked, text, ...columns.map(([, value]) => value)].map(lower).join("\n");
-    return generation.searched.includes(lower(term));
+  const [, name, sign, typed] = term.match(/^([^<>=!]+)([<>=!]=|[<>=])(.*)$/s) ?? [];
+  const entries = generations.map(({ words, steps, reason, asked, text, columns, counts }) => {
+    const own = Object.entries({ words, n_steps: steps, finish_reason: reason, prompt_text: asked, completion: text, ...counts });
+    return name && [...own, ...columns].find(([column]) => fold(column) === fold(name));
+  });
+  if (!entries[0]) {
+    return generations.map((each) => {
+      each.searched ??= [each.asked, each.text, ...each.columns.map(([, value]) => value)].map(lower).join("\n");
+      return each.searched.includes(lower(term));
+    });
   }
-  const truths = new Map([["true", 1], ["false", 0], ...(/^(True|False)$/.test(cell[1]) ? [["yes", 1], ["no", 0]] : [])]);
-  const isNumber = (text) => /^-?(0|[1-9]\d*)(\.\d+)?(e[-+]?\d+)?$/i.test(text);
-  const asValue = (text) => truths.get(lower(text)) ?? (isNumber(text) ? Number(text) : text);
-  const [a, b] = [String(cell[1]), wanted.replace(/^'(.*)'$/s, "$1")].map(asValue);
-  const isOrdered = typeof a === typeof b && a !== "";
-  const ordered = { "<": a < b, ">": a > b, "<=": a <= b, ">=": a >= b }[sign];
-  return !wanted || (ordered === undefined ? (a === b) !== (sign === "!=") : isOrdered && ordered);
+  if (!typed) return generations.map(() => true); // The value may not have been typed yet.
+  const [column, first] = entries[0];
+  const isNumeric = typeof first === "number" || numberColumns.includes(column);
+  return meetsCondition(entries.map(([, cell]) => String(cell)), isNumeric, sign, typed);
 }
 
 const EMBEDDED_ANSWERS = {
@@ -79,8 +79,12 @@ const EMBEDDED_ANSWERS = {
   },
   search({ run, query, page }) {
     const terms = (query.match(/(?:"[^"]*"?|[^\s"])+/g) ?? []).map((term) => term.replaceAll('"', ""));
-    const among = (run ? [embeddedRun(run)] : embedded.runs).flatMap((one) => one.generations.map((each) => [one, each]));
-    const found = among.filter(([, each]) => terms.every((term) => matchesTerm(each, term)));
+    const runs = run ? [embeddedRun(run)] : embedded.runs;
+    const among = runs.flatMap((one) => one.generations);
+    const found = runs.flatMap((one) => {
+      const matching = terms.map((term) => matchingTerm(one, term));
+      return one.generations.filter((_, at) => matching.every((each) => each[at])).map((each) => [one, each]);
+    });
     const pages = Math.ceil(found.length / PAGE);
     page = Math.max(0, Math.min(page, pages - 1));
     const items = found.slice(page * PAGE, (page + 1) * PAGE).map(([one, each]) => ({ ...each, run: one.name }));
