@@ -75,6 +75,8 @@ def test_a_baseline_under_another_limit_is_refused(runs):
         ss.evaluate(runs["whole"], baseline=runs["short"])
     with pytest.raises(ss.StepstoreError, match="cut off at 4 tokens"):
         ss.cwa(ss.dla(runs["short"]), baseline=runs["whole"], target="few")
+    with pytest.raises(ss.StepstoreError, match="cut off at a stop string"):
+        ss.cwa(ss.dla(runs["stopped"]), baseline=runs["whole"], target="few")
 
 
 @pytest.mark.parametrize("command", ANALYSES)

@@ -103,7 +103,8 @@ class _Limits:
         n_steps, is_at_limit = run.read("n_steps"), (run.read("finish_reason") == "length") & (not _ends_as_given(run))
         self.longest, self.cut_texts = n_steps.max(initial=0), set(self.texts[is_at_limit])
         self.token_limit = n_steps[is_at_limit].max() if self.cut_texts else np.inf
-        # A saved attribution does not know the stop strings of its run.
+        self.stopped_texts = set(self.texts[run.read("finish_reason") == "stop"])
+        # A saved attribution does not know the stop strings of its run, nor does a replay of that run.
         self.stop_strings = run.settings.stop if isinstance(run, RunReader) else None
 
     def that_would_cut(self, other: "_Limits") -> str | None:
@@ -111,6 +112,9 @@ class _Limits:
         # Another tokenizer may need more steps to replay the very same texts.
         if self.token_limit < other.longest and not self.cut_texts <= other.cut_texts:
             return f"{self.token_limit:,} tokens"
+        is_only_one_stopped = not (other.stop_strings or other.stopped_texts or self.stopped_texts <= set(other.texts))
+        if is_only_one_stopped and not self.stop_strings:
+            return "a stop string"
         for stop in self.stop_strings or ():
             is_theirs = other.stop_strings is None or stop in other.stop_strings
             if not is_theirs and any(stop in text for text in set(other.texts) - set(self.texts)):
