@@ -5,6 +5,8 @@ from pathlib import Path
 import h5py
 import pandas as pd
 import pytest
+import tiny
+from helpers import record
 from matplotlib.figure import Figure
 
 import stepstore as ss
@@ -95,3 +97,11 @@ def test_saved_results_do_not_say_where_the_model_or_the_store_lies(run, model_f
             ss.save(result, tmp_path / f"{name}.{kind}")
     private = str(Path(model_folder).parent.parent).encode()
     assert not [path.name for path in tmp_path.iterdir() if private in path.read_bytes()]
+
+
+def test_a_result_in_hdf5_keeps_texts_with_nul(tmp_path):
+    rows = [{"prompt": "a\0b", "cell": cell} for cell in ("\0", "\u2400")]
+    ss.save(ss.dla(record(tmp_path / "store", tiny.build(), rows, max_new_tokens=1)), tmp_path / "dla.h5")
+    opened = ss.open_result(tmp_path / "dla.h5")
+    assert opened["prompt_text"].to_numpy().tolist() == ["a\0b"] * 2
+    assert opened["col_cell"].to_numpy().tolist() == ["\0", "\u2400"]

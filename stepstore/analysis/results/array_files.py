@@ -17,7 +17,7 @@ import zarr
 from zarr.codecs import Crc32cCodec, ZstdCodec
 
 from stepstore.analysis.common.padding import FIRST_STEPS, ends_of, fill_of, on_grid
-from stepstore.store.folders.hdf5_file import create_variable, guarded_file
+from stepstore.store.folders.hdf5_file import create_variable, guarded_file, without_nul
 
 ARRAY_KINDS = {".zarr": "zarr", ".h5": "h5netcdf"}
 CHUNK_PROMPTS = 256
@@ -36,7 +36,7 @@ def coordinates_checksum(result: xr.Dataset) -> str:
 def write_arrays(result: xr.Dataset, path: Path) -> None:
     """Write a result. This process does the writing, since Dask workers may not see its disk."""
     is_hdf5 = path.suffix.lower() == ".h5"
-    result = _with_plain_texts(result, nul="\u2400" if is_hdf5 else "\0")
+    result = _with_plain_texts(result, is_hdf5=is_hdf5)
     lazy = [str(name) for name, values in result.data_vars.items() if values.chunks and "prompt" in values.dims]
     large = [name for name in dict.fromkeys([*lazy, *on_grid(result)]) if result[name].dtype.kind in "fib"]
     if not all(result[name].size for name in large):
@@ -58,12 +58,13 @@ def write_arrays(result: xr.Dataset, path: Path) -> None:
                 write(str(name), tuple(region.get(str(dim), slice(None)) for dim in piece.dims), piece.to_numpy())
 
 
-def _with_plain_texts(result: xr.Dataset, nul: str) -> xr.Dataset:
+def _with_plain_texts(result: xr.Dataset, *, is_hdf5: bool) -> xr.Dataset:
     result = result.copy()
     for name, values in dict(result.variables).items():
         if values.dtype.kind in "OUT":
-            cleaned = [str(text).replace("\0", nul) for text in values.fillna("").to_numpy().flat]
-            result = result.assign({name: (values.dims, np.array(cleaned, object).reshape(values.shape))})
+            texts = np.array(list(map(str, values.fillna("").to_numpy().flat)), object).reshape(values.shape)
+            texts, attrs = without_nul(texts) if is_hdf5 else (texts, {})
+            result = result.assign({name: (values.dims, texts, attrs)})
     return result
 
 

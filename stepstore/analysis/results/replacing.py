@@ -97,7 +97,8 @@ def _is_result_folder(path: Path) -> bool:
 
 
 def _is_result_hdf5(path: Path) -> bool:
-    with h5py.File(path) as file:
+    # Given a path, HDF5 would lock the file, which some file systems cannot do.
+    with open(path, "rb") as stream, h5py.File(stream) as file:
         return "analysis" in file.attrs
 
 

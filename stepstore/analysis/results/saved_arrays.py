@@ -21,6 +21,7 @@ from stepstore.analysis.results.array_files import ARRAY_KINDS, CHUNK_PROMPTS, c
 from stepstore.errors import DamagedStoreError, StepstoreError, first_line
 from stepstore.messages import either
 from stepstore.store.folders.base import Folder
+from stepstore.store.folders.hdf5_file import NUL_ATTRIBUTE
 from stepstore.store.folders.locations import Location, open_folder
 from stepstore.store.folders.zipped import SeekableObject
 from stepstore.store.format import records
@@ -97,6 +98,10 @@ def open_arrays(path: Location) -> xr.Dataset:
         raise StepstoreError(f"{path} holds no result of stepstore; give a file that {either('--out', 'save')} wrote.")
     if saved.attrs.pop("coordinates_sha256", None) != coordinates_checksum(saved):
         raise lost
+    for name, values in dict(saved.variables).items():
+        if stand_in := values.attrs.get(NUL_ATTRIBUTE):
+            texts = np.array([text.replace(stand_in, "\0") for text in values.to_numpy().ravel().tolist()], object)
+            saved = saved.assign({name: (values.dims, texts.reshape(values.shape))})
     order = json.loads(saved.attrs.pop("variable_order", "[]"))
     saved = saved.drop_vars(order).assign({name: saved[name].variable for name in order})
     written = json.loads(saved.attrs.pop("steps_written", "null"))
