@@ -289,9 +289,17 @@ def test_a_runs_table_replays_its_texts_as_they_ended(three_endings, tmp_path, f
     again = record(tmp_path / "s", prompts=given, replay="completion", max_new_tokens=None, **arguments, **TEXT_ONLY)
     assert lists(again["input_ids"]) == lists(run["input_ids"])
     assert again.table()["completion"].tolist() == table["completion"].tolist()
-    assert (again.table()["finish_reason"] == "eos").tolist() == (table["finish_reason"] == "eos").tolist()
+    assert again.table()["finish_reason"].tolist() == table["finish_reason"].tolist()
     edited = ss.intervene(again, [], name="same", compute=QUIET, **arguments)
     assert lists(edited["token"]) == lists(again["token"])
+    assert edited.table()["finish_reason"].tolist() == table["finish_reason"].tolist()
+
+
+def test_a_replay_keeps_how_each_text_ended(three_endings):
+    run, arguments = three_endings
+    given = {name: arguments[name] for name in ("model", "tokenizer")}
+    again = ss.replay(run, model_name="again", compute=QUIET, **given)
+    assert again.table()["finish_reason"].tolist() == run.table()["finish_reason"].tolist()
 
 
 @pytest.mark.filterwarnings("ignore:A run has its own")

@@ -93,6 +93,8 @@ class Generation:
     """How many prompt positions before step 0 are still to be recorded. They are run like the steps of a replay."""
     target_words: int = 0
     """The number of words that an exact search should find for it."""
+    was_stopped: bool = False
+    """Whether a stop string had ended the text that it replays."""
     tokens: list[int] = field(default_factory=list)
     logprob: float = 0.0
     """The sum of its tokens' log-probabilities."""
@@ -224,7 +226,7 @@ class Generation:
         is_last = len(self.tokens) == (ending.max_steps if self.forced is None else len(self.forced))
         if token in ending.end_tokens and (self.forced is None or is_last):
             self.finish("eos", ending)
-        elif ending.is_stopped(token, self._tail):
+        elif ending.is_stopped(token, self._tail) or (is_last and self.was_stopped):
             self.finish("stop", ending)
         elif is_last:
             self.finish("length", ending)

@@ -22,6 +22,8 @@ class Assignment:
     bands: Sequence[int]
     completions: Mapping[int, list[int]]
     """In a replay, the token ids to record for each prompt."""
+    stopped: frozenset[int]
+    """The prompts whose replayed texts a stop string had ended."""
     decoding: Decoding
     recording: Recording
     max_steps: int

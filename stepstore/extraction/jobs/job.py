@@ -178,12 +178,18 @@ class _Job:
             if missing[index]:
                 together[(*run.specs.values(), *own_layers, end_tokens, tuple(missing[index]))].append(index)
         completions = {prompt: ids[: plan.max_steps] for prompt, ids in enumerate(plan.inputs.completions or ())}
+        stopped = frozenset(
+            prompt
+            for prompt, reason in plan.inputs.cut_off.items()
+            if reason == "stop" and len((plan.inputs.completions or ())[prompt]) <= plan.max_steps
+        )
         return [
             Assignment(
                 runs=[runs[index] for index in indices],
                 operations=[conditions[index].operations for index in indices],
                 bands=missing[indices[0]],
                 completions=completions,
+                stopped=stopped,
                 decoding=plan.decoding,
                 recording=plan.recording,
                 max_steps=plan.max_steps,

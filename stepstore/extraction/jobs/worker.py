@@ -112,6 +112,7 @@ def _cohorts(assignment: Assignment, sink: StoreSink, pool: WriterPool) -> Itera
                             assignment.completions.get(prompt),
                             min(depth, len(own) - 1),
                             target,
+                            was_stopped=prompt in assignment.stopped,
                         )
                         for prompt, own, repeat, target in given
                     ]
