@@ -4,7 +4,6 @@ import hashlib
 import json
 from dataclasses import fields, is_dataclass
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,8 +13,6 @@ import xarray as xr
 from stepstore.store.reading.function_identity import contents_digest
 from stepstore.store.reading.reader import RunReader
 from stepstore.store.reading.run import Run, reader_of
-
-_MODEL_FILES = (".safetensors", ".bin", ".json", ".jinja")
 
 
 def digest_of(facts: object) -> str:
@@ -45,14 +42,3 @@ def _describe(value: Any) -> Any:
     if callable(value):
         return contents_digest(value, lambda: None)
     return repr(value)
-
-
-def files_digest(*places: object) -> str | None:
-    """Hash the weights and settings in those of some places that are folders. Return None if none of them is."""
-    folders = [Path(str(place)) for place in places if place and Path(str(place)).is_dir()]
-    digests = []
-    for path in (path for folder in folders for path in sorted(folder.iterdir())):
-        if path.suffix in _MODEL_FILES and path.is_file():
-            with open(path, "rb") as file:
-                digests.append(hashlib.file_digest(file, "sha256").hexdigest())
-    return digest_of(digests) if folders else None

@@ -17,7 +17,7 @@ from stepstore.errors import StepstoreError
 from stepstore.extraction.api import extract
 from stepstore.extraction.operations import same_edits
 from stepstore.extraction.options import Compute, ModelSpec
-from stepstore.extraction.source import LoadedModel, load_model
+from stepstore.extraction.source import LoadedModel, files_digest, load_model
 from stepstore.finetuning.api import finetune
 from stepstore.intervention.edits import Edits, resolve
 from stepstore.intervention.scope import Scope
@@ -29,7 +29,7 @@ from stepstore.store.folders.drafts import draft_path, local_path, require_own_f
 from stepstore.store.folders.locations import Location
 from stepstore.store.format import records
 from stepstore.store.reading.run import Run, open_run, reader_of
-from stepstore.studies.digests import digest_of, files_digest
+from stepstore.studies.digests import digest_of
 from stepstore.studies.jobs import StudyJob, StudyModel, cost_of, job_digest
 
 if TYPE_CHECKING:

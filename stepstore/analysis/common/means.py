@@ -22,6 +22,8 @@ from stepstore.analysis.common.bootstrap import (
 
 _UNSEEN_SKEW = 4
 """A small sample shows only part of a long tail, so its skew counts this many times."""
+_SMALL_SAMPLE = 20
+"""Beyond this many units the sample shows more of the tail, and that factor fades towards 1."""
 _FEW_UNITS = 7
 """With this many units the jumps count half, since Student's t is large already and the skew is mostly noise."""
 _TAIL_OF_ONE_SIGN = 10
@@ -54,7 +56,8 @@ class Mean:
         weights = squares / np.maximum(squares.sum(axis=0), np.finfo(float).tiny)
         # Nothing lies beyond 0 and 1, so a rate or a change in one hides no longer tail.
         is_rate = np.isin(values, (-1, 0, 1)).all(axis=0) & (spread <= 1)
-        skew = (weights * deviations).sum(axis=0) * np.where(is_rate, 1, _UNSEEN_SKEW)
+        unseen = 1 + (_UNSEEN_SKEW - 1) * np.sqrt(min(1, _SMALL_SAMPLE / n_units))
+        skew = (weights * deviations).sum(axis=0) * np.where(is_rate, 1, unseen)
         # Outliers on both sides cancel in the skew, but show in the kurtosis.
         outliers = np.sqrt((weights * squares).sum(axis=0)) - np.sqrt(_NORMAL_KURTOSIS * variance)
         either_way = np.maximum(outliers, _jump_from_ties((sums.T / sizes).T, spread))

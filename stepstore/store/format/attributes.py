@@ -67,7 +67,9 @@ class ModelIdentity(ModelOutline):
             if other.config.get(key, value) != value:
                 return f"{self.id} whose config has {key} {value}, not {other.config[key]}"
         if self.buffers and other.buffers and self.buffers != other.buffers:
-            return f"{self.describe()}, which has other values in its buffers, its adapter's settings or its hooks"
+            return (
+                f"{self.describe()}, which has other values in its buffers, adapter's settings, hooks or 8-bit layers"
+            )
         if self.vocabulary and other.vocabulary and self.vocabulary != other.vocabulary:
             return f"{self.describe()} with other tokens in its tokenizer"
         return None
