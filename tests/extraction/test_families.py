@@ -18,7 +18,11 @@ ATTENTION_TERMS = {
 }
 
 
-@pytest.fixture(scope="module", params=tiny.FAMILIES)
+QUICK = {"llama", "gemma2", "gpt2", "granite", "gpt_oss", "falcon", "qwen3_next"}
+FAMILIES = [pytest.param(name, marks=[] if name in QUICK else [pytest.mark.slow]) for name in tiny.FAMILIES]
+
+
+@pytest.fixture(scope="module", params=FAMILIES)
 def case(request, tmp_path_factory):
     model = tiny.build(request.param)
     return request.param, model, record(tmp_path_factory.mktemp("store"), model)

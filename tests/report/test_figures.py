@@ -31,7 +31,8 @@ def test_plot_mae_draws_the_mean_and_interval_without_a_box_plots_outliers(lengt
     assert len(kept) == 6 and result["count"].to_numpy().tolist() == [[6, 6]]
     (ax,) = ss.plot_mae(result, across="n", lines="kind").axes
     np.testing.assert_allclose(ax.lines[0].get_xydata(), [[2, np.mean(kept)], [5, np.mean(kept)]])
-    assert ax.collections[0].get_paths()[0].vertices[:, 1].max() == pytest.approx(np.mean(kept) + margin)
+    top = ax.collections[0].get_paths()[0].vertices[:, 1].max()
+    assert top == pytest.approx(float(result["mae_high"].max())) and top >= np.mean(kept) + margin  # That is Student's.
 
 
 def test_plot_length_errors_draws_the_quartiles(lengths):
