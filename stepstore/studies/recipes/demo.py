@@ -1,6 +1,7 @@
 """The demo, which extracts, attributes, probes, shortens the texts with a direction, and writes a report."""
 
 import shlex
+import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -14,6 +15,12 @@ _TARGET = "words_wanted"
 
 
 def run_demo(folder: Path, model_id: str, say: Callable[[str], object]) -> None:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", message=".* texts were cut off")  # The demo prints these counts itself.
+        _run_steps(folder, model_id, say)
+
+
+def _run_steps(folder: Path, model_id: str, say: Callable[[str], object]) -> None:
     model, store = ss.load_model(model_id), folder / "store"
     questions, decoding = Path(__file__).with_name("demo_questions.jsonl"), ss.Decoding(max_new_tokens=96)
     run = ss.extract(questions, store, model=model, template=_TEMPLATE, decoding=decoding)

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import xarray as xr
-from scipy import stats
+from scipy.special import stdtrit
 
 import stepstore as ss
 
@@ -293,7 +293,7 @@ def _rank_correlation(first: pd.DataFrame, second: pd.DataFrame) -> tuple[float,
     ranks = [pd.DataFrame(counts @ table.to_numpy()).rank(axis=1) for table in (first, second)]
     whole, *resampled = ranks[0].corrwith(ranks[1], axis=1)
     # Noise in the means pulls a correlation towards 0. Resampling adds noise once more, and so shows part of that pull.
-    spread = stats.t.ppf(0.975, len(first) - 1) * np.nanstd(resampled) * np.sqrt(len(first) / (len(first) - 1))
+    spread = stdtrit(len(first) - 1, 0.975) * np.nanstd(resampled) * np.sqrt(len(first) / (len(first) - 1))
     pull = _PULLS * (whole - np.nanmean(resampled))
     low, high = np.clip([whole - spread + min(pull, 0), whole + spread + max(pull, 0)], -1, 1)
     return whole, low, high
