@@ -128,7 +128,9 @@ def _edit_of(record: Json, run: RunReader, scope: Scope, inputs: Inputs) -> Edit
         return Steer(direction, controller, targets, record["target"], steps=steps)
     if kind == "project":
         return Project(direction, steps=steps)
-    return {"add": Add}[kind](direction, record["factor"], steps=steps)
+    if kind == "add":
+        return Add(direction, record["factor"], steps=steps)
+    raise ValueError(f"unknown kind {kind!r}")
 
 
 def _steps_of(record: Json, scope: Scope) -> Steps:
