@@ -35,7 +35,7 @@ PYTEST = $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder $(TEST_OPTION
 pytest: $(VENV)/installed browser
 	$(PYTEST) -m 'not slow'
 
-# These are the whole studies, packaging, the compiler, the further real models and the largest jobs.
+# These are the whole studies, packaging, the compiler, most families of models and the longest other tests.
 test-slow: $(VENV)/installed browser
 	$(PYTEST) -m slow
 

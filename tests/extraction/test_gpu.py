@@ -48,6 +48,7 @@ def on_the_cpu(run, edits):
         ("qwen3", torch.bfloat16, False),  # Its tiny heads have 12 units, which flash attention refuses.
     ],
 )
+@pytest.mark.slow
 def test_16_bit_capture_equals_float32_within_rounding(tmp_path, gpu, family, is_flash, dtype):
     changes = ONE_EXPERT if family == "gpt_oss" else {}
     with gpu():
@@ -78,6 +79,7 @@ def test_capture_is_right_while_the_batch_changes_and_the_cache_grows(tmp_path, 
     ],
     ids=["sampling", "beams"],
 )
+@pytest.mark.slow
 def test_decoding_and_replay_equal_the_cpu(tmp_path, gpu, family, options):
     expected = record(tmp_path / "cpu", tiny.build(family), LONG_PROMPTS, **options)
     with gpu():

@@ -71,6 +71,7 @@ def test_all_positions_equal_a_plain_pass_and_change_no_text(whole, model_folder
         ("bloom", 20, {"repetition_penalty": 1.5}),
     ],
 )
+@pytest.mark.slow
 def test_every_engine_and_decoding_records_them(tmp_path, family, depth, options):
     model, options = tiny.build(family), {"max_new_tokens": 4, **options}
     with warnings.catch_warnings(action="ignore"):

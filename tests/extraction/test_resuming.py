@@ -27,6 +27,7 @@ from stepstore.store.writing.pool import WriterPool
 
 
 @pytest.mark.parametrize("stop", [signal.SIGKILL, signal.SIGINT])
+@pytest.mark.slow
 def test_a_killed_process_resumes(tmp_path, model_folder, uninterrupted, cli, stop):
     Path("p.json").write_text(json.dumps(tiny.PROMPTS))
     options = "--no-chat --temperature 1 --repeats 30 --max-new-tokens 10 --sites mlp_out --logits none --batch-size 4"

@@ -115,6 +115,7 @@ class FailsOutsideATask:
         return distributed.get_worker, ()
 
 
+@pytest.mark.slow
 def test_the_scheduler_does_not_unpickle_a_task(cluster):
     with connect(None, cluster.scheduler_address) as client:
         assert submit_opaque(client, partial(hasattr, FailsOutsideATask(), "nanny")).result()

@@ -99,6 +99,7 @@ def test_colours_move_nothing_and_the_keys_still_work(page, longest, attribution
     assert "token that its step chose" in page.text_content("#meaning")
 
 
+@pytest.mark.slow
 def test_the_view_survives_reload_and_back(page):
     def shown():
         menus = [page.input_value(f"#{name}") for name in ("run", "search", "case")]

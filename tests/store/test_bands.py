@@ -28,6 +28,7 @@ def model():
 
 
 @pytest.mark.parametrize("seed", range(12))
+@pytest.mark.slow
 def test_any_lengths_batches_and_kills_read_back_through_zarr(tmp_path, monkeypatch, model, seed):
     random = np.random.default_rng(seed)
     # These make a small job as a large one is: several blocks in a band, and several shards along its steps.

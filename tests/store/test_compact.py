@@ -37,6 +37,7 @@ def stored_arrays(run):
 @pytest.mark.parametrize(
     ("dtype", "rounding"), [pytest.param(torch.float32, 1e-5, marks=pytest.mark.slow), (torch.bfloat16, 2**-6)]
 )
+@pytest.mark.slow
 def test_the_stream_is_bit_exact_in_every_family(tmp_path, family, dtype, rounding):
     full, compact = pair(tmp_path, tiny.build(family).to(dtype), tiny.PROMPTS[:3], max_new_tokens=6)
     assert_same_bits(compact, full, rounding)
@@ -44,6 +45,7 @@ def test_the_stream_is_bit_exact_in_every_family(tmp_path, family, dtype, roundi
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.slow
 def test_a_deep_model_keeps_every_sixth_layer(tmp_path, dtype):
     full, compact = pair(tmp_path, tiny.build(num_hidden_layers=14).to(dtype))
     assert_same_bits(compact, full, 4 * torch.finfo(dtype).eps + 1e-5)
@@ -70,6 +72,7 @@ def test_a_compact_run_is_made_on_a_gpu(tmp_path):
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_what_cannot_be_derived_is_stored(tmp_path, options):
     make = partial(record, tmp_path, tiny.build(num_hidden_layers=6), **options)
     assert_same_bits(make(run="compact", compact=True), make(run="full"))
@@ -83,6 +86,7 @@ def runs(tmp_path_factory, prompt_rows):
 
 
 @pytest.mark.parametrize("site", ["resid_mid", "resid_post", "attn_out", "mlp_out", "head_out", "embed"])
+@pytest.mark.slow
 def test_an_edited_stream_is_bit_exact(runs, site):
     edit = ss.Scale(ss.Target(site, 0 if site == "embed" else 1, [1, 2]), 3.3, steps="1:")
     full, compact = (

@@ -53,6 +53,7 @@ def test_every_analysis_names_a_damaged_shard(own_run, fault, tmp_path):
         "weights/unembed/c.0.0",
     ],
 )
+@pytest.mark.slow
 def test_verify_finds_the_damage_and_a_repair_redoes_only_that_part(
     own_run, run, key, fault, cli, model_folder, prompt_rows
 ):
