@@ -23,7 +23,7 @@ _ARGUMENTS = {
     "no-space-check": "Compute(check_space=False)",
     **{flag: f"{flag.replace('-', '_')}=True" for flag in ("partial", "compact", "compile", "heads", "units", "chat")},
     **{flag: f"{flag.replace('-', '_')}=True" for flag in ("trust-remote-code", "any-model", "generate", "bos")},
-    "allow-cut-off": "allow_cut_off=True",
+    **{flag: f"{flag.replace('-', '_')}=True" for flag in ("allow-cut-off", "allow-trained")},
 }
 _is_command_line = False
 

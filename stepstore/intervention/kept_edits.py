@@ -26,12 +26,16 @@ from stepstore.store.reading.run import Run
 from stepstore.values import as_numbers
 
 
-def after_kept_edits(name: str, edits: Edits, run: RunReader, scope: Scope, inputs: Inputs) -> Condition:
-    """Return the condition that has a run's own edits, and then the given ones.
+def after_kept_edits(
+    name: str, edits: Edits, run: RunReader, scope: Scope, inputs: Inputs, *, keep: bool = True
+) -> Condition:
+    """Return the condition that has a run's own edits, unless `keep` is false, and then the given ones.
 
     An edit that cannot be rebuilt from its record must be among the given ones, and then takes its old place.
     """
     condition = resolve(name, edits, scope)
+    if not keep:
+        return condition
     given = list(zip(condition.edits, condition.operations, strict=True))
     kept = [_rebuilt(record, run, scope, inputs) for record in run.edits]
     if _begins_with(condition.edits, run.edits, kept) and (len(given) > len(kept) or not all(kept)):

@@ -10,7 +10,7 @@ from stepstore.extraction.options import Compute, Decoding, Recording
 from stepstore.extraction.prompts.inputs import Inputs
 from stepstore.extraction.prompts.vocabulary import special_tokens, token_texts
 from stepstore.extraction.source import ModelLike, ModelSource
-from stepstore.intervention.edits import Edits, resolve
+from stepstore.intervention.edits import Edits
 from stepstore.intervention.kept_edits import after_kept_edits
 from stepstore.intervention.scope import Scope
 from stepstore.intervention.sweeps import given_order
@@ -80,7 +80,7 @@ def replay(
         if reader.edits and not edits:
             warn(f"The edits of {reader} belong to another model, so this one reads its texts without them.")
     name = name or own.name
-    condition = after_kept_edits(name, edits, reader, scope, inputs) if keep_edits else resolve(name, edits, scope)
+    condition = after_kept_edits(name, edits, reader, scope, inputs, keep=keep_edits)
     return run_job(source, inputs, folder, [condition], decoding, recording, compute)[0]
 
 

@@ -132,7 +132,7 @@ def scan(
     if patch is not None and shifts is not None and steps in _OWN_PLACES:
         edit = ShiftedPatch(targets, patch, shifts, steps="0:")
     replacements = resolve("", edit, scope).operations
-    kept = (after_kept_edits("", edits, reader, scope, inputs) if keep_edits else resolve("", edits, scope)).operations
+    kept = after_kept_edits("", edits, reader, scope, inputs, keep=keep_edits).operations
 
     from stepstore.extraction.jobs.job import check_edited_sites, check_same_model
     from stepstore.intervention.scan_plan import ScanPlan

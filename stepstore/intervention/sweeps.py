@@ -24,7 +24,7 @@ from stepstore.extraction.prompts.inputs import Inputs
 from stepstore.extraction.prompts.reading import read_prompts
 from stepstore.extraction.prompts.tokenizing import encode
 from stepstore.extraction.source import ModelLike, ModelSource
-from stepstore.intervention.edits import Edit, Edits, Scale, resolve
+from stepstore.intervention.edits import Edit, Edits, Scale
 from stepstore.intervention.kept_edits import after_kept_edits
 from stepstore.intervention.scope import Scope
 from stepstore.messages import either, warn
@@ -146,8 +146,7 @@ def write_conditions(
         raise StepstoreError("There is no condition to run; give at least one.")
     scope = Scope.of_job(run, source, inputs, order)
     resolved = [
-        after_kept_edits(name, edits, run, scope, inputs) if keep_edits else resolve(name, edits, scope)
-        for name, edits in conditions.items()
+        after_kept_edits(name, edits, run, scope, inputs, keep=keep_edits) for name, edits in conditions.items()
     ]
     decoding = decoding or decoding_like(Run(run), generating=inputs.completions is None)
     runs = run_job(source, inputs, model_folder(run, store), resolved, decoding, recording, compute, run.attributes)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import pandas as pd
 import xarray as xr
 
-from stepstore.analysis.common.comparing import listed
+from stepstore.analysis.common.comparing import readers_of
 from stepstore.analysis.results.json_files import loading_json, save_json
 from stepstore.analysis.results.outputs import overwrite_table, save
 from stepstore.analysis.results.saved_arrays import open_arrays
@@ -224,7 +224,7 @@ class Workspace:
             The result. It is in memory, or lazy if it is large.
         """
         path = self._folder / "results" / f"{name}.zarr"
-        facts = [analyse, options, *map(reader_of, listed(runs))]
+        facts = [analyse, options, *readers_of(runs)]
         before = digest_of(facts)
         kept = open_arrays(path) if path.exists() else None
         if kept is None or before not in kept.attrs.get("made_from", "").split():

@@ -34,9 +34,14 @@ def listed(runs: Any) -> list[Any]:
     return [runs] if is_one_run(runs) else list(runs)
 
 
+def readers_of(runs: Runs) -> list[RunReader]:
+    """Open one run, or each of a list."""
+    return [reader_of(run) for run in listed(runs)]
+
+
 def for_each(runs: Runs, analyse: Callable[[RunReader], xr.Dataset]) -> xr.Dataset:
     """Open and analyse one run, or each of a list. A list adds the dimensions `model` and `run` to the result."""
-    return analysed([reader_of(run) for run in listed(runs)], analyse, alone=is_one_run(runs))
+    return analysed(readers_of(runs), analyse, alone=is_one_run(runs))
 
 
 def analysed(opened: Sequence[RunReader], analyse: Callable[[RunReader], xr.Dataset], *, alone: bool) -> xr.Dataset:

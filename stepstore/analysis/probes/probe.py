@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from stepstore.analysis.common.comparing import Runs, analysed, is_one_run, labelled, listed
+from stepstore.analysis.common.comparing import Runs, analysed, is_one_run, labelled, readers_of
 from stepstore.analysis.common.padding import StepAxis, fill_of
 from stepstore.analysis.common.pooling import Pooling, pool_label
 from stepstore.analysis.probes.base import ProbeOptions
@@ -108,7 +108,7 @@ def probe(
     named_kind = as_kind(kind, ProbeOptions(alpha=alpha, seeds=seeds, device=device))
     note_idle_options(named_kind.name, alpha=alpha is not None, seeds=seeds != 5, device=device != "cpu")
     columns, other = as_list(baseline or ()), None if transfer is None else reader_of(transfer)
-    opened = [reader_of(run) for run in listed(runs)]
+    opened = readers_of(runs)
     if not allow_cut_off:
         require_comparable_lengths(opened if other is None else [*opened, other], target)
 

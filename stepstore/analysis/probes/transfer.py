@@ -11,7 +11,7 @@ from stepstore.analysis.probes.samples import known_targets
 from stepstore.analysis.probes.scoring import Scorer, class_numbers
 from stepstore.analysis.probes.splits import is_known, units_of_evidence
 from stepstore.errors import StepstoreError
-from stepstore.messages import either, warn
+from stepstore.messages import warn
 from stepstore.sites import Site
 from stepstore.store.format.attributes import Json
 from stepstore.store.reading.derived_sites import DerivedSite
@@ -50,8 +50,7 @@ class Transfer:
             rows, truth = rows[~is_trained], truth[~is_trained]
             if len(set(truth)) < (2 if classes is None else 1):
                 raise StepstoreError(
-                    f"{overlap}, which leaves too few for a fair score; give other prompts, or pass "
-                    f"{either('--allow-trained', 'allow_trained=True')}."
+                    f"{overlap}, which leaves too few for a fair score; give other prompts, or pass --allow-trained."
                 )
             warn(f"{overlap}, so it is scored on the others of {run}.")
         if classes is not None and len(unknown := truth[class_numbers(truth, classes) >= len(classes)]):

@@ -7,7 +7,7 @@ import numpy as np
 import xarray as xr
 
 from stepstore.analysis.common.bootstrap import interval, resampled_counts, widened
-from stepstore.analysis.common.comparing import Runs, analysed, is_one_run, labelled, listed
+from stepstore.analysis.common.comparing import Runs, analysed, is_one_run, labelled, readers_of
 from stepstore.analysis.common.graphs import lazy_array
 from stepstore.analysis.common.means import around, ratio_margins, widest
 from stepstore.analysis.common.pooling import Pooling, pool_label
@@ -18,7 +18,6 @@ from stepstore.analysis.probes.samples import DEFAULT_TARGET, draw_sample, requi
 from stepstore.errors import require_choice
 from stepstore.steps import Steps, steps_label
 from stepstore.store.reading.reader import RunReader
-from stepstore.store.reading.run import reader_of
 
 _RESAMPLES = 200
 _SCORES = ("r2", "r2_low", "r2_high", "rank", "rank_low", "rank_high")
@@ -72,7 +71,7 @@ def units(
     require_choice("kind of unit score", kind, UNIT_SCORERS)
     scorer = UNIT_SCORERS[kind](ProbeOptions(seeds=seeds, device=device))
     note_idle_options(kind, seeds=seeds != 1, device=device != "cpu")
-    opened = [reader_of(run) for run in listed(runs)]
+    opened = readers_of(runs)
     if not allow_cut_off:
         require_comparable_lengths(opened, target)
 

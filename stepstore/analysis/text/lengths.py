@@ -9,7 +9,7 @@ import pandas as pd
 import xarray as xr
 
 from stepstore.analysis.common.bootstrap import standard_error
-from stepstore.analysis.common.comparing import Runs, combined, is_one_run, labelled, listed
+from stepstore.analysis.common.comparing import Runs, combined, is_one_run, labelled, readers_of
 from stepstore.analysis.common.evidence import Evidence
 from stepstore.analysis.common.means import Mean
 from stepstore.analysis.text.categories import Category, CategoryGrid, categories_of
@@ -20,7 +20,6 @@ from stepstore.errors import StepstoreError, require_choice
 from stepstore.steps import Steps, step_bounds, steps_to_measure, text_of_steps
 from stepstore.store.reading.ragged import Ragged
 from stepstore.store.reading.reader import RunReader
-from stepstore.store.reading.run import reader_of
 from stepstore.text import word_starts
 from stepstore.values import as_list, as_numbers
 
@@ -149,7 +148,7 @@ def length_error(
         >>> ss.length_error(run, target="n", by="n", allow_cut_off=True)["count"].to_series().to_dict()
         {5: 8.0, 10: 8.0}
     """
-    opened = [reader_of(run) for run in listed(runs)]
+    opened = readers_of(runs)
     if not allow_cut_off:
         require_same_limits(opened)
 

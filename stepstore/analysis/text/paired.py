@@ -7,7 +7,7 @@ import pandas as pd
 import xarray as xr
 
 from stepstore.analysis.common.bootstrap import standard_error
-from stepstore.analysis.common.comparing import Runs, analysed, is_one_run, labelled, listed
+from stepstore.analysis.common.comparing import Runs, analysed, is_one_run, labelled, readers_of
 from stepstore.analysis.common.evidence import Evidence, require_pairs
 from stepstore.analysis.common.means import paired_bootstrap, spread_of
 from stepstore.analysis.text.cut_off import note_all_cut_off, require_same_limits
@@ -27,7 +27,7 @@ def compare_texts(
 ) -> xr.Dataset:
     """Summarise for each run the table that `measure` returns, which has a row for each prompt."""
     base = None if baseline is None else reader_of(baseline)
-    opened = [reader_of(run) for run in listed(runs)]
+    opened = readers_of(runs)
     compared = opened if base is None else [*opened, base]
     if not allow_cut_off:
         require_same_limits(compared)

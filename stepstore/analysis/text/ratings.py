@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from stepstore.analysis.common.bootstrap import standard_error
-from stepstore.analysis.common.comparing import listed
+from stepstore.analysis.common.comparing import readers_of
 from stepstore.analysis.common.evidence import Evidence, numbered, require_pairs
 from stepstore.analysis.common.means import paired_bootstrap
 from stepstore.analysis.results.outputs import check_output, write_table
@@ -17,7 +17,7 @@ from stepstore.errors import StepstoreError, require_choice, require_positive, r
 from stepstore.steps import steps_to_measure
 from stepstore.store.folders.drafts import draft_path
 from stepstore.store.folders.locations import Location
-from stepstore.store.reading.run import RunLike, reader_of
+from stepstore.store.reading.run import RunLike
 from stepstore.tables.reading import read_table
 from stepstore.tables.table import Table
 
@@ -47,7 +47,7 @@ def rating_sheet(
     """
     require_positive(prompts=prompts)
     require_seed(seed)
-    path, readers = check_output(path, (".xlsx", ".csv")), [reader_of(run) for run in listed(runs)]
+    path, readers = check_output(path, (".xlsx", ".csv")), readers_of(runs)
     key_path = path.with_suffix(".key.jsonl")
     if existing := [file for file in (path, key_path) if file.exists()]:
         raise StepstoreError(f"{existing[0]} exists, and ratings may depend on it; choose another name.")
