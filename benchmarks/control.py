@@ -19,7 +19,7 @@ from stepstore.extraction.engines.packed import PackedEngine
 from stepstore.extraction.source import ModelSource
 from stepstore.intervention.judging import judge_texts
 from stepstore.studies.prompt_sets import SUMMARY_TEMPLATES
-from stepstore.text import count_words, ends_a_sentence
+from stepstore.text.words import count_words, ends_a_sentence
 
 TARGETS, OPEN_TARGETS = (6, 10, 14, 18), (15, 40, 80, 150)
 TOPICS = (

@@ -88,6 +88,6 @@ from .studies.recipes.length_units import LengthUnitsStudy as LengthUnitsStudy
 from .studies.recipes.word_count import WordCountStudy as WordCountStudy
 from .studies.study import Study as Study
 from .studies.workspace import Workspace as Workspace
-from .text import word_diff as word_diff
+from .text.words import word_diff as word_diff
 
 __version__: str

@@ -7,11 +7,12 @@ import pandas as pd
 
 from stepstore.analysis.common.extremes import Rule, search
 from stepstore.analysis.common.first_position import note_first_position
-from stepstore.choices import SIGNS
-from stepstore.errors import StepstoreError, require_choice, require_positive
-from stepstore.indices import as_indices
-from stepstore.messages import either
-from stepstore.steps import Steps
+from stepstore.arguments.checks import require_choice, require_positive
+from stepstore.arguments.choices import SIGNS
+from stepstore.arguments.indices import as_indices
+from stepstore.errors import StepstoreError
+from stepstore.messages.wording import either
+from stepstore.selection.steps import Steps
 from stepstore.store.format.arrays import positions_by_key
 from stepstore.store.reading.reader import RunReader
 from stepstore.store.reading.rows import Rows

@@ -10,13 +10,13 @@ import xarray as xr
 from stepstore.analysis.common.comparing import labelled
 from stepstore.analysis.common.padding import LazyArray, StepAxis
 from stepstore.analysis.common.resources import task_resources
+from stepstore.arguments.indices import as_indices
 from stepstore.errors import StepstoreError
-from stepstore.indices import as_indices
-from stepstore.sites import KEY, QUERY
-from stepstore.steps import Steps, steps_label
+from stepstore.selection.steps import Steps, steps_label
 from stepstore.store.folders.cache import cache
 from stepstore.store.format.arrays import positions_by_key
 from stepstore.store.format.attributes import Json
+from stepstore.store.format.sites import KEY, QUERY
 from stepstore.store.reading.reader import RunReader
 from stepstore.store.reading.rows import Rows
 from stepstore.store.reading.run import RunLike, reader_of

@@ -9,10 +9,11 @@ from stepstore.analysis.common.graphs import Part, StepGraph
 from stepstore.analysis.common.padding import GRID, StepAxis
 from stepstore.analysis.common.pooling import Pooling, lazy_by_prompt, pool_label
 from stepstore.analysis.probes.predictors import Network
-from stepstore.errors import StepstoreError, require_positive
-from stepstore.progress import progress_bar
-from stepstore.sites import Site
-from stepstore.steps import Steps, steps_label
+from stepstore.arguments.checks import require_positive
+from stepstore.errors import StepstoreError
+from stepstore.messages.progress import progress_bar
+from stepstore.selection.steps import Steps, steps_label
+from stepstore.store.format.sites import Site
 from stepstore.store.reading.rows import Rows
 from stepstore.store.reading.run import RunLike, reader_of
 from stepstore.store.reading.sources import RowSource, read_in_batches

@@ -11,13 +11,14 @@ import xarray as xr
 from stepstore.analysis.common.padding import mean_over_grid
 from stepstore.analysis.results.saved_arrays import is_array_file, open_arrays
 from stepstore.analysis.results.tidy import to_table
-from stepstore.choices import PICKS
-from stepstore.errors import StepstoreError, require_choice, require_positive, require_seed
-from stepstore.messages import either
-from stepstore.sites import ATTN_OUT, HEAD_OUT, MLP_OUT, edited_site
+from stepstore.arguments.checks import require_choice, require_positive, require_seed
+from stepstore.arguments.choices import PICKS
+from stepstore.errors import StepstoreError
+from stepstore.messages.wording import either
+from stepstore.selection.values import as_numbers
 from stepstore.store.folders.locations import Location
+from stepstore.store.format.sites import ATTN_OUT, HEAD_OUT, MLP_OUT, edited_site
 from stepstore.tables.reading import read_table
-from stepstore.values import as_numbers
 
 _SITE_OF_COMPONENT = {"attn": ATTN_OUT, "mlp": MLP_OUT}
 Result = xr.Dataset | pd.DataFrame | Location

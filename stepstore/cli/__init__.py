@@ -13,8 +13,8 @@ import click
 from stepstore.cli import analysis, circuits, evaluation, generation, intervention, probing, recipes, stores
 from stepstore.cli.printing import printable
 from stepstore.errors import StepstoreError
-from stepstore.messages import on_the_command_line
-from stepstore.url_secrets import without_secrets
+from stepstore.messages.url_secrets import without_secrets
+from stepstore.messages.wording import on_the_command_line
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110, "show_default": True})

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 import stepstore as ss
-from stepstore.choices import LENGTH_UNITS, NORMS, SIGN_RULE_NAMES
+from stepstore.arguments.choices import LENGTH_UNITS, NORMS, SIGN_RULE_NAMES
 from stepstore.cli import options as shared
 from stepstore.cli.options import INTEGERS, NAMES, choice
 from stepstore.cli.printing import say, say_table

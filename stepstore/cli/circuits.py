@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 import stepstore as ss
-from stepstore.choices import SCAN_BY, SCAN_METRICS
+from stepstore.arguments.choices import SCAN_BY, SCAN_METRICS
 from stepstore.cli import options as shared
 from stepstore.cli.analysis import layers_option, token_option
 from stepstore.cli.intervention import moved_model_options, take_model

@@ -8,7 +8,7 @@ import dask
 from dask.callbacks import Callback
 from distributed.diagnostics.progressbar import TextProgressBar
 
-from stepstore.progress import Advance, progress_bar
+from stepstore.messages.progress import Advance, progress_bar
 
 _TASKS_WORTH_A_BAR = 4
 
@@ -16,7 +16,7 @@ _TASKS_WORTH_A_BAR = 4
 @contextmanager
 def computing(workers: int | None = None, scheduler: str | None = None) -> Iterator[None]:
     """Within this context, Dask computes on threads or on the given cluster, and shows a progress bar."""
-    from stepstore.cluster import connect
+    from stepstore.machine.cluster import connect
 
     if workers is None and scheduler is None:
         with _ThreadProgress() as progress, progress.bars:

@@ -12,7 +12,7 @@ from stepstore.cli.analysis import runs_argument
 from stepstore.cli.printing import say, say_table
 from stepstore.cli.results import cut_off_option, deliver, take_runs
 from stepstore.errors import StepstoreError
-from stepstore.text import ranges
+from stepstore.text.formatting import ranges
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 import stepstore as ss
-from stepstore.choices import TASKS
+from stepstore.arguments.choices import TASKS
 from stepstore.cli import options as shared
 from stepstore.cli.options import take
 from stepstore.cli.printing import say

@@ -8,13 +8,13 @@ from typing import Any
 import click
 
 import stepstore as ss
-from stepstore.choices import PICKS
+from stepstore.arguments.choices import PICKS
 from stepstore.cli import options as shared
 from stepstore.cli.options import INTEGERS, NUMBERS, Options, take
 from stepstore.cli.printing import say, say_lengths
 from stepstore.errors import StepstoreError
 from stepstore.extraction.options import TEXT_ONLY
-from stepstore.sites import HEAD_OUT, resolve_layers, site_named
+from stepstore.store.format.sites import HEAD_OUT, resolve_layers, site_named
 
 moved_model_options = shared.together(
     click.option("--model", metavar="ID_OR_DIR", help="The run's model, if it has moved."),
@@ -265,7 +265,7 @@ def control(run: str, prompts: str, target: str, exact: bool, judge: str | None,
     Steering is learnt from RUN, unless you give a saved --controller. It only shortens, and often breaks the last
     sentence. --exact also lengthens, and searches for a whole sentence.
     """
-    from stepstore.columns import COLUMN_PREFIX
+    from stepstore.selection.columns import COLUMN_PREFIX
 
     opened, common = _take_regeneration(run, options, generating=True, exact=exact)
     judging = None if judge is None else ss.load_model(judge)  # A wrong judge fails now, and not after the work.

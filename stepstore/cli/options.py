@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import click
 
 import stepstore as ss
-from stepstore.choices import DTYPES, QUANTIZATIONS
+from stepstore.arguments.choices import DTYPES, QUANTIZATIONS
 from stepstore.errors import StepstoreError
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -195,7 +195,7 @@ def cluster_options(module: str) -> Callable[[F], F]:
         def run(**options: Any) -> Any:
             if options.get("dry_run") or not (options["workers"] or options["scheduler"]):
                 return command(**options)
-            from stepstore.cluster import preparing
+            from stepstore.machine.cluster import preparing
 
             with preparing(options["workers"], options["scheduler"], module):
                 return command(**options)

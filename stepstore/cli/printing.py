@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import click
 
 import stepstore as ss
-from stepstore.text import format_cell
+from stepstore.text.formatting import format_cell
 
 if TYPE_CHECKING:
     import pandas as pd

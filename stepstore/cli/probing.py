@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 import stepstore as ss
-from stepstore.choices import (
+from stepstore.arguments.choices import (
     POOLS,
     PROBE_KIND_NAMES,
     SIGNS,

@@ -9,11 +9,11 @@ from typing import Any
 import click
 
 import stepstore as ss
-from stepstore.choices import STUDY_SIZES
+from stepstore.arguments.choices import STUDY_SIZES
 from stepstore.cli import options as shared
 from stepstore.cli.options import F, Options, take
 from stepstore.cli.printing import say, say_table
-from stepstore.text import format_bytes
+from stepstore.text.formatting import format_bytes
 
 
 @click.command()

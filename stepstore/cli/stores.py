@@ -8,10 +8,10 @@ from typing import Any
 import click
 
 import stepstore as ss
+from stepstore.arguments.checks import require_positive
 from stepstore.cli import options as shared
 from stepstore.cli.printing import say, say_table
-from stepstore.errors import require_positive
-from stepstore.text import format_edit, ranges
+from stepstore.text.formatting import format_edit, ranges
 
 
 @click.command()

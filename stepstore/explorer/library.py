@@ -13,13 +13,13 @@ from stepstore.analysis.probes.fitted_probe import Probe
 from stepstore.errors import StepstoreError
 from stepstore.report.shown import ShownRun, comparable, in_page_order, with_targets
 from stepstore.report.template import overview
-from stepstore.sites import KEY, QUERY
 from stepstore.store.folders.base import Folder
 from stepstore.store.folders.locations import Location
 from stepstore.store.folders.overlapping import map_requests
 from stepstore.store.format import catalog
 from stepstore.store.format.attributes import Json
 from stepstore.store.format.group import open_group
+from stepstore.store.format.sites import KEY, QUERY
 from stepstore.store.reading.derived_sites import derive_site
 from stepstore.store.reading.reader import RunReader
 from stepstore.store.reading.run import Run, RunLike, reader_of

@@ -8,14 +8,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from stepstore.columns import fold
 from stepstore.explorer.jobs import report_progress
 from stepstore.report.sections import shortened
+from stepstore.selection.columns import fold
+from stepstore.selection.values import as_cells, matches
 from stepstore.store.folders.cache import cache
 from stepstore.store.format.attributes import Json
 from stepstore.store.reading.reader import RunReader
-from stepstore.text import count_words
-from stepstore.values import as_cells, matches
+from stepstore.text.words import count_words
 
 PAGE = 50
 _TERM = re.compile(r'(?:"[^"]*"?|[^\s"])+')

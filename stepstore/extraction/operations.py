@@ -7,9 +7,9 @@ from typing import Literal
 import numpy as np
 
 from stepstore.extraction.options import Recording
-from stepstore.sites import MLP_OUT, Site
-from stepstore.steps import NEVER, Bounds
+from stepstore.selection.steps import NEVER, Bounds
 from stepstore.store.format.attributes import Json
+from stepstore.store.format.sites import MLP_OUT, Site
 from stepstore.store.reading.function_identity import same_function
 from stepstore.store.reading.row_function import RowFunction
 

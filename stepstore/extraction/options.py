@@ -8,16 +8,10 @@ from numbers import Integral
 from pathlib import Path
 from typing import Literal
 
-from stepstore.choices import DTYPES, QUANTIZATIONS
-from stepstore.errors import (
-    COUNT_LIMITS,
-    StepstoreError,
-    require_choice,
-    require_one_cluster,
-    require_positive,
-    require_seed,
-)
-from stepstore.sites import DEFAULT_SITES, resolve_sites
+from stepstore.arguments.checks import COUNT_LIMITS, require_choice, require_one_cluster, require_positive, require_seed
+from stepstore.arguments.choices import DTYPES, QUANTIZATIONS
+from stepstore.errors import StepstoreError
+from stepstore.store.format.sites import DEFAULT_SITES, resolve_sites
 
 DEFAULT_NEW_TOKENS = 64
 MAX_NEW_TOKENS = COUNT_LIMITS["max_new_tokens"]

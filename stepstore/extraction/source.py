@@ -9,10 +9,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Union
 
-from stepstore.errors import StepstoreError, require_model_extra
+from stepstore.arguments.checks import require_model_extra
+from stepstore.errors import StepstoreError
 from stepstore.extraction.options import ModelSpec, as_spec
 from stepstore.extraction.prompts.inputs import Limits
-from stepstore.messages import warn
+from stepstore.messages.wording import warn
 
 if TYPE_CHECKING:
     from torch import nn

@@ -10,9 +10,8 @@ from typing import Any
 
 from stepstore.analysis.results.json_files import loading_json, save_json
 from stepstore.analysis.text.metrics import parse_references
-from stepstore.cells import as_text
-from stepstore.columns import fold
-from stepstore.errors import StepstoreError, require_positive
+from stepstore.arguments.checks import require_positive
+from stepstore.errors import StepstoreError
 from stepstore.extraction.options import ModelSpec, as_spec
 from stepstore.extraction.prompts.conversations import is_ids, is_list_of
 from stepstore.extraction.prompts.inputs import Inputs
@@ -20,6 +19,8 @@ from stepstore.extraction.prompts.reading import read_prompts
 from stepstore.extraction.prompts.tokenizing import encode
 from stepstore.extraction.source import ModelSource, files_digest
 from stepstore.finetuning.options import Training
+from stepstore.selection.cells import as_text
+from stepstore.selection.columns import fold
 from stepstore.store.folders.drafts import local_path, require_own_folder
 from stepstore.store.folders.local import LocalFolder
 from stepstore.store.folders.locations import Location

@@ -21,7 +21,7 @@ from stepstore.extraction.model import loading
 from stepstore.extraction.model.devices import bucket, chosen_attention_backends, upload
 from stepstore.extraction.options import ModelSpec
 from stepstore.extraction.prompts.inputs import Inputs
-from stepstore.progress import progress_bar
+from stepstore.messages.progress import progress_bar
 from stepstore.store.folders.drafts import draft_path
 from stepstore.store.folders.local import LocalFolder
 

@@ -3,7 +3,8 @@
 import math
 from dataclasses import dataclass
 
-from stepstore.errors import StepstoreError, require_positive, require_seed
+from stepstore.arguments.checks import require_positive, require_seed
+from stepstore.errors import StepstoreError
 
 
 @dataclass(frozen=True, kw_only=True)

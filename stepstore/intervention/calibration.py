@@ -22,12 +22,12 @@ from stepstore.intervention.edits import resolve
 from stepstore.intervention.judging import replay_to_stops
 from stepstore.intervention.opening import OPENING_GAINS, opening_direction, references_of
 from stepstore.intervention.scope import Scope
-from stepstore.progress import progress_bar
-from stepstore.reasoning import MARKS
-from stepstore.sites import RESID_POST
-from stepstore.steps import step_bounds, steps_to_measure
+from stepstore.messages.progress import progress_bar
+from stepstore.selection.steps import step_bounds, steps_to_measure
+from stepstore.store.format.sites import RESID_POST
 from stepstore.store.reading.reader import RunReader
-from stepstore.text import count_words, ends_a_sentence
+from stepstore.text.reasoning import MARKS
+from stepstore.text.words import count_words, ends_a_sentence
 
 _NEAR_STEPS, _FAR_STEPS = 3, 12
 _SCREENED_LAYERS, _SCREENED_PUSHES, _SCREENING_PROMPTS = 6, (2.0, 4.0), 24

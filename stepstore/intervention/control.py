@@ -8,8 +8,8 @@ import numpy as np
 
 from stepstore.analysis.results.json_files import check_json_path
 from stepstore.analysis.text.cut_off import note_cut_off
-from stepstore.columns import COLUMN_PREFIX
-from stepstore.errors import StepstoreError, require_positive, require_seed
+from stepstore.arguments.checks import require_positive, require_seed
+from stepstore.errors import StepstoreError
 from stepstore.extraction.jobs.plan import Plan
 from stepstore.extraction.operations import Operation
 from stepstore.extraction.options import MAX_NEW_TOKENS, TEXT_ONLY, Compute, Decoding, Recording
@@ -27,15 +27,16 @@ from stepstore.intervention.sweeps import (
     model_source,
     write_conditions,
 )
-from stepstore.messages import either, warn
-from stepstore.sites import RESID_POST
-from stepstore.steps import has_reasoned
+from stepstore.messages.wording import either, warn
+from stepstore.selection.columns import COLUMN_PREFIX
+from stepstore.selection.steps import has_reasoned
+from stepstore.selection.values import as_numbers
 from stepstore.store.folders.locations import Location
 from stepstore.store.format import catalog, records
+from stepstore.store.format.sites import RESID_POST
 from stepstore.store.reading.reader import RunReader
 from stepstore.store.reading.run import Run, RunLike, reader_of
 from stepstore.tables.reading import TableLike
-from stepstore.values import as_numbers
 
 _HELD_OUT_PROMPTS = 48
 

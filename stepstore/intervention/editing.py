@@ -4,11 +4,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
-from stepstore.errors import StepstoreError, require_model_extra
+from stepstore.arguments.checks import require_model_extra
+from stepstore.errors import StepstoreError
 from stepstore.extraction.generations.generation import Feed, Generation
 from stepstore.intervention.edits import Edits, resolve
 from stepstore.intervention.scope import Scope
-from stepstore.messages import warn
+from stepstore.messages.wording import warn
 
 if TYPE_CHECKING:
     from torch import nn

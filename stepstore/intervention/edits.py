@@ -12,16 +12,16 @@ import numpy as np
 from stepstore.analysis.common.first_position import note_first_position
 from stepstore.analysis.probes.directions import Direction, lazy_mean
 from stepstore.analysis.targets import Target
+from stepstore.arguments.indices import as_indices
 from stepstore.errors import StepstoreError
 from stepstore.extraction.jobs.plan import Condition
 from stepstore.extraction.operations import Function, Operation
-from stepstore.indices import as_indices
 from stepstore.intervention.scope import Scope
-from stepstore.messages import warn
-from stepstore.sites import Site
-from stepstore.steps import NEVER, PROMPT_START, Steps, parse_steps
+from stepstore.messages.wording import warn
+from stepstore.selection.steps import NEVER, PROMPT_START, Steps, parse_steps
 from stepstore.store.format.attributes import Json
 from stepstore.store.format.layout import prompt_depth
+from stepstore.store.format.sites import Site
 from stepstore.store.reading.bounds import not_recorded, recorded_bounds
 from stepstore.store.reading.reader import RunReader
 from stepstore.store.reading.rows import Rows

@@ -10,10 +10,10 @@ from stepstore.analysis.common.comparing import Runs
 from stepstore.analysis.text.metrics import text_metrics
 from stepstore.analysis.text.own_metrics import OwnMetrics, named_metrics
 from stepstore.analysis.text.paired import compare_texts
-from stepstore.errors import require_positive, require_seed
+from stepstore.arguments.checks import require_positive, require_seed
 from stepstore.extraction.source import ModelLike, ModelSource
-from stepstore.messages import warn
-from stepstore.steps import Steps
+from stepstore.messages.wording import warn
+from stepstore.selection.steps import Steps
 from stepstore.store.reading.run import RunLike
 
 

@@ -11,8 +11,8 @@ from stepstore.extraction.decoding.unstored import generate_unstored
 from stepstore.extraction.engines.runner import Model
 from stepstore.extraction.generations.generation import Generation
 from stepstore.extraction.options import Decoding
-from stepstore.reasoning import Marks
-from stepstore.text import count_words, ends_a_sentence
+from stepstore.text.reasoning import Marks
+from stepstore.text.words import count_words, ends_a_sentence
 
 _LIKELY_STOP = 0.05
 

@@ -15,15 +15,15 @@ from stepstore.intervention.controller import Controller, Steer
 from stepstore.intervention.edits import Add, Edit, Edits, Project, Resolved, Scale, Zero, resolve
 from stepstore.intervention.patching import Patch
 from stepstore.intervention.scope import Scope
-from stepstore.prompt_places import column_of
-from stepstore.steps import NEVER, PROMPT_START, Steps
+from stepstore.selection.prompt_places import column_of
+from stepstore.selection.steps import NEVER, PROMPT_START, Steps
+from stepstore.selection.values import as_numbers
 from stepstore.store.format import catalog
 from stepstore.store.format.attributes import Json
 from stepstore.store.format.group import open_group
 from stepstore.store.reading.function_identity import same_function
 from stepstore.store.reading.reader import RunReader
 from stepstore.store.reading.run import Run
-from stepstore.values import as_numbers
 
 
 def after_kept_edits(

@@ -20,10 +20,10 @@ from stepstore.extraction.options import Decoding
 from stepstore.extraction.prompts.inputs import Inputs
 from stepstore.intervention.edits import Add, resolve
 from stepstore.intervention.scope import Scope
-from stepstore.reasoning import MARKS
-from stepstore.sites import RESID_POST
-from stepstore.steps import has_reasoned
+from stepstore.selection.steps import has_reasoned
+from stepstore.store.format.sites import RESID_POST
 from stepstore.store.reading.reader import RunReader
+from stepstore.text.reasoning import MARKS
 
 OPENING_GAINS = (1.0, 2.0, 4.0)
 _DEPTH, _TRIED_PROMPTS, _MOST_WORDS = 0.75, 48, 12

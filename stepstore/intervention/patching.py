@@ -10,13 +10,13 @@ from stepstore.errors import StepstoreError
 from stepstore.extraction.operations import Positions
 from stepstore.intervention.edits import OnTargets, Resolved
 from stepstore.intervention.scope import Scope
-from stepstore.messages import warn
-from stepstore.prompt_places import column_of
-from stepstore.sites import Site
-from stepstore.steps import Bounds, has_reasoned, parse_steps
+from stepstore.messages.wording import warn
+from stepstore.selection.prompt_places import column_of
+from stepstore.selection.steps import Bounds, has_reasoned, parse_steps
 from stepstore.store.format.attributes import Json
 from stepstore.store.format.group import Group
 from stepstore.store.format.layout import prompt_depth
+from stepstore.store.format.sites import Site
 from stepstore.store.reading.bounds import column_steps, existing_bounds, not_recorded
 from stepstore.store.reading.reader import RunReader
 from stepstore.store.reading.rows import Rows

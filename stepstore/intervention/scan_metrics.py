@@ -9,9 +9,10 @@ import numpy as np
 from stepstore.analysis.attribution.tokens import Contrast, EndTokens, Side
 from stepstore.analysis.text.cut_off import is_cut_off, note_cut_off
 from stepstore.analysis.text.given_tokens import given_bounds
-from stepstore.choices import SCAN_METRICS
-from stepstore.errors import StepstoreError, require_choice
-from stepstore.steps import NEVER, Bounds, Steps, parse_steps
+from stepstore.arguments.checks import require_choice
+from stepstore.arguments.choices import SCAN_METRICS
+from stepstore.errors import StepstoreError
+from stepstore.selection.steps import NEVER, Bounds, Steps, parse_steps
 from stepstore.store.reading.bounds import existing_bounds
 from stepstore.store.reading.reader import RunReader
 

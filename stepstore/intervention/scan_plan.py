@@ -16,11 +16,11 @@ from stepstore.extraction.prompts.inputs import Inputs
 from stepstore.intervention.patching import paired_prompts
 from stepstore.intervention.scan_metrics import ScanMetric
 from stepstore.intervention.sweeps import given_order
-from stepstore.messages import warn
-from stepstore.progress import progress_bar
-from stepstore.reasoning import MARKS, Marks
-from stepstore.steps import Bounds
+from stepstore.messages.progress import progress_bar
+from stepstore.messages.wording import warn
+from stepstore.selection.steps import Bounds
 from stepstore.store.reading.reader import RunReader
+from stepstore.text.reasoning import MARKS, Marks
 
 
 def _first_differences(run: RunReader, ids: Sequence[list[int]], donor: RunReader | None) -> list[int]:

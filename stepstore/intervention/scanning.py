@@ -11,8 +11,9 @@ from stepstore.analysis.common.comparing import labelled
 from stepstore.analysis.common.evidence import Evidence
 from stepstore.analysis.common.means import mean_with_interval, spread_of
 from stepstore.analysis.targets import Target
-from stepstore.choices import SCAN_BY
-from stepstore.errors import StepstoreError, require_choice, require_positive, require_seed
+from stepstore.arguments.checks import require_choice, require_positive, require_seed
+from stepstore.arguments.choices import SCAN_BY
+from stepstore.errors import StepstoreError
 from stepstore.extraction.options import Compute
 from stepstore.extraction.prompts.inputs import Inputs
 from stepstore.extraction.source import ModelLike
@@ -22,10 +23,10 @@ from stepstore.intervention.patching import Patch, ShiftedPatch, paired_prompts
 from stepstore.intervention.scan_metrics import ScanMetric, scanned_steps
 from stepstore.intervention.scope import Scope
 from stepstore.intervention.sweeps import given_order, model_source
-from stepstore.messages import either, warn
-from stepstore.sites import Site, resolve_layers, site_named
-from stepstore.steps import Bounds, Steps, parse_steps, steps_label
+from stepstore.messages.wording import either, warn
+from stepstore.selection.steps import Bounds, Steps, parse_steps, steps_label
 from stepstore.store.format.layout import prompt_depth
+from stepstore.store.format.sites import Site, resolve_layers, site_named
 from stepstore.store.reading.reader import RunReader
 from stepstore.store.reading.run import RunLike, reader_of
 

@@ -11,10 +11,10 @@ from stepstore.errors import StepstoreError
 from stepstore.extraction.prompts.inputs import Inputs
 from stepstore.extraction.prompts.vocabulary import token_bytes, token_texts
 from stepstore.extraction.source import ModelSource
-from stepstore.messages import warn
-from stepstore.prompt_places import column_of, spellings, steps_of_texts
-from stepstore.sites import ModelSizes, Site, resolve_layer, site_named
+from stepstore.messages.wording import warn
+from stepstore.selection.prompt_places import column_of, spellings, steps_of_texts
 from stepstore.store.format.attributes import ModelIdentity
+from stepstore.store.format.sites import ModelSizes, Site, resolve_layer, site_named
 from stepstore.store.reading.reader import RunReader
 from stepstore.store.reading.row_function import RowFunction, fixed_rows
 

@@ -15,10 +15,10 @@ from stepstore.extraction.source import ModelLike
 from stepstore.intervention.edits import Add, Edits, listed_as
 from stepstore.intervention.evaluation import evaluate
 from stepstore.intervention.sweeps import sweep
-from stepstore.sites import resolve_layer, resolve_layers, site_named
-from stepstore.steps import Steps
+from stepstore.selection.steps import Steps
 from stepstore.store.folders.locations import Location
 from stepstore.store.format.catalog import factor_name
+from stepstore.store.format.sites import resolve_layer, resolve_layers, site_named
 from stepstore.store.reading.run import RunLike, reader_of
 from stepstore.tables.reading import TableLike
 

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from stepstore.analysis.targets import Result, top_units
-from stepstore.choices import PICKS
+from stepstore.arguments.choices import PICKS
 from stepstore.errors import StepstoreError
 from stepstore.extraction.options import (
     DEFAULT_NEW_TOKENS,
@@ -27,8 +27,8 @@ from stepstore.extraction.source import ModelLike, ModelSource
 from stepstore.intervention.edits import Edit, Edits, Scale
 from stepstore.intervention.kept_edits import after_kept_edits
 from stepstore.intervention.scope import Scope
-from stepstore.messages import either, warn
-from stepstore.steps import Steps
+from stepstore.messages.wording import either, warn
+from stepstore.selection.steps import Steps
 from stepstore.store.folders.base import Folder
 from stepstore.store.folders.locations import Location, open_folder
 from stepstore.store.format.attributes import CopyAttributes

@@ -14,7 +14,7 @@ from stepstore.analysis.text.cut_off import describe_cut_off
 from stepstore.analysis.text.metrics import text_metrics
 from stepstore.analysis.text.paired import compare_texts
 from stepstore.errors import DamagedStoreError, StepstoreError
-from stepstore.progress import progress_bar
+from stepstore.messages.progress import progress_bar
 from stepstore.report.figures import plot_cwa, plot_cwa_map
 from stepstore.report.rankings import with_rankings
 from stepstore.report.sections import Item, Section

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 import dask
 import numpy as np
 
-from stepstore.progress import progress_bar
+from stepstore.messages.progress import progress_bar
 from stepstore.report import step_values
 from stepstore.report.generations import describe, partings, shown_steps
 from stepstore.report.shown import ShownRun

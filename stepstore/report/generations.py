@@ -9,12 +9,12 @@ from stepstore.analysis.text.lengths import lengths_within, prose_signs
 from stepstore.report.sections import shortened
 from stepstore.report.shown import ShownRun
 from stepstore.report.spelling import completion_pieces, spelled_pieces, token_names
-from stepstore.steps import Bounds
+from stepstore.selection.steps import Bounds
+from stepstore.selection.values import as_cells, as_numbers
 from stepstore.store.format.attributes import Json
 from stepstore.store.format.layout import prompt_depth
 from stepstore.store.reading.reader import RunReader
-from stepstore.text import CHARACTER_WORDS, count_words, piece_changes
-from stepstore.values import as_cells, as_numbers
+from stepstore.text.words import CHARACTER_WORDS, count_words, piece_changes
 
 _WORD_WITH_SPACE = re.compile(rf"\s*(?:[{CHARACTER_WORDS}]|[^\s{CHARACTER_WORDS}]+)|\s+")
 _CHARACTERS_BEFORE_PARTING = 240

@@ -12,6 +12,7 @@ from stepstore.report.sections import Item, Section
 from stepstore.report.shown import comparable, in_page_order, with_targets
 from stepstore.report.study import without_study
 from stepstore.report.template import overview, render_items, render_page, title_of
+from stepstore.selection.values import as_list
 from stepstore.store.folders.drafts import draft_path
 from stepstore.store.folders.locations import Location
 from stepstore.store.format import catalog, records
@@ -19,7 +20,6 @@ from stepstore.store.format.attributes import Json
 from stepstore.store.format.group import open_group
 from stepstore.store.reading.reader import RunReader
 from stepstore.store.reading.run import Run, RunLike, open_run, reader_of
-from stepstore.values import as_list
 
 MAX_BYTES = 19_500_000
 _SECTIONS_FRACTION = 0.6

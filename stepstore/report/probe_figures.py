@@ -10,7 +10,8 @@ import xarray as xr
 
 from stepstore.analysis.common.pooling import Pooling
 from stepstore.analysis.probes.samples import plain_target, row_values
-from stepstore.errors import StepstoreError, require_choice
+from stepstore.arguments.checks import require_choice
+from stepstore.errors import StepstoreError
 from stepstore.report.drawing import (
     COLOURS,
     add_legend,
@@ -20,8 +21,8 @@ from stepstore.report.drawing import (
     styled,
     whole_ticks,
 )
+from stepstore.selection.values import as_labels, holds_numbers
 from stepstore.store.reading.run import RunLike, reader_of
-from stepstore.values import as_labels, holds_numbers
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -11,8 +11,8 @@ from stepstore.analysis.results.tidy import to_table
 from stepstore.report.generations import plain_numbers
 from stepstore.report.shown import ShownRun
 from stepstore.report.step_values import Unit
-from stepstore.sites import ATTN_OUT
 from stepstore.store.format.attributes import Json
+from stepstore.store.format.sites import ATTN_OUT
 from stepstore.store.reading.run import reader_of
 
 # A ridge probe's cost grows with the cube of the width, so wide models are probed at fewer layers, on one split.

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import pandas as pd
 
-from stepstore.text import format_cell
+from stepstore.text.formatting import format_cell
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

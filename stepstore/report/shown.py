@@ -11,12 +11,12 @@ import pandas as pd
 from stepstore.analysis.text.metrics import default_column
 from stepstore.errors import StepstoreError
 from stepstore.report.sections import shortened
-from stepstore.sites import ATTN_OUT, HEAD_OUT, MLP_OUT, RESID_POST
+from stepstore.selection.values import as_numbers
 from stepstore.store.format.private_paths import without_paths
+from stepstore.store.format.sites import ATTN_OUT, HEAD_OUT, MLP_OUT, RESID_POST
 from stepstore.store.reading.reader import RunReader
 from stepstore.store.reading.run import Run
-from stepstore.text import format_edit, ranges
-from stepstore.values import as_numbers
+from stepstore.text.formatting import format_edit, ranges
 
 _USUAL_TARGETS = ("n", "keep")
 _GRID_STEPS = 16_384  # A sample's number of prompts is this divided by the longest generation, and at least 16.

@@ -13,7 +13,8 @@ from stepstore.analysis.common.comparing import Runs, is_one_run
 from stepstore.analysis.text.cut_off import is_cut_off, require_same_limits
 from stepstore.analysis.text.lengths import length_errors
 from stepstore.analysis.text.own_metrics import BUILT_IN_METRICS
-from stepstore.errors import StepstoreError, require_choice
+from stepstore.arguments.checks import require_choice
+from stepstore.errors import StepstoreError
 from stepstore.report.drawing import (
     COLOURS,
     add_legend,
@@ -24,9 +25,9 @@ from stepstore.report.drawing import (
     new_panels,
     styled,
 )
-from stepstore.steps import Steps
+from stepstore.selection.steps import Steps
+from stepstore.selection.values import as_list, as_numbers
 from stepstore.store.reading.run import RunLike, reader_of
-from stepstore.values import as_list, as_numbers
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

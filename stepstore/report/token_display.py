@@ -6,7 +6,8 @@ import numpy as np
 import xarray as xr
 from markupsafe import Markup
 
-from stepstore.errors import StepstoreError, require_choice
+from stepstore.arguments.checks import require_choice
+from stepstore.errors import StepstoreError
 from stepstore.report.generations import describe, steps_of_one
 from stepstore.report.shown import ShownRun
 from stepstore.report.step_values import unit_values

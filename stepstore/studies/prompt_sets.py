@@ -10,10 +10,11 @@ import pandas as pd
 from stepstore.analysis.results.outputs import TABLE_KINDS, overwrite_table
 from stepstore.analysis.results.replacing import check_output
 from stepstore.analysis.text.metrics import parse_references
-from stepstore.cells import as_text
-from stepstore.choices import TASKS
-from stepstore.errors import StepstoreError, first_line, require_choice, require_positive
+from stepstore.arguments.checks import require_choice, require_positive
+from stepstore.arguments.choices import TASKS
+from stepstore.errors import StepstoreError, first_line
 from stepstore.extraction.prompts.templates import fill_template, template_fields
+from stepstore.selection.cells import as_text
 from stepstore.store.folders.locations import Location
 from stepstore.tables.reading import read_table
 from stepstore.tables.spreadsheets import refuse_formulas

@@ -8,12 +8,12 @@ from typing import ClassVar
 
 import pandas as pd
 
-from stepstore.choices import STUDY_SIZES
-from stepstore.errors import require_choice, require_positive, require_seed
+from stepstore.arguments.checks import require_choice, require_positive, require_seed
+from stepstore.arguments.choices import STUDY_SIZES
 from stepstore.extraction.options import Compute, ModelSpec, as_spec
+from stepstore.selection.values import as_list
 from stepstore.store.folders.locations import Location
 from stepstore.studies.jobs import StudyJob, cost_of
-from stepstore.values import as_list
 
 _COUNTS = ("limit", "max_words", "random_sets", "repeats")
 

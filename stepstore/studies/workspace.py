@@ -22,7 +22,7 @@ from stepstore.finetuning.api import finetune
 from stepstore.intervention.edits import Edits, resolve
 from stepstore.intervention.scope import Scope
 from stepstore.intervention.sweeps import sweep
-from stepstore.progress import announce
+from stepstore.messages.progress import announce
 from stepstore.report.page import write_report
 from stepstore.report.study import MANIFEST
 from stepstore.store.folders.drafts import draft_path, local_path, require_own_folder

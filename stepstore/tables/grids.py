@@ -6,8 +6,8 @@ import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from stepstore.cells import MAX_CELL_SIZE, THOUSANDS, TOO_LARGE, Untyped
 from stepstore.errors import StepstoreError
+from stepstore.selection.cells import MAX_CELL_SIZE, THOUSANDS, TOO_LARGE, Untyped
 from stepstore.tables.table import MAX_COLUMNS, Needs, Numbered, check_names, check_size, filled_rows, satisfies
 from stepstore.tables.text_files import lines_of, read_exact_text
 

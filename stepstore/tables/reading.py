@@ -12,8 +12,9 @@ import pandas as pd
 import pyarrow
 import pyarrow.parquet
 
-from stepstore.cells import MAX_CELL_SIZE, CellLimitError, from_json, parsed, plain
-from stepstore.errors import StepstoreError, first_line, require_choice, require_positive
+from stepstore.arguments.checks import require_choice, require_positive
+from stepstore.errors import StepstoreError, first_line
+from stepstore.selection.cells import MAX_CELL_SIZE, CellLimitError, from_json, parsed, plain
 from stepstore.tables.grids import read_delimited
 from stepstore.tables.table import Needs, Numbered, Record, Table, check_names, check_size, filled_rows, satisfies
 from stepstore.tables.text_files import check_file_size, is_gzipped, lines_of, read_exact_text

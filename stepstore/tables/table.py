@@ -5,9 +5,9 @@ from typing import Any, TypeVar
 
 import pandas as pd
 
-from stepstore.cells import Untyped, as_text, field_of
-from stepstore.columns import fold, missing_column, nested_names
 from stepstore.errors import StepstoreError
+from stepstore.selection.cells import Untyped, as_text, field_of
+from stepstore.selection.columns import fold, missing_column, nested_names
 
 MAX_ROWS = 1_000_000
 MAX_COLUMNS = 5_000

@@ -6,8 +6,8 @@ import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
-from stepstore.cells import MAX_CELL_SIZE
 from stepstore.errors import StepstoreError, first_line
+from stepstore.selection.cells import MAX_CELL_SIZE
 
 MAX_FILE_BYTES = 1 << 30
 _PIECE_BYTES = 1 << 24

@@ -5,8 +5,8 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-from stepstore.cells import MAX_CELL_SIZE, TOO_LARGE, Untyped
 from stepstore.errors import StepstoreError, first_line
+from stepstore.selection.cells import MAX_CELL_SIZE, TOO_LARGE, Untyped
 from stepstore.tables.grids import Grid, below_header, header_position, is_filled
 from stepstore.tables.table import Needs, Numbered, check_cells, filled_rows
 from stepstore.tables.text_files import check_file_size

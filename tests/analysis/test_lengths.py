@@ -9,7 +9,7 @@ from synthetic import write_run
 
 import stepstore as ss
 from stepstore.analysis.text.lengths import lengths_by_step
-from stepstore.text import count_words
+from stepstore.text.words import count_words
 
 
 def test_a_word_needs_a_letter_or_digit_and_ends_at_a_space():

@@ -22,7 +22,7 @@ from stepstore.analysis.probes.scoring import Scorer
 from stepstore.analysis.probes.units import rank_units
 from stepstore.analysis.text.overlap import rouge_and_bleu, rouge_l
 from stepstore.store.reading.rows import Rows
-from stepstore.text import count_words
+from stepstore.text.words import count_words
 
 TRIALS = 400
 

@@ -7,9 +7,9 @@ import sys
 import pytest
 
 import stepstore as ss
-from stepstore import choices
 from stepstore.analysis.probes.kinds import KINDS, UNIT_SCORERS
 from stepstore.analysis.text.lengths import SIGN_RULES
+from stepstore.arguments import choices
 from stepstore.studies.prompt_sets import SUMMARY_TEMPLATES
 
 LIST_IMPORTS = "import sys; from stepstore.cli import main; main(sys.argv[1:]); print(*sys.modules)"

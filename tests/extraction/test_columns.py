@@ -8,10 +8,10 @@ import tiny
 from helpers import record
 
 import stepstore as ss
-from stepstore.cells import typed_column
-from stepstore.indices import as_indices
-from stepstore.prompt_places import steps_of_texts
-from stepstore.values import as_categories, as_labels, holds_numbers, matches
+from stepstore.arguments.indices import as_indices
+from stepstore.selection.cells import typed_column
+from stepstore.selection.prompt_places import steps_of_texts
+from stepstore.selection.values import as_categories, as_labels, holds_numbers, matches
 
 
 def met(condition, cells):

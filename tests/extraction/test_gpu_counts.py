@@ -10,7 +10,6 @@ from helpers import record, replay_rows
 from pretend_cuda import PretendGpu, pretend_gpu
 
 import stepstore as ss
-from stepstore import machine
 from stepstore.analysis.probes.mlp_training import Member, train
 from stepstore.extraction.attention.kv_cache import KVCache
 from stepstore.extraction.decoding.memory import MemoryPlan
@@ -20,6 +19,7 @@ from stepstore.extraction.generations.generation import Generation
 from stepstore.extraction.generations.running_text import RunningText
 from stepstore.extraction.jobs import worker
 from stepstore.extraction.jobs.tile_buffer import TileBuffer
+from stepstore.machine import capacity
 
 EDITS = [ss.Scale(ss.Target("attn_out", 1, [3]), 5), ss.Zero(ss.Target("resid_post", 0, [1]), steps="2:")]
 
@@ -183,8 +183,8 @@ def test_pinned_memory_is_bounded_and_16_bit(tmp_path, passes, monkeypatch):
     with pretend_gpu() as gpu:
         model = on_gpu(hidden_size=256, end_tokens=[])
         counted_while_decoding(gpu, passes, monkeypatch)
-        monkeypatch.setattr(machine, "free_memory", lambda: 8 << 20)
-        monkeypatch.setattr(machine, "usable_cores", lambda: 64)
+        monkeypatch.setattr(capacity, "free_memory", lambda: 8 << 20)
+        monkeypatch.setattr(capacity, "usable_cores", lambda: 64)
         record(tmp_path, model, repeats=20, max_new_tokens=24, batch_size=128, temperature=1.0, logits="none")
     tile = 32 * 8 * 2 * 256 * 2  # The factors are prompts, steps, layers, units and bytes.
     assert tile <= gpu.counts.most_pinned <= (8 << 20) / 4 + tile

@@ -8,14 +8,14 @@ from helpers import assert_matches_plain_passes, assert_same_run, record
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import stepstore as ss
-from stepstore import machine
 from stepstore.extraction.decoding import sampling, scheduler
 from stepstore.extraction.decoding.memory import MemoryPlan, writer_pool_size
 from stepstore.extraction.engines.packed import PackedEngine
 from stepstore.extraction.engines.padded import PaddedEngine
 from stepstore.extraction.generations.generation import Ending, Generation
 from stepstore.extraction.jobs.tile_buffer import TileBuffer
-from stepstore.text import count_words
+from stepstore.machine import capacity
+from stepstore.text.words import count_words
 
 BOTH_ENGINES = pytest.mark.parametrize(("family", "engine"), [("llama", PackedEngine), ("lfm2", PaddedEngine)])
 
@@ -109,7 +109,7 @@ def test_beams_that_outgrow_the_cache_search_fewer_prompts_at_once(tmp_path, mon
 def test_a_host_without_room_for_the_cache_raises_before_it_is_killed(tmp_path, monkeypatch):
     model = ss.load_model(tiny.build(), tiny.tokenizer())
     with monkeypatch.context() as patch, pytest.raises(ss.StepstoreError, match="Out of memory with one prompt"):
-        patch.setattr(machine, "free_memory", lambda: 1000)
+        patch.setattr(capacity, "free_memory", lambda: 1000)
         record(tmp_path, model)
     assert_matches_plain_passes(record(tmp_path, model), tiny.build())
 
@@ -172,8 +172,8 @@ def test_the_work_for_a_token_does_not_grow_with_the_text(monkeypatch):
 
 def test_writers_follow_the_cores_and_the_memory_but_not_omp_num_threads(monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
-    monkeypatch.setattr(machine, "CPU_COUNT", 16)
-    monkeypatch.setattr(machine, "free_memory", lambda: 100e9)
+    monkeypatch.setattr(capacity, "CPU_COUNT", 16)
+    monkeypatch.setattr(capacity, "free_memory", lambda: 100e9)
     assert writer_pool_size(16 << 20, 200) == (16, 216)
-    monkeypatch.setattr(machine, "free_memory", lambda: 1 << 30)
+    monkeypatch.setattr(capacity, "free_memory", lambda: 1 << 30)
     assert writer_pool_size(16 << 20, 200) == (7, 7)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from stepstore import machine
+from stepstore.machine import capacity
 
 MB = 1 << 20
 SLURM = {
@@ -38,8 +38,8 @@ def test_memory_follows_the_tightest_cgroup_and_counts_cached_files_as_free(tmp_
     for name, text in {"self": memberships, **files}.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(str(text))
-    monkeypatch.setattr(machine, "_MEMBERSHIPS", tmp_path / "self")
-    monkeypatch.setattr(machine, "_CGROUPS", tmp_path)
-    assert (machine.total_memory(), machine.free_memory()) == (900 * MB, 600 * MB)
-    monkeypatch.setattr(machine, "_processes", 3)
-    assert machine.free_memory() == 200 * MB
+    monkeypatch.setattr(capacity, "_MEMBERSHIPS", tmp_path / "self")
+    monkeypatch.setattr(capacity, "_CGROUPS", tmp_path)
+    assert (capacity.total_memory(), capacity.free_memory()) == (900 * MB, 600 * MB)
+    monkeypatch.setattr(capacity, "_processes", 3)
+    assert capacity.free_memory() == 200 * MB

@@ -12,8 +12,8 @@ from helpers import record, texts
 
 import stepstore as ss
 from stepstore.extraction.prompts.reading import read_prompts
+from stepstore.selection.values import as_numbers
 from stepstore.tables.reading import read_table
-from stepstore.values import as_numbers
 
 TEXTS = ["NA", "null", "007", 'Grüße, {name}; "quoted"', "two\nlines", "=1+1"]
 ROWS = [{"prompt": text, "n": n, "id": f"0{n}"} for n, text in enumerate(TEXTS)]

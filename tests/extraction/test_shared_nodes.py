@@ -10,8 +10,8 @@ import psutil
 import pytest
 import torch
 
-from stepstore import machine
 from stepstore.extraction.model import threads
+from stepstore.machine import capacity
 
 COUNT_PAGE_FAULTS = """
 import resource, sys
@@ -48,7 +48,7 @@ def node(monkeypatch):
 
     node.work_a_second = work_a_second
     clock = SimpleNamespace(monotonic=lambda: node.clock, process_time=lambda: node.own)
-    monkeypatch.setattr(machine, "time", clock)
+    monkeypatch.setattr(capacity, "time", clock)
     monkeypatch.setattr(threads, "time", clock)
     monkeypatch.setattr(psutil, "cpu_times", lambda percpu: cores)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)), raising=False)

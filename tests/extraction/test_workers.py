@@ -15,10 +15,10 @@ from helpers import LONG_JOB, assert_same_run, lists, record, wait_for_commits
 from processes import forking_workers, loopback_cluster
 
 import stepstore as ss
-from stepstore.cluster import connect, preparing, submit_opaque
 from stepstore.extraction.engines.runner import Model
 from stepstore.extraction.jobs import cluster_host, job
 from stepstore.extraction.model import loading
+from stepstore.machine.cluster import connect, preparing, submit_opaque
 
 
 @pytest.fixture(scope="module")

@@ -9,7 +9,7 @@ from helpers import QUIET, record
 from test_exact import GRAMMAR, asking, planted
 
 import stepstore as ss
-from stepstore.text import count_words
+from stepstore.text.words import count_words
 
 REASONING = {
     ":": {"<think>": 1},

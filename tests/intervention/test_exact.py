@@ -15,7 +15,7 @@ from stepstore.extraction.decoding import endings
 from stepstore.extraction.prompts.inputs import Inputs
 from stepstore.intervention import calibration, opening
 from stepstore.store.reading.run import reader_of
-from stepstore.text import count_words, words_in_last_sentence
+from stepstore.text.words import count_words, words_in_last_sentence
 
 GRAMMAR = {
     "The": {" dog": 0.6, " cat": 0.4},

@@ -14,7 +14,7 @@ from processes import forking_workers
 
 import stepstore as ss
 from stepstore.extraction.decoding.memory import MemoryPlan
-from stepstore.prompt_places import steps_of_texts
+from stepstore.selection.prompt_places import steps_of_texts
 
 LONG = ["Ann saw Bo; Bo ran to", "Io hid", "Kim met Lu and so Lu told", "Ann saw Bo; Bo ran to"]
 OTHER = ["Ann saw Bo; Al ran to", "Eve sat", "Kim met Lu and so Lu sold", "Bo ran to"]

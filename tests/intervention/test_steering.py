@@ -6,7 +6,7 @@ import tiny
 from helpers import QUIET, record
 
 import stepstore as ss
-from stepstore.text import count_words
+from stepstore.text.words import count_words
 
 
 @pytest.fixture(scope="module")

@@ -10,7 +10,7 @@ import xarray as xr
 from helpers import QUIET, record, texts
 
 import stepstore as ss
-from stepstore.sites import SITES, Site
+from stepstore.store.format.sites import SITES, Site
 from stepstore.store.reading.reader import RunReader
 
 

@@ -23,11 +23,11 @@ from static_server import serving
 from synthetic import write_run
 
 import stepstore as ss
+from stepstore.messages.url_secrets import without_secrets
 from stepstore.store.folders import retrying
 from stepstore.store.folders.base import shown_urls
 from stepstore.store.folders.locations import open_folder
 from stepstore.store.format.layout import Tile
-from stepstore.url_secrets import without_secrets
 
 
 @pytest.fixture

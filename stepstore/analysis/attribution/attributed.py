@@ -8,9 +8,9 @@ import xarray as xr
 
 from stepstore.analysis.attribution.dla import dla
 from stepstore.analysis.results.saved_arrays import is_array_file, open_arrays
-from stepstore.columns import COLUMN_PREFIX, PromptTable
 from stepstore.errors import StepstoreError
-from stepstore.messages import either
+from stepstore.messages.wording import either
+from stepstore.selection.columns import COLUMN_PREFIX, PromptTable
 from stepstore.store.reading.reader import RunReader
 from stepstore.store.reading.run import Run, RunLike, open_run, reader_of
 

@@ -17,8 +17,8 @@ from stepstore.analysis.common.evidence import Evidence, find_pairs
 from stepstore.analysis.common.graphs import lazy_array, once
 from stepstore.analysis.common.means import Mean, around, widest
 from stepstore.analysis.text.categories import Category, CategoryGrid
-from stepstore.columns import PromptTable
 from stepstore.errors import StepstoreError
+from stepstore.selection.columns import PromptTable
 
 _Sample = tuple[np.ndarray, np.ndarray]
 """The positions of some prompts, and their units of evidence."""

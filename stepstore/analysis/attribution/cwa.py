@@ -14,10 +14,11 @@ from stepstore.analysis.results.tidy import COMPONENTS
 from stepstore.analysis.text.categories import CategoryGrid, categories_of
 from stepstore.analysis.text.cut_off import note_all_cut_off, require_same_limits, require_targets_reached
 from stepstore.analysis.text.lengths import SIGN_RULES, SignRule, lengths_within
-from stepstore.choices import LENGTH_UNITS
-from stepstore.errors import StepstoreError, require_choice, require_positive, require_seed
-from stepstore.steps import Steps, step_bounds, steps_to_measure
-from stepstore.values import as_list, as_numbers
+from stepstore.arguments.checks import require_choice, require_positive, require_seed
+from stepstore.arguments.choices import LENGTH_UNITS
+from stepstore.errors import StepstoreError
+from stepstore.selection.steps import Steps, step_bounds, steps_to_measure
+from stepstore.selection.values import as_list, as_numbers
 
 
 def cwa(

@@ -14,14 +14,15 @@ from stepstore.analysis.common.graphs import StepGraph
 from stepstore.analysis.common.padding import GRID, StepAxis
 from stepstore.analysis.common.resources import task_resources
 from stepstore.analysis.results.tidy import KEPT_BY_PROMPT, KEPT_BY_STEP
-from stepstore.choices import NORMS
-from stepstore.columns import COLUMN_PREFIX
-from stepstore.errors import StepstoreError, require_choice
-from stepstore.messages import warn
-from stepstore.sites import ATTN_OUT, EMBED, HEAD_OUT, LAYER_EMBED, MLP_OUT, Site
-from stepstore.steps import Steps, steps_label
+from stepstore.arguments.checks import require_choice
+from stepstore.arguments.choices import NORMS
+from stepstore.errors import StepstoreError
+from stepstore.messages.wording import warn
+from stepstore.selection.columns import COLUMN_PREFIX
+from stepstore.selection.steps import Steps, steps_label
 from stepstore.store.folders.overlapping import map_requests
 from stepstore.store.format.arrays import positions_by_key
+from stepstore.store.format.sites import ATTN_OUT, EMBED, HEAD_OUT, LAYER_EMBED, MLP_OUT, Site
 from stepstore.store.reading.reader import RunReader
 from stepstore.store.reading.sources import RowSource
 from stepstore.store.reading.weights import soft_capped

@@ -13,8 +13,8 @@ from stepstore.analysis.common.comparing import Runs, for_each, labelled
 from stepstore.analysis.common.graphs import StepGraph
 from stepstore.analysis.common.padding import GRID, StepAxis
 from stepstore.analysis.common.resources import task_resources
-from stepstore.sites import RESID_POST
-from stepstore.steps import Steps, steps_label
+from stepstore.selection.steps import Steps, steps_label
+from stepstore.store.format.sites import RESID_POST
 from stepstore.store.reading.reader import RunReader
 from stepstore.store.reading.sources import BATCH_BYTES
 from stepstore.store.reading.weights import normalised, open_weights, soft_capped

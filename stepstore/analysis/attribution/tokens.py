@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 
 from stepstore.analysis.attribution.answers import Ending, prompt_endings, takes_a_space
-from stepstore.columns import BUILT_IN_PREFIX, fold
 from stepstore.errors import StepstoreError
-from stepstore.messages import either, warn
+from stepstore.messages.wording import either, warn
+from stepstore.selection.columns import BUILT_IN_PREFIX, fold
+from stepstore.selection.values import is_empty
 from stepstore.store.reading.reader import RunReader
 from stepstore.store.reading.rows import Rows
-from stepstore.values import is_empty
 
 Token = int | str
 """A token's id, its text, `"chosen"` for each step's own token, or `"end"` for the run's end tokens."""

@@ -9,8 +9,8 @@ import numpy as np
 import xarray as xr
 
 from stepstore.analysis.common.padding import ends_of, fill_of, on_grid, step_bounds, with_ends
-from stepstore.columns import PromptTable
 from stepstore.errors import StepstoreError
+from stepstore.selection.columns import PromptTable
 from stepstore.store.reading.reader import RunReader
 from stepstore.store.reading.run import Run, RunLike, reader_of
 

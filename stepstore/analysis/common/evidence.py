@@ -9,9 +9,9 @@ from collections.abc import Iterable
 import numpy as np
 import pandas as pd
 
-from stepstore.columns import PromptTable
 from stepstore.errors import StepstoreError
-from stepstore.messages import warn
+from stepstore.messages.wording import warn
+from stepstore.selection.columns import PromptTable
 
 
 def numbered(*keys: np.ndarray) -> np.ndarray:

@@ -9,7 +9,7 @@ import numpy as np
 
 from stepstore.analysis.common.graphs import once
 from stepstore.analysis.common.resources import task_resources
-from stepstore.machine import usable_cores
+from stepstore.machine.capacity import usable_cores
 from stepstore.store.reading.rows import Rows
 from stepstore.store.reading.sources import RowSource, read_in_batches
 

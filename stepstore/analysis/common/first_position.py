@@ -5,7 +5,7 @@ In most trained models its activations are tens of times larger than all others,
 
 import numpy as np
 
-from stepstore.messages import warn
+from stepstore.messages.wording import warn
 from stepstore.store.reading.reader import RunReader
 from stepstore.store.reading.rows import Rows
 from stepstore.store.reading.sources import RowSource

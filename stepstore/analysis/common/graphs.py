@@ -11,9 +11,9 @@ import dask.array as da
 import numpy as np
 
 from stepstore.analysis.common.padding import StepAxis
-from stepstore.sites import Site
-from stepstore.steps import Bounds
+from stepstore.selection.steps import Bounds
 from stepstore.store.format.layout import tile_of
+from stepstore.store.format.sites import Site
 from stepstore.store.reading.reader import RunReader
 from stepstore.store.reading.rows import Rows
 

@@ -18,7 +18,7 @@ import xarray as xr
 from xarray.core import indexing
 
 from stepstore.errors import StepstoreError
-from stepstore.steps import Bounds, Steps, parse_steps
+from stepstore.selection.steps import Bounds, Steps, parse_steps
 from stepstore.store.format.arrays import positions_by_key
 from stepstore.store.format.group import as_indices
 from stepstore.store.reading.bounds import recorded_bounds

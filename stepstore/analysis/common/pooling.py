@@ -9,9 +9,9 @@ import xarray as xr
 
 from stepstore.analysis.common.first_position import note_first_position
 from stepstore.analysis.common.graphs import lazy_array, once
-from stepstore.choices import POOLS
-from stepstore.errors import require_choice
-from stepstore.steps import Steps
+from stepstore.arguments.checks import require_choice
+from stepstore.arguments.choices import POOLS
+from stepstore.selection.steps import Steps
 from stepstore.store.format.arrays import positions_by_key
 from stepstore.store.format.group import Group
 from stepstore.store.reading.bounds import recorded_bounds

@@ -8,7 +8,7 @@ from functools import cache
 import scipy.linalg  # noqa: F401 - The controller below finds only the BLAS libraries that are loaded before it.
 from threadpoolctl import ThreadpoolController
 
-from stepstore.machine import total_memory, usable_cores
+from stepstore.machine.capacity import total_memory, usable_cores
 
 MEMORY_BUDGET = min(total_memory() // 2, usable_cores() * (512 << 20))
 

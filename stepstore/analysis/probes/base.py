@@ -11,8 +11,9 @@ from stepstore.analysis.probes.control import Control
 from stepstore.analysis.probes.predictors import Predictor
 from stepstore.analysis.probes.samples import Sample, draw_sample
 from stepstore.analysis.probes.scoring import CLASS_METRICS, NUMBER_METRICS
-from stepstore.errors import StepstoreError, require_positive
-from stepstore.messages import warn
+from stepstore.arguments.checks import require_positive
+from stepstore.errors import StepstoreError
+from stepstore.messages.wording import warn
 from stepstore.store.reading.reader import RunReader
 from stepstore.store.reading.rows import Rows
 from stepstore.store.reading.sources import RowSource

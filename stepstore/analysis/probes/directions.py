@@ -13,15 +13,15 @@ from stepstore.analysis.probes.read_tokens import first_step_that_differs, hashe
 from stepstore.analysis.probes.samples import note_lengths, row_values
 from stepstore.analysis.results.json_files import loading_json, save_json
 from stepstore.errors import StepstoreError
-from stepstore.sites import edited_site
-from stepstore.steps import Steps
+from stepstore.selection.steps import Steps
+from stepstore.selection.values import as_list, matches
 from stepstore.store.folders.locations import Location
+from stepstore.store.format.sites import edited_site
 from stepstore.store.reading.reader import RunReader
 from stepstore.store.reading.row_function import plain_array
 from stepstore.store.reading.rows import Rows
 from stepstore.store.reading.run import RunLike, reader_of
 from stepstore.store.reading.sources import RowSource, read_in_batches
-from stepstore.values import as_list, matches
 
 _IN_PROMPT = re.compile(r"\s*(run_)?step\s*(<\s*0\s*$|[<>=!]+\s*-)")
 _MOST_ROUNDING, _FLOAT32_ROUNDING = 0.1, 1e-3

@@ -19,9 +19,9 @@ from stepstore.analysis.probes.samples import DEFAULT_TARGET, STEP_TARGETS, plai
 from stepstore.analysis.probes.splits import training_hashes
 from stepstore.analysis.probes.transfer import Transfer, derivation_of, of_width, require_derivation
 from stepstore.analysis.results.json_files import loading_json, save_json
-from stepstore.columns import BUILT_IN_PREFIX
 from stepstore.errors import StepstoreError
-from stepstore.steps import Steps, steps_label
+from stepstore.selection.columns import BUILT_IN_PREFIX
+from stepstore.selection.steps import Steps, steps_label
 from stepstore.store.folders.locations import Location
 from stepstore.store.format.attributes import Json
 from stepstore.store.reading.reader import RunReader

@@ -17,7 +17,7 @@ from stepstore.analysis.probes.base import FOLDS, Outcome, ProbeKind, ProbeOptio
 from stepstore.analysis.probes.estimators import standardise
 from stepstore.analysis.probes.predictors import Network
 from stepstore.analysis.probes.samples import Sample
-from stepstore.errors import require_model_extra
+from stepstore.arguments.checks import require_model_extra
 from stepstore.store.reading.sources import RowSource
 
 _LAYER_SCHEDULE = {"batch_size": 32, "patience": 10}

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.optim.adam import adam
 
 from stepstore.analysis.common.resources import WhileAnyTaskRuns
-from stepstore.errors import require_device
+from stepstore.arguments.checks import require_device
 
 HIDDEN, DROPOUT, LEARNING_RATE, MAX_EPOCHS = 100, 0.1, 1e-3, 1000
 

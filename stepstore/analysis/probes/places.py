@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 
 from stepstore.errors import StepstoreError
-from stepstore.sites import SITES, Site
+from stepstore.selection.values import as_list
+from stepstore.store.format.sites import SITES, Site
 from stepstore.store.reading.reader import RunReader
-from stepstore.values import as_list
 
 Place = tuple[Site, int]
 

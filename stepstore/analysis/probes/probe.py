@@ -23,14 +23,14 @@ from stepstore.analysis.probes.samples import (
 )
 from stepstore.analysis.probes.splits import training_hashes
 from stepstore.analysis.probes.transfer import Transfer, like_source
-from stepstore.messages import warn
-from stepstore.sites import ATTN_OUT, MLP_OUT, RESID_MID, RESID_POST
-from stepstore.steps import Steps, steps_label
+from stepstore.messages.wording import warn
+from stepstore.selection.steps import Steps, steps_label
+from stepstore.selection.values import as_list
+from stepstore.store.format.sites import ATTN_OUT, MLP_OUT, RESID_MID, RESID_POST
 from stepstore.store.reading.ragged import Ragged
 from stepstore.store.reading.reader import RunReader
 from stepstore.store.reading.run import RunLike, reader_of
 from stepstore.store.reading.sources import RowSource
-from stepstore.values import as_list
 
 _PAPER_SITES = (ATTN_OUT, RESID_MID, MLP_OUT, RESID_POST)
 

@@ -16,7 +16,7 @@ from stepstore.analysis.probes.estimators import ALPHAS, WideRidgeProbe
 from stepstore.analysis.probes.held_out import HeldOutRows
 from stepstore.analysis.probes.predictors import Network
 from stepstore.analysis.probes.samples import Sample
-from stepstore.machine import total_memory
+from stepstore.machine.capacity import total_memory
 from stepstore.store.format.arrays import positions_by_key
 from stepstore.store.reading.sources import RowSource
 

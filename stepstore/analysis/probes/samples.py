@@ -9,13 +9,14 @@ import numpy as np
 from stepstore.analysis.probes.splits import check_folds, deal_folds, group_rows, hold_out, one_sided_classes
 from stepstore.analysis.text.cut_off import is_cut_off, note_cut_off, require_same_limits
 from stepstore.analysis.text.lengths import lengths_of
-from stepstore.columns import BUILT_IN_PREFIX, COLUMN_PREFIX, fold
-from stepstore.errors import StepstoreError, require_positive, require_seed
-from stepstore.messages import warn
+from stepstore.arguments.checks import require_positive, require_seed
+from stepstore.errors import StepstoreError
+from stepstore.messages.wording import warn
+from stepstore.selection.columns import BUILT_IN_PREFIX, COLUMN_PREFIX, fold
+from stepstore.selection.values import as_labels, as_numbers, is_empty
 from stepstore.store.reading.reader import RunReader
 from stepstore.store.reading.rows import Rows
 from stepstore.store.reading.sources import RowSource, read_in_batches
-from stepstore.values import as_labels, as_numbers, is_empty
 
 STEP_TARGETS = ("step", "remaining", "words_so_far", "position")
 DEFAULT_TARGET = f"{BUILT_IN_PREFIX}step"

@@ -15,7 +15,7 @@ from stepstore.analysis.common.bootstrap import (
 )
 from stepstore.analysis.common.evidence import numbered
 from stepstore.analysis.common.means import around, ratio_margins, widest
-from stepstore.values import value_keys
+from stepstore.selection.values import value_keys
 
 NUMBER_METRICS, CLASS_METRICS = ("r2",), ("accuracy", "balanced_accuracy", "auroc")
 _RESAMPLES, _MOST_BUNDLES, _RANK_BINS = 1000, 400, 256

@@ -8,12 +8,12 @@ import pandas as pd
 
 from stepstore.analysis.common.evidence import Evidence, numbered
 from stepstore.analysis.probes.read_tokens import hashes_of_texts_so_far
-from stepstore.choices import SPLITS
+from stepstore.arguments.choices import SPLITS
 from stepstore.errors import StepstoreError
-from stepstore.messages import warn
+from stepstore.messages.wording import warn
+from stepstore.selection.values import as_labels, is_empty
 from stepstore.store.reading.reader import RunReader
 from stepstore.store.reading.rows import Rows
-from stepstore.values import as_labels, is_empty
 
 _FEWEST_GROUPS = 3
 _FEWEST_PROMPTS_OF_A_REPLAY = 5  # A replay with fewer different prompts is split by text, and not by prompt.

@@ -11,9 +11,9 @@ from stepstore.analysis.probes.samples import known_targets
 from stepstore.analysis.probes.scoring import Scorer, class_numbers
 from stepstore.analysis.probes.splits import is_known, units_of_evidence
 from stepstore.errors import StepstoreError
-from stepstore.messages import warn
-from stepstore.sites import Site
+from stepstore.messages.wording import warn
 from stepstore.store.format.attributes import Json
+from stepstore.store.format.sites import Site
 from stepstore.store.reading.derived_sites import DerivedSite
 from stepstore.store.reading.function_identity import same_function
 from stepstore.store.reading.reader import RunReader

@@ -15,8 +15,8 @@ from stepstore.analysis.probes.base import ProbeOptions
 from stepstore.analysis.probes.kinds import UNIT_SCORERS, note_idle_options
 from stepstore.analysis.probes.places import pick_places, pick_sites, telling_place
 from stepstore.analysis.probes.samples import DEFAULT_TARGET, draw_sample, require_comparable_lengths, target_labels
-from stepstore.errors import require_choice
-from stepstore.steps import Steps, steps_label
+from stepstore.arguments.checks import require_choice
+from stepstore.selection.steps import Steps, steps_label
 from stepstore.store.reading.reader import RunReader
 
 _RESAMPLES = 200

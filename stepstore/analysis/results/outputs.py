@@ -15,7 +15,8 @@ from stepstore.analysis.results.array_files import write_arrays
 from stepstore.analysis.results.replacing import FIGURE_MARK, check_output, table_columns
 from stepstore.analysis.results.saved_arrays import is_array_file, open_arrays
 from stepstore.analysis.results.tidy import table_pieces, with_whole_numbers
-from stepstore.errors import StepstoreError, first_line, require_choice
+from stepstore.arguments.checks import require_choice
+from stepstore.errors import StepstoreError, first_line
 from stepstore.store.folders.drafts import draft_path, local_path
 from stepstore.store.folders.locations import Location
 from stepstore.tables.spreadsheets import as_spreadsheet_text, without_guard

@@ -9,7 +9,8 @@ from pathlib import Path
 import h5py
 import pyarrow.parquet
 
-from stepstore.errors import StepstoreError, require_choice
+from stepstore.arguments.checks import require_choice
+from stepstore.errors import StepstoreError
 from stepstore.store.folders.drafts import local_path
 from stepstore.store.folders.locations import Location
 

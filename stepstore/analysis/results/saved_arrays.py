@@ -19,7 +19,7 @@ from zarr.storage import MemoryStore
 from stepstore.analysis.common.padding import LazyArray, fill_of, on_grid, step_bounds, with_ends
 from stepstore.analysis.results.array_files import ARRAY_KINDS, CHUNK_PROMPTS, coordinates_checksum
 from stepstore.errors import DamagedStoreError, StepstoreError, first_line
-from stepstore.messages import either
+from stepstore.messages.wording import either
 from stepstore.store.folders.base import Folder
 from stepstore.store.folders.hdf5_file import NUL_ATTRIBUTE
 from stepstore.store.folders.locations import Location, open_folder

@@ -8,8 +8,8 @@ import pandas as pd
 import xarray as xr
 
 from stepstore.analysis.common.padding import pieces
-from stepstore.columns import COLUMN_PREFIX
 from stepstore.errors import StepstoreError
+from stepstore.selection.columns import COLUMN_PREFIX
 
 COMPONENTS = ("embed", "attn", "attn_bias", "mlp", "layer_embed", "edit", "bias", "softcap", "remainder")
 """The variables of a DLA or CWA result, in the order of their table."""

@@ -8,9 +8,9 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from stepstore.columns import PromptTable
-from stepstore.messages import warn
-from stepstore.values import as_categories, holds_numbers
+from stepstore.messages.wording import warn
+from stepstore.selection.columns import PromptTable
+from stepstore.selection.values import as_categories, holds_numbers
 
 Category = tuple[Any, ...]
 """A value for each of the `by` columns."""

@@ -11,10 +11,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from stepstore.analysis.text.given_tokens import replayed_column
-from stepstore.columns import PromptTable
 from stepstore.errors import StepstoreError
-from stepstore.messages import warn
-from stepstore.steps import Steps, parse_steps, step_bounds
+from stepstore.messages.wording import warn
+from stepstore.selection.columns import PromptTable
+from stepstore.selection.steps import Steps, parse_steps, step_bounds
 from stepstore.store.reading.reader import RunReader
 
 _CAUSES = {"length": "the token limit", "stop": "a stop string", "nonfinite": "numbers that overflowed"}

@@ -9,8 +9,8 @@ import re
 
 import numpy as np
 
-from stepstore.columns import COLUMN_PREFIX, fold
-from stepstore.steps import Bounds
+from stepstore.selection.columns import COLUMN_PREFIX, fold
+from stepstore.selection.steps import Bounds
 from stepstore.store.reading.reader import RunReader
 
 _LIST_OF_IDS = re.compile(r"\[\s*\d+(\s*,\s*\d+)*\s*\]")

@@ -14,14 +14,15 @@ from stepstore.analysis.common.evidence import Evidence
 from stepstore.analysis.common.means import Mean
 from stepstore.analysis.text.categories import Category, CategoryGrid, categories_of
 from stepstore.analysis.text.cut_off import is_cut_off, note_all_cut_off, require_same_limits, require_targets_reached
-from stepstore.choices import LENGTH_UNITS
-from stepstore.columns import PromptTable
-from stepstore.errors import StepstoreError, require_choice
-from stepstore.steps import Steps, step_bounds, steps_to_measure, text_of_steps
+from stepstore.arguments.checks import require_choice
+from stepstore.arguments.choices import LENGTH_UNITS
+from stepstore.errors import StepstoreError
+from stepstore.selection.columns import PromptTable
+from stepstore.selection.steps import Steps, step_bounds, steps_to_measure, text_of_steps
+from stepstore.selection.values import as_list, as_numbers
 from stepstore.store.reading.ragged import Ragged
 from stepstore.store.reading.reader import RunReader
-from stepstore.text import word_starts
-from stepstore.values import as_list, as_numbers
+from stepstore.text.words import word_starts
 
 SignRule = Callable[[np.ndarray, float, bool], np.ndarray]
 """A function that returns each step's sign for one generation.

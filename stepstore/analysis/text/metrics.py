@@ -10,14 +10,14 @@ from stepstore.analysis.text.cut_off import is_cut_off, require_targets_reached
 from stepstore.analysis.text.given_tokens import summed_logprob
 from stepstore.analysis.text.overlap import rouge_and_bleu
 from stepstore.analysis.text.own_metrics import Metric, own_metric
-from stepstore.cells import parsed
-from stepstore.columns import fold
 from stepstore.errors import StepstoreError
-from stepstore.messages import warn
-from stepstore.steps import Steps, step_bounds, steps_to_measure
+from stepstore.messages.wording import warn
+from stepstore.selection.cells import parsed
+from stepstore.selection.columns import fold
+from stepstore.selection.steps import Steps, step_bounds, steps_to_measure
+from stepstore.selection.values import as_numbers
 from stepstore.store.reading.reader import RunReader
-from stepstore.text import count_words, ends_a_sentence, split_pieces
-from stepstore.values import as_numbers
+from stepstore.text.words import count_words, ends_a_sentence, split_pieces
 
 _LOOP_TOKENS, _LOOP_REPEATS = 4, 4
 Judge = Callable[[np.ndarray], dict[str, np.ndarray]]

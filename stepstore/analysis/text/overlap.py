@@ -7,7 +7,7 @@ from functools import lru_cache
 import numpy as np
 import regex
 
-from stepstore.text import CHARACTER_WORDS
+from stepstore.text.words import CHARACTER_WORDS
 
 # These scripts put no spaces between words, so their texts are compared character by character.
 _UNSPACED = rf"{CHARACTER_WORDS}\p{{Thai}}\p{{Lao}}\p{{Khmer}}\p{{Myanmar}}"

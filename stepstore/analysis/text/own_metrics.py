@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from stepstore.columns import PromptTable
 from stepstore.errors import StepstoreError, first_line
+from stepstore.selection.columns import PromptTable
 
 Metric = Callable[..., Any]
 OwnMetrics = Mapping[str, Metric] | Iterable[Metric] | Metric

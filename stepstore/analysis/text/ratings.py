@@ -13,8 +13,9 @@ from stepstore.analysis.common.evidence import Evidence, numbered, require_pairs
 from stepstore.analysis.common.means import paired_bootstrap
 from stepstore.analysis.results.outputs import check_output, write_table
 from stepstore.analysis.text.metrics import default_column
-from stepstore.errors import StepstoreError, require_choice, require_positive, require_seed
-from stepstore.steps import steps_to_measure
+from stepstore.arguments.checks import require_choice, require_positive, require_seed
+from stepstore.errors import StepstoreError
+from stepstore.selection.steps import steps_to_measure
 from stepstore.store.folders.drafts import draft_path
 from stepstore.store.folders.locations import Location
 from stepstore.store.reading.run import RunLike

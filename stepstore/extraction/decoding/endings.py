@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from stepstore.extraction.generations.generation import Ending, Generation
-from stepstore.text import words_in_last_sentence
+from stepstore.text.words import words_in_last_sentence
 
 SHORTEST_SENTENCE = 4
 """A last sentence needs this many words. Otherwise the number of a list item, or "They.", would pass for one."""

@@ -26,7 +26,7 @@ from stepstore.extraction.model.devices import return_freed_memory, upload
 from stepstore.extraction.model.loading import is_out_of_memory
 from stepstore.extraction.operations import Operation
 from stepstore.extraction.options import TEXT_ONLY, Decoding, Recording
-from stepstore.reasoning import Marks
+from stepstore.text.reasoning import Marks
 
 OUT_OF_MEMORY_WHILE_WRITING = "Out of memory while writing; lower --batch-size, and run the command again."
 _FIRST_PATIENCE = 32

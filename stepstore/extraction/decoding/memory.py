@@ -4,10 +4,10 @@ from collections import Counter
 
 import torch
 
-from stepstore import machine
 from stepstore.extraction.engines.base import heads_per_key
 from stepstore.extraction.engines.runner import Model
 from stepstore.extraction.model.devices import device_of, free_bytes
+from stepstore.machine import capacity
 
 _REPLAY_PASS_BYTES = 256 << 20
 _BATCH_FRACTION, _REPLAY_FRACTION = 1 / 3, 1 / 8  # Each takes at most this fraction of the usable memory.
@@ -71,8 +71,8 @@ def writer_pool_size(tile_bytes: int, tiles_at_once: int) -> tuple[int, int]:
 
     A whole batch completes its tiles in the same step. If all of them can wait, the GPU goes on at once.
     """
-    threads = min(32, max(2, machine.usable_cores()))  # Use at least two, since one may be waiting for the disk.
+    threads = min(32, max(2, capacity.usable_cores()))  # Use at least two, since one may be waiting for the disk.
     # torch rounds pinned memory up to a power of two, which can double a tile's size.
-    affordable = machine.free_memory() // 4 // (2 * tile_bytes + 1)
+    affordable = capacity.free_memory() // 4 // (2 * tile_bytes + 1)
     backlog = max(1, min(affordable, threads + tiles_at_once))
     return min(threads, backlog), backlog

@@ -8,7 +8,7 @@ from stepstore.extraction.decoding.sink import Sink
 from stepstore.extraction.engines.runner import Model
 from stepstore.extraction.generations.generation import Generation
 from stepstore.extraction.options import DEFAULT_NEW_TOKENS, Decoding
-from stepstore.reasoning import Marks
+from stepstore.text.reasoning import Marks
 
 
 def generate_unstored(

@@ -19,10 +19,10 @@ from stepstore.extraction.hooks.recorder import Captured
 from stepstore.extraction.model.devices import allocate, upload
 from stepstore.extraction.operations import Operation, Positions
 from stepstore.extraction.options import Decoding, Recording
-from stepstore.progress import Advance
-from stepstore.reasoning import Marks
-from stepstore.sites import KEY, RESID_POST, Site
-from stepstore.steps import NEVER, PROMPT_START
+from stepstore.messages.progress import Advance
+from stepstore.selection.steps import NEVER, PROMPT_START
+from stepstore.store.format.sites import KEY, RESID_POST, Site
+from stepstore.text.reasoning import Marks
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from stepstore.extraction.generations.generation import Generation
 from stepstore.extraction.hooks.model_hooks import ModelHooks
 from stepstore.extraction.hooks.recorder import Captured
 from stepstore.extraction.model.configs import layer_config
-from stepstore.steps import NEVER
+from stepstore.selection.steps import NEVER
 
 LONGEST_FEED = 512
 """The most positions of one generation in a forward pass."""

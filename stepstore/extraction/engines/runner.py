@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 
-from stepstore.allocator import keep_freed_memory
 from stepstore.errors import StepstoreError
 from stepstore.extraction.attention.flash import working_flash_kernel
 from stepstore.extraction.attention.kernel import Kernel
@@ -40,7 +39,8 @@ from stepstore.extraction.model.summation import find_summation
 from stepstore.extraction.model.threads import on_free_cores
 from stepstore.extraction.options import ModelSpec, id_or_absolute_path
 from stepstore.extraction.prompts.vocabulary import Vocabulary
-from stepstore.messages import warn
+from stepstore.machine.allocator import keep_freed_memory
+from stepstore.messages.wording import warn
 from stepstore.store.format.attributes import Json, ModelIdentity
 from stepstore.store.writing.weights import Weights
 

@@ -13,8 +13,8 @@ import numpy as np
 from stepstore.extraction.generations.running_text import RunningText
 from stepstore.extraction.operations import Operation, Positions
 from stepstore.extraction.prompts.vocabulary import special_tokens
-from stepstore.reasoning import Marks, ReasoningTracker
-from stepstore.steps import NEVER
+from stepstore.selection.steps import NEVER
+from stepstore.text.reasoning import Marks, ReasoningTracker
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable
 
-from stepstore.text import count_words, word_starts
+from stepstore.text.words import count_words, word_starts
 
 _UNFINISHED_CHARACTER = "\ufffd"
 _LONGEST_WINDOW, _CUT_WINDOW = 32, 8

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from stepstore.extraction.model.anatomy import Anatomy, main_tensor
-from stepstore.sites import Site
+from stepstore.store.format.sites import Site
 
 Visit = Callable[[Tensor], Tensor | None]
 

@@ -12,7 +12,7 @@ from stepstore.extraction.hooks.recorder import Recorder
 from stepstore.extraction.model.anatomy import Anatomy
 from stepstore.extraction.operations import Operation
 from stepstore.extraction.options import TEXT_ONLY, Recording
-from stepstore.sites import resolve_sites
+from stepstore.store.format.sites import resolve_sites
 
 
 class ModelHooks:

@@ -12,7 +12,7 @@ from stepstore.extraction.model.anatomy import Anatomy
 from stepstore.extraction.model.devices import allocate
 from stepstore.extraction.operations import Operation, edit_layers
 from stepstore.extraction.options import Recording
-from stepstore.sites import RESID_POST, resolve_layers, resolve_sites
+from stepstore.store.format.sites import RESID_POST, resolve_layers, resolve_sites
 
 Captured = dict[str, Tensor]
 """The (token, layer, unit) or (token, unit) values of one forward pass, by the name of their array."""

@@ -14,14 +14,14 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 import distributed
 import torch
 
-from stepstore.cluster import connect, submit_opaque
 from stepstore.errors import StepstoreError
 from stepstore.extraction.engines.runner import Model
 from stepstore.extraction.jobs.assignment import Assignment
 from stepstore.extraction.jobs.worker import generate_assignment
 from stepstore.extraction.options import Compute, ModelSpec
 from stepstore.extraction.source import ModelSource
-from stepstore.progress import Advance
+from stepstore.machine.cluster import connect, submit_opaque
+from stepstore.messages.progress import Advance
 from stepstore.store.format.bands import band_size
 
 P = ParamSpec("P")

@@ -10,7 +10,7 @@ from stepstore.extraction.jobs.assignment import Assignment
 from stepstore.extraction.jobs.worker import generate_assignment
 from stepstore.extraction.options import Compute
 from stepstore.extraction.source import ModelSource
-from stepstore.progress import Advance
+from stepstore.messages.progress import Advance
 
 P = ParamSpec("P")
 R = TypeVar("R")

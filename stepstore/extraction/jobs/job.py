@@ -17,20 +17,20 @@ from stepstore.extraction.operations import Operation
 from stepstore.extraction.options import Compute, Decoding, Recording
 from stepstore.extraction.prompts.inputs import Inputs
 from stepstore.extraction.source import ModelSource
-from stepstore.progress import Advance, progress_bar
-from stepstore.sites import KEY
+from stepstore.messages.progress import Advance, progress_bar
 from stepstore.store.folders.base import Folder
 from stepstore.store.format import catalog
 from stepstore.store.format.attributes import ComputeUsed, ModelIdentity, RunAttributes
 from stepstore.store.format.bands import missing_bands, read_progress
 from stepstore.store.format.group import Group
 from stepstore.store.format.layout import RunLayout
+from stepstore.store.format.sites import KEY
 from stepstore.store.reading.reader import RunReader
 from stepstore.store.reading.run import Run
 from stepstore.store.writing import run_writer, weights
 from stepstore.store.writing.claims import claim
 from stepstore.store.writing.consolidating import consolidate
-from stepstore.text import format_bytes
+from stepstore.text.formatting import format_bytes
 
 _LIBRARIES = ("stepstore", "torch", "transformers", "tokenizers", "numcodecs")
 _RUNS_AT_ONCE = 64  # Each claim on a disk is an open file, and a process may be allowed as few as 256.

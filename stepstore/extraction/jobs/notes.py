@@ -8,10 +8,10 @@ from stepstore.errors import StepstoreError
 from stepstore.extraction.options import Decoding, Recording
 from stepstore.extraction.prompts.inputs import Inputs
 from stepstore.extraction.prompts.vocabulary import special_tokens
-from stepstore.messages import warn
-from stepstore.sites import resolve_sites
-from stepstore.steps import NEVER, PROMPT_START, step_bounds
+from stepstore.messages.wording import warn
+from stepstore.selection.steps import NEVER, PROMPT_START, step_bounds
 from stepstore.store.format.attributes import Json
+from stepstore.store.format.sites import resolve_sites
 from stepstore.store.reading.reader import RunReader
 
 

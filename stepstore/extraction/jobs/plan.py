@@ -10,12 +10,12 @@ from stepstore.errors import StepstoreError
 from stepstore.extraction.operations import Operation, edit_layers
 from stepstore.extraction.options import DEFAULT_NEW_TOKENS, Decoding, Recording
 from stepstore.extraction.prompts.inputs import Inputs
-from stepstore.sites import LAYER_EMBED, MLP_OUT, RESID_POST, resolve_layers, resolve_sites
 from stepstore.store.format.attributes import Json, ModelOutline, RunSettings, Summation
 from stepstore.store.format.compact import KEPT_ARRAYS, summed_layers
 from stepstore.store.format.layout import PER_STEP, Prefill, RunLayout, Tile
+from stepstore.store.format.sites import LAYER_EMBED, MLP_OUT, RESID_POST, resolve_layers, resolve_sites
 from stepstore.store.writing.run_writer import count_entries
-from stepstore.text import format_bytes
+from stepstore.text.formatting import format_bytes
 
 # These are the compressed sizes of real activations, as benchmarks/store.py measures them.
 _BYTES_PER_VALUE = {"float32": 3.4, "bfloat16": 1.4, "float16": 1.75}

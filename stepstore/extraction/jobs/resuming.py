@@ -8,7 +8,7 @@ from stepstore.errors import DamagedStoreError, StepstoreError
 from stepstore.extraction.operations import same_edits
 from stepstore.extraction.prompts.chat import TODAY
 from stepstore.extraction.prompts.inputs import Inputs
-from stepstore.messages import either
+from stepstore.messages.wording import either
 from stepstore.store.folders.base import Folder
 from stepstore.store.format import records
 from stepstore.store.format.attributes import CopyAttributes, Json, RunAttributes

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Iterator
 
-from stepstore.columns import COLUMN_PREFIX
 from stepstore.errors import StepstoreError
 from stepstore.extraction.decoding.loop import OUT_OF_MEMORY_WHILE_WRITING, Loop, decode
 from stepstore.extraction.decoding.memory import MemoryPlan, writer_pool_size
@@ -13,8 +12,8 @@ from stepstore.extraction.generations.generation import Generation
 from stepstore.extraction.jobs.assignment import Assignment
 from stepstore.extraction.jobs.store_sink import StoreSink
 from stepstore.extraction.model.devices import return_freed_memory
-from stepstore.progress import Advance
-from stepstore.reasoning import MARKS
+from stepstore.messages.progress import Advance
+from stepstore.selection.columns import COLUMN_PREFIX
 from stepstore.store.folders.base import Folder
 from stepstore.store.format import records
 from stepstore.store.format.attributes import ModelBinding, ModelIdentity, RunAttributes, Summation
@@ -23,6 +22,7 @@ from stepstore.store.format.layout import is_tiled, prompt_depth, tile_of
 from stepstore.store.writing.bands import BandWriter
 from stepstore.store.writing.pool import WriterPool
 from stepstore.store.writing.weights import write_weights
+from stepstore.text.reasoning import MARKS
 
 
 def describe(model: Model, step_values: int) -> tuple[ModelIdentity, Summation, str, int]:

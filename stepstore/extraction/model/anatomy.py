@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from stepstore.errors import StepstoreError, first_line
-from stepstore.sites import ModelSizes
+from stepstore.store.format.sites import ModelSizes
 
 TRACE_TOKENS = 8
 

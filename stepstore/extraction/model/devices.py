@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from stepstore import allocator, machine
+from stepstore.machine import allocator, capacity
 
 CPU = torch.device("cpu")
 
@@ -56,7 +56,7 @@ def allocate(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> 
 
 def free_bytes(device: torch.device) -> int:
     if device.type != "cuda":  # Apple's GPUs use the host's memory.
-        return machine.free_memory()
+        return capacity.free_memory()
     torch.cuda.empty_cache()  # Otherwise the memory that torch holds in reserve would count as used.
     return int(torch.cuda.mem_get_info(device)[0])
 
@@ -71,7 +71,7 @@ def return_freed_memory() -> None:
 
 def require_room(n_bytes: int, device: torch.device) -> None:
     """Raise before the host's memory runs out, since Linux would kill the process instead. A GPU raises by itself."""
-    if device.type != "cuda" and n_bytes > machine.free_memory():
+    if device.type != "cuda" and n_bytes > capacity.free_memory():
         raise MemoryError(f"{n_bytes:,} more bytes are needed")
 
 

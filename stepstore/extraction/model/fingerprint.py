@@ -13,7 +13,7 @@ from accelerate.utils import align_module_device
 from torch import Tensor, nn
 
 from stepstore.extraction.model.anatomy import plain_logits
-from stepstore.machine import usable_cores
+from stepstore.machine.capacity import usable_cores
 from stepstore.store.reading.function_identity import contents_digest, is_library_code
 
 _SAMPLED_VALUES = 256

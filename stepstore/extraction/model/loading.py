@@ -12,10 +12,11 @@ import transformers
 from huggingface_hub import try_to_load_from_cache
 from huggingface_hub.errors import GatedRepoError, RevisionNotFoundError
 
-from stepstore.errors import StepstoreError, first_line, require_device
+from stepstore.arguments.checks import require_device
+from stepstore.errors import StepstoreError, first_line
 from stepstore.extraction.model.adapters import apply_adapter, has_vocabulary, saved_template, saved_vocabulary_size
 from stepstore.extraction.options import ModelSpec
-from stepstore.messages import warn
+from stepstore.messages.wording import warn
 
 _ADAPTER_REMEDY = "check that it is a whole peft adapter of this model."
 

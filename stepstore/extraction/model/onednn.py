@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from stepstore.extraction.model.devices import return_freed_memory
-from stepstore.machine import free_memory
+from stepstore.machine.capacity import free_memory
 
 _LIKELY_ROWS = 64
 _keys = itertools.count()

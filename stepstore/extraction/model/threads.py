@@ -13,7 +13,7 @@ from contextlib import contextmanager
 import torch
 from torch import nn
 
-from stepstore.machine import CoreUsage
+from stepstore.machine.capacity import CoreUsage
 
 _SECONDS_BETWEEN_LOOKS = 0.25  # The system counts busy time in hundredths of a second.
 _TOLERATED_LOAD = 0.35  # A busy program that competes with one of our threads still gets half a core.

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from stepstore.cells import parsed
-from stepstore.messages import warn
+from stepstore.messages.wording import warn
+from stepstore.selection.cells import parsed
 from stepstore.tables.table import Record, Table
 
 REQUEST_PROMPTS = ("body.messages", "body.prompt", "body.input", "params.messages")

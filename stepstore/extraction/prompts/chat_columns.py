@@ -5,10 +5,10 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
-from stepstore.cells import as_text, parsed
-from stepstore.columns import fold
 from stepstore.errors import StepstoreError
 from stepstore.extraction.prompts.conversations import Content, as_conversation, is_ids, is_list_of, text_of_parts
+from stepstore.selection.cells import as_text, parsed
+from stepstore.selection.columns import fold
 from stepstore.store.format.attributes import Json
 from stepstore.tables.table import Table
 

@@ -3,10 +3,10 @@
 import re
 from dataclasses import dataclass
 
-from stepstore.cells import as_text, parsed
-from stepstore.columns import COLUMN_PREFIX, fold
 from stepstore.errors import StepstoreError
 from stepstore.extraction.prompts.conversations import is_ids, only_answer
+from stepstore.selection.cells import as_text, parsed
+from stepstore.selection.columns import COLUMN_PREFIX, fold
 from stepstore.tables.table import Table
 
 _WRITTEN_IN_A_RUN = ("completion", "answer_text")

@@ -2,8 +2,8 @@
 
 from typing import Any, TypeGuard
 
-from stepstore.cells import parsed
 from stepstore.errors import StepstoreError
+from stepstore.selection.cells import parsed
 from stepstore.store.format.attributes import Json
 
 Content = str | list[Any]

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field, fields, replace
 
 import numpy as np
 
-from stepstore.columns import COLUMN_PREFIX, missing_column, user_column
 from stepstore.errors import StepstoreError
 from stepstore.extraction.prompts.completions import cut_off_by
+from stepstore.selection.columns import COLUMN_PREFIX, missing_column, user_column
 from stepstore.store.format.attributes import Json
 from stepstore.store.reading.reader import RunReader
 from stepstore.store.writing.run_writer import RunInputs

@@ -7,14 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from stepstore.cells import as_text, parsed, typed_column
-from stepstore.columns import BUILT_IN_COLUMNS, COLUMN_PREFIX, REASONING_COLUMNS
-from stepstore.errors import StepstoreError, require_positive
+from stepstore.arguments.checks import require_positive
+from stepstore.errors import StepstoreError
 from stepstore.extraction.prompts.batch_requests import REQUEST_PROMPTS, unwrapped
 from stepstore.extraction.prompts.chat_columns import ChatColumns, system_columns
 from stepstore.extraction.prompts.conversations import Content, as_messages, is_ids, require_messages
 from stepstore.extraction.prompts.templates import filled_in, template_fields
-from stepstore.messages import warn
+from stepstore.messages.wording import warn
+from stepstore.selection.cells import as_text, parsed, typed_column
+from stepstore.selection.columns import BUILT_IN_COLUMNS, COLUMN_PREFIX, REASONING_COLUMNS
 from stepstore.store.format.attributes import Json
 from stepstore.tables.reading import TableLike, read_table
 from stepstore.tables.table import MAX_ROWS, Table

@@ -5,15 +5,15 @@ from typing import Any
 
 import numpy as np
 
-from stepstore.cells import as_text
 from stepstore.errors import StepstoreError
 from stepstore.extraction.prompts.chat import ChatFormat
 from stepstore.extraction.prompts.completions import Completion
 from stepstore.extraction.prompts.conversations import Content, as_conversation, is_ids
 from stepstore.extraction.prompts.inputs import Limits
-from stepstore.messages import warn
-from stepstore.reasoning import MARKS, Marks, find_marks
+from stepstore.messages.wording import warn
+from stepstore.selection.cells import as_text
 from stepstore.store.format.attributes import Json
+from stepstore.text.reasoning import MARKS, Marks, find_marks
 
 # No tokenizer averages this many characters a token, so a longer prompt is refused without tokenising it.
 _MOST_CHARACTERS_PER_TOKEN = 100

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from stepstore.columns import COLUMN_PREFIX
 from stepstore.errors import StepstoreError
 from stepstore.extraction.prompts.chat import ChatFormat
 from stepstore.extraction.prompts.chat_columns import unshowable
@@ -17,8 +16,9 @@ from stepstore.extraction.prompts.inputs import Inputs, Limits, Shaping
 from stepstore.extraction.prompts.reading import Prompts
 from stepstore.extraction.prompts.row_encoder import RowEncoder
 from stepstore.extraction.prompts.vocabulary import special_tokens
-from stepstore.messages import warn
-from stepstore.reasoning import find_marks
+from stepstore.messages.wording import warn
+from stepstore.selection.columns import COLUMN_PREFIX
+from stepstore.text.reasoning import find_marks
 
 
 def encode(

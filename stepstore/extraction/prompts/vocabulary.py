@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from stepstore.text import count_words, ends_a_sentence
+from stepstore.text.words import count_words, ends_a_sentence
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import asdict
 
 from stepstore.store.copying.subset import Subset
-from stepstore.text import format_bytes
+from stepstore.text.formatting import format_bytes
 
 _INTRODUCTION = """\
 # Activations of language-model generation

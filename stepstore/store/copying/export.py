@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Sequence
 
 from stepstore.errors import StepstoreError
-from stepstore.progress import Advance, progress_bar
+from stepstore.messages.progress import Advance, progress_bar
 from stepstore.store.copying.data_card import data_card
 from stepstore.store.copying.draft_store import draft_store, require_unused
 from stepstore.store.copying.hdf5 import write_hdf5

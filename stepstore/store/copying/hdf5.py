@@ -11,7 +11,7 @@ import h5netcdf
 import h5py
 import numpy as np
 
-from stepstore.progress import Advance
+from stepstore.messages.progress import Advance
 from stepstore.store.copying.data_card import data_card
 from stepstore.store.copying.subset import Subset
 from stepstore.store.folders.hdf5_file import create_variable, guarded_file, without_nul

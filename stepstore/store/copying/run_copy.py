@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from stepstore.progress import Advance
+from stepstore.messages.progress import Advance
 from stepstore.store.copying.subset import Subset
 from stepstore.store.folders.base import Folder
 from stepstore.store.format import records

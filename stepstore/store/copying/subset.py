@@ -7,8 +7,7 @@ from dataclasses import asdict, dataclass, replace
 
 import numpy as np
 
-from stepstore.sites import MLP_OUT, SITES, resolve_sites
-from stepstore.steps import Bounds
+from stepstore.selection.steps import Bounds
 from stepstore.store.folders.overlapping import map_requests
 from stepstore.store.format.arrays import ArraySpec
 from stepstore.store.format.attributes import CopyAttributes, Json, RunSettings, Summation, can_be_extracted_again
@@ -28,6 +27,7 @@ from stepstore.store.format.layout import (
     steps_written,
 )
 from stepstore.store.format.private_paths import without_paths
+from stepstore.store.format.sites import MLP_OUT, SITES, resolve_sites
 from stepstore.store.reading.reader import RunReader
 from stepstore.store.reading.rows import Rows
 from stepstore.store.reading.sources import RowSource

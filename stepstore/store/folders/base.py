@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 
 from stepstore.errors import StepstoreError
-from stepstore.url_secrets import without_secrets
+from stepstore.messages.url_secrets import without_secrets
 
 ByteRange = tuple[int, int]
 """The first byte, and the one after the last."""

@@ -24,7 +24,7 @@ def new_scope() -> str:
 
 @lru_cache
 def _budget() -> int:
-    from stepstore.machine import total_memory  # This imports Dask, which merely opening a run does not need.
+    from stepstore.machine.capacity import total_memory  # This imports Dask, which merely opening a run does not need.
 
     return min(1 << 30, total_memory() // 16)  # The unembedding of an 8B model takes 0.75 GB.
 

@@ -12,9 +12,9 @@ from pathlib import Path
 import psutil
 
 from stepstore.errors import StepstoreError
+from stepstore.messages.url_secrets import without_secrets
 from stepstore.store.folders.local import sync_path
 from stepstore.store.folders.locations import Location
-from stepstore.url_secrets import without_secrets
 
 
 def local_path(path: Location) -> Path:

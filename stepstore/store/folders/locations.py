@@ -3,11 +3,12 @@
 import os
 import re
 
-from stepstore.errors import StepstoreError, require_choice
+from stepstore.arguments.checks import require_choice
+from stepstore.errors import StepstoreError
+from stepstore.messages.url_secrets import HIDDEN
 from stepstore.store.folders.base import Folder, shown_urls
 from stepstore.store.folders.local import LocalFolder
 from stepstore.store.folders.zipped import Archive, ZipFolder
-from stepstore.url_secrets import HIDDEN
 
 Location = str | os.PathLike[str]
 

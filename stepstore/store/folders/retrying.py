@@ -11,7 +11,7 @@ from email.utils import parsedate_to_datetime
 from typing import TypeVar
 
 from stepstore.errors import StepstoreError
-from stepstore.url_secrets import without_secrets
+from stepstore.messages.url_secrets import without_secrets
 
 R = TypeVar("R")
 PATIENCE_SECONDS = 360.0

@@ -14,11 +14,11 @@ from botocore import UNSIGNED, exceptions
 from botocore.config import Config
 
 from stepstore.errors import StepstoreError, first_line
+from stepstore.messages.url_secrets import without_secrets
 from stepstore.store.folders.base import ByteRange, Folder, Upload, has_stem
 from stepstore.store.folders.overlapping import map_requests
 from stepstore.store.folders.ranges import check_range, range_header, require_size
 from stepstore.store.folders.retrying import RequestError, retrying
-from stepstore.url_secrets import without_secrets
 
 R = TypeVar("R")
 _Entry = dict[str, str]

@@ -11,11 +11,11 @@ import requests
 from requests.adapters import HTTPAdapter
 
 from stepstore.errors import StepstoreError, first_line
+from stepstore.messages.url_secrets import without_secrets
 from stepstore.store.folders.base import ByteRange, Folder
 from stepstore.store.folders.cache import cache, new_scope
 from stepstore.store.folders.ranges import check_range, range_header, require_size
 from stepstore.store.folders.retrying import RequestError, retrying
-from stepstore.url_secrets import without_secrets
 
 R = TypeVar("R")
 _TIMEOUT_SECONDS = (10, 120)  # The first is for connecting, and the second for each wait for more bytes.

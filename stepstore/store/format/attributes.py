@@ -6,7 +6,7 @@ from dataclasses import MISSING, asdict, dataclass, field, fields, is_dataclass
 from functools import reduce
 from typing import Any, Literal, TypeVar
 
-from stepstore.sites import ModelSizes
+from stepstore.store.format.sites import ModelSizes
 
 Json = dict[str, Any]
 PromptSteps = Literal["all"] | int | None

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Sequence
 
-from stepstore.sites import ATTN_OUT, EMBED, MLP_OUT, RESID_MID, RESID_POST, Site
+from stepstore.store.format.sites import ATTN_OUT, EMBED, MLP_OUT, RESID_MID, RESID_POST, Site
 
 TERMS = {RESID_MID: (ATTN_OUT,), RESID_POST: (ATTN_OUT, MLP_OUT)}
 """What is added to the stream that enters a layer, to give each site that is a sum."""

@@ -6,10 +6,10 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from stepstore.sites import SITES
-from stepstore.steps import PROMPT_START
+from stepstore.selection.steps import PROMPT_START
 from stepstore.store.format.arrays import ArraySpec, Index
 from stepstore.store.format.attributes import PromptSteps
+from stepstore.store.format.sites import SITES
 
 PER_STEP = {
     "token": "int32",

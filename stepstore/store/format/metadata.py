@@ -7,12 +7,12 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import fields
 
-from stepstore.sites import SITES
 from stepstore.store.format import records
 from stepstore.store.format.arrays import ArraySpec, split_key
 from stepstore.store.format.attributes import CopyAttributes, Json, RunAttributes, WeightsAttributes, from_json
 from stepstore.store.format.compact import KEPT_ARRAYS
 from stepstore.store.format.layout import LOGITS, PER_PROMPT, PER_STEP, in_prefill
+from stepstore.store.format.sites import SITES
 
 DECIDING = ("model", "settings", "edits", "summation", "objects")
 """The attributes that a run's identity covers."""

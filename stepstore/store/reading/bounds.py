@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from stepstore.errors import StepstoreError
-from stepstore.messages import warn
-from stepstore.prompt_places import column_of, steps_of_texts
-from stepstore.steps import NEVER, PROMPT_START, Bounds, Steps, parse_steps, step_bounds
+from stepstore.messages.wording import warn
+from stepstore.selection.prompt_places import column_of, steps_of_texts
+from stepstore.selection.steps import NEVER, PROMPT_START, Bounds, Steps, parse_steps, step_bounds
 from stepstore.store.format.layout import prompt_depth
 from stepstore.store.reading.weights import token_spellings
 

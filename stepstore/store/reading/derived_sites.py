@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from stepstore.errors import StepstoreError
-from stepstore.messages import warn
-from stepstore.sites import SITES, ModelSizes, Site
+from stepstore.messages.wording import warn
 from stepstore.store.format.arrays import ArraySpec
 from stepstore.store.format.layout import layer_dimension, own_name
+from stepstore.store.format.sites import SITES, ModelSizes, Site
 from stepstore.store.reading.row_function import RowFunction
 from stepstore.store.reading.rows import Rows
 from stepstore.store.reading.sources import RowSource, StoredSource

@@ -10,16 +10,17 @@ from functools import cached_property, partial
 import numpy as np
 import pandas as pd
 
-from stepstore.columns import BUILT_IN_COLUMNS, COLUMN_PREFIX, ORIGINAL_PROMPT, REASONING_COLUMNS, PromptTable
-from stepstore.errors import StepstoreError, require_choice
-from stepstore.sites import SITES, Site, resolve_layer, resolve_layers
-from stepstore.steps import Bounds, Steps, step_bounds, text_of_steps
+from stepstore.arguments.checks import require_choice
+from stepstore.errors import StepstoreError
+from stepstore.selection.columns import BUILT_IN_COLUMNS, COLUMN_PREFIX, ORIGINAL_PROMPT, REASONING_COLUMNS, PromptTable
+from stepstore.selection.steps import Bounds, Steps, step_bounds, text_of_steps
 from stepstore.store.format.arrays import ArraySpec, Index, positions_by_key
 from stepstore.store.format.attributes import RunAttributes, WeightsAttributes
 from stepstore.store.format.bands import band_digests, band_size, lengths_in, prompt_lengths, read_progress
 from stepstore.store.format.catalog import has_weights
 from stepstore.store.format.group import Group
 from stepstore.store.format.layout import cells_covering, first_step, in_prefill, layer_dimension, own_name
+from stepstore.store.format.sites import SITES, Site, resolve_layer, resolve_layers
 from stepstore.store.reading.array_view import ArrayView, DerivedView, StoredView
 from stepstore.store.reading.bounds import recorded_bounds
 from stepstore.store.reading.derived_sites import DerivedSite, MappedSource
@@ -28,7 +29,7 @@ from stepstore.store.reading.rows import Rows
 from stepstore.store.reading.run_arrays import RunArrays
 from stepstore.store.reading.sources import RowSource
 from stepstore.store.reading.weights import open_weights
-from stepstore.text import count_words, ends_a_sentence
+from stepstore.text.words import count_words, ends_a_sentence
 
 
 class RunReader(PromptTable):

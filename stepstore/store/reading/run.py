@@ -11,9 +11,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
+from stepstore.arguments.indices import as_indices
 from stepstore.errors import StepstoreError
-from stepstore.indices import as_indices
-from stepstore.steps import Steps
+from stepstore.selection.steps import Steps
+from stepstore.selection.values import as_list
 from stepstore.store.folders.base import Folder
 from stepstore.store.folders.locations import Location
 from stepstore.store.format import catalog, records
@@ -24,7 +25,6 @@ from stepstore.store.reading.array_view import StoredView
 from stepstore.store.reading.bounds import recorded_bounds
 from stepstore.store.reading.derived_sites import derive_site
 from stepstore.store.reading.reader import RunReader
-from stepstore.values import as_list
 
 if TYPE_CHECKING:
     import xarray as xr

@@ -3,7 +3,6 @@
 from dataclasses import replace
 from functools import cached_property
 
-from stepstore.sites import EMBED, RESID_POST, SITES
 from stepstore.store.folders.cache import cache
 from stepstore.store.format.arrays import ArraySpec
 from stepstore.store.format.attributes import RunAttributes
@@ -11,6 +10,7 @@ from stepstore.store.format.bands import block_size, prompt_lengths
 from stepstore.store.format.compact import KEPT_ARRAYS, TERMS
 from stepstore.store.format.group import Group
 from stepstore.store.format.layout import Prefill, RunLayout, is_prefill, is_tiled, layer_dimension, own_name, tile_of
+from stepstore.store.format.sites import EMBED, RESID_POST, SITES
 from stepstore.store.reading.derived import LogitSource, SummedSource
 from stepstore.store.reading.sources import RowSource, StoredSource
 

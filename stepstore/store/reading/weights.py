@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from stepstore.errors import DamagedStoreError, StepstoreError
-from stepstore.prompt_places import spellings
+from stepstore.selection.prompt_places import spellings
 from stepstore.store.folders.cache import cache
 from stepstore.store.format import catalog, records
 from stepstore.store.format.attributes import ModelBinding, RunAttributes, WeightsAttributes

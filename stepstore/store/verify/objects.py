@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 from stepstore.errors import DamagedStoreError
-from stepstore.progress import progress_bar
+from stepstore.messages.progress import progress_bar
 from stepstore.store.format import records
 from stepstore.store.format.arrays import ArraySpec, Index
 from stepstore.store.format.attributes import Json

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from stepstore.columns import PromptTable
 from stepstore.errors import StepstoreError
-from stepstore.messages import warn
-from stepstore.reasoning import MARKS
+from stepstore.messages.wording import warn
+from stepstore.selection.columns import PromptTable
+from stepstore.text.reasoning import MARKS
 
 Steps = int | str | slice
 Bounds = tuple[np.ndarray, np.ndarray]

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from stepstore.cells import DECIMAL, THOUSANDS
 from stepstore.errors import StepstoreError
-from stepstore.messages import warn
+from stepstore.messages.wording import warn
+from stepstore.selection.cells import DECIMAL, THOUSANDS
 
 _LIKE_A_NUMBER = re.compile(r"[-+]?[.,]?\d[\d.,' ]*([eE][-+]?\d+)?%?")
 _FLAGS = {"true": "1", "1": "1", "false": "0", "0": "0"}

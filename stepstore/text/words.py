@@ -1,9 +1,8 @@
-"""Counting and comparing words, and formatting values for people to read."""
+"""Counting and comparing words."""
 
 import difflib
 import re
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator
 
 # Chinese and Japanese are written without spaces, so each of their characters counts as a word.
 CHARACTER_WORDS = "\u3005\u3007\u3041-\u3096\u30a1-\u30fa\u3400-\u4dbf\u4e00-\u9fff\uf900-\ufaff\U00020000-\U0003134f"
@@ -68,36 +67,3 @@ def word_diff(before: str, after: str) -> str:
     """
     marks = {"kept": "{}", "dropped": "[-{}-]", "added": "{{+{}+}}"}
     return " ".join(marks[change].format(words) for change, words in word_changes(before, after))
-
-
-def ranges(numbers: Iterable[int]) -> str:
-    """Write whole numbers compactly, such as `0-3, 7` for 0, 1, 2, 3 and 7."""
-    stretches: list[list[int]] = []
-    for number in sorted(set(numbers)):
-        if stretches and stretches[-1][1] == number - 1:
-            stretches[-1][1] = number
-        else:
-            stretches.append([number, number])
-    return ", ".join(str(first) if first == last else f"{first}-{last}" for first, last in stretches)
-
-
-def format_cell(value: Any) -> str:
-    """Write a value for a table, with three decimals for a float and nothing for a missing value."""
-    import pandas as pd
-
-    if pd.isna(value):
-        return ""
-    return f"{value:.3f}" if isinstance(value, float) else str(value)
-
-
-def format_edit(edit: Mapping[str, Any]) -> str:
-    """Write a run's record of an edit as one line, without its long vector."""
-    return ", ".join(f"{key}={value}" for key, value in edit.items() if key != "vector" and value is not None)
-
-
-def format_bytes(size: float) -> str:
-    for unit in ("B", "kB", "MB", "GB"):
-        if size < 1000:
-            return f"{size:.3g} {unit}"
-        size /= 1000
-    return f"{size:,.1f} TB"

@@ -16,8 +16,9 @@ import cloudpickle
 import dask
 import distributed
 
-from stepstore import machine
-from stepstore.errors import StepstoreError, first_line, require_one_cluster
+from stepstore.arguments.checks import require_one_cluster
+from stepstore.errors import StepstoreError, first_line
+from stepstore.machine import capacity
 
 _started: dict[int, str] = {}
 """The addresses of the local clusters that `preparing` has started, by their number of workers."""
@@ -30,7 +31,7 @@ class _ShareOfHost(distributed.WorkerPlugin):
         self._n_workers = n_workers
 
     def setup(self, worker: Any) -> None:
-        machine.divide_among(self._n_workers)
+        capacity.divide_among(self._n_workers)
 
 
 @contextmanager
@@ -44,7 +45,7 @@ def _address(workers: int | None, scheduler: str | None) -> Iterator[str | None]
     variables = {name: os.environ.get(name) for name in dask.config.get("distributed.nanny.pre-spawn-environ")}
     with distributed.LocalCluster(
         n_workers=workers,
-        threads_per_worker=max(1, machine.usable_cores() // workers),
+        threads_per_worker=max(1, capacity.usable_cores() // workers),
         host="127.0.0.1",
         dashboard_address=None,
         scheduler_kwargs={"dashboard_address": "127.0.0.1:0", "dashboard": False},

@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 
-from stepstore.cells import MAX_DEPTH, field_of, typed_column
 from stepstore.errors import StepstoreError
-from stepstore.values import as_list, matches
+from stepstore.selection.cells import MAX_DEPTH, field_of, typed_column
+from stepstore.selection.values import as_list, matches
 
 COLUMN_PREFIX = "col_"
 """A user's column is stored as an array with this prefix, so that it cannot collide with an array of ours."""

@@ -7,8 +7,8 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from stepstore.errors import StepstoreError
-from stepstore.messages import warn
-from stepstore.values import as_cells
+from stepstore.messages.wording import warn
+from stepstore.selection.values import as_cells
 
 _OCCURRENCES = {"first": 0, "last": -1}
 

@@ -11,7 +11,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from stepstore.url_secrets import without_secrets
+from stepstore.messages.url_secrets import without_secrets
 
 _FLAG = re.compile(
     r"(?<!\w)'[^']*'(?!\w)|"  # Quoted text is the user's own, and stays as it is.

@@ -7,7 +7,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Literal
 
-from stepstore.errors import StepstoreError, require_choice
+from stepstore.arguments.checks import require_choice
+from stepstore.errors import StepstoreError
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -164,7 +165,7 @@ def resolve_layers(layers: int | Iterable[int] | None, n_layers: int) -> list[in
     """Return sorted, distinct layer numbers from 0. Negative ones count back from the end, and None means all."""
     if layers is None:
         return list(range(n_layers))
-    from stepstore.indices import as_indices  # The command line's help must not wait for NumPy.
+    from stepstore.arguments.indices import as_indices  # The command line's help must not wait for NumPy.
 
     wanted = as_indices(layers, "layers", range(n_layers)).tolist()
     if not wanted:

@@ -1,0 +1,1 @@
+"""Checking the arguments that many functions share."""

@@ -1,0 +1,1 @@
+"""The host and its workers: cores, memory, allocators and Dask clusters."""

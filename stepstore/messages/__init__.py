@@ -1,0 +1,1 @@
+"""What users are told: the wording of errors and warnings, and progress bars."""

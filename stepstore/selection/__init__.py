@@ -1,0 +1,1 @@
+"""Choosing prompts and steps: the columns of a run, conditions on their values, and the sets of rows that result."""

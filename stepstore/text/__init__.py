@@ -1,0 +1,1 @@
+"""Counting and comparing words, finding reasoning in a text, and formatting values."""
