@@ -1,4 +1,4 @@
-"""The CPU time that recording costs, beside that of another checkout of stepstore. See docs/benchmarks.md."""
+"""The CPU time that recording costs for each stored value. See docs/benchmarks.md."""
 
 import argparse
 import json
@@ -6,21 +6,18 @@ import os
 import statistics
 import sys
 import tempfile
-from pathlib import Path
 
+import torch
 from common import FOUR_SITES, in_new_process, row, stored_bytes
+from shapes import number_tokenizer, random_llama, random_prompts
+
+import stepstore as ss
 
 PROMPTS, STEPS, ROUNDS = 32, 128, 3
 
 
-def measure(checkout):
+def measure():
     """Return the CPU time, in ns a value, that a job takes beyond the same job with nothing recorded."""
-    sys.path.insert(0, checkout)
-    import torch
-    from shapes import number_tokenizer, random_llama, random_prompts
-
-    import stepstore as ss
-
     torch.set_num_threads(1)  # Idle threads of torch spin, which would count as CPU time.
     module = random_llama("wide")
     vocab = module.config.vocab_size
@@ -44,25 +41,12 @@ def measure(checkout):
         }
 
 
-def compare(other):
-    checkouts = {"other": other, "this": str(Path(__file__).parents[1])}
-    rounds = [
-        {name: in_new_process(sys.executable, __file__, path, "--alone") for name, path in checkouts.items()}
-        for _ in range(ROUNDS)
-    ]
-    row("Checkout", "User (ns a value)", "System", "Total", "Bytes a value")
-    for name in checkouts:
-        row(name, *(statistics.median(each[name][part] for each in rounds) for part in rounds[0][name]))
-    ratios = [each["this"]["total"] / each["other"]["total"] for each in rounds]
-    print("This checkout's share of the other's CPU time, in each round:", ", ".join(f"{r:.2f}" for r in ratios))
-
-
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("checkout", help="the folder that holds the other stepstore package")
-    parser.add_argument("--alone", action="store_true", help="measure only that checkout, once, and print JSON")
-    args = parser.parse_args()
-    if args.alone:
-        print(json.dumps(measure(args.checkout)))
+    parser.add_argument("--once", action="store_true", help=argparse.SUPPRESS)
+    if parser.parse_args().once:
+        print(json.dumps(measure()))
     else:
-        compare(args.checkout)
+        rounds = [in_new_process(sys.executable, __file__, "--once") for _ in range(ROUNDS)]
+        row("User time (ns)", "System time (ns)", "Total (ns)", "Bytes stored")
+        row(*(statistics.median(each[part] for each in rounds) for part in rounds[0]))

@@ -150,7 +150,7 @@ def token_limit(run, scratch):
 def from_afar(run, scratch):
     """Count and time the requests to a server that waits 50 ms before each answer."""
     store, target = Path(run.path).parents[1], "keep" if "keep" in run.table() else "words_wanted"  # The demo has that.
-    row("Command", "Seconds", "From disk", "Requests", "Allowed", "MB")
+    row("Command", "Seconds", "From disk", "Requests", "MB")
     with serving(store, latency=0.05) as server:
         url = f"{server.url}/{run.model_name}/{run.name}"
         for name, *arguments in (["cwa", "--target", target, "--allow-cut-off"], ["export", scratch / "copy"]):
@@ -158,8 +158,7 @@ def from_afar(run, scratch):
             seconds = measure_command(name, url, *arguments)[0]
             shutil.rmtree(scratch / "copy", ignore_errors=True)
             from_disk = measure_command(name, run.path, *arguments)[0]
-            allowed = 3 * len({path for path, _ in server.requests}) + sum(server.sent) // 8_000_000
-            row(name, seconds, from_disk, len(server.requests), allowed, round(sum(server.sent) / 1e6))
+            row(name, seconds, from_disk, len(server.requests), round(sum(server.sent) / 1e6))
         server.sent = []
         measure_command("probe", url, "--sites", "resid_post", "--layers", "15")
         one_layer = sum(len(chunk) for _, chunk in sealed_chunks(reader_of(run), "resid_post", 15))
