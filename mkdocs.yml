@@ -17,8 +17,10 @@ nav:
   - Home: index.md
   - tutorial.md
   - How to: [circuits.md, truth.md, steering.md, features.md]
-  - Guides: [extraction.md, chat.md, models.md, methods.md, reports.md, studies.md, sharing.md, CHANGELOG.md]
-  - Reference: [reference.md, api.md, commands.md, format.md, benchmarks.md]
+  - Guides: [extraction.md, chat.md, models.md, reports.md, sharing.md]
+  - Methods: [attribution.md, probes.md, edits.md, control.md, methods.md]
+  - Studies: [studies.md, findings.md]
+  - Reference: [reference.md, api.md, commands.md, format.md, benchmarks.md, CHANGELOG.md]
   - architecture.md
 
 plugins:
