@@ -159,7 +159,6 @@ def test_dla_and_the_lens_give_the_logits_there(whole, tmp_path, steps, first, l
     lens = ss.logit_lens(whole, steps=steps, minus=7)["logit"].sel(layer=1)
     np.testing.assert_allclose(lens, expected - joined(whole, "logits")[..., 7], atol=1e-3)
     ss.save(result, tmp_path / "dla.zarr")
-    # The result is computed twice here, and BLAS rounds differently with another number of threads.
     xr.testing.assert_allclose(ss.open_result(tmp_path / "dla.zarr")["attn"], result["attn"], atol=1e-5)
     with pytest.raises(ss.StepstoreError, match="lost prompts or steps"):
         ss.cwa(result, target="n")

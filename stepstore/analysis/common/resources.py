@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cache
 
@@ -35,7 +36,25 @@ class WhileAnyTaskRuns:
 
 
 _controller = cache(ThreadpoolController)
-_blas_threads = WhileAnyTaskRuns(lambda threads: _controller().limit(limits=threads, user_api="blas"))
+
+
+def _blas_limit(threads: int) -> AbstractContextManager[object]:
+    return _controller().limit(limits=threads, user_api="blas")
+
+
+@contextmanager
+def _blas_limit_of_process(threads: int) -> Iterator[None]:
+    """Hold the limit in a thread of its own, since threadpoolctl lets only the thread that set a limit lift it."""
+    with ThreadPoolExecutor(1) as keeper:
+        limit = ExitStack()
+        keeper.submit(lambda: limit.enter_context(_blas_limit(threads))).result()
+        try:
+            yield
+        finally:
+            keeper.submit(limit.close).result()
+
+
+_shared_blas_limit = WhileAnyTaskRuns(_blas_limit_of_process)
 _room = threading.Condition()
 _reserved = 0
 
@@ -53,7 +72,8 @@ def task_resources(n_tasks: int, n_bytes: int) -> Iterator[int]:
         _room.wait_for(lambda: not _reserved or _reserved + n_bytes <= MEMORY_BUDGET)
         _reserved += n_bytes
     try:
-        with _blas_threads(threads):
+        # OpenBLAS has one limit for the whole process, and MKL has one for each thread.
+        with _shared_blas_limit(threads), _blas_limit(threads):
             yield threads
     finally:
         with _room:
