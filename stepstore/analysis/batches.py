@@ -9,9 +9,9 @@ import numpy as np
 
 from stepstore.analysis.common.first_position import note_first_position
 from stepstore.arguments.checks import require_positive, require_seed
+from stepstore.selection.rows import Rows
 from stepstore.selection.steps import Steps
 from stepstore.store.format.arrays import positions_by_key
-from stepstore.store.reading.rows import Rows
 from stepstore.store.reading.run import RunLike, reader_of
 
 

@@ -5,17 +5,17 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
-from stepstore.analysis.common.extremes import Rule, search
 from stepstore.analysis.common.first_position import note_first_position
 from stepstore.arguments.checks import require_choice, require_positive
 from stepstore.arguments.choices import SIGNS
 from stepstore.arguments.indices import as_indices
 from stepstore.errors import StepstoreError
 from stepstore.messages.wording import either
+from stepstore.reducing.extremes import Rule, search
+from stepstore.selection.rows import Rows
 from stepstore.selection.steps import Steps
 from stepstore.store.format.arrays import positions_by_key
 from stepstore.store.reading.reader import RunReader
-from stepstore.store.reading.rows import Rows
 from stepstore.store.reading.run import RunLike, reader_of
 from stepstore.store.reading.weights import token_spellings
 

@@ -8,17 +8,17 @@ import numpy as np
 import xarray as xr
 
 from stepstore.analysis.common.comparing import labelled
-from stepstore.analysis.common.padding import LazyArray, StepAxis
-from stepstore.analysis.common.resources import task_resources
+from stepstore.analysis.common.step_grid import LazyArray, StepAxis
 from stepstore.arguments.indices import as_indices
 from stepstore.errors import StepstoreError
+from stepstore.reducing.resources import task_resources
+from stepstore.selection.rows import Rows
 from stepstore.selection.steps import Steps, steps_label
 from stepstore.store.folders.cache import cache
 from stepstore.store.format.arrays import positions_by_key
 from stepstore.store.format.attributes import Json
 from stepstore.store.format.sites import KEY, QUERY
 from stepstore.store.reading.reader import RunReader
-from stepstore.store.reading.rows import Rows
 from stepstore.store.reading.run import RunLike, reader_of
 
 _CHUNK_BYTES, _KEY_BYTES = 8 << 20, 32 << 20

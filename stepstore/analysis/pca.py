@@ -6,15 +6,15 @@ import xarray as xr
 from stepstore.analysis.common.comparing import labelled
 from stepstore.analysis.common.first_position import note_first_position
 from stepstore.analysis.common.graphs import Part, StepGraph
-from stepstore.analysis.common.padding import GRID, StepAxis
-from stepstore.analysis.common.pooling import Pooling, lazy_by_prompt, pool_label
+from stepstore.analysis.common.step_grid import GRID, StepAxis
 from stepstore.analysis.probes.predictors import Network
 from stepstore.arguments.checks import require_positive
 from stepstore.errors import StepstoreError
 from stepstore.messages.progress import progress_bar
+from stepstore.reducing.pooling import Pooling, lazy_by_prompt, pool_label
+from stepstore.selection.rows import Rows
 from stepstore.selection.steps import Steps, steps_label
 from stepstore.store.format.sites import Site
-from stepstore.store.reading.rows import Rows
 from stepstore.store.reading.run import RunLike, reader_of
 from stepstore.store.reading.sources import RowSource, read_in_batches
 

@@ -68,7 +68,7 @@ length_options = shared.together(
 def _largest_components(result: xr.Dataset) -> None:
     import xarray as xr
 
-    from stepstore.analysis.common.padding import by_length, ends_of, mean_over_grid
+    from stepstore.analysis.common.step_grid import by_length, ends_of, mean_over_grid
     from stepstore.analysis.results.tidy import COMPONENTS
 
     averaged = [dim for dim in ("prompt", "step") if dim in result.dims]
@@ -122,7 +122,7 @@ def lens(runs: tuple[str, ...], **options: Any) -> None:
     """Show a token's logit after each layer (the logit lens)."""
 
     def summarise(result: xr.Dataset) -> None:
-        from stepstore.analysis.common.padding import mean_over_grid
+        from stepstore.analysis.common.step_grid import mean_over_grid
 
         means = mean_over_grid(result[[name for name in ("logit", "logprob") if name in result]])
         say_table(means.reset_coords(drop=True).to_dataframe().dropna().reset_index())

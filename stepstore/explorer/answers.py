@@ -8,7 +8,6 @@ import pandas as pd
 
 from stepstore.analysis.attribution.lens import scan_vocabulary
 from stepstore.analysis.attribution.readout import through_final_norm
-from stepstore.analysis.common.resources import task_resources
 from stepstore.analysis.patterns import attention
 from stepstore.analysis.probes.samples import Position
 from stepstore.arguments.checks import require_choice
@@ -16,17 +15,18 @@ from stepstore.errors import StepstoreError
 from stepstore.explorer.jobs import computed, report_progress
 from stepstore.explorer.library import Library
 from stepstore.machine.capacity import usable_cores
+from stepstore.reducing.resources import task_resources
 from stepstore.report import analyses, rankings, step_values
 from stepstore.report.generations import describe, partings, plain_numbers, shown_steps, steps_of_one
 from stepstore.report.sections import shortened
 from stepstore.report.shown import ShownRun
 from stepstore.report.spelling import around, token_names
 from stepstore.report.template import render_items
+from stepstore.selection.rows import Rows
 from stepstore.store.folders.cache import cache
 from stepstore.store.format.attributes import Json
 from stepstore.store.format.sites import ATTN_OUT, RESID_POST
 from stepstore.store.reading.reader import RunReader
-from stepstore.store.reading.rows import Rows
 from stepstore.store.reading.run import Run
 from stepstore.store.reading.weights import normalised, soft_capped
 from stepstore.text.words import count_words

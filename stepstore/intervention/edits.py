@@ -18,13 +18,13 @@ from stepstore.extraction.jobs.plan import Condition
 from stepstore.extraction.operations import Function, Operation
 from stepstore.intervention.scope import Scope
 from stepstore.messages.wording import warn
+from stepstore.selection.rows import Rows
+from stepstore.selection.selecting import not_recorded, recorded_bounds
 from stepstore.selection.steps import NEVER, PROMPT_START, Steps, parse_steps
 from stepstore.store.format.attributes import Json
 from stepstore.store.format.layout import prompt_depth
 from stepstore.store.format.sites import Site
-from stepstore.store.reading.bounds import not_recorded, recorded_bounds
 from stepstore.store.reading.reader import RunReader
-from stepstore.store.reading.rows import Rows
 from stepstore.store.reading.run import RunLike, reader_of
 
 Resolved = tuple[Json, Operation]

@@ -12,14 +12,14 @@ from stepstore.intervention.edits import OnTargets, Resolved
 from stepstore.intervention.scope import Scope
 from stepstore.messages.wording import warn
 from stepstore.selection.prompt_places import column_of
+from stepstore.selection.rows import Rows
+from stepstore.selection.selecting import column_steps, existing_bounds, not_recorded
 from stepstore.selection.steps import Bounds, has_reasoned, parse_steps
 from stepstore.store.format.attributes import Json
 from stepstore.store.format.group import Group
 from stepstore.store.format.layout import prompt_depth
 from stepstore.store.format.sites import Site
-from stepstore.store.reading.bounds import column_steps, existing_bounds, not_recorded
 from stepstore.store.reading.reader import RunReader
-from stepstore.store.reading.rows import Rows
 from stepstore.store.reading.run import RunLike, reader_of
 from stepstore.store.reading.sources import RowSource
 

@@ -12,8 +12,8 @@ from stepstore.analysis.text.given_tokens import given_bounds
 from stepstore.arguments.checks import require_choice
 from stepstore.arguments.choices import SCAN_METRICS
 from stepstore.errors import StepstoreError
+from stepstore.selection.selecting import existing_bounds
 from stepstore.selection.steps import NEVER, Bounds, Steps, parse_steps
-from stepstore.store.reading.bounds import existing_bounds
 from stepstore.store.reading.reader import RunReader
 
 if TYPE_CHECKING:

@@ -8,7 +8,7 @@ import numpy as np
 
 from stepstore.analysis.attribution.cwa import cwa
 from stepstore.analysis.attribution.dla import dla
-from stepstore.analysis.common.padding import trimmed
+from stepstore.analysis.common.step_grid import trimmed
 from stepstore.analysis.results.tidy import to_table
 from stepstore.analysis.text.cut_off import describe_cut_off
 from stepstore.analysis.text.metrics import text_metrics

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import xarray as xr
 
-from stepstore.analysis.common.padding import mean_over_grid
+from stepstore.analysis.common.step_grid import mean_over_grid
 from stepstore.errors import StepstoreError
 from stepstore.report.drawing import (
     add_legend,

@@ -12,9 +12,9 @@ from stepstore.report.generations import describe, partings, shown_steps
 from stepstore.report.shown import ShownRun
 from stepstore.report.step_values import Unit, map_rows
 from stepstore.report.template import as_json
+from stepstore.selection.rows import Rows
 from stepstore.store.format.attributes import Json
 from stepstore.store.reading.reader import RunReader
-from stepstore.store.reading.rows import Rows
 
 MOST_STEPS = 512
 _MOST_GENERATIONS = 1000

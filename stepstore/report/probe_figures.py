@@ -8,10 +8,10 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from stepstore.analysis.common.pooling import Pooling
 from stepstore.analysis.probes.samples import plain_target, row_values
 from stepstore.arguments.checks import require_choice
 from stepstore.errors import StepstoreError
+from stepstore.reducing.pooling import Pooling
 from stepstore.report.drawing import (
     COLOURS,
     add_legend,

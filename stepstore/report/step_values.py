@@ -10,9 +10,9 @@ from stepstore.analysis.attribution.lens import logit_lens
 from stepstore.report.generations import plain_numbers
 from stepstore.report.shown import ShownRun
 from stepstore.report.spelling import token_names
-from stepstore.store.reading.bounds import recorded_bounds
+from stepstore.selection.rows import Rows
+from stepstore.selection.selecting import recorded_bounds
 from stepstore.store.reading.reader import RunReader
-from stepstore.store.reading.rows import Rows
 from stepstore.store.reading.run import Run
 from stepstore.store.reading.sources import read_in_batches
 

@@ -21,7 +21,7 @@ from stepstore.analysis.probes.samples import Sample
 from stepstore.analysis.probes.scoring import Scorer
 from stepstore.analysis.probes.units import rank_units
 from stepstore.analysis.text.overlap import rouge_and_bleu, rouge_l
-from stepstore.store.reading.rows import Rows
+from stepstore.selection.rows import Rows
 from stepstore.text.words import count_words
 
 TRIALS = 400

@@ -9,7 +9,7 @@ import xarray as xr
 from stepstore.analysis.attribution.attributed import Attributed, Attribution, open_attribution
 from stepstore.analysis.attribution.category_means import Categorised, category_means, compared
 from stepstore.analysis.common.comparing import combined, is_one_run, listed
-from stepstore.analysis.common.padding import GRID, by_length
+from stepstore.analysis.common.step_grid import GRID, by_length
 from stepstore.analysis.results.tidy import COMPONENTS
 from stepstore.analysis.text.categories import CategoryGrid, categories_of
 from stepstore.analysis.text.cut_off import note_all_cut_off, require_same_limits, require_targets_reached

@@ -11,13 +11,13 @@ from stepstore.analysis.attribution.readout import Readout, make_readout
 from stepstore.analysis.attribution.tokens import Contrast, Token, Tokens
 from stepstore.analysis.common.comparing import Runs, for_each, labelled
 from stepstore.analysis.common.graphs import StepGraph
-from stepstore.analysis.common.padding import GRID, StepAxis
-from stepstore.analysis.common.resources import task_resources
+from stepstore.analysis.common.step_grid import GRID, StepAxis
 from stepstore.analysis.results.tidy import KEPT_BY_PROMPT, KEPT_BY_STEP
 from stepstore.arguments.checks import require_choice
 from stepstore.arguments.choices import NORMS
 from stepstore.errors import StepstoreError
 from stepstore.messages.wording import warn
+from stepstore.reducing.resources import task_resources
 from stepstore.selection.columns import COLUMN_PREFIX
 from stepstore.selection.steps import Steps, steps_label
 from stepstore.store.folders.overlapping import map_requests

@@ -11,8 +11,8 @@ from stepstore.analysis.attribution.readout import Readout, make_readout, throug
 from stepstore.analysis.attribution.tokens import Contrast, EndTokens, Token, Tokens
 from stepstore.analysis.common.comparing import Runs, for_each, labelled
 from stepstore.analysis.common.graphs import StepGraph
-from stepstore.analysis.common.padding import GRID, StepAxis
-from stepstore.analysis.common.resources import task_resources
+from stepstore.analysis.common.step_grid import GRID, StepAxis
+from stepstore.reducing.resources import task_resources
 from stepstore.selection.steps import Steps, steps_label
 from stepstore.store.format.sites import RESID_POST
 from stepstore.store.reading.reader import RunReader

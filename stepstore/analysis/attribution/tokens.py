@@ -13,9 +13,9 @@ from stepstore.analysis.attribution.answers import Ending, prompt_endings, takes
 from stepstore.errors import StepstoreError
 from stepstore.messages.wording import either, warn
 from stepstore.selection.columns import BUILT_IN_PREFIX, fold
+from stepstore.selection.rows import Rows
 from stepstore.selection.values import is_empty
 from stepstore.store.reading.reader import RunReader
-from stepstore.store.reading.rows import Rows
 
 Token = int | str
 """A token's id, its text, `"chosen"` for each step's own token, or `"end"` for the run's end tokens."""

@@ -8,7 +8,7 @@ import dask.array as da
 import numpy as np
 import xarray as xr
 
-from stepstore.analysis.common.padding import ends_of, fill_of, on_grid, step_bounds, with_ends
+from stepstore.analysis.common.step_grid import ends_of, fill_of, on_grid, step_bounds, with_ends
 from stepstore.errors import StepstoreError
 from stepstore.selection.columns import PromptTable
 from stepstore.store.reading.reader import RunReader

@@ -6,8 +6,8 @@ In most trained models its activations are tens of times larger than all others,
 import numpy as np
 
 from stepstore.messages.wording import warn
+from stepstore.selection.rows import Rows
 from stepstore.store.reading.reader import RunReader
-from stepstore.store.reading.rows import Rows
 from stepstore.store.reading.sources import RowSource
 
 _SAMPLED_PROMPTS, _SAMPLED_ROWS = 16, 256

@@ -10,12 +10,12 @@ import dask
 import dask.array as da
 import numpy as np
 
-from stepstore.analysis.common.padding import StepAxis
+from stepstore.analysis.common.step_grid import StepAxis
+from stepstore.selection.rows import Rows
 from stepstore.selection.steps import Bounds
 from stepstore.store.format.layout import tile_of
 from stepstore.store.format.sites import Site
 from stepstore.store.reading.reader import RunReader
-from stepstore.store.reading.rows import Rows
 
 _ONE_LAYER_BYTES, _ALL_LAYERS_BYTES = 64 << 20, 256 << 20
 

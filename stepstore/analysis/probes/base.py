@@ -14,8 +14,8 @@ from stepstore.analysis.probes.scoring import CLASS_METRICS, NUMBER_METRICS
 from stepstore.arguments.checks import require_positive
 from stepstore.errors import StepstoreError
 from stepstore.messages.wording import warn
+from stepstore.selection.rows import Rows
 from stepstore.store.reading.reader import RunReader
-from stepstore.store.reading.rows import Rows
 from stepstore.store.reading.sources import RowSource
 
 FOLDS = 20

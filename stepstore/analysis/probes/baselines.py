@@ -8,9 +8,9 @@ import numpy as np
 from stepstore.analysis.probes.samples import row_values
 from stepstore.analysis.probes.scoring import class_numbers
 from stepstore.errors import StepstoreError
+from stepstore.selection.rows import Rows
 from stepstore.selection.values import as_labels, as_numbers, holds_numbers
 from stepstore.store.reading.reader import RunReader
-from stepstore.store.reading.rows import Rows
 
 _MOST_LABELS = 1000
 

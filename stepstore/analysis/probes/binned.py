@@ -7,9 +7,9 @@ import dask
 import numpy as np
 
 from stepstore.analysis.common.graphs import once
-from stepstore.analysis.common.resources import task_resources
 from stepstore.analysis.probes.base import FOLDS, UnitScorer
 from stepstore.analysis.probes.samples import Sample
+from stepstore.reducing.resources import task_resources
 from stepstore.store.reading.sources import RowSource, read_in_batches
 
 BINS = 32

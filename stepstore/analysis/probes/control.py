@@ -6,8 +6,8 @@ import numpy as np
 from scipy.sparse import coo_array
 
 from stepstore.analysis.probes.samples import Position, Sample
+from stepstore.selection.rows import Rows
 from stepstore.store.reading.reader import RunReader
-from stepstore.store.reading.rows import Rows
 
 PENALTIES = np.logspace(-2, 5, 8)
 _KNOTS, _INNER_FOLDS = 15, 5

@@ -13,13 +13,13 @@ from stepstore.analysis.probes.read_tokens import first_step_that_differs, hashe
 from stepstore.analysis.probes.samples import note_lengths, row_values
 from stepstore.analysis.results.json_files import loading_json, save_json
 from stepstore.errors import StepstoreError
+from stepstore.selection.rows import Rows
 from stepstore.selection.steps import Steps
 from stepstore.selection.values import as_list, matches
 from stepstore.store.folders.locations import Location
 from stepstore.store.format.sites import edited_site
 from stepstore.store.reading.reader import RunReader
 from stepstore.store.reading.row_function import plain_array
-from stepstore.store.reading.rows import Rows
 from stepstore.store.reading.run import RunLike, reader_of
 from stepstore.store.reading.sources import RowSource, read_in_batches
 

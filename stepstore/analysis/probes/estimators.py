@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from stepstore.analysis.common.resources import task_resources
 from stepstore.analysis.probes.base import Outcome, ProbeKind, ProbeOptions, Task, by_fold
 from stepstore.analysis.probes.predictors import Network, Predictor, class_outputs
 from stepstore.analysis.probes.samples import Sample
 from stepstore.errors import StepstoreError
+from stepstore.reducing.resources import task_resources
 from stepstore.store.reading.sources import RowSource
 
 ALPHAS = np.logspace(-2, 8, 21)

@@ -8,8 +8,7 @@ import numpy as np
 import xarray as xr
 
 from stepstore.analysis.common.graphs import Part, StepGraph
-from stepstore.analysis.common.padding import StepAxis, allow_to_zarr
-from stepstore.analysis.common.pooling import Pooling, lazy_by_prompt
+from stepstore.analysis.common.step_grid import StepAxis, allow_to_zarr
 from stepstore.analysis.probes.base import ProbeOptions, Task
 from stepstore.analysis.probes.directions import Direction, require_width
 from stepstore.analysis.probes.grading import held_out_scorer
@@ -20,6 +19,7 @@ from stepstore.analysis.probes.splits import training_hashes
 from stepstore.analysis.probes.transfer import Transfer, derivation_of, of_width, require_derivation
 from stepstore.analysis.results.json_files import loading_json, save_json
 from stepstore.errors import StepstoreError
+from stepstore.reducing.pooling import Pooling, lazy_by_prompt
 from stepstore.selection.columns import BUILT_IN_PREFIX
 from stepstore.selection.steps import Steps, steps_label
 from stepstore.store.folders.locations import Location

@@ -12,12 +12,12 @@ import dask
 import numpy as np
 
 from stepstore.analysis.common.graphs import once
-from stepstore.analysis.common.resources import task_resources
 from stepstore.analysis.probes.base import FOLDS, Outcome, ProbeKind, ProbeOptions, Task, UnitScorer, by_fold
 from stepstore.analysis.probes.estimators import standardise
 from stepstore.analysis.probes.predictors import Network
 from stepstore.analysis.probes.samples import Sample
 from stepstore.arguments.checks import require_model_extra
+from stepstore.reducing.resources import task_resources
 from stepstore.store.reading.sources import RowSource
 
 _LAYER_SCHEDULE = {"batch_size": 32, "patience": 10}

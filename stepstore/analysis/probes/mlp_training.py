@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.optim.adam import adam
 
-from stepstore.analysis.common.resources import WhileAnyTaskRuns
 from stepstore.arguments.checks import require_device
+from stepstore.reducing.resources import WhileAnyTaskRuns
 
 HIDDEN, DROPOUT, LEARNING_RATE, MAX_EPOCHS = 100, 0.1, 1e-3, 1000
 

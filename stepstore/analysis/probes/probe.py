@@ -7,8 +7,7 @@ import numpy as np
 import xarray as xr
 
 from stepstore.analysis.common.comparing import Runs, analysed, is_one_run, labelled, readers_of
-from stepstore.analysis.common.padding import StepAxis, fill_of
-from stepstore.analysis.common.pooling import Pooling, pool_label
+from stepstore.analysis.common.step_grid import StepAxis, fill_of
 from stepstore.analysis.probes.base import ProbeOptions
 from stepstore.analysis.probes.baselines import Columns
 from stepstore.analysis.probes.grading import Grader
@@ -24,10 +23,11 @@ from stepstore.analysis.probes.samples import (
 from stepstore.analysis.probes.splits import training_hashes
 from stepstore.analysis.probes.transfer import Transfer, like_source
 from stepstore.messages.wording import warn
+from stepstore.reducing.pooling import Pooling, pool_label
+from stepstore.selection.ragged import Ragged
 from stepstore.selection.steps import Steps, steps_label
 from stepstore.selection.values import as_list
 from stepstore.store.format.sites import ATTN_OUT, MLP_OUT, RESID_MID, RESID_POST
-from stepstore.store.reading.ragged import Ragged
 from stepstore.store.reading.reader import RunReader
 from stepstore.store.reading.run import RunLike, reader_of
 from stepstore.store.reading.sources import RowSource

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
-from stepstore.store.reading.ragged import Ragged
+from stepstore.selection.ragged import Ragged
+from stepstore.selection.rows import Rows
 from stepstore.store.reading.reader import RunReader
-from stepstore.store.reading.rows import Rows
 
 
 def _running_hashes(texts: Sequence[np.ndarray], first_steps: np.ndarray | None = None) -> Ragged:

@@ -9,7 +9,6 @@ from collections.abc import Sequence
 import numpy as np
 import scipy.linalg
 
-from stepstore.analysis.common.resources import task_resources
 from stepstore.analysis.probes.base import Outcome, ProbeKind, Task, by_fold
 from stepstore.analysis.probes.control import Control, control_weights
 from stepstore.analysis.probes.estimators import ALPHAS, WideRidgeProbe
@@ -17,6 +16,7 @@ from stepstore.analysis.probes.held_out import HeldOutRows
 from stepstore.analysis.probes.predictors import Network
 from stepstore.analysis.probes.samples import Sample
 from stepstore.machine.capacity import total_memory
+from stepstore.reducing.resources import task_resources
 from stepstore.store.format.arrays import positions_by_key
 from stepstore.store.reading.sources import RowSource
 

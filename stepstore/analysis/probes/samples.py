@@ -13,9 +13,9 @@ from stepstore.arguments.checks import require_positive, require_seed
 from stepstore.errors import StepstoreError
 from stepstore.messages.wording import warn
 from stepstore.selection.columns import BUILT_IN_PREFIX, COLUMN_PREFIX, fold
+from stepstore.selection.rows import Rows
 from stepstore.selection.values import as_labels, as_numbers, is_empty
 from stepstore.store.reading.reader import RunReader
-from stepstore.store.reading.rows import Rows
 from stepstore.store.reading.sources import RowSource, read_in_batches
 
 STEP_TARGETS = ("step", "remaining", "words_so_far", "position")

@@ -11,9 +11,9 @@ from stepstore.analysis.probes.read_tokens import hashes_of_texts_so_far
 from stepstore.arguments.choices import SPLITS
 from stepstore.errors import StepstoreError
 from stepstore.messages.wording import warn
+from stepstore.selection.rows import Rows
 from stepstore.selection.values import as_labels, is_empty
 from stepstore.store.reading.reader import RunReader
-from stepstore.store.reading.rows import Rows
 
 _FEWEST_GROUPS = 3
 _FEWEST_PROMPTS_OF_A_REPLAY = 5  # A replay with fewer different prompts is split by text, and not by prompt.

@@ -5,19 +5,19 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from stepstore.analysis.common.pooling import Pooling
 from stepstore.analysis.probes.predictors import Predictor
 from stepstore.analysis.probes.samples import known_targets
 from stepstore.analysis.probes.scoring import Scorer, class_numbers
 from stepstore.analysis.probes.splits import is_known, units_of_evidence
 from stepstore.errors import StepstoreError
 from stepstore.messages.wording import warn
+from stepstore.reducing.pooling import Pooling
+from stepstore.selection.rows import Rows
 from stepstore.store.format.attributes import Json
 from stepstore.store.format.sites import Site
 from stepstore.store.reading.derived_sites import DerivedSite
 from stepstore.store.reading.function_identity import same_function
 from stepstore.store.reading.reader import RunReader
-from stepstore.store.reading.rows import Rows
 from stepstore.store.reading.sources import RowSource, read_in_batches
 
 

@@ -10,12 +10,12 @@ from stepstore.analysis.common.bootstrap import interval, resampled_counts, wide
 from stepstore.analysis.common.comparing import Runs, analysed, is_one_run, labelled, readers_of
 from stepstore.analysis.common.graphs import lazy_array
 from stepstore.analysis.common.means import around, ratio_margins, widest
-from stepstore.analysis.common.pooling import Pooling, pool_label
 from stepstore.analysis.probes.base import ProbeOptions
 from stepstore.analysis.probes.kinds import UNIT_SCORERS, note_idle_options
 from stepstore.analysis.probes.places import pick_places, pick_sites, telling_place
 from stepstore.analysis.probes.samples import DEFAULT_TARGET, draw_sample, require_comparable_lengths, target_labels
 from stepstore.arguments.checks import require_choice
+from stepstore.reducing.pooling import Pooling, pool_label
 from stepstore.selection.steps import Steps, steps_label
 from stepstore.store.reading.reader import RunReader
 

@@ -16,7 +16,7 @@ import xarray as xr
 import zarr
 from zarr.codecs import Crc32cCodec, ZstdCodec
 
-from stepstore.analysis.common.padding import FIRST_STEPS, ends_of, fill_of, on_grid
+from stepstore.analysis.common.step_grid import FIRST_STEPS, ends_of, fill_of, on_grid
 from stepstore.store.folders.hdf5_file import create_variable, guarded_file, without_nul
 
 ARRAY_KINDS = {".zarr": "zarr", ".h5": "h5netcdf"}

@@ -16,7 +16,7 @@ import xarray as xr
 from zarr.abc.store import RangeByteRequest, SuffixByteRequest
 from zarr.storage import MemoryStore
 
-from stepstore.analysis.common.padding import LazyArray, fill_of, on_grid, step_bounds, with_ends
+from stepstore.analysis.common.step_grid import LazyArray, fill_of, on_grid, step_bounds, with_ends
 from stepstore.analysis.results.array_files import ARRAY_KINDS, CHUNK_PROMPTS, coordinates_checksum
 from stepstore.errors import DamagedStoreError, StepstoreError, first_line
 from stepstore.messages.wording import either

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from stepstore.analysis.common.padding import pieces
+from stepstore.analysis.common.step_grid import pieces
 from stepstore.errors import StepstoreError
 from stepstore.selection.columns import COLUMN_PREFIX
 

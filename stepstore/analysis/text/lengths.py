@@ -18,9 +18,9 @@ from stepstore.arguments.checks import require_choice
 from stepstore.arguments.choices import LENGTH_UNITS
 from stepstore.errors import StepstoreError
 from stepstore.selection.columns import PromptTable
+from stepstore.selection.ragged import Ragged
 from stepstore.selection.steps import Steps, step_bounds, steps_to_measure, text_of_steps
 from stepstore.selection.values import as_list, as_numbers
-from stepstore.store.reading.ragged import Ragged
 from stepstore.store.reading.reader import RunReader
 from stepstore.text.words import word_starts
 

@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass, replace
 
 import numpy as np
 
+from stepstore.selection.rows import Rows
 from stepstore.selection.steps import Bounds
 from stepstore.store.folders.overlapping import map_requests
 from stepstore.store.format.arrays import ArraySpec
@@ -29,7 +30,6 @@ from stepstore.store.format.layout import (
 from stepstore.store.format.private_paths import without_paths
 from stepstore.store.format.sites import MLP_OUT, SITES, resolve_sites
 from stepstore.store.reading.reader import RunReader
-from stepstore.store.reading.rows import Rows
 from stepstore.store.reading.sources import RowSource
 from stepstore.store.writing.bands import Ending
 from stepstore.store.writing.run_writer import RunInputs

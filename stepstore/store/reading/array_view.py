@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from stepstore.selection.rows import Rows
 from stepstore.store.format.arrays import ArraySpec, Index
 from stepstore.store.format.group import Group, as_indices
 from stepstore.store.format.layout import cells_covering, first_step, is_prefill, steps_written
-from stepstore.store.reading.rows import Rows
 from stepstore.store.reading.sources import RowSource
 
 

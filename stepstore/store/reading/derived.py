@@ -5,9 +5,9 @@ from functools import partial
 
 import numpy as np
 
+from stepstore.selection.rows import Rows
 from stepstore.store.format.attributes import Summation, WeightsAttributes
 from stepstore.store.format.group import Group
-from stepstore.store.reading.rows import Rows
 from stepstore.store.reading.sources import BATCH_BYTES, RowSource, StoredSource
 from stepstore.store.reading.weights import normalised, open_weights, soft_capped
 

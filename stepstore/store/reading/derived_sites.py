@@ -9,11 +9,11 @@ import numpy as np
 
 from stepstore.errors import StepstoreError
 from stepstore.messages.wording import warn
+from stepstore.selection.rows import Rows
 from stepstore.store.format.arrays import ArraySpec
 from stepstore.store.format.layout import layer_dimension, own_name
 from stepstore.store.format.sites import SITES, ModelSizes, Site
 from stepstore.store.reading.row_function import RowFunction
-from stepstore.store.reading.rows import Rows
 from stepstore.store.reading.sources import RowSource, StoredSource
 
 if TYPE_CHECKING:

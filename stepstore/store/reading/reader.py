@@ -13,6 +13,9 @@ import pandas as pd
 from stepstore.arguments.checks import require_choice
 from stepstore.errors import StepstoreError
 from stepstore.selection.columns import BUILT_IN_COLUMNS, COLUMN_PREFIX, ORIGINAL_PROMPT, REASONING_COLUMNS, PromptTable
+from stepstore.selection.ragged import Ragged
+from stepstore.selection.rows import Rows
+from stepstore.selection.selecting import recorded_bounds
 from stepstore.selection.steps import Bounds, Steps, step_bounds, text_of_steps
 from stepstore.store.format.arrays import ArraySpec, Index, positions_by_key
 from stepstore.store.format.attributes import RunAttributes, WeightsAttributes
@@ -22,10 +25,7 @@ from stepstore.store.format.group import Group
 from stepstore.store.format.layout import cells_covering, first_step, in_prefill, layer_dimension, own_name
 from stepstore.store.format.sites import SITES, Site, resolve_layer, resolve_layers
 from stepstore.store.reading.array_view import ArrayView, DerivedView, StoredView
-from stepstore.store.reading.bounds import recorded_bounds
 from stepstore.store.reading.derived_sites import DerivedSite, MappedSource
-from stepstore.store.reading.ragged import Ragged
-from stepstore.store.reading.rows import Rows
 from stepstore.store.reading.run_arrays import RunArrays
 from stepstore.store.reading.sources import RowSource
 from stepstore.store.reading.weights import open_weights

@@ -13,6 +13,7 @@ import pandas as pd
 
 from stepstore.arguments.indices import as_indices
 from stepstore.errors import StepstoreError
+from stepstore.selection.selecting import recorded_bounds
 from stepstore.selection.steps import Steps
 from stepstore.selection.values import as_list
 from stepstore.store.folders.base import Folder
@@ -22,7 +23,6 @@ from stepstore.store.format.attributes import Json
 from stepstore.store.format.group import Group
 from stepstore.store.format.layout import layer_dimension
 from stepstore.store.reading.array_view import StoredView
-from stepstore.store.reading.bounds import recorded_bounds
 from stepstore.store.reading.derived_sites import derive_site
 from stepstore.store.reading.reader import RunReader
 

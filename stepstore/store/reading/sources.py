@@ -6,10 +6,10 @@ from typing import Protocol
 
 import numpy as np
 
+from stepstore.selection.rows import Rows
 from stepstore.store.format.arrays import Index, positions_by_key
 from stepstore.store.format.group import Group
 from stepstore.store.format.layout import first_step, in_prefill
-from stepstore.store.reading.rows import Rows
 
 BATCH_BYTES = 16 << 20
 """About how many bytes of values an analysis reads at a time."""

@@ -18,11 +18,11 @@ import xarray as xr
 from xarray.core import indexing
 
 from stepstore.errors import StepstoreError
+from stepstore.selection.ragged import Ragged
+from stepstore.selection.selecting import recorded_bounds
 from stepstore.selection.steps import Bounds, Steps, parse_steps
 from stepstore.store.format.arrays import positions_by_key
 from stepstore.store.format.group import as_indices
-from stepstore.store.reading.bounds import recorded_bounds
-from stepstore.store.reading.ragged import Ragged
 from stepstore.store.reading.reader import RunReader
 
 GRID = ("prompt", "step")

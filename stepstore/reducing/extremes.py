@@ -8,9 +8,9 @@ import dask
 import numpy as np
 
 from stepstore.analysis.common.graphs import once
-from stepstore.analysis.common.resources import task_resources
 from stepstore.machine.capacity import usable_cores
-from stepstore.store.reading.rows import Rows
+from stepstore.reducing.resources import task_resources
+from stepstore.selection.rows import Rows
 from stepstore.store.reading.sources import RowSource, read_in_batches
 
 # Every task must find its own leaders before it can skip most values, so there are few, of a size between these.

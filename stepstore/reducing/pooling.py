@@ -11,12 +11,12 @@ from stepstore.analysis.common.first_position import note_first_position
 from stepstore.analysis.common.graphs import lazy_array, once
 from stepstore.arguments.checks import require_choice
 from stepstore.arguments.choices import POOLS
+from stepstore.selection.rows import Rows
+from stepstore.selection.selecting import recorded_bounds
 from stepstore.selection.steps import Steps
 from stepstore.store.format.arrays import positions_by_key
 from stepstore.store.format.group import Group
-from stepstore.store.reading.bounds import recorded_bounds
 from stepstore.store.reading.reader import RunReader
-from stepstore.store.reading.rows import Rows
 from stepstore.store.reading.sources import RowSource, read_in_batches
 
 _TASK_PROMPTS = 2048

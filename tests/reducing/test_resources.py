@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import threadpoolctl
 
-from stepstore.analysis.common import resources
+from stepstore.reducing import resources
 
 
 def blas_threads():
