@@ -1,8 +1,8 @@
 """Measure derived sites, cross-validation and unit rankings, each beside the work that it cannot avoid.
 
-    python benchmarks/features.py RUN --other CHECKOUT
+    python benchmarks/features.py RUN
 
-RUN has resid_post and attn_out. CHECKOUT is a folder with an earlier stepstore, whose probes have one split.
+RUN has resid_post and attn_out.
 """
 
 import argparse
@@ -17,6 +17,7 @@ from pathlib import Path
 
 import numpy as np
 from common import in_new_process, peak_megabytes, row, timed
+from synthetic import write_run
 from threadpoolctl import threadpool_limits
 
 import stepstore as ss
@@ -28,7 +29,7 @@ WIDTH, FEATURES, STEPS, ROUNDS = 768, 32_768, 100_000, 3
 def in_batches(run, site, layers, work, n_rows):
     """Read every row of some layers and call `work` on it, on all cores."""
     reader = reader_of(run)
-    rows, sources = reader.rows(None), [reader.source(*reader.pick_place(site, layer)) for layer in layers]
+    rows, sources = reader.rows(None), [reader.sources.pick(site, layer) for layer in layers]
 
     def read(job):
         work(job[0].read(rows[job[1]]))
@@ -60,8 +61,6 @@ def feature_job(job, path):
 
 @contextmanager
 def synthetic_run(layers):
-    from synthetic import write_run  # The other checkout, which runs this file too, may lack what that imports.
-
     random = np.random.default_rng(0)
 
     def values(site, prompt, step):
@@ -82,16 +81,14 @@ def features(arguments):
 
 
 def folds(arguments):
-    def seconds(checkout, job):
-        os.environ["PYTHONPATH"] = str(checkout)
+    def seconds(job):
         return in_new_process(sys.executable, __file__, arguments.run, "--job", job)[0]
 
-    here = Path(__file__).parents[1]
-    jobs = [(arguments.other, "one split"), (here, "one split"), (here, "five folds")]
-    medians = np.median([[seconds(*job) for job in jobs] for _ in range(ROUNDS)], axis=0).tolist()
-    row("Checkout", "Probes of resid_post", "Seconds", "Ratio to the first")
-    for (checkout, job), median in zip(jobs, medians, strict=True):
-        row("this one" if checkout == here else "the other", job, median, median / medians[0])
+    jobs = ["one split", "five folds"]
+    medians = np.median([[seconds(job) for job in jobs] for _ in range(ROUNDS)], axis=0).tolist()
+    row("Probes of resid_post", "Seconds", "Ratio to the first")
+    for job, median in zip(jobs, medians, strict=True):
+        row(job, median, median / medians[0])
 
 
 def units(arguments):
@@ -122,7 +119,6 @@ if __name__ == "__main__":
     parts = {part.__name__: part for part in (features, folds, units)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("run")
-    parser.add_argument("--other", type=Path)
     parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
     parser.add_argument("--job", help=argparse.SUPPRESS)
     arguments = parser.parse_args()

@@ -34,8 +34,8 @@ def bytes_per_value(run, scratch):
             for name, flag in (("full", False), ("compact", True))
         )
         reader, errors = reader_of(full), abs(compact.dataset[["resid_mid", "resid_post", "logits"]] - full.dataset)
-        specs = [spec for spec in reader.group.specs.values() if is_tiled(spec)]
-        n_values = reader.n_steps.sum() * sum(math.prod(spec.shape[2:]) for spec in specs)
+        specs = [spec for spec in reader.sources.arrays.group.specs.values() if is_tiled(spec)]
+        n_values = reader.table.n_steps.sum() * sum(math.prod(spec.shape[2:]) for spec in specs)
         differing = sum(int((errors[site] > 0).sum()) for site in ("resid_mid", "resid_post"))
         size = stored_bytes(full.path)
         row(dtype, size / n_values, stored_bytes(compact.path) / size, differing, float(errors["logits"].max()))

@@ -14,8 +14,8 @@ from static_server import serving
 from synthetic import write_run
 
 import stepstore as ss
+from stepstore.reducing.loop import map_rows
 from stepstore.store.reading.run import reader_of
-from stepstore.store.reading.sources import read_in_batches
 
 CORES = os.cpu_count()
 
@@ -31,13 +31,13 @@ def best_of_three(function, *args):
 
 def one_layer(run, scratch):
     reader = reader_of(run)
-    files = []
+    sources, files = reader.sources, []
     for start in range(0, len(run), 32):
-        rows = reader.narrowed(reader.prompts[start : start + 32]).rows()
+        rows = reader.narrowed(reader.table.prompts[start : start + 32]).rows()
         batch = {
-            site: np.stack([reader.array_source(site, i).read(rows) for i in reader.layers], 1) for site in FOUR_SITES
+            site: np.stack([sources.of_array(site, i).read(rows) for i in sources.layers], 1) for site in FOUR_SITES
         }
-        batch["logits"] = reader.array_source("logits").read(rows)
+        batch["logits"] = reader.sources.of_array("logits").read(rows)
         files.append(scratch / f"{start}.pt")
         torch.save({name: torch.from_numpy(values) for name, values in batch.items()}, files[-1])
     theirs = best_of_three(lambda: torch.cat([torch.load(file)["resid_post"][:, 15].clone() for file in files]))
@@ -47,12 +47,12 @@ def one_layer(run, scratch):
 
 def against_the_codec(run, scratch):
     reader, site = reader_of(run), "resid_post"
-    spec, rows = reader.group.specs[site], reader.rows()
-    values = np.stack([reader.array_source(site, layer).read(rows) for layer in reader.layers], 1)
+    spec, rows = reader.sources.arrays.group.specs[site], reader.rows()
+    values = np.stack([reader.sources.of_array(site, layer).read(rows) for layer in run.layers], 1)
     per_chunk = spec.chunks[0] * spec.chunks[1]
     row("fill of the tiles", len(rows) / per_chunk / len(np.unique(rows.tile)))
     starts = range(0, len(rows) - per_chunk + 1, per_chunk)
-    full = [values[i : i + per_chunk, layer].reshape(spec.chunks).copy() for i in starts for layer in reader.layers]
+    full = [values[i : i + per_chunk, layer].reshape(spec.chunks).copy() for i in starts for layer in run.layers]
     encoded, size = in_threads(spec.encode_chunk, full), sum(chunk.nbytes for chunk in full)
     encoding = size / best_of_three(in_threads, lambda chunk: len(spec.encode_chunk(chunk)), full)
     place = np.zeros((len(run), spec.shape[1]), int)
@@ -67,17 +67,21 @@ def against_the_codec(run, scratch):
             return values[place[prompt[0], step[0]] :][: len(prompt)]
 
         write_run(
-            scratch / "written/m" / next(names), reader.n_steps, tile, width=spec.shape[-1], layers=len(reader.layers)
+            scratch / "written/m" / next(names),
+            reader.table.n_steps,
+            tile,
+            width=spec.shape[-1],
+            layers=len(run.layers),
         )
 
     writing = values.nbytes / best_of_three(write)
 
     def scan(layer):
-        return sum(len(batch) for _, batch in read_in_batches(reader.array_source(site, layer), rows))
+        return len(map_rows(lambda _, values: values[:, 0], reader.sources.of_array(site, layer), rows))
 
     # The machine's speed drifts, so the three take turns.
-    padded = [chunk for layer in reader.layers for _, chunk in sealed_chunks(reader, site, layer)]
-    jobs = [(size, decode, encoded), (values.nbytes, decode, padded), (values.nbytes, scan, reader.layers)]
+    padded = [chunk for layer in run.layers for _, chunk in sealed_chunks(reader, site, layer)]
+    jobs = [(size, decode, encoded), (values.nbytes, decode, padded), (values.nbytes, scan, run.layers)]
     speeds = np.array([[n_bytes / best_of_three(in_threads, *job) for n_bytes, *job in jobs] for _ in range(5)])
     (decoding, _, scanning), (_, at_most, ratio) = np.median(speeds, axis=0), np.median(speeds / speeds[:, :1], axis=0)
     row(
@@ -166,6 +170,6 @@ def from_afar(run, scratch):
 
 
 def sealed_chunks(reader, site, layer):
-    return reader.group.sealed_chunks(
-        reader.group.specs[site], reader.array_source(site, layer).chunks_of(reader.rows())
+    return reader.sources.arrays.group.sealed_chunks(
+        reader.sources.arrays.group.specs[site], reader.sources.of_array(site, layer).chunks_of(reader.rows())
     )

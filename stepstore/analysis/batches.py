@@ -15,13 +15,6 @@ from stepstore.store.format.arrays import positions_by_key
 from stepstore.store.reading.run import RunLike, reader_of
 
 
-class _Unnamed(int):
-    """The type of the default layer, which tells it from a 0 that the user gave."""
-
-
-_LAYER_0 = _Unnamed()
-
-
 class RowBatches:
     """Iterates once over the steps of one site and layer, in shuffled batches.
 
@@ -34,7 +27,7 @@ class RowBatches:
     Args:
         run: A run or its path.
         site: The site to read.
-        layer: The layer to read. The default is 0, or the only layer that the site has.
+        layer: The layer to read. It may be left out if the site has only one.
         batch_size: The number of rows in a batch.
         steps: As for `probe`.
         buffer_bytes: About how many bytes of rows are held in memory and shuffled together.
@@ -51,7 +44,7 @@ class RowBatches:
         run: RunLike,
         *,
         site: str,
-        layer: int = _LAYER_0,
+        layer: int | None = None,
         batch_size: int = 1024,
         steps: Steps | None = None,
         buffer_bytes: int = 256 << 20,
@@ -60,11 +53,11 @@ class RowBatches:
         require_positive(batch_size=batch_size, buffer_bytes=buffer_bytes)
         require_seed(seed)
         reader = reader_of(run)
-        has_one_layer = len(reader.pick_site_layers(reader.pick_site(site), None)) == 1
-        found, layer = reader.pick_place(site, None if has_one_layer and isinstance(layer, _Unnamed) else layer)
-        self._source, self._width = reader.source(found, layer), found.array_width(reader.model, reader.layers)
+        found, layer = reader.sources.pick_place(site, layer)
+        self._source = reader.sources.of_site(found, layer)
+        self._width = found.array_width(reader.model, reader.sources.layers)
         self._rows, self._batch_size, self._seed, self._epoch = reader.rows(steps), batch_size, seed, 0
-        note_first_position(reader, self._source, self._rows)
+        note_first_position(reader.table, self._source, self._rows)
         self._buffer_batches = max(1, buffer_bytes // (4 * self._width * batch_size))
         self._register_with_torch()
 

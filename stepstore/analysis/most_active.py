@@ -1,6 +1,7 @@
 """Finding the steps at which units are most active, in one pass for any number of them."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -11,13 +12,14 @@ from stepstore.arguments.choices import SIGNS
 from stepstore.arguments.indices import as_indices
 from stepstore.errors import StepstoreError
 from stepstore.messages.wording import either
-from stepstore.reducing.extremes import Rule, search
+from stepstore.reducing.extremes import Rule, Strongest
+from stepstore.reducing.tasks import reduce_lazily
 from stepstore.selection.rows import Rows
+from stepstore.selection.selecting import require_rows
 from stepstore.selection.steps import Steps
 from stepstore.store.format.arrays import positions_by_key
 from stepstore.store.reading.reader import RunReader
 from stepstore.store.reading.run import RunLike, reader_of
-from stepstore.store.reading.weights import token_spellings
 
 _CONTEXT = 24
 
@@ -63,16 +65,19 @@ def most_active(
     require_positive(**{either("top", "k"): k}, context=context)
     require_choice("sign", sign, SIGNS)
     reader, is_single = reader_of(run), unit is not None and np.ndim(unit) == 0 and not isinstance(unit, range | set)
-    source, rows = reader.source(*reader.pick_place(site, layer)), reader.rows(steps)
+    source, selection = reader.sources.pick(site, layer), reader.select(steps)
     units = np.arange(source.width) if unit is None else np.unique(as_indices(unit, "units", range(source.width)))
-    if wrong := [f"unit {each}" for each in units if not 0 <= each < source.width] or ["unit selected"][len(units) :]:
-        raise StepstoreError(f"{site} has no {wrong[0]}; use 0 to {source.width - 1}.")
-    if not len(rows):
-        raise StepstoreError(f"No text of {reader} has the steps {steps}; choose others.")
-    spellings = token_spellings(reader.weights)  # A run without weights is refused before the long pass.
+    wrong = units[(units < 0) | (units >= source.width)]
+    if len(wrong) or not len(units):
+        which = f"unit {wrong[0]}" if len(wrong) else "unit selected"
+        raise StepstoreError(f"{site} has no {which}; use 0 to {source.width - 1}.")
+    require_rows(reader, selection, steps)
+    rows = reader.sources.tiling.ordered(selection.rows())
+    spellings = reader.weights.spellings  # A run without weights is refused before the long pass.
     if not is_single:
-        note_first_position(reader, source, rows)
-    found = search(source, rows, None if unit is None else units, Rule(k, sign, -np.inf if is_single else 0))
+        note_first_position(reader.table, source, rows)
+    start = partial(Strongest, Rule(k, sign, -np.inf if is_single else 0), len(units))
+    found = reduce_lazily(start, source, rows, None if unit is None else units, n_bytes=4096 * len(units)).compute()
     best = rows[found.row]
     table = pd.DataFrame({"prompt": best.prompt, "step": best.step, "value": found.value})
     table = table.join(_described(reader, best, spellings, context if is_single else context or _CONTEXT))
@@ -89,7 +94,7 @@ def _described(run: RunReader, rows: Rows, spellings: Sequence[bytes], context: 
     by_prompt = list(positions_by_key(rows.prompt).items())
     for start in range(0, len(by_prompt), 1024):
         prompts, places = zip(*by_prompt[start : start + 1024], strict=True)
-        part = run.narrowed(np.array(prompts))
+        part = run.table.narrowed(np.array(prompts))
         stored = part.read_ids(), part.read_steps("token"), part.read("completion"), part.read_steps("char_end")
         for here, ids, generated, completion, char_end in zip(places, *stored, strict=True):
             whole, steps = np.concatenate([ids, generated]), rows.step[here]

@@ -1,14 +1,12 @@
 """Attention patterns, derived from a run's stored queries and keys."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
 
-import dask.array as da
 import numpy as np
 import xarray as xr
 
 from stepstore.analysis.common.comparing import labelled
-from stepstore.analysis.common.step_grid import LazyArray, StepAxis
+from stepstore.analysis.common.step_grid import StepGrid
 from stepstore.arguments.indices import as_indices
 from stepstore.errors import StepstoreError
 from stepstore.reducing.resources import task_resources
@@ -18,6 +16,7 @@ from stepstore.store.folders.cache import cache
 from stepstore.store.format.arrays import positions_by_key
 from stepstore.store.format.attributes import Json
 from stepstore.store.format.sites import KEY, QUERY
+from stepstore.store.reading.array_view import IndexedArray
 from stepstore.store.reading.reader import RunReader
 from stepstore.store.reading.run import RunLike, reader_of
 
@@ -55,57 +54,59 @@ def attention(
         1.0
     """
     reader = reader_of(run)
-    if not (reader.has(QUERY.name) and reader.has(KEY.name)):
+    if not (reader.sources.has(QUERY.name) and reader.sources.has(KEY.name)):
         raise StepstoreError(
             f"{reader} did not record both queries and keys; extract a run with query,key among --sites."
         )
-    chosen, axis = reader.pick_layers(layers), StepAxis.of(reader, steps)
-    axis = replace(axis, steps=range(axis.steps.start, max(axis.steps.start + 1, axis.stops.max())))
+    chosen, grid = reader.sources.pick_layers(layers), StepGrid.of(reader, steps)
     n_heads = max(reader.model.n_heads[layer] for layer in chosen)
     picked = np.arange(n_heads) if heads is None else np.unique(as_indices(heads, "heads", range(n_heads)))
     if not len(picked) or picked[0] < 0 or picked[-1] >= n_heads:
         raise StepstoreError(f"The heads {heads} are not among the model's; use 0 to {n_heads - 1}.")
-    n_input = reader.read("n_input")
-    n_positions = int((n_input - 1 + axis.stops).max())
-    coords = dict(zip(_DIMS, (reader.prompts, axis.steps, chosen, picked, range(n_positions)), strict=True))
+    n_input = reader.table.read("n_input")
+    n_positions = int((n_input - 1 + grid.selection.stops).max())
+    coords = grid.coords | {"layer": chosen, "head": picked, "position": range(n_positions)}
 
     most_rows = max(1, _CHUNK_BYTES // (4 * n_heads * n_positions))
     most_prompts = _KEY_BYTES // (4 * KEY.array_width(reader.model, chosen) * n_positions)
-    chunks = max(1, min(most_prompts, most_rows // len(axis.steps))), most_rows, 1, -1, -1
-    patterns = _Patterns(reader, axis, chosen, picked, reuses_keys=most_rows < len(axis.steps))
-    array = LazyArray(tuple(map(len, coords.values())), np.dtype(np.float32), patterns)
-    meta = np.empty((0,) * len(_DIMS), np.float32)
-    values = da.from_array(array, chunks, name=f"attention-{array.name}", meta=meta, fancy=False)
-    result = xr.Dataset({"value": (_DIMS, values)}, coords).assign_coords(n_input=("prompt", n_input))
-    return axis.noted_in(labelled(result, reader, "attention", **steps_label(steps)))
+    chunks = max(1, min(most_prompts, most_rows // len(grid.steps))), most_rows, 1, -1, -1
+    patterns = _Patterns(reader, grid, chosen, picked, n_positions, reuses_keys=most_rows < len(grid.steps))
+    result = xr.Dataset({"value": (_DIMS, patterns.lazily("attention", chunks))}, coords)
+    return labelled(result.assign_coords(n_input=("prompt", n_input)), reader, "attention", **steps_label(steps))
 
 
-@dataclass(frozen=True)
-class _Patterns:
+class _Patterns(IndexedArray):
     """Computes any part of the result, given its indices along each dimension."""
 
-    run: RunReader
-    axis: StepAxis
-    layers: Sequence[int]
-    heads: np.ndarray
-    reuses_keys: bool
-    """Whether several chunks need the same keys, which are then kept for a while."""
+    def __init__(
+        self,
+        run: RunReader,
+        grid: StepGrid,
+        layers: Sequence[int],
+        heads: np.ndarray,
+        n_positions: int,
+        *,
+        reuses_keys: bool,
+    ) -> None:
+        """`reuses_keys` says that several chunks need the same keys, which are then kept for a while."""
+        super().__init__((len(run.table), len(grid.steps), len(layers), len(heads), n_positions), np.dtype(np.float32))
+        self.run, self.grid, self.layers, self.heads, self.reuses_keys = run, grid, layers, heads, reuses_keys
 
-    def __call__(self, *picks: np.ndarray) -> np.ndarray:
+    def _read(self, picks: list[np.ndarray]) -> np.ndarray:
         places, step_indices, layer_indices, head_indices, positions = picks
         out = np.full(tuple(map(len, picks)), np.nan, np.float32)
-        steps, n_input = self.axis.steps.start + step_indices, self.run.read("n_input")[places]
-        exists = (self.axis.starts[places, None] <= steps) & (steps < self.axis.stops[places, None])
+        steps, n_input = self.grid.steps.start + step_indices, self.run.table.read("n_input")[places]
+        exists = self.grid.selection.has(places[:, None], steps)
         if not out.size or not exists.any():
             return out
         counts, cells = exists.sum(axis=1), np.nonzero(exists)
-        rows = Rows.at(self.run.group, self.run.prompts[places[cells[0]]], steps[cells[1]])
-        lengths = np.where(counts, n_input - 1 + self.axis.stops[places], 0)
-        with task_resources(len(self.run) * len(self.axis.steps), _KEY_BYTES + 4 * _CHUNK_BYTES):
+        rows = Rows(self.run.table.prompts[places[cells[0]]], steps[cells[1]])
+        lengths = np.where(counts, n_input - 1 + self.grid.selection.stops[places], 0)
+        with task_resources(len(self.run.table) * len(self.grid.steps), _KEY_BYTES + 4 * _CHUNK_BYTES):
             for column, layer in enumerate(self.layers[index] for index in layer_indices):
                 n_heads, heads = self.run.model.n_heads[layer], self.heads[head_indices]
                 (known,) = np.nonzero(heads < n_heads)
-                queries = self.run.source(QUERY, layer).read(rows).reshape(len(rows), n_heads, -1)
+                queries = self.run.sources.of_site(QUERY, layer).read(rows).reshape(len(rows), n_heads, -1)
                 own_queries, own_keys = np.split(queries, counts.cumsum()), self._keys(layer, places, n_input, lengths)
                 for row in np.flatnonzero(counts):
                     at, scoring = n_input[row] - 1 + steps[exists[row]], self.run.model.attention[layer]
@@ -119,13 +120,14 @@ class _Patterns:
 
         def read() -> list[np.ndarray]:
             steps = np.concatenate([np.arange(length) + 1 - n for n, length in zip(n_input, lengths, strict=True)])
-            rows = Rows.at(self.run.group, np.repeat(self.run.prompts[places], lengths), steps)
-            keys = self.run.source(KEY, layer).read(rows).reshape(len(rows), KEY.count_heads(self.run.model, layer), -1)
+            rows = Rows(np.repeat(self.run.table.prompts[places], lengths), steps)
+            keys = self.run.sources.of_site(KEY, layer).read(rows)
+            keys = keys.reshape(len(rows), KEY.count_heads(self.run.model, layer), -1)
             return [own.transpose(1, 2, 0) for own in np.split(keys, lengths.cumsum())]
 
         if not self.reuses_keys:
             return read()
-        name = self.run.group.scope, KEY.name, layer, self.run.prompts[places].tobytes(), lengths.tobytes()
+        name = self.run.cache_key, KEY.name, layer, self.run.table.prompts[places].tobytes(), lengths.tobytes()
         # Keys are needed only for a short while. They count fourfold, so that they take little of the cache.
         return cache.remembered(name, read, lambda keys: 4 * sum(own.nbytes for own in keys))
 

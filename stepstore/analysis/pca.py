@@ -1,22 +1,21 @@
 """Principal components of a site, fitted in batches by scikit-learn."""
 
+from typing import Any
+
 import numpy as np
 import xarray as xr
 
 from stepstore.analysis.common.comparing import labelled
 from stepstore.analysis.common.first_position import note_first_position
-from stepstore.analysis.common.graphs import Part, StepGraph
-from stepstore.analysis.common.step_grid import GRID, StepAxis
+from stepstore.analysis.common.graphs import map_lazily
 from stepstore.analysis.probes.predictors import Network
 from stepstore.arguments.checks import require_positive
 from stepstore.errors import StepstoreError
-from stepstore.messages.progress import progress_bar
-from stepstore.reducing.pooling import Pooling, lazy_by_prompt, pool_label
-from stepstore.selection.rows import Rows
+from stepstore.messages.progress import Advance, progress_bar
+from stepstore.reducing.loop import Reducer, reduce_rows
+from stepstore.reducing.pooling import Pooling, pool_label
 from stepstore.selection.steps import Steps, steps_label
-from stepstore.store.format.sites import Site
 from stepstore.store.reading.run import RunLike, reader_of
-from stepstore.store.reading.sources import RowSource, read_in_batches
 
 # IncrementalPCA forgets after each batch whatever lies outside its components. Spare ones keep the first accurate.
 _SPARE_COMPONENTS = 128
@@ -52,46 +51,45 @@ def pca(
     """
     require_positive(components=components)
     reader = reader_of(run)
-    place, pooling = reader.pick_place(site, layer), Pooling.of(reader, steps, pool)
-    source, rows = reader.source(*place), pooling.rows()
+    place, pooling = reader.sources.pick_place(site, layer), Pooling.of(reader, steps, pool)
+    source, rows = reader.sources.of_site(*place), pooling.rows()
     if components > (most := min(source.width, len(rows) - 1)):
         raise StepstoreError(
             f"{len(rows)} rows of {source.width} units have at most {max(0, most)} components; ask for fewer, or use "
             "more rows."
         )
-    if pool:
-        pooling.note_first_position(reader, source)
-    else:
-        note_first_position(reader, source, rows)
-    loading, explained, mean = _fit(pooling.over(source), rows, components)
+    note_first_position(reader.table, source, pooling.rows_read())
+    with progress_bar("Fitting", len(rows), show=len(rows) * source.width > 1 << 26) as advance:
+        fit = _Fit(min(components + _SPARE_COMPONENTS, source.width, len(rows)), advance)
+        model = reduce_rows(fit, pooling.over(source), rows)
+    loading, explained, mean = model.components_[:components], model.explained_variance_ratio_[:components], model.mean_
     project = Network([(loading.T, -mean @ loading.T)])
     result = xr.Dataset(
         {"explained": ("component", explained), "loading": (("component", "unit"), loading), "mean": ("unit", mean)},
         {"component": range(components), "unit": range(source.width)},
     )
     options = {**steps_label(steps), **pool_label(pool)}
-    result = labelled(result, reader, "pca", site=site, layer=place[1], n_rows=len(rows), **options)
-    if pool:
-        return result.assign(value=lazy_by_prompt(pooling, source, project, component=components))
-    axis = StepAxis.of(reader, steps)
-    value = StepGraph(reader, axis).array(_projected, place, project, trailing=(components,))
-    grid = {"prompt": reader.prompts, "step": axis.steps}
-    return axis.noted_in(result.assign(value=xr.DataArray(value, grid, (*GRID, "component"))))
+    result["value"] = map_lazily(project, reader, source, steps, pool, component=components)
+    return labelled(result, reader, "pca", site=site, layer=place[1], n_rows=len(rows), **options)
 
 
-def _fit(source: RowSource, rows: Rows, n_components: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    from sklearn.decomposition import IncrementalPCA
+class _Fit(Reducer[Any]):
+    """Gives a fitted `IncrementalPCA`."""
 
-    model = IncrementalPCA(min(n_components + _SPARE_COMPONENTS, source.width, len(rows)), copy=False)
-    with progress_bar("Fitting", len(rows), show=len(rows) * source.width > 1 << 26) as advance:
-        for _, values in read_in_batches(source, rows, fewest_rows=2 * model.n_components):
-            with np.errstate(invalid="ignore"):
-                model.partial_fit(values.astype(float))
-            advance(len(values))
-    if not model.var_.any():
-        raise StepstoreError("These rows are all the same, so they have no components; choose other steps or sites.")
-    return model.components_[:n_components], model.explained_variance_ratio_[:n_components], model.mean_
+    def __init__(self, n_components: int, advance: Advance) -> None:
+        from sklearn.decomposition import IncrementalPCA
 
+        self._model, self._advance = IncrementalPCA(n_components, copy=False), advance
+        self.fewest_rows = 2 * n_components
 
-def _projected(part: Part, place: tuple[Site, int], project: Network) -> np.ndarray:
-    return np.concatenate([project(values) for _, values in read_in_batches(part.run.source(*place), part.rows)])
+    def update(self, places: slice, values: np.ndarray) -> None:
+        with np.errstate(invalid="ignore"):
+            self._model.partial_fit(values.astype(float))
+        self._advance(len(values))
+
+    def finish(self) -> Any:
+        if not self._model.var_.any():
+            raise StepstoreError(
+                "These rows are all the same, so they have no components; choose other steps or sites."
+            )
+        return self._model

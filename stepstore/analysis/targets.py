@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from stepstore.analysis.common.step_grid import mean_over_grid
+from stepstore.analysis.common.step_bounds import mean_over_grid
 from stepstore.analysis.results.saved_arrays import is_array_file, open_arrays
 from stepstore.analysis.results.tidy import to_table
 from stepstore.arguments.checks import require_choice, require_positive, require_seed

@@ -68,14 +68,14 @@ length_options = shared.together(
 def _largest_components(result: xr.Dataset) -> None:
     import xarray as xr
 
-    from stepstore.analysis.common.step_grid import by_length, ends_of, mean_over_grid
-    from stepstore.analysis.results.tidy import COMPONENTS
+    from stepstore.analysis.common.step_bounds import by_length, mean_over_grid
+    from stepstore.analysis.results.table_forms import COMPONENTS
 
     averaged = [dim for dim in ("prompt", "step") if dim in result.dims]
     if averaged:
         means = result[[name for name in COMPONENTS if name in result]].pipe(mean_over_grid)
         if "remainder" in result and "step" in averaged:
-            divided = by_length(result[["remainder"]], ends_of(result))
+            divided = by_length(result[["remainder"]])
             means["worst"] = xr.concat([abs(each["remainder"]).max() for _, each in divided], "length").max()
         result = means.assign_attrs(analysis="cwa").compute()
     table = ss.to_table(result).drop(columns="fingerprint", errors="ignore")
@@ -122,7 +122,7 @@ def lens(runs: tuple[str, ...], **options: Any) -> None:
     """Show a token's logit after each layer (the logit lens)."""
 
     def summarise(result: xr.Dataset) -> None:
-        from stepstore.analysis.common.step_grid import mean_over_grid
+        from stepstore.analysis.common.step_bounds import mean_over_grid
 
         means = mean_over_grid(result[[name for name in ("logit", "logprob") if name in result]])
         say_table(means.reset_coords(drop=True).to_dataframe().dropna().reset_index())

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 def _where_heads_look(result: xr.Dataset) -> None:
     import xarray as xr
 
-    from stepstore.analysis.common.step_grid import mean_over_grid
+    from stepstore.analysis.common.step_bounds import mean_over_grid
 
     position, own = result["position"], result["n_input"] - 1 + result["step"]
     own = own.chunk({dim: result["value"].chunksizes[dim] for dim in own.dims})  # This keeps the comparisons lazy.

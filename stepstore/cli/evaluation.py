@@ -73,7 +73,7 @@ def diff(run: str, baseline: str, prompt: list[int] | None) -> None:
     from stepstore.store.reading.run import reader_of
 
     runs = [ss.open_run(path) for path in (run, baseline)]
-    pairs = require_pairs(*map(reader_of, runs))
+    pairs = require_pairs(*(reader_of(each).table for each in runs))
     # Both tables are indexed by the baseline's numbers, which a run that was made from a selection has kept.
     after, before = (each.table().iloc[positions] for each, positions in zip(runs, pairs, strict=True))
     after.index = before.index

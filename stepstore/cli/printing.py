@@ -44,7 +44,7 @@ def _change_in_words(run: ss.Run, baseline: ss.Run) -> str:
     from stepstore.analysis.text.cut_off import require_same_limits
     from stepstore.store.reading.run import reader_of
 
-    readers = reader_of(run), reader_of(baseline)
+    readers = reader_of(run).table, reader_of(baseline).table
     try:
         require_same_limits(readers)
     except ss.StepstoreError:

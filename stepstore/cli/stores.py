@@ -42,11 +42,11 @@ def _describe(path: str) -> None:
     for edit in run.edits:
         say(f"Edit: {format_edit(edit)}")
     say("Arrays:")
-    for name, spec in (*run.arrays.specs.items(), *run.arrays.prefill_specs.items()):
+    for name, spec in (*run.sources.arrays.specs.items(), *run.sources.arrays.prefill_specs.items()):
         if spec.dims != (name,):  # Coordinates are left out.
-            sizes = dict(zip(spec.dims, spec.shape, strict=True)) | {"prompt": len(run)}
+            sizes = dict(zip(spec.dims, spec.shape, strict=True)) | {"prompt": len(run.table)}
             shape = ", ".join(f"{dim}: {size}" for dim, size in sizes.items())
-            is_derived = spec.name not in run.group.specs or name in run.group.attrs.get("derived", ())
+            is_derived = run.sources.arrays.is_derived(spec)
             say(f"  {spec.name:<14} ({shape}){', derived' if is_derived else ''}")
 
 
@@ -65,13 +65,13 @@ def show(run: str, prompt: int | None, limit: int, **options: Any) -> None:
 
     require_positive(limit=limit)
     opened = shared.open_selected(run, options)
-    numbers = reader_of(opened).prompts[:limit] if prompt is None else [prompt]
+    numbers = reader_of(opened).table.prompts[:limit] if prompt is None else [prompt]
     chosen = opened.select(numbers)
     for number, row in chosen.table().iterrows():
         say(f"[{number}] {row['prompt_text'].strip()}")
-        if reader_of(opened).reasoning and row["answer_step"]:
+        if reader_of(opened).table.reasoning and row["answer_step"]:
             say(f"Reasoning: {row['reasoning_text']}")
-        answer = row["answer_text" if reader_of(opened).reasoning else "completion"]
+        answer = row["answer_text" if reader_of(opened).table.reasoning else "completion"]
         say(f"--> {answer}\n    ({row['n_steps']} steps, {row['finish_reason']})\n")
     if prompt is not None:
         _show_steps(chosen)
@@ -81,16 +81,15 @@ def show(run: str, prompt: int | None, limit: int, **options: Any) -> None:
 
 def _show_steps(run: ss.Run) -> None:
     from stepstore.store.reading.run import reader_of
-    from stepstore.store.reading.weights import spelled_out
 
     reader, steps = reader_of(run), run.tokens().drop(columns="prompt")
-    ids = reader.read("input_ids")[0, : reader.read("n_input")[0]]
+    ids = reader.table.read("input_ids")[0, : reader.table.read("n_input")[0]]
     if reader.lacks_weights:
         say(f"The model saw these {len(ids):,} tokens: {ids.tolist()}\n")
         say_table(steps)
         say("The tokens' texts are left out, since the run was exported with --no-weights.")
     else:
-        say(f"The model saw these {len(ids):,} tokens:\n{spelled_out(reader.weights, ids)}\n")
+        say(f"The model saw these {len(ids):,} tokens:\n{reader.weights.spelled_out(ids)}\n")
         say_table(steps.assign(text=steps["text"].map(repr)))
 
 

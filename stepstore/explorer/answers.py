@@ -7,9 +7,7 @@ import numpy as np
 import pandas as pd
 
 from stepstore.analysis.attribution.lens import scan_vocabulary
-from stepstore.analysis.attribution.readout import through_final_norm
 from stepstore.analysis.patterns import attention
-from stepstore.analysis.probes.samples import Position
 from stepstore.arguments.checks import require_choice
 from stepstore.errors import StepstoreError
 from stepstore.explorer.jobs import computed, report_progress
@@ -22,13 +20,14 @@ from stepstore.report.sections import shortened
 from stepstore.report.shown import ShownRun
 from stepstore.report.spelling import around, token_names
 from stepstore.report.template import render_items
-from stepstore.selection.rows import Rows
+from stepstore.selection.rows import Selection, TiledRows
+from stepstore.selection.step_columns import position
 from stepstore.store.folders.cache import cache
 from stepstore.store.format.attributes import Json
 from stepstore.store.format.sites import ATTN_OUT, RESID_POST
 from stepstore.store.reading.reader import RunReader
 from stepstore.store.reading.run import Run
-from stepstore.store.reading.weights import normalised, soft_capped
+from stepstore.store.reading.sources import fetched_together
 from stepstore.text.words import count_words
 
 _MOST_STEPS = 1 << 17
@@ -46,22 +45,22 @@ class Answers:
     shown_run: ShownRun
 
     def _one(self, prompt: int) -> RunReader:
-        if prompt not in (run := self.shown_run.reader).prompts:
+        if prompt not in (run := self.shown_run.reader).table.prompts:
             raise StepstoreError(f"{run.full_name} has no prompt {prompt} so far; choose one from the list.")
         return run.narrowed(np.array([prompt]))
 
     def _steps(self, run: RunReader, *sites: str) -> range:
         return steps_of_one(run, _MOST_STEPS, *sites)
 
-    def _row(self, run: RunReader, step: int) -> Rows:
+    def _row(self, run: RunReader, step: int) -> TiledRows:
         if step not in self._steps(run):
             raise StepstoreError(f"Step {step} of this text was not recorded; for the prompt, use --prompt-steps all.")
-        return Rows.at(run.group, run.prompts, np.array([step]))
+        return run.rows(step)
 
     def _check_unit(self, site: str, layer: int, unit: int) -> int:
         """Return the number of units in the layer."""
         run = self.shown_run.reader
-        if not 0 <= unit < (width := run.source(*run.pick_place(site, layer)).width):
+        if not 0 <= unit < (width := run.sources.pick(site, layer).width):
             raise StepstoreError(f"{site} has no unit {unit}; use 0 to {width - 1}.")
         return width
 
@@ -77,7 +76,7 @@ class Answers:
 
     def component(self, prompt: int, layer: int, row: int) -> Json:
         """Give the DLA of one cell of the map at each step."""
-        require_choice("row of the map", row, range(len(step_values.map_rows(self.shown_run))))
+        require_choice("row of the map", row, range(len(step_values.row_labels(self.shown_run))))
         steps = self._steps(run := self._one(prompt))
         grid = step_values.attribution(run, steps, [layer], heads=self.shown_run.has_heads)
         return {"start": steps.start, "values": plain_numbers(computed(grid[0, :, 0, row].data))}
@@ -85,8 +84,8 @@ class Answers:
     def total(self, prompt: int, part: str) -> Json:
         """Give the DLA of all attention or of all MLPs at each step."""
         steps = self._steps(run := self._one(prompt))
-        heads = self.shown_run.has_heads and not (part == "MLP" and ATTN_OUT in run.sites)
-        grid = step_values.attribution(run, steps, run.layers, heads=heads)[0]
+        heads = self.shown_run.has_heads and not (part == "MLP" and ATTN_OUT in run.sources.sites)
+        grid = step_values.attribution(run, steps, run.sources.layers, heads=heads)[0]
         values = (grid[..., -1:] if part == "MLP" else grid[..., :-1]).sum(["layer", "head"])
         return {"start": steps.start, "values": plain_numbers(computed(values.data))}
 
@@ -97,10 +96,10 @@ class Answers:
         steps = range(max(first, recorded.start), min(first + _STEPS_AT_ONCE, recorded.stop))
 
         def work_out() -> np.ndarray:
-            lazy = step_values.attribution(run, steps, run.layers, heads=self.shown_run.has_heads)
+            lazy = step_values.attribution(run, steps, run.sources.layers, heads=self.shown_run.has_heads)
             return np.asarray(computed(lazy.data)[0])
 
-        grid = cache.remembered((run.group.scope, "attribution", prompt, steps), work_out, lambda grid: grid.nbytes)
+        grid = cache.remembered((run.cache_key, "attribution", prompt, steps), work_out, lambda grid: grid.nbytes)
         return [plain_numbers(layer) for layer in grid[step - steps.start]]
 
     def alternatives(self, prompt: int, step: int) -> list[tuple[str, float | None, bool]]:
@@ -110,16 +109,11 @@ class Answers:
     def lens(self, prompt: int, step: int) -> Json:
         """Give for each layer the chosen token's logit and probability, and the likeliest token with its own."""
         row = self._row(run := self._one(prompt), step)
-        run.require(RESID_POST)
-        sources, token = [run.source(RESID_POST, layer) for layer in run.layers], run.read_at("token", row)
-        held = run.holding(sources, row)
-        stream = normalised(
-            np.vstack([held.source(RESID_POST, layer).read(row) for layer in run.layers]), run.constants
-        )
-        vector, offset = through_final_norm(
-            run, *(run.weights.read(name, token) for name in ("unembed", "unembed_bias"))
-        )
-        logit = soft_capped(stream @ vector[0] + offset, run.constants)
+        run.sources.require(RESID_POST)
+        sources, weights = [run.sources.of_site(RESID_POST, layer) for layer in run.sources.layers], run.weights
+        with fetched_together(sources, row):
+            stream = weights.normalised(np.vstack([source.read(row) for source in sources]))
+        logit = weights.unembedding(run.table.read_at("token", row))(stream)[:, 0]
         with task_resources(usable_cores(), 0):  # The other answers about this step need the other cores.
             total, best, best_token = scan_vocabulary(run, stream, report_progress)
         return {
@@ -133,7 +127,7 @@ class Answers:
         """Return a step's attention by (head, position), and the step that chose the token at position 0."""
         self._row(run := self._one(prompt), step)
         weights = computed(attention(Run(run), layers=[layer], steps=slice(step, step + 1))["value"].data)
-        return weights[0, 0, 0], -int(run.read("n_input")[0])
+        return weights[0, 0, 0], -int(run.table.read("n_input")[0])
 
     def attended(self, prompt: int, step: int, layer: int) -> list[list[tuple[int, float | None]]]:
         """List for each head of a layer the tokens that it attends to most, each by the step that chose it."""
@@ -152,29 +146,29 @@ class Answers:
     def examples(self, site: str, layer: int, unit: int, sign: str, steps: str) -> Json:
         """Find the texts of the whole run in which a unit is highest or lowest, each with its step there."""
         run, width = self.shown_run.reader, self._check_unit(site, layer, unit)
-        source, (starts, stops) = run.source(*run.pick_place(site, layer)), shown_steps(run, _MOST_STEPS, site)
-        starts, position = starts * (steps == "all"), Position.of(run)
+        source, (starts, stops) = run.sources.pick(site, layer), shown_steps(run, _MOST_STEPS, site)
+        starts = starts * (steps == "all")
         parts = np.split(
-            np.arange(len(run)), 1 + np.flatnonzero(np.diff((stops - starts).cumsum() * width // _PART_VALUES))
+            np.arange(len(run.table)), 1 + np.flatnonzero(np.diff((stops - starts).cumsum() * width // _PART_VALUES))
         )
         best = pd.DataFrame()
         for done, part in enumerate(parts):
             report_progress(done / len(parts))
-            rows = Rows.of(run.group, run.prompts[part], starts[part], stops[part])
+            rows = Selection(run.table.prompts[part], starts[part], stops[part]).rows()
             values = source.read(rows, np.array([unit]))[:, 0]
             new = pd.DataFrame({"prompt": rows.prompt, "step": rows.step, "value": values})
-            best = pd.concat([best, new.assign(position=position.at(rows))])
+            best = pd.concat([best, new.assign(position=position(run.table, rows))])
             best = best.sort_values("value", ascending=sign == "lowest", kind="stable")
             # A prefix that prompts share has the same values in all of them, and is listed once.
             best = best[~(best.duplicated(["position", "value"]) & (best["step"] < 0)).to_numpy()]
             best = best.drop_duplicates("prompt").head(_EXAMPLES)
-        found = run.narrowed(best["prompt"].to_numpy())
+        found = run.table.narrowed(best["prompt"].to_numpy())
         texts = dict(zip(found.prompts, zip(found.read_ids(), found.read_steps("token"), strict=True), strict=True))
         items = []
         for prompt, step, value, _ in best.itertuples(index=False):
             read, ids = len(texts[prompt][0]) + step - 1, np.concatenate(texts[prompt]).tolist()
             items.append({"prompt": prompt, "step": step, "value": value, "around": around(run, ids, read)})
-        return {"items": items, "among": len(run)}
+        return {"items": items, "among": len(run.table)}
 
     def probes(self) -> Json:
         return rankings.probe_scores(self.shown_run, computed)
@@ -192,10 +186,10 @@ class Answers:
         sweep = self.library.sweep_of(self.shown_run)
         baseline, listed = Answers(self.library, sweep[0])._one(prompt), []
         for done, run in enumerate(
-            each.reader.narrowed(baseline.prompts) for each in sweep if prompt in each.reader.prompts
+            each.reader.narrowed(baseline.table.prompts) for each in sweep if prompt in each.reader.table.prompts
         ):
             report_progress(done / len(sweep))
-            (text,), (asked,), (reason,) = map(run.read, ("completion", "prompt_text", "finish_reason"))
+            (text,), (asked,), (reason,) = map(run.table.read, ("completion", "prompt_text", "finish_reason"))
             entry = {"run": run.full_name, "asked": shortened(asked), "text": shortened(text), "reason": reason}
             listed.append(
                 entry | {"words": count_words(text), "parting": next(partings(baseline, run)) if done else None}

@@ -20,7 +20,7 @@ from stepstore.store.format import catalog
 from stepstore.store.format.attributes import Json
 from stepstore.store.format.group import open_group
 from stepstore.store.format.sites import KEY, QUERY
-from stepstore.store.reading.derived_sites import derive_site
+from stepstore.store.reading.deriving import derive_site
 from stepstore.store.reading.reader import RunReader
 from stepstore.store.reading.run import Run, RunLike, reader_of
 
@@ -51,13 +51,13 @@ class Library:
 
     def __init__(self, source: RunLike, target: str | None, saved: dict[str, Saved]) -> None:
         self._given = reader_of(source) if isinstance(source, Run) else None
-        self.folder = reader_of(source).group.folder if isinstance(source, Run) else catalog.locate(source)
+        self.folder = reader_of(source).folder if isinstance(source, Run) else catalog.locate(source)
         self._target, self._saved, self._lock = target, saved, threading.Lock()
         self.runs: dict[str, ShownRun] = {}
         self._look()
         for name in saved:
-            if any(len(each.reader) for each in self.runs.values()) and not any(
-                name in each.reader.derived for each in self.runs.values()
+            if any(len(each.reader.table) for each in self.runs.values()) and not any(
+                name in each.reader.sources.derived for each in self.runs.values()
             ):
                 raise StepstoreError(
                     f"The {name} reads {saved[name].site} in layer {saved[name].layer}, which no run here has recorded "
@@ -99,12 +99,11 @@ class Library:
         """Open a run, or else say why that fails. A run that has not changed keeps all that was read of it."""
         try:
             group, known = open_group(folder), self.runs.get(f"{folder.parent.name}/{folder.name}")
-            earlier = known.reader.group if known else None
-            is_same = earlier is not None and earlier.metadata == group.metadata and not earlier.was_replaced
-            if known and is_same and known.reader.is_whole:
+            is_same = known is not None and known.reader.is_still(group)
+            if known and is_same and known.reader.table.is_whole:
                 return known
             reader = RunReader(group)
-            return known if known and is_same and len(reader) == len(known.reader) else self._shown(reader)
+            return known if known and is_same and len(reader.table) == len(known.reader.table) else self._shown(reader)
         except (StepstoreError, OSError) as error:
             return str(error)
 
@@ -119,12 +118,13 @@ class Library:
         sites = [
             {
                 "name": site.name,
-                "layers": (layers := run.pick_site_layers(site, None)),
+                "layers": (layers := run.sources.pick_site_layers(site, None)),
                 "widths": [site.width(run.model, layer) for layer in layers],
                 "isForeign": getattr(self._saved.get(site.name), "fingerprint", None)
                 not in (None, run.model.fingerprint),
             }
-            for site in (*run.derived.values(), *run.sites)
+            for site in (*run.sources.derived.values(), *run.sources.sites)
         ]
-        planned = len(run if self._given else run.committed)
-        return {"planned": planned, "sites": sites, "hasAttention": run.has(QUERY.name) and run.has(KEY.name)}
+        planned = len(run.table) if self._given else run.table.n_planned
+        has_attention = run.sources.has(QUERY.name) and run.sources.has(KEY.name)
+        return {"planned": planned, "sites": sites, "hasAttention": has_attention}

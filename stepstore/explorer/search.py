@@ -28,12 +28,12 @@ _WEIGHT = 3
 def search(runs: Sequence[RunReader], query: str, page: int) -> Json:
     """Return a page of the generations that match all terms. A term is a text to find, or a condition on a column."""
     terms, found = [term.replace('"', "") for term in _TERM.findall(query)], list[np.ndarray]()
-    among, searched = sum(map(len, runs)), 0
+    among, searched = sum(len(run.table) for run in runs), 0
     for run in runs:
         kept = [np.empty(0, int)]
         for part in _parts(run) if terms else [run]:
-            kept.append(part.prompts[_matching(part, terms)])
-            report_progress((searched := searched + len(part)) / max(1, among))
+            kept.append(part.table.prompts[_matching(part, terms)])
+            report_progress((searched := searched + len(part.table)) / max(1, among))
         found.append(np.concatenate(kept))
     total = sum(map(len, found))
     page = min(page, max(0, total - 1) // PAGE)
@@ -46,13 +46,13 @@ def search(runs: Sequence[RunReader], query: str, page: int) -> Json:
 
 def _parts(run: RunReader) -> Iterator[RunReader]:
     """Divide a run into parts whose texts take little memory."""
-    if len(run):
-        numbers = np.arange(len(run)) // _PART_PROMPTS + run.n_steps.cumsum() // _PART_STEPS
-        yield from map(run.narrowed, np.split(run.prompts, 1 + np.flatnonzero(np.diff(numbers))))
+    if len(run.table):
+        numbers = np.arange(len(run.table)) // _PART_PROMPTS + run.table.n_steps.cumsum() // _PART_STEPS
+        yield from map(run.narrowed, np.split(run.table.prompts, 1 + np.flatnonzero(np.diff(numbers))))
 
 
 def _matching(run: RunReader, terms: Sequence[str]) -> np.ndarray:
-    kept, names = np.ones(len(run), bool), {fold(name): name for name in run.column_names}
+    kept, names = np.ones(len(run.table), bool), {fold(name): name for name in run.table.shown_columns}
     for term in terms:
         if (condition := _CONDITION.fullmatch(term)) and (name := names.get(fold(condition[1]))):
             if condition[2]:  # The value may not have been typed yet.
@@ -68,22 +68,21 @@ def _literal(term: str) -> str:
 
 
 def _key(run: RunReader, name: str) -> tuple[object, ...]:
-    return run.group.scope, "search", name, hashlib.sha256(run.prompts.tobytes()).digest()
+    return run.cache_key, "search", name, hashlib.sha256(run.table.prompts.tobytes()).digest()
 
 
 def _column(run: RunReader, name: str) -> np.ndarray:
     def n_bytes(values: np.ndarray) -> int:
         return _WEIGHT * sum(60 + len(each) for each in values) if values.dtype == object else values.nbytes
 
-    return cache.remembered(_key(run, name), lambda: run.shown_column(name), n_bytes)
+    return cache.remembered(_key(run, name), lambda: run.table.shown_columns[name].read(run.table.read), n_bytes)
 
 
 def _texts(run: RunReader) -> pa.Array:
     """Return for each generation its prompt, its completion and the user's cells, as one text in lower case."""
 
     def read() -> pa.Array:
-        names = ["prompt_text", "completion", *run.column_names[len(run.built_in_columns) :]]
-        columns = (run.shown_column(name) for name in names)
+        columns = [run.table.read("prompt_text"), run.table.read("completion"), *run.table.read_own_columns().values()]
         texts = (each if each.dtype == object else as_cells(each) for each in columns)
         arrays = [pa.array(each, pa.large_string()) for each in texts]
         return pc.utf8_lower(pc.binary_join_element_wise(*arrays, pa.scalar("\n", pa.large_string())))
@@ -92,9 +91,9 @@ def _texts(run: RunReader) -> pa.Array:
 
 
 def _listed(run: RunReader) -> list[Json]:
-    if not len(run):
+    if not len(run.table):
         return []
-    each = zip(run.prompts.tolist(), run.read("prompt_text"), run.read("completion"), strict=True)
+    each = zip(run.table.prompts.tolist(), run.table.read("prompt_text"), run.table.read("completion"), strict=True)
     return [
         {
             "run": run.full_name,

@@ -7,7 +7,8 @@ from typing import Literal
 import numpy as np
 
 from stepstore.extraction.options import Recording
-from stepstore.selection.steps import NEVER, Bounds
+from stepstore.selection.rows import Bounds
+from stepstore.selection.steps import NEVER
 from stepstore.store.format.attributes import Json
 from stepstore.store.format.sites import MLP_OUT, Site
 from stepstore.store.reading.function_identity import same_function

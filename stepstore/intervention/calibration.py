@@ -6,9 +6,7 @@ from dataclasses import dataclass, replace
 import dask
 import numpy as np
 
-from stepstore.analysis.probes.directions import Direction, lazy_mean
-from stepstore.analysis.probes.samples import row_values
-from stepstore.analysis.text.cut_off import is_cut_off, note_cut_off
+from stepstore.analysis.probes.directions import Direction
 from stepstore.analysis.text.overlap import rouge_l
 from stepstore.errors import StepstoreError
 from stepstore.extraction.decoding.unstored import generate_unstored
@@ -23,9 +21,12 @@ from stepstore.intervention.judging import replay_to_stops
 from stepstore.intervention.opening import OPENING_GAINS, opening_direction, references_of
 from stepstore.intervention.scope import Scope
 from stepstore.messages.progress import progress_bar
-from stepstore.selection.steps import step_bounds, steps_to_measure
+from stepstore.reducing.totals import lazy_mean
+from stepstore.selection.endings import is_cut_off, note_cut_off
+from stepstore.selection.text_spans import steps_to_measure, text_bounds
 from stepstore.store.format.sites import RESID_POST
 from stepstore.store.reading.reader import RunReader
+from stepstore.store.reading.table import RunTable
 from stepstore.text.reasoning import MARKS
 from stepstore.text.words import count_words, ends_a_sentence
 
@@ -35,6 +36,7 @@ _REFINEMENTS = 3
 # A candidate's cost is its length error as a fraction of the mean target, plus penalties. These are their weights:
 # for the fractions of unfinished and of incomplete texts, and for the nats of log-probability lost at each token.
 # Unsteered texts are nearly all complete, so with a weight of 1 on that, hardly steering at all would cost as little.
+# A higher weight than this one buys few complete texts, and a much larger length error.
 _UNFINISHED_COST, _INCOMPLETE_COST, _DISFLUENCY_COST = 0.5, 0.25, 0.25
 
 
@@ -94,36 +96,35 @@ class _Bench:
         return results
 
 
-def _answer_lengths(run: RunReader) -> np.ndarray:
-    starts, stops = step_bounds(run, steps_to_measure(run, None))
+def _answer_lengths(run: RunTable) -> np.ndarray:
+    starts, stops = text_bounds(run, steps_to_measure(run, None))
     return np.asarray(stops - starts)
 
 
 def split_prompts(run: RunReader, n_held_out: int, seed: int) -> tuple[RunReader, RunReader]:
     """Split a run into the generations to learn from, and one generation of each held-out prompt."""
-    run.require(RESID_POST)
-    text_ids = run.prompt_groups()
+    run.sources.require(RESID_POST)
+    text_ids = run.table.prompt_groups()
     distinct, first = np.unique(text_ids, return_index=True)
     held_out = np.random.default_rng(seed).permutation(distinct)[: min(n_held_out, len(distinct) // 2)]
-    learning = run.prompts[~np.isin(text_ids, held_out) & ~is_cut_off(run)]
-    if len(held_out) < 2 or len(learning) < 2 or _answer_lengths(run.narrowed(learning)).max() <= _NEAR_STEPS + 1:
+    learning = run.table.prompts[~np.isin(text_ids, held_out) & ~is_cut_off(run.table)]
+    if len(held_out) < 2 or len(learning) < 2 or _answer_lengths(run.narrowed(learning).table).max() <= _NEAR_STEPS + 1:
         raise StepstoreError(
             f"{run} has too few generations that end by themselves to learn from; extract more prompts, "
             "or raise --max-new-tokens."
         )
-    note_cut_off(run, "the direction is learnt from the others")
-    return run.narrowed(learning), run.narrowed(np.sort(run.prompts[first[held_out]]))
+    note_cut_off(run.table, "the direction is learnt from the others")
+    return run.narrowed(learning), run.narrowed(np.sort(run.table.prompts[first[held_out]]))
 
 
 def _directions(run: RunReader) -> dict[int, Direction]:
     """Return for each layer the mean activation just before the end of an answer, minus the mean far from it."""
-    rows = run.rows(steps_to_measure(run, None))
-    remaining = row_values(run, rows, "run_remaining")
-    far_from = max(_NEAR_STEPS + 1, min(_FAR_STEPS, np.median(_answer_lengths(run)) // 2))
+    rows = run.rows(steps_to_measure(run.table, None))
+    remaining = run.table.values_at("run_remaining", rows)
+    far_from = max(_NEAR_STEPS + 1, min(_FAR_STEPS, np.median(_answer_lengths(run.table)) // 2))
     near, far = rows[(remaining >= 1) & (remaining <= _NEAR_STEPS)], rows[remaining >= far_from]
-    (means,) = dask.compute(
-        {layer: [lazy_mean(run.source(RESID_POST, layer), part) for part in (near, far)] for layer in run.layers}
-    )
+    sources = {layer: run.sources.of_site(RESID_POST, layer) for layer in run.sources.layers}
+    (means,) = dask.compute({layer: [lazy_mean(each, near), lazy_mean(each, far)] for layer, each in sources.items()})
     return {layer: Direction(RESID_POST.name, layer, a - b, run.model.fingerprint) for layer, (a, b) in means.items()}
 
 
@@ -155,12 +156,12 @@ def search(
 
     `kept` has the run's own edits, for the held-out prompts.
     """
-    directions, n_prompts = _directions(learning), len(held_out.prompts)
+    directions, n_prompts = _directions(learning), len(held_out.table.prompts)
     # Each prompt gets a quantile of the real targets. Stepping by the golden ratio spreads the quantiles evenly, also
     # over the first few prompts that screening uses.
     spread = np.quantile(list(targets), (np.arange(n_prompts) * 0.618034 + 0.5) % 1, method="inverted_cdf")
-    wants_stops = np.mean([ends_a_sentence(text) for text in learning.read("completion")]) > 0.5
-    natural = _mean_logprob(held_out if _answer_lengths(held_out).any() else learning)
+    wants_stops = np.mean([ends_a_sentence(text) for text in learning.table.read("completion")]) > 0.5
+    natural = _mean_logprob(held_out.table if _answer_lengths(held_out.table).any() else learning.table)
     bench = _Bench(
         model,
         decoding,
@@ -168,7 +169,7 @@ def search(
         spread,
         natural,
         bool(wants_stops),
-        references_of(held_out),
+        references_of(held_out.table),
         batch_size,
         kept,
     )
@@ -197,8 +198,8 @@ def search(
     return best
 
 
-def _mean_logprob(run: RunReader) -> float:
-    return float(run.read_steps("token_logprob", step_bounds(run, steps_to_measure(run, None))).values.mean())
+def _mean_logprob(run: RunTable) -> float:
+    return float(run.read_steps("token_logprob", text_bounds(run, steps_to_measure(run, None))).values.mean())
 
 
 def _with_opening(best: Controller, bench: _Bench, run: RunReader) -> Controller:

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from stepstore.analysis.results.json_files import check_json_path
-from stepstore.analysis.text.cut_off import note_cut_off
 from stepstore.arguments.checks import require_positive, require_seed
 from stepstore.errors import StepstoreError
 from stepstore.extraction.jobs.plan import Plan
@@ -29,13 +28,15 @@ from stepstore.intervention.sweeps import (
 )
 from stepstore.messages.wording import either, warn
 from stepstore.selection.columns import COLUMN_PREFIX
-from stepstore.selection.steps import has_reasoned
+from stepstore.selection.endings import note_cut_off
+from stepstore.selection.text_spans import has_reasoned
 from stepstore.selection.values import as_numbers
 from stepstore.store.folders.locations import Location
 from stepstore.store.format import catalog, records
 from stepstore.store.format.sites import RESID_POST
 from stepstore.store.reading.reader import RunReader
 from stepstore.store.reading.run import Run, RunLike, reader_of
+from stepstore.store.reading.table import RunTable
 from stepstore.tables.reading import TableLike
 
 _HELD_OUT_PROMPTS = 48
@@ -116,7 +117,7 @@ def _kept_operations(run: RunReader, source: ModelSource, keep_edits: bool) -> S
     if not (keep_edits and run.edits):
         return ()
     inputs = Inputs.of_run(run, replayed=False)
-    return after_kept_edits("", [], run, Scope.of_job(run, source, inputs, given_order(run)), inputs).operations
+    return after_kept_edits("", [], run, Scope.of_job(run, source, inputs, given_order(run.table)), inputs).operations
 
 
 def control(
@@ -182,7 +183,7 @@ def control(
     targets = _checked(as_numbers(cells, target))
     decoding = decoding or decoding_like(run, generating=True, exact=exact)
     if exact:
-        inputs, decoding = replace(inputs, exact=column), _exact_decoding(decoding, targets, reader)
+        inputs, decoding = replace(inputs, exact=column), _exact_decoding(decoding, targets, reader.table)
         if f"{COLUMN_PREFIX}missed" in inputs.per_prompt:
             warn(f"An exact run has its own missed, so tables show the prompts' column as {COLUMN_PREFIX}missed.")
     _require_room(decoding, targets)
@@ -214,7 +215,7 @@ def control(
     written = write_conditions(
         reader, source, inputs, {name: edits}, store, decoding, recording, compute, keep_edits=keep_edits
     )[name]
-    note_cut_off(reader_of(written))
+    note_cut_off(reader_of(written).table)
     return written
 
 
@@ -225,7 +226,7 @@ def _require_room(decoding: Decoding, targets: np.ndarray) -> None:
         )
 
 
-def _exact_decoding(decoding: Decoding, targets: np.ndarray, run: RunReader) -> Decoding:
+def _exact_decoding(decoding: Decoding, targets: np.ndarray, run: RunTable) -> Decoding:
     if (targets % 1).any():
         raise StepstoreError(f"No text has exactly {targets[targets % 1 > 0][0]:g} words; round the targets.")
     needed = 3 * int(targets.max()) + 16 + (run.settings.max_new_tokens if has_reasoned(run) else 0)
@@ -236,7 +237,7 @@ def _opening(run: RunReader, source: ModelSource, compute: Compute, keep_edits: 
     from stepstore.extraction.jobs.job import check_same_model
     from stepstore.intervention.opening import best_opening, opening_references
 
-    if opening_references(run) is None:
+    if opening_references(run.table) is None:
         return []
     if RESID_POST.name not in run.settings.sites:
         warn(f"{run} has no resid_post, so no opening is learnt from its references.")

@@ -10,7 +10,7 @@ import dask
 import numpy as np
 
 from stepstore.analysis.common.first_position import note_first_position
-from stepstore.analysis.probes.directions import Direction, lazy_mean
+from stepstore.analysis.probes.directions import Direction
 from stepstore.analysis.targets import Target
 from stepstore.arguments.indices import as_indices
 from stepstore.errors import StepstoreError
@@ -18,11 +18,11 @@ from stepstore.extraction.jobs.plan import Condition
 from stepstore.extraction.operations import Function, Operation
 from stepstore.intervention.scope import Scope
 from stepstore.messages.wording import warn
-from stepstore.selection.rows import Rows
-from stepstore.selection.selecting import not_recorded, recorded_bounds
-from stepstore.selection.steps import NEVER, PROMPT_START, Steps, parse_steps
+from stepstore.reducing.totals import lazy_mean
+from stepstore.selection.rows import Bounds
+from stepstore.selection.selecting import consecutive, not_recorded, require_rows, select
+from stepstore.selection.steps import ALL, NEVER, PROMPT_START, StepRange, Steps, parse_steps
 from stepstore.store.format.attributes import Json
-from stepstore.store.format.layout import prompt_depth
 from stepstore.store.format.sites import Site
 from stepstore.store.reading.reader import RunReader
 from stepstore.store.reading.run import RunLike, reader_of
@@ -43,7 +43,8 @@ class Edit(ABC):
 
     `generated` means from step 1 on. `prompt` means every prompt position, which includes step 0. In a range such as
     `"-5:"`, negative steps are the positions before that. `"@COLUMN"` is the last token of that column's text in the
-    prompt. `all-but-first` and `prompt-but-first` leave out a prompt's first position.
+    prompt. `all-but-first` and `prompt-but-first` leave out a prompt's first position. In `replay` and `scan`,
+    `last` and conditions such as `"remaining<3"` work too, if they choose consecutive steps.
     """
     any_model: bool = field(default=False, kw_only=True)
     """Whether to accept a direction, ranking or mean that was found in another model of the same shape."""
@@ -59,25 +60,48 @@ class Edit(ABC):
     def _resolve(self, scope: Scope) -> Iterator[Resolved]:
         """Check the edit, and yield it for each site and layer that it acts on."""
 
+    @property
+    def _range(self) -> StepRange:
+        """The range within which the edit's steps lie."""
+        return parse_steps(self.steps).within or ALL
+
+    def _own_bounds(self, scope: Scope) -> Bounds | None:
+        """Return each prompt's steps, unless `_range` alone says which they are."""
+        choice, wanted = parse_steps(self.steps), self._range
+        if choice.rows is not None:
+            raise StepstoreError("An edit cannot take its steps from a table; give a range, last or conditions.")
+        if not choice.is_range:
+            if scope.texts is None:
+                raise StepstoreError(
+                    f"An edit finds the steps {choice} only in texts that exist; use replay or scan, or give a range."
+                )
+            selection = select(scope.texts, choice)
+            require_rows(scope.texts, selection, self.steps)
+            return consecutive(selection, self.steps, "an edit")
+        if not (wanted.column or wanted.skips_first):
+            return None
+        if scope.column_steps is None or scope.n_input is None:
+            raise StepstoreError(f"editing() sees no prompts, so it cannot find {choice}; give a range of steps.")
+        if wanted.column:
+            return scope.column_steps(wanted.column), scope.column_steps(wanted.column) + 1
+        return 2 - scope.n_input, np.full(len(scope.n_input), wanted.stop)
+
     def _starts(self, scope: Scope) -> np.ndarray:
         """Return the step at which the edit begins, once for all prompts or for each."""
-        wanted = parse_steps(self.steps)
-        if not (wanted.column or wanted.skips_first):
-            return np.array([wanted.start])
-        if scope.column_steps is None or scope.n_input is None:
-            raise StepstoreError(f"editing() sees no prompts, so it cannot find {self.steps!r}; give a range of steps.")
-        return scope.column_steps(wanted.column) if wanted.column else 2 - scope.n_input
+        bounds = self._own_bounds(scope)
+        return np.array([self._range.start]) if bounds is None else bounds[0]
 
     def _at(self, scope: Scope, site: Site, layer: int, kind: Any, operand: Any, **details: Any) -> Resolved:
         """Build one pair of a record and an operation for `_resolve`. The `details` go into the record."""
-        wanted = parse_steps(self.steps)
-        start, stop, starts = wanted.start, wanted.stop, self._starts(scope)
-        stops = starts + 1 if wanted.column else np.full_like(starts, stop)
-        bounds = (starts, stops) if wanted.column or wanted.skips_first else None
+        choice, wanted, bounds = parse_steps(self.steps), self._range, self._own_bounds(scope)
+        start, stop = wanted.start, wanted.stop
         steps: Json = {"start": None if start == PROMPT_START else start, "stop": None if stop == NEVER else stop}
-        steps |= {name: value for name, value in asdict(wanted).items() if value and name not in steps}
+        if choice.is_range:
+            steps |= {name: value for name, value in asdict(wanted).items() if value and name not in steps}
+        else:
+            steps["steps"] = choice.text
         record = {"kind": type(self).__name__.lower(), "site": site.name, "layer": layer, **steps, **details}
-        return record, Operation(site, layer, kind, operand, start, stop, wanted.part, bounds)
+        return record, Operation(site, layer, kind, operand, start, stop, choice.part, bounds)
 
 
 def listed_as(given: Any, kind: type) -> list[Any]:
@@ -179,20 +203,19 @@ class Mean(OnTargets):
             raise StepstoreError("Mean needs the run to average over; pass it as run=.")
         self._check_origin(scope, run.model.fingerprint, "mean")
         for site, layer, mask, chosen in self._places(scope):
-            first = self._first_averaged(scope, run, site)
-            starts, stops = recorded_bounds(run, slice(first, None), site.name)
-            if parse_steps(self.steps).skips_first:
-                starts = np.maximum(starts, 2 - run.read("n_input"))
-            rows, source = Rows.of(run.group, run.prompts, starts, stops), run.source(*run.pick_place(site.name, layer))
-            note_first_position(run, source, rows)
+            selection = run.select(slice(self._first_averaged(scope, run, site), None), site.name)
+            if self._range.skips_first:
+                selection = selection.within(2 - run.table.read("n_input"), NEVER)
+            rows, source = run.sources.tiling.ordered(selection.rows()), run.sources.pick(site.name, layer)
+            note_first_position(run.table, source, rows)
             (mean,) = dask.compute(lazy_mean(source, rows))
             vector = mean[mask].astype(np.float32).tolist()
             yield self._at(scope, site, layer, "replace", np.where(mask, mean, np.nan), **chosen, vector=vector)
 
     def _first_averaged(self, scope: Scope, run: RunReader, site: Site) -> int:
-        start, depth = min(0, int(self._starts(scope).min())), prompt_depth(run.settings.prompt_steps, [site.name])
-        if (earliest := max(start, 1 - int(run.read("n_input").max()))) < -depth:
-            if parse_steps(self.steps).start != PROMPT_START or parse_steps(self.steps).column:
+        start, depth = min(0, int(self._starts(scope).min())), run.sources.depth(site.name)
+        if (earliest := max(start, 1 - int(run.table.read("n_input").max()))) < -depth:
+            if self._range.start != PROMPT_START or self._range.column:
                 raise not_recorded(run, earliest)
             warn(f"{run} recorded no step before {-depth}, so the mean lacks those; extract with --prompt-steps all.")
         return max(start, -depth)

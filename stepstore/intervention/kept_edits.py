@@ -24,6 +24,7 @@ from stepstore.store.format.group import open_group
 from stepstore.store.reading.function_identity import same_function
 from stepstore.store.reading.reader import RunReader
 from stepstore.store.reading.run import Run
+from stepstore.store.reading.table import RunTable
 
 
 def after_kept_edits(
@@ -42,7 +43,7 @@ def after_kept_edits(
         kept = [None] * len(kept)  # The user has listed the run's edits themselves.
     pairs = [pair or _passed_again(record, given, run) for pair, record in zip(kept, run.edits, strict=True)]
     if inputs.completions is not None:
-        pairs = [_as_in_run(pair, record, run) for pair, record in zip(pairs, run.edits, strict=True)]
+        pairs = [_as_in_run(pair, record, run.table) for pair, record in zip(pairs, run.edits, strict=True)]
     pairs += given
     return Condition(name, [record for record, _ in pairs], [operation for _, operation in pairs])
 
@@ -83,7 +84,7 @@ def _passed_again(record: Json, given: list[Resolved], run: RunReader) -> Resolv
     )
 
 
-def _as_in_run(pair: Resolved, own: Json, run: RunReader) -> Resolved:
+def _as_in_run(pair: Resolved, own: Json, run: RunTable) -> Resolved:
     """A replay knows a text's parts from the start. A kept edit must find them when the generating model did."""
     record, operation = pair
     if operation.part and (run.decoded != "replay" or own.get("as_generated")):
@@ -138,6 +139,8 @@ def _edit_of(record: Json, run: RunReader, scope: Scope, inputs: Inputs) -> Edit
 
 
 def _steps_of(record: Json, scope: Scope) -> Steps:
+    if "steps" in record:
+        return str(record["steps"])
     if column := record.get("column"):
         # Where a text occurs twice, release 2 took the last without saying so in the record.
         return f"@{column}:last" if scope.has_own_prompts and column == column_of(column) else f"@{column}"
@@ -153,11 +156,11 @@ def _donor_of(source: Json, run: RunReader) -> Run | None:
         model_name, name = source["run"].split("/")
         for part in (model_name, name):
             catalog.check_name("run", part)
-        donor = RunReader(open_group(run.group.folder.parent.parent / model_name / name))
+        donor = RunReader(open_group(run.folder.parent.parent / model_name / name))
     except StepstoreError:
         return None
-    paired = np.array(source.get("selection", range(len(donor.committed))))
+    paired = np.array(source.get("selection", range(donor.table.n_planned)))
     # An export of some prompts numbers them anew, so the record no longer says which donor each had.
-    if donor.content_digest() != source.get("contents") or len(paired) != len(run.committed):
+    if donor.content_digest() != source.get("contents") or len(paired) != run.table.n_planned:
         return None
-    return Run(donor.narrowed(paired[run.prompts]))
+    return Run(donor.narrowed(paired[run.table.prompts]))

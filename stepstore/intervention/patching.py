@@ -12,16 +12,16 @@ from stepstore.intervention.edits import OnTargets, Resolved
 from stepstore.intervention.scope import Scope
 from stepstore.messages.wording import warn
 from stepstore.selection.prompt_places import column_of
-from stepstore.selection.rows import Rows
-from stepstore.selection.selecting import column_steps, existing_bounds, not_recorded
-from stepstore.selection.steps import Bounds, has_reasoned, parse_steps
+from stepstore.selection.rows import Bounds, Rows
+from stepstore.selection.selecting import not_recorded, select
+from stepstore.selection.steps import parse_steps
+from stepstore.selection.text_spans import has_reasoned
 from stepstore.store.format.attributes import Json
-from stepstore.store.format.group import Group
-from stepstore.store.format.layout import prompt_depth
 from stepstore.store.format.sites import Site
 from stepstore.store.reading.reader import RunReader
 from stepstore.store.reading.run import RunLike, reader_of
 from stepstore.store.reading.sources import RowSource
+from stepstore.store.reading.table import RunTable
 
 
 @dataclass(frozen=True)
@@ -43,8 +43,9 @@ class Patch(OnTargets):
     """Replace activations by those that another stored run had at the same prompt and step.
 
     Prompts of different lengths are aligned at their ends, or for `"@COLUMN"` each at its own text of that column.
-    Answers are aligned at their starts. Nothing is changed outside that run's prompt and text, or for `reasoning` and
-    `answer` outside that part of it. Selected prompts are paired in the order given.
+    Answers are aligned at their starts, and `last` takes the donor's last step. Nothing is changed outside that
+    run's prompt and text, or for `reasoning` and `answer` outside that part of it. Selected prompts are paired in the
+    order given.
 
     Examples:
         >>> five, ten = run.select([0]), run.select([1])
@@ -59,35 +60,37 @@ class Patch(OnTargets):
 
     def _resolve(self, scope: Scope) -> Iterator[Resolved]:
         run = reader_of(self.run)
-        pairing = self._pairing(scope, run)
+        pairing = self._pairing(scope, run.table)
         earliest = self._earliest_step(scope, run, pairing)
         origin: Json = {"run": run.full_name, "prompts": run.settings.prompts, "contents": run.content_digest()}
-        if not np.array_equal(pairing.prompts, range(len(run.committed))):
+        if not np.array_equal(pairing.prompts, range(run.table.n_planned)):
             origin["selection"] = pairing.prompts.tolist()
         for site, layer, mask, chosen in self._places(scope):
-            if earliest < -prompt_depth(run.settings.prompt_steps, [site.name]):
+            if earliest < -run.sources.depth(site.name):
                 raise not_recorded(run, earliest)
-            source = run.source(*run.pick_place(site.name, layer))
+            source = run.sources.pick(site.name, layer)
             if source.width != len(mask):
                 raise StepstoreError(
                     f"{site.name} of {run} has another width than this model's; patch from a like model."
                 )
             _check_rotation(site, scope, run, pairing)
-            values = partial(_stored_values, run.group, pairing, source, mask)
+            values = partial(_stored_values, pairing, source, mask)
             record, operation = self._at(scope, site, layer, "replace", values, **chosen, source=origin)
-            if operation.start >= run.n_steps.max():
+            if operation.start >= run.table.n_steps.max():
                 warn(f"No text of {run} has a step {operation.start} to patch from; try --steps 0:.")
             yield record, operation
 
-    def _pairing(self, scope: Scope, run: RunReader) -> _Pairing:
+    def _pairing(self, scope: Scope, run: RunTable) -> _Pairing:
         prompts = paired_prompts(run, scope.order)
         places = np.searchsorted(run.prompts, prompts)
-        part = parse_steps(self.steps).part
-        starts, stops = existing_bounds(run, part or "all")
+        choice = parse_steps(self.steps)
+        starts, stops = select(run, choice if choice.last or choice.part else "all").bounds
         n_input, shifts = run.read("n_input")[places], np.zeros(len(prompts), np.int64)
-        if part == "answer":
+        if choice.part == "answer":
             return _Pairing(prompts, starts[places], (starts[places], stops[places]), n_input, counts_from_answer=True)
-        if column := parse_steps(self.steps).column:
+        if choice.last:
+            shifts = starts[places] - self._starts(scope)
+        elif column := self._range.column:
             wanted = self._starts(scope)
             try:
                 run.column(column_of(column))
@@ -95,7 +98,7 @@ class Patch(OnTargets):
                 if (n_input != scope.n_input).any():
                     raise
             else:
-                shifts = column_steps(run, column)[places] - wanted
+                shifts = run.column_steps(column)[places] - wanted
         return _Pairing(prompts, shifts, (starts[places], stops[places]), n_input)
 
     def _earliest_step(self, scope: Scope, run: RunReader, pairing: _Pairing) -> int:
@@ -103,7 +106,7 @@ class Patch(OnTargets):
         wanted = self._starts(scope)
         if scope.n_input is not None and wanted.min() < 0:
             n_other = np.count_nonzero(pairing.n_input != scope.n_input)
-            if n_other and not parse_steps(self.steps).column:
+            if n_other and not self._range.column:
                 warn(f"{n_other:,} prompts of {run} are aligned at the end with ones of another length.")
             wanted = np.maximum(wanted, 1 - scope.n_input)
         return int(np.maximum(wanted + pairing.shifts, pairing.bounds[0]).min())
@@ -111,16 +114,16 @@ class Patch(OnTargets):
 
 @dataclass(frozen=True, eq=False)
 class ShiftedPatch(Patch):
-    """A patch of known texts, each of which takes its donor's generated steps from some distance away."""
+    """A patch of known texts, each of which takes its donor's steps from some distance away."""
 
     shifts: np.ndarray
 
-    def _pairing(self, scope: Scope, run: RunReader) -> _Pairing:
+    def _pairing(self, scope: Scope, run: RunTable) -> _Pairing:
         pairing = super()._pairing(scope, run)
-        return replace(pairing, shifts=self.shifts, bounds=(0 * self.shifts, pairing.bounds[1]))
+        return replace(pairing, shifts=self.shifts)
 
 
-def paired_prompts(donor: RunReader, order: np.ndarray | None) -> np.ndarray:
+def paired_prompts(donor: RunTable, order: np.ndarray | None) -> np.ndarray:
     """Return the donor's prompt for each prompt of a job, whose prompts were given in this order."""
     if order is not None and len(order) != len(donor.as_given):
         raise StepstoreError(f"{donor} has {len(donor.as_given)} prompts, not {len(order)}; patch one for one.")
@@ -132,7 +135,7 @@ def _check_rotation(site: Site, scope: Scope, donor: RunReader, pairing: _Pairin
     is_rotated = any(value for key, value in donor.model.config.items() if key.startswith(("rope", "rotary")))
     if not (site.is_inside_attention and is_rotated) or scope.n_input is None:
         return
-    if pairing.counts_from_answer and scope.run is not None and has_reasoned(scope.run):
+    if pairing.counts_from_answer and scope.run is not None and has_reasoned(scope.run.table):
         raise StepstoreError(
             f"The {site.name} of {donor} is rotated for its own positions, and an answer may begin anywhere; give a "
             "range of steps, or patch resid_post or head_out."
@@ -144,11 +147,11 @@ def _check_rotation(site: Site, scope: Scope, donor: RunReader, pairing: _Pairin
         )
 
 
-def _stored_values(run: Group, pairing: _Pairing, source: RowSource, mask: np.ndarray, at: Positions) -> np.ndarray:
+def _stored_values(pairing: _Pairing, source: RowSource, mask: np.ndarray, at: Positions) -> np.ndarray:
     """Read the replacements for some positions. They are NaN, which means "keep", where there is none."""
     values = np.full((len(at.step), len(mask)), np.nan, np.float32)
     steps = at.step + pairing.shifts[at.prompt] - (at.answer_start() if pairing.counts_from_answer else 0)
     stored = (pairing.bounds[0][at.prompt] <= steps) & (steps < pairing.bounds[1][at.prompt])
-    values[stored] = source.read(Rows.at(run, pairing.prompts[at.prompt[stored]], steps[stored]))
+    values[stored] = source.read(Rows(pairing.prompts[at.prompt[stored]], steps[stored]))
     values[:, ~mask] = np.nan
     return values

@@ -62,18 +62,18 @@ def replay(
     from stepstore.extraction.jobs.job import run_job
 
     reader, source = reader_of(run), ModelSource(model, tokenizer)
-    if not reader.n_steps.all():
+    if not reader.table.n_steps.all():
         raise StepstoreError(f"{reader} has texts without a step; leave them out with the condition 'n_steps>0'.")
     inputs = Inputs.of_run(reader, replayed=True)
     _require_same_vocabulary(reader, inputs, source)
     model_name = source.default_name if model_name is None else model_name
     catalog.check_name("model (--model-name)", model_name)
-    own = reader.group.folder
+    own = reader.folder
     folder = (own.parent.parent if store is None else open_folder(store)) / model_name
     if str(folder / (name or own.name)) == str(own):
         raise StepstoreError(f"The new run would be {own} itself; give it another name or --model-name.")
     decoding = Decoding(max_new_tokens=reader.settings.max_new_tokens)
-    scope = Scope.of_job(reader, source, inputs, given_order(reader))
+    scope = Scope.of_job(reader, source, inputs, given_order(reader.table))
     identity = _identity(source, compute) if edits or (keep_edits and reader.edits) else reader.model
     if reader.model.difference(identity):
         scope, keep_edits = replace(scope, model=identity, fingerprint=lambda: identity.fingerprint), False

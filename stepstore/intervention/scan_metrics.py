@@ -7,14 +7,17 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from stepstore.analysis.attribution.tokens import Contrast, EndTokens, Side
-from stepstore.analysis.text.cut_off import is_cut_off, note_cut_off
 from stepstore.analysis.text.given_tokens import given_bounds
 from stepstore.arguments.checks import require_choice
 from stepstore.arguments.choices import SCAN_METRICS
 from stepstore.errors import StepstoreError
-from stepstore.selection.selecting import existing_bounds
-from stepstore.selection.steps import NEVER, Bounds, Steps, parse_steps
+from stepstore.selection.columns import PromptTable
+from stepstore.selection.endings import is_cut_off, note_cut_off
+from stepstore.selection.rows import Bounds
+from stepstore.selection.selecting import consecutive, select
+from stepstore.selection.steps import NEVER, Steps, parse_steps
 from stepstore.store.reading.reader import RunReader
+from stepstore.store.reading.table import RunTable
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -46,7 +49,7 @@ class ScanMetric:
         names = {"logit": "logit", "logprob": "log-probability", "kl": "KL divergence"}
         return names[self.kind] + (" difference" if len(self.contrast.sides) > 1 else "")
 
-    def default_steps(self, run: RunReader) -> Steps:
+    def default_steps(self, run: RunTable) -> Steps:
         """Return the steps to score. An answer is asked for at step 0, and the end token at the last."""
         named = next((side for side in self.contrast.sides if side), None)
         if not named or named.label != "end":
@@ -56,17 +59,18 @@ class ScanMetric:
 
     def measured_steps(self, run: RunReader, at: Steps) -> Bounds:
         """Return the steps to sum over. A range without an end leaves out the tokens that a replay appended."""
-        bounds = scanned_steps(run, at)
+        bounds = scanned_steps(run.table, at)
         is_of_own_tokens = self.kind in ("logit", "logprob") and self.contrast.sides[0] is None
-        if is_of_own_tokens and at != "last" and parse_steps(at).stop == NEVER:
+        choice = parse_steps(at)
+        if is_of_own_tokens and choice.is_range and choice.within and choice.within.stop == NEVER:
             bounds = given_bounds(run, bounds)
         if not np.less(*bounds).any():
-            raise StepstoreError(f"No text of {run} has the steps {at!r} to measure; choose others for --at.")
+            raise StepstoreError(f"No text of {run} has the steps {choice} to measure; choose others for --at.")
         return bounds
 
-    def labels(self, run: RunReader, at: Steps) -> dict[str, Any]:
+    def labels(self, run: RunTable, at: Steps) -> dict[str, Any]:
         """Return the attributes that say what was measured. At the texts' ends, they count those that were cut off."""
-        cut_off = {"n_cut_off": int(is_cut_off(run).sum())} if at == "last" else {}
+        cut_off = {"n_cut_off": int(is_cut_off(run).sum())} if parse_steps(at).last else {}
         return {"metric": self.name, **self.contrast.labels, **cut_off}
 
     def __call__(self, scored: "Scored") -> "Tensor":
@@ -98,5 +102,5 @@ class ScanMetric:
         return value - logits.logsumexp(-1) if is_normalised else value
 
 
-def scanned_steps(run: RunReader, steps: Steps) -> Bounds:
-    return (np.maximum(run.n_steps - 1, 0), run.n_steps) if steps == "last" else existing_bounds(run, steps)
+def scanned_steps(run: PromptTable, steps: Steps) -> Bounds:
+    return consecutive(select(run, steps), steps, "a scan")

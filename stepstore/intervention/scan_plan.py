@@ -18,7 +18,7 @@ from stepstore.intervention.scan_metrics import ScanMetric
 from stepstore.intervention.sweeps import given_order
 from stepstore.messages.progress import progress_bar
 from stepstore.messages.wording import warn
-from stepstore.selection.steps import Bounds
+from stepstore.selection.rows import Bounds
 from stepstore.store.reading.reader import RunReader
 from stepstore.text.reasoning import MARKS, Marks
 
@@ -29,12 +29,13 @@ def _first_differences(run: RunReader, ids: Sequence[list[int]], donor: RunReade
     A donor that the same model made without edits has the same values for as long as it has the same tokens.
     """
     if donor is None or donor.edits or donor.model.difference(run.model):
-        return [0] * len(run)
-    theirs = list(zip(donor.read_ids(), donor.read_steps("token"), strict=True))
-    paired = (theirs[place] for place in np.searchsorted(donor.prompts, paired_prompts(donor, given_order(run))))
+        return [0] * len(run.table)
+    theirs = list(zip(donor.table.read_ids(), donor.table.read_steps("token"), strict=True))
+    places = np.searchsorted(donor.table.prompts, paired_prompts(donor.table, given_order(run.table)))
+    paired = (theirs[place] for place in places)
     return [
         shared_length(own, [*prompt.tolist(), *tokens.tolist()]) if len(prompt) == n_input else 0
-        for own, n_input, (prompt, tokens) in zip(ids, run.read("n_input"), paired, strict=True)
+        for own, n_input, (prompt, tokens) in zip(ids, run.table.read("n_input"), paired, strict=True)
     ]
 
 
@@ -75,7 +76,7 @@ class ScanPlan:
             positions.append(own)
         has_any = edited[0] < edited[1]
         steps = range(edited[0][has_any].min(), edited[1][has_any].max())
-        return cls(by, len(run), texts, positions, steps, kept, MARKS.get(run.reasoning or ""))
+        return cls(by, len(run.table), texts, positions, steps, kept, MARKS.get(run.table.reasoning or ""))
 
     def _variants(self, group: range, n_heads: int) -> Iterator[tuple[int, Variant]]:
         """Yield the variants of some texts in one layer, each with its index along the result's last dimension."""

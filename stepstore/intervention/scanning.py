@@ -24,13 +24,12 @@ from stepstore.intervention.scan_metrics import ScanMetric, scanned_steps
 from stepstore.intervention.scope import Scope
 from stepstore.intervention.sweeps import given_order, model_source
 from stepstore.messages.wording import either, warn
-from stepstore.selection.steps import Bounds, Steps, parse_steps, steps_label
-from stepstore.store.format.layout import prompt_depth
+from stepstore.selection.rows import Bounds
+from stepstore.selection.steps import StepChoice, Steps, parse_steps, steps_label
 from stepstore.store.format.sites import Site, resolve_layers, site_named
 from stepstore.store.reading.reader import RunReader
 from stepstore.store.reading.run import RunLike, reader_of
-
-_OWN_PLACES = ("last", "answer")  # These begin at another step in each text, and in each donor.
+from stepstore.store.reading.table import RunTable
 
 
 def scan(
@@ -69,7 +68,7 @@ def scan(
         zero: Set it to 0.
         mean: Replace it by its mean in `run`, as `Mean` does.
         layers: The layers to edit. The default is all, or all for which the replacement was recorded.
-        steps: The steps to edit, as for `Edit`, or `last` for each text's last, which is patched from its donor's last.
+        steps: The steps to edit, as for `Edit`. A text's `last` is patched from its donor's last.
             The default is `all`, or all that `patch` recorded.
         metric: The token's `logit` or `logprob`, the `kl` divergence from the unedited model, or your own function
             from (row, vocab) logits to a number for each row, as torch tensors. Its rows mix prompts and edits. The
@@ -106,32 +105,34 @@ def scan(
     require_seed(seed)
     donor = None if patch is None else reader_of(patch)
     supplier = reader if mean else donor
-    chosen = resolve_layers(layers, reader.model.n_layers) if supplier is None else supplier.pick_layers(layers)
+    chosen = resolve_layers(layers, reader.model.n_layers) if supplier is None else supplier.sources.pick_layers(layers)
     chosen, steps = found.layers_among(chosen), _default_steps(donor, found) if steps is None else steps
     scoring = ScanMetric.of(metric, Contrast.of(reader, token, minus, token_column, minus_column))
-    at = scoring.default_steps(reader) if at is None else at
-    measured, edited = scoring.measured_steps(reader, at), scanned_steps(reader, steps)
+    at = scoring.default_steps(reader.table) if at is None else at
+    measured, edited = scoring.measured_steps(reader, at), scanned_steps(reader.table, steps)
     edited = edited[0], np.minimum(edited[1], measured[1])  # A later step can change nothing that is measured.
     shifts = None  # At a column's text, `Patch` finds each donor's own step by itself.
-    if donor is not None and (steps == "last" or not parse_steps(steps).column):
-        edited, shifts = _within_donor(reader, donor, steps, edited)
+    choice = parse_steps(steps)
+    if donor is not None and not (choice.is_range and choice.within and choice.within.column):
+        edited, shifts = _within_donor(reader.table, donor.table, steps, edited)
     if not (edited[0] < edited[1]).any():
         raise StepstoreError(
-            f"No text of {reader}{' and its donor' * (donor is not None)} has the steps {steps!r} by the last one "
+            f"No text of {reader}{' and its donor' * (donor is not None)} has the steps {choice} by the last one "
             "that is measured; "
             "choose other --steps or --at."
         )
 
     source, inputs = model_source(reader, model, tokenizer), Inputs.of_run(reader, replayed=True)
     scope, targets = (
-        Scope.of_job(reader, source, inputs, given_order(reader)),
+        Scope.of_job(reader, source, inputs, given_order(reader.table)),
         [Target(site, layer) for layer in chosen],
     )
-    reach = "0:" if steps == "last" else steps  # The plan narrows the edit down to each text's own positions.
+    # The plan narrows the edit down to each text's own positions.
+    reach = steps if choice.is_range else slice(min(0, int(edited[0].min())), None)
     edit: Edit = (Mean if mean else Zero)(targets, steps=reach) if patch is None else Patch(targets, patch, steps=reach)
     kind = type(edit).__name__.lower()
-    if patch is not None and shifts is not None and steps in _OWN_PLACES:
-        edit = ShiftedPatch(targets, patch, shifts, steps="0:")
+    if patch is not None and shifts is not None and _has_own_places(choice):
+        edit = ShiftedPatch(targets, patch, shifts, steps="0:" if choice.part else reach)
     replacements = resolve("", edit, scope).operations
     kept = after_kept_edits("", edits, reader, scope, inputs, keep=keep_edits).operations
 
@@ -145,20 +146,20 @@ def scan(
     values, baseline, has_failed = plan.run(source.model, replacements, scoring, compute)
 
     inner = {"head": range(values.shape[2]), "step": plan.steps}
-    coords = {"prompt": reader.prompts, "layer": chosen} | ({by: inner[by]} if by in inner else {})
+    coords = {"prompt": reader.table.prompts, "layer": chosen} | ({by: inner[by]} if by in inner else {})
     value = xr.DataArray(values if by in inner else values[..., 0], coords)
     result = xr.Dataset({"value": value, "baseline": ("prompt", baseline)})
     # The user's metric may be a rate that no edit happened to change.
     spread = spread_of(values, baseline) if callable(scoring.kind) else 0.0
     changes = (value - result["baseline"]).to_numpy()
-    effects = mean_with_interval(changes, Evidence(reader).units, resamples, seed, spread)
+    effects = mean_with_interval(changes, Evidence(reader.table).units, resamples, seed, spread)
     result = result.assign(
         {
             name: (value.dims[1:], np.where(has_failed.reshape(each.shape), np.nan, each))
             for name, each in zip(("effect", "effect_low", "effect_high"), effects, strict=True)
         }
     )
-    options = {"site": site, "edit": kind, **scoring.labels(reader, at)}
+    options = {"site": site, "edit": kind, **scoring.labels(reader.table, at)}
     options |= {"at": steps_label(at)["steps"]} | ({} if donor is None else {"donor": donor.full_name})
     return labelled(result, reader, "scan", **options, **steps_label(steps))
 
@@ -174,15 +175,21 @@ def _check_options(site: Site, by: str, compute: Compute, n_edits: int) -> None:
         warn("A scan runs in this process and is not compiled, so --workers, --scheduler and --compile have no effect.")
 
 
-def _within_donor(run: RunReader, donor: RunReader, steps: Steps, edited: Bounds) -> tuple[Bounds, np.ndarray]:
+def _has_own_places(choice: StepChoice) -> bool:
+    """Tell whether some steps begin at another step in each text, and in each donor."""
+    return choice.last or choice.part == "answer"
+
+
+def _within_donor(run: RunTable, donor: RunTable, steps: Steps, edited: Bounds) -> tuple[Bounds, np.ndarray]:
     """Leave out the steps that a text's donor lacks, which would pass for edits without an effect.
 
     Also return for each text the donor's step minus the step that it patches.
     """
     places = np.searchsorted(donor.prompts, paired_prompts(donor, given_order(run)))
-    supplied = steps if steps in (*_OWN_PLACES, "reasoning") else "all"
+    choice = parse_steps(steps)
+    supplied = steps if choice.last or choice.part else "all"
     starts, stops = (each[places] for each in scanned_steps(donor, supplied))
-    shifts = starts - edited[0] if steps in _OWN_PLACES else np.zeros_like(starts)
+    shifts = starts - edited[0] if _has_own_places(choice) else np.zeros_like(starts)
     starts, stops = starts - shifts, stops - shifts
     if n_short := np.count_nonzero(np.maximum(edited[0], stops) < edited[1]):
         warn(f"{n_short:,} texts of {donor} end before those they patch, whose later steps are left as they are.")
@@ -190,8 +197,8 @@ def _within_donor(run: RunReader, donor: RunReader, steps: Steps, edited: Bounds
 
 
 def _default_steps(donor: RunReader | None, site: Site) -> Steps:
-    depth = None if donor is None else prompt_depth(donor.settings.prompt_steps, [site.name])
-    if donor is None or depth is None or depth >= donor.read("n_input").max() - 1:
+    depth = None if donor is None else donor.sources.depth(site.name)
+    if donor is None or depth is None or depth >= donor.table.read("n_input").max() - 1:
         return "all"
     warn(f"{donor} recorded no step before {-depth}, so the scan starts there; extract it with --prompt-steps all.")
     return f"{-depth}:"

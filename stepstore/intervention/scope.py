@@ -12,6 +12,7 @@ from stepstore.extraction.prompts.inputs import Inputs
 from stepstore.extraction.prompts.vocabulary import token_bytes, token_texts
 from stepstore.extraction.source import ModelSource
 from stepstore.messages.wording import warn
+from stepstore.selection.columns import PromptTable
 from stepstore.selection.prompt_places import column_of, spellings, steps_of_texts
 from stepstore.store.format.attributes import ModelIdentity
 from stepstore.store.format.sites import ModelSizes, Site, resolve_layer, site_named
@@ -35,6 +36,8 @@ class Scope:
     """A function that returns for each of those prompts the step at which a column's text ends."""
     has_own_prompts: bool = True
     """Whether those prompts are the run's."""
+    texts: PromptTable | None = None
+    """The run's table, if the job replays its texts. Then steps such as each text's last are known in advance."""
     device: str = "cpu"
     """Where a user's function is tried."""
     functions: dict[tuple[int, str, int], RowFunction] = field(default_factory=dict)
@@ -67,6 +70,7 @@ class Scope:
             np.array([len(ids) for ids in inputs.ids]),
             column_steps,
             has_own_prompts=order is not None,
+            texts=run.table if order is not None and inputs.completions is not None else None,
             device=source.device,
         )
 

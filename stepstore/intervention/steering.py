@@ -82,7 +82,7 @@ def sweep_direction(
         raise StepstoreError("The list of factors is empty; give at least one.")
     if prompts is None:  # A mistyped column is found before anything is generated.
         for column in filter(None, [target, *(name for metric in own.values() for name in columns_asked_for(metric))]):
-            reader_of(run).column(column)
+            reader_of(run).table.column(column)
     conditions: dict[str, Edits] = {f"{name}_baseline": []}
     for layer, direction in by_layer.items():
         conditions |= {factor_name(f"{name}_layer{layer}", x): Add(direction, x, steps=steps) for x in strengths}

@@ -31,10 +31,10 @@ from stepstore.messages.wording import either, warn
 from stepstore.selection.steps import Steps
 from stepstore.store.folders.base import Folder
 from stepstore.store.folders.locations import Location, open_folder
-from stepstore.store.format.attributes import CopyAttributes
 from stepstore.store.format.catalog import factor_name
 from stepstore.store.reading.reader import RunReader
 from stepstore.store.reading.run import Run, RunLike, reader_of
+from stepstore.store.reading.table import RunTable
 from stepstore.tables.reading import TableLike
 
 
@@ -101,7 +101,7 @@ def model_source(run: RunReader, model: ModelLike | None, tokenizer: Any) -> Mod
 
 def _check_folders_are_given(run: RunReader, spec: ModelSpec) -> None:
     """An export keeps only the last part of a folder's path, which must not be taken for an id on the Hub."""
-    for name in run.group.attributes_as(CopyAttributes).local:
+    for name in run.attrs.get("local", ()):
         if (place := getattr(spec, name)) == getattr(run.model, name) and not os.path.isdir(place):
             option = either("--model" if name == "id" else "--adapter", "model=ss.ModelSpec(FOLDER, adapter=...)")
             raise StepstoreError(f"{run} is an export, which does not say where {place!r} is; give it as {option}.")
@@ -115,14 +115,14 @@ def inputs_like(run: RunReader, source: ModelSource, prompts: TableLike, templat
     return encode(table, source.tokenizer, source.limits, **options)
 
 
-def given_order(run: RunReader) -> np.ndarray:
+def given_order(run: RunTable) -> np.ndarray:
     """Return for each selected prompt its place in the list that the user gave."""
     return np.argsort(pd.unique(run.as_given))
 
 
 def model_folder(run: RunReader, store: Location | None) -> Folder:
     """Return the folder for new runs of a run's model: the run's own, or one of the same name in another store."""
-    own = run.group.folder.parent
+    own = run.folder.parent
     return own if store is None else open_folder(store) / own.name
 
 
@@ -204,9 +204,9 @@ def sweep(
             raise StepstoreError(f"{reader} is an exact search; use control for new prompts, or pass --generate.")
         inputs, order = inputs_like(reader, source, prompts, template), None
     else:
-        replayed = reader.decoded == "replay" and not generate
-        inputs, order = Inputs.of_run(reader, replayed=replayed), given_order(reader)
-        if generate and reader.decoded != "replay" and not reader.settings.exact:
+        replayed = reader.table.decoded == "replay" and not generate
+        inputs, order = Inputs.of_run(reader, replayed=replayed), given_order(reader.table)
+        if generate and reader.table.decoded != "replay" and not reader.settings.exact:
             warn(f"--generate has no effect, since {reader} is no replay.")
         inputs = replace(inputs, exact=None if generate else reader.settings.exact)
         if template is not None:

@@ -3,18 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
+from typing import Self
 
-import dask
 import numpy as np
 
-from stepstore.analysis.common.graphs import once
-from stepstore.machine.capacity import usable_cores
-from stepstore.reducing.resources import task_resources
-from stepstore.selection.rows import Rows
-from stepstore.store.reading.sources import RowSource, read_in_batches
-
-# Every task must find its own leaders before it can skip most values, so there are few, of a size between these.
-_FEWEST_TASK_VALUES, _MOST_TASK_VALUES = 1 << 24, 1 << 31
+from stepstore.reducing.loop import MergingReducer
 
 
 @dataclass(frozen=True)
@@ -59,28 +52,30 @@ def _best(parts: Sequence[Found], rule: Rule) -> Found:
     return Found(row[kept], column[kept], value[kept], n_active, total)
 
 
-def search(source: RowSource, rows: Rows, units: np.ndarray | None, rule: Rule) -> Found:
-    n_values, cores = len(rows) * source.width, usable_cores()
-    n_tasks = min(1 + n_values // _FEWEST_TASK_VALUES, cores * (1 + n_values // (cores * _MOST_TASK_VALUES)))
-    shared = once((source, units, rule))
-    tasks = [
-        dask.delayed(_scan)(shared, once(rows[part]), part.start) for part in rows.batches(-(-len(rows) // n_tasks))
-    ]
-    return _best(dask.compute(*tasks), rule)
+class Strongest(MergingReducer[Found]):
+    """Finds the strongest values of each of `width` units. The rows of its result are places among all rows."""
 
+    fewest_rows = 512
 
-def _scan(shared: tuple[RowSource, np.ndarray | None, Rule], rows: Rows, first_row: int) -> Found:
-    (source, units, rule), waiting = shared, list[Found]()
-    floor = np.full(source.width if units is None else len(units), rule.least, np.float32)
-    with task_resources(usable_cores(), 4096 * len(floor)):
-        for batch, values in read_in_batches(source, rows, units, fewest_rows=512):
-            found = _candidates(values, floor, rule)
-            waiting.append(replace(found, row=first_row + batch.start + found.row))
-            # Sorting is slow, so it waits until it has much to drop.
-            if len(waiting) in (1, 64) or sum(len(each.row) for each in waiting) > 2 * rule.k * len(floor):
-                waiting = [_best(waiting, rule)]
-                floor = waiting[0].floor(rule)
-    return _best(waiting, rule)
+    def __init__(self, rule: Rule, width: int) -> None:
+        self._rule = rule
+        self._floor = np.full(width, rule.least, np.float32)
+        self._waiting: list[Found] = []
+
+    def update(self, places: slice, values: np.ndarray) -> None:
+        found = _candidates(values, self._floor, self._rule)
+        self._waiting.append(replace(found, row=places.start + found.row))
+        # Sorting is slow, so it waits until it has much to drop.
+        n_waiting = sum(len(each.row) for each in self._waiting)
+        if len(self._waiting) in (1, 64) or n_waiting > 2 * self._rule.k * len(self._floor):
+            self._waiting = [self.finish()]
+            self._floor = self._waiting[0].floor(self._rule)
+
+    def merge(self, later: Self) -> None:
+        self._waiting += later._waiting
+
+    def finish(self) -> Found:
+        return _best(self._waiting, self._rule)
 
 
 def _candidates(values: np.ndarray, floor: np.ndarray, rule: Rule) -> Found:

@@ -8,9 +8,7 @@ import numpy as np
 
 from stepstore.analysis.attribution.cwa import cwa
 from stepstore.analysis.attribution.dla import dla
-from stepstore.analysis.common.step_grid import trimmed
 from stepstore.analysis.results.tidy import to_table
-from stepstore.analysis.text.cut_off import describe_cut_off
 from stepstore.analysis.text.metrics import text_metrics
 from stepstore.analysis.text.paired import compare_texts
 from stepstore.errors import DamagedStoreError, StepstoreError
@@ -21,6 +19,7 @@ from stepstore.report.sections import Item, Section
 from stepstore.report.shown import ShownRun
 from stepstore.report.step_values import Unit
 from stepstore.report.text_figures import plot_changes, plot_sweep
+from stepstore.selection.endings import describe_cut_off
 from stepstore.store.format.attributes import Json
 from stepstore.store.reading.run import reader_of
 
@@ -39,12 +38,12 @@ class Findings:
 
 
 def analyse(shown_runs: Sequence[ShownRun], sweeps: Sequence[Sequence[ShownRun]], progress: bool) -> Findings:
-    recorded = [each for each in shown_runs if each.reader.sites]
+    recorded = [each for each in shown_runs if each.reader.sources.sites]
     probed, found = recorded[:_MOST_RUNS], Findings([])
-    has_one_model = len({each.reader.group.folder.parent.name for each in shown_runs}) == 1
+    has_one_model = len({each.reader.model_name for each in shown_runs}) == 1
 
     def name(shown_run: ShownRun) -> str:
-        return shown_run.reader.group.folder.name if has_one_model else shown_run.reader.full_name
+        return shown_run.reader.name if has_one_model else shown_run.reader.full_name
 
     work = [
         (f"Length attribution (CWA): {name(each)}", _or_reason(_cwa(each), each)) for each in probed if each.has_dla
@@ -72,7 +71,7 @@ def figures(shown_run: ShownRun, sweep: Sequence[ShownRun]) -> Iterator[Item]:
     """Yield the items of one run, and of the runs of its sweep that have the same prompts so far."""
     if shown_run.has_dla:
         yield from _or_reason(_cwa(shown_run), shown_run)
-    alike = [each for each in sweep if np.array_equal(each.reader.prompts, sweep[0].reader.prompts)]
+    alike = [each for each in sweep if np.array_equal(each.reader.table.prompts, sweep[0].reader.table.prompts)]
     if len(alike) > 1:
         yield from _or_reason(_sweep(alike), shown_run)
     elif not shown_run.has_dla:
@@ -91,7 +90,7 @@ def _or_reason(items: Iterator[Item], shown_run: ShownRun) -> Iterator[Item]:
 
 def _reason(error: StepstoreError, shown_run: ShownRun) -> str:
     """Word a refusal for the page, which may be passed on, and so must not show where the store is."""
-    folder = shown_run.reader.group.folder
+    folder = shown_run.reader.folder
     store = str(folder).rpartition(shown_run.reader.full_name)[0]
     return f"Left out: {error.args[0].replace(store, '')}"
 
@@ -100,12 +99,12 @@ def _cwa(shown_run: ShownRun) -> Iterator[Item]:
     if (target := shown_run.target) is None:
         raise StepstoreError("CWA needs each prompt's requested length; name its column in --target.")
     run, sample_note = shown_run.bounded_sample()
-    attribution = trimmed(dla(run, heads=shown_run.has_heads, layers=shown_run.reader.layers)).compute()
+    attribution = dla(run, heads=shown_run.has_heads, layers=shown_run.reader.sources.layers).compute()
     overall = partial(cwa, attribution, target=target, steps=shown_run.measured, allow_cut_off=True)
     caption = (
         f"Cumulative weighted attribution (CWA) against {target}, with 95% intervals. It is the mean of what a "
         "component adds to each token's logit, counted as positive while the text is within its requested length, "
-        f"and as negative after that or for an early end. {sample_note} {describe_cut_off(reader_of(run))}"
+        f"and as negative after that or for an early end. {sample_note} {describe_cut_off(reader_of(run).table)}"
     ).strip()
     yield Item.of_figure(caption, plot_cwa(overall(by=[])))
     if shown_run.has_heads:
@@ -113,7 +112,7 @@ def _cwa(shown_run: ShownRun) -> Iterator[Item]:
             "CWA by layer and head. Red heads help to keep the length, and blue ones work against it.",
             plot_cwa_map(overall(by=[], heads=True)),
         )
-    if (n_targets := len(np.unique(reader_of(run).column(target)))) > _MOST_TARGETS:
+    if (n_targets := len(np.unique(reader_of(run).table.column(target)))) > _MOST_TARGETS:
         raise StepstoreError(f"the map by {target}, which has over {_MOST_TARGETS} values.")
     if n_targets > 1:
         yield Item.of_figure(f"CWA by layer and {target}.", plot_cwa_map(overall(by=target), across=target))

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import xarray as xr
 
-from stepstore.analysis.common.step_grid import mean_over_grid
+from stepstore.analysis.common.step_bounds import mean_over_grid
 from stepstore.errors import StepstoreError
 from stepstore.report.drawing import (
     add_legend,
@@ -35,10 +35,10 @@ def _require(result: xr.Dataset, analysis: str) -> None:
 def _token_labels(run: RunLike, prompt: int) -> list[str]:
     """Return the text of each token of a prompt and its completion, with line breaks and the like spelled out."""
     reader = reader_of(run)
-    reader = reader.narrowed(np.intersect1d(reader.prompts, [prompt]))
-    if not len(reader):
+    reader = reader.narrowed(np.intersect1d(reader.table.prompts, [prompt]))
+    if not len(reader.table):
         raise StepstoreError(f"{reader} has no prompt {prompt}; give the run that the result came from.")
-    ids = np.concatenate([next(reader.read_ids()), reader.read_steps("token").values])
+    ids = np.concatenate([next(reader.table.read_ids()), reader.table.read_steps("token").values])
     return [repr(text)[1:-1] for text in reader.weights.read("token_text")[ids]]
 
 
@@ -117,8 +117,8 @@ def plot_scan(result: xr.Dataset, run: RunLike | None = None) -> "Figure":
     )
     if run is not None and across == "step" and result.sizes["step"] <= _MOST_LABELS:
         prompt = int(result["prompt"].to_numpy().flat[0])
-        tokens, reader = _token_labels(run, prompt), reader_of(run)
-        positions = reader.read("n_input")[np.searchsorted(reader.prompts, prompt)] - 1 + result["step"].to_numpy()
+        tokens, table = _token_labels(run, prompt), reader_of(run).table
+        positions = table.read("n_input")[np.searchsorted(table.prompts, prompt)] - 1 + result["step"].to_numpy()
         texts = [tokens[position] if 0 <= position < len(tokens) else "" for position in positions]
         labels = [f"{text} ({step})" for text, step in zip(texts, result["step"].to_numpy(), strict=True)]
         ax.set_xticks(range(len(labels)), labels, rotation=90, fontsize="small")

@@ -10,9 +10,9 @@ from stepstore.messages.progress import progress_bar
 from stepstore.report import step_values
 from stepstore.report.generations import describe, partings, shown_steps
 from stepstore.report.shown import ShownRun
-from stepstore.report.step_values import Unit, map_rows
+from stepstore.report.step_values import Unit, row_labels
 from stepstore.report.template import as_json
-from stepstore.selection.rows import Rows
+from stepstore.selection.rows import Selection
 from stepstore.store.format.attributes import Json
 from stepstore.store.reading.reader import RunReader
 
@@ -53,7 +53,7 @@ def _fitting_counts(sizes: Sequence[Sequence[int]], budget: int) -> list[int]:
 
 
 def _values_a_step(shown_run: ShownRun) -> int:
-    return (len(map_rows(shown_run)) + shown_run.has_lens) * len(shown_run.reader.layers)
+    return (len(row_labels(shown_run)) + shown_run.has_lens) * len(shown_run.reader.sources.layers)
 
 
 def _guessed_sizes(shown_run: ShownRun) -> list[int]:
@@ -62,7 +62,7 @@ def _guessed_sizes(shown_run: ShownRun) -> list[int]:
     # A packed value has 2 bytes, which are 2.67 characters in base64.
     per_step = 20 + 2.67 * _values_a_step(shown_run) + 60 * shown_run.has_alternatives
     starts, stops = shown_steps(run, MOST_STEPS)
-    n_steps = (stops - starts)[np.searchsorted(run.prompts, shown_run.shuffled()[:_MOST_GENERATIONS])]
+    n_steps = (stops - starts)[np.searchsorted(run.table.prompts, shown_run.shuffled()[:_MOST_GENERATIONS])]
     return list(200 + (per_step * n_steps).astype(int))
 
 
@@ -77,7 +77,7 @@ def _described(
     if baseline:
         for entry, parting in zip(described.values(), partings(baseline.reader.narrowed(prompts), run), strict=True):
             entry["parting"] = parting
-    if len(stepped := run.prompts[run.n_steps > 0]):
+    if len(stepped := run.table.prompts[run.table.n_steps > 0]):
         starts, stops = shown_steps(run, MOST_STEPS)
         n_values = len(stepped) * (stops.max() - starts.min()) * _values_a_step(shown_run)
         for part in np.array_split(stepped, min(len(stepped), 1 + n_values // _GRID_VALUES)):
@@ -90,16 +90,17 @@ def _add_step_values(shown_run: ShownRun, run: RunReader, units: Sequence[Unit],
     starts, stops = shown_steps(run, MOST_STEPS)
     steps, lazy = range(starts.min(), stops.max()), {}
     if shown_run.has_dla:
-        lazy["dla"] = step_values.attribution(run, steps, run.layers, heads=shown_run.has_heads).data
+        lazy["dla"] = step_values.attribution(run, steps, run.sources.layers, heads=shown_run.has_heads).data
     if shown_run.has_lens:
         lazy["lens"] = step_values.lens_logits(run, steps).data
     (grids,), by_unit = dask.compute(lazy), step_values.unit_values(run, steps, units)
-    for row, prompt in enumerate(run.prompts.tolist()):
+    for row, prompt in enumerate(run.table.prompts.tolist()):
         own = slice(starts[row] - steps.start, stops[row] - steps.start)
         described[prompt] |= {name: _packed(grid[row, own]) for name, grid in grids.items()}
         described[prompt] |= {"start": int(starts[row]), "units": [_packed(each) for each in by_unit[row, own].T]}
     if shown_run.has_alternatives:
-        rows = Rows.of(run.group, run.prompts, starts, stops)  # A prompt's rows are in the order of its steps.
+        rows = run.sources.tiling.ordered(Selection(run.table.prompts, starts, stops).rows())
+        # A prompt's rows are in the order of its steps.
         for prompt, listed in zip(rows.prompt.tolist(), step_values.alternatives(run, rows), strict=True):
             described[prompt].setdefault("alternatives", []).append(listed)
 

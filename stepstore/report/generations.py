@@ -9,10 +9,10 @@ from stepstore.analysis.text.lengths import lengths_within, prose_signs
 from stepstore.report.sections import shortened
 from stepstore.report.shown import ShownRun
 from stepstore.report.spelling import completion_pieces, spelled_pieces, token_names
-from stepstore.selection.steps import Bounds
+from stepstore.selection.rows import Bounds
+from stepstore.selection.selecting import select
 from stepstore.selection.values import as_cells, as_numbers
 from stepstore.store.format.attributes import Json
-from stepstore.store.format.layout import prompt_depth
 from stepstore.store.reading.reader import RunReader
 from stepstore.text.words import CHARACTER_WORDS, count_words, piece_changes
 
@@ -30,8 +30,8 @@ def plain_numbers(values: np.ndarray, digits: int | None = None) -> list[float |
 
 def shown_steps(run: RunReader, most: int, *sites: str) -> Bounds:
     """Return each generation's recorded steps, prompt positions included, but at most so many on each side of 0."""
-    depth = min(most, prompt_depth(run.settings.prompt_steps, sites))
-    return np.maximum(1 - run.read("n_input").astype(np.int64), -depth) * (run.n_steps > 0), run.n_steps.clip(max=most)
+    recorded = select(run.table, "all").within(-min(most, run.sources.depth(*sites)), most)
+    return recorded.bounds
 
 
 def steps_of_one(run: RunReader, most: int, *sites: str) -> range:
@@ -47,17 +47,16 @@ def describe(shown_run: ShownRun, run: RunReader, most: int) -> Iterator[Json]:
     recorded step, whose activations belong to the reading of that token.
     """
     starts, stops = bounds = shown_steps(run, most, *run.settings.sites)
-    tokens, char_ends = run.read_steps("token"), run.read_steps("char_end")
-    logprobs, logits = (run.read_steps(name, bounds) for name in ("token_logprob", "token_logit"))
-    texts, asked, reasons = (run.read(name) for name in ("completion", "prompt_text", "finish_reason"))
-    columns = {name: run.shown_column(name) for name in run.column_names if name not in run.built_in_columns}
-    cells = {name: as_cells(values) for name, values in columns.items()}
-    targets = as_numbers(run.column(shown_run.target), shown_run.target) if shown_run.target else None
-    counts = {name: run.read(name).tolist() for name in _COUNTS if name in run.built_in_columns}
+    tokens, char_ends = run.table.read_steps("token"), run.table.read_steps("char_end")
+    logprobs, logits = (run.table.read_steps(name, bounds) for name in ("token_logprob", "token_logit"))
+    texts, asked, reasons = (run.table.read(name) for name in ("completion", "prompt_text", "finish_reason"))
+    cells = {name: as_cells(values) for name, values in run.table.read_own_columns().items()}
+    targets = as_numbers(run.table.column(shown_run.target), shown_run.target) if shown_run.target else None
+    counts = {name: run.table.read(name).tolist() for name in _COUNTS if name in run.table.built_in_columns}
     whole_starts = shown_steps(run, np.iinfo(np.int32).max, *run.settings.sites)[0]
-    measure = lengths_within(run, "words", shown_run.measured)
+    measured = list(lengths_within(run.table, "words", shown_run.measured))
     for row, (prompt, n_steps, text, ids) in enumerate(
-        zip(run.prompts, run.n_steps, texts, run.read_ids(), strict=True)
+        zip(run.table.prompts, run.table.n_steps, texts, run.table.read_ids(), strict=True)
     ):
         first, stop = int(starts[row]) - 1, int(stops[row])
         early, late = ids[first:].tolist(), tokens[row][:stop].tolist()
@@ -80,7 +79,7 @@ def describe(shown_run: ShownRun, run: RunReader, most: int) -> Iterator[Json]:
             "logit": [None, *plain_numbers(logits[row], 2)],
         }
         if targets is not None and n_steps:
-            signs, (span, lengths, ended) = np.zeros(n_steps, int), measure(row, char_ends[row])
+            signs, (span, lengths, ended) = np.zeros(n_steps, int), measured[row]
             signs[span] = prose_signs(lengths, targets[row], ended) if len(lengths) else 0
             entry |= {"target": targets[row], "signs": [None] * len(early) + signs[:stop].tolist()}
         yield entry
@@ -88,8 +87,8 @@ def describe(shown_run: ShownRun, run: RunReader, most: int) -> Iterator[Json]:
 
 def partings(before: RunReader, after: RunReader) -> Iterator[Json]:
     """Yield for each prompt the step at which two runs first choose other tokens, and their texts around it."""
-    each = [zip(run.read_steps("token"), run.read("completion"), strict=True) for run in (before, after)]
-    for (old_ids, old), (new_ids, new), char_ends in zip(*each, before.read_steps("char_end"), strict=True):
+    each = [zip(run.table.read_steps("token"), run.table.read("completion"), strict=True) for run in (before, after)]
+    for (old_ids, old), (new_ids, new), char_ends in zip(*each, before.table.read_steps("char_end"), strict=True):
         n_both = min(len(old_ids), len(new_ids))
         step = int(np.append(old_ids[:n_both] != new_ids[:n_both], True).argmax())
         start = int(char_ends[step - 1]) if step else 0

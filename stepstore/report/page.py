@@ -54,8 +54,8 @@ def write_report(
     path = check_output(out, (".html", ".htm"))
     source, study = without_study(source)
     readers, notes = _open_runs(source, partial)
-    for run in (run for run in readers if not run.is_whole):
-        notes.append(f"Only {len(run.prompts):,} of the {len(run.committed):,} prompts of {run.full_name} are used.")
+    for run in (run for run in readers if not run.table.is_whole):
+        notes.append(f"Only {len(run.table):,} of the {run.table.n_planned:,} prompts of {run.full_name} are used.")
     if bare := ", ".join(run.full_name for run in readers if run.lacks_weights):
         notes.append(f"Attribution and alternative tokens are left out for runs exported with --no-weights: {bare}.")
     if where:
@@ -94,7 +94,7 @@ def _open_runs(source: RunLike, partial: bool) -> tuple[list[RunReader], list[st
     if records.kind_of(catalog.locate(source)) == "run":
         return [reader_of(open_run(source, partial=partial))], []
     found = [RunReader(open_group(folder)) for folder in catalog.find_runs(catalog.locate(source))]
-    usable = [run for run in found if run.is_whole or (partial and len(run.prompts))]
+    usable = [run for run in found if run.table.is_whole or (partial and len(run.table))]
     if not usable:
         raise StepstoreError(f"{source} has no finished run; resume one, or pass --partial.")
     left_out = ", ".join(run.full_name for run in found if run not in usable)

@@ -8,7 +8,6 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from stepstore.analysis.probes.samples import plain_target, row_values
 from stepstore.arguments.checks import require_choice
 from stepstore.errors import StepstoreError
 from stepstore.reducing.pooling import Pooling
@@ -21,6 +20,7 @@ from stepstore.report.drawing import (
     styled,
     whole_ticks,
 )
+from stepstore.selection.step_columns import plain_name
 from stepstore.selection.values import as_labels, holds_numbers
 from stepstore.store.reading.run import RunLike, reader_of
 
@@ -120,7 +120,7 @@ def plot_units(result: xr.Dataset, run: RunLike, *, k: int = 6) -> "Figure":
     figure, axes = new_panels(len(best), width=3.8)
     for ax, unit in zip(axes, best.to_dict("records"), strict=True):
         site = str(unit["site"])
-        values = reader.source(*reader.pick_place(site, unit["layer"])).read(rows, np.array([unit["unit"]]))
+        values = reader.sources.pick(site, unit["layer"]).read(rows, np.array([unit["unit"]]))
         by_step = pd.Series(values[:, 0]).groupby(rows.step)
         ax.plot(by_step.mean())
         ax.fill_between(by_step.mean().index, by_step.quantile(0.1), by_step.quantile(0.9), alpha=0.2, linewidth=0)
@@ -153,21 +153,21 @@ def plot_pca(
     if result.attrs.get("analysis") != "pca" or len(set(components) & set(result["component"].to_numpy())) != 2:
         raise StepstoreError("plot_pca takes the result of pca, and two of its components; check both.")
     reader, pool = reader_of(run), result.attrs.get("pool")
-    if result["run"].item() != reader.group.folder.name or not np.isin(result["prompt"], reader.prompts).all():
+    if result["run"].item() != reader.name or not np.isin(result["prompt"], reader.table.prompts).all():
         raise StepstoreError(f"The result is not of {reader}; give the run that it was computed from.")
     prompts = np.random.default_rng(0).permutation(result["prompt"].to_numpy())
     reader = reader.narrowed(prompts[: max(1, _MOST_POINTS * len(prompts) // result.attrs["n_rows"])])
     rows = Pooling.of(reader, result.attrs.get("steps"), pool).rows()
     rows = rows if pool else rows[np.isin(rows.step, result["step"])]
     rows = rows[np.random.default_rng(0).permutation(len(rows))]  # No colour may always be drawn on top.
-    values = result["value"].sel(prompt=reader.prompts, component=list(components))
+    values = result["value"].sel(prompt=reader.table.prompts, component=list(components))
     values = values if pool else values.sel(step=slice(rows.step.min(), rows.step.max()))
     at = {dim: xr.DataArray(getattr(rows, dim), dims="row") for dim in ("prompt", "step") if dim in values.dims}
     points = values.compute().sel(at).transpose("row", "component").to_numpy()
     figure, (ax,) = new_panels(1)
     figure.set_figheight(5)
-    colours = row_values(reader, rows, color) if color else np.full(len(rows), "", object)
-    _scatter(ax, points, colours, color and plain_target(color))
+    colours = reader.table.values_at(color, rows) if color else np.full(len(rows), "", object)
+    _scatter(ax, points, colours, color and plain_name(color))
     explained = result["explained"].to_series()
     names = [f"component {each} ({explained[each]:.0%} of the variance)" for each in components]
     shown = f"; {len(rows):,} of {result.attrs['n_rows']:,} rows" if len(rows) < result.attrs["n_rows"] else ""

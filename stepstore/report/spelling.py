@@ -4,7 +4,6 @@ import codecs
 from collections.abc import Iterable
 
 from stepstore.store.reading.reader import RunReader
-from stepstore.store.reading.weights import token_spellings
 
 _UNKNOWN = "\ufffd"
 _BEFORE, _AFTER = 14, 4
@@ -14,21 +13,21 @@ def token_names(run: RunReader, ids: Iterable[int]) -> list[str]:
     """Return each token's text, with escapes for parts of characters. Where that was not stored, its id has to do."""
     if run.lacks_weights:
         return [f"token {token}" for token in ids]
-    spellings, has_bytes = token_spellings(run.weights), "token_bytes" in run.weights.specs
+    spellings, has_bytes = run.weights.spellings, run.weights.has("token_bytes")
     named = ((token, spellings[token].decode(errors="backslashreplace")) for token in ids)
     return [name if has_bytes or _UNKNOWN not in name else f"token {token}" for token, name in named]
 
 
 def spelled_pieces(run: RunReader, ids: Iterable[int]) -> list[str]:
     """Return the characters that each token completes, special tokens included."""
-    spellings, decoder = token_spellings(run.weights), codecs.getincrementaldecoder("utf-8")("backslashreplace")
+    spellings, decoder = run.weights.spellings, codecs.getincrementaldecoder("utf-8")("backslashreplace")
     pieces = [decoder.decode(spellings[token]) for token in ids]
     return [*pieces[:-1], pieces[-1] + decoder.decode(b"", final=True)] if pieces else []
 
 
 def completion_pieces(run: RunReader, ids: list[int], text: str, char_ends: list[int]) -> list[str]:
     """Return the characters of a completion that each token completes. An end token adds none."""
-    if _UNKNOWN in text and not run.lacks_weights and "token_bytes" in run.weights.specs:
+    if _UNKNOWN in text and not run.lacks_weights and run.weights.has("token_bytes"):
         return spelled_pieces(run, ids)  # The model left a character unfinished.
     return [text[start:end] for start, end in zip([0, *char_ends], char_ends, strict=False)]
 

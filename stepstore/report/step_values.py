@@ -7,14 +7,13 @@ import xarray as xr
 
 from stepstore.analysis.attribution.dla import dla
 from stepstore.analysis.attribution.lens import logit_lens
+from stepstore.reducing.loop import map_rows
 from stepstore.report.generations import plain_numbers
 from stepstore.report.shown import ShownRun
 from stepstore.report.spelling import token_names
-from stepstore.selection.rows import Rows
-from stepstore.selection.selecting import recorded_bounds
+from stepstore.selection.rows import TiledRows
 from stepstore.store.reading.reader import RunReader
 from stepstore.store.reading.run import Run
-from stepstore.store.reading.sources import read_in_batches
 
 _ALTERNATIVES = 5
 Unit = tuple[str, int, int]
@@ -45,32 +44,37 @@ def lens_logits(run: RunReader, steps: range) -> xr.DataArray:
 
 def unit_values(run: RunReader, steps: range, units: Sequence[Unit]) -> np.ndarray:
     """Return a (prompt, step, unit) array, with NaN where a text lacks a step."""
-    out = np.full((len(run), len(steps), len(units)), np.nan, np.float32)
-    rows = Rows.of(run.group, run.prompts, *recorded_bounds(run, _as_slice(steps), *(unit[0] for unit in units)))
+    out = np.full((len(run.table), len(steps), len(units)), np.nan, np.float32)
+    rows = run.select(_as_slice(steps), *(unit[0] for unit in units)).rows()
+    places = np.searchsorted(run.table.prompts, rows.prompt)
     for place in dict.fromkeys(unit[:2] for unit in units):
         columns = [column for column, unit in enumerate(units) if unit[:2] == place]
-        values = run.source(*run.pick_place(*place)).read(rows, np.array([units[column][2] for column in columns]))
-        out[np.searchsorted(run.prompts, rows.prompt)[:, None], rows.step[:, None] - steps.start, columns] = values
+        values = run.sources.pick(*place).read(rows, np.array([units[column][2] for column in columns]))
+        out[places[:, None], rows.step[:, None] - steps.start, columns] = values
     return out
 
 
-def alternatives(run: RunReader, rows: Rows) -> Iterator[list[tuple[str, float | None, bool]]]:
+def alternatives(run: RunReader, rows: TiledRows) -> Iterator[list[tuple[str, float | None, bool]]]:
     """Yield for each row the likeliest tokens as (text, probability, whether it was chosen)."""
-    is_full = run.has("logits")
+    is_full, table = run.sources.has("logits"), run.table
+
+    def likeliest(places: slice, logits: np.ndarray) -> np.ndarray:
+        """Return the ids and then the logits of each row's likeliest tokens."""
+        count = min(_ALTERNATIVES, logits.shape[1])
+        best = np.argpartition(-logits, count - 1)[:, :count]
+        best = np.take_along_axis(best, np.argsort(-np.take_along_axis(logits, best, 1)), 1)
+        ids = best if is_full else np.take_along_axis(run.sources.of_array("top_token").read(rows[places]), best, 1)
+        return np.stack([ids, np.take_along_axis(logits, best, 1)], axis=1, dtype=float)
+
+    found = map_rows(likeliest, run.sources.of_array("logits" if is_full else "top_logit"), rows)
     # This is the log-sum-exp of all logits, so probabilities can be computed even if only the top K are stored.
-    totals, chosen = run.read_at("token_logit", rows) - run.read_at("token_logprob", rows), run.read_at("token", rows)
-    for batch, logits in read_in_batches(run.array_source("logits" if is_full else "top_logit"), rows):
-        ids = None if is_full else run.array_source("top_token").read(rows[batch])
-        for row, (total, own) in enumerate(zip(totals[batch], chosen[batch], strict=True)):
-            count = min(_ALTERNATIVES, logits.shape[1])
-            best = np.argpartition(-logits[row], count - 1)[:count]
-            best = best[np.argsort(-logits[row, best])]
-            tokens = best if ids is None else ids[row, best]
-            probabilities = plain_numbers(np.exp(logits[row, best] - total), 4)
-            yield list(zip(token_names(run, tokens.tolist()), probabilities, (tokens == own).tolist(), strict=True))
+    totals = table.read_at("token_logit", rows) - table.read_at("token_logprob", rows)
+    for (ids, logits), total, chosen in zip(found, totals, table.read_at("token", rows), strict=True):
+        names, probabilities = token_names(run, ids.astype(int).tolist()), plain_numbers(np.exp(logits - total), 4)
+        yield list(zip(names, probabilities, (ids == chosen).tolist(), strict=True))
 
 
-def map_rows(shown_run: ShownRun) -> list[str]:
+def row_labels(shown_run: ShownRun) -> list[str]:
     """Return the labels of the rows of `attribution`."""
     if not shown_run.has_dla:
         return []

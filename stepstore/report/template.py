@@ -13,7 +13,7 @@ from jinja2.utils import htmlsafe_json_dumps
 
 from stepstore.report.sections import Item, Section
 from stepstore.report.shown import ShownRun, facts
-from stepstore.report.step_values import map_rows
+from stepstore.report.step_values import row_labels
 from stepstore.store.format.attributes import Json
 
 _ASSETS = Path(__file__).with_name("assets")
@@ -59,7 +59,7 @@ def render_page(title: str, sections: Sequence[Section], *, is_study: bool, data
 
 def title_of(place: str, shown_runs: Sequence[ShownRun]) -> str:
     """Name the models, since a store is usually just called `store`."""
-    models = list(dict.fromkeys(shown_run.reader.group.folder.parent.name for shown_run in shown_runs))
+    models = list(dict.fromkeys(shown_run.reader.model_name for shown_run in shown_runs))
     named = ", ".join(models[:3]) + f" and {len(models) - 3} more" * (len(models) > 3)
     return named if place in ("store", *models) and models else " · ".join(filter(None, [named, place]))
 
@@ -70,13 +70,13 @@ def overview(shown_runs: Sequence[ShownRun], sweeps: Sequence[Sequence[ShownRun]
     runs = [
         {
             "name": shown_run.reader.full_name,
-            "total": len(shown_run.reader),
-            "steps": int(shown_run.reader.n_steps.sum()),
-            "layers": shown_run.reader.layers,
-            "rows": map_rows(shown_run),
+            "total": len(shown_run.reader.table),
+            "steps": int(shown_run.reader.table.n_steps.sum()),
+            "layers": shown_run.reader.sources.layers,
+            "rows": row_labels(shown_run),
             "hasLens": shown_run.has_lens,
-            "hasSites": bool(shown_run.reader.sites),
-            "hasPrompts": shown_run.reader.group.has_prefill,
+            "hasSites": bool(shown_run.reader.sources.sites),
+            "hasPrompts": bool(shown_run.reader.sources.arrays.prefill_specs),
             "lacksWeights": shown_run.reader.lacks_weights,
             "baseline": baselines.get(shown_run),
             "facts": facts(shown_run),

@@ -10,7 +10,7 @@ import xarray as xr
 
 from stepstore.analysis.common.bootstrap import standard_errors_in_interval
 from stepstore.analysis.common.comparing import Runs, is_one_run
-from stepstore.analysis.text.cut_off import is_cut_off, require_same_limits
+from stepstore.analysis.text.cut_off import require_same_limits
 from stepstore.analysis.text.lengths import length_errors
 from stepstore.analysis.text.own_metrics import BUILT_IN_METRICS
 from stepstore.arguments.checks import require_choice
@@ -25,6 +25,7 @@ from stepstore.report.drawing import (
     new_panels,
     styled,
 )
+from stepstore.selection.endings import is_cut_off
 from stepstore.selection.steps import Steps
 from stepstore.selection.values import as_list, as_numbers
 from stepstore.store.reading.run import RunLike, reader_of
@@ -69,7 +70,7 @@ def plot_length_errors(
         runs = {reader_of(run).full_name: run for run in listed}
     if not runs:
         raise StepstoreError("The list of runs is empty; give at least one.")
-    readers = {label: reader_of(run) for label, run in runs.items()}
+    readers = {label: reader_of(run).table for label, run in runs.items()}
     if not allow_cut_off:
         require_same_limits(list(readers.values()))
     asked = {label: as_numbers(run.column(target), target) for label, run in readers.items()}

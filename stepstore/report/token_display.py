@@ -61,7 +61,7 @@ def show_tokens(
         >>> html = ss.show_tokens(run, 2, ss.dla(run)["mlp"].sum("layer", min_count=1))
     """
     reader = reader_of(run)
-    prompt = int(reader.prompts[0]) if prompt is None else prompt
+    prompt = int(reader.table.prompts[0]) if prompt is None else prompt
     reader, on = reader_of(Run(reader).select([prompt])), on or ("read" if site else "chosen")
     require_choice("value of on=", on, ("read", "chosen"))
     if (site is None and (layer is not None or unit is not None)) or (site is not None and values is not None):
@@ -89,8 +89,8 @@ def show_tokens(
 
 
 def _of_unit(run: RunReader, site: str, layer: int | None, unit: int | None) -> tuple[str, xr.DataArray]:
-    found, layer = run.pick_place(site, layer)
-    width = run.source(found, layer).width
+    found, layer = run.sources.pick_place(site, layer)
+    width = run.sources.of_site(found, layer).width
     if unit not in range(width) and not (unit is None and width == 1):
         raise StepstoreError(f"{site} has no unit {unit}; give unit= from 0 to {width - 1}.")
     steps = steps_of_one(run, _ALL_STEPS, site)

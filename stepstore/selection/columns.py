@@ -1,12 +1,15 @@
-"""Finding a column of the prompts by the name that a user typed, and selecting prompts by the columns."""
+"""Finding a column of the prompts or of the steps by the name that a user typed."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
 from stepstore.errors import StepstoreError
 from stepstore.selection.cells import MAX_DEPTH, field_of, typed_column
+from stepstore.selection.ragged import Ragged
+from stepstore.selection.rows import Bounds, Rows
 from stepstore.selection.values import as_list, matches
 
 COLUMN_PREFIX = "col_"
@@ -38,20 +41,39 @@ def nested_names(name: str) -> Iterator[tuple[str, str]]:
     return ((".".join(pieces[:cut]), ".".join(pieces[cut:])) for cut in range(len(pieces) - 1, 0, -1))
 
 
-def user_column(name: str, names: Sequence[str], read: Callable[[str], np.ndarray]) -> tuple[str, np.ndarray] | None:
-    """Return the name and the values of one of a user's columns, or of a field inside one, or None if there is neither.
+@dataclass(frozen=True)
+class Column:
+    """What a name that a user typed means."""
 
-    `read` takes the name of a column's array. `col_words` means `words` even if there is a column of that longer name.
+    name: str
+    """The column's own spelling, without any prefix."""
+    is_users: bool
+    is_by_step: bool = False
+    field: str = ""
+    """The path to a field inside the cells of a user's column, such as `subject` in `fact.subject`."""
+
+    def __str__(self) -> str:
+        return f"{self.name}.{self.field}" if self.field else self.name
+
+    def read(self, read_array: Callable[[str], np.ndarray]) -> np.ndarray:
+        """Return its value for each prompt, given a function that reads an array by its name."""
+        values = read_array(COLUMN_PREFIX + self.name if self.is_users else self.name)
+        return typed_column([field_of(cell, self.field) for cell in values]) if self.field else values
+
+
+def user_column(name: str, names: Sequence[str], read_array: Callable[[str], np.ndarray]) -> Column | None:
+    """Find one of a user's columns, or a field inside one. Return None if there is neither.
+
+    `col_words` means `words` even if there is a column of that longer name.
     """
     candidates = dict.fromkeys([name.removeprefix(COLUMN_PREFIX), name])
     for candidate in candidates:
         if found := _spelling(candidate, names):
-            return found, read(COLUMN_PREFIX + found)
+            return Column(found, is_users=True)
     for column, path in (pair for candidate in candidates for pair in nested_names(candidate)):
-        if found := _spelling(column, names):
-            cells = [field_of(cell, path) for cell in read(COLUMN_PREFIX + found)]
-            if any(cell is not None for cell in cells):
-                return f"{found}.{path}", typed_column(cells)
+        found = _spelling(column, names)
+        if found and any(field_of(cell, path) is not None for cell in read_array(COLUMN_PREFIX + found)):
+            return Column(found, is_users=True, field=path)
     return None
 
 
@@ -60,44 +82,38 @@ def missing_column(name: str, names: Iterable[str], owner: object, also: Sequenc
     return StepstoreError(f"{owner} has no column {name!r}; use one of: {choices}.")
 
 
+StepColumn = Callable[["PromptTable", Rows], np.ndarray]
+"""A function that returns a column's value at some rows."""
+
+
 class PromptTable(ABC):
-    """Anything with one value for each prompt in named columns: a stored run, or an attribution that came from one.
+    """Prompts with their texts and columns: those of a stored run, or of an attribution that came from one.
 
     Subclasses supply the arrays. Finding a column by the name that a user typed is the same for all of them.
     """
 
-    @abstractmethod
-    def __len__(self) -> int:
-        """Return the number of prompts."""
-
-    @property
-    @abstractmethod
-    def user_columns(self) -> list[str]:
-        """The names of the columns that came with the user's prompts."""
-
-    @property
-    @abstractmethod
-    def built_in_columns(self) -> list[str]:
-        """The names of the columns that stepstore provides."""
+    prompts: np.ndarray
+    """The sorted numbers of the prompts in their run. Whatever is read has an entry for each, in this order."""
+    decoded: str
+    """How the texts came about: `greedy`, `sampled` or `replay`."""
+    reasoning: str | None
+    """The name of the marks around the model's reasoning, if the run records where that ends."""
+    user_columns: list[str]
+    """The names of the columns that came with the user's prompts."""
+    built_in_columns: list[str]
+    step_columns: Mapping[str, StepColumn]
 
     @abstractmethod
     def read(self, name: str) -> np.ndarray:
         """Read a built-in column by its exact name, or a user's column by its name with `COLUMN_PREFIX`."""
 
-    @property
     @abstractmethod
-    def numbers(self) -> np.ndarray:
-        """The prompts' numbers in their run."""
+    def read_steps(self, name: str, bounds: Bounds | None = None) -> Ragged:
+        """Read an array with one value for each step, such as `token`. By default all generated steps are read."""
 
-    @property
     @abstractmethod
-    def decoded(self) -> str:
-        """How the texts came about: `greedy`, `sampled` or `replay`."""
-
-    @property
-    @abstractmethod
-    def reasoning(self) -> str | None:
-        """The name of the marks around the model's reasoning, if the run records where that ends."""
+    def column_steps(self, place: str) -> np.ndarray:
+        """Return for each prompt the step that reads the last token of a column's text, as `@COLUMN` means."""
 
     @property
     @abstractmethod
@@ -108,6 +124,18 @@ class PromptTable(ABC):
     def prompt_groups(self) -> np.ndarray:
         """Return a key for each prompt, which is the same for its repeats and duplicates."""
 
+    def __len__(self) -> int:
+        return len(self.prompts)
+
+    @property
+    def n_steps(self) -> np.ndarray:
+        return self.read("n_steps")
+
+    def at(self, values: np.ndarray | Ragged, rows: Rows) -> np.ndarray:
+        """Look up each row's value among values for each prompt, or for each of their steps."""
+        place = np.searchsorted(self.prompts, rows.prompt)
+        return values.values[values.places(place, rows.step)] if isinstance(values, Ragged) else values[place]
+
     def kept_numbers(self) -> np.ndarray | None:
         """Return the numbers that the prompts had in a run that they were selected from, if there is one."""
         columns = (self.read(COLUMN_PREFIX + name) for name in ORIGINAL_PROMPT[::-1] if name in self.user_columns)
@@ -115,42 +143,63 @@ class PromptTable(ABC):
 
     def original_prompts(self) -> np.ndarray:
         kept = self.kept_numbers()
-        return self.numbers if kept is None else kept
+        return self.prompts if kept is None else kept
 
     @property
-    def column_names(self) -> list[str]:
-        """All columns as a table shows them. A user's column gets its prefix if its own name would mean another."""
-        ours, theirs = self.built_in_columns, self.user_columns
-        taken = {*ours, *(COLUMN_PREFIX + name for name in theirs)}
-        return [*ours, *(COLUMN_PREFIX + name if name in taken else name for name in theirs)]
+    def shown_columns(self) -> dict[str, Column]:
+        """The prompts' columns by the names in a table. A user's gets its prefix if its own name would mean another."""
+        taken = {*self.built_in_columns, *(COLUMN_PREFIX + name for name in self.user_columns)}
+        shown = {name: Column(name, is_users=False) for name in self.built_in_columns}
+        for name in self.user_columns:
+            shown[COLUMN_PREFIX + name if name in taken else name] = Column(name, is_users=True)
+        return shown
 
-    def shown_column(self, name: str) -> np.ndarray:
-        """Read one of `column_names`."""
-        if name in self.built_in_columns:
-            return self.read(name)
-        is_prefixed = name.startswith(COLUMN_PREFIX) and name.removeprefix(COLUMN_PREFIX) in self.user_columns
-        return self.read(name if is_prefixed else COLUMN_PREFIX + name)
+    def read_own_columns(self) -> dict[str, np.ndarray]:
+        """Read the user's columns, by the names in a table."""
+        return {name: column.read(self.read) for name, column in self.shown_columns.items() if column.is_users}
 
-    def column(self, name: str, *, also: Sequence[str] = ()) -> np.ndarray:
-        """Read the column that a user named in an option. A name that could mean two different columns is refused.
+    def own_column(self, name: str) -> Column | None:
+        """Find a column among the user's, if they have one of this name."""
+        return user_column(name, self.user_columns, self.read)
 
-        `also` has the other values that the option takes, for the error if there is no such column.
+    def find(self, name: str, *, of_steps: bool = False, also: Sequence[str] = ()) -> Column:
+        """Find the column that a user named in an option. A name that could mean two different columns is refused.
+
+        `of_steps` says whether the option also takes columns of steps. `also` has any other values that it takes, for
+        the error if there is no such column.
         """
-        ours, theirs = self.built_in_columns, self.user_columns
-        found, built_in = user_column(name, theirs, self.read), _spelling(name, ours)
-        if found is None:
+        by_step = list(self.step_columns) if of_steps else []
+        ours, own = [*self.built_in_columns, *by_step], self.own_column(name)
+        if of_steps and fold(name) == "words":
+            choices = ["words_so_far for those before each step", f"{BUILT_IN_PREFIX}words for the whole text's"]
+            raise _ambiguous(name, choices, own)
+        built_in = _spelling(name, ours)
+        if own is None:
             if built_in := built_in or _spelling(name.removeprefix(BUILT_IN_PREFIX), ours):
-                return self.read(built_in)
-            raise missing_column(name, self.column_names, self, also)
-        own_name, values = found
+                return Column(built_in, is_users=False, is_by_step=built_in in by_step)
+            raise missing_column(name, self.shown_columns, self, [*by_step, *also])
         # A table shows the user's Words beside our words, so that exact spelling can only be theirs.
-        is_only_theirs = built_in is None or (name == own_name and name != built_in)
-        if is_only_theirs or np.array_equal(values, self.read(fold(name))):
-            return values
+        if built_in is None or (name == own.name and name != built_in):
+            return own
+        if built_in in by_step:
+            raise _ambiguous(name, [f"{BUILT_IN_PREFIX}{built_in} for the quantity of each step"], own)
+        if np.array_equal(own.read(self.read), self.read(built_in)):
+            return own
         raise StepstoreError(
-            f"{self} has two columns {name!r}; write {COLUMN_PREFIX}{own_name} for your own, or "
+            f"{self} has two columns {name!r}; write {COLUMN_PREFIX}{own} for your own, or "
             f"{BUILT_IN_PREFIX}{built_in} for the run's."
         )
+
+    def column(self, name: str, *, also: Sequence[str] = ()) -> np.ndarray:
+        """Return each prompt's value in the column that a user named."""
+        return self.find(name, also=also).read(self.read)
+
+    def values_at(self, name: str, rows: Rows) -> np.ndarray:
+        """Return each row's value in the column of prompts or of steps that a user named."""
+        column = self.find(name, of_steps=True)
+        if column.is_by_step:
+            return self.step_columns[column.name](self, rows)
+        return self.at(column.read(self.read), rows)
 
     def meets(self, conditions: str | Sequence[str]) -> np.ndarray:
         """Return for each prompt whether it meets all the conditions. It is an error if none does."""
@@ -160,3 +209,9 @@ class PromptTable(ABC):
         if conditions and not kept.any():
             raise StepstoreError(f"No prompt of {self} has {' and '.join(conditions)}; loosen the condition.")
         return kept
+
+
+def _ambiguous(name: str, choices: list[str], own: Column | None) -> StepstoreError:
+    if own:
+        choices = [*choices, f"{COLUMN_PREFIX}{own} for your own column"]
+    return StepstoreError(f"{name!r} is ambiguous here; write {', or '.join(choices)}.")

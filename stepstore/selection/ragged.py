@@ -23,6 +23,10 @@ class Ragged:
         listed = list(generations)
         return cls(np.concatenate(listed, dtype=dtype, casting="unsafe"), np.array([len(each) for each in listed], int))
 
+    @classmethod
+    def empty(cls, starts: np.ndarray, stops: np.ndarray, dtype: Any) -> "Ragged":
+        return cls(np.empty((stops - starts).sum(), dtype), stops - starts, starts)
+
     @cached_property
     def starts(self) -> np.ndarray:
         return np.cumsum(self.n_steps, dtype=np.int64) - self.n_steps

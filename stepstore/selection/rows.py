@@ -1,53 +1,125 @@
-"""Rows, which are the (prompt, step) pairs of a run that have values."""
+"""Rows, which are the (prompt, step) pairs of a run, and sets of them."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 
-from stepstore.store.format.group import Group
-from stepstore.store.format.layout import in_prefill, tile_of
+Bounds = tuple[np.ndarray, np.ndarray]
+"""For each prompt, the first of some steps and the one after the last. The two are equal if it has none of them."""
 
 
 @dataclass(frozen=True)
 class Rows:
-    """A list of (prompt, step) pairs. They are usually sorted by tile, so that neighbours lie in the same chunks."""
+    """A list of (prompt, step) pairs."""
 
     prompt: np.ndarray
     step: np.ndarray
-    tile: np.ndarray
-    """For each row, a number that identifies its tile."""
-
-    @classmethod
-    def of(cls, run: Group, prompts: np.ndarray, starts: np.ndarray | int, stops: np.ndarray) -> "Rows":
-        """Return the rows of some prompts, sorted by tile. They go from each one's start to before its stop."""
-        counts = np.maximum(stops.astype(np.int64) - starts, 0)
-        prompt = np.repeat(prompts, counts)
-        step = np.arange(len(prompt)) - np.repeat(np.cumsum(counts) - counts - starts, counts)
-        rows = cls.at(run, prompt, step)
-        return rows[np.argsort(rows.tile, kind="stable")]
-
-    @classmethod
-    def at(cls, run: Group, prompt: np.ndarray, step: np.ndarray) -> "Rows":
-        """Return the given rows, in the order given."""
-        tile = tile_of(run.specs)
-        numbers = prompt // tile.prompts * run.specs["token"].shape[1] + step // tile.steps
-        if step.min(initial=0) < 0:  # The tiles of the prefill get negative numbers, and so come first.
-            tile, (n_prompts, n_steps) = tile_of(run.specs, prefill=True), run.specs[in_prefill("token")].shape
-            early = (prompt // tile.prompts - n_prompts) * n_steps + (step + n_steps) // tile.steps
-            numbers = np.where(step < 0, early, numbers)
-        return cls(prompt, step, numbers)
 
     def __len__(self) -> int:
         return len(self.prompt)
 
-    def __getitem__(self, index: slice | np.ndarray) -> "Rows":
-        return Rows(self.prompt[index], self.step[index], self.tile[index])
+    def __getitem__(self, index: slice | np.ndarray) -> Self:
+        return type(self)(**{name: values[index] for name, values in vars(self).items()})
 
-    def batches(self, size: int) -> Iterator[slice]:
-        """Yield slices of about `size` rows that never split a tile. The rows must be sorted by tile."""
-        start = 0
+    def keys(self) -> np.ndarray:
+        """Return a number for each row. The numbers sort by prompt, and then by step."""
+        return (self.prompt.astype(np.int64) << 32) + self.step
+
+
+@dataclass(frozen=True)
+class TiledRows(Rows):
+    """Rows in the order in which they are stored, so that neighbours lie in the same chunks."""
+
+    tile: np.ndarray
+    """For each row, a number that identifies its tile."""
+
+    def batches(self, size: int, most_tiles: int | None = None) -> Iterator[slice]:
+        """Yield slices of about `size` rows that never split a tile. Each has at least one tile."""
+        ends = np.append(1 + np.flatnonzero(np.diff(self.tile)), len(self))
+        start = first = 0
         while start < len(self):
-            stop = int(np.searchsorted(self.tile, self.tile[min(start + size, len(self)) - 1], side="right"))
-            yield slice(start, stop)
-            start = stop
+            last = int(np.searchsorted(ends, min(start + size, len(self))))
+            if most_tiles is not None:
+                last = min(last, first + max(1, most_tiles) - 1)
+            yield slice(start, int(ends[last]))
+            start, first = int(ends[last]), last + 1
+
+
+@dataclass(frozen=True)
+class Selection:
+    """Any set of rows, as some steps of each of a run's prompts.
+
+    Most selections are a range of each text. Those are held as their bounds alone, which take no room for each step.
+    """
+
+    prompts: np.ndarray
+    """The sorted numbers of the prompts, including those that have no selected step."""
+    starts: np.ndarray
+    stops: np.ndarray
+    only: np.ndarray | None = None
+    """If some steps between the bounds are left out, the sorted `Rows.keys` of the selected rows."""
+
+    @classmethod
+    def of_rows(cls, prompts: np.ndarray, rows: Rows) -> "Selection":
+        """Select some distinct rows of these prompts."""
+        places = np.searchsorted(prompts, rows.prompt)
+        starts, stops = np.zeros((2, len(prompts)), np.int64)
+        starts[places] = stops[places] = rows.step
+        np.minimum.at(starts, places, rows.step)
+        np.maximum.at(stops, places, rows.step + 1)
+        has_gaps = (stops - starts).sum() > len(rows)
+        return cls(prompts, starts, stops, np.sort(rows.keys()) if has_gaps else None)
+
+    @property
+    def bounds(self) -> Bounds:
+        return self.starts, self.stops
+
+    @property
+    def has_steps(self) -> np.ndarray:
+        """For each prompt, whether any of its steps is selected."""
+        return np.asarray(self.starts < self.stops)
+
+    @property
+    def has_gaps(self) -> bool:
+        return self.only is not None
+
+    @property
+    def span(self) -> range:
+        """The steps from the first that any prompt has to the last that any has."""
+        if not self.has_steps.any():
+            return range(0)
+        return range(self.starts[self.has_steps].min(), self.stops[self.has_steps].max())
+
+    def rows(self) -> Rows:
+        """List the rows, by prompt and then by step."""
+        counts = np.maximum(self.stops.astype(np.int64) - self.starts, 0)
+        prompt = np.repeat(self.prompts, counts)
+        rows = Rows(prompt, np.arange(len(prompt)) - np.repeat(np.cumsum(counts) - counts - self.starts, counts))
+        return rows if self.only is None else rows[np.isin(rows.keys(), self.only, assume_unique=True)]
+
+    def has(self, places: np.ndarray, steps: np.ndarray) -> np.ndarray:
+        """Tell whether the prompts at some places have these steps. The two arrays are broadcast together."""
+        found = (self.starts[places] <= steps) & (steps < self.stops[places])
+        if self.only is not None:
+            found &= np.isin(Rows(self.prompts[places], steps).keys(), self.only)
+        return np.asarray(found)
+
+    def within(self, start: np.ndarray | int, stop: np.ndarray | int) -> "Selection":
+        """Leave out the steps outside some bounds, which are the same for all prompts or given for each."""
+        starts = np.maximum(self.starts, start)
+        narrower = replace(self, starts=starts, stops=np.maximum(starts, np.minimum(self.stops, stop)))
+        return Selection.of_rows(self.prompts, narrower.rows()) if self.has_gaps else narrower
+
+    def last(self) -> "Selection":
+        """Keep only the last selected step of each prompt."""
+        return Selection(self.prompts, np.maximum(self.starts, self.stops - 1), self.stops)
+
+    def __getitem__(self, places: slice | np.ndarray) -> "Selection":
+        """Keep the prompts at these places, which must be in order."""
+        prompts, only = self.prompts[places], self.only
+        if only is not None and len(prompts):  # The keys of the other prompts would be searched and sent for nothing.
+            first, stop = np.searchsorted(only, Rows(prompts[[0, -1]] + [0, 1], np.array(-(2**31))).keys())
+            only = only[first:stop]
+        return Selection(prompts, self.starts[places], self.stops[places], only)

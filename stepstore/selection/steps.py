@@ -1,21 +1,23 @@
-"""Which steps a user means by `steps`: a range, a part of each text, or a place in each prompt."""
+"""Parsing what users give as `steps`. `selecting.py` finds the rows that it means in a run."""
 
+import json
 import operator
-from dataclasses import dataclass
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from stepstore.errors import StepstoreError
-from stepstore.messages.wording import warn
-from stepstore.selection.columns import PromptTable
-from stepstore.text.reasoning import MARKS
+from stepstore.selection.rows import Rows
 
-Steps = int | str | slice
-Bounds = tuple[np.ndarray, np.ndarray]
-"""For each prompt, the first of some steps and the one after the last. The two are equal if it has none of them."""
+Steps = int | str | slice | Sequence[int | str | slice] | pd.DataFrame
 PARTS = ("reasoning", "answer")
 PROMPT_START = -(2**31)  # This step lies before the first position of any prompt.
 NEVER = 2**31
+_MOST_ENTRIES = 1_000_000
 
 
 @dataclass(frozen=True)
@@ -32,8 +34,9 @@ class StepRange:
     """Whether the first position of each prompt is left out. Its activations can dwarf all others."""
 
 
+ALL = StepRange(PROMPT_START)
 _NAMED = {
-    "all": StepRange(PROMPT_START),
+    "all": ALL,
     "prompt": StepRange(PROMPT_START, 1),
     "all-but-first": StepRange(PROMPT_START, skips_first=True),
     "prompt-but-first": StepRange(PROMPT_START, 1, skips_first=True),
@@ -42,76 +45,121 @@ _NAMED = {
 }
 
 
-def parse_steps(steps: Steps | None) -> StepRange:
-    """Parse `3`, `1:`, `-5:`, `2:5`, a slice, a name such as `all`, or `@COLUMN`. None means from step 0 on."""
-    if steps is None:
-        return StepRange()
-    try:
-        if isinstance(steps, str):
-            if steps in _NAMED:
-                return _NAMED[steps]
-            if steps.startswith("@") and steps[1:].strip():
-                return StepRange(PROMPT_START, 1, column=steps[1:].strip())
-            first, is_range, last = steps.partition(":")
-            ends = [int(end) if end.strip() else None for end in (first, last)]
-            given = slice(*ends) if is_range else slice(int(first), int(first) + 1)
-        else:
-            given = steps if isinstance(steps, slice) else slice(steps, operator.index(steps) + 1)
-        stop = NEVER if given.stop is None else min(operator.index(given.stop), NEVER)
-        open_start = 0 if stop > 0 else PROMPT_START
-        start = open_start if given.start is None else max(operator.index(given.start), PROMPT_START)
-        if given.step in (None, 1) and stop > start:
-            return StepRange(start, stop)
-    except (ValueError, TypeError):
-        pass
-    raise StepstoreError(
-        f"{steps!r} is no range of steps; write it as 3, 1:, 2:5 or -5:, where negative steps lie in the prompt, or as "
-        "all, prompt, all-but-first, prompt-but-first, reasoning, answer or @COLUMN."
-    )
+@dataclass(frozen=True, eq=False)
+class StepChoice:
+    """A range of steps, and what narrows it down. The fields apply in their order."""
+
+    text: str
+    """The choice as one text, for a result's attributes. Parsing that gives the same choice."""
+    within: StepRange | None = None
+    """The range. It is None if the user named none, so that conditions or rows choose among all steps."""
+    numbers: np.ndarray | None = None
+    rows: Rows | None = None
+    conditions: Sequence[str] = ()
+    last: bool = False
+
+    @property
+    def is_range(self) -> bool:
+        return self.numbers is None and self.rows is None and not self.conditions and not self.last
+
+    @property
+    def part(self) -> str | None:
+        """`reasoning` or `answer`, if the choice is all of that part."""
+        return self.within.part if self.within and self.is_range else None
+
+    def __str__(self) -> str:
+        return "in this table" if self.rows is not None else f"{self.text!r:.200}"
+
+
+def parse_steps(steps: Steps | None) -> StepChoice:
+    """Parse any form of `steps` that docs/reference.md lists. None means from step 0 on."""
+    given: Any = _from_json(steps) if isinstance(steps, str) and steps.startswith(("[", "{")) else steps
+    if isinstance(given, pd.DataFrame):
+        return _of_table(given)
+    if isinstance(given, range) and given.step == 1:
+        given = slice(given.start, given.stop)
+    is_list = isinstance(given, list | tuple | set | range) or bool(getattr(given, "ndim", 0))
+    if is_list and not 0 < len(given) <= _MOST_ENTRIES:
+        raise StepstoreError(f"The list of steps is empty or has over {_MOST_ENTRIES:,} entries; give another.")
+    entries = [_as_text(each) for each in (given if is_list else [given])]
+    conditions = [each for each in entries if re.match(r"[^@].*[<>=]", each, re.DOTALL)]
+    ranges = [_range(each) for each in entries if each != "last" and each not in conditions]
+    text = entries[0] if len(entries) == 1 else json.dumps(entries, ensure_ascii=False)
+    choice = StepChoice(text, conditions=conditions, last="last" in entries)
+    if len(ranges) < 2:
+        return replace(choice, within=ranges[0] if ranges else None if conditions else StepRange())
+    if any(each != StepRange(each.start, each.start + 1) for each in ranges):
+        raise StepstoreError(
+            f"The steps {choice} hold several ranges; give one and narrow it with conditions such as step<10, or list "
+            "single steps."
+        )
+    numbers = np.unique([each.start for each in ranges])
+    return replace(choice, within=StepRange(int(numbers[0]), int(numbers[-1]) + 1), numbers=numbers)
 
 
 def steps_label(steps: Steps | None) -> dict[str, str]:
     """Return the attribute with which a result says what steps it was made from. There is none for the default."""
-    if isinstance(steps, slice):
-        steps = ":".join("" if end is None else str(end) for end in (steps.start, steps.stop))
-    return {} if steps is None else {"steps": str(steps)}
+    return {} if steps is None else {"steps": parse_steps(steps).text}
 
 
-def step_bounds(run: PromptTable, steps: Steps | None) -> Bounds:
-    """Return the bounds of some steps within the generated texts. Prompt positions are no part of those."""
-    wanted, n_steps = parse_steps(steps), run.read("n_steps").astype(np.int64)
-    if wanted.start < 0 and wanted != _NAMED["all"]:
-        raise StepstoreError(f"The steps {steps!r} lie in the prompt, and this measures the text; give some from 0 on.")
-    if wanted.part is None:
-        return np.minimum(n_steps, max(0, wanted.start)), np.minimum(n_steps, wanted.stop)
-    if run.reasoning is None:
-        warn(f"{run} has no record of any reasoning, so all its steps count as the answer.")
-    border = run.read("answer_step").astype(np.int64) if run.reasoning else 0 * n_steps
-    return (border, n_steps) if wanted.part == "answer" else (0 * n_steps, border)
+def _from_json(text: str) -> Any:
+    try:
+        parsed = json.loads(text)
+        return pd.DataFrame(parsed) if isinstance(parsed, dict) else parsed
+    except (ValueError, RecursionError):
+        return text
 
 
-def text_of_steps(
-    text: str, char_end: np.ndarray, start: int, stop: int, steps: Steps | None, reasoning: str | None
-) -> tuple[str, np.ndarray]:
-    """Cut a completion and its `char_end` down to some steps. A part loses its marks and the space around it."""
-    first, last = (int(char_end[step - 1]) if step else 0 for step in (start, stop))
-    if steps == "reasoning" and reasoning in MARKS:
-        inner = MARKS[reasoning].without_marks(text[:last])
-        first, last = inner.start, max(inner.start, inner.stop)
-    elif steps == "answer" and start:
-        first = last - len(text[first:last].lstrip())
-    return text[first:last], np.clip(char_end[start:stop], first, last) - first
+def _of_table(table: pd.DataFrame) -> StepChoice:
+    if not {"prompt", "step"} <= {*table.columns, *table.index.names}:
+        raise StepstoreError("A table of steps needs the columns prompt and step; add those, as tokens() has them.")
+    # most_active leaves both empty for a unit that is never active.
+    pairs = table.reset_index(allow_duplicates=True)[["prompt", "step"]].dropna(how="all").drop_duplicates()
+    numbers = pairs.apply(pd.to_numeric, errors="coerce").to_numpy(float, na_value=np.nan)
+    if numbers.shape[1] != 2 or not ((numbers % 1 == 0) & (np.abs(numbers) < NEVER)).all():
+        raise StepstoreError("The columns prompt and step of a table of steps must hold whole numbers; mend them.")
+    prompt, step = numbers.astype(np.int64).T
+    return StepChoice(json.dumps({"prompt": prompt.tolist(), "step": step.tolist()}), rows=Rows(prompt, step))
 
 
-def has_reasoned(run: PromptTable) -> bool:
-    """Tell whether any text of a run has reasoning. A model that can reason may have had that switched off."""
-    return bool(run.reasoning and run.read("answer_step").any())
+def _as_text(entry: Any) -> str:
+    if entry is None:
+        return "0:"
+    if isinstance(entry, slice) and entry.step in (None, 1):
+        return ":".join("" if end is None else _as_text(end) for end in (entry.start, entry.stop))
+    if isinstance(entry, str):
+        return entry
+    try:
+        if isinstance(entry, bool | np.bool_):  # A mask would pass for the steps 0 and 1.
+            raise TypeError
+        return str(operator.index(entry))
+    except (TypeError, ValueError):
+        raise _unknown(entry) from None
 
 
-def steps_to_measure(run: PromptTable, steps: Steps | None) -> Steps | None:
-    """Return the steps at which a run's texts are measured. By default those are the answer's, if the model reasons."""
-    if steps is None and run.reasoning:
-        steps = "answer"
-    if steps is not None and not np.less(*step_bounds(run, steps)).any():
-        warn(f"No text of {run} has the steps {steps!r}, so all count as empty.")
-    return steps
+def _range(text: str) -> StepRange:
+    if text in _NAMED:
+        return _NAMED[text]
+    if text.startswith("@") and text[1:].strip():
+        return StepRange(PROMPT_START, 1, column=text[1:].strip())
+    first, is_range, last = text.partition(":")
+    try:
+        if is_range:
+            stop = min(int(last), NEVER) if last.strip() else NEVER
+            start = int(first) if first.strip() else 0 if stop > 0 else PROMPT_START
+        else:
+            start, stop = int(first), min(int(first) + 1, NEVER)
+    except ValueError:
+        raise _unknown(text) from None
+    if stop <= max(start, PROMPT_START):
+        raise _unknown(text)
+    return StepRange(max(start, PROMPT_START), stop)
+
+
+def _unknown(steps: object) -> StepstoreError:
+    shown = " ".join(repr(steps).split())[:200]
+    return StepstoreError(
+        f"{shown} is no range of steps; write it as 3, 1:, 2:5 or -5:, where negative steps lie in the prompt, as "
+        "last, all, prompt, all-but-first, prompt-but-first, reasoning, answer or @COLUMN, or as a condition such as "
+        "position>=3."
+    )

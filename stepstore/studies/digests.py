@@ -25,10 +25,9 @@ def _describe(value: Any) -> Any:
     if isinstance(value, Run):
         return reader_of(value)
     if isinstance(value, RunReader):
-        derived = {
-            name: (site.base.name, site.layers, site.function.fingerprint) for name, site in value.derived.items()
-        }
-        return value.group.attrs, value.content_digest(), value.prompts, derived
+        sites = value.sources.derived
+        derived = {name: (site.base.name, site.layers, site.function.fingerprint) for name, site in sites.items()}
+        return value.attrs, value.content_digest(), value.table.prompts, derived
     if isinstance(value, np.ndarray | pd.Series | pd.Index):
         return value.tolist()
     if isinstance(value, pd.DataFrame):

@@ -186,7 +186,7 @@ def test_units_of_several_sites_and_layers_are_ranked_together(planted):
 
 @pytest.mark.parametrize("pool", [None, "mean"])
 def test_pca_equals_scikit_learn(planted, pool, monkeypatch):
-    monkeypatch.setattr("stepstore.store.reading.sources.BATCH_BYTES", 2000)
+    monkeypatch.setattr("stepstore.reducing.loop.BATCH_BYTES", 2000)
     result, (values, prompt, step) = ss.pca(planted, **LAYER_1, components=3, pool=pool).compute(), rows_of(planted)
     values = planted["attn_out"].sel(layer=1).mean("step").to_numpy().astype(float) if pool else values
     fitted, found = PCA(3).fit(values), result["value"].to_numpy()

@@ -18,7 +18,6 @@ from synthetic import write_run
 
 import stepstore as ss
 from stepstore.analysis.probes.mlp_training import Member
-from stepstore.analysis.probes.samples import row_values
 from stepstore.store.format.layout import Tile
 from stepstore.store.reading.run import reader_of
 
@@ -63,10 +62,10 @@ def test_a_prompts_repeats_stay_on_one_side(tmp_path):
 
 def test_targets_count_steps_left_words_and_positions(planted):
     reader = reader_of(planted.select([2]))
-    n, rows = reader.n_steps[0], reader.rows()
-    assert row_values(reader, rows, "remaining").tolist() == [*range(n - 1, -1, -1)]
-    assert row_values(reader, rows, "words_so_far").tolist() == [*range(n)]
-    assert row_values(reader, rows, "position").tolist() == [*range(2, n + 2)]
+    n, rows = reader.table.n_steps[0], reader.rows()
+    assert reader.table.values_at("remaining", rows).tolist() == [*range(n - 1, -1, -1)]
+    assert reader.table.values_at("words_so_far", rows).tolist() == [*range(n)]
+    assert reader.table.values_at("position", rows).tolist() == [*range(2, n + 2)]
 
 
 def test_the_steps_left_are_probed_only_in_texts_that_ended(run):
@@ -95,9 +94,9 @@ def test_a_name_with_two_meanings_is_refused_and_each_meaning_has_a_name(tmp_pat
         with pytest.raises(ss.StepstoreError, match=choices):
             ss.difference_of_means(run, of=f"{name}>1", minus=f"{name}<1", **place)
     rows = reader.rows()
-    assert (row_values(reader, rows, "run_words") == run.table()["words"].to_numpy()[rows.prompt]).all()
-    assert (row_values(reader, rows, "col_step") == rows.prompt % 3).all()
-    assert (row_values(reader, rows, "run_step") == rows.step).all()
+    assert (reader.table.values_at("run_words", rows) == run.table()["words"].to_numpy()[rows.prompt]).all()
+    assert (reader.table.values_at("col_step", rows) == rows.prompt % 3).all()
+    assert (reader.table.values_at("run_step", rows) == rows.step).all()
     fitted = ss.fit_probe(run, **place)
     assert fitted.target == "step"
     assert fitted.score(run) == pytest.approx(fitted.held_out_score, abs=1e-5)

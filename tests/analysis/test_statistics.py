@@ -21,7 +21,7 @@ from stepstore.analysis.probes.samples import Sample
 from stepstore.analysis.probes.scoring import Scorer
 from stepstore.analysis.probes.units import rank_units
 from stepstore.analysis.text.overlap import rouge_and_bleu, rouge_l
-from stepstore.selection.rows import Rows
+from stepstore.selection.rows import TiledRows
 from stepstore.text.words import count_words
 
 TRIALS = 400
@@ -105,7 +105,7 @@ class Values:
 
 
 def unit_scores(values, target, groups):
-    rows = Rows(np.arange(len(target)), 0 * groups, np.arange(len(target)) // 256)
+    rows = TiledRows(np.arange(len(target)), 0 * groups, np.arange(len(target)) // 256)
     errors = _fold_errors(Values(values), Sample(rows, target, groups, 0 * groups, 0))
     return rank_units(errors[:-1], errors[-1], 0)
 

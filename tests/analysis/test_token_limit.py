@@ -79,14 +79,38 @@ def test_ragged_results_are_saved_whole_in_pieces(tmp_path, monkeypatch, name):
     run = ragged_run(tmp_path / "m/r", n_steps, limit=400)
     result = ss.dla(run, norm="none")
     vectors = run.weights["unembed"].to_numpy()[run["token"].to_numpy()]
-    expected = np.einsum("pslu,psu->psl", run["mlp_out"].to_numpy(), vectors)
+    expected = np.einsum("pslu,psu->psl", run["mlp_out"].to_numpy(), vectors)[:, :300]
     ss.save(result, tmp_path / name)
     for saved in (result, open_arrays(tmp_path / name), xr.open_dataset(tmp_path / name)):
         np.testing.assert_allclose(saved["mlp"], expected, atol=1e-4)
-        np.testing.assert_array_equal(saved["token"], run["token"])
+        np.testing.assert_array_equal(saved["token"], run["token"][:, :300])
     signs = {"target": "n", "norm": "none", "sign": lambda lengths, *_: np.ones(len(lengths))}
     for source in (run, tmp_path / name):
         np.testing.assert_allclose(ss.cwa(source, **signs)["mlp"], np.nanmean(expected, axis=1), atol=1e-4)
+
+
+def test_a_result_ends_with_its_longest_text_and_knows_each_prompts_steps(runs):
+    n_steps = runs[1]["n_steps"].to_numpy()
+    fitted = ss.fit_probe(runs[1], site="mlp_out", layer=1)
+    projected = ss.pca(runs[1], site="mlp_out", layer=1)
+    for result in (ss.dla(runs[1]), ss.logit_lens(runs[1]), fitted.predict(runs[1]), projected, ss.probe(runs[1])):
+        assert result["step"].to_numpy().tolist() == [*range(n_steps.max())]
+        assert (result["step_start"] == 0).all() and (result["step_stop"] == n_steps).all()
+    assert ss.dla(runs[1]).compute().nbytes < 100_000
+
+
+@pytest.fixture(scope="module")
+def one_long(tmp_path_factory):
+    """Many short texts beside one long one."""
+    return ragged_run(tmp_path_factory.mktemp("long") / "m/r", [3, 9, 5] * 15 + [300] + [4] * 18, limit=400)
+
+
+@pytest.fixture
+def uneven(one_long, monkeypatch):
+    monkeypatch.setattr("stepstore.analysis.common.graphs._ONE_LAYER_BYTES", 10_000)
+    monkeypatch.setattr(array_files, "CHUNK_STEPS", 32)
+    monkeypatch.setattr(array_files, "CHUNK_PROMPTS", 16)
+    return ss.dla(one_long, norm="none", layers=[1])[["mlp"]]
 
 
 def overwrite_in_place(result):
@@ -98,20 +122,42 @@ def overwrite_in_place(result):
     "change",
     [
         lambda result: result.fillna(7),
-        partial(xr.Dataset.shift, step=30),
+        partial(xr.Dataset.shift, step=1),
+        partial(xr.Dataset.shift, step=100),
+        lambda result: result.assign_coords(step=result["step"] + 1),
+        lambda result: result.isel(step=slice(None, None, -1)),
         lambda result: result.assign_coords(end_prob=result["end_prob"].fillna(0)),
-        lambda result: result.assign(token=result["token"].clip(0)),
         lambda result: result.compute().fillna(7),
         overwrite_in_place,
     ],
 )
-def test_a_result_that_the_user_changed_is_saved_with_its_padding(tmp_path, monkeypatch, change):
-    monkeypatch.setattr(array_files, "FIRST_STEPS", 8)
-    changed = change(ss.dla(ragged_run(tmp_path / "m/r", [3, 9, 5], limit=100)))
-    ss.save(changed, tmp_path / "changed.zarr")
-    for saved in (xr.open_zarr(tmp_path / "changed.zarr"), open_arrays(tmp_path / "changed.zarr")):
+def test_a_result_that_the_user_changed_loses_no_value(uneven, tmp_path, change):
+    changed = change(uneven)
+    ss.save(changed, tmp_path / "changed.h5")
+    for saved in (xr.open_dataset(tmp_path / "changed.h5"), open_arrays(tmp_path / "changed.h5")):
         for name in ("mlp", "token", "end_prob"):
             np.testing.assert_array_equal(saved[name], changed[name])
+    table = ss.to_table(changed).query("component == 'mlp'").set_index(["prompt", "step"])["value"]
+    assert table.to_dict() == changed["mlp"].squeeze().to_series().dropna().to_dict()
+
+
+@pytest.mark.parametrize(
+    "change",
+    [lambda result: result, lambda result: 2 * result, lambda result: result.isel(prompt=slice(None, None, -2))],
+)
+def test_one_long_text_pads_only_its_neighbours(uneven, tmp_path, monkeypatch, change):
+    cells, compute = [], xr.Dataset.compute
+
+    def counting(result):
+        cells.append(result["mlp"].size if "mlp" in result else 0)
+        return compute(result)
+
+    monkeypatch.setattr(xr.Dataset, "compute", counting)
+    changed = change(uneven)
+    for write in (ss.to_table, partial(ss.save, path=tmp_path / "dla.h5")):
+        cells.clear()
+        write(changed)
+        assert 0 < sum(cells) < 0.6 * changed["mlp"].size
 
 
 @pytest.mark.parametrize("command", ["dla", "dla --out x.zarr", "probe --sites mlp_out --out x.zarr"])
@@ -130,7 +176,7 @@ def test_runs_that_differ_are_joined_with_the_padding_of_each_type(runs, tmp_pat
     other = ragged_run(tmp_path / "m/other", [5] * 70, limit=32)
     ss.save(ss.dla([runs[0], other]), tmp_path / "both.zarr")
     saved = xr.open_zarr(tmp_path / "both.zarr").sel(model="m", run="other")
-    tokens = np.pad(other["token"], [(0, 10), (0, 32)], constant_values=-1)
+    tokens = np.pad(other["token"][:, :16], [(0, 10), (0, 0)], constant_values=-1)
     np.testing.assert_array_equal(saved["token"], tokens)
     np.testing.assert_array_equal(saved["embed"].isnull(), tokens < 0)
 

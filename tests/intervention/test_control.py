@@ -12,6 +12,7 @@ from helpers import QUIET, assert_same_run, record, texts
 import stepstore as ss
 from stepstore.intervention import calibration
 from stepstore.store.reading.run import reader_of
+from stepstore.text.words import count_words
 
 VECTOR = np.linspace(-1, 2, 32, dtype=np.float32)
 
@@ -28,7 +29,7 @@ def test_a_controller_steers_by_the_words_left(own_run, tmp_path, beams):
     strengths = set()
     for prompt, text in enumerate(steered["completion"].to_numpy()):
         for step in range(1, int(steered["n_steps"][prompt])):
-            left = prompts[prompt]["n"] - ss.text.count_words(text[: int(steered["char_end"][prompt, step - 1])])
+            left = prompts[prompt]["n"] - count_words(text[: int(steered["char_end"][prompt, step - 1])])
             strengths.add(strength := np.interp(left, [-1.6, 2], [4, -0.5]))
             np.testing.assert_allclose(steered["edit"][prompt, step, 0], strength * VECTOR, atol=1e-4)
     assert len(strengths) > 2

@@ -16,6 +16,7 @@ import xarray as xr
 from helpers import record
 
 import stepstore as ss
+from stepstore.store.reading.dataset import _views
 from stepstore.store.reading.run import reader_of
 
 HERE = Path(__file__).parents[1]
@@ -44,14 +45,14 @@ def store(sound, tmp_path, request):
 def contents(store, run="tiny/main"):
     """Return all that stepstore reads from a run and its weights, as something that can be compared."""
     reader = reader_of(f"{store}/{run}")
-    views = [*reader.views(), *reader.views(prefill=True)]
+    views = [*_views(reader, prefill=False), *_views(reader, prefill=True)]
     values = [(view.spec.name, view.spec.dims, view[:]) for view in views]
-    values += [(name, spec.dims, reader.weights.read(name)) for name, spec in reader.weights.specs.items()]
+    values += [(name, spec.dims, reader.weights.read(name)) for name, spec in reader.weights.group.specs.items()]
     arrays = [
         (name, dims, each.shape, each.tolist() if each.dtype == object else each.tobytes())
         for name, dims, each in values
     ]
-    constants = {name: value for name, value in vars(reader.constants).items() if name != "model"}
+    constants = {name: value for name, value in vars(reader.weights.constants).items() if name != "model"}
     return sorted(arrays), reader.settings, reader.edits, reader.model.end_tokens, constants
 
 

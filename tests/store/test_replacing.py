@@ -49,7 +49,7 @@ def test_commits_without_a_digest_give_the_same_one(own_run, run):
         record = {
             key: value for key, value in json.loads(path.read_text()).items() if key not in ("contents", "crc32c")
         }
-        records.write_record(reader_of(own_run).group.folder, f"{records.COMMITS}/{path.name}", record)
+        records.write_record(reader_of(own_run).folder, f"{records.COMMITS}/{path.name}", record)
     assert digest(own_run.path) == digest(run)
 
 

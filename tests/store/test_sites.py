@@ -11,7 +11,7 @@ from helpers import QUIET, record, texts
 
 import stepstore as ss
 from stepstore.store.format.sites import SITES, Site
-from stepstore.store.reading.reader import RunReader
+from stepstore.store.reading.run_sources import RunSources
 
 
 @pytest.fixture
@@ -63,6 +63,9 @@ class Doubled:
     def width(self):
         return self.stored.width
 
+    def stored_reads(self, rows):
+        return self.stored.stored_reads(rows)
+
     def read(self, rows, units=None):
         return 2 * self.stored.read(rows, units)
 
@@ -79,6 +82,6 @@ ANALYSES = {
 
 @pytest.mark.parametrize("name", ANALYSES)
 def test_an_analysis_takes_its_values_from_the_source(run, monkeypatch, name):
-    expected, source = 2 * ANALYSES[name](run), RunReader.source
-    monkeypatch.setattr(RunReader, "source", lambda *args: Doubled(source(*args)))
+    expected, source = 2 * ANALYSES[name](run), RunSources.of_site
+    monkeypatch.setattr(RunSources, "of_site", lambda *args: Doubled(source(*args)))
     np.testing.assert_allclose(ANALYSES[name](run), expected, rtol=1e-5)

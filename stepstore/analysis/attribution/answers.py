@@ -7,7 +7,6 @@ import numpy as np
 import regex
 
 from stepstore.store.reading.reader import RunReader
-from stepstore.store.reading.weights import token_spellings
 
 _TAIL_TOKENS, _PATTERN_TOKENS = 8, 32
 _UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}\u3000-\u30ff\uff00-\uffef"
@@ -48,13 +47,13 @@ def takes_a_space(answer: str, ending: Ending) -> bool:
 
 def prompt_endings(run: RunReader) -> list[Ending]:
     """Return how each prompt ends, as the model saw it."""
-    vocabulary, endings = token_spellings(run.weights), []
+    vocabulary, endings = run.weights.spellings, []
     after_header = Ending.MARK if run.settings.chat and _always_opens_with_a_space(run) else Ending.OPEN
 
     def last(ids: np.ndarray, n_tokens: int) -> str:
         return b"".join(vocabulary[token] for token in ids[-n_tokens:].tolist()).decode(errors="ignore")
 
-    for ids, text in zip(run.read_ids(), run.read("prompt_text"), strict=True):
+    for ids, text in zip(run.table.read_ids(), run.table.read("prompt_text"), strict=True):
         tail = last(ids, _TAIL_TOKENS)
         if run.settings.chat and not text.endswith(tail) and not _ends_with_the_assistant(text):
             endings.append(Ending.OPEN if tail[-1:].isspace() else after_header)
@@ -69,9 +68,9 @@ def prompt_endings(run: RunReader) -> list[Ending]:
 
 def _always_opens_with_a_space(run: RunReader) -> bool:
     """Tell whether every text begins with a space, as it does after the chat headers of Llama 2 and Mistral."""
-    whole = run.narrowed(np.flatnonzero(run.committed))
+    whole = run.table.widened()
     first_tokens = whole.read_steps("token", (np.zeros(len(whole), np.int64), np.minimum(whole.n_steps, 1))).values
-    vocabulary = token_spellings(run.weights)
+    vocabulary = run.weights.spellings
     return all(vocabulary[token].startswith(b" ") for token in set(first_tokens.tolist()))
 
 

@@ -7,12 +7,17 @@ import numpy as np
 import xarray as xr
 
 from stepstore.analysis.attribution.dla import dla
+from stepstore.analysis.common.step_bounds import by_length
+from stepstore.analysis.common.step_grid import BOUNDS, GRID
 from stepstore.analysis.results.saved_arrays import is_array_file, open_arrays
 from stepstore.errors import StepstoreError
 from stepstore.messages.wording import either
 from stepstore.selection.columns import COLUMN_PREFIX, PromptTable
-from stepstore.store.reading.reader import RunReader
+from stepstore.selection.ragged import Ragged
+from stepstore.selection.rows import Bounds
+from stepstore.selection.step_columns import STEP_COLUMNS
 from stepstore.store.reading.run import Run, RunLike, open_run, reader_of
+from stepstore.store.reading.table import RunTable
 
 Attributed = RunLike | xr.Dataset
 """A run, or its attribution. That is the result of `dla`, or the path of a `.zarr` or `.h5` file that holds one."""
@@ -21,48 +26,43 @@ Attributed = RunLike | xr.Dataset
 class Attribution(PromptTable):
     """The result of `dla` for one run. Its coordinates carry the run's columns, so it needs no access to the store."""
 
-    def __init__(self, values: xr.Dataset, run: RunReader | None = None) -> None:
+    def __init__(self, values: xr.Dataset, run: RunTable | None = None) -> None:
         self.run = run
-        """The run that was attributed, unless the user gave the attribution itself."""
+        """The table of the run that was attributed, unless the user gave the attribution itself."""
         self.values = values.assign_coords(cut_off=values["finish_reason"].variable != "eos")
-        self._arrays = [str(name) for name, coord in self.values.coords.items() if coord.dims == ("prompt",)]
+        self.prompts = values["prompt"].to_numpy()
+        self.decoded = str(values.attrs.get("decoded", "greedy"))
+        self.reasoning = values.attrs.get("reasoning")
+        names = [str(name) for name, coord in self.values.coords.items() if coord.dims == ("prompt",)]
+        self.user_columns = [name.removeprefix(COLUMN_PREFIX) for name in names if name.startswith(COLUMN_PREFIX)]
+        self.built_in_columns = [
+            name for name in names if name not in ("prompt", *BOUNDS) and not name.startswith(COLUMN_PREFIX)
+        ]
+        self.step_columns = STEP_COLUMNS
 
     def __str__(self) -> str:
         return f"{self.values['model'].item()}/{self.values['run'].item()}"
 
-    def __len__(self) -> int:
-        return self.values.sizes["prompt"]
-
-    @property
-    def user_columns(self) -> list[str]:
-        return [name.removeprefix(COLUMN_PREFIX) for name in self._arrays if name.startswith(COLUMN_PREFIX)]
-
-    @property
-    def built_in_columns(self) -> list[str]:
-        return [name for name in self._arrays if name != "prompt" and not name.startswith(COLUMN_PREFIX)]
-
-    @property
-    def numbers(self) -> np.ndarray:
-        return self.values["prompt"].to_numpy()
-
-    @property
-    def decoded(self) -> str:
-        return str(self.values.attrs.get("decoded", "greedy"))
-
-    @property
-    def reasoning(self) -> str | None:
-        return self.values.attrs.get("reasoning")
-
     @property
     def is_selection(self) -> bool:
-        return self.kept_numbers() is not None or not np.array_equal(self.numbers, range(len(self)))
+        return self.kept_numbers() is not None or not np.array_equal(self.prompts, range(len(self)))
 
     def prompt_groups(self) -> np.ndarray:
-        return self.read("prompt_group" if "prompt_group" in self._arrays else "prompt_text")
+        return self.read("prompt_group" if "prompt_group" in self.built_in_columns else "prompt_text")
 
     def read(self, name: str) -> np.ndarray:
         values = self.values[name].to_numpy()
         return values if values.dtype.kind in "biuf" else values.astype(object)
+
+    def read_steps(self, name: str, bounds: Bounds | None = None) -> Ragged:
+        out = Ragged.empty(*(bounds or (np.zeros(len(self), np.int64), self.n_steps)), self.values[name].dtype)
+        for positions, some in by_length(self.values):
+            exists, places = out.locate(positions, some["step"].to_numpy())
+            out.values[places] = some[name].transpose(*GRID).to_numpy()[exists]
+        return out
+
+    def column_steps(self, place: str) -> np.ndarray:
+        raise StepstoreError(f"An attribution lacks the prompts' tokens, which '@{place}' needs; give the run itself.")
 
 
 def open_attribution(source: Attributed, *, heads: bool, norm: str | None, where: Sequence[str]) -> Attribution:
@@ -71,7 +71,7 @@ def open_attribution(source: Attributed, *, heads: bool, norm: str | None, where
         source = open_arrays(source) if is_array_file(source) else open_run(source)
     if isinstance(source, Run):
         selected = source.where(where)
-        return Attribution(dla(selected, heads=heads, norm=norm or "final"), reader_of(selected))
+        return Attribution(dla(selected, heads=heads, norm=norm or "final"), reader_of(selected).table)
     if source.attrs.get("analysis") != "dla" or "run" in source.dims:
         raise StepstoreError(
             "cwa takes runs or the dla result of one run; "
@@ -84,7 +84,8 @@ def open_attribution(source: Attributed, *, heads: bool, norm: str | None, where
     if heads and "head" not in source.dims:
         raise StepstoreError("The attribution is not by head; make it again with --heads.")
     has_grid = {"prompt", "step"} <= set(source.dims) and source.attrs.get("steps", "0:") in ("0:", "all")
-    if not has_grid or not np.array_equal(source["step"], range(source.sizes["step"])):
+    n_steps = max(source.sizes.get("step", 0), source["n_steps"].to_numpy().max(initial=0))
+    if not has_grid or not np.array_equal(source["step"], range(n_steps)):
         raise StepstoreError(
             "The attribution has lost prompts or steps to a selection; use --where and --steps instead."
         )

@@ -14,10 +14,10 @@ import xarray as xr
 
 from stepstore.analysis.common.bootstrap import interval, resampled_means, unit_sums
 from stepstore.analysis.common.evidence import Evidence, find_pairs
-from stepstore.analysis.common.graphs import lazy_array, once
 from stepstore.analysis.common.means import Mean, around, widest
 from stepstore.analysis.text.categories import Category, CategoryGrid
 from stepstore.errors import StepstoreError
+from stepstore.reducing.tasks import lazy_array, once
 from stepstore.selection.columns import PromptTable
 
 _Sample = tuple[np.ndarray, np.ndarray]

@@ -9,15 +9,18 @@ import xarray as xr
 from stepstore.analysis.attribution.attributed import Attributed, Attribution, open_attribution
 from stepstore.analysis.attribution.category_means import Categorised, category_means, compared
 from stepstore.analysis.common.comparing import combined, is_one_run, listed
-from stepstore.analysis.common.step_grid import GRID, by_length
-from stepstore.analysis.results.tidy import COMPONENTS
+from stepstore.analysis.common.step_bounds import by_length
+from stepstore.analysis.common.step_grid import GRID
+from stepstore.analysis.results.table_forms import COMPONENTS
 from stepstore.analysis.text.categories import CategoryGrid, categories_of
 from stepstore.analysis.text.cut_off import note_all_cut_off, require_same_limits, require_targets_reached
 from stepstore.analysis.text.lengths import SIGN_RULES, SignRule, lengths_within
 from stepstore.arguments.checks import require_choice, require_positive, require_seed
 from stepstore.arguments.choices import LENGTH_UNITS
 from stepstore.errors import StepstoreError
-from stepstore.selection.steps import Steps, step_bounds, steps_to_measure
+from stepstore.selection.ragged import Ragged
+from stepstore.selection.steps import Steps
+from stepstore.selection.text_spans import steps_to_measure, text_bounds
 from stepstore.selection.values import as_list, as_numbers
 
 
@@ -89,7 +92,7 @@ def cwa(
 
     def by_category(attribution: Attribution) -> Categorised:
         measured = steps_to_measure(attribution, steps)
-        has_steps = np.less(*step_bounds(attribution, measured))  # A prompt without steps has no CWA.
+        has_steps = np.less(*text_bounds(attribution, measured))  # A prompt without steps has no CWA.
         return Categorised(attribution, weigh(attribution, measured), categories_of(attribution, by_names, has_steps))
 
     if by is None and baseline is None:
@@ -118,23 +121,22 @@ def _weigh(
 ) -> xr.Dataset:
     """Return each prompt's CWA: the mean over its steps of each component's DLA times the step's sign."""
     values, targets = attribution.values, as_numbers(attribution.column(target), target)
-    n_steps, measure = attribution.read("n_steps"), lengths_within(attribution, unit, steps)
+    n_steps = attribution.n_steps
+    weights = Ragged(np.full(n_steps.sum(), np.nan, np.float32), n_steps)
     errors = -targets.astype(float)
-
-    def weighted_means(positions: np.ndarray, some: xr.Dataset) -> xr.Dataset:
-        char_end = some["char_end"].to_numpy()
-        weights = np.full(char_end.shape, np.nan, np.float32)
-        for row, position in enumerate(positions):
-            span, lengths, ended = measure(position, char_end[row])
-            if len(lengths):
-                weights[row, span] = rule(lengths, targets[position], ended) / len(lengths)
-                errors[position] += lengths.max()
-        return (some * xr.DataArray(weights, dims=GRID)).sum("step", min_count=1)
-
-    divided = by_length(values[[name for name in COMPONENTS if name in values]], n_steps)
-    result, *others = (weighted_means(*each) for each in divided)
+    for place, (span, lengths, ended) in enumerate(lengths_within(attribution, unit, steps)):
+        if len(lengths):
+            weights[place][span] = rule(lengths, targets[place], ended) / len(lengths)
+            errors[place] += lengths.max()
     if not allow_cut_off:
         require_targets_reached(attribution, errors, steps)
+
+    def weighted_means(positions: np.ndarray, some: xr.Dataset) -> xr.Dataset:
+        own = xr.DataArray(weights.grid(positions, some["step"].to_numpy(), np.nan), dims=GRID)
+        return (some * own).sum("step", min_count=1)
+
+    divided = by_length(values[[name for name in COMPONENTS if name in values]])
+    result, *others = (weighted_means(*each) for each in divided)
     if others:
         order = np.argsort(np.concatenate([positions for positions, _ in divided]))
         result = xr.concat([result, *others], "prompt", data_vars="minimal", coords="minimal", compat="override").isel(

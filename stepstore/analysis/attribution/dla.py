@@ -1,6 +1,6 @@
 """Direct logit attribution: what each layer, head or unit adds to a token's logit."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -11,12 +11,13 @@ from stepstore.analysis.attribution.readout import Readout, make_readout
 from stepstore.analysis.attribution.tokens import Contrast, Token, Tokens
 from stepstore.analysis.common.comparing import Runs, for_each, labelled
 from stepstore.analysis.common.graphs import StepGraph
-from stepstore.analysis.common.step_grid import GRID, StepAxis
-from stepstore.analysis.results.tidy import KEPT_BY_PROMPT, KEPT_BY_STEP
+from stepstore.analysis.common.step_grid import GRID, StepGrid
+from stepstore.analysis.results.table_forms import KEPT_BY_PROMPT, KEPT_BY_STEP
 from stepstore.arguments.checks import require_choice
 from stepstore.arguments.choices import NORMS
 from stepstore.errors import StepstoreError
 from stepstore.messages.wording import warn
+from stepstore.reducing.loop import map_rows
 from stepstore.reducing.resources import task_resources
 from stepstore.selection.columns import COLUMN_PREFIX
 from stepstore.selection.steps import Steps, steps_label
@@ -25,7 +26,6 @@ from stepstore.store.format.arrays import positions_by_key
 from stepstore.store.format.sites import ATTN_OUT, EMBED, HEAD_OUT, LAYER_EMBED, MLP_OUT, Site
 from stepstore.store.reading.reader import RunReader
 from stepstore.store.reading.sources import RowSource
-from stepstore.store.reading.weights import soft_capped
 
 
 def dla(
@@ -63,7 +63,7 @@ def dla(
         `bias` and `remainder`, and all components sum to `logit`. An edited run may add the component `edit`, and a
         model that caps its logits `softcap`. Gemma 4 may add `layer_embed`. For a token other than the chosen one,
         `logit` and `remainder` exist only if the run has full logits. The run's texts and columns come along as
-        coordinates, so that `cwa` can take this result in place of the run.
+        coordinates, so that `cwa` can take this result in place of the run. `step` ends with the longest text.
 
     Examples:
         >>> result = ss.dla(run, heads=True).compute()
@@ -77,57 +77,69 @@ def dla(
         raise StepstoreError("Both --heads and --units are given; keep one.")
 
     def analyse(run: RunReader) -> xr.Dataset:
-        run.require(HEAD_OUT if heads else ATTN_OUT, MLP_OUT)
-        chosen = run.pick_layers(layers)
-        if norm == "final" and layers is None and (len(chosen) < run.model.n_layers or EMBED not in run.sites):
+        run.sources.require(HEAD_OUT if heads else ATTN_OUT, MLP_OUT)
+        chosen = run.sources.pick_layers(layers)
+        if norm == "final" and layers is None and (len(chosen) < run.model.n_layers or EMBED not in run.sources.sites):
             warn(f"{run} lacks embed or some layers, so `remainder` includes them.")
-        axis, contrast = StepAxis.of(run, steps), Contrast.of(run, token, minus, token_column, minus_column)
-        result = contrast.of_logits().apply(partial(_attribute, run, axis, chosen, heads, units, norm))
-        options = {"norm": norm, **contrast.labels, **steps_label(steps)}
-        options |= {"decoded": run.decoded} | ({"reasoning": run.reasoning} if run.reasoning else {})
-        return axis.noted_in(labelled(result.assign_coords(_kept(run, axis)), run, "dla", **options))
+        grid, contrast = StepGrid.of(run, steps), Contrast.of(run, token, minus, token_column, minus_column)
+        result = contrast.of_logits().apply(partial(_attribute, run, grid, chosen, heads, units, norm))
+        result = result.assign_coords(grid.coords | _kept(run, grid, result["mlp"].chunksizes["prompt"]))
+        options = {"norm": norm, **contrast.labels, **steps_label(steps), "decoded": run.table.decoded}
+        if run.table.reasoning:
+            options["reasoning"] = run.table.reasoning
+        return labelled(result, run, "dla", **options)
 
     return for_each(runs, analyse)
 
 
-def _kept(run: RunReader, axis: StepAxis) -> dict[str, xr.Variable]:
+def _kept(run: RunReader, grid: StepGrid, prompt_chunks: tuple[int, ...]) -> dict[str, xr.Variable]:
     """Read the run's texts and columns, which come along as coordinates."""
+    table = run.table
 
     def read(name: str) -> xr.Variable:
         if name in KEPT_BY_STEP:
-            return axis.padded(run.read_steps(name, axis.bounds))
-        return xr.Variable("prompt", run.read(name))
+            return grid.padded(table.read_steps(name, grid.selection.bounds), prompt_chunks)
+        return xr.Variable("prompt", table.read(name))
 
-    names = [*KEPT_BY_STEP, *KEPT_BY_PROMPT, *(COLUMN_PREFIX + name for name in run.user_columns)]
-    if axis.steps.start < 0:  # A prompt position completes no character of the text.
+    names = [*KEPT_BY_STEP, *KEPT_BY_PROMPT, *(COLUMN_PREFIX + name for name in table.user_columns)]
+    names += [name for name in ("missed", "answer_step", "answer_words") if name in table.built_in_columns]
+    if grid.steps.start < 0:  # A prompt position completes no character of the text.
         names.remove("char_end")
-    names += ["missed"] if run.settings.exact else []
-    names += ["answer_step", "answer_words"] if run.reasoning else []
-    kept = dict(zip(names, map_requests(run.group.folder, read, names), strict=True))
-    groups = run.prompt_groups()  # They are needed only where the texts do not show which prompts are the same.
+    kept = dict(zip(names, map_requests(run.folder, read, names), strict=True))
+    groups = table.prompt_groups()  # They are needed only where the texts do not show which prompts are the same.
     is_plain = len(set(groups)) == len(set(kept["prompt_text"].to_numpy()))
     return kept if is_plain else kept | {"prompt_group": xr.Variable("prompt", groups)}
 
 
 def _attribute(
-    run: RunReader, axis: StepAxis, layers: list[int], heads: bool, units: bool, norm: str, token: Tokens | None
+    run: RunReader, grid: StepGrid, layers: list[int], heads: bool, units: bool, norm: str, token: Tokens | None
 ) -> xr.Dataset:
-    """Build the lazy components of one token's logit."""
-    softcap = run.constants.softcap  # This also refuses a run whose weights are missing, before any work is done.
-    graph = _Graph(run, axis, token, norm, units)
-    found = {"embed": graph.term(EMBED, by_unit=units)} if EMBED in run.sites else {}
-    found |= graph.heads(layers) if heads else {"attn": graph.term(ATTN_OUT, layers, by_unit=units)}
-    found["mlp"] = graph.term(MLP_OUT, layers, by_unit=units)
+    """Build the lazy components of one token's logit. They all use the same `Readout` of each part of the run."""
+    weights = run.weights  # This also refuses a run whose weights are missing, before any work is done.
+    graph = StepGraph(run, grid, partial(make_readout, token=token, norm=norm), is_wide=units)
 
-    if LAYER_EMBED in run.sites:
-        found["layer_embed"] = graph.term(LAYER_EMBED, layers)
+    def term(site: Site, layers: list[int] | None = None, *, by_unit: bool = False) -> xr.DataArray:
+        sizes = {"unit": run.model.width} if by_unit else {}
+        return graph.array(_site_term, site, by_unit, layers=layers, site=site, trailing=sizes)
+
+    found = {"embed": term(EMBED, by_unit=units)} if EMBED in run.sources.sites else {}
+    if heads:
+        n_heads = max(run.model.n_heads)
+        split = graph.array(_heads, n_heads, layers=layers, site=HEAD_OUT, trailing={"head": n_heads + 1})
+        found |= {"attn": split[..., :-1].assign_coords(head=range(n_heads)), "attn_bias": split[..., -1]}
+    else:
+        found["attn"] = term(ATTN_OUT, layers, by_unit=units)
+    found["mlp"] = term(MLP_OUT, layers, by_unit=units)
+
+    if LAYER_EMBED in run.sources.sites:
+        found["layer_embed"] = term(LAYER_EMBED, layers)
 
     edits = []
     # An edit of the attention term comes after the heads, so it belongs to none of them.
     if heads and (edited := sorted(run.layers_edited_at(ATTN_OUT) & set(layers))):
-        run.require(ATTN_OUT)
-        edits.append(graph.term(ATTN_OUT, edited) - found["attn"].sum("head") - found["attn_bias"])
-    if edited := sorted(set(run.edit_layers) & set(layers)):
+        run.sources.require(ATTN_OUT)
+        edits.append(term(ATTN_OUT, edited) - found["attn"].sum("head") - found["attn_bias"])
+    if edited := sorted(set(run.sources.edit_layers) & set(layers)):
         edits.append(graph.array(_stream_edit, layers=edited))
     if edits:
         found["edit"] = xr.concat(edits, "kind", join="outer").sum("kind", min_count=1).reindex(layer=layers)
@@ -135,14 +147,13 @@ def _attribute(
     if norm == "final":
         found["bias"] = graph.array(_offset)
         total = _sum_at_each_step(list(found.values()))
-        capped = soft_capped(total, run.constants)
-        if softcap:
+        capped = weights.soft_capped(total)
+        if weights.constants.softcap:
             found["softcap"] = capped - total
-        if token is None or run.has("logits"):
+        if token is None or run.sources.has("logits"):
             found["logit"] = graph.array(_logit, token)
             found["remainder"] = found["logit"] - capped
-    coords = {"prompt": run.prompts, "step": axis.steps}
-    return xr.Dataset(found, coords | ({"unit": range(run.model.width)} if units else {}))
+    return xr.Dataset(found, {"unit": range(run.model.width)} if units else {})
 
 
 def _sum_at_each_step(components: list[xr.DataArray]) -> Any:
@@ -154,79 +165,50 @@ def _sum_at_each_step(components: list[xr.DataArray]) -> Any:
     return total.astype(np.float32)
 
 
-class _Graph:
-    """Builds the lazy arrays of one attribution. They all use the same `Readout` of each part of the run."""
-
-    def __init__(self, run: RunReader, axis: StepAxis, token: Tokens | None, norm: str, by_unit: bool) -> None:
-        self._run, self._graph = (
-            run,
-            StepGraph(run, axis, partial(make_readout, token=token, norm=norm), is_wide=by_unit),
-        )
-
-    def array(
-        self,
-        function: Callable[..., np.ndarray],
-        *args: Any,
-        layers: list[int] | None = None,
-        site: Site | None = None,
-        **sizes: int,
-    ) -> xr.DataArray:
-        """Call `function(readout, *args[, layer])`, which reads `site`. `sizes` has the dimensions after `layer`."""
-        values = self._graph.array(function, *args, layers=layers, trailing=tuple(sizes.values()), site=site)
-        coords = {"layer": layers} if layers else {}
-        return xr.DataArray(values, coords, (*GRID, *coords, *sizes))
-
-    def term(self, site: Site, layers: list[int] | None = None, *, by_unit: bool = False) -> xr.DataArray:
-        sizes = {"unit": self._run.model.width} if by_unit else {}
-        return self.array(_site_term, site, by_unit, layers=layers, site=site, **sizes)
-
-    def heads(self, layers: list[int]) -> dict[str, xr.DataArray]:
-        n_heads = max(self._run.model.n_heads)
-        split = self.array(_heads, n_heads, layers=layers, site=HEAD_OUT, head=n_heads + 1)
-        return {"attn": split[..., :-1].assign_coords(head=range(n_heads)), "attn_bias": split[..., -1]}
-
-
 def _site_term(readout: Readout, site: Site, by_unit: bool, layer: int = 0) -> np.ndarray:
-    return _project(readout, readout.run.source(site, layer), by_unit, layer)
+    return _project(readout, readout.run.sources.of_site(site, layer), by_unit, layer)
 
 
 def _stream_edit(readout: Readout, layer: int) -> np.ndarray:
-    return _project(readout, readout.run.array_source("edit", layer), by_unit=False, scaled_from=layer + 1)
+    return _project(readout, readout.run.sources.of_array("edit", layer), by_unit=False, scaled_from=layer + 1)
 
 
 def _surviving(run: RunReader, layer: int) -> np.float32:
     """Return the factor by which this layer and the later ones scale what is in the stream. It is 1 in most models."""
-    return np.float32(run.weights.read("stream_scale")[layer:].prod() if "stream_scale" in run.weights.specs else 1)
+    return np.float32(run.weights.read("stream_scale")[layer:].prod() if run.weights.has("stream_scale") else 1)
 
 
 def _project(readout: Readout, source: RowSource, by_unit: bool, scaled_from: int) -> np.ndarray:
     """Return what a term of the residual stream adds to the logit at each step, in total or unit by unit."""
-    out = np.empty(readout.vector.shape if by_unit else len(readout.rows), np.float32)
-    for batch, values in readout.read(source):
-        out[batch] = values * readout.vector[batch] if by_unit else np.einsum("ru,ru->r", values, readout.vector[batch])
-    out *= _surviving(readout.run, scaled_from)
-    return out
+
+    def project(places: slice, values: np.ndarray) -> np.ndarray:
+        vector = readout.vector[places]
+        return np.asarray(values * vector if by_unit else np.einsum("ru,ru->r", values, vector))
+
+    projected = map_rows(project, source, readout.rows)
+    projected *= _surviving(readout.run, scaled_from)
+    return projected
 
 
 def _heads(readout: Readout, most_heads: int, layer: int) -> np.ndarray:
     """Return what each head of a layer adds to the logit, with the projection's bias as if it were one more head."""
     run, weights = readout.run, readout.run.weights
     n_heads, n_units = run.model.n_heads[layer], run.model.head_units[layer]
-    out = np.full((len(readout.rows), most_heads + 1), np.nan, np.float32)
+
+    def by_head(places: slice, values: np.ndarray) -> np.ndarray:
+        vector = readout.vector[places]
+        # A post-norm lies between the heads and the stream. Its divisor is treated as a constant too.
+        if weights.has("out_norm_gain"):
+            squares = np.square(values @ projection + bias).mean(axis=1, keepdims=True)
+            vector = vector * weights.read("out_norm_gain")[layer] / np.sqrt(squares + weights.constants.out_norm_eps)
+        out, shape = np.full((len(values), most_heads + 1), np.nan, np.float32), (len(values), n_heads, -1)
+        out[:, :n_heads] = np.einsum("rhu,rhu->rh", values.reshape(shape), (vector @ projection.T).reshape(shape))
+        out[:, -1] = vector @ bias
+        return out
+
     with task_resources(run.model.n_layers, 12 * n_units * run.model.width):
         projection, bias = weights.read("out_proj", [layer])[0, :n_units], weights.read("out_bias")[layer]
-        for batch, values in readout.read(run.source(HEAD_OUT, layer)):
-            vector = readout.vector[batch]
-            # A post-norm lies between the heads and the stream. Its divisor is treated as a constant too.
-            if "out_norm_gain" in weights.specs:
-                squares = np.square(values @ projection + bias).mean(axis=1, keepdims=True)
-                vector = vector * weights.read("out_norm_gain")[layer] / np.sqrt(squares + run.constants.out_norm_eps)
-            shape = (len(values), n_heads, -1)
-            out[batch, :n_heads] = np.einsum(
-                "rhu,rhu->rh", values.reshape(shape), (vector @ projection.T).reshape(shape)
-            )
-            out[batch, -1] = vector @ bias
-    return out * _surviving(run, layer)
+        return map_rows(by_head, run.sources.of_site(HEAD_OUT, layer), readout.rows) * _surviving(run, layer)
 
 
 def _offset(readout: Readout) -> np.ndarray:
@@ -236,8 +218,8 @@ def _offset(readout: Readout) -> np.ndarray:
 def _logit(readout: Readout, token: Tokens | None) -> np.ndarray:
     run = readout.run
     if token is None:
-        return run.read_at("token_logit", readout.rows)
-    logits, source = np.empty(len(readout.rows), np.float32), run.array_source("logits")
+        return run.table.read_at("token_logit", readout.rows)
+    logits, source = np.empty(len(readout.rows), np.float32), run.sources.of_array("logits")
     for wanted, here in positions_by_key(token.at(readout.rows)).items():
         logits[here] = source.read(readout.rows[here], np.array([wanted]))[:, 0]
     return logits

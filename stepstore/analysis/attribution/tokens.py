@@ -12,7 +12,7 @@ import numpy as np
 from stepstore.analysis.attribution.answers import Ending, prompt_endings, takes_a_space
 from stepstore.errors import StepstoreError
 from stepstore.messages.wording import either, warn
-from stepstore.selection.columns import BUILT_IN_PREFIX, fold
+from stepstore.selection.columns import BUILT_IN_PREFIX
 from stepstore.selection.rows import Rows
 from stepstore.selection.values import is_empty
 from stepstore.store.reading.reader import RunReader
@@ -52,7 +52,7 @@ class EndTokens:
         """The one token with which this model ends its texts, or None if the run does not show one."""
         if len(self.ids) == 1:
             return self.ids[0]
-        whole = self.run.narrowed(np.flatnonzero(self.run.committed))
+        whole = self.run.table.widened()
         is_ended = whole.read("finish_reason") == "eos"
         last = whole.n_steps - is_ended, whole.n_steps
         used = np.unique(whole.read_steps("token", last).values)
@@ -73,7 +73,7 @@ class EndTokens:
                 f"A logit needs one token, and the model of {self.run} has several end tokens; give one of them: "
                 f"{', '.join(listed)}."
             )
-        return Tokens(self.run.prompts, np.full(len(self.run), self.clear), self.label)
+        return Tokens(self.run.table.prompts, np.full(len(self.run.table), self.clear), self.label)
 
 
 Side = Tokens | EndTokens | None
@@ -141,7 +141,7 @@ class _Names:
 
     @cached_property
     def _endings(self) -> list[Ending]:
-        return [Ending.OPEN] * len(self._run) if self._is_exact else prompt_endings(self._run)
+        return [Ending.OPEN] * len(self._run.table) if self._is_exact else prompt_endings(self._run)
 
     def side(self, token: Token | Sequence[Token], column: str | None, option: str) -> Side:
         """Return what the arguments `option` and `option_column` name."""
@@ -149,18 +149,18 @@ class _Names:
         if column is not None:
             if not (isinstance(token, str) and token == "chosen"):
                 raise StepstoreError(f"Both --{option} and --{option}-column are given; keep one.")
-            return Tokens(run.prompts, self._ids(self._cells(column, option)), f"column {column}")
+            return Tokens(run.table.prompts, self._ids(self._cells(column, option)), f"column {column}")
         if not isinstance(token, str) and np.ndim(token):
             listed = list(token.tolist() if hasattr(token, "tolist") else token)  # type: ignore[arg-type]
-            if len(listed) not in (1, len(run)):
+            if len(listed) not in (1, len(run.table)):
                 raise StepstoreError(
-                    f"--{option} lists {len(listed)} tokens for {len(run)} prompts; give one for each."
+                    f"--{option} lists {len(listed)} tokens for {len(run.table)} prompts; give one for each."
                 )
-            if len(listed) > 1 and not np.array_equal(run.as_given, run.prompts):
+            if len(listed) > 1 and not np.array_equal(run.table.as_given, run.table.prompts):
                 raise StepstoreError(
                     f"A list of tokens needs prompts in order; select them so, or use --{option}-column."
                 )
-            return Tokens(run.prompts, self._ids(listed if listed[1:] else listed * len(run)), "a list")
+            return Tokens(run.table.prompts, self._ids(listed if listed[1:] else listed * len(run.table)), "a list")
         if token == "chosen":
             return None
         if isinstance(token, str):
@@ -169,10 +169,10 @@ class _Names:
             if not run.model.end_tokens:
                 raise StepstoreError(f"The model of {run} has no end token; give a token's id or text.")
             return EndTokens(run)
-        return Tokens(run.prompts, self._ids([token] * len(run), is_answer=False), str(token))
+        return Tokens(run.table.prompts, self._ids([token] * len(run.table), is_answer=False), str(token))
 
     def _refuse_name_of_column(self, token: str, option: str) -> None:
-        if token != token.strip() or fold(token) not in map(fold, self._run.user_columns):
+        if token != token.strip() or not self._run.table.own_column(token):
             return
         advice = f"for each prompt's own token from that column, pass --{option}-column"
         choices = [f"{_as_id(self._id_of[text])} for {text!r}" for text in (token, f" {token}") if text in self._id_of]
@@ -185,9 +185,9 @@ class _Names:
     def _cells(self, column: str, option: str) -> list[Any]:
         """Return a column's cells, with ids as numbers and texts as strings."""
         kind, _, name = column.partition(":")
-        if kind not in ("id", "text") or column in self._run.user_columns:
+        if kind not in ("id", "text") or column in self._run.table.user_columns:
             kind, name = "", column
-        values = self._run.column(name)
+        values = self._run.table.column(name)
         if values.dtype.kind == "f" and (values % 1 == 0).all():
             values = values.astype(np.int64)
         if values.dtype.kind == "f" or (values.dtype.kind not in "biu" and not all(values)):
@@ -207,7 +207,7 @@ class _Names:
     def _require_no_answers(self, column: str, numbers: list[str], option: str) -> None:
         """Refuse to take numbers for ids if they are tokens themselves, or if the model answers with numbers."""
         spell_tokens = any(number in self._id_of or f" {number}" in self._id_of for number in set(numbers))
-        if spell_tokens or np.mean([text.lstrip()[:1].isdigit() for text in self._run.read("completion")]) >= 0.5:
+        if spell_tokens or np.mean([text.lstrip()[:1].isdigit() for text in self._run.table.read("completion")]) >= 0.5:
             raise StepstoreError(
                 f"The numbers in {column!r} could be token ids or the texts of tokens; give 'id:{column}' or "
                 f"'text:{column}' as --{option}-column."

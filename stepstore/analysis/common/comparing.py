@@ -8,21 +8,21 @@ import dask.array as da
 import numpy as np
 import xarray as xr
 
-from stepstore.analysis.common.step_grid import ends_of, fill_of, on_grid, step_bounds, with_ends
+from stepstore.analysis.common.step_grid import BOUNDS, CHUNK_PROMPTS, allow_to_zarr, fill_of, on_grid, step_chunks
 from stepstore.errors import StepstoreError
 from stepstore.selection.columns import PromptTable
 from stepstore.store.reading.reader import RunReader
 from stepstore.store.reading.run import Run, RunLike, reader_of
 
 Runs = RunLike | Sequence[RunLike]
-_CHUNK_PROMPTS = 1024
 
 
 def labelled(result: xr.Dataset, run: RunReader, analysis: str, **attrs: str | float) -> xr.Dataset:
     """Add to a result the run that it came from, the name of the analysis, and the options that shaped it."""
-    folder = run.group.folder
-    coords = {"model": folder.parent.name, "run": folder.name, "fingerprint": run.model.fingerprint}
-    return result.assign_coords(coords).assign_attrs(analysis=analysis, **attrs)
+    coords = {"model": run.model_name, "run": run.name, "fingerprint": run.model.fingerprint}
+    result = result.assign_coords(coords).assign_attrs(analysis=analysis, **attrs)
+    allow_to_zarr(*result.variables.values())
+    return result
 
 
 def is_one_run(runs: object) -> bool:
@@ -46,7 +46,7 @@ def for_each(runs: Runs, analyse: Callable[[RunReader], xr.Dataset]) -> xr.Datas
 
 def analysed(opened: Sequence[RunReader], analyse: Callable[[RunReader], xr.Dataset], *, alone: bool) -> xr.Dataset:
     """Do the same for runs that are open already."""
-    return combined(list(map(analyse, opened)), opened, alone=alone)
+    return combined(list(map(analyse, opened)), [run.table for run in opened], alone=alone)
 
 
 def combined(results: list[xr.Dataset], runs: Sequence[PromptTable], *, alone: bool) -> xr.Dataset:
@@ -79,7 +79,7 @@ def _side_by_side(results: Sequence[xr.Dataset]) -> xr.Dataset:
         model, run = str(result["model"].item()), str(result["run"].item())
         if run in by_model.setdefault(model, {}):
             raise StepstoreError(f"Two of the runs are called {model}/{run}; rename one's folder, or drop it.")
-        flat = result.reset_coords([name for name in result.coords if name not in result.dims])
+        flat = result.reset_coords().drop_vars(BOUNDS, errors="ignore")
         flat = flat.assign({name: flat[name].chunk(_chunks(result)) for name in on_grid(flat) if not flat[name].chunks})
         flat = _lengthened(flat, steps)
         # Booleans become floats, so that the join can fill their gaps with NaN.
@@ -89,11 +89,12 @@ def _side_by_side(results: Sequence[xr.Dataset]) -> xr.Dataset:
     joined = _join(models, "model", list(by_model))
     if not on_grid(joined):
         return joined
-    ends = [
-        xr.DataArray(ends_of(result) + axis[0] - steps.start, {"prompt": result["prompt"].to_numpy()})
-        for result, axis in zip(results, axes, strict=True)
-    ]
-    return with_ends(joined, xr.concat(ends, "run", join="outer", fill_value=0).max("run").to_numpy())
+    starts, stops = (
+        xr.concat([result[name].reset_coords(drop=True) for result in results], "run", join="outer") for name in BOUNDS
+    )
+    widest = starts.where(starts < stops).min("run"), stops.where(starts < stops).max("run")
+    allow_to_zarr(*joined.variables.values())
+    return joined.assign_coords({name: each.fillna(0).astype(int) for name, each in zip(BOUNDS, widest, strict=True)})
 
 
 def _lengthened(result: xr.Dataset, steps: range) -> xr.Dataset:
@@ -123,5 +124,5 @@ def _join(results: list[xr.Dataset], dim: str, names: list[str]) -> xr.Dataset:
 def _chunks(result: xr.Dataset) -> dict[str, Any]:
     """Return how the result's lazy variables are chunked by prompt and step, for its other variables to match."""
     like = next((result[name].chunksizes for name in on_grid(result) if result[name].chunks), {})
-    bounds = step_bounds(int(ends_of(result).max(initial=0)), result.sizes["step"])
-    return {"prompt": like.get("prompt", _CHUNK_PROMPTS), "step": like.get("step", tuple(np.diff(bounds).tolist()))}
+    default = {"prompt": CHUNK_PROMPTS, "step": step_chunks(range(result.sizes["step"]))}
+    return {dim: like.get(dim, sizes) for dim, sizes in default.items()}

@@ -6,15 +6,16 @@ In most trained models its activations are tens of times larger than all others,
 import numpy as np
 
 from stepstore.messages.wording import warn
+from stepstore.reducing.pooling import Pooling
+from stepstore.selection.columns import PromptTable
 from stepstore.selection.rows import Rows
-from stepstore.store.reading.reader import RunReader
 from stepstore.store.reading.sources import RowSource
 
 _SAMPLED_PROMPTS, _SAMPLED_ROWS = 16, 256
 _FAR_TIMES = 10
 
 
-def note_first_position(run: RunReader, source: RowSource, rows: Rows) -> None:
+def note_first_position(run: PromptTable, source: RowSource, rows: Rows) -> None:
     """Warn if the first positions hold most of the variance of these rows. This reads a few hundred of them."""
     if rows.step.min(initial=0) >= 0:
         return
@@ -35,3 +36,9 @@ def note_first_position(run: RunReader, source: RowSource, rows: Rows) -> None:
             f"The first position of the prompts holds about {of_firsts / (of_firsts + spread):.0%} of the variance of "
             f"these rows of {run}, and so dominates the result; to leave it out, give the steps {name!r}."
         )
+
+
+def note_pooled_first_position(run: PromptTable, source: RowSource, pooling: Pooling) -> None:
+    """Do the same for the steps that go into a mean or a maximum."""
+    if pooling.how in ("mean", "max") and pooling.selection.span.start < 0:
+        note_first_position(run, source, pooling.rows_read())

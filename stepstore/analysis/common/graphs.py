@@ -1,40 +1,68 @@
-"""Building Dask graphs over a run, with one task for each part of its rows and each layer."""
+"""Mapping rows lazily: Dask arrays by prompt and step, with one task for each part of a run's rows and each layer."""
 
 import itertools
 import uuid
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import dask
 import dask.array as da
 import numpy as np
+import xarray as xr
 
-from stepstore.analysis.common.step_grid import StepAxis
-from stepstore.selection.rows import Rows
-from stepstore.selection.steps import Bounds
-from stepstore.store.format.layout import tile_of
+from stepstore.analysis.common.step_grid import GRID, StepGrid, allow_to_zarr, step_chunks
+from stepstore.reducing.loop import map_rows
+from stepstore.reducing.pooling import Pooling
+from stepstore.reducing.tasks import lazy_array, once
+from stepstore.selection.rows import Selection, TiledRows
+from stepstore.selection.steps import Steps
+from stepstore.store.format.layout import Tile
 from stepstore.store.format.sites import Site
 from stepstore.store.reading.reader import RunReader
+from stepstore.store.reading.sources import RowSource, fetched_together
 
 _ONE_LAYER_BYTES, _ALL_LAYERS_BYTES = 64 << 20, 256 << 20
+_POOLED_PROMPTS = 2048
+ValueMap = Callable[[np.ndarray], np.ndarray]
 
 
-def once(value: object) -> Any:
-    """Put an object that many tasks use into one graph node, so that Dask neither hashes it nor sends it repeatedly."""
-    return dask.delayed(_Opaque(value), name=f"shared-{uuid.uuid4().hex}", traverse=False).value
+def map_lazily(
+    function: ValueMap, run: RunReader, source: RowSource, steps: Steps | None, pool: str | None, **trailing: int
+) -> xr.DataArray:
+    """Apply a function of (row, unit) values to a source. The result is by prompt and step, or if pooled by prompt.
+
+    `trailing` has the names and sizes of the dimensions that the function's results have after the rows.
+    """
+    if pool:
+        return _by_prompt(function, Pooling.of(run, steps, pool), source, trailing)
+    grid = StepGrid.of(run, steps)
+    mapped = StepGraph(run, grid).array(_mapped, function, source, trailing=trailing).assign_coords(grid.coords)
+    allow_to_zarr(mapped.variable)
+    return mapped
 
 
-class _Opaque:
-    """Hides a value from Dask, which would otherwise look inside lists and dataclasses for more tasks."""
-
-    def __init__(self, value: object) -> None:
-        self.value = value
+def _mapped(part: "Part", function: ValueMap, source: RowSource) -> np.ndarray:
+    return map_rows(lambda _, values: function(values), source, part.rows)
 
 
-def lazy_array(function: Callable[..., np.ndarray], *args: Any, shape: tuple[int, ...], dtype: Any = float) -> da.Array:
-    """Return a Dask array of one chunk, which `function(*args)` computes."""
-    return da.from_delayed(dask.delayed(function)(*args), shape, dtype)
+def _by_prompt(function: ValueMap, pooling: Pooling, source: RowSource, trailing: dict[str, int]) -> xr.DataArray:
+    prompts, work, chunks = pooling.selection.prompts, once((function, source)), []
+    for start in range(0, len(prompts), _POOLED_PROMPTS):
+        own = pooling[start : start + _POOLED_PROMPTS]
+        shape = len(own.selection.prompts), *trailing.values()
+        chunks.append(lazy_array(_pooled_chunk, once(own), work, shape, shape=shape, dtype=np.float32))
+    return xr.DataArray(da.concatenate(chunks), {"prompt": prompts}, ("prompt", *trailing))
+
+
+def _pooled_chunk(pooling: Pooling, work: tuple[ValueMap, RowSource], shape: tuple[int, ...]) -> np.ndarray:
+    """A prompt without steps gets NaN."""
+    function, source = work
+    chunk = np.full(shape, np.nan, np.float32)
+    if len(rows := pooling.rows()):
+        places = np.searchsorted(pooling.selection.prompts, rows.prompt)
+        chunk[places] = map_rows(lambda _, values: function(values), pooling.over(source), rows)
+    return chunk
 
 
 @dataclass(frozen=True)
@@ -43,31 +71,37 @@ class Part:
 
     run: RunReader
     """The run, narrowed to the part's prompts."""
-    rows: Rows
+    rows: TiledRows
 
 
-def _split_prompts(run: RunReader, axis: StepAxis, most_rows: int) -> list[np.ndarray]:
-    """Split the prompts' places between blocks. A long text ends up with few others, since they are padded to it."""
-    _, firsts = np.unique(run.prompts // tile_of(run.group.specs).prompts, return_index=True)
-    cuts, n_prompts, n_rows, longest = [], 0, 0, 0
-    for first, n_steps in zip(firsts.tolist(), np.split(axis.stops - axis.starts, firsts[1:]), strict=True):
-        n_prompts, n_rows, longest = n_prompts + len(n_steps), n_rows + n_steps.sum(), max(longest, n_steps.max())
-        if first and (n_rows > most_rows or n_prompts * longest > 3 * most_rows):
+def _split_prompts(selection: Selection, tile: Tile, most_rows: int) -> list[slice]:
+    """Split the prompts between blocks. A long text ends up with few others, since they are padded to it."""
+    _, firsts = np.unique(selection.prompts // tile.prompts, return_index=True)
+    cuts, n_rows, span = [0], 0, range(0)
+    for first, stop in itertools.pairwise([*firsts.tolist(), len(selection.prompts)]):
+        block = selection[first:stop]
+        # However few steps are selected, a whole tile is read for them.
+        own_rows = int(np.maximum(block.stops - block.starts, tile.steps * block.has_steps).sum())
+        n_rows, span = n_rows + own_rows, _joined(span, block.span)
+        if first and (n_rows > most_rows or (stop - cuts[-1]) * len(span) > 3 * most_rows):
             cuts.append(first)
-            n_prompts, n_rows, longest = len(n_steps), n_steps.sum(), n_steps.max()
-    return np.split(np.arange(len(run)), cuts)
+            n_rows, span = own_rows, block.span
+    return [slice(*ends) for ends in itertools.pairwise([*cuts, len(selection.prompts)])]
 
 
-def _split_steps(run: RunReader, starts: np.ndarray, stops: np.ndarray, most_rows: int) -> dict[range, Bounds]:
-    """Split the steps of some prompts into ranges, and return the prompts' bounds within each that has any rows."""
-    first, stop, size = int(starts.min()), int(stops.max()), tile_of(run.group.specs).steps
-    if (stops - starts).sum() <= most_rows:
-        ranges = [range(first, stop)]
-    else:
-        size *= max(1, most_rows // (size * len(run)))
-        ranges = [range(start, min(start + size, stop)) for start in range(first // size * size, stop, size)]
-    clipped = {each: (starts.clip(each.start, each.stop), stops.clip(each.start, each.stop)) for each in ranges}
-    return {steps: bounds for steps, bounds in clipped.items() if np.less(*bounds).any()}
+def _joined(a: range, b: range) -> range:
+    return range(min(a.start, b.start), max(a.stop, b.stop)) if a and b else a or b
+
+
+def _split_steps(selection: Selection, tile: Tile, most_rows: int) -> dict[range, Selection]:
+    """Split the steps of some prompts into ranges, and return the selection within each that has any rows."""
+    span = selection.span
+    if (selection.stops - selection.starts).sum() <= most_rows:
+        return {span: selection} if span else {}
+    size = tile.steps * max(1, most_rows // (tile.steps * len(selection.prompts)))
+    ranges = (range(start, min(start + size, span.stop)) for start in range(span.start // size * size, span.stop, size))
+    clipped = {steps: selection.within(steps.start, steps.stop) for steps in ranges}
+    return {steps: own for steps, own in clipped.items() if own.has_steps.any()}
 
 
 class StepGraph:
@@ -78,58 +112,62 @@ class StepGraph:
     """
 
     def __init__(
-        self, run: RunReader, axis: StepAxis, prepare: Callable[[Part], Part] | None = None, *, is_wide: bool = False
+        self, run: RunReader, grid: StepGrid, prepare: Callable[[Part], Part] | None = None, *, is_wide: bool = False
     ) -> None:
         """`prepare` adds to a part what all its tasks need. `is_wide` says that results are as wide as the stream."""
-        self._run, self._bounds = run, axis.chunk_bounds()
+        self._steps, self._is_remote, tile = grid.steps, run.sources.is_remote, run.sources.tiling.tile
         # At a URL, one task reads all the layers of a part, since they lie together and can be fetched together.
-        holds_all_layers = is_wide or run.group.folder.is_remote
-        n_bytes = min(_ONE_LAYER_BYTES, _ALL_LAYERS_BYTES // (len(run.layers) if holds_all_layers else 1))
-        most_rows = max(1, n_bytes // (4 * run.model.width))
-        self._narrowed, self._parts = [], []
-        for places in _split_prompts(run, axis, most_rows):
-            self._narrowed.append(each := run.narrowed(run.prompts[places]))
-            split = _split_steps(each, axis.starts[places], axis.stops[places], most_rows)
-            self._parts.append(
-                {steps: dask.delayed(_make_part)(once((each, split[steps], prepare))) for steps in split}
-            )
+        n_layers = max(1, len(run.sources.layers)) if is_wide or self._is_remote else 1
+        most_rows = max(1, min(_ONE_LAYER_BYTES, _ALL_LAYERS_BYTES // n_layers) // (4 * run.model.width))
+        self._sizes, self._parts = [], []
+        for places in _split_prompts(grid.selection, tile, most_rows):
+            selection = grid.selection[places]
+            own, split = run.narrowed(selection.prompts), _split_steps(selection, tile, most_rows)
+            self._sizes.append(len(selection.prompts))
+            self._parts.append({steps: dask.delayed(_make_part)(once((own, split[steps], prepare))) for steps in split})
 
     def array(
         self,
         function: Callable[..., np.ndarray],
         *args: Any,
         layers: Sequence[int] | None = None,
-        trailing: tuple[int, ...] = (),
         site: Site | None = None,
-    ) -> da.Array:
+        trailing: Mapping[str, int] | None = None,
+    ) -> xr.DataArray:
         """Return a (prompt, step, [layer,] *trailing) array of what `function(part, *args[, layer])` gives.
 
-        `site` is what the function reads at each layer.
+        `site` is what the function reads at each layer. `trailing` has the names and sizes of further dimensions.
         """
-        name = f"{function.__name__.strip('_')}-{uuid.uuid4().hex}"
-        together = len(layers or ()) if self._run.group.folder.is_remote else 1
+        trailing = trailing or {}
+        name, step_sizes = f"{function.__name__.strip('_')}-{uuid.uuid4().hex}", step_chunks(self._steps)
+        step_cuts = list(itertools.pairwise(np.cumsum([self._steps.start, *step_sizes]).tolist()))
         # One task computes the rows of one part for one batch of layers. Further tasks put those rows into chunks.
-        batches = [layers[start : start + together] for start in range(0, len(layers), together)] if layers else [()]
+        batches = [layers or ()] if self._is_remote or not layers else [[layer] for layer in layers]
         tasks: dict[Any, Any] = {}
-        numbered = enumerate(batches)
-        for (prompt_chunk, parts), (layer_chunk, batch) in itertools.product(enumerate(self._parts), numbered):
+        for (prompt_chunk, parts), (layer_chunk, batch) in itertools.product(
+            enumerate(self._parts), enumerate(batches)
+        ):
             keys = {steps: (f"rows-{name}", prompt_chunk, steps.start, layer_chunk) for steps in parts}
             tasks |= {keys[steps]: (_Call(function, args, batch, site), part.key) for steps, part in parts.items()}
-            inner_shape = (len(batch), *trailing) if layers else trailing
+            inner_shape = (len(batch), *trailing.values()) if layers else tuple(trailing.values())
             inner_index = (layer_chunk, *[0] * len(trailing))[: len(inner_shape)]
-            for step_chunk, (start, stop) in enumerate(itertools.pairwise(self._bounds)):
+            for step_chunk, (start, stop) in enumerate(step_cuts):
                 needed = [key for steps, key in keys.items() if steps.start < stop and start < steps.stop]
-                pad = _Pad((len(self._narrowed[prompt_chunk]), stop - start, *inner_shape), start)
+                pad = _Pad((self._sizes[prompt_chunk], stop - start, *inner_shape), start)
                 tasks[name, prompt_chunk, step_chunk, *inner_index] = (pad, *needed)
         prepared = [part for parts in self._parts for part in parts.values()]
         graph = dask.highlevelgraph.HighLevelGraph.from_collections(name, tasks, dependencies=prepared)
-        sizes = [map(len, self._narrowed), np.diff(self._bounds).tolist(), *([map(len, batches)] if layers else [])]
-        return da.Array(graph, name, (*map(tuple, sizes), *((size,) for size in trailing)), np.float32)
+        chunks = dict(zip(GRID, (tuple(self._sizes), step_sizes), strict=True))
+        if layers:
+            chunks["layer"] = tuple(map(len, batches))
+        chunks |= {dim: (size,) for dim, size in trailing.items()}
+        values = da.Array(graph, name, tuple(chunks.values()), np.float32)
+        return xr.DataArray(values, {"layer": list(layers)} if layers else {}, tuple(chunks))
 
 
-def _make_part(recipe: tuple[RunReader, Bounds, Callable[[Part], Part] | None]) -> Part:
-    run, bounds, prepare = recipe
-    part = Part(run, Rows.of(run.group, run.prompts, *bounds))
+def _make_part(recipe: tuple[RunReader, Selection, Callable[[Part], Part] | None]) -> Part:
+    run, selection, prepare = recipe
+    part = Part(run, run.sources.tiling.ordered(selection.rows()))
     return prepare(part) if prepare else part
 
 
@@ -141,23 +179,18 @@ class _Call:
     """The callable of one task. Holding its arguments here keeps Dask from mistaking them for keys of the graph."""
 
     def __init__(
-        self,
-        function: Callable[..., np.ndarray],
-        args: tuple[Any, ...],
-        layers: Sequence[int],
-        site: Site | None,
+        self, function: Callable[..., np.ndarray], args: tuple[Any, ...], layers: Sequence[int], site: Site | None
     ) -> None:
         self._function, self._args, self._layers, self._site = function, args, layers, site
 
     def __call__(self, part: Part) -> _Cells:
-        if self._site and len(self._layers) > 1:
-            sources = [part.run.source(self._site, layer) for layer in self._layers]
-            part = replace(part, run=part.run.holding(sources, part.rows))
         if self._layers:
-            values = np.stack([self._function(part, *self._args, layer) for layer in self._layers], axis=1)
+            sources = [part.run.sources.of_site(self._site, layer) for layer in self._layers] if self._site else []
+            with fetched_together(sources, part.rows):
+                values = np.stack([self._function(part, *self._args, layer) for layer in self._layers], axis=1)
         else:
             values = self._function(part, *self._args)
-        return np.searchsorted(part.run.prompts, part.rows.prompt), part.rows.step, values
+        return np.searchsorted(part.run.table.prompts, part.rows.prompt), part.rows.step, values
 
 
 class _Pad:

@@ -14,9 +14,9 @@ from stepstore.analysis.probes.scoring import CLASS_METRICS, NUMBER_METRICS
 from stepstore.arguments.checks import require_positive
 from stepstore.errors import StepstoreError
 from stepstore.messages.wording import warn
-from stepstore.selection.rows import Rows
-from stepstore.store.reading.reader import RunReader
+from stepstore.selection.rows import TiledRows
 from stepstore.store.reading.sources import RowSource
+from stepstore.store.reading.table import RunTable
 
 FOLDS = 20
 """Units are compared on at most this many folds of the rows."""
@@ -86,7 +86,7 @@ class ProbeKind(ABC):
         return CLASS_METRICS if self.classifies else NUMBER_METRICS
 
     def sample(
-        self, run: RunReader, rows: Rows, target: str, width: int, holdout: float | None, **options: Any
+        self, run: RunTable, rows: TiledRows, target: str, width: int, holdout: float | None, **options: Any
     ) -> Sample:
         """Choose and split the rows for probes of at most `width` units. The options go to `draw_sample`."""
         if holdout is not None and options["folds"] is not None:
@@ -101,7 +101,7 @@ class ProbeKind(ABC):
         """Return the kind that fits this one's probes on so many units."""
         return self
 
-    def divide_into_tasks(self, sources: Sequence[RowSource], n_rows: int) -> list[list[RowSource]]:
+    def divide_into_tasks(self, sources: Sequence[RowSource], sample: Sample) -> list[list[RowSource]]:
         """Return the sources that each Dask task will score, in their order. By default each gets its own task."""
         return [[source] for source in sources]
 

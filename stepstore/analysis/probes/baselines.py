@@ -1,16 +1,16 @@
-"""The inputs of baseline probes, which see no activations: the position alone, or columns that the user names."""
+"""The inputs of baseline probes, which see no activations: columns, such as the position."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from stepstore.analysis.probes.samples import row_values
 from stepstore.analysis.probes.scoring import class_numbers
 from stepstore.errors import StepstoreError
+from stepstore.selection.columns import PromptTable
 from stepstore.selection.rows import Rows
 from stepstore.selection.values import as_labels, as_numbers, holds_numbers
-from stepstore.store.reading.reader import RunReader
+from stepstore.store.reading.sources import StoredRead
 
 _MOST_LABELS = 1000
 
@@ -29,10 +29,10 @@ class Columns:
     """A (column, row) array in the order of the sorted `keys`. A text is its place among the labels."""
 
     @classmethod
-    def of(cls, run: RunReader, rows: Rows, names: Sequence[str], like: "Columns | None" = None) -> "Columns":
+    def of(cls, run: PromptTable, rows: Rows, names: Sequence[str], like: "Columns | None" = None) -> "Columns":
         """Read the columns. With `like`, they get the same units as those of another run."""
-        rows = rows[np.argsort(_keys(rows))]
-        cells = [row_values(run, rows, name) for name in names]
+        rows = rows[np.argsort(rows.keys())]
+        cells = [run.values_at(name, rows) for name in names]
         labels = like.labels if like else [_labels(*each) for each in zip(cells, names, strict=True)]
         values = [
             as_numbers(column, name) if known is None else class_numbers(as_labels(column), known)
@@ -42,20 +42,19 @@ class Columns:
         shifts = (
             like.shifts if like else [0 if known else each.mean() for each, known in zip(values, labels, strict=True)]
         )
-        return cls(names, labels, shifts, _keys(rows), (np.array(values) - np.c_[shifts]).astype(np.float32))
+        return cls(names, labels, shifts, rows.keys(), (np.array(values) - np.c_[shifts]).astype(np.float32))
 
     @property
     def width(self) -> int:
         return sum(1 if known is None else len(known) for known in self.labels)
 
+    def stored_reads(self, rows: Rows) -> Iterable[StoredRead]:
+        return ()
+
     def read(self, rows: Rows, units: np.ndarray | None = None) -> np.ndarray:
-        columns = zip(self.values[:, np.searchsorted(self.keys, _keys(rows)), None], self.labels, strict=True)
+        columns = zip(self.values[:, np.searchsorted(self.keys, rows.keys()), None], self.labels, strict=True)
         out = np.hstack([each if known is None else each == np.arange(len(known)) for each, known in columns])
         return np.asarray(out if units is None else out[:, units], np.float32)
-
-
-def _keys(rows: Rows) -> np.ndarray:
-    return (rows.prompt.astype(np.int64) << 32) + rows.step
 
 
 def _labels(column: np.ndarray, name: str) -> list[str] | None:

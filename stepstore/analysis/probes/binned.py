@@ -6,11 +6,12 @@ from typing import Any
 import dask
 import numpy as np
 
-from stepstore.analysis.common.graphs import once
 from stepstore.analysis.probes.base import FOLDS, UnitScorer
 from stepstore.analysis.probes.samples import Sample
+from stepstore.reducing.loop import Reducer, feed
 from stepstore.reducing.resources import task_resources
-from stepstore.store.reading.sources import RowSource, read_in_batches
+from stepstore.reducing.tasks import once
+from stepstore.store.reading.sources import RowSource
 
 BINS = 32
 _EDGE_BYTES, _FEWEST_EDGE_ROWS = 32 << 20, 2048
@@ -40,8 +41,7 @@ def _fold_errors(source: RowSource, sample: Sample, n_tasks: int = 1) -> np.ndar
         tally.add(values, fold[is_first], target[is_first])
         del values
         others = np.flatnonzero(~is_first)
-        for batch, values in read_in_batches(source, sample.rows[others], fewest_rows=1024):
-            tally.add(values, fold[others[batch]], target[others[batch]])
+        feed([_Tallying(tally, fold[others], target[others])], [source], sample.rows[others])
         counts, sums, squares = (np.bincount(fold, target**power) for power in range(3))
         overall = (sums.sum() - sums) / (counts.sum() - counts)
         # The sum of (target - mean)² is expanded, so that it follows from the counts and sums without a second pass.
@@ -101,6 +101,19 @@ class _Tally:
                 _fill_from_neighbours(means[place], others.real[place] > 0)
             errors.append((means * (own.real * means - 2 * own.imag)).sum(axis=2))
         return errors
+
+
+class _Tallying(Reducer[_Tally]):
+    fewest_rows = 1024
+
+    def __init__(self, tally: _Tally, fold: np.ndarray, target: np.ndarray) -> None:
+        self._tally, self._fold, self._target = tally, fold, target
+
+    def update(self, places: slice, values: np.ndarray) -> None:
+        self._tally.add(values, self._fold[places], self._target[places])
+
+    def finish(self) -> _Tally:
+        return self._tally
 
 
 def _bins(by_unit: np.ndarray, edges: np.ndarray) -> np.ndarray:

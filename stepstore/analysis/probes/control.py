@@ -5,20 +5,21 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.sparse import coo_array
 
-from stepstore.analysis.probes.samples import Position, Sample
+from stepstore.analysis.probes.samples import Sample
+from stepstore.selection import step_columns
 from stepstore.selection.rows import Rows
-from stepstore.store.reading.reader import RunReader
+from stepstore.store.reading.table import RunTable
 
 PENALTIES = np.logspace(-2, 5, 8)
 _KNOTS, _INNER_FOLDS = 15, 5
 
 
-def tokens_read(run: RunReader, rows: Rows) -> np.ndarray:
+def tokens_read(run: RunTable, rows: Rows) -> np.ndarray:
     """Return the token at each row's position, which is the one before the token that the row chose."""
     tokens, is_generated = np.empty(len(rows), np.int64), rows.step > 0
     late, early = rows[is_generated], rows[~is_generated]
     if len(late):
-        tokens[is_generated] = run.read_at("token", Rows.at(run.group, late.prompt, late.step - 1))
+        tokens[is_generated] = run.read_at("token", Rows(late.prompt, late.step - 1))
     if len(early):
         depth = 1 - int(early.step.min())
         ends = [ids[-depth:].copy() for ids in run.read_ids()]
@@ -37,8 +38,8 @@ class Control:
     """A (fold, row) array. None has seen that fold's held-out rows, or the row itself."""
 
     @classmethod
-    def of(cls, run: RunReader, sample: Sample) -> "Control":
-        position = Position.of(run).at(sample.rows)
+    def of(cls, run: RunTable, sample: Sample) -> "Control":
+        position = step_columns.position(run, sample.rows)
         model = _Additive(position, tokens_read(run, sample.rows), sample.target - sample.target.mean())
         predictions, penalty = np.empty((sample.n_folds, len(position)), np.float32), None
         for number, out in enumerate(predictions):

@@ -8,20 +8,19 @@ import dask
 import numpy as np
 
 from stepstore.analysis.common.first_position import note_first_position
-from stepstore.analysis.common.graphs import once
 from stepstore.analysis.probes.read_tokens import first_step_that_differs, hashes_of_read_tokens, have_read_the_same
-from stepstore.analysis.probes.samples import note_lengths, row_values
 from stepstore.analysis.results.json_files import loading_json, save_json
 from stepstore.errors import StepstoreError
+from stepstore.reducing.totals import lazy_mean
 from stepstore.selection.rows import Rows
+from stepstore.selection.selecting import rows_where
 from stepstore.selection.steps import Steps
-from stepstore.selection.values import as_list, matches
+from stepstore.selection.values import as_list
 from stepstore.store.folders.locations import Location
 from stepstore.store.format.sites import edited_site
 from stepstore.store.reading.reader import RunReader
 from stepstore.store.reading.row_function import plain_array
 from stepstore.store.reading.run import RunLike, reader_of
-from stepstore.store.reading.sources import RowSource, read_in_batches
 
 _IN_PROMPT = re.compile(r"\s*(run_)?step\s*(<\s*0\s*$|[<>=!]+\s*-)")
 _MOST_ROUNDING, _FLOAT32_ROUNDING = 0.1, 1e-3
@@ -106,18 +105,19 @@ def difference_of_means(
         True
     """
     reader = reader_of(run)
-    found, layer = reader.pick_place(edited_site(site).name, layer)
-    source = reader.source(found, layer)
+    found, layer = reader.sources.pick_place(edited_site(site).name, layer)
+    source = reader.sources.of_site(found, layer)
     if steps is None and any(_IN_PROMPT.match(str(condition)) for condition in (*as_list(of), *as_list(minus))):
         steps = "all"
-    rows, named = reader.rows(steps), set[str]()
-    sides = [_rows_where(reader, conditions, rows, named) for conditions in (of, minus)]
-    for name in sorted(named):
-        note_lengths(reader, name)
+    rows, named = reader.rows(steps), [as_list(of), as_list(minus)]
+    sides = [rows_where(reader.table, rows, conditions) for conditions in named]
+    for side, conditions in zip(sides, named, strict=True):
+        if not len(side):
+            raise StepstoreError(f"No step of {reader} has {' and '.join(conditions)}; loosen the condition.")
     first, second = dask.compute(*(lazy_mean(source, side) for side in sides))
     _require_a_difference(reader, sides, first, second)
     for side in sides:
-        note_first_position(reader, source, side)
+        note_first_position(reader.table, source, side)
     return Direction(site, layer, first - second, reader.model.fingerprint)
 
 
@@ -126,38 +126,13 @@ def _require_a_difference(run: RunReader, sides: Sequence[Rows], first: np.ndarr
     difference, size = np.linalg.norm(first - second), np.linalg.norm(first)
     if difference > _MOST_ROUNDING * size:
         return
-    hashes = hashes_of_read_tokens(run)
+    hashes = hashes_of_read_tokens(run.table)
     is_exact = run.model.dtype == "float32" and not run.model.quantize
-    if have_read_the_same(run, hashes, *sides) and (not is_exact or difference <= _FLOAT32_ROUNDING * size):
-        step = first_step_that_differs(run, hashes, *sides)
+    if have_read_the_same(run.table, hashes, *sides) and (not is_exact or difference <= _FLOAT32_ROUNDING * size):
+        step = first_step_that_differs(run.table, hashes, *sides)
         remedy = "no later step reads a difference either, so choose other conditions"
         if step is not None:
             remedy = f"step {step} is the first to read a difference, so give the steps '{step}' or '{step}:'"
         raise StepstoreError(f"Both sides have read the same tokens, so their means differ only by rounding; {remedy}.")
     if difference <= np.finfo(np.float32).eps * size:
         raise StepstoreError("Both sides have the same mean at this site; choose other conditions, steps or layers.")
-
-
-def _rows_where(run: RunReader, conditions: str | Sequence[str], rows: Rows, named: set[str]) -> Rows:
-    """Return the rows that meet all conditions, and add to `named` the targets that those name."""
-
-    def values(name: str) -> np.ndarray:
-        named.add(name)
-        return row_values(run, rows, name)
-
-    conditions = as_list(conditions)
-    for condition in conditions:
-        rows = rows[matches(condition, values)]
-    if not len(rows):
-        raise StepstoreError(f"No step of {run} has {' and '.join(conditions)}; loosen the condition.")
-    return rows
-
-
-def lazy_mean(source: RowSource, rows: Rows) -> object:
-    """Return a Dask task that averages a source over some rows, giving one value for each unit."""
-    return dask.delayed(_mean)(once(source), once(rows))
-
-
-def _mean(source: RowSource, rows: Rows) -> np.ndarray:
-    sums = [values.sum(axis=0, dtype=np.float64) for _, values in read_in_batches(source, rows)]
-    return np.asarray(np.sum(sums, axis=0) / len(rows))

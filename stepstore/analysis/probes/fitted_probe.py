@@ -7,26 +7,27 @@ from functools import partial
 import numpy as np
 import xarray as xr
 
-from stepstore.analysis.common.graphs import Part, StepGraph
-from stepstore.analysis.common.step_grid import StepAxis, allow_to_zarr
+from stepstore.analysis.common.first_position import note_pooled_first_position
+from stepstore.analysis.common.graphs import map_lazily
 from stepstore.analysis.probes.base import ProbeOptions, Task
 from stepstore.analysis.probes.directions import Direction, require_width
 from stepstore.analysis.probes.grading import held_out_scorer
 from stepstore.analysis.probes.kinds import kind_named, note_idle_options
 from stepstore.analysis.probes.predictors import Network
-from stepstore.analysis.probes.samples import DEFAULT_TARGET, STEP_TARGETS, plain_target
+from stepstore.analysis.probes.samples import DEFAULT_TARGET
 from stepstore.analysis.probes.splits import training_hashes
 from stepstore.analysis.probes.transfer import Transfer, derivation_of, of_width, require_derivation
 from stepstore.analysis.results.json_files import loading_json, save_json
 from stepstore.errors import StepstoreError
-from stepstore.reducing.pooling import Pooling, lazy_by_prompt
+from stepstore.reducing.pooling import Pooling
 from stepstore.selection.columns import BUILT_IN_PREFIX
+from stepstore.selection.step_columns import STEP_COLUMNS, plain_name
 from stepstore.selection.steps import Steps, steps_label
 from stepstore.store.folders.locations import Location
 from stepstore.store.format.attributes import Json
 from stepstore.store.reading.reader import RunReader
 from stepstore.store.reading.run import RunLike, reader_of
-from stepstore.store.reading.sources import RowSource, read_in_batches
+from stepstore.store.reading.sources import RowSource
 
 
 @dataclass(frozen=True, eq=False)
@@ -102,14 +103,8 @@ class Probe:
             `classes`.
         """
         reader = reader_of(run)
-        source = _source_for(self, reader)
-        if self.pool:
-            return lazy_by_prompt(_pooling(self, reader, steps), source, partial(_apply, self)).rename(self.target)
-        axis = StepAxis.of(reader, steps)
-        coords = {"prompt": reader.prompts, "step": axis.steps}
-        predicted = xr.DataArray(StepGraph(reader, axis).array(_predict, self), coords, name=self.target)
-        allow_to_zarr(predicted.variable)
-        return predicted
+        source, steps = _source_for(self, reader), self.pooled_steps if steps is None else steps
+        return map_lazily(partial(_apply, self), reader, source, steps, self.pool).rename(self.target)
 
     def score(self, run: RunLike, *, steps: Steps | None = None, allow_trained: bool = False) -> float:
         """Score the probe on the prompts of a run that it did not learn from. This is not lazy.
@@ -123,9 +118,10 @@ class Probe:
             R², or for classes the accuracy.
         """
         reader = reader_of(run)
-        pooling, source = _pooling(self, reader, steps), _source_for(self, reader)
-        target = BUILT_IN_PREFIX + self.target if self.target in STEP_TARGETS else self.target
-        transfer = Transfer.to(reader, pooling, target, self.classes, () if allow_trained else self.trained_on)
+        source, steps = _source_for(self, reader), self.pooled_steps if steps is None else steps
+        pooling = Pooling.of(reader, steps, self.pool)
+        target = BUILT_IN_PREFIX + self.target if self.target in STEP_COLUMNS else self.target
+        transfer = Transfer.to(reader.table, pooling, target, self.classes, () if allow_trained else self.trained_on)
         return float(transfer.scores(_network(self), pooling.over(source))[0, 0])
 
     def direction(self) -> Direction:
@@ -145,23 +141,14 @@ class Probe:
 
 def _source_for(probe: Probe, run: RunReader) -> RowSource:
     """Return what a probe reads in a run, and refuse a run that it does not fit."""
-    site, layer = run.pick_place(probe.site, probe.layer)
+    site, layer = run.sources.pick_place(probe.site, probe.layer)
     if probe.derivation:
         require_derivation(site, probe.derivation, run)
-    return of_width(run.source(site, layer), len(probe.weights[0][0]), run)
-
-
-def _pooling(probe: Probe, run: RunReader, steps: Steps | None) -> Pooling:
-    return Pooling.of(run, probe.pooled_steps if steps is None else steps, probe.pool)
+    return of_width(run.sources.of_site(site, layer), len(probe.weights[0][0]), run)
 
 
 def _network(probe: Probe) -> Network:
     return Network(probe.weights, probe.classes)
-
-
-def _predict(part: Part, probe: Probe) -> np.ndarray:
-    batches = read_in_batches(_source_for(probe, part.run), part.rows)
-    return np.concatenate([_apply(probe, values) for _, values in batches])
 
 
 def _apply(probe: Probe, values: np.ndarray) -> np.ndarray:
@@ -214,19 +201,18 @@ def fit_probe(
     """
     chosen_kind, reader = kind_named(kind, ProbeOptions(alpha=alpha, device=device)), reader_of(run)
     note_idle_options(kind, alpha=alpha is not None, device=device != "cpu")
-    found, layer = reader.pick_place(site, layer)
+    found, layer = reader.sources.pick_place(site, layer)
     pooling = Pooling.of(reader, steps, pool)
-    pooling.note_first_position(reader, reader.source(found, layer))
-    source = pooling.over(reader.source(found, layer))
+    note_pooled_first_position(reader.table, reader.sources.of_site(found, layer), pooling)
+    source = pooling.over(reader.sources.of_site(found, layer))
     chosen_kind = chosen_kind.for_width(source.width, folds)
-    sample = chosen_kind.sample(
-        reader, pooling.rows(), target, source.width, holdout, split=split, folds=folds, max_rows=max_rows, seed=seed
-    )
+    options = {"split": split, "folds": folds, "max_rows": max_rows, "seed": seed}
+    sample = chosen_kind.sample(reader.table, pooling.rows(), target, source.width, holdout, **options)
     (outcome,) = chosen_kind.cross_validate([source], sample, Task(keeps_probe=True, shuffles=False))
-    score, *bounds = held_out_scorer(reader, sample, split).scores(outcome.outputs)[0].tolist()
-    network, trained_on = outcome.probe, training_hashes(reader, sample.rows, sample.fold)
+    score, *bounds = held_out_scorer(reader.table, sample, split).scores(outcome.outputs)[0].tolist()
+    network, trained_on = outcome.probe, training_hashes(reader.table, sample.rows, sample.fold)
     assert isinstance(network, Network)
-    found_in = site, layer, plain_target(target), reader.model.fingerprint
+    found_in = site, layer, plain_name(target), reader.model.fingerprint
     pooled_steps = steps_label(steps).get("steps") if pool else None
     return Probe(
         *found_in, score, network.weights, network.learnt, trained_on, bounds, pool, pooled_steps, derivation_of(found)

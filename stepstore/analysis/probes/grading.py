@@ -9,7 +9,6 @@ import dask.array as da
 import numpy as np
 import xarray as xr
 
-from stepstore.analysis.common.graphs import lazy_array, once
 from stepstore.analysis.probes.base import ProbeKind, Task
 from stepstore.analysis.probes.control import Control
 from stepstore.analysis.probes.places import Place
@@ -17,14 +16,16 @@ from stepstore.analysis.probes.samples import Sample
 from stepstore.analysis.probes.scoring import Scorer
 from stepstore.analysis.probes.splits import units_of_evidence
 from stepstore.analysis.probes.transfer import Transfer
+from stepstore.reducing.tasks import lazy_array, once
 from stepstore.store.reading.reader import RunReader
 from stepstore.store.reading.sources import RowSource
+from stepstore.store.reading.table import RunTable
 
 _BOUNDS = ("", "_low", "_high")
 _BASELINES = ("_position", "_baseline")
 
 
-def held_out_scorer(run: RunReader, sample: Sample, split: str, *, shuffled: bool = False) -> Scorer:
+def held_out_scorer(run: RunTable, sample: Sample, split: str, *, shuffled: bool = False) -> Scorer:
     held_out, target = sample.held_out, sample.shuffled_target if shuffled else sample.target
     units = units_of_evidence(run, sample.rows[held_out], None if split == "row" else sample.split_key[held_out])
     return Scorer(target[held_out], sample.classes, units, sample.seed)
@@ -35,9 +36,12 @@ class Grader:
 
     def __init__(self, kind: ProbeKind, run: RunReader, sample: Sample, split: str, transfer: Transfer | None) -> None:
         self._kind, self._run, self._sample, self._transfer = kind, run, sample, transfer
-        self._scorer, self._of_shuffled = (held_out_scorer(run, sample, split, shuffled=each) for each in (False, True))
-        self._transfers = ["", *["_transfer"] * bool(transfer)]
-        self._variants = [*self._transfers, "_shuffled", *["_gain"] * kind.takes_control]
+        self._scorer = held_out_scorer(run.table, sample, split)
+        self._of_shuffled = held_out_scorer(run.table, sample, split, shuffled=True)
+        self._transfers = ["", "_transfer"] if transfer else [""]
+        self._variants = [*self._transfers, "_shuffled"]
+        if kind.takes_control:
+            self._variants.append("_gain")
         self._columns = ["".join(each) for each in itertools.product(kind.metrics, self._variants, _BOUNDS)]
         self._columns += [kind.detail] if kind.detail else []
 
@@ -46,7 +50,7 @@ class Grader:
     ) -> xr.Dataset:
         """`sources` has those of the places, and then those of the baselines. `twins` has the same in the other run."""
         kind, node, n_places = self._kind, once(self), len(places)
-        tasks = kind.divide_into_tasks(sources[:n_places], len(self._sample.rows))
+        tasks = kind.divide_into_tasks(sources[:n_places], self._sample)
         control = dask.delayed(Grader._fit_control)(node) if kind.takes_control else None
         work = [*((task, control) for task in tasks), *(([source], None) for source in sources[n_places:])]
         rows: list[da.Array] = []
@@ -68,7 +72,7 @@ class Grader:
         return xr.Dataset(dict.fromkeys(leading) | scores, {"site": [site.name for site in sites], "layer": layers})
 
     def _fit_control(self) -> tuple[Control, np.ndarray]:
-        control = Control.of(self._run, self._sample)
+        control = Control.of(self._run.table, self._sample)
         return control, control.alone(self._sample)
 
     def _grade_control(self, control: tuple[Control, np.ndarray]) -> np.ndarray:

@@ -1,16 +1,19 @@
 """The mass-mean probe of Marks and Tegmark (2023), which gives each row the class whose mean is nearest."""
 
+import math
 from collections.abc import Sequence
 from functools import partial
 
 import numpy as np
-from scipy.sparse import coo_array
 
 from stepstore.analysis.probes.base import Outcome, ProbeKind, Task
 from stepstore.analysis.probes.held_out import HeldOutRows
 from stepstore.analysis.probes.predictors import Network
 from stepstore.analysis.probes.samples import Sample
 from stepstore.analysis.probes.scoring import class_numbers
+from stepstore.reducing.loop import Joint, feed
+from stepstore.reducing.tasks import neighbours
+from stepstore.reducing.totals import Totals
 from stepstore.store.reading.sources import RowSource
 
 
@@ -21,26 +24,35 @@ class MassMeanProbe(ProbeKind):
     classifies = True
     reads_all_rows_at_once = False
 
+    def divide_into_tasks(self, sources: Sequence[RowSource], sample: Sample) -> list[list[RowSource]]:
+        return neighbours(sources, HeldOutRows.bytes_needed(max(source.width for source in sources), sample))
+
     def cross_validate(self, sources: Sequence[RowSource], sample: Sample, task: Task) -> list[Outcome]:
-        (source,), classes = sources, sample.classes or []
-        shape = 2, sample.n_folds + 1, len(classes)  # The true and the shuffled labels each have their sums.
-        numbers = np.stack([class_numbers(each, classes) for each in (sample.target, sample.shuffled_target)])
-        cells = np.ravel_multi_index((np.arange(2)[:, None], sample.fold + 1, numbers), shape)
-        counts = np.bincount(cells.ravel(), minlength=np.prod(shape)).reshape(shape)
-        rows, sums = HeldOutRows(source, sample), np.zeros((*shape, source.width))
-        for batch, values in rows.read_all(1):
-            members = cells[:, batch].ravel(), np.tile(np.arange(len(values)), 2)
-            sums += (coo_array((np.ones(2 * len(values)), members), (counts.size, len(values))) @ values).reshape(
-                sums.shape
-            )
+        classes = sample.classes or []
+        shape = sample.n_folds + 1, len(classes)  # The rows that are only trained on come before the folds.
+        cells = [
+            np.ravel_multi_index((sample.fold + 1, class_numbers(labels, classes)), shape)
+            for labels in (sample.target, sample.shuffled_target)
+        ]
+        counts = np.stack([np.bincount(each, minlength=math.prod(shape)).reshape(shape) for each in cells])
+        totals = [Joint(*(Totals("sum", each, math.prod(shape), source.width) for each in cells)) for source in sources]
+        held_out = [HeldOutRows(source, sample) for source in sources]
+        feed(list(map(Joint, totals, held_out)), sources, sample.rows)
+        sums = (np.reshape(each.finish(), (*counts.shape, -1)) for each in totals)
+        return [_outcome(own, counts, rows, sample) for own, rows in zip(sums, held_out, strict=True)]
 
-        def fit(labels: int, fold: int | None) -> Network:
-            is_trained = np.arange(-1, sample.n_folds) != fold
-            return _nearest_mean(sums[labels, is_trained].sum(axis=0), counts[labels, is_trained].sum(axis=0), classes)
 
-        pairs = [(fit(0, number), fit(1, number)) for number in range(sample.n_folds)]
-        outputs = rows.predict([partial(_both, pair) for pair in pairs])
-        return [Outcome(outputs[:, 0], outputs[:, 1], fit(0, None) if len(pairs) > 1 else pairs[0][0])]
+def _outcome(sums: np.ndarray, counts: np.ndarray, rows: HeldOutRows, sample: Sample) -> Outcome:
+    """Fit and test the probes. The sums and counts are by true or shuffled labels, by fold and by class."""
+
+    def fit(labels: int, fold: int | None) -> Network:
+        is_trained = np.arange(-1, sample.n_folds) != fold
+        trained = sums[labels, is_trained].sum(axis=0), counts[labels, is_trained].sum(axis=0)
+        return _nearest_mean(*trained, sample.classes or [])
+
+    pairs = [(fit(0, number), fit(1, number)) for number in range(sample.n_folds)]
+    outputs = rows.predict([partial(_both, pair) for pair in pairs])
+    return Outcome(outputs[:, 0], outputs[:, 1], fit(0, None) if len(pairs) > 1 else pairs[0][0])
 
 
 def _both(networks: Sequence[Network], values: np.ndarray) -> np.ndarray:

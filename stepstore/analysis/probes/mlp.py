@@ -11,13 +11,14 @@ from typing import Any
 import dask
 import numpy as np
 
-from stepstore.analysis.common.graphs import once
 from stepstore.analysis.probes.base import FOLDS, Outcome, ProbeKind, ProbeOptions, Task, UnitScorer, by_fold
 from stepstore.analysis.probes.estimators import standardise
 from stepstore.analysis.probes.predictors import Network
 from stepstore.analysis.probes.samples import Sample
 from stepstore.arguments.checks import require_model_extra
+from stepstore.reducing.loop import Copy, feed
 from stepstore.reducing.resources import task_resources
+from stepstore.reducing.tasks import once
 from stepstore.store.reading.sources import RowSource
 
 _LAYER_SCHEDULE = {"batch_size": 32, "patience": 10}
@@ -37,13 +38,13 @@ class MlpProbe(ProbeKind):
         _require_trainer(options.device)
         super().__init__(options)
 
-    def divide_into_tasks(self, sources: Sequence[RowSource], n_rows: int) -> list[list[RowSource]]:
+    def divide_into_tasks(self, sources: Sequence[RowSource], sample: Sample) -> list[list[RowSource]]:
         """Give a CPU task one layer, whose probes then fit the processor's cache. Give a GPU task many layers."""
         if self.options.device == "cpu":
-            return super().divide_into_tasks(sources, n_rows)
+            return super().divide_into_tasks(sources, sample)
         tasks = []
         for width, alike in itertools.groupby(sources, lambda source: source.width):
-            listed, size = list(alike), max(1, _GPU_BYTES // (4 * n_rows * width))
+            listed, size = list(alike), max(1, _GPU_BYTES // (4 * len(sample.rows) * width))
             tasks += [listed[start : start + size] for start in range(0, len(listed), size)]
         return tasks
 
@@ -108,9 +109,7 @@ def _fit_layers(
     width, results = sources[0].width, []
     with task_resources(task.n_tasks, 6 * len(sources) * len(sample.rows) * width) as threads, cpu_threads(threads):
         inputs = np.ones((len(sources), len(sample.rows), width + 1), np.float32)
-        for source, values in zip(sources, inputs, strict=True):
-            for batch, rows in sample.batches(source):
-                values[batch, :-1] = rows
+        feed([Copy(values[:, :-1]) for values in inputs], sources, sample.rows)
         scalings = [standardise(values[:, :-1], ~held_out) for values in inputs]
         targets = np.stack([sample.target, sample.shuffled_target])
         kinds = [*((0, sample.seed + i) for i in range(options.seeds)), (1, sample.seed)]

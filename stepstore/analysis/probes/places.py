@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from stepstore.errors import StepstoreError
 from stepstore.selection.values import as_list
 from stepstore.store.format.sites import SITES, Site
-from stepstore.store.reading.reader import RunReader
+from stepstore.store.reading.run_sources import RunSources
 
 Place = tuple[Site, int]
 
 
-def pick_sites(run: RunReader, names: str | Sequence[str]) -> list[Site]:
+def pick_sites(run: RunSources, names: str | Sequence[str]) -> list[Site]:
     """Return the sites that a user named: the model's in their usual order, and then the derived ones."""
     if as_list(names) in ([], ["none"]):
         raise StepstoreError("No site is given; name at least one.")
@@ -25,7 +25,7 @@ def telling_place(places: Sequence[Place]) -> Place:
     return own[len(own) // 2]
 
 
-def pick_places(run: RunReader, sites: Sequence[Site], layers: int | Sequence[int] | None) -> list[Place]:
+def pick_places(run: RunSources, sites: Sequence[Site], layers: int | Sequence[int] | None) -> list[Place]:
     """Pair each site with those of the layers that it has. A site without layers is listed under the first."""
     chosen, places = run.pick_layers(layers), []
     for site in sites:

@@ -7,7 +7,8 @@ import numpy as np
 import xarray as xr
 
 from stepstore.analysis.common.comparing import Runs, analysed, is_one_run, labelled, readers_of
-from stepstore.analysis.common.step_grid import StepAxis, fill_of
+from stepstore.analysis.common.first_position import note_pooled_first_position
+from stepstore.analysis.common.step_grid import StepGrid, fill_of
 from stepstore.analysis.probes.base import ProbeOptions
 from stepstore.analysis.probes.baselines import Columns
 from stepstore.analysis.probes.grading import Grader
@@ -15,7 +16,6 @@ from stepstore.analysis.probes.kinds import as_kind, note_idle_options
 from stepstore.analysis.probes.places import pick_places, pick_sites, telling_place
 from stepstore.analysis.probes.samples import (
     DEFAULT_TARGET,
-    Position,
     Sample,
     require_comparable_lengths,
     target_labels,
@@ -24,15 +24,19 @@ from stepstore.analysis.probes.splits import training_hashes
 from stepstore.analysis.probes.transfer import Transfer, like_source
 from stepstore.messages.wording import warn
 from stepstore.reducing.pooling import Pooling, pool_label
+from stepstore.selection.columns import BUILT_IN_PREFIX, PromptTable
 from stepstore.selection.ragged import Ragged
+from stepstore.selection.rows import Selection
 from stepstore.selection.steps import Steps, steps_label
 from stepstore.selection.values import as_list
 from stepstore.store.format.sites import ATTN_OUT, MLP_OUT, RESID_MID, RESID_POST
 from stepstore.store.reading.reader import RunReader
 from stepstore.store.reading.run import RunLike, reader_of
+from stepstore.store.reading.run_sources import RunSources
 from stepstore.store.reading.sources import RowSource
 
 _PAPER_SITES = (ATTN_OUT, RESID_MID, MLP_OUT, RESID_POST)
+_POSITION = f"{BUILT_IN_PREFIX}position"
 
 
 def probe(
@@ -75,7 +79,9 @@ def probe(
         steps: The steps to use, by default `"0:"`. Give a range such as `"2:5"` or `"-5:"`, in which negative steps are
             recorded prompt positions; `all`; `prompt`; the `reasoning` or the `answer`; or `"@COLUMN"` for the last
             token of that column's text in the prompt. `all-but-first` and `prompt-but-first` leave out each prompt's
-            first position, whose activations can dwarf all others.
+            first position, whose activations can dwarf all others. `last` is each text's last step. A condition such
+            as `"position>=3"` chooses among all recorded steps. A list holds single steps, or a range with conditions
+            and `last`. A table with the columns `prompt` and `step` names any rows.
         pool: Make one row of each prompt's steps: the `last`, or each unit's `mean` or `max`.
         baseline: Columns or other targets. A probe on those alone is scored too.
         transfer: Another run, on which each probe is scored too. Prompts that the probes learnt from are left out.
@@ -110,56 +116,55 @@ def probe(
     columns, other = as_list(baseline or ()), None if transfer is None else reader_of(transfer)
     opened = readers_of(runs)
     if not allow_cut_off:
-        require_comparable_lengths(opened if other is None else [*opened, other], target)
+        require_comparable_lengths([run.table for run in (*opened, other) if run], target)
 
     def analyse(run: RunReader) -> xr.Dataset:
-        places = pick_places(run, pick_sites(run, _default_sites(run) if sites is None else sites), layers)
-        pooling, width = Pooling.of(run, steps, pool), max(run.source(*place).width for place in places)
+        named = pick_sites(run.sources, _default_sites(run.sources) if sites is None else sites)
+        places = pick_places(run.sources, named, layers)
+        pooling, width = Pooling.of(run, steps, pool), max(run.sources.of_site(*place).width for place in places)
         chosen_kind = named_kind.for_width(width, folds)
         if named_kind.takes_control and not chosen_kind.takes_control:
             warn(f"At {width:,} units, ridge holds a sample of the rows in memory, and leaves out r2_gain.")
         sample = chosen_kind.sample(
-            run, pooling.rows(), target, width, holdout, split=split, folds=folds, max_rows=max_rows, seed=seed
+            run.table, pooling.rows(), target, width, holdout, split=split, folds=folds, max_rows=max_rows, seed=seed
         )
-        pooling.note_first_position(run, run.source(*telling_place(places)))
-        sources: list[RowSource] = [*(pooling.over(run.source(*place)) for place in places), Position.of(run)]
-        if by_columns := Columns.of(run, sample.rows, columns) if columns else None:
-            sources.append(by_columns)
+        note_pooled_first_position(run.table, run.sources.of_site(*telling_place(places)), pooling)
+        baselines = [Columns.of(run.table, sample.rows, names) for names in ([_POSITION], columns) if names]
+        sources = [*(pooling.over(run.sources.of_site(*place)) for place in places), *baselines]
         elsewhere, twins = None, list[RowSource]()
         if other is not None:
-            trained_on = [] if allow_trained else training_hashes(run, sample.rows, sample.fold)
+            trained_on = [] if allow_trained else training_hashes(run.table, sample.rows, sample.fold)
             theirs = Pooling.of(other, steps, pool)
-            elsewhere = Transfer.to(other, theirs, target, sample.classes, trained_on, seed)
-            twins = [theirs.over(like_source(other, *place, run.source(*place).width)) for place in places]
-            twins += [
-                Position.of(other),
-                *([Columns.of(other, elsewhere.rows, columns, by_columns)] if columns else []),
-            ]
+            elsewhere = Transfer.to(other.table, theirs, target, sample.classes, trained_on, seed)
+            twins = [theirs.over(like_source(other, *place, run.sources.of_site(*place).width)) for place in places]
+            twins += [Columns.of(other.table, elsewhere.rows, each.names, like=each) for each in baselines]
         grader = Grader(chosen_kind, run, sample, split, elsewhere)
         result = grader.lazy_scores(places, sources, twins)
-        axis, split_coords = _split_by_step(run, sample)
-        options: dict[str, Any] = {"kind": chosen_kind.name, **target_labels(run, target), "split": split}
+        options: dict[str, Any] = {"kind": chosen_kind.name, **target_labels(run.table, target), "split": split}
         options |= steps_label(steps) | pool_label(pool)
         given: dict[str, Any] = {"folds": folds, "baseline": ", ".join(columns), "transfer": other and other.full_name}
         given = options | {name: value for name, value in given.items() if value} | sample.size_labels
-        return axis.noted_in(labelled(result.assign_coords(split_coords), run, "probe", **given))
+        return labelled(result.assign_coords(_split_by_step(run.table, sample)), run, "probe", **given)
 
     return analysed(opened, analyse, alone=is_one_run(runs))
 
 
-def _default_sites(run: RunReader) -> list[str]:
-    return [site.name for site in [site for site in _PAPER_SITES if site in run.sites] or run.sites or _PAPER_SITES]
+def _default_sites(run: RunSources) -> list[str]:
+    of_the_paper = [site for site in _PAPER_SITES if site in run.sites]
+    return [site.name for site in of_the_paper or run.sites or _PAPER_SITES]
 
 
-def _split_by_step(run: RunReader, sample: Sample) -> tuple[StepAxis, dict[str, xr.DataArray]]:
+def _split_by_step(run: PromptTable, sample: Sample) -> dict[str, Any]:
     """Show the split in (prompt, step) arrays, which begin at step 0 or at the first row."""
-    places, starts = np.searchsorted(run.prompts, sample.rows.prompt), np.zeros(len(run), np.int64)
-    np.minimum.at(starts, places, sample.rows.step)
-    axis, shown = StepAxis(range(starts.min(), run.settings.max_new_tokens), starts, run.n_steps), {}
-    for name, values in [("held_out", sample.held_out), ("fold", sample.fold.astype(np.int32))][: sample.n_folds]:
-        marks = Ragged(
-            np.full((run.n_steps - starts).sum(), fill_of(values.dtype), values.dtype), run.n_steps - starts, starts
-        )
-        marks.values[marks.places(places, sample.rows.step)] = values
-        shown[name] = xr.DataArray(axis.padded(marks), {"prompt": run.prompts, "step": axis.steps})
-    return axis, shown
+    starts = np.minimum(Selection.of_rows(run.prompts, sample.rows).starts, 0)
+    grid = StepGrid(Selection(run.prompts, starts, run.n_steps), range(starts.min(), run.n_steps.max()))
+    shown = {"held_out": sample.held_out}
+    if sample.n_folds > 1:
+        shown["fold"] = sample.fold.astype(np.int32)
+    coords = grid.coords
+    for name, values in shown.items():
+        marks = Ragged.empty(starts, run.n_steps, values.dtype)
+        marks.values[:] = fill_of(values.dtype)
+        marks.values[marks.places(np.searchsorted(run.prompts, sample.rows.prompt), sample.rows.step)] = values
+        coords[name] = grid.padded(marks)
+    return coords

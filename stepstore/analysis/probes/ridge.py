@@ -5,6 +5,7 @@ of the penalty follow from those sums, so memory depends on the width and not on
 """
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import scipy.linalg
@@ -16,7 +17,9 @@ from stepstore.analysis.probes.held_out import HeldOutRows
 from stepstore.analysis.probes.predictors import Network
 from stepstore.analysis.probes.samples import Sample
 from stepstore.machine.capacity import total_memory
+from stepstore.reducing.loop import Joint, Reducer, feed
 from stepstore.reducing.resources import task_resources
+from stepstore.reducing.tasks import neighbours
 from stepstore.store.format.arrays import positions_by_key
 from stepstore.store.reading.sources import RowSource
 
@@ -25,6 +28,7 @@ _WIDEST = 16_384
 _OTHER_MATRICES = 6
 # The columns of the sums after the inputs, counted from the first of them. The control's predictions come last.
 _ONE, _TARGET, _SHUFFLED, _POSITION, _PREDICTIONS = range(5)
+_UNUSED = -3
 
 
 def _bytes_needed(width: int, n_folds: int) -> int:
@@ -43,45 +47,69 @@ class RidgeProbe(ProbeKind):
         fits = width <= _WIDEST and _bytes_needed(width, folds if isinstance(folds, int) else 1) <= total_memory()
         return self if fits else WideRidgeProbe(self.options)
 
+    def divide_into_tasks(self, sources: Sequence[RowSource], sample: Sample) -> list[list[RowSource]]:
+        width = max(source.width for source in sources)
+        return neighbours(sources, _bytes_needed(width, sample.n_folds) + HeldOutRows.bytes_needed(width, sample))
+
     def cross_validate(self, sources: Sequence[RowSource], sample: Sample, task: Task) -> list[Outcome]:
-        (source,), control = sources, task.control
-        with task_resources(task.n_tasks, _bytes_needed(source.width, sample.n_folds)):
-            rows = HeldOutRows(source, sample)
-            sums = _Sums(rows, sample, source.width, control)
-            alphas = sums.choose_alphas() if self.options.alpha is None else np.full(3, float(self.options.alpha))
-            fits = [sums.fit(number, alphas) for number in range(sample.n_folds)]
-            outputs = rows.predict([network for network, _ in fits])
-            kept = sums.fit(None, alphas)[0] if task.keeps_probe and len(fits) > 1 else fits[0][0]
+        with task_resources(task.n_tasks, sum(_bytes_needed(source.width, sample.n_folds) for source in sources)):
+            sums = [_Sums(sample, source.width, task.control) for source in sources]
+            held_out = [HeldOutRows(source, sample) for source in sources]
+            feed(list(map(Joint, sums, held_out)), sources, sample.rows)
+            return [self._outcome(own, rows, sample, task) for own, rows in zip(sums, held_out, strict=True)]
+
+    def _outcome(self, sums: "_Sums", rows: HeldOutRows, sample: Sample, task: Task) -> Outcome:
+        alphas = sums.choose_alphas() if self.options.alpha is None else np.full(3, float(self.options.alpha))
+        fits = [sums.fit(number, alphas) for number in range(sample.n_folds)]
+        outputs = rows.predict([fit.network for fit in fits])
+        kept = sums.fit(None, alphas) if task.keeps_probe and len(fits) > 1 else fits[0]
         joint = None
-        if control:
-            added = [control.inputs(sample.fold == number, number) @ fit[1] for number, fit in enumerate(fits)]
+        if control := task.control:
+            added = [control.inputs(sample.fold == n, n) @ fit.control_weights for n, fit in enumerate(fits)]
             joint = outputs[:, 2:] + by_fold(sample, added)[:, None]
-        probe = Network([(matrix[:, :1], bias[:1]) for matrix, bias in kept.weights])
-        return [Outcome(outputs[:, :1], outputs[:, 1:2], probe, alphas[0], joint)]
+        probe = Network([(matrix[:, :1], bias[:1]) for matrix, bias in kept.network.weights])
+        return Outcome(outputs[:, :1], outputs[:, 1:2], probe, alphas[0], joint)
 
 
-class _Sums:
+@dataclass(frozen=True)
+class _Fit:
+    network: Network
+    """Its outputs predict the target, the shuffled target, and with a control what that leaves of the target."""
+    control_weights: np.ndarray | None
+    """The weights of the control's inputs. With the third output, they give the prediction from both."""
+
+
+class _Sums(Reducer["_Sums"]):
     """`table.T @ table` for each part of the rows. The table's columns are the inputs, and then those named above."""
 
-    def __init__(self, rows: HeldOutRows, sample: Sample, width: int, control: Control | None) -> None:
-        self._width, self._has_control = width, control is not None
+    def __init__(self, sample: Sample, width: int, control: Control | None) -> None:
+        self.fewest_rows = 512 * max(2, min(8, sample.n_folds))
+        self._width, self._control, self._has_control = width, control, control is not None
         # A part is a fold, or those rows of a fold that the penalty is chosen on.
-        parts = 2 * sample.fold + sample.validation()
-        parts[~sample.held_out.all() & (sample.fold == 0)] = -3  # A single split never trains on its held-out rows.
-        targets = np.stack([np.ones(len(parts)), sample.target, sample.shuffled_target], axis=1)
-        self._target_shift, self._parts = sample.target.mean(), dict[int, np.ndarray]()
-        targets[:, _TARGET:] -= self._target_shift
-        for batch, inputs in rows.read_all(512 * max(2, min(8, sample.n_folds))):
-            if not batch.start:  # Subtracting a rough mean keeps the sums precise, however far the values are from 0.
-                self._shift = inputs.mean(axis=0, dtype=np.float64)
-            others = np.hstack([targets[batch], control.inputs(batch)]) if control else targets[batch]
-            for part, here in positions_by_key(parts[batch]).items():
-                if part != -3:
-                    table = np.empty((len(here), width + others.shape[1]))
-                    np.subtract(inputs[here], self._shift, out=table[:, :width])
-                    table[:, width:] = others[here]
-                    self._add(part, table.T @ table)
+        self._part_of_row = 2 * sample.fold + sample.validation()
+        if not sample.held_out.all():  # A single split never trains on its held-out rows.
+            self._part_of_row[sample.fold == 0] = _UNUSED
+        self._target_shift = sample.target.mean()
+        self._targets = np.stack([np.ones(len(sample.rows)), sample.target, sample.shuffled_target], axis=1)
+        self._targets[:, _TARGET:] -= self._target_shift
+        self._parts: dict[int, np.ndarray] = {}
         self._total: np.ndarray | None = None
+
+    def update(self, places: slice, values: np.ndarray) -> None:
+        if not places.start:  # Subtracting a rough mean keeps the sums precise, however far the values are from 0.
+            self._shift = values.mean(axis=0, dtype=np.float64)
+        others = self._targets[places]
+        if self._control:
+            others = np.hstack([others, self._control.inputs(places)])
+        for part, here in positions_by_key(self._part_of_row[places]).items():
+            if part != _UNUSED:
+                table = np.empty((len(here), self._width + others.shape[1]))
+                np.subtract(values[here], self._shift, out=table[:, : self._width])
+                table[:, self._width :] = others[here]
+                self._add(part, table.T @ table)
+
+    def finish(self) -> "_Sums":
+        return self
 
     def _add(self, part: int, products: np.ndarray) -> None:
         if self._parts.setdefault(part, products) is not products:
@@ -138,11 +166,8 @@ class _Sums:
         errors = np.einsum("ia,ia->a", residuals, self._parts[checked] @ residuals)
         return np.asarray(ALPHAS[errors.reshape(-1, len(ALPHAS)).argmin(axis=1)])
 
-    def fit(self, fold: int | None, alphas: np.ndarray) -> tuple[Network, np.ndarray | None]:
-        """Fit to the rows outside a fold. Return a network with an output for each of `choose_alphas`' goals.
-
-        With a control, its inputs times the second result must be added to the third output.
-        """
+    def fit(self, fold: int | None, alphas: np.ndarray) -> _Fit:
+        """Fit to the rows outside a fold, with the penalties of `choose_alphas`."""
         sums, width = self._training(fold), self._width
         variance, factors = self._moments(sums)[1], dict[float, np.ndarray]()
         constant, diagonal = np.flatnonzero(variance == 0), np.diag_indices(width)
@@ -166,4 +191,4 @@ class _Sums:
             weights.append(explained[:, :1] - explained[:, 1:] @ of_control[:, None])
         weights.insert(1, solve(alphas[1], [_SHUFFLED]))
         matrix, (intercept,) = np.split(np.hstack(weights), [width])
-        return Network([(matrix, intercept + self._target_shift - self._shift @ matrix)]), of_control
+        return _Fit(Network([(matrix, intercept + self._target_shift - self._shift @ matrix)]), of_control)

@@ -1,115 +1,45 @@
 """The rows that a probe learns from: their targets, and their split into training and held-out rows."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
 from stepstore.analysis.probes.splits import check_folds, deal_folds, group_rows, hold_out, one_sided_classes
-from stepstore.analysis.text.cut_off import is_cut_off, note_cut_off, require_same_limits
-from stepstore.analysis.text.lengths import lengths_of
+from stepstore.analysis.text.cut_off import require_same_limits
 from stepstore.arguments.checks import require_positive, require_seed
 from stepstore.errors import StepstoreError
 from stepstore.messages.wording import warn
-from stepstore.selection.columns import BUILT_IN_PREFIX, COLUMN_PREFIX, fold
-from stepstore.selection.rows import Rows
+from stepstore.selection.columns import BUILT_IN_PREFIX
+from stepstore.selection.endings import is_cut_off, is_length, note_lengths
+from stepstore.selection.rows import TiledRows
+from stepstore.selection.step_columns import plain_name
 from stepstore.selection.values import as_labels, as_numbers, is_empty
-from stepstore.store.reading.reader import RunReader
-from stepstore.store.reading.sources import RowSource, read_in_batches
+from stepstore.store.reading.table import RunTable
 
-STEP_TARGETS = ("step", "remaining", "words_so_far", "position")
 DEFAULT_TARGET = f"{BUILT_IN_PREFIX}step"
 """The number of the step, even if the user has a column of that name."""
-_LENGTHS = ("remaining", "words", "answer_words", "n_steps")
 IN_MEMORY_BYTES = 256 << 20
 _VALIDATION_FRACTION = 0.2
 
 
-@dataclass(frozen=True)
-class Position:
-    """A derived `RowSource` with one unit: the absolute position in the text, prompt included."""
-
-    prompts: np.ndarray
-    n_input: np.ndarray
-    width: int = 1
-
-    @classmethod
-    def of(cls, run: RunReader) -> "Position":
-        return cls(run.prompts, run.read("n_input"))
-
-    def at(self, rows: Rows) -> np.ndarray:
-        """Return each row's position as an integer."""
-        return np.asarray(self.n_input[np.searchsorted(self.prompts, rows.prompt)] - 1 + rows.step)
-
-    def read(self, rows: Rows, units: np.ndarray | None = None) -> np.ndarray:
-        return self.at(rows)[:, None].astype(np.float32)
-
-
-def plain_target(name: str) -> str:
-    """Return the name under which a result records a target. The user's column of such a name keeps its prefix."""
-    bare = name.removeprefix(BUILT_IN_PREFIX)
-    return bare if bare in STEP_TARGETS else name
-
-
-def _require_one_meaning(run: RunReader, name: str) -> None:
-    columns = [column for column in run.user_columns if fold(column) == fold(name)]
-    own = [f"{COLUMN_PREFIX}{column} for your own column" for column in columns]
-    if fold(name) == "words":
-        choices = ["words_so_far for those before each step", f"{BUILT_IN_PREFIX}words for the whole text's", *own]
-    elif own and name in STEP_TARGETS:
-        choices = [f"{BUILT_IN_PREFIX}{name} for the quantity of each step", *own]
-    else:
-        return
-    raise StepstoreError(f"{name!r} is ambiguous here; write {', or '.join(choices)}.")
-
-
-def row_values(run: RunReader, rows: Rows, name: str) -> np.ndarray:
-    """Return a target's value for each row. The target is one of `STEP_TARGETS`, or a column of the prompts."""
-    _require_one_meaning(run, name)
-    name = plain_target(name)
-    if name == "step":
-        return rows.step
-    if name == "position":
-        return Position.of(run).at(rows)
-    if name == "words_so_far":  # The step's own token is not counted, since its activations have not seen it.
-        return np.where(
-            rows.step > 0, run.at(lengths_of(run, "words"), replace(rows, step=np.maximum(rows.step - 1, 0))), 0
-        )
-    if name == "remaining":  # The number is unknown if the model did not end the text by itself.
-        return run.at(np.where(is_cut_off(run), np.nan, run.n_steps - 1), rows) - rows.step
-    return run.at(run.column(name, also=STEP_TARGETS), rows)
-
-
-def is_length(run: RunReader, name: str) -> bool:
-    """Tell whether a target depends on where the texts end."""
-    return fold(name).removeprefix(BUILT_IN_PREFIX) in _LENGTHS and fold(name) not in map(fold, run.user_columns)
-
-
-def note_lengths(run: RunReader, name: str) -> None:
-    """Say how many texts were cut off, if a target depends on where they end."""
-    if plain_target(name) == "remaining":
-        note_cut_off(run, "they have no known 'remaining' and are left out, so the result is of the shorter texts")
-    elif is_length(run, name):
-        note_cut_off(run)
-
-
-def target_labels(run: RunReader, name: str) -> dict[str, str | int]:
+def target_labels(run: RunTable, name: str) -> dict[str, str | int]:
     """Return the attributes with which a result names its target, and counts the cut-off texts if it is a length."""
     cut_off = {"n_cut_off": int(is_cut_off(run).sum())} if is_length(run, name) else {}
-    return {"target": plain_target(name), **cut_off}
+    return {"target": plain_name(name), **cut_off}
 
 
-def require_comparable_lengths(runs: Sequence[RunReader], target: str) -> None:
+def require_comparable_lengths(runs: Sequence[RunTable], target: str) -> None:
     if any(is_length(run, target) for run in runs):
         require_same_limits(runs)
 
 
-def known_targets(run: RunReader, rows: Rows, name: str, *, classes: bool) -> tuple[Rows, np.ndarray]:
+def known_targets(run: RunTable, rows: TiledRows, name: str, *, classes: bool) -> tuple[TiledRows, np.ndarray]:
     """Return the rows that have a value for a target, and those values as labels or numbers."""
-    values = row_values(run, rows, name)
+    values = run.values_at(name, rows)
     note_lengths(run, name)
-    if (empty := is_empty(values)).any() and plain_target(name) != "remaining":
+    if (empty := is_empty(values)).any() and plain_name(name) != "remaining":
         warn(f"{len(np.unique(rows.prompt[empty]))} prompts of {run} have an empty {name!r}, and are left out.")
     return rows[~empty], as_labels(values[~empty]) if classes else as_numbers(values[~empty], name)
 
@@ -118,7 +48,7 @@ def known_targets(run: RunReader, rows: Rows, name: str, *, classes: bool) -> tu
 class Sample:
     """The rows that a probe uses, with their target values and their split."""
 
-    rows: Rows
+    rows: TiledRows
     target: np.ndarray
     split_key: np.ndarray
     """Rows with the same key stay on the same side of every split. Keys count from 0, in random order."""
@@ -152,10 +82,6 @@ class Sample:
         keys = np.unique(self.split_key[self.fold != 0])
         return np.isin(self.split_key, keys[: max(1, round(_VALIDATION_FRACTION * len(keys)))])
 
-    def batches(self, source: RowSource, fewest_rows: int = 1024) -> Iterator[tuple[slice, np.ndarray]]:
-        """Yield slices of the rows with their values. A batch has enough rows to keep matrix products fast."""
-        return read_in_batches(source, self.rows, fewest_rows=fewest_rows)
-
     def at_most(self, n_rows: int) -> "Sample":
         """Keep a random choice of at most this many rows."""
         if len(self.rows) <= n_rows:
@@ -173,8 +99,8 @@ class Sample:
 
 
 def draw_sample(
-    run: RunReader,
-    rows: Rows,
+    run: RunTable,
+    rows: TiledRows,
     target: str,
     *,
     split: str,
@@ -197,7 +123,7 @@ def draw_sample(
         raise StepstoreError(f"--holdout is {holdout}; give a fraction between 0 and 1.")
     rows, values = known_targets(run, rows, target, classes=classes)
     sample = Sample(rows, values, np.arange(len(rows)), np.full(len(rows), -1), seed, len(rows))
-    sample, target = sample.at_most(max_rows or len(rows)), plain_target(target)
+    sample, target = sample.at_most(max_rows or len(rows)), plain_name(target)
     if len(sample.rows) < 10:
         which = " of generations that ended by themselves" if target == "remaining" else ""
         raise StepstoreError(f"{run} gives only {len(sample.rows)} rows{which}; a probe needs at least 10.")
@@ -226,7 +152,7 @@ def draw_sample(
     return sample
 
 
-def _split(run: RunReader, sample: Sample, split: str, holdout: float, folds: int | None, must_vary: bool) -> Sample:
+def _split(run: RunTable, sample: Sample, split: str, holdout: float, folds: int | None, must_vary: bool) -> Sample:
     """Give each row of a sample its side or its fold."""
     groups, labels = group_rows(run, sample.rows, sample.target, split), sample.target if sample.classes else None
     if folds is None:

@@ -1,4 +1,4 @@
-"""Scoring a probe's outputs, with 95% intervals from a bootstrap over prompts. docs/methods.md has the method."""
+"""Scoring a probe's outputs, with 95% intervals from a bootstrap over prompts. docs/probes.md has the method."""
 
 from collections.abc import Sequence
 from functools import cached_property

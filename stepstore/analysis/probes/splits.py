@@ -13,13 +13,13 @@ from stepstore.errors import StepstoreError
 from stepstore.messages.wording import warn
 from stepstore.selection.rows import Rows
 from stepstore.selection.values import as_labels, is_empty
-from stepstore.store.reading.reader import RunReader
+from stepstore.store.reading.table import RunTable
 
 _FEWEST_GROUPS = 3
 _FEWEST_PROMPTS_OF_A_REPLAY = 5  # A replay with fewer different prompts is split by text, and not by prompt.
 
 
-def group_rows(run: RunReader, rows: Rows, target: np.ndarray, split: str) -> np.ndarray:
+def group_rows(run: RunTable, rows: Rows, target: np.ndarray, split: str) -> np.ndarray:
     """Return a number for each row. Rows with the same number must stay on the same side."""
     evidence = Evidence(run)
     has_many_prompts = evidence.prompts.max() + 1 >= _FEWEST_PROMPTS_OF_A_REPLAY
@@ -41,7 +41,7 @@ def group_rows(run: RunReader, rows: Rows, target: np.ndarray, split: str) -> np
     return groups
 
 
-def _copies_together(run: RunReader, rows: Rows, evidence: Evidence) -> np.ndarray:
+def _copies_together(run: RunTable, rows: Rows, evidence: Evidence) -> np.ndarray:
     """Give the same number to the steps of a prompt's repeats for as long as those have the same tokens."""
     groups = numbered(run.at(evidence.prompts, rows), rows.step, hashes_of_texts_so_far(run, rows))
     if groups.max() + 1 < _FEWEST_GROUPS:
@@ -49,7 +49,7 @@ def _copies_together(run: RunReader, rows: Rows, evidence: Evidence) -> np.ndarr
     return groups
 
 
-def _column(run: RunReader, name: str) -> np.ndarray:
+def _column(run: RunTable, name: str) -> np.ndarray:
     values = run.column(name, also=SPLITS)
     if is_empty(values).any():
         warn(f"Column {name!r} has empty cells; their prompts count as one group.")
@@ -121,7 +121,7 @@ def check_folds(labels: np.ndarray, fold: np.ndarray) -> None:
         raise StepstoreError("Some folds have only one class, which would make the scores too low; use fewer --folds.")
 
 
-def units_of_evidence(run: RunReader, rows: Rows, split_key: np.ndarray | None = None) -> np.ndarray:
+def units_of_evidence(run: RunTable, rows: Rows, split_key: np.ndarray | None = None) -> np.ndarray:
     """Return what an interval resamples these rows by: their groups if they have any, and else their prompts."""
     if split_key is not None:
         return numbered(split_key)
@@ -129,19 +129,19 @@ def units_of_evidence(run: RunReader, rows: Rows, split_key: np.ndarray | None =
     return np.asarray(Evidence(run).units(positions)[inverse])
 
 
-def text_hashes(run: RunReader, *, with_completion: bool) -> np.ndarray:
+def text_hashes(run: RunTable, *, with_completion: bool) -> np.ndarray:
     """Return a short hash of each prompt, by which a saved probe knows those that it was fitted on."""
     texts = zip(run.read("prompt_text"), run.read("completion") if with_completion else [""] * len(run), strict=True)
     return np.array([hashlib.sha256("\0".join(pair).encode()).hexdigest()[:12] for pair in texts], object)
 
 
-def is_known(run: RunReader, hashes: Iterable[str]) -> np.ndarray:
+def is_known(run: RunTable, hashes: Iterable[str]) -> np.ndarray:
     """Tell for each of a run's prompts whether it is among those of `training_hashes`."""
     known, own = set(hashes), zip(*(text_hashes(run, with_completion=each) for each in (False, True)), strict=True)
     return np.array([not known.isdisjoint(both) for both in own], bool)
 
 
-def training_hashes(run: RunReader, rows: Rows, fold: np.ndarray) -> list[str]:
+def training_hashes(run: RunTable, rows: Rows, fold: np.ndarray) -> list[str]:
     """Return the hashes of the prompts that a kept probe learns from, which after folds is all of them.
 
     If a split has put one prompt on both sides, with other texts, the hashes cover the texts.

@@ -11,27 +11,29 @@ from stepstore.analysis.probes.scoring import Scorer, class_numbers
 from stepstore.analysis.probes.splits import is_known, units_of_evidence
 from stepstore.errors import StepstoreError
 from stepstore.messages.wording import warn
+from stepstore.reducing.loop import map_rows
 from stepstore.reducing.pooling import Pooling
-from stepstore.selection.rows import Rows
+from stepstore.selection.rows import TiledRows
 from stepstore.store.format.attributes import Json
 from stepstore.store.format.sites import Site
 from stepstore.store.reading.derived_sites import DerivedSite
 from stepstore.store.reading.function_identity import same_function
 from stepstore.store.reading.reader import RunReader
-from stepstore.store.reading.sources import RowSource, read_in_batches
+from stepstore.store.reading.sources import RowSource
+from stepstore.store.reading.table import RunTable
 
 
 @dataclass(frozen=True)
 class Transfer:
     """The rows of a run that have a target, and that a probe has not learnt from."""
 
-    rows: Rows
+    rows: TiledRows
     scorer: Scorer
 
     @classmethod
     def to(
         cls,
-        run: RunReader,
+        run: RunTable,
         pooling: Pooling,
         target: str,
         classes: Sequence[str] | None,
@@ -64,19 +66,19 @@ class Transfer:
 
     def scores(self, probe: Predictor, source: RowSource) -> np.ndarray:
         """Return what `Scorer.scores` does."""
-        return self.scorer.scores(np.concatenate([probe(values) for _, values in read_in_batches(source, self.rows)]))
+        return self.scorer.scores(map_rows(lambda _, values: probe(values), source, self.rows))
 
 
 def like_source(run: RunReader, site: Site, layer: int, width: int) -> RowSource:
     """Return a site of another run, and refuse it if it has another width. A derived site is derived again."""
-    if isinstance(site, DerivedSite) and site.name not in run.derived:
-        run.pick_place(site.recorded.name, layer)
-        source = run.source(site, layer)
+    if isinstance(site, DerivedSite) and site.name not in run.sources.derived:
+        run.sources.pick_place(site.recorded.name, layer)
+        source = run.sources.of_site(site, layer)
     else:
-        theirs, layer = run.pick_place(site.name, layer)
+        theirs, layer = run.sources.pick_place(site.name, layer)
         if isinstance(site, DerivedSite):
             require_derivation(theirs, derivation_of(site), run)
-        source = run.source(theirs, layer)
+        source = run.sources.of_site(theirs, layer)
     return of_width(source, width, run)
 
 

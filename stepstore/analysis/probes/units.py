@@ -8,7 +8,7 @@ import xarray as xr
 
 from stepstore.analysis.common.bootstrap import interval, resampled_counts, widened
 from stepstore.analysis.common.comparing import Runs, analysed, is_one_run, labelled, readers_of
-from stepstore.analysis.common.graphs import lazy_array
+from stepstore.analysis.common.first_position import note_pooled_first_position
 from stepstore.analysis.common.means import around, ratio_margins, widest
 from stepstore.analysis.probes.base import ProbeOptions
 from stepstore.analysis.probes.kinds import UNIT_SCORERS, note_idle_options
@@ -16,6 +16,7 @@ from stepstore.analysis.probes.places import pick_places, pick_sites, telling_pl
 from stepstore.analysis.probes.samples import DEFAULT_TARGET, draw_sample, require_comparable_lengths, target_labels
 from stepstore.arguments.checks import require_choice
 from stepstore.reducing.pooling import Pooling, pool_label
+from stepstore.reducing.tasks import lazy_array
 from stepstore.selection.steps import Steps, steps_label
 from stepstore.store.reading.reader import RunReader
 
@@ -73,15 +74,19 @@ def units(
     note_idle_options(kind, seeds=seeds != 1, device=device != "cpu")
     opened = readers_of(runs)
     if not allow_cut_off:
-        require_comparable_lengths(opened, target)
+        require_comparable_lengths([run.table for run in opened], target)
 
     def analyse(run: RunReader) -> xr.Dataset:
-        sites, pooling = pick_sites(run, site), Pooling.of(run, steps, pool)
-        places = pick_places(run, sites, layer) if any(each.has_layers for each in sites) else [(s, 0) for s in sites]
-        sources, layers = [pooling.over(run.source(*place)) for place in places], sorted({n for _, n in places})
+        sites, pooling = pick_sites(run.sources, site), Pooling.of(run, steps, pool)
+        if any(each.has_layers for each in sites):
+            places = pick_places(run.sources, sites, layer)
+        else:
+            places = [(each, 0) for each in sites]
+        sources = [pooling.over(run.sources.of_site(*place)) for place in places]
+        layers = sorted({layer for _, layer in places})
         width = max(source.width for source in sources)
         sample = draw_sample(
-            run,
+            run.table,
             pooling.rows(),
             target,
             split=split,
@@ -91,7 +96,7 @@ def units(
             width_in_memory=width if scorer.reads_all_rows_at_once else None,
             scores_held_out=scorer.scores_held_out,
         )
-        pooling.note_first_position(run, run.source(*telling_place(places)))
+        note_pooled_first_position(run.table, run.sources.of_site(*telling_place(places)), pooling)
         cells, shape = (
             np.array([(sites.index(s), layers.index(n)) for s, n in places]),
             (len(sites), len(layers), width),
@@ -102,7 +107,7 @@ def units(
         result = xr.Dataset({name: (dims, values) for name, values in zip(_SCORES, ranked, strict=True)})
         result["top30_mean"] = dims[:2], ranked[0].map_blocks(_top_mean, 30, drop_axis=2, dtype=float)
         result = result.assign_coords(site=[each.name for each in sites], layer=layers, unit=range(width))
-        options: dict[str, Any] = {"kind": kind, **target_labels(run, target), "split": split}
+        options: dict[str, Any] = {"kind": kind, **target_labels(run.table, target), "split": split}
         options |= steps_label(steps) | pool_label(pool)
         return labelled(
             result.isel(site=0) if isinstance(site, str) else result, run, "units", **options | sample.size_labels

@@ -16,13 +16,14 @@ import xarray as xr
 import zarr
 from zarr.codecs import Crc32cCodec, ZstdCodec
 
-from stepstore.analysis.common.step_grid import FIRST_STEPS, ends_of, fill_of, on_grid
+from stepstore.analysis.common.step_bounds import computed_stretches, own_steps, span_of
+from stepstore.analysis.common.step_grid import BOUNDS, CHUNK_PROMPTS, CHUNK_STEPS, fill_of, on_grid
 from stepstore.store.folders.hdf5_file import create_variable, guarded_file, without_nul
 
 ARRAY_KINDS = {".zarr": "zarr", ".h5": "h5netcdf"}
-CHUNK_PROMPTS = 256
 _CHUNK_BYTES, _PIECE_BYTES = 16 << 20, 256 << 20
 Write = Callable[[str, tuple[slice, ...], np.ndarray], None]
+_Chunks = dict[str, tuple[int, ...]]
 
 
 def coordinates_checksum(result: xr.Dataset) -> str:
@@ -42,20 +43,42 @@ def write_arrays(result: xr.Dataset, path: Path) -> None:
     if not all(result[name].size for name in large):
         large = []
     sizes = _chunk_sizes([result.variables[name] for name in large])
-    longest = _longest_of_each(sizes["prompt"], result) if large else []
     result = result.assign(result.drop_vars(large).compute().data_vars)
     result.attrs.pop("steps_written", None)
-    if on_grid(result) and all(name in large for name in on_grid(result)):
-        result.attrs["steps_written"] = json.dumps({"prompts": sizes["prompt"], "steps": longest})
     result.attrs["variable_order"] = json.dumps(list(result.data_vars))  # Zarr lists them alphabetically.
-    result.attrs["coordinates_sha256"] = coordinates_checksum(result)
-
     chunks = {name: tuple(min(n, sizes.get(str(d), n)) for d, n in result[name].sizes.items()) for name in large}
     values = xr.Dataset({name: result.variables[name] for name in large})
-    with (_writing_hdf5 if is_hdf5 else _writing_zarr)(result, path, chunks) as write:
-        for region in _regions(values, sizes["prompt"], sizes["step"], longest):
-            for name, piece in values.isel(region, missing_dims="ignore").compute().items():
-                write(str(name), tuple(region.get(str(dim), slice(None)) for dim in piece.dims), piece.to_numpy())
+    can_skip_padding = bool(on_grid(result)) and set(on_grid(result)) <= set(large)
+    if can_skip_padding:
+        values = values.assign_coords(
+            {name: result[name].variable for name in ("step", *BOUNDS) if name in result.coords}
+        )
+
+    last_attrs: dict[str, str] = {}
+    with (_writing_hdf5 if is_hdf5 else _writing_zarr)(result, path, chunks, last_attrs) as write:
+        written = _write_values(values, sizes["prompt"], sizes["step"], write) if large else []
+        if can_skip_padding:
+            extents = {"steps": [each.stop for each in written], "starts": [each.start for each in written]}
+            last_attrs["steps_written"] = json.dumps({"prompts": sizes["prompt"], **extents})
+        last_attrs["coordinates_sha256"] = coordinates_checksum(result.assign_attrs(last_attrs))
+
+
+def _write_values(values: xr.Dataset, chunk_prompts: int, chunk_steps: int, write: Write) -> list[range]:
+    """Write a piece at a time, and return for each chunk of prompts the steps that were written."""
+    values = values if "step" in values.dims else values.assign_coords(step=[0])
+    most_cells = _PIECE_BYTES // max(1, sum(_cell_bytes(each.variable) for each in values.values()))
+    written = []
+    for prompts in _regions(values, chunk_prompts, most_cells):
+        most_steps = chunk_steps * max(1, most_cells // (len(prompts) * chunk_steps))
+        own, stretches = slice(prompts.start, prompts.stop), []
+        for stretch, piece in computed_stretches(values.isel(prompt=own), most_steps, chunk_steps):
+            region = {"prompt": own, "step": slice(stretch.start, stretch.stop)}
+            for name, each in piece.items():
+                write(str(name), tuple(region.get(str(dim), slice(None)) for dim in each.dims), each.to_numpy())
+            stretches.append(stretch)
+        steps = range(min(each.start for each in stretches), max(each.stop for each in stretches))
+        written += [steps for _ in prompts[::chunk_prompts]]
+    return written
 
 
 def _with_plain_texts(result: xr.Dataset, *, is_hdf5: bool) -> xr.Dataset:
@@ -75,34 +98,32 @@ def _cell_bytes(values: xr.Variable) -> int:
 
 def _chunk_sizes(variables: list[xr.Variable]) -> dict[str, int]:
     """Return the prompts and steps of a chunk. It has fewer steps than usual only if each step is very large."""
-    n_steps = max(1, min(FIRST_STEPS, _PIECE_BYTES // 4 // max(map(_cell_bytes, variables), default=1)))
+    n_steps = max(1, min(CHUNK_STEPS, _PIECE_BYTES // 4 // max(map(_cell_bytes, variables), default=1)))
     widest = max((_cell_bytes(each) * min(n_steps, each.sizes.get("step", 1)) for each in variables), default=1)
     return {"prompt": max(1, min(CHUNK_PROMPTS, _CHUNK_BYTES // widest)), "step": n_steps}
 
 
-def _longest_of_each(n_prompts: int, result: xr.Dataset) -> list[int]:
-    return list(np.maximum.reduceat(ends_of(result), range(0, result.sizes["prompt"], n_prompts)).tolist())
-
-
-def _regions(values: xr.Dataset, size: int, chunk_steps: int, longest: list[int]) -> Iterator[dict[str, slice]]:
-    """Yield regions that fit in memory and divide no chunk. `longest` has the steps of each `size` prompts."""
-    most_cells, first = _PIECE_BYTES // max(1, sum(_cell_bytes(each.variable) for each in values.values())), 0
-    while first < len(longest):
-        # A region takes in more prompts for as long as they fit, when all are padded to the longest.
-        n_steps = np.maximum.accumulate(np.maximum(longest[first:], 1))
-        count = max(1, int(np.count_nonzero(n_steps * size * np.arange(1, len(n_steps) + 1) <= most_cells)))
-        end = int(n_steps[count - 1])
-        # One chunk of prompts may be too large by itself. It is then divided along its steps.
-        stride = end if count > 1 else chunk_steps * max(1, most_cells // (size * chunk_steps))
-        for start in range(0, end, stride):
-            prompts = slice(first * size, min((first + count) * size, values.sizes["prompt"]))
-            yield {"prompt": prompts, "step": slice(start, min(start + stride, end))}
-        first += count
+def _regions(values: xr.Dataset, chunk_prompts: int, most_cells: int) -> Iterator[range]:
+    """Yield whole chunks of prompts to compute together: as many as fit in memory, and as are of similar length."""
+    starts, stops = own_steps(values)
+    first = needed = 0
+    for start in range(0, len(starts), chunk_prompts):
+        stop = min(start + chunk_prompts, len(starts))
+        own = (stop - start) * max(CHUNK_STEPS, len(span_of(starts[start:stop], stops[start:stop])))
+        padded = (stop - first) * len(span_of(starts[first:stop], stops[first:stop]))
+        if start and padded > min(most_cells, 1.5 * (needed + own)):
+            yield range(first, start)
+            first, needed = start, 0
+        needed += own
+    yield range(first, len(starts))
 
 
 @contextmanager
-def _writing_zarr(result: xr.Dataset, path: Path, chunks: dict[str, tuple[int, ...]]) -> Iterator[Write]:
-    """Write all but the variables in `chunks`, and yield a function that writes regions of those."""
+def _writing_zarr(result: xr.Dataset, path: Path, chunks: _Chunks, last_attrs: dict[str, str]) -> Iterator[Write]:
+    """Write all but the variables in `chunks`, and yield a function that writes regions of those.
+
+    The attributes that are in `last_attrs` by then are written at the end.
+    """
     template = result.drop_encoding()
     encoding: dict[Any, Any] = {name: {"compressors": [ZstdCodec(level=1), Crc32cCodec()]} for name in result.variables}
     for name, shape in chunks.items():
@@ -117,10 +138,11 @@ def _writing_zarr(result: xr.Dataset, path: Path, chunks: dict[str, tuple[int, .
         template.to_zarr(path, encoding=encoding, zarr_format=3, compute=False, write_empty_chunks=True)
     arrays = {name: zarr.open_array(path / name).with_config({"write_empty_chunks": True}) for name in chunks}
     yield lambda name, region, values: arrays[name].set_basic_selection(region, values)
+    zarr.open_group(path, mode="r+").update_attributes(last_attrs)
 
 
 @contextmanager
-def _writing_hdf5(result: xr.Dataset, path: Path, chunks: dict[str, tuple[int, ...]]) -> Iterator[Write]:
+def _writing_hdf5(result: xr.Dataset, path: Path, chunks: _Chunks, last_attrs: dict[str, str]) -> Iterator[Write]:
     """Do as `_writing_zarr` does."""
     small = result.drop_vars(chunks).drop_encoding()
     checked = {name: {"fletcher32": True} for name, each in small.items() if each.ndim and each.dtype.kind != "O"}
@@ -142,3 +164,4 @@ def _writing_hdf5(result: xr.Dataset, path: Path, chunks: dict[str, tuple[int, .
                 guard.check()
 
             yield write
+            file.attrs.update(last_attrs)

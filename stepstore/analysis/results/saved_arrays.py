@@ -10,16 +10,24 @@ import re
 from pathlib import PurePosixPath
 from typing import Any
 
-import dask.array as da
 import numpy as np
 import xarray as xr
 from zarr.abc.store import RangeByteRequest, SuffixByteRequest
 from zarr.storage import MemoryStore
 
-from stepstore.analysis.common.step_grid import LazyArray, fill_of, on_grid, step_bounds, with_ends
-from stepstore.analysis.results.array_files import ARRAY_KINDS, CHUNK_PROMPTS, coordinates_checksum
+from stepstore.analysis.common.step_grid import (
+    BOUNDS,
+    CHUNK_PROMPTS,
+    allow_to_zarr,
+    fill_of,
+    is_mostly_padding,
+    on_grid,
+    step_chunks,
+)
+from stepstore.analysis.results.array_files import ARRAY_KINDS, coordinates_checksum
 from stepstore.errors import DamagedStoreError, StepstoreError, first_line
 from stepstore.messages.wording import either
+from stepstore.selection.rows import Bounds
 from stepstore.store.folders.base import Folder
 from stepstore.store.folders.hdf5_file import NUL_ATTRIBUTE
 from stepstore.store.folders.locations import Location, open_folder
@@ -27,6 +35,7 @@ from stepstore.store.folders.zipped import SeekableObject
 from stepstore.store.format import records
 from stepstore.store.format.arrays import positions_by_key
 from stepstore.store.format.group import as_slice, outer_index
+from stepstore.store.reading.array_view import IndexedArray
 
 _READ_ERRORS = (OSError, ValueError, RuntimeError, KeyError)
 
@@ -105,21 +114,31 @@ def open_arrays(path: Location) -> xr.Dataset:
     order = json.loads(saved.attrs.pop("variable_order", "[]"))
     saved = saved.drop_vars(order).assign({name: saved[name].variable for name in order})
     written = json.loads(saved.attrs.pop("steps_written", "null"))
-    ends = np.repeat(written["steps"], written["prompts"])[: saved.sizes["prompt"]] if written else None
+    return _with_checked_arrays(saved, written, str(path))
+
+
+def _with_checked_arrays(saved: xr.Dataset, written: dict[str, Any] | None, path: str) -> xr.Dataset:
+    """Make the large variables lazy. `written` says which steps were written for each chunk of prompts, if not all."""
+    bounds, is_sparse = None, False
+    if written:
+        starts, stops = (
+            np.repeat(each, written["prompts"])[: saved.sizes["prompt"]]
+            for each in (written.get("starts", [0] * len(written["steps"])), written["steps"])
+        )
+        bounds = starts, stops
+        is_sparse = is_mostly_padding(saved.sizes["prompt"] * saved.sizes["step"], (stops - starts).sum())
+    padded = on_grid(saved) if written else []
     for name, values in dict(saved.variables).items():
-        if name in lazy or (name in saved.data_vars and values.ndim and values.dtype.kind in "fi"):
-            array = LazyArray(
-                values.shape, values.dtype, _Checked(values, f"{path}/{name}", ends if name in lazy else None)
-            )
-            if name in saved.coords:
-                saved.coords[name] = array.as_variable(values.dims)
-            else:
-                meta = np.empty((0,) * values.ndim, values.dtype)
-                saved[name] = (
-                    values.dims,
-                    da.from_array(array, _task_shape(values, written), name=False, meta=meta, fancy=False),
-                )
-    return saved if ends is None else with_ends(saved, ends)
+        if name in padded or (name in saved.data_vars and values.ndim and values.dtype.kind in "fi"):
+            array = _Checked(values, f"{path}/{name}", bounds if name in padded else None)
+            is_loaded = name in saved.coords and not is_sparse
+            saved[name] = values.dims, array[:] if is_loaded else array.lazily(str(name), _task_shape(values, written))
+    if written and bounds and "starts" not in written and saved["step"].dtype.kind == "i":
+        # Releases 1 and 2 saved no bounds, and a `step` as long as the token limit.
+        labels = np.append(saved["step"], saved["step"][-1] + 1)
+        saved = saved.assign_coords({name: ("prompt", labels[each]) for name, each in zip(BOUNDS, bounds, strict=True)})
+    allow_to_zarr(*saved.variables.values())
+    return saved
 
 
 def _task_shape(values: xr.Variable, written: dict[str, Any] | None) -> tuple[Any, ...]:
@@ -127,26 +146,28 @@ def _task_shape(values: xr.Variable, written: dict[str, Any] | None) -> tuple[An
         return tuple(values.encoding.get("chunks") or [CHUNK_PROMPTS if dim == "prompt" else -1 for dim in values.dims])
     if "position" in values.dims:  # A step of attention weights can be as large as a whole chunk of anything else.
         return tuple(values.encoding["preferred_chunks"][dim] for dim in values.dims)
-    steps = np.diff(step_bounds(max(written["steps"]), values.sizes.get("step", 0))).tolist()
-    return tuple({"prompt": written["prompts"], "step": tuple(steps)}.get(str(dim), -1) for dim in values.dims)
+    sizes = {"prompt": written["prompts"], "step": step_chunks(range(values.sizes.get("step", 1)))}
+    return tuple(sizes.get(str(dim), -1) for dim in values.dims)
 
 
-class _Checked:
-    """Reads one array of a saved result, and reports any failure as damage. It asks for no step past `ends`."""
+class _Checked(IndexedArray):
+    """Reads one array of a saved result, and reports any failure as damage. It asks for no step outside `bounds`."""
 
-    def __init__(self, values: xr.Variable, name: str, ends: np.ndarray | None) -> None:
-        self._values, self._name, self._ends = values, name, ends
+    def __init__(self, values: xr.Variable, name: str, bounds: Bounds | None) -> None:
+        super().__init__(values.shape, values.dtype)
+        self._values, self._name, self._bounds = values, name, bounds
 
-    def __call__(self, *picks: np.ndarray) -> np.ndarray:
-        out = np.full(tuple(map(len, picks)), fill_of(self._values.dtype), self._values.dtype)
+    def _read(self, picks: list[np.ndarray]) -> np.ndarray:
+        out = np.full(tuple(map(len, picks)), fill_of(self.dtype), self.dtype)
         wanted = dict(zip(self._values.dims, picks, strict=True))
         everything = {dim: np.arange(len(pick)) for dim, pick in wanted.items()}
         regions = [everything]
-        if self._ends is not None:
-            by_end = positions_by_key(self._ends[wanted["prompt"]]).items()
-            regions = [
-                everything | {"prompt": here, "step": np.flatnonzero(wanted["step"] < end)} for end, here in by_end
-            ]
+        if self._bounds is not None:
+            starts, stops = (each[wanted["prompt"]] for each in self._bounds)
+            regions = []
+            for here in positions_by_key(starts << 32 | stops).values():
+                is_written = (starts[here[0]] <= wanted["step"]) & (wanted["step"] < stops[here[0]])
+                regions.append(everything | {"prompt": here, "step": np.flatnonzero(is_written)})
         for region in (region for region in regions if all(map(len, region.values()))):
             try:
                 values = self._values[tuple(as_slice(wanted[dim][here]) for dim, here in region.items())].to_numpy()

@@ -1,11 +1,6 @@
-"""Texts that did not end by themselves, whose real length is unknown.
-
-Every result about length says how many of them it rests on. Where a limit would decide the result, it is refused unless
-the user passes `allow_cut_off`.
-"""
+"""Refusing a result about length that a limit would decide, unless the user passes `allow_cut_off`."""
 
 import itertools
-from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
@@ -14,33 +9,12 @@ from stepstore.analysis.text.given_tokens import replayed_column
 from stepstore.errors import StepstoreError
 from stepstore.messages.wording import warn
 from stepstore.selection.columns import PromptTable
-from stepstore.selection.steps import Steps, parse_steps, step_bounds
-from stepstore.store.reading.reader import RunReader
+from stepstore.selection.endings import COUNTED, is_cut_off, note_cut_off
+from stepstore.selection.steps import ALL, Steps, parse_steps
+from stepstore.selection.text_spans import text_bounds
+from stepstore.store.reading.table import RunTable
 
-_CAUSES = {"length": "the token limit", "stop": "a stop string", "nonfinite": "numbers that overflowed"}
-_COUNTED = "they count with the length that they had then"
 _MOST_NOTES = 2
-
-
-def is_cut_off(run: PromptTable) -> np.ndarray:
-    """Tell for each text whether anything but the model's end token ended it."""
-    return np.asarray(run.read("finish_reason") != "eos")
-
-
-def describe_cut_off(run: PromptTable, consequence: str = _COUNTED) -> str:
-    """Say how many texts did not end by themselves, what ended them, and the `consequence`. It is empty for none."""
-    reasons = Counter(run.read("finish_reason")[is_cut_off(run)])
-    causes = _CAUSES | ({"length": "the end of the replayed text"} if run.decoded == "replay" else {})
-    if not reasons:
-        return ""
-    by_cause = ", ".join(f"{count:,} by {causes[reason]}" for reason, count in reasons.most_common())
-    return f"{reasons.total():,} of {len(run):,} texts were cut off ({by_cause}); {consequence}."
-
-
-def note_cut_off(run: PromptTable, consequence: str = _COUNTED) -> None:
-    """Give the sentence of `describe_cut_off` as a warning, if any text was cut off."""
-    if description := describe_cut_off(run, consequence):
-        warn(f"In {run}, {description}")
 
 
 def note_all_cut_off(runs: Sequence[PromptTable]) -> None:
@@ -51,7 +25,7 @@ def note_all_cut_off(runs: Sequence[PromptTable]) -> None:
     if len(affected) > _MOST_NOTES:
         warn(
             f"In {len(affected):,} of {len(counts):,} runs, {sum(counts.values()):,} of {sum(sizes.values()):,} texts "
-            f"were cut off; {_COUNTED}, and the result's cut_off says which share they are."
+            f"were cut off; {COUNTED}, and the result's cut_off says which share they are."
         )
     else:
         for run in affected.values():
@@ -68,8 +42,8 @@ def require_targets_reached(run: PromptTable, errors: np.ndarray, steps: Steps |
 
     A stop string is the end that the user chose for a text, so a text that has come to one is really that short.
     """
-    stops = step_bounds(run, steps)[1]
-    could_grow = (stops == run.read("n_steps")) & (stops < parse_steps(steps).stop)
+    stops, wanted = text_bounds(run, steps)[1], parse_steps(steps).within or ALL
+    could_grow = (stops == run.n_steps) & (stops < wanted.stop)
     is_undecided = could_grow & np.isin(run.read("finish_reason"), ("length", "nonfinite")) & (errors <= 0)
     if count := np.count_nonzero(is_undecided):
         raise refuse_cut_off(
@@ -92,7 +66,7 @@ def require_same_limits(runs: Sequence[PromptTable]) -> None:
 
 def _ends_as_given(run: PromptTable) -> bool:
     """Tell whether a run replays the texts of a user's column without an end token. No limit has cut those."""
-    return isinstance(run, RunReader) and run.settings.replay_end is False and replayed_column(run) is not None
+    return isinstance(run, RunTable) and run.settings.replay_end is False and replayed_column(run) is not None
 
 
 class _Limits:
@@ -105,7 +79,7 @@ class _Limits:
         self.token_limit = n_steps[is_at_limit].max() if self.cut_texts else np.inf
         self.stopped_texts = set(self.texts[run.read("finish_reason") == "stop"])
         # A saved attribution does not know the stop strings of its run, nor does a replay of that run.
-        self.stop_strings = run.settings.stop if isinstance(run, RunReader) else None
+        self.stop_strings = run.settings.stop if isinstance(run, RunTable) else None
 
     def that_would_cut(self, other: "_Limits") -> str | None:
         """Name a limit of this run that the other run's texts go past, if there is one."""

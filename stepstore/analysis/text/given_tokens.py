@@ -9,16 +9,17 @@ import re
 
 import numpy as np
 
-from stepstore.selection.columns import COLUMN_PREFIX, fold
-from stepstore.selection.steps import Bounds
+from stepstore.selection.columns import COLUMN_PREFIX
+from stepstore.selection.rows import Bounds
 from stepstore.store.reading.reader import RunReader
+from stepstore.store.reading.table import RunTable
 
 _LIST_OF_IDS = re.compile(r"\[\s*\d+(\s*,\s*\d+)*\s*\]")
 
 
 def given_bounds(run: RunReader, bounds: Bounds | None = None) -> Bounds:
     """Narrow some steps, by default the generated ones, down to those whose tokens were generated or given."""
-    starts, stops = bounds or (np.zeros(len(run), np.int64), run.n_steps)
+    starts, stops = bounds or (np.zeros(len(run.table), np.int64), run.table.n_steps)
     if not run.settings.replay:
         return starts, stops
     own_starts, own_stops = _given_steps(run)
@@ -28,25 +29,26 @@ def given_bounds(run: RunReader, bounds: Bounds | None = None) -> Bounds:
 
 def summed_logprob(run: RunReader, bounds: Bounds | None = None) -> np.ndarray:
     """Return the log-probability of each text's own tokens among some steps from 0 on."""
-    each = zip(run.read_steps("token_logprob"), *given_bounds(run, bounds), strict=True)
+    each = zip(run.table.read_steps("token_logprob"), *given_bounds(run, bounds), strict=True)
     return np.array([values[start:stop].sum(dtype=float) for values, start, stop in each])
 
 
-def replayed_column(run: RunReader) -> str | None:
+def replayed_column(run: RunTable) -> str | None:
     """Return the user's column whose texts a run replays. A replay of another run has none."""
-    return next((name for name in run.user_columns if fold(name) == fold(run.settings.replay or "")), None)
+    column = run.own_column(run.settings.replay) if run.settings.replay else None
+    return column.name if column and not column.field else None
 
 
 def _given_steps(run: RunReader) -> Bounds:
-    starts, stops = np.zeros(len(run), np.int64), run.n_steps.astype(np.int64)
-    is_closed = (run.read("finish_reason") == "eos") & bool(run.settings.replay_end)
-    if (column := replayed_column(run)) is None:
+    starts, stops = np.zeros(len(run.table), np.int64), run.table.n_steps.astype(np.int64)
+    is_closed = (run.table.read("finish_reason") == "eos") & bool(run.settings.replay_end)
+    if (column := replayed_column(run.table)) is None:
         return starts, stops - is_closed
     end_texts = () if run.lacks_weights else tuple(run.weights.read("token_text")[list(run.model.end_tokens)])
-    has_reasoning = run.read("answer_step") > 0 if run.reasoning else np.zeros(len(run), bool)
-    cells = map(str, run.read(COLUMN_PREFIX + column))
+    has_reasoning = run.table.read("answer_step") > 0 if run.table.reasoning else np.zeros(len(run.table), bool)
+    cells = map(str, run.table.read(COLUMN_PREFIX + column))
     for at, (cell, text, char_end) in enumerate(
-        zip(cells, run.read("completion"), run.read_steps("char_end"), strict=True)
+        zip(cells, run.table.read("completion"), run.table.read_steps("char_end"), strict=True)
     ):
         if _LIST_OF_IDS.fullmatch(cell) and cell not in text:
             stops[at] = min(stops[at], len(json.loads(cell)))

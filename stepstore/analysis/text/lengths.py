@@ -2,7 +2,7 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 import pandas as pd
@@ -13,15 +13,17 @@ from stepstore.analysis.common.comparing import Runs, combined, is_one_run, labe
 from stepstore.analysis.common.evidence import Evidence
 from stepstore.analysis.common.means import Mean
 from stepstore.analysis.text.categories import Category, CategoryGrid, categories_of
-from stepstore.analysis.text.cut_off import is_cut_off, note_all_cut_off, require_same_limits, require_targets_reached
+from stepstore.analysis.text.cut_off import note_all_cut_off, require_same_limits, require_targets_reached
 from stepstore.arguments.checks import require_choice
 from stepstore.arguments.choices import LENGTH_UNITS
 from stepstore.errors import StepstoreError
 from stepstore.selection.columns import PromptTable
-from stepstore.selection.ragged import Ragged
-from stepstore.selection.steps import Steps, step_bounds, steps_to_measure, text_of_steps
+from stepstore.selection.endings import is_cut_off
+from stepstore.selection.steps import Steps
+from stepstore.selection.text_spans import TextSpans, steps_to_measure
 from stepstore.selection.values import as_list, as_numbers
 from stepstore.store.reading.reader import RunReader
+from stepstore.store.reading.table import RunTable
 from stepstore.text.words import word_starts
 
 SignRule = Callable[[np.ndarray, float, bool], np.ndarray]
@@ -40,29 +42,23 @@ def lengths_by_step(completion: str, char_end: np.ndarray, ended: bool, unit: st
     return np.searchsorted(word_starts(completion), char_end)
 
 
-def lengths_within(
-    run: PromptTable, unit: str, steps: Steps | None
-) -> Callable[[int, np.ndarray], tuple[slice, np.ndarray, bool]]:
-    """Return a function that measures one generation at some steps, as if they were all of it.
+def lengths_within(run: PromptTable, unit: str, steps: Steps | None) -> Iterator[tuple[slice, np.ndarray, bool]]:
+    """Measure each generation at some steps, as if they were all of it.
 
-    It takes the generation's position and its `char_end`. It returns the steps, the length after each, and whether the
-    last of them is an end token.
+    Yield its steps, the length after each, and whether the last of them is an end token.
     """
     require_choice("unit of length", unit, LENGTH_UNITS)
-    texts, (starts, stops) = run.read("completion"), step_bounds(run, steps)
-    ended = (run.read("finish_reason") == "eos") & (stops == run.read("n_steps"))
-
-    def measure(at: int, char_end: np.ndarray) -> tuple[slice, np.ndarray, bool]:
-        text, ends = text_of_steps(str(texts[at]), char_end, starts[at], stops[at], steps, run.reasoning)
-        return slice(starts[at], stops[at]), lengths_by_step(text, ends, ended[at], unit), ended[at]
-
-    return measure
-
-
-def lengths_of(run: RunReader, unit: str, steps: Steps | None = None) -> Ragged:
-    """Return each generation's length after each of these steps."""
-    measure, generations = lengths_within(run, unit, steps), enumerate(run.read_steps("char_end"))
-    return Ragged.join((np.maximum.accumulate(measure(*each)[1]) for each in generations), np.int32)
+    spans = TextSpans.of(run, steps)
+    ended = (run.read("finish_reason") == "eos") & (spans.stops == run.n_steps)
+    for place, (completion, char_end) in enumerate(
+        zip(run.read("completion"), run.read_steps("char_end"), strict=True)
+    ):
+        text, ends = spans.cut(place, str(completion), char_end)
+        yield (
+            slice(spans.starts[place], spans.stops[place]),
+            lengths_by_step(text, ends, ended[place], unit),
+            ended[place],
+        )
 
 
 def equation_signs(lengths: np.ndarray, target: float, ended: bool) -> np.ndarray:
@@ -82,11 +78,11 @@ SIGN_RULES: dict[str, SignRule] = {"prose": prose_signs, "equation": equation_si
 
 
 def length_errors(
-    run: RunReader, target: str, unit: str, steps: Steps | None = None, *, allow_cut_off: bool = False
+    run: RunTable, target: str, unit: str, steps: Steps | None = None, *, allow_cut_off: bool = False
 ) -> pd.Series:
     """Return each generation's length minus its value in the column `target`."""
     steps = steps_to_measure(run, steps)
-    final = np.array([lengths.max(initial=0) for lengths in lengths_of(run, unit, steps)])
+    final = np.array([lengths.max(initial=0) for _, lengths, _ in lengths_within(run, unit, steps)])
     errors = final - as_numbers(run.column(target), target)
     if not allow_cut_off:
         require_targets_reached(run, errors, steps)
@@ -150,18 +146,20 @@ def length_error(
         {5: 8.0, 10: 8.0}
     """
     opened = readers_of(runs)
+    tables = [run.table for run in opened]
     if not allow_cut_off:
-        require_same_limits(opened)
+        require_same_limits(tables)
 
     names = as_list(by)
-    divided = [categories_of(run, names, np.ones(len(run), bool)) for run in opened]
+    divided = [categories_of(run.table, names, np.ones(len(run.table), bool)) for run in opened]
     grid = CategoryGrid(names, itertools.chain(*divided))
 
     def analyse(run: RunReader, categories: dict[Category, np.ndarray]) -> xr.Dataset:
         if not categories:
             raise StepstoreError(f"No prompt of {run} has a value for {' and '.join(names)}; check --by.")
-        errors = length_errors(run, target, unit, steps, allow_cut_off=allow_cut_off).to_numpy()
-        targets, cut_off, evidence = as_numbers(run.column(target), target), is_cut_off(run), Evidence(run)
+        errors = length_errors(run.table, target, unit, steps, allow_cut_off=allow_cut_off).to_numpy()
+        targets = as_numbers(run.table.column(target), target)
+        cut_off, evidence = is_cut_off(run.table), Evidence(run.table)
         evidence.note_single_prompts(categories.values())
         columns: dict[str, dict[Category, float]] = defaultdict(dict)
         for category, members in categories.items():
@@ -173,5 +171,5 @@ def length_error(
         return labelled(result.set_coords("n_units"), run, "length_error", target=target, unit=unit)
 
     results = list(map(analyse, opened, divided))
-    note_all_cut_off(opened)
-    return grid.with_columns(combined(results, opened, alone=is_one_run(runs)))
+    note_all_cut_off(tables)
+    return grid.with_columns(combined(results, tables, alone=is_one_run(runs)))

@@ -6,15 +6,17 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 import pandas as pd
 
-from stepstore.analysis.text.cut_off import is_cut_off, require_targets_reached
+from stepstore.analysis.text.cut_off import require_targets_reached
 from stepstore.analysis.text.given_tokens import summed_logprob
 from stepstore.analysis.text.overlap import rouge_and_bleu
 from stepstore.analysis.text.own_metrics import Metric, own_metric
 from stepstore.errors import StepstoreError
 from stepstore.messages.wording import warn
 from stepstore.selection.cells import parsed
-from stepstore.selection.columns import fold
-from stepstore.selection.steps import Steps, step_bounds, steps_to_measure
+from stepstore.selection.columns import PromptTable
+from stepstore.selection.endings import is_cut_off
+from stepstore.selection.steps import Steps
+from stepstore.selection.text_spans import steps_to_measure, text_bounds, texts_at
 from stepstore.selection.values import as_numbers
 from stepstore.store.reading.reader import RunReader
 from stepstore.text.words import count_words, ends_a_sentence, split_pieces
@@ -24,9 +26,9 @@ Judge = Callable[[np.ndarray], dict[str, np.ndarray]]
 """A function that returns a model's metrics of some texts, by their names."""
 
 
-def default_column(run: RunReader, given: str | None, name: str) -> str | None:
+def default_column(run: PromptTable, given: str | None, name: str) -> str | None:
     """Return the column that the user gave, or else `name` if the run has such a column."""
-    return given or (name if fold(name) in map(fold, run.user_columns) else None)
+    return given or (name if run.own_column(name) else None)
 
 
 def text_metrics(
@@ -41,38 +43,38 @@ def text_metrics(
     allow_cut_off: bool = False,
 ) -> pd.DataFrame:
     """Return a table with a row for each generation, and a column for each metric that its inputs allow."""
-    steps = steps_to_measure(run, steps)
-    texts, reasons = run.texts(steps), run.read("finish_reason")
-    spans = [slice(*bounds) for bounds in zip(*step_bounds(run, steps), strict=True)]
+    steps = steps_to_measure(run.table, steps)
+    texts, reasons = texts_at(run.table, steps), run.table.read("finish_reason")
+    spans = [slice(*bounds) for bounds in zip(*text_bounds(run.table, steps), strict=True)]
     words = np.array([count_words(text) for text in texts], float)
     metrics = {"words": words}
-    reference = default_column(run, reference, "reference")
+    reference = default_column(run.table, reference, "reference")
     if source and not reference:
         warn("--source has no effect without a --reference to compare the compression with.")
-    source = default_column(run, source, "source")
+    source = default_column(run.table, source, "source")
     if target:
-        errors = words - as_numbers(run.column(target), target)
+        errors = words - as_numbers(run.table.column(target), target)
         if not allow_cut_off:
-            require_targets_reached(run, errors, steps)
+            require_targets_reached(run.table, errors, steps)
         metrics["mae"] = np.abs(errors)
     if reference:
-        references = [parse_references(str(value)) for value in run.column(reference)]
+        references = [parse_references(str(value)) for value in run.table.column(reference)]
         if source:
-            metrics["delta_cr"] = _delta_cr(texts, [first for first, *_ in references], run.column(source))
+            metrics["delta_cr"] = _delta_cr(texts, [first for first, *_ in references], run.table.column(source))
         metrics |= rouge_and_bleu(texts, references)
     judged = judge(texts) if judge else {}
     if judged:
         metrics["perplexity"] = judged["perplexity"]
-    metrics["logprob"] = summed_logprob(run, step_bounds(run, steps))
+    metrics["logprob"] = summed_logprob(run, text_bounds(run.table, steps))
     metrics["finished"] = np.array([ends_a_sentence(text) for text in texts]) & (reasons == "eos")
     if judged:
         metrics["complete"] = judged["complete"]
-    metrics["cut_off"] = is_cut_off(run)
+    metrics["cut_off"] = is_cut_off(run.table)
     metrics["looping"] = np.array(
-        [_loops(ids[span].tolist()) for ids, span in zip(run.read_steps("token"), spans, strict=True)]
+        [_loops(ids[span].tolist()) for ids, span in zip(run.table.read_steps("token"), spans, strict=True)]
     )
     metrics["nonfinite"] = reasons == "nonfinite"
-    metrics |= {name: own_metric(run, texts, name, function) for name, function in (own or {}).items()}
+    metrics |= {name: own_metric(run.table, texts, name, function) for name, function in (own or {}).items()}
     return pd.DataFrame(metrics, dtype=float)
 
 

@@ -51,7 +51,7 @@ def columns_asked_for(function: Metric) -> list[str]:
 def own_metric(run: PromptTable, texts: np.ndarray, name: str, function: Metric) -> np.ndarray:
     """Call a metric on each text. Where it returns None, the value is NaN."""
     columns, values = {each: run.column(each).tolist() for each in columns_asked_for(function)}, []
-    for index, (prompt, text) in enumerate(zip(run.numbers, texts, strict=True)):
+    for index, (prompt, text) in enumerate(zip(run.prompts, texts, strict=True)):
         try:
             value = function(text, **{column: cells[index] for column, cells in columns.items()})
         except Exception as error:

@@ -28,26 +28,26 @@ def compare_texts(
     """Summarise for each run the table that `measure` returns, which has a row for each prompt."""
     base = None if baseline is None else reader_of(baseline)
     opened = readers_of(runs)
-    compared = opened if base is None else [*opened, base]
+    compared = [run.table for run in (*opened, base) if run]
     if not allow_cut_off:
         require_same_limits(compared)
     base_values = None if base is None else measure(base)
 
     def analyse(run: RunReader) -> xr.Dataset:
-        values, evidence = measure(run), Evidence(run)
-        if run.decoded != "replay":  # Among generated texts, the log-probability mostly tells their length.
+        values, evidence = measure(run), Evidence(run.table)
+        if run.table.decoded != "replay":  # Among generated texts, the log-probability mostly tells their length.
             values = values.drop(columns="logprob", errors="ignore")
-        evidence.note_single_prompts([np.arange(len(run))])
+        evidence.note_single_prompts([np.arange(len(run.table))])
         units = evidence.units()
         errors = {name: standard_error(column.to_numpy(), units) for name, column in values.items()}
         table = pd.DataFrame({"mean": values.mean(), "se": pd.Series(errors), "count": values.count()})
         if base is not None and base_values is not None:
-            own, other = require_pairs(run, base)
+            own, other = require_pairs(run.table, base.table)
             pairs = zip(
                 values.to_numpy()[own].T, base_values.reindex(columns=values.columns).to_numpy()[other].T, strict=True
             )
             paired_units = evidence.units(own)
-            can_differ = str(run.group.folder) != str(base.group.folder)  # A list of runs may hold its baseline.
+            can_differ = str(run.folder) != str(base.folder)  # A list of runs may hold its baseline.
             tests = [
                 paired_bootstrap(a - b, paired_units, resamples, seed, spread_of(a, b) if can_differ else 0)
                 for a, b in pairs
@@ -66,5 +66,5 @@ def compare_texts(
 def _factor(run: RunReader) -> float:
     """Return the factor of a run's edits, or NaN. If they have several, return the one that ends the run's name."""
     factors = {edit["factor"] for edit in run.edits if "factor" in edit}
-    named = [factor for factor in factors if run.group.folder.name.endswith(factor_name("", factor))]
+    named = [factor for factor in factors if run.name.endswith(factor_name("", factor))]
     return float(next(iter(factors if len(factors) == 1 else named), np.nan))

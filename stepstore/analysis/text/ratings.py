@@ -15,7 +15,7 @@ from stepstore.analysis.results.outputs import check_output, write_table
 from stepstore.analysis.text.metrics import default_column
 from stepstore.arguments.checks import require_choice, require_positive, require_seed
 from stepstore.errors import StepstoreError
-from stepstore.selection.steps import steps_to_measure
+from stepstore.selection.text_spans import steps_to_measure, texts_at
 from stepstore.store.folders.drafts import draft_path
 from stepstore.store.folders.locations import Location
 from stepstore.store.reading.run import RunLike
@@ -54,16 +54,19 @@ def rating_sheet(
         raise StepstoreError(f"{existing[0]} exists, and ratings may depend on it; choose another name.")
     random, first = np.random.default_rng(seed), readers[0]
     # For each run, this gives the position of each prompt of the first run, or NaN.
-    places = pd.DataFrame({i: pd.Series(*require_pairs(run, first)) for i, run in enumerate(readers)}).dropna()
+    pairs = {i: pd.Series(*require_pairs(run.table, first.table)) for i, run in enumerate(readers)}
+    places = pd.DataFrame(pairs).dropna()
     places = places.sort_index().astype(int).iloc[random.permutation(len(places))[:prompts]]
     chosen = places.index.to_numpy()
     common = {
-        "prompt": first.prompts[chosen],
-        "unit": Evidence(first).units(chosen),
-        "source": first.column(default_column(first, source, "source") or "prompt_text")[chosen],
+        "prompt": first.table.prompts[chosen],
+        "unit": Evidence(first.table).units(chosen),
+        "source": first.table.column(default_column(first.table, source, "source") or "prompt_text")[chosen],
     }
     frames = [
-        pd.DataFrame({"run": run.full_name, **common, "text": run.texts(steps_to_measure(run, None))[places[i]]})
+        pd.DataFrame(
+            {"run": run.full_name, **common, "text": texts_at(run.table, steps_to_measure(run.table, None))[places[i]]}
+        )
         for i, run in enumerate(readers)
     ]
     items = pd.concat(frames).iloc[random.permutation(len(chosen) * len(readers))]

@@ -35,6 +35,7 @@ class Round(NamedTuple):
 
 FIRST_DRAFT = Round(0, 1)
 # The rounds grow in cost. The last two are only for the few texts that would otherwise miss their target.
+# Settling sooner for a less sure ending would save few tokens, and would leave more sentences incomplete.
 ROUNDS = (
     Round(3, 8),
     Round(6, 8),
@@ -167,6 +168,7 @@ class EndingSearch:
 
     def _best(self, least_whole: float) -> Finalist | None:
         """Return the best finalist that is whole enough. A sure ending is worth some loss of likelihood."""
+        # A higher weight on the probability of the stop does not choose more complete sentences.
         scores = {
             each: each.text.logprob + 2 * each.whole_logprob
             for each in self.finalists.values()

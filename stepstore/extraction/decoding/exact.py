@@ -1,4 +1,4 @@
-"""Searching for texts of an exact number of words that end in a whole sentence. docs/methods.md has the method.
+"""Searching for texts of an exact number of words that end in a whole sentence. docs/control.md has the method.
 
 Like beam search, this only finds the winning texts, which are then replayed and recorded.
 """

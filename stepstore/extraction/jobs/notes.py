@@ -9,10 +9,12 @@ from stepstore.extraction.options import Decoding, Recording
 from stepstore.extraction.prompts.inputs import Inputs
 from stepstore.extraction.prompts.vocabulary import special_tokens
 from stepstore.messages.wording import warn
-from stepstore.selection.steps import NEVER, PROMPT_START, step_bounds
+from stepstore.selection.steps import NEVER, PROMPT_START
+from stepstore.selection.text_spans import text_bounds
 from stepstore.store.format.attributes import Json
 from stepstore.store.format.sites import resolve_sites
 from stepstore.store.reading.reader import RunReader
+from stepstore.store.reading.table import RunTable
 
 
 def note_idle_options(inputs: Inputs, decoding: Decoding, recording: Recording, tokenizer: Any) -> None:
@@ -38,7 +40,8 @@ def note_idle_options(inputs: Inputs, decoding: Decoding, recording: Recording, 
             raise StepstoreError(f"--stop cannot find {token} among other text, as texts lack it; give it alone.")
 
 
-def note_outcome(run: RunReader) -> None:
+def note_outcome(reader: RunReader) -> None:
+    run = reader.table
     if run.settings.exact and (n_missed := np.count_nonzero(run.read("missed"))):
         warn(
             f"For {n_missed:,} of the {len(run):,} prompts of {run}, no whole sentence was found that ends at the "
@@ -51,7 +54,7 @@ def note_outcome(run: RunReader) -> None:
                 f"{unanswered.sum():,} of the {len(run):,} texts of {run} were cut off while still reasoning or just "
                 "after, and so have no answer; raise --max-new-tokens, or check --stop."
             )
-    if idle := [edit for edit in run.edits if not _touches_a_step(edit, run)]:
+    if idle := [edit for edit in reader.edits if not _touches_a_step(edit, run)]:
         edit = idle[0]
         lacked = f"any {edit['part']}" if "part" in edit else f"a step {_nearest_step(edit)}"
         warn(
@@ -66,9 +69,9 @@ def _nearest_step(edit: Json) -> int:
     return int(np.clip(0, start, (NEVER if edit["stop"] is None else edit["stop"]) - 1))
 
 
-def _touches_a_step(edit: Json, run: RunReader) -> bool:
+def _touches_a_step(edit: Json, run: RunTable) -> bool:
     if "part" in edit:
-        return bool(np.less(*step_bounds(run, edit["part"])).any())
+        return bool(np.less(*text_bounds(run, edit["part"])).any())
     if (step := _nearest_step(edit)) < 0:
         return bool(step > -run.read("n_input").max())
     # A text that turned non-finite was edited at one step more than it has.

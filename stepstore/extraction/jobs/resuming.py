@@ -81,22 +81,23 @@ def _has_same_ids(run: RunReader, inputs: Inputs) -> bool:
         return False
     for start in range(0, len(inputs), 4096):
         try:
-            stored = run.group.read("input_ids", slice(start, min(start + 4096, len(inputs))))
+            stored = run.sources.arrays.group.read("input_ids", slice(start, min(start + 4096, len(inputs))))
         except DamagedStoreError:  # The job writes them again, and then checks them against their checksums.
             continue
         if not all(np.array_equal(row[row >= 0], ids) for row, ids in zip(stored, inputs.ids[start:], strict=False)):
             return False
-    if inputs.completions is None or not len(run):
+    if inputs.completions is None or not len(run.table):
         return True
-    limit, pairs = run.settings.max_new_tokens, zip(run.prompts.tolist(), run.read_steps("token"), strict=True)
+    limit = run.settings.max_new_tokens
+    pairs = zip(run.table.prompts.tolist(), run.table.read_steps("token"), strict=True)
     return all(tokens.tolist() == inputs.completions[prompt][:limit] for prompt, tokens in pairs)
 
 
 def _lost_leading_spaces(run: RunReader) -> bool:
-    if run.is_whole or not len(run) or not has_weights(run.group.folder.parent):
+    if run.table.is_whole or not len(run.table) or not has_weights(run.folder.parent):
         return False
     vocabulary, texts = (
         run.weights.read("token_text"),
-        zip(run.read_steps("token"), run.read("completion"), strict=True),
+        zip(run.table.read_steps("token"), run.table.read("completion"), strict=True),
     )
     return any(vocabulary[tokens[0]].startswith(" ") and text[0] != " " for tokens, text in texts if text)

@@ -65,7 +65,7 @@ class Inputs:
         names = [key.removeprefix(COLUMN_PREFIX) for key in self.per_prompt if key.startswith(COLUMN_PREFIX)]
         if (found := user_column(name, names, self.per_prompt.__getitem__)) is None:
             raise missing_column(name, names, "The table of prompts")
-        return found
+        return str(found), found.read(self.per_prompt.__getitem__)
 
     def digest(self) -> str:
         """Hash the prompts' texts and columns, which are the same for every model."""
@@ -109,9 +109,9 @@ class Inputs:
         shaping = Shaping(**{each.name: getattr(run.settings, each.name) for each in fields(Shaping)})
         if replayed != bool(shaping.replay):
             shaping = replace(shaping, replay="token" if replayed else None, replay_end=False if replayed else None)
-        completions = [row.tolist() for row in run.read_steps("token")] if replayed else None
-        ids = [row[row >= 0] for row in run.read("input_ids")]
-        reasons = map(cut_off_by, run.read("finish_reason") if replayed else ())
+        completions = [row.tolist() for row in run.table.read_steps("token")] if replayed else None
+        ids = [row[row >= 0] for row in run.table.read("input_ids")]
+        reasons = map(cut_off_by, run.table.read("finish_reason") if replayed else ())
         cut_off = {prompt: reason for prompt, reason in enumerate(reasons) if reason}
-        ends, original = run.model.end_tokens, run.read_original()
-        return cls(ids, run.read_given(), shaping, completions, ends, original, cut_off=cut_off)
+        ends, original = run.model.end_tokens, run.table.read_original()
+        return cls(ids, run.table.read_given(), shaping, completions, ends, original, cut_off=cut_off)

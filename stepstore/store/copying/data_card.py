@@ -55,7 +55,7 @@ def data_card(subsets: Sequence[Subset], size: int | None, *, hdf5: bool = False
         facts = {
             "run": name,
             "prompts": subset.layout.n_prompts,
-            "steps": int(run.n_steps.sum()),
+            "steps": int(run.table.n_steps.sum()),
             **{f"model {key}": value for key, value in model.items() if value},
             **{key: value for key, value in settings.items() if value not in (None, []) and key != "prompts"},
             "edits": [
@@ -63,7 +63,7 @@ def data_card(subsets: Sequence[Subset], size: int | None, *, hdf5: bool = False
                 for edit in attrs["edits"]
             ],
             **({"derived": subset.derived} if subset.derived else {}),
-            "columns": run.user_columns,
+            "columns": run.table.user_columns,
             "libraries": run.attributes.libraries,
         }
         parts.append(_verbatim("\n".join(f"{key}: {json.dumps(value)}" for key, value in facts.items())) + "\n")

@@ -80,7 +80,7 @@ def export(
     require_unused(target)
     opened = [source] if isinstance(source, Run) else _open_runs(catalog.locate(source), runs, partial)
     # An iterator must last for every run. A table's mask stays as it is, since a list would lose its index.
-    chosen = up_to_first_absent(prompts, max(len(reader_of(run).committed) for run in opened))
+    chosen = up_to_first_absent(prompts, max(reader_of(run).table.n_planned for run in opened))
     narrowed = [(run if chosen is None else run.select(chosen)).where(where) for run in opened]
     is_hdf5 = target.name.lower().endswith(HDF5_SUFFIXES)
     subsets = [
@@ -93,7 +93,7 @@ def export(
                 write_hdf5(path, subsets, advance)
                 require_unused(target)  # Something may have appeared there in the meantime.
         else:
-            with draft_store(target, _plan_of(subsets), [each.run.group.folder for each in subsets]) as (
+            with draft_store(target, _plan_of(subsets), [each.run.folder for each in subsets]) as (
                 draft,
                 check_claim,
             ):
@@ -120,9 +120,10 @@ def _plan_of(subsets: Sequence[Subset]) -> str:
     """Hash what an export writes."""
     plan = hashlib.sha256()
     for subset in subsets:
-        run = subset.run
-        commit = run.group.commit(int(run.prompts[0]) // band_size(run.group))  # This tells a run from its repetition.
-        plan.update(records.dump([run.full_name, subset.attrs, commit, run.prompts.tolist(), run.n_steps.tolist()]))
+        table = subset.run.table
+        commit = subset.group.commit(int(table.prompts[0]) // band_size(subset.group))  # A repeated run has another.
+        facts = [subset.run.full_name, subset.attrs, commit, table.prompts.tolist(), table.n_steps.tolist()]
+        plan.update(records.dump(facts))
     return plan.hexdigest()
 
 
@@ -130,8 +131,8 @@ def _write_store(draft: Folder, subsets: Sequence[Subset], advance: Advance) -> 
     groups = set()
     for subset in subsets:
         if subset.has_weights:
-            groups.add(name := f"{subset.run.group.folder.parent.name}/{catalog.WEIGHTS}")
-            copy_weights(subset.run.weights, draft / name)
+            groups.add(name := f"{subset.run.model_name}/{catalog.WEIGHTS}")
+            copy_weights(subset.run.weights.group, draft / name)
         groups.add(subset.run.full_name)
         copy_run(subset, draft / subset.run.full_name, advance)
     for model in {name.partition("/")[0] for name in groups}:

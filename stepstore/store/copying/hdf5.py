@@ -31,10 +31,10 @@ def write_hdf5(path: Path, subsets: Sequence[Subset], advance: Advance) -> None:
     with guarded_file(path) as guard, h5netcdf.File(guard, "w", libver=("v110", "v110")) as file:
         file.attrs["data_card"] = data_card(subsets, None, hdf5=True)
         for subset in subsets:
-            folder = subset.run.group.folder
+            folder = subset.run.folder
             model = file.groups.get(folder.parent.name) or file.create_group(folder.parent.name)
             if subset.has_weights and catalog.WEIGHTS not in model.groups:
-                _write_weights(model.create_group(catalog.WEIGHTS), subset.run.weights)
+                _write_weights(model.create_group(catalog.WEIGHTS), subset.run.weights.group)
             for n_prompts in _write_run(model.create_group(folder.name), subset):
                 guard.check()
                 advance(n_prompts)
@@ -86,20 +86,19 @@ def _write_run(target: Any, subset: Subset) -> Iterator[int]:
     for spec, source in fixed:
         _write_array(target, spec, source)
     for spec in (spec for spec in by_block if "step" not in spec.dims):
-        _write_array(target, spec, subset.run.read(spec.name))
+        _write_array(target, spec, subset.run.table.read(spec.name))
     tiled = {spec.name: spec for spec in by_block if is_tiled(spec)}
     for start in range(0, layout.n_prompts, layout.tile.prompts):
         block = subset.narrowed(range(start, start + layout.tile.prompts))
-        run = block.run
+        table = block.run.table
         for spec in (spec for spec in by_block if "step" in spec.dims and not is_tiled(spec)):
-            ragged = run.read_steps(own_name(spec), block.bounds_in(spec))
-            _write_rows(target, spec, start + np.repeat(range(len(run)), ragged.n_steps), ragged.steps, ragged.values)
+            ragged = table.read_steps(own_name(spec), block.bounds_in(spec))
+            _write_rows(target, spec, start + np.repeat(range(len(table)), ragged.n_steps), ragged.steps, ragged.values)
         for rows, values in block.tiles(list(tiled.values())):
+            prompts = start + np.searchsorted(table.prompts, rows.prompt)
             for name in values:
-                _write_rows(
-                    target, tiled[name], start + np.searchsorted(run.prompts, rows.prompt), rows.step, values[name]
-                )
-        yield len(run)
+                _write_rows(target, tiled[name], prompts, rows.step, values[name])
+        yield len(table)
 
 
 def _write_rows(target: Any, spec: ArraySpec, prompts: np.ndarray, steps: np.ndarray, values: np.ndarray) -> None:

@@ -43,9 +43,10 @@ def copy_run(subset: Subset, target: Folder, advance: Advance) -> None:
 def _copy_band(subset: Subset, copy: Group, out: BandWriter) -> None:
     recoded = []
     for spec in filter(is_tiled, copy.specs.values()):
-        original = subset.run.group.specs.get(spec.name)
-        if subset.run.is_whole and original and (original.chunks, original.shape[1]) == (spec.chunks, spec.shape[1]):
-            indices = written_chunks(copy, spec, out.prompts, subset.narrowed(out.prompts).run.n_steps)
+        original = subset.group.specs.get(spec.name)
+        is_alike = original and (original.chunks, original.shape[1]) == (spec.chunks, spec.shape[1])
+        if original and is_alike and subset.run.table.is_whole:
+            indices = written_chunks(copy, spec, out.prompts, subset.narrowed(out.prompts).run.table.n_steps)
             out.put_sealed(spec, _same_chunks(subset, original, indices))
         else:
             recoded.append(spec)
@@ -54,7 +55,7 @@ def _copy_band(subset: Subset, copy: Group, out: BandWriter) -> None:
         prompts = block_prompts(copy, block)
         of_block = subset.narrowed(prompts)
         for rows, values in of_block.tiles(recoded):
-            out.put_rows(values, prompts.start + np.searchsorted(of_block.run.prompts, rows.prompt), rows.step)
+            out.put_rows(values, prompts.start + np.searchsorted(of_block.run.table.prompts, rows.prompt), rows.step)
         out.end_block(block, endings[prompts.start - out.prompts.start : prompts.stop - out.prompts.start])
 
 
@@ -62,9 +63,9 @@ def _same_chunks(subset: Subset, original: ArraySpec, indices: Iterator[Index]) 
     """Yield the chunks that have these indices in the copy, without decoding them."""
     run = subset.run
     if layers := subset.layers_of(own_name(original)):
-        places = [run.arrays.layers_of(original.dims[2]).index(layer) for layer in layers]
+        places = [run.sources.arrays.layers_of(original.dims[2]).index(layer) for layer in layers]
         in_copy = {(*index[:2], places[index[2]], *index[3:]): index for index in indices}
     else:
         in_copy = {index: index for index in indices}
-    for index, sealed in run.group.sealed_chunks(original, in_copy):
+    for index, sealed in subset.group.sealed_chunks(original, in_copy):
         yield in_copy[index], sealed

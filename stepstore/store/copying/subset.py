@@ -4,15 +4,16 @@ import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
+from typing import Any
 
 import numpy as np
 
-from stepstore.selection.rows import Rows
-from stepstore.selection.steps import Bounds
+from stepstore.selection.rows import Bounds, Rows, Selection
 from stepstore.store.folders.overlapping import map_requests
 from stepstore.store.format.arrays import ArraySpec
 from stepstore.store.format.attributes import CopyAttributes, Json, RunSettings, Summation, can_be_extracted_again
 from stepstore.store.format.bands import lengths_in
+from stepstore.store.format.group import Group
 from stepstore.store.format.layout import (
     LOGITS,
     PER_STEP,
@@ -30,7 +31,7 @@ from stepstore.store.format.layout import (
 from stepstore.store.format.private_paths import without_paths
 from stepstore.store.format.sites import MLP_OUT, SITES, resolve_sites
 from stepstore.store.reading.reader import RunReader
-from stepstore.store.reading.sources import RowSource
+from stepstore.store.reading.sources import RowSource, fetched_together
 from stepstore.store.writing.bands import Ending
 from stepstore.store.writing.run_writer import RunInputs
 
@@ -57,26 +58,27 @@ class Subset:
         full: bool,
     ) -> "Subset":
         """Choose from a run. A compact one stays compact only with all its sites and layers, which its sums need."""
-        kept = run.sites if sites is None else resolve_sites(sites)
-        run.require(*kept)
+        kept = run.sources.sites if sites is None else resolve_sites(sites)
+        run.sources.require(*kept)
         settings = replace(
             run.settings,
             sites=[site.name for site in kept],
-            layers=run.pick_layers(layers),
+            layers=run.sources.pick_layers(layers),
             logits=run.settings.logits if logits else "none",
-            prompts=run.settings.prompts if run.is_whole else f"part of {run.settings.prompts}",
+            prompts=run.settings.prompts if run.table.is_whole else f"part of {run.settings.prompts}",
         )
-        is_compact = settings.compact and not full and (kept, settings.layers) == (run.sites, run.layers)
-        whole = run.arrays.layout(full=not is_compact)
+        has_all = (kept, settings.layers) == (run.sources.sites, run.sources.layers)
+        is_compact = settings.compact and has_all and not full
+        whole = run.sources.arrays.layout(full=not is_compact)
         dropped = {site.name for site in SITES.values() if site not in kept}
         dropped |= {*(() if logits else LOGITS), *(() if MLP_OUT in kept else ["edit"])}
-        tile = Tile(min(whole.tile.prompts, len(run.prompts)), whole.tile.steps)
+        tile = Tile(min(whole.tile.prompts, len(run.table.prompts)), whole.tile.steps)
         layout = replace(
             whole,
-            n_prompts=len(run.prompts),
+            n_prompts=len(run.table.prompts),
             tile=tile,
             prefill=Prefill.choose(
-                settings.prompt_steps, settings.sites, run.read("n_input"), run.model.width, tile.prompts
+                settings.prompt_steps, settings.sites, run.table.read("n_input"), run.model.width, tile.prompts
             ),
             widths={name: width for name, width in whole.widths.items() if name not in dropped},
             layers=settings.layers,
@@ -85,16 +87,20 @@ class Subset:
         return cls(run, layout, replace(settings, compact=is_compact), weights and not run.lacks_weights)
 
     @property
+    def group(self) -> Group:
+        return self.run.sources.arrays.group
+
+    @property
     def derived(self) -> list[str]:
         """The arrays of the copy that do not hold exactly what the model gave. A compact run's sums are exact."""
-        group = self.run.group
+        group = self.group
         is_derived = "logits" not in group.specs or "logits" in group.attributes_as(CopyAttributes).derived
         return ["logits"] if is_derived and "logits" in self.layout.widths else []
 
     @property
     def attrs(self) -> Json:
         """The attributes of the copy. They start from the stored JSON, so that keys unknown to us are kept."""
-        stored = self.run.group.attrs
+        stored = self.group.attrs
         attrs = {name: value for name, value in without_paths(stored).items() if name != "derived"}
         is_whole = can_be_extracted_again(stored) and (self.settings, attrs["edits"]) == (
             self.run.settings,
@@ -111,26 +117,30 @@ class Subset:
     @property
     def inputs(self) -> RunInputs:
         run = self.run
-        per_prompt = run.read_given() | {"n_input": run.read("n_input")} | run.read_original()
+        per_prompt = run.table.read_given() | {"n_input": run.table.read("n_input")} | run.table.read_original()
         longest = slice(0, int(per_prompt["n_input"].max()))
-        return RunInputs(per_prompt, lambda prompts: run.group.read("input_ids", run.prompts[prompts], longest))
+        return RunInputs(per_prompt, lambda prompts: self.group.read("input_ids", run.table.prompts[prompts], longest))
 
     def narrowed(self, prompts: range) -> "Subset":
         """Return the subset of the prompts that have these numbers in the copy."""
-        return replace(self, run=self.run.narrowed(self.run.prompts[prompts.start : prompts.stop]))
+        return replace(self, run=self.run.narrowed(self.run.table.prompts[prompts.start : prompts.stop]))
 
     def endings(self) -> list[Ending]:
         """Return each prompt's small arrays."""
-        run, names = self.run, [*PER_STEP, *self.layout.per_prompt]
-        columns = map_requests(run.group.folder, lambda n: run.read_steps(n) if n in PER_STEP else run.read(n), names)
+        table, names = self.run.table, [*PER_STEP, *self.layout.per_prompt]
+
+        def read(name: str) -> Any:
+            return table.read_steps(name) if name in PER_STEP else table.read(name)
+
+        columns = map_requests(self.run.folder, read, names)
         by_name = dict(zip(names, columns, strict=True))
         for spec in itertools.filterfalse(is_tiled, self.layout.prefill_specs()):
-            by_name[spec.name] = run.read_steps(own_name(spec), self.bounds_in(spec))
+            by_name[spec.name] = table.read_steps(own_name(spec), self.bounds_in(spec))
         return [dict(zip(by_name, values, strict=True)) for values in zip(*by_name.values(), strict=True)]
 
     def bounds_in(self, spec: ArraySpec) -> Bounds:
         """Return the steps that each prompt has in an array of the copy."""
-        lengths = lengths_in(self.run.group, spec, self.run.prompts, self.run.n_steps).astype(np.int64)
+        lengths = lengths_in(self.group, spec, self.run.table.prompts, self.run.table.n_steps).astype(np.int64)
         return (-lengths, 0 * lengths) if is_prefill(spec) else (0 * lengths, lengths)
 
     def layers_of(self, name: str) -> Sequence[int] | None:
@@ -149,24 +159,26 @@ class Subset:
             alike[prompt_depth(self.settings.prompt_steps, [own_name(spec)]) if is_prefill(spec) else 0].append(spec)
         for together in alike.values():
             size = together[0].chunks[0]
-            for start in range(0, len(self.run), size):
+            for start in range(0, len(self.run.table), size):
                 yield from self.narrowed(range(start, start + size))._tiles(together)
+
+    def _sources_of(self, name: str) -> list[RowSource]:
+        of_array = self.run.sources.of_array
+        return [of_array(name, layer) for layer in self.layers_of(name) or ()] or [of_array(name)]
 
     def _tiles(self, specs: Sequence[ArraySpec]) -> Iterator[tuple[Rows, dict[str, np.ndarray]]]:
         """Do the same for the prompts of one chunk, and for arrays that have the same steps."""
 
-        def sources(run: RunReader, name: str) -> list[RowSource]:
-            return [run.array_source(name, layer) for layer in self.layers_of(name) or ()] or [run.array_source(name)]
+        sources = {spec.name: self._sources_of(own_name(spec)) for spec in specs}
 
-        def values(run: RunReader, name: str, rows: Rows) -> np.ndarray:
-            by_layer = [source.read(rows) for source in sources(run, name)]
-            return np.stack(by_layer, axis=1) if self.layers_of(name) else by_layer[0]
+        def values(spec: ArraySpec, rows: Rows) -> np.ndarray:
+            by_layer = [source.read(rows) for source in sources[spec.name]]
+            return np.stack(by_layer, axis=1) if self.layers_of(own_name(spec)) else by_layer[0]
 
         like, (starts, stops) = specs[0], self.bounds_in(specs[0])
         for tile in cells_covering(steps_written(like, int((stops - starts).max())), like.chunks[1]):
             first = first_step(like) + tile * like.chunks[1]
-            rows = Rows.of(
-                self.run.group, self.run.prompts, np.maximum(starts, first), np.minimum(stops, first + like.chunks[1])
-            )
-            run = self.run.holding([source for spec in specs for source in sources(self.run, own_name(spec))], rows)
-            yield rows, {spec.name: values(run, own_name(spec), rows) for spec in specs}
+            rows = Selection(self.run.table.prompts, starts, stops).within(first, first + like.chunks[1]).rows()
+            with fetched_together(itertools.chain(*sources.values()), rows):
+                by_name = {spec.name: values(spec, rows) for spec in specs}
+            yield rows, by_name

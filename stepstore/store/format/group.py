@@ -43,7 +43,6 @@ class Group:
         self.identity: str | None = attrs.get("identity")
         """What a run's commits call it. Format 1 has none."""
         self._fixed_names = {place[0] for key in self.fixed_objects if (place := split_key(key))}
-        self._held: dict[tuple[str, Index], bytes] = {}
         self.band_contents: list[str] = []
         """A hash of each band's contents, once a completion mark that lists them has been read."""
         self.was_replaced = False
@@ -159,34 +158,23 @@ class Group:
             found = [tuple(chunks[number].tolist()) for number, *_ in request.chunks]
             return zip(found, request.stored.read(request), strict=True)
 
-        wanted = []
-        for index in indices:
-            if sealed := self._held.get((spec.name, index)):
-                yield index, sealed
-            else:
-                wanted.append(index)
-        if wanted:
+        if wanted := list(indices):
             planned = itertools.chain.from_iterable(map_requests(self.folder, plan, spec.locate(np.array(wanted))))
             yield from itertools.chain.from_iterable(map_requests(self.folder, fetch, planned))
 
-    def chunks(self, spec: ArraySpec, indices: Iterable[Index]) -> Iterator[tuple[Index, np.ndarray]]:
-        """Yield checked and decoded chunks with their indices, in the order in which they are stored."""
-        for index, sealed in self.sealed_chunks(spec, indices):
+    def chunks(
+        self, spec: ArraySpec, indices: Iterable[Index], fetched: Mapping[Index, bytes] | None = None
+    ) -> Iterator[tuple[Index, np.ndarray]]:
+        """Yield checked and decoded chunks with their indices. `fetched` has any that `sealed_chunks` gave earlier."""
+        wanted, fetched = list(indices), fetched or {}
+        at_hand = ((index, fetched[index]) for index in wanted if index in fetched)
+        others = self.sealed_chunks(spec, (index for index in wanted if index not in fetched))
+        for index, sealed in itertools.chain(at_hand, others):
             try:
                 values = spec.decode_chunk(sealed)
             except ValueError as error:
                 raise self.error_for(records.METADATA, f"gives {spec.name} other chunks than it has") from error
             yield index, values
-
-    def holding(self, wanted: Mapping[str, Iterable[Index]]) -> "Group":
-        """Fetch chunks of some arrays now, in few requests. Return a copy of the group that has them in memory."""
-
-        def fetch(name: str) -> dict[tuple[str, Index], bytes]:
-            return {(name, index): sealed for index, sealed in self.sealed_chunks(self.specs[name], wanted[name])}
-
-        other = copy.copy(self)
-        other._held = {key: sealed for held in map_requests(self.folder, fetch, wanted) for key, sealed in held.items()}
-        return other
 
     def read(self, name: str, *wanted: Any, exists: Callable[[Index], bool] | None = None) -> np.ndarray:
         """Read part of an array.

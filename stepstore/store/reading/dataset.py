@@ -1,18 +1,20 @@
 """Presenting a run or a model's weights as a lazy xarray Dataset."""
 
 import math
-import uuid
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from functools import partial
 from typing import Any
 
-import dask.array as da
 import numpy as np
 import xarray as xr
 
 from stepstore.store.format.arrays import ArraySpec, Index
 from stepstore.store.format.attributes import Json
+from stepstore.store.format.bands import lengths_in
 from stepstore.store.format.layout import layer_dimension, own_name
-from stepstore.store.reading.array_view import ArrayView
+from stepstore.store.reading.array_view import ArrayView, DerivedView, StoredView
+from stepstore.store.reading.reader import RunReader
+from stepstore.store.reading.weights import Weights
 
 _TASK_BYTES = 32 << 20
 
@@ -43,7 +45,7 @@ class _DatasetWithDerivedSites(xr.Dataset):
         return found.rename({own: name for own, name in plain.items() if own in found.dims or own in found.coords})
 
 
-def lazy_dataset(views: Iterable[ArrayView], attrs: Json, *, has_derived_sites: bool = False) -> xr.Dataset:
+def _lazy_dataset(views: Iterable[ArrayView], attrs: Json, kind: type[xr.Dataset] = xr.Dataset) -> xr.Dataset:
     """Return a Dataset of these arrays. Only the coordinates are read now."""
     variables, coordinates = {}, {}
     for view in views:
@@ -51,7 +53,40 @@ def lazy_dataset(views: Iterable[ArrayView], attrs: Json, *, has_derived_sites: 
         if spec.dims == (name,):
             coordinates[name] = view[:]
         else:
-            meta = np.empty((0,) * view.ndim, spec.dtype)
-            values = da.from_array(view, _task_shape(spec), name=f"{name}-{uuid.uuid4().hex}", meta=meta, fancy=False)
-            variables[name] = (spec.dims, values)
-    return (_DatasetWithDerivedSites if has_derived_sites else xr.Dataset)(variables, coordinates, attrs=attrs)
+            variables[name] = (spec.dims, view.lazily(name, _task_shape(spec)))
+    return kind(variables, coordinates, attrs=attrs)
+
+
+def weights_dataset(weights: Weights) -> xr.Dataset:
+    return _lazy_dataset([StoredView(weights.group, name) for name in weights.group.specs], weights.group.attrs)
+
+
+def run_dataset(run: RunReader, *, prefill: bool) -> xr.Dataset:
+    """Return the arrays of a run's selected prompts, or those of their prompt positions."""
+    derived = run.sources.derived
+    dataset = _lazy_dataset(_views(run, prefill), run.attrs, _DatasetWithDerivedSites if derived else xr.Dataset)
+    layers = {layer_dimension(name): list(site.layers) for name, site in derived.items()}
+    dataset = dataset.assign_coords({dim: values for dim, values in layers.items() if dim in dataset.dims})
+    return dataset if run.table.is_whole else dataset.isel(prompt=run.table.prompts)
+
+
+def _views(run: RunReader, prefill: bool) -> Iterator[ArrayView]:
+    """Yield a view of each array and of each derived site, for all the run's prompts."""
+    arrays, committed = run.sources.arrays, run.table.widened()
+    group, specs = arrays.group, arrays.prefill_specs if prefill else arrays.specs
+
+    def lengths(spec: ArraySpec) -> np.ndarray:
+        out = np.full(committed.n_planned, -1)
+        out[committed.prompts] = lengths_in(group, spec, committed.prompts, committed.n_steps)
+        return out
+
+    for spec in specs.values():
+        if spec.name in group.specs:
+            yield StoredView(group, spec.name, None if group.is_fixed(spec) else lengths(spec))
+        else:
+            yield DerivedView(spec, lengths(spec), partial(arrays.source_at, own_name(spec)))
+    for site in run.sources.derived.values():
+        if recorded := specs.get(site.recorded.name):
+            sources = [run.sources.of_site(site, layer) for layer in site.layers]
+            source_at = sources.__getitem__ if site.has_layers else partial(sources.__getitem__, 0)
+            yield DerivedView(site.spec_like(recorded), lengths(recorded), source_at)

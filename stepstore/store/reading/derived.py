@@ -1,15 +1,16 @@
 """The sources of what a compact run does not store: the residual stream and the logits."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 
 from stepstore.selection.rows import Rows
-from stepstore.store.format.attributes import Summation, WeightsAttributes
+from stepstore.store.format.attributes import Summation
 from stepstore.store.format.group import Group
-from stepstore.store.reading.sources import BATCH_BYTES, RowSource, StoredSource
-from stepstore.store.reading.weights import normalised, open_weights, soft_capped
+from stepstore.store.reading.sources import RowSource, StoredRead
+from stepstore.store.reading.weights import open_weights
 
 
 @dataclass(frozen=True)
@@ -24,9 +25,8 @@ class SummedSource:
     def width(self) -> int:
         return self.entering.width
 
-    @property
-    def stored(self) -> list[StoredSource]:
-        return [source for each in (self.entering, *self.terms) for source in getattr(each, "stored", ())]
+    def stored_reads(self, rows: Rows) -> Iterable[StoredRead]:
+        return [read for source in (self.entering, *self.terms) for read in source.stored_reads(rows)]
 
     def read(self, rows: Rows, units: np.ndarray | None = None) -> np.ndarray:
         stream, *terms = (source.read(rows, units) for source in (self.entering, *self.terms))
@@ -53,16 +53,12 @@ class LogitSource:
     last_stream: RowSource
     width: int
 
+    def stored_reads(self, rows: Rows) -> Iterable[StoredRead]:
+        return self.last_stream.stored_reads(rows)
+
     def read(self, rows: Rows, units: np.ndarray | None = None) -> np.ndarray:
-        weights = open_weights(self.run)
-        constants, tokens = weights.attributes_as(WeightsAttributes), np.arange(self.width) if units is None else units
-        stream = normalised(self.last_stream.read(rows), constants) * weights.read("norm_gain")
-        stream += weights.read("norm_bias")
-        out = np.empty((len(rows), len(tokens)), np.float32)
-        chunk_rows, n_units = weights.specs["unembed"].chunks
-        size = chunk_rows * max(1, BATCH_BYTES // (4 * chunk_rows * n_units))
-        for start in range(0, len(tokens), size):
-            out[:, start : start + size] = stream @ weights.read("unembed", tokens[start : start + size]).T
-        out += weights.read("unembed_bias", tokens)
-        out *= constants.logit_scale
-        return np.asarray(soft_capped(out, constants))
+        weights, tokens = open_weights(self.run), np.arange(self.width) if units is None else units
+        stream, out = weights.normalised(self.last_stream.read(rows)), np.empty((len(rows), len(tokens)), np.float32)
+        for columns in weights.vocabulary_parts(len(tokens)):
+            out[:, columns] = weights.unembedding(tokens[columns])(stream)
+        return out

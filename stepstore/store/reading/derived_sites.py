@@ -1,25 +1,18 @@
 """Sites that a user derives from a recorded one with a function. They exist only in memory."""
 
-import re
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from stepstore.errors import StepstoreError
-from stepstore.messages.wording import warn
 from stepstore.selection.rows import Rows
 from stepstore.store.format.arrays import ArraySpec
 from stepstore.store.format.layout import layer_dimension, own_name
-from stepstore.store.format.sites import SITES, ModelSizes, Site
+from stepstore.store.format.sites import ModelSizes, Site
 from stepstore.store.reading.row_function import RowFunction
-from stepstore.store.reading.sources import RowSource, StoredSource
+from stepstore.store.reading.sources import RowSource, StoredRead
 
-if TYPE_CHECKING:
-    from stepstore.store.reading.reader import RunReader
-
-_TRIAL_ROWS = 11
 _CALL_BYTES, _FEWEST_CALL_ROWS = 32 << 20, 512
 
 
@@ -63,9 +56,8 @@ class MappedSource:
     function: RowFunction
     width: int
 
-    @property
-    def stored(self) -> list[StoredSource]:
-        return list(getattr(self.base, "stored", ()))
+    def stored_reads(self, rows: Rows) -> Iterable[StoredRead]:
+        return self.base.stored_reads(rows)
 
     def read(self, rows: Rows, units: np.ndarray | None = None) -> np.ndarray:
         # The function computes every feature, however few are asked for, so it gets a bounded number of rows.
@@ -93,55 +85,3 @@ class MappedSource:
                 f"{rows.prompt[row]}, step {rows.step[row]}; return finite numbers that float32 can hold."
             )
         return features
-
-
-def derive_site(
-    run: "RunReader",
-    name: str,
-    fn: Callable[[Any], Any],
-    site: str | None,
-    layer: int | Sequence[int] | None,
-    *,
-    any_model: bool = False,
-) -> DerivedSite:
-    """Check the arguments of `Run.derive`, and try the function on a few rows."""
-    taken = {*SITES, *run.arrays.specs, *(dim for spec in run.arrays.specs.values() for dim in spec.dims), "none"}
-    if not isinstance(name, str) or not re.fullmatch(r"[\w .-]+", name) or name in {*taken, "feature"}:
-        raise StepstoreError(f"{name!r} cannot name a derived site; give a plain word that no site or array has.")
-    if not callable(fn):
-        raise StepstoreError(f"A {type(fn).__name__} cannot be called; give a function, a Direction or a Probe.")
-    # A direction or a probe knows where it was found.
-    own_site, own_layer = (fn.site, fn.layer) if isinstance(getattr(fn, "site", None), str) else (None, None)  # type: ignore[attr-defined]
-    if not (site := site or own_site):
-        raise StepstoreError(f"{name!r} needs a site to be derived from; pass it as site=.")
-    if own_site and not any_model and getattr(fn, "fingerprint", None) not in (None, run.model.fingerprint):
-        raise StepstoreError(
-            f"The {type(fn).__name__.lower()} of {name!r} was found in another model than that of {run}; compute it "
-            "from a run of this model, or pass --any-model."
-        )
-    if own_site and getattr(fn, "pool", None) == "max":
-        warn(f"The probe of {name!r} was fitted to each unit's maximum over the steps, and is applied to single steps.")
-    base = run.pick_site(site)
-    layers = run.pick_site_layers(base, own_layer if layer is None else layer)
-    source, rows = run.source(base, layers[0]), _trial_rows(run)
-    if len({base.width(run.model, each) for each in layers}) > 1:
-        raise StepstoreError(f"{base.name} has another width in each layer; derive from one layer at a time.")
-    values = source.read(rows)
-    function = RowFunction.tried_on(values, fn, name)
-    return DerivedSite(
-        name,
-        base.hooked,
-        base.value,
-        unit_dim=f"{name}_feature",
-        has_layers=base.has_layers,
-        base=base,
-        layers=layers,
-        function=function,
-        n_features=function(values.copy()).shape[1],
-    )
-
-
-def _trial_rows(run: "RunReader") -> Rows:
-    if not run.n_steps.any():
-        raise StepstoreError(f"{run} has no step to derive a site from.")
-    return run.narrowed(run.prompts[run.n_steps > 0][:_TRIAL_ROWS]).rows(slice(_TRIAL_ROWS))[:_TRIAL_ROWS]

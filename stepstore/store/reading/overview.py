@@ -27,7 +27,7 @@ def info(path: Location) -> pd.DataFrame:
     rows = []
     for folder in catalog.find_runs(catalog.locate(path)):
         run = RunReader(open_group(folder))
-        counts = len(run.committed), len(run.prompts), int(run.n_steps.sum())
-        recorded = [site.name for site in run.sites], run.settings.layers, run.settings.logits
+        counts = run.table.n_planned, len(run.table), int(run.table.n_steps.sum())
+        recorded = [site.name for site in run.sources.sites], run.settings.layers, run.settings.logits
         rows.append((folder.parent.name, folder.name, *counts, *recorded, len(run.edits), str(folder)))
     return pd.DataFrame(rows, columns=_COLUMNS)

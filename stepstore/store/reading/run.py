@@ -13,7 +13,6 @@ import pandas as pd
 
 from stepstore.arguments.indices import as_indices
 from stepstore.errors import StepstoreError
-from stepstore.selection.selecting import recorded_bounds
 from stepstore.selection.steps import Steps
 from stepstore.selection.values import as_list
 from stepstore.store.folders.base import Folder
@@ -21,9 +20,7 @@ from stepstore.store.folders.locations import Location
 from stepstore.store.format import catalog, records
 from stepstore.store.format.attributes import Json
 from stepstore.store.format.group import Group
-from stepstore.store.format.layout import layer_dimension
-from stepstore.store.reading.array_view import StoredView
-from stepstore.store.reading.derived_sites import derive_site
+from stepstore.store.reading.deriving import derive_site
 from stepstore.store.reading.reader import RunReader
 
 if TYPE_CHECKING:
@@ -56,67 +53,60 @@ class Run:
     @property
     def name(self) -> str:
         """The run's name, which is the last part of its path."""
-        return self._reader.group.folder.name
+        return self._reader.name
 
     @property
     def model_name(self) -> str:
         """The name of the run's model in the store."""
-        return self._reader.group.folder.parent.name
+        return self._reader.model_name
 
     @property
     def attrs(self) -> Json:
         """A copy of the run's attributes: `model`, `settings`, `edits`, `compute` and `libraries`."""
-        return copy.deepcopy(self._reader.group.attrs)
+        return copy.deepcopy(self._reader.attrs)
 
     @cached_property
     def dataset(self) -> xr.Dataset:
         """A lazy Dataset of all the run's arrays. A missing chunk is an error, where `xarray.open_zarr` gives NaN."""
-        return self._lazy(prefill=False)
+        from stepstore.store.reading.dataset import run_dataset
+
+        return run_dataset(self._reader, prefill=False)
 
     @cached_property
     def prefill(self) -> xr.Dataset:
         """A lazy Dataset of the recorded prompt positions, which end at step -1. Their `token` is the prompt's next."""
-        if not self._reader.group.has_prefill:
+        from stepstore.store.reading.dataset import run_dataset
+
+        if not self._reader.sources.arrays.prefill_specs:
             raise StepstoreError(f"{self.path} has no prompt positions; extract a run with --prompt-steps all.")
-        return self._lazy(prefill=True)
-
-    def _lazy(self, *, prefill: bool) -> xr.Dataset:
-        from stepstore.store.reading.dataset import lazy_dataset
-
-        reader = self._reader
-        views = [*reader.views(prefill=prefill), *reader.derived_views(prefill=prefill)]
-        dataset = lazy_dataset(views, reader.group.attrs, has_derived_sites=bool(reader.derived))
-        layers = {layer_dimension(name): list(site.layers) for name, site in reader.derived.items()}
-        dataset = dataset.assign_coords({dim: values for dim, values in layers.items() if dim in dataset.dims})
-        return dataset if reader.is_whole else dataset.isel(prompt=reader.prompts)
+        return run_dataset(self._reader, prefill=True)
 
     @cached_property
     def weights(self) -> xr.Dataset:
         """A lazy Dataset of the model's unembedding, final norm, output projections and vocabulary."""
-        from stepstore.store.reading.dataset import lazy_dataset
+        from stepstore.store.reading.dataset import weights_dataset
 
-        weights = self._reader.weights
-        return lazy_dataset([StoredView(weights, name) for name in weights.specs], weights.attrs)
+        return weights_dataset(self._reader.weights)
 
     def __getitem__(self, name: str) -> xr.DataArray:
         if not isinstance(name, str):
             raise StepstoreError("A run is indexed by one array's name; for others use its select, table or dataset.")
-        if name not in self._reader.derived:
-            self._reader.require(name)
+        if name not in self._reader.sources.derived:
+            self._reader.sources.require(name)
         return self.dataset[name]
 
     def __contains__(self, name: object) -> bool:
-        return name in self._reader.arrays.specs or name in self._reader.derived
+        return name in self._reader.sources.arrays.specs or name in self._reader.sources.derived
 
     @property
     def sites(self) -> list[str]:
         """The names of the sites that were recorded, and then of those that were derived."""
-        return [*(site.name for site in self._reader.sites), *self._reader.derived]
+        return [*(site.name for site in self._reader.sources.sites), *self._reader.sources.derived]
 
     @property
     def layers(self) -> list[int]:
         """The numbers of the layers that were recorded."""
-        return self._reader.layers if any(site.has_layers for site in self._reader.sites) else []
+        return self._reader.sources.layers if any(site.has_layers for site in self._reader.sources.sites) else []
 
     def tokens(self, *, steps: Steps | None = None) -> pd.DataFrame:
         """Read the generated tokens.
@@ -133,22 +123,20 @@ class Run:
             >>> list(run.select([0]).tokens())
             ['prompt', 'step', 'token', 'text', 'token_logit', 'token_logprob', 'end_prob']
         """
-        reader = self._reader
-        bounds = recorded_bounds(reader, steps, *reader.settings.sites)
-        tokens = reader.read_steps("token", bounds)
-        step = tokens.steps
-        columns = {"prompt": np.repeat(reader.prompts, tokens.n_steps), "step": step, "token": tokens.values}
+        reader, table = self._reader, self._reader.table
+        rows = reader.select(steps, *reader.settings.sites).rows()
+        columns = {"prompt": rows.prompt, "step": rows.step, "token": table.read_at("token", rows)}
         if not reader.lacks_weights:
-            columns["text"] = reader.weights.read("token_text")[tokens.values]
+            columns["text"] = reader.weights.read("token_text")[columns["token"]]
         for name in ("token_logit", "token_logprob", "end_prob"):
-            columns[name] = reader.read_steps(name, bounds).values
-        if reader.reasoning:
-            is_reasoning = step < np.repeat(reader.read("answer_step"), tokens.n_steps)
-            columns["part"] = np.select([step < 0, is_reasoning], ["prompt", "reasoning"], "answer")
+            columns[name] = table.read_at(name, rows)
+        if table.reasoning:
+            is_reasoning = rows.step < table.at(table.read("answer_step"), rows)
+            columns["part"] = np.select([rows.step < 0, is_reasoning], ["prompt", "reasoning"], "answer")
         return pd.DataFrame(columns)
 
     def __len__(self) -> int:
-        return len(self._reader.prompts)
+        return len(self._reader.table.prompts)
 
     def table(self) -> pd.DataFrame:
         """Read the generated texts.
@@ -162,8 +150,9 @@ class Run:
             >>> list(run.table())
             ['prompt_text', 'completion', 'finish_reason', 'words', 'n_steps', 'n_input', 'repeat', 'n']
         """
-        columns = {name: self._reader.shown_column(name) for name in self._reader.column_names}
-        return pd.DataFrame(columns, index=pd.Index(self._reader.prompts, name="prompt"))
+        table = self._reader.table
+        columns = {name: column.read(table.read) for name, column in table.shown_columns.items()}
+        return pd.DataFrame(columns, index=pd.Index(table.prompts, name="prompt"))
 
     def where(self, *conditions: str | Sequence[str]) -> Run:
         """Select prompts by the columns of `table()`.
@@ -178,9 +167,9 @@ class Run:
             >>> len(run.where("n>=10"))
             8
         """
-        reader = self._reader
-        kept = reader.meets([each for condition in conditions for each in as_list(condition)])
-        return Run(reader.narrowed(reader.as_given[np.isin(reader.as_given, reader.prompts[kept])]))
+        table = self._reader.table
+        kept = table.meets([each for condition in conditions for each in as_list(condition)])
+        return Run(self._reader.narrowed(table.as_given[np.isin(table.as_given, table.prompts[kept])]))
 
     def select(self, prompts: Iterable[int]) -> Run:
         """Select prompts by their numbers, or by a mask.
@@ -196,8 +185,9 @@ class Run:
             >>> run.select([5, 2]).table().index.tolist()
             [2, 5]
         """
-        wanted = as_indices(up_to_first_absent(prompts, len(self._reader.committed)), "prompts", self._reader.prompts)
-        absent = np.setdiff1d(wanted, self._reader.prompts)
+        table = self._reader.table
+        wanted = as_indices(up_to_first_absent(prompts, table.n_planned), "prompts", table.prompts)
+        absent = np.setdiff1d(wanted, table.prompts)
         if len(absent) or not len(wanted):
             which = f"prompt {absent[0]}" if len(absent) else "prompt selected"
             raise StepstoreError(f"{self.path} has no {which}; it has {len(self)}, counting from 0.")
@@ -236,12 +226,12 @@ class Run:
         return Run(self._reader.with_site(derive_site(self._reader, name, fn, site, layer, any_model=any_model)))
 
     def __repr__(self) -> str:
-        steps = int(self._reader.n_steps.sum())
+        steps = int(self._reader.table.n_steps.sum())
         return f"<Run {self.model_name}/{self.name}: {len(self):,} prompts, {steps:,} steps>"
 
     def _repr_html_(self) -> str:
-        shown = self.select(self._reader.prompts[:5]).table() if len(self) else pd.DataFrame()
-        title = pd.Series({"run": self.path, "prompts": len(self), "steps": self._reader.n_steps.sum()})
+        shown = self.select(self._reader.table.prompts[:5]).table() if len(self) else pd.DataFrame()
+        title = pd.Series({"run": self.path, "prompts": len(self), "steps": self._reader.table.n_steps.sum()})
         return title.to_frame().to_html(header=False) + shown.to_html() + self.dataset._repr_html_()
 
 
@@ -290,9 +280,9 @@ def open_run_in(folder: Folder, partial: bool) -> Run:
         remedy = f"use one of: {', '.join(map(str, runs[:8]))}" if runs else "give STORE/MODEL/RUN"
         raise catalog.not_found("run", folder, remedy)
     reader = RunReader(Group(folder, metadata))
-    if not reader.is_whole and not partial:
+    if not reader.table.is_whole and not partial:
         raise StepstoreError(
-            f"{folder} is unfinished, with {len(reader.prompts)} of {len(reader.committed)} prompts; "
+            f"{folder} is unfinished, with {len(reader.table.prompts)} of {reader.table.n_planned} prompts; "
             "run the command that started it again to resume, or pass --partial."
         )
     return Run(reader)
@@ -303,6 +293,6 @@ def reader_of(run: RunLike) -> RunReader:
     if not isinstance(run, Run | str | os.PathLike):
         raise StepstoreError(f"A {type(run).__name__} is given where a run is needed; give a run or its path.")
     reader = (run if isinstance(run, Run) else open_run(run))._reader
-    if not len(reader.prompts):
+    if not len(reader.table.prompts):
         raise StepstoreError(f"{reader} has no committed prompt yet; let the extraction go on, or resume it.")
     return reader

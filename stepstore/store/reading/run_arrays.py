@@ -5,7 +5,7 @@ from functools import cached_property
 
 from stepstore.store.folders.cache import cache
 from stepstore.store.format.arrays import ArraySpec
-from stepstore.store.format.attributes import RunAttributes
+from stepstore.store.format.attributes import CopyAttributes, RunAttributes
 from stepstore.store.format.bands import block_size, prompt_lengths
 from stepstore.store.format.compact import KEPT_ARRAYS, TERMS
 from stepstore.store.format.group import Group
@@ -67,6 +67,10 @@ class RunArrays:
                 own_name(spec): spec for spec in replace(self.layout(full=True), prefill=prefill).prefill_specs()
             }
         return derived | {name: spec for name, spec in stored.items() if name not in _HIDDEN}
+
+    def is_derived(self, spec: ArraySpec) -> bool:
+        """Tell whether an array is computed from others, either as it is read or when the run was exported."""
+        return spec.name not in self.group.specs or own_name(spec) in self.group.attributes_as(CopyAttributes).derived
 
     def _stored(self, name: str, layer: int | None, width: int | None = None) -> StoredSource | None:
         spec = self.group.specs.get(name)

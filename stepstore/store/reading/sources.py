@@ -1,25 +1,30 @@
 """The one protocol through which analyses read activations: rows go in, and their values come out."""
 
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from typing import Protocol
 
 import numpy as np
 
 from stepstore.selection.rows import Rows
+from stepstore.store.folders.overlapping import map_requests
 from stepstore.store.format.arrays import Index, positions_by_key
 from stepstore.store.format.group import Group
 from stepstore.store.format.layout import first_step, in_prefill
 
-BATCH_BYTES = 16 << 20
-"""About how many bytes of values an analysis reads at a time."""
+StoredRead = tuple["StoredSource", Rows]
+_Array = tuple[Group, str]
+_fetched: ContextVar[Mapping[_Array, Mapping[Index, bytes]] | None] = ContextVar("fetched", default=None)
 
 
 class RowSource(Protocol):
     """Gives a vector for any row of a run, such as the activations of one site in one layer.
 
     A source may read its values from the store or derive them. An analysis does not know which. Sources are sent to
-    Dask workers, so they must be small and picklable. `RunReader.source` returns the source of a site.
+    Dask workers, so they must be small and picklable. `RunSources.of_site` returns the source of a site.
     """
 
     @property
@@ -29,14 +34,32 @@ class RowSource(Protocol):
     def read(self, rows: Rows, units: np.ndarray | None = None) -> np.ndarray:
         """Return a new (row, unit) array with these units, or with all of them."""
 
+    def stored_reads(self, rows: Rows) -> Iterable[StoredRead]:
+        """List what reading these rows takes from the store, so that `fetched_together` can fetch it ahead."""
 
-def read_in_batches(
-    source: RowSource, rows: Rows, units: np.ndarray | None = None, *, fewest_rows: int = 1
-) -> Iterator[tuple[slice, np.ndarray]]:
-    """Yield slices of `rows` together with their values, so that only about `BATCH_BYTES` are held at a time."""
-    width = source.width if units is None else len(units)
-    for batch in rows.batches(max(fewest_rows, BATCH_BYTES // (4 * width))):
-        yield batch, source.read(rows[batch], units)
+
+@contextmanager
+def fetched_together(sources: Iterable[RowSource], rows: Rows) -> Iterator[None]:
+    """At a URL, fetch now what some sources need for some rows, for the reads within a `with` statement.
+
+    The layers of a tile lie next to each other, so this takes far fewer requests than reading each layer alone.
+    """
+    wanted: dict[_Array, set[Index]] = defaultdict(set)
+    for stored, needed in (read for source in sources for read in source.stored_reads(rows)):
+        if stored.group.folder.is_remote:
+            for _, source, own in stored.divided(needed):
+                wanted[source.group, source.name].update(source.chunks_of(own))
+
+    def fetch(array: _Array) -> dict[Index, bytes]:
+        group, name = array
+        return dict(group.sealed_chunks(group.specs[name], wanted[array]))
+
+    chunks = map_requests(next(iter(wanted))[0].folder, fetch, wanted) if wanted else ()
+    token = _fetched.set({**(_fetched.get() or {}), **dict(zip(wanted, chunks, strict=True))})
+    try:
+        yield
+    finally:
+        _fetched.reset(token)
 
 
 @dataclass(frozen=True)
@@ -51,9 +74,12 @@ class StoredSource:
     """How many leading units to read. The array is wider if another layer has more units."""
 
     @property
-    def stored(self) -> list["StoredSource"]:
-        """The stored sources that this one reads. A derived source has them too, so that they can be fetched ahead."""
-        return [self]
+    def tile_bytes(self) -> int:
+        tile_prompts, tile_steps, *_ = self.group.specs[self.name].chunks
+        return 4 * tile_prompts * tile_steps * self.width
+
+    def stored_reads(self, rows: Rows) -> Iterable[StoredRead]:
+        return [(self, rows)]
 
     def divided(self, rows: Rows) -> Iterator[tuple[slice | np.ndarray, "StoredSource", Rows]]:
         """Divide rows between this array and its prompt positions.
@@ -64,18 +90,19 @@ class StoredSource:
         for name, is_here in ((self.name, ~is_early), (in_prefill(self.name), is_early)):
             if is_here.any():
                 here = slice(None) if is_here.all() else np.flatnonzero(is_here)
-                own = rows[here]
-                yield here, replace(self, name=name), replace(own, step=own.step - first_step(self.group.specs[name]))
+                own = Rows(rows.prompt[here], rows.step[here] - first_step(self.group.specs[name]))
+                yield here, replace(self, name=name), own
 
     def chunks_of(self, rows: Rows, units: np.ndarray | None = None) -> dict[Index, np.ndarray]:
         """Return the indices of the chunks that hold rows from `divided`, each with the positions of its rows."""
         tile_prompts, tile_steps, *_, chunk_width = self.group.specs[self.name].chunks
+        tiles = Rows(rows.prompt // tile_prompts, rows.step // tile_steps)
         layer = () if self.layer_index is None else (self.layer_index,)
         # Only the logits have several chunks side by side along their last dimension.
         columns = range(-(-self.width // chunk_width)) if units is None else np.unique(units // chunk_width).tolist()
         return {
-            (int(rows.prompt[here[0]]) // tile_prompts, int(rows.step[here[0]]) // tile_steps, *layer, column): here
-            for here in positions_by_key(rows.tile).values()
+            (int(tiles.prompt[here[0]]), int(tiles.step[here[0]]), *layer, column): here
+            for here in positions_by_key(tiles.keys()).values()
             for column in columns
         }
 
@@ -94,7 +121,8 @@ class StoredSource:
         out = np.empty((len(rows), self.width if units is None else len(units)), spec.dtype)
         row_in_chunk = rows.prompt % tile_prompts * tile_steps + rows.step % tile_steps
         columns_by_chunk = {} if units is None else positions_by_key(units // chunk_width)
-        for index, chunk in self.group.chunks(spec, rows_by_chunk):
+        fetched = (_fetched.get() or {}).get((self.group, self.name), {})
+        for index, chunk in self.group.chunks(spec, rows_by_chunk, fetched):
             here, chunk, first = rows_by_chunk[index], chunk.reshape(-1, chunk_width), index[-1] * chunk_width
             if units is not None:
                 columns = columns_by_chunk[index[-1]]

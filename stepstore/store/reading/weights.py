@@ -1,5 +1,6 @@
-"""Opening the weights that belong to a run, and applying their final norm and soft cap."""
+"""Opening the weights that belong to a run, and turning a residual stream into logits with them."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -11,11 +12,79 @@ from stepstore.store.format import catalog, records
 from stepstore.store.format.attributes import ModelBinding, RunAttributes, WeightsAttributes
 from stepstore.store.format.group import Group
 
+_PART_BYTES = 8 << 20
 
-def open_weights(run: Group) -> Group:
+
+class Weights:
+    """A model's vocabulary, final norm, unembedding and output projections."""
+
+    def __init__(self, group: Group) -> None:
+        self.group = group
+        self.constants = group.attributes_as(WeightsAttributes)
+
+    def has(self, name: str) -> bool:
+        return name in self.group.specs
+
+    def read(self, name: str, *wanted: Any) -> np.ndarray:
+        """Read an array, or the part of it that a slice or a list for each leading dimension selects."""
+        return self.group.read(name, *wanted)
+
+    @property
+    def spellings(self) -> list[bytes]:
+        """The bytes of every token."""
+
+        def read() -> list[bytes]:
+            texts = self.read("token_text")
+            return spellings(texts, self.read("token_bytes") if self.has("token_bytes") else [""] * len(texts))
+
+        return cache.remembered((self.group.scope, "spellings"), read, lambda tokens: 50 * len(tokens))
+
+    def spelled_out(self, ids: np.ndarray) -> str:
+        """Return the text of some tokens, special ones included. Characters that span tokens are put together."""
+        return b"".join(map(self.spellings.__getitem__, ids)).decode(errors="replace")
+
+    def normalised(self, stream: np.ndarray) -> np.ndarray:
+        """Normalise (row, unit) values in place, as the final norm does but without its gain and bias."""
+        if self.constants.norm == "layer":
+            stream -= stream.mean(axis=1, keepdims=True)
+        stream /= np.sqrt(np.square(stream).mean(axis=1, keepdims=True) + self.constants.norm_eps)
+        return stream
+
+    def soft_capped(self, logits: Any) -> Any:
+        """Apply the model's soft cap to logits, if it has one."""
+        softcap = self.constants.softcap
+        return softcap * np.tanh(logits / softcap) if softcap else logits
+
+    def directions(self, tokens: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return for each token the vector and the offset that give its logit from a `normalised` stream.
+
+        The vector has the final norm's gain and centring folded in, so it also fits a stream that is only divided.
+        """
+        vectors, scale = self.read("unembed", tokens), np.float32(self.constants.logit_scale)
+        offsets = scale * (vectors @ self.read("norm_bias") + self.read("unembed_bias", tokens))
+        vectors *= scale * self.read("norm_gain")
+        if self.constants.norm == "layer":
+            vectors -= vectors.mean(axis=1, keepdims=True)
+        return vectors, offsets
+
+    def unembedding(self, tokens: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
+        """Return the function from a `normalised` (row, unit) stream to the (row, token) logits of some tokens."""
+        matrix, bias = self.read("unembed", tokens), self.read("unembed_bias", tokens)
+        gain, shift = self.read("norm_gain"), self.read("norm_bias")
+        scale = np.float32(self.constants.logit_scale)
+        return lambda stream: self.soft_capped(scale * ((stream * gain + shift) @ matrix.T + bias))
+
+    def vocabulary_parts(self, n_tokens: int) -> list[slice]:
+        """Divide a list of tokens into parts whose `unembedding` takes little memory."""
+        chunk_tokens, width = self.group.specs["unembed"].chunks
+        size = chunk_tokens * max(1, _PART_BYTES // (4 * chunk_tokens * width))
+        return [slice(start, min(start + size, n_tokens)) for start in range(0, n_tokens, size)]
+
+
+def open_weights(run: Group) -> Weights:
     """Open the weights beside a run, and check that they are those of its model."""
     try:
-        return cache.remembered((run.scope, catalog.WEIGHTS), lambda: _open(run), lambda _: 1 << 18)
+        return cache.remembered((run.scope, catalog.WEIGHTS), lambda: Weights(_open(run)), lambda _: 1 << 18)
     except StepstoreError as error:
         raise run.gone() or error from None
 
@@ -40,31 +109,3 @@ def _open(run: Group) -> Group:
 def require_same_model(run: Group, weights: Group) -> None:
     if weights.attributes_as(ModelBinding).model.difference(run.attributes_as(ModelBinding).model):
         raise StepstoreError(f"{weights.folder} holds another model's weights than {run.folder}; move the run back.")
-
-
-def normalised(stream: np.ndarray, constants: WeightsAttributes) -> np.ndarray:
-    """Normalise (row, unit) values in place, as the final norm does but without its gain and bias."""
-    if constants.norm == "layer":
-        stream -= stream.mean(axis=1, keepdims=True)
-    stream /= np.sqrt(np.square(stream).mean(axis=1, keepdims=True) + constants.norm_eps)
-    return stream
-
-
-def soft_capped(logits: Any, constants: WeightsAttributes) -> Any:
-    """Apply the model's soft cap to logits, if it has one."""
-    return constants.softcap * np.tanh(logits / constants.softcap) if constants.softcap else logits
-
-
-def token_spellings(weights: Group) -> list[bytes]:
-    """Return the bytes of every token."""
-
-    def read() -> list[bytes]:
-        texts = weights.read("token_text")
-        return spellings(texts, weights.read("token_bytes") if "token_bytes" in weights.specs else [""] * len(texts))
-
-    return cache.remembered((weights.scope, "spellings"), read, lambda tokens: 50 * len(tokens))
-
-
-def spelled_out(weights: Group, ids: np.ndarray) -> str:
-    """Return the text of some tokens, special ones included. Characters that span tokens are put together again."""
-    return b"".join(map(token_spellings(weights).__getitem__, ids)).decode(errors="replace")

@@ -1,0 +1,100 @@
+"""Leaving out a result's padding by the bounds that travel with it, so that one long text costs the others nothing."""
+
+import itertools
+import operator
+from collections.abc import Iterator
+from functools import reduce
+
+import numpy as np
+import xarray as xr
+
+from stepstore.analysis.common.step_grid import BOUNDS, GRID, GROWING_STEPS, fill_of, on_grid
+from stepstore.selection.rows import Bounds
+from stepstore.store.format.arrays import positions_by_key
+
+
+def own_steps(result: xr.Dataset) -> Bounds:
+    """Return the indices along `step` between which each prompt has values. Without known bounds, that is all."""
+    n_prompts, steps = result.sizes["prompt"], result.get_index("step")
+    are_known = all(name in result.coords and result[name].dims == ("prompt",) for name in BOUNDS)
+    if not (are_known and "step" in result.coords and steps.dtype.kind in "iuf" and steps.is_monotonic_increasing):
+        return np.zeros(n_prompts, int), np.full(n_prompts, len(steps))
+    starts, stops = (np.searchsorted(steps, result[name].to_numpy()) for name in BOUNDS)
+    return starts, stops
+
+
+def span_of(starts: np.ndarray, stops: np.ndarray) -> range:
+    """Return the indices from the first that any of some prompts has to the last."""
+    has_any = starts < stops
+    return range(starts[has_any].min(), stops[has_any].max()) if has_any.any() else range(0)
+
+
+def prompt_chunks(result: xr.Dataset) -> list[slice]:
+    """Return the prompts of each Dask chunk. A long text shares its chunk with few others."""
+    chunked = (values.chunksizes for values in result.data_vars.values() if "prompt" in values.chunksizes)
+    sizes = next(chunked, {"prompt": [result.sizes["prompt"]]})["prompt"]
+    return [slice(*bounds) for bounds in itertools.pairwise(np.cumsum([0, *sizes]).tolist())]
+
+
+def computed_stretches(result: xr.Dataset, most_steps: int, multiple: int = 1) -> Iterator[tuple[range, xr.Dataset]]:
+    """Compute a result some steps at a time, but not those that are padding for all of its prompts.
+
+    Yield the indices of each stretch with its values. The first stretch starts at a `multiple` of some number.
+
+    A user may have filled the padding, or moved values into it, as `fillna` and `shift` do. One step on each side of
+    the bounds is computed to notice that, and then all others are too.
+    """
+    n_steps, span = result.sizes["step"], span_of(*own_steps(result))
+    watched = range(max(0, span.start - 1) // multiple * multiple, min(n_steps, span.stop + 1))
+    is_in_padding = _has_values_outside(result, range(n_steps), span)
+    # Only in floats does nothing but NaN look like padding.
+    empty = {name for name in on_grid(result) if span and result[name].dtype.kind == "f"}
+
+    def computed(steps: range) -> Iterator[tuple[range, xr.Dataset]]:
+        for stretch in (steps[first : first + most_steps] for first in range(0, len(steps), most_steps)):
+            yield stretch, result.isel(step=slice(stretch.start, stretch.stop)).compute()
+
+    for stretch, piece in computed(watched):
+        is_in_padding = is_in_padding or _has_values_outside(piece, stretch, span)
+        empty = {name for name in empty if not _has_values(piece.variables[name])}
+        yield stretch, piece
+    if is_in_padding or empty:
+        yield from computed(range(watched.start))
+        yield from computed(range(watched.stop, n_steps))
+
+
+def _has_values_outside(result: xr.Dataset, steps: range, span: range) -> bool:
+    """Tell whether any variable that is in memory has a value outside a span. `steps` are those of this result."""
+    sides = slice(max(0, span.start - steps.start)), slice(max(0, span.stop - steps.start), None)
+    loaded = (result.variables[name] for name in on_grid(result) if not result[name].chunks)
+    return any(_has_values(values.isel(step=side)) for values in loaded for side in sides)
+
+
+def _has_values(values: xr.Variable) -> bool:
+    is_padding = values.isnull() if values.dtype.kind not in "bi" else values == fill_of(values.dtype)
+    return not is_padding.all()
+
+
+def by_length(result: xr.Dataset) -> list[tuple[np.ndarray, xr.Dataset]]:
+    """Divide a result into a few of similar length, each cut down to the steps that its prompts have.
+
+    Each comes with the positions of its prompts. This suits a lazy reduction over the steps.
+    """
+    (starts, stops), chunks = own_steps(result), prompt_chunks(result)
+    classes = np.searchsorted(GROWING_STEPS, [len(span_of(starts[prompts], stops[prompts])) for prompts in chunks])
+    members = positions_by_key(np.repeat(classes, [prompts.stop - prompts.start for prompts in chunks])).values()
+    divided = []
+    for positions in members:
+        span = span_of(starts[positions], stops[positions]) or range(1)
+        own = result.isel(step=slice(span.start, span.stop))
+        divided.append((positions, own.isel(prompt=positions) if len(members) > 1 else own))
+    return divided
+
+
+def mean_over_grid(result: xr.Dataset) -> xr.Dataset:
+    """Average a result's variables over all the prompts and steps that have a value, lazily."""
+    dims = [dim for dim in GRID if dim in result.dims]
+    divided = [each for _, each in by_length(result)] if len(dims) == len(GRID) else [result]
+    total = reduce(operator.add, [each.sum(dims) for each in divided])
+    count = reduce(operator.add, [each.count(dims) for each in divided])
+    return xr.Dataset((total / count.where(count > 0)).data_vars).astype(np.float32)
