@@ -4,15 +4,17 @@ import threading
 from dataclasses import dataclass
 
 import numpy as np
-import pandas as pd
 
 from stepstore.analysis.attribution.lens import scan_vocabulary
+from stepstore.analysis.most_active import texts_of
 from stepstore.analysis.patterns import attention
 from stepstore.arguments.checks import require_choice
 from stepstore.errors import StepstoreError
 from stepstore.explorer.jobs import computed, report_progress
 from stepstore.explorer.library import Library
 from stepstore.machine.capacity import usable_cores
+from stepstore.reducing.extremes import Found, Rule, Strongest
+from stepstore.reducing.loop import feed, merged
 from stepstore.reducing.resources import task_resources
 from stepstore.report import analyses, rankings, step_values
 from stepstore.report.generations import describe, partings, plain_numbers, shown_steps, steps_of_one
@@ -20,9 +22,10 @@ from stepstore.report.sections import shortened
 from stepstore.report.shown import ShownRun
 from stepstore.report.spelling import around, token_names
 from stepstore.report.template import render_items
-from stepstore.selection.rows import Selection, TiledRows
-from stepstore.selection.step_columns import position
+from stepstore.selection.rows import Rows, Selection, TiledRows
+from stepstore.selection.steps import NEVER
 from stepstore.store.folders.cache import cache
+from stepstore.store.format.arrays import positions_by_key
 from stepstore.store.format.attributes import Json
 from stepstore.store.format.sites import ATTN_OUT, RESID_POST
 from stepstore.store.reading.reader import RunReader
@@ -146,29 +149,19 @@ class Answers:
     def examples(self, site: str, layer: int, unit: int, sign: str, steps: str) -> Json:
         """Find the texts of the whole run in which a unit is highest or lowest, each with its step there."""
         run, width = self.shown_run.reader, self._check_unit(site, layer, unit)
-        source, (starts, stops) = run.sources.pick(site, layer), shown_steps(run, _MOST_STEPS, site)
-        starts = starts * (steps == "all")
-        parts = np.split(
-            np.arange(len(run.table)), 1 + np.flatnonzero(np.diff((stops - starts).cumsum() * width // _PART_VALUES))
-        )
-        best = pd.DataFrame()
+        selection = Selection(run.table.prompts, *shown_steps(run, _MOST_STEPS, site))
+        if steps != "all":
+            selection = selection.within(0, NEVER)
+        # The run is read a part at a time, to show progress and to list few rows at once.
+        part_of_prompt = (selection.stops - selection.starts).cumsum() * width // _PART_VALUES
+        rule = Rule(_EXAMPLES, "negative" if sign == "lowest" else "positive", -np.inf, one_of_each_text=True)
+        reducers, parts = [], positions_by_key(part_of_prompt).values()
         for done, part in enumerate(parts):
             report_progress(done / len(parts))
-            rows = Selection(run.table.prompts[part], starts[part], stops[part]).rows()
-            values = source.read(rows, np.array([unit]))[:, 0]
-            new = pd.DataFrame({"prompt": rows.prompt, "step": rows.step, "value": values})
-            best = pd.concat([best, new.assign(position=position(run.table, rows))])
-            best = best.sort_values("value", ascending=sign == "lowest", kind="stable")
-            # A prefix that prompts share has the same values in all of them, and is listed once.
-            best = best[~(best.duplicated(["position", "value"]) & (best["step"] < 0)).to_numpy()]
-            best = best.drop_duplicates("prompt").head(_EXAMPLES)
-        found = run.table.narrowed(best["prompt"].to_numpy())
-        texts = dict(zip(found.prompts, zip(found.read_ids(), found.read_steps("token"), strict=True), strict=True))
-        items = []
-        for prompt, step, value, _ in best.itertuples(index=False):
-            read, ids = len(texts[prompt][0]) + step - 1, np.concatenate(texts[prompt]).tolist()
-            items.append({"prompt": prompt, "step": step, "value": value, "around": around(run, ids, read)})
-        return {"items": items, "among": len(run.table)}
+            if len(rows := run.sources.tiling.ordered(selection[part].rows())):
+                reducers.append(Strongest(rule, rows, 1))
+                feed(reducers[-1:], [run.sources.pick(site, layer)], rows, np.array([unit]))
+        return {"items": _examples(run, merged(reducers)) if reducers else [], "among": len(run.table)}
 
     def probes(self) -> Json:
         return rankings.probe_scores(self.shown_run, computed)
@@ -195,3 +188,11 @@ class Answers:
                 entry | {"words": count_words(text), "parting": next(partings(baseline, run)) if done else None}
             )
         return listed
+
+
+def _examples(run: RunReader, found: Found) -> list[Json]:
+    rows, items = Rows.of_keys(found.row), {}
+    for (place,), ids, (chosen_at,) in texts_of(run.table, rows):
+        shown = {"prompt": int(rows.prompt[place]), "step": int(rows.step[place]), "value": float(found.value[place])}
+        items[place] = shown | {"around": around(run, ids.tolist(), chosen_at - 1)}
+    return [items[place] for place in sorted(items)]

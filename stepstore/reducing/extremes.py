@@ -6,8 +6,10 @@ from functools import reduce
 from typing import Self
 
 import numpy as np
+import pandas as pd
 
 from stepstore.reducing.loop import MergingReducer
+from stepstore.selection.rows import Rows
 
 
 @dataclass(frozen=True)
@@ -18,6 +20,8 @@ class Rule:
     sign: str
     least: float
     """Only strengths above this are listed."""
+    one_of_each_text: bool = False
+    """Whether to list only each text's strongest step, and equal values once, as a prefix that prompts share has."""
 
     def strength(self, values: np.ndarray) -> np.ndarray:
         return values if self.sign == "positive" else -values if self.sign == "negative" else np.abs(values)
@@ -28,6 +32,7 @@ class Found:
     """Some values with their places, and each column's totals."""
 
     row: np.ndarray
+    """The `Rows.keys` of the values' rows."""
     column: np.ndarray
     value: np.ndarray
     n_active: np.ndarray
@@ -35,10 +40,8 @@ class Found:
 
     def floor(self, rule: Rule) -> np.ndarray:
         """Return the strength that a later value must exceed in each column. These must be the result of `_best`."""
-        floor, counts = (
-            np.full(len(self.total), rule.least, np.float32),
-            np.bincount(self.column, None, len(self.total)),
-        )
+        floor = np.full(len(self.total), rule.least, np.float32)
+        counts = np.bincount(self.column, minlength=len(self.total))
         floor[counts == rule.k] = rule.strength(self.value[counts.cumsum()[counts == rule.k] - 1])
         return floor
 
@@ -46,25 +49,29 @@ class Found:
 def _best(parts: Sequence[Found], rule: Rule) -> Found:
     """Keep each column's k strongest values, in that order. In a tie, the earlier row wins."""
     row, column, value = (np.concatenate([getattr(p, name) for p in parts]) for name in ("row", "column", "value"))
-    order, counts = np.lexsort([-rule.strength(value), column]), np.bincount(column)
+    order = np.lexsort([-rule.strength(value), column])
+    if rule.one_of_each_text:
+        listed = pd.DataFrame({"column": column, "value": value, "prompt": Rows.of_keys(row).prompt}).iloc[order]
+        order = listed.drop_duplicates(["column", "value"]).drop_duplicates(["column", "prompt"]).index.to_numpy()
+    counts = np.bincount(column[order])
     kept = order[np.arange(len(order)) - np.repeat(counts.cumsum() - counts, counts) < rule.k]
     n_active, total = (reduce(np.add, [getattr(part, name) for part in parts]) for name in ("n_active", "total"))
     return Found(row[kept], column[kept], value[kept], n_active, total)
 
 
 class Strongest(MergingReducer[Found]):
-    """Finds the strongest values of each of `width` units. The rows of its result are places among all rows."""
+    """Finds the strongest values of each of `width` units among some rows."""
 
     fewest_rows = 512
 
-    def __init__(self, rule: Rule, width: int) -> None:
-        self._rule = rule
+    def __init__(self, rule: Rule, rows: Rows, width: int) -> None:
+        self._rule, self._rows = rule, rows
         self._floor = np.full(width, rule.least, np.float32)
         self._waiting: list[Found] = []
 
     def update(self, places: slice, values: np.ndarray) -> None:
         found = _candidates(values, self._floor, self._rule)
-        self._waiting.append(replace(found, row=places.start + found.row))
+        self._waiting.append(replace(found, row=self._rows[places].keys()[found.row]))
         # Sorting is slow, so it waits until it has much to drop.
         n_waiting = sum(len(each.row) for each in self._waiting)
         if len(self._waiting) in (1, 64) or n_waiting > 2 * self._rule.k * len(self._floor):
@@ -79,20 +86,19 @@ class Strongest(MergingReducer[Found]):
 
 
 def _candidates(values: np.ndarray, floor: np.ndarray, rule: Rule) -> Found:
-    """Return at least those values of a batch that may be among the best, and the batch's totals."""
+    """Return at least those values of a batch that may be among the best, each by its place, and the totals."""
     is_active, width = values != 0, len(floor)
     if rule.least >= 0 and np.count_nonzero(is_active) < values.size // 32:  # The features of an SAE are mostly 0.
         row, column = np.divmod(np.flatnonzero(is_active), width)
         value = values[row, column]
-        kept, totals = (
-            rule.strength(value) > floor[column],
-            (np.bincount(column, each, width) for each in (None, value)),
-        )
-        return Found(row[kept], column[kept], value[kept], *totals)
+        kept = rule.strength(value) > floor[column]
+        n_active, total = np.bincount(column, minlength=width), np.bincount(column, value, width)
+        return Found(row[kept], column[kept], value[kept], n_active, total)
     is_candidate = values > floor if rule.sign != "negative" else values < -floor
     if rule.sign == "both":
         is_candidate |= values < -floor
-    if np.count_nonzero(is_candidate) > 4 * rule.k * width:  # The floor is still too low to be of use.
+    is_floor_too_low = np.count_nonzero(is_candidate) > 4 * rule.k * width
+    if is_floor_too_low and not rule.one_of_each_text:
         strength = rule.strength(values)
         is_candidate &= strength >= np.partition(strength, -rule.k, axis=0)[-rule.k]
     row, column = np.divmod(np.flatnonzero(is_candidate), width)

@@ -71,6 +71,13 @@ def reduce_rows(
     return reducer.finish()
 
 
+def merged(parts: Sequence[MergingReducer[Result]]) -> Result:
+    """Return the result of reducers that have each seen some of the rows, in their order."""
+    for later in parts[1:]:
+        parts[0].merge(later)
+    return parts[0].finish()
+
+
 def map_rows(function: RowMap, source: RowSource, rows: TiledRows, units: np.ndarray | None = None) -> np.ndarray:
     """Return what a function gives for each of some rows, of which there must be at least one."""
     return reduce_rows(_Mapped(function, len(rows)), source, rows, units)

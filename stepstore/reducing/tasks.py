@@ -11,7 +11,7 @@ import dask.array as da
 import numpy as np
 
 from stepstore.machine.capacity import usable_cores
-from stepstore.reducing.loop import MergingReducer, feed
+from stepstore.reducing.loop import MergingReducer, feed, merged
 from stepstore.reducing.resources import task_resources
 from stepstore.selection.rows import Rows, TiledRows
 from stepstore.store.reading.sources import RowSource
@@ -58,7 +58,7 @@ def reduce_lazily(
         dask.delayed(_reduce_part)(shared, once(rows[part]), part.start, n_bytes)
         for part in rows.batches(math.ceil(len(rows) / n_tasks))
     ]
-    return dask.delayed(_merged)(parts)
+    return dask.delayed(merged)(parts)
 
 
 def _reduce_part(shared: tuple[Any, ...], rows: TiledRows, first_place: int, n_bytes: int) -> MergingReducer[Any]:
@@ -67,12 +67,6 @@ def _reduce_part(shared: tuple[Any, ...], rows: TiledRows, first_place: int, n_b
         reducer: MergingReducer[Any] = start()
         feed([reducer], [source], rows, units, first_place=first_place)
     return reducer
-
-
-def _merged(parts: Sequence[MergingReducer[Any]]) -> Any:
-    for later in parts[1:]:
-        parts[0].merge(later)
-    return parts[0].finish()
 
 
 def neighbours(sources: Sequence[RowSource], n_bytes: int) -> list[list[RowSource]]:

@@ -27,6 +27,11 @@ class Rows:
         """Return a number for each row. The numbers sort by prompt, and then by step."""
         return (self.prompt.astype(np.int64) << 32) + self.step
 
+    @staticmethod
+    def of_keys(keys: np.ndarray) -> "Rows":
+        prompt = (keys + 2**31) >> 32
+        return Rows(prompt, keys - (prompt << 32))
+
 
 @dataclass(frozen=True)
 class TiledRows(Rows):

@@ -132,9 +132,8 @@ def test_a_replayed_end_token_is_clear_only_if_the_model_expects_it(tmp_path):
         record(tmp_path, model, [{"prompt": "H", "ids": [65, end]}], replay="ids", run=f"r{end}")
         for end in (likely, unlikely)
     )
-    np.testing.assert_array_equal(
-        ss.dla(own, token="end")["logit"], own["logits"][:, : own["n_steps"].max().compute().item(), likely]
-    )
+    logit = ss.dla(own, token="end")["logit"]
+    np.testing.assert_array_equal(logit, own["logits"].sel(step=logit["step"])[..., likely])
     with pytest.raises(ss.StepstoreError, match="several end tokens"):
         ss.dla(foreign, token="end")
 

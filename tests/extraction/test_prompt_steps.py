@@ -188,7 +188,7 @@ def test_rows_come_from_the_right_positions(whole):
 
     (best,) = ss.most_active(whole, site="mlp_out", layer=1, unit=3, k=1, steps="-9:-1").to_dict("records")
     assert abs(best["value"]) == abs(values.sel(step=slice(-9, -2))[..., 3]).max()
-    assert best["text"] == tiny.tokenizer().decode(texts(whole)[best["prompt"]][0][: best["step"] + 1])
+    assert best["text"] == tiny.tokenizer().decode(texts(whole)[best["prompt"]][0][: best["step"] + 1][-24:])
 
     fitted = ss.fit_probe(whole, site="mlp_out", layer=1, target="position", steps="prompt")
     expected = values.sel(step=slice(None, 0)).to_numpy() @ fitted.weights[0][0][:, 0] + fitted.weights[0][1]

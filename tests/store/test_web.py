@@ -10,6 +10,7 @@ import time
 import traceback
 from collections import Counter, defaultdict
 from email.utils import formatdate
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 from urllib.parse import quote, unquote
@@ -81,6 +82,18 @@ def test_probing_one_layer_transfers_little_more_than_it(tmp_path, web):
     ss.probe(f"{web.url}/m/r", layers=[3]).compute()
     one_layer = sum(path.stat().st_size for path in (tmp_path / "m/r/attn_out").iterdir()) / 8
     assert one_layer * 0.95 < sum(web.sent) < one_layer * 1.2
+
+
+@pytest.mark.parametrize(
+    "analyse",
+    [ss.probe, partial(ss.probe, kind="mass-mean", target="side"), partial(ss.units, site="attn_out")],
+)
+def test_the_layers_of_a_probe_or_ranking_are_fetched_together(tmp_path, web, monkeypatch, analyse):
+    monkeypatch.setattr("stepstore.reducing.tasks.usable_cores", lambda: 1)
+    run = noise(tmp_path / "m/r", np.full(16, 16), width=4, tile=Tile(4, 4), columns={"side": np.arange(16) % 2})
+    xr.testing.assert_allclose(analyse(f"{web.url}/m/r").compute(), analyse(run).compute())
+    n_chunks = 4 * 4 * 8
+    assert len([path for path, _ in web.requests if "attn_out" in path]) < n_chunks / 4
 
 
 @pytest.mark.filterwarnings("ignore:.*lacks embed")
