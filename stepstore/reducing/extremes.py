@@ -21,7 +21,7 @@ class Rule:
     least: float
     """Only strengths above this are listed."""
     one_of_each_text: bool = False
-    """Whether to list only each text's strongest step, and equal values once, as a prefix that prompts share has."""
+    """Whether to list only each text's strongest step, and only once a position of a prefix that prompts share."""
 
     def strength(self, values: np.ndarray) -> np.ndarray:
         return values if self.sign == "positive" else -values if self.sign == "negative" else np.abs(values)
@@ -51,8 +51,9 @@ def _best(parts: Sequence[Found], rule: Rule) -> Found:
     row, column, value = (np.concatenate([getattr(p, name) for p in parts]) for name in ("row", "column", "value"))
     order = np.lexsort([-rule.strength(value), column])
     if rule.one_of_each_text:
-        listed = pd.DataFrame({"column": column, "value": value, "prompt": Rows.of_keys(row).prompt}).iloc[order]
-        order = listed.drop_duplicates(["column", "value"]).drop_duplicates(["column", "prompt"]).index.to_numpy()
+        listed = pd.DataFrame({"column": column, "value": value, **vars(Rows.of_keys(row))}).iloc[order]
+        is_shared = listed.duplicated(["column", "value"]) & (listed["step"] < 0)
+        order = listed[~is_shared].drop_duplicates(["column", "prompt"]).index.to_numpy()
     counts = np.bincount(column[order])
     kept = order[np.arange(len(order)) - np.repeat(counts.cumsum() - counts, counts) < rule.k]
     n_active, total = (reduce(np.add, [getattr(part, name) for part in parts]) for name in ("n_active", "total"))

@@ -108,6 +108,24 @@ class Run:
         """The numbers of the layers that were recorded."""
         return self._reader.sources.layers if any(site.has_layers for site in self._reader.sources.sites) else []
 
+    @property
+    def prompts(self) -> list[int]:
+        """The numbers of the selected prompts."""
+        return list(self._reader.table.prompts.tolist())
+
+    def input_texts(self) -> list[str]:
+        """Spell out the tokens that the model was given, with any chat template and special tokens.
+
+        Returns:
+            One text for each prompt.
+
+        Examples:
+            >>> "Describe rain in 5 words." in run.input_texts()[0]
+            True
+        """
+        weights = self._reader.weights
+        return [weights.spelled_out(ids) for ids in self._reader.table.read_ids()]
+
     def tokens(self, *, steps: Steps | None = None) -> pd.DataFrame:
         """Read the generated tokens.
 
