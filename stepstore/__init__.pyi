@@ -50,13 +50,13 @@ from .intervention.edits import Project as Project
 from .intervention.edits import Scale as Scale
 from .intervention.edits import Zero as Zero
 from .intervention.evaluation import evaluate as evaluate
+from .intervention.inheriting import decoding_of as decoding_of
+from .intervention.inheriting import model_spec_of as model_spec_of
 from .intervention.patching import Patch as Patch
 from .intervention.replaying import replay as replay
 from .intervention.scanning import scan as scan
 from .intervention.steering import sweep_direction as sweep_direction
-from .intervention.sweeps import decoding_of as decoding_of
 from .intervention.sweeps import intervene as intervene
-from .intervention.sweeps import model_spec_of as model_spec_of
 from .intervention.sweeps import scaling_conditions as scaling_conditions
 from .intervention.sweeps import sweep as sweep
 from .report.circuit_figures import plot_attention as plot_attention

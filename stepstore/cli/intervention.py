@@ -62,7 +62,7 @@ def take_model(run: ss.Run, options: Options) -> ss.ModelSpec:
 
 def _take_regeneration(path: str, options: Options, *, generating: bool, exact: bool = False) -> tuple[ss.Run, Options]:
     """Open the run, and build the arguments that `sweep` and `control` have in common."""
-    from stepstore.intervention.sweeps import decoding_like
+    from stepstore.intervention.inheriting import decoding_like
 
     run = shared.open_selected(path, options)
     decoding = take(options, ss.Decoding)

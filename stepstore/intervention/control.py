@@ -16,16 +16,10 @@ from stepstore.extraction.prompts.inputs import Inputs
 from stepstore.extraction.source import ModelLike, ModelSource
 from stepstore.intervention.controller import Controller, Steer
 from stepstore.intervention.edits import Add, Edit
+from stepstore.intervention.inheriting import decoding_like, given_order, inputs_like, model_folder, model_source
 from stepstore.intervention.kept_edits import after_kept_edits
 from stepstore.intervention.scope import Scope
-from stepstore.intervention.sweeps import (
-    decoding_like,
-    given_order,
-    inputs_like,
-    model_folder,
-    model_source,
-    write_conditions,
-)
+from stepstore.intervention.sweeps import write_conditions
 from stepstore.messages.wording import either, warn
 from stepstore.selection.columns import COLUMN_PREFIX
 from stepstore.selection.endings import note_cut_off
