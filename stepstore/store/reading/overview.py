@@ -6,6 +6,7 @@ from stepstore.store.folders.locations import Location
 from stepstore.store.format import catalog
 from stepstore.store.format.group import open_group
 from stepstore.store.reading.reader import RunReader
+from stepstore.text.formatting import format_edit
 
 _COLUMNS = ["model", "run", "prompts", "committed", "steps", "sites", "layers", "logits", "edits", "path"]
 
@@ -18,6 +19,7 @@ def info(path: Location) -> pd.DataFrame:
 
     Returns:
         A table with one row for each run. `committed` counts the prompts that are done, and `edits` the edited places.
+        `description` has the model, settings, edits and arrays as text to print.
 
     Examples:
         >>> ss.info("store")[["model", "run", "prompts", "committed", "logits"]]
@@ -29,5 +31,20 @@ def info(path: Location) -> pd.DataFrame:
         run = RunReader(open_group(folder))
         counts = run.table.n_planned, len(run.table), int(run.table.n_steps.sum())
         recorded = [site.name for site in run.sources.sites], run.settings.layers, run.settings.logits
-        rows.append((folder.parent.name, folder.name, *counts, *recorded, len(run.edits), str(folder)))
-    return pd.DataFrame(rows, columns=_COLUMNS)
+        rows.append(
+            (folder.parent.name, folder.name, *counts, *recorded, len(run.edits), str(folder), _description(run))
+        )
+    return pd.DataFrame(rows, columns=[*_COLUMNS, "description"])
+
+
+def _description(run: RunReader) -> str:
+    lines = [f"Model: {run.model.describe()}", f"Settings: {run.settings.describe()}"]
+    lines += [f"Edit: {format_edit(edit)}" for edit in run.edits]
+    lines.append("Arrays:")
+    arrays = run.sources.arrays
+    for name, spec in (*arrays.specs.items(), *arrays.prefill_specs.items()):
+        if spec.dims != (name,):  # Coordinates are left out.
+            sizes = dict(zip(spec.dims, spec.shape, strict=True)) | {"prompt": len(run.table)}
+            shape = ", ".join(f"{dim}: {size}" for dim, size in sizes.items())
+            lines.append(f"  {spec.name:<14} ({shape}){', derived' if arrays.is_derived(spec) else ''}")
+    return "\n".join(lines)
