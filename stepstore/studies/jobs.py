@@ -1,7 +1,7 @@
 """Describing what a study will generate, and working out what that costs."""
 
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import pandas as pd
@@ -13,6 +13,7 @@ from stepstore.studies.digests import digest_of
 from stepstore.tables.reading import TableLike, read_table
 
 _NEEDS = [["prompt"], ["messages"]]
+_ALWAYS_HASHED = ("sites", "layers", "logits")
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,19 +76,26 @@ def _as_table(prompts: TableLike) -> pd.DataFrame:
     return prompts if isinstance(prompts, pd.DataFrame) else read_table(prompts, _NEEDS).frame()
 
 
-def job_digest(job: StudyJob, n_runs: int = 1) -> str:
+def job_digest(job: StudyJob) -> str:
     """Hash everything that decides what a job generates. Study folders keep this hash, so it must never change.
 
-    A sweep may get more conditions later, so their number is left out. Release 1 hashed it, as `n_runs`.
+    A sweep may get more conditions later, so it is hashed as one run. Most options of `Recording` count only if they
+    are set, so that adding an option changes no hash.
     """
-    model, spec = job.model, job.model.spec
-    tables = [table.to_dict("list") for table in (job.prompts, model.pairs) if table is not None]
-    options = [asdict(each) for each in (job.decoding, job.recording, model.training)]
-    for name in ("compact", "prompt_steps"):  # Release 1 lacked these options, and its studies must keep their hashes.
-        if not options[1][name]:
-            del options[1][name]
-    facts = spec.id, spec.revision, spec.dtype, spec.quantize, spec.adapter, model.chat, n_runs
-    return digest_of([*facts, *options, *tables])
+    model = job.model
+    spec = model.spec
+    recording = {name: value for name, value in asdict(job.recording).items() if value or name in _ALWAYS_HASHED}
+    options = [asdict(job.decoding), recording, asdict(model.training)]
+    tables = [table for table in (job.prompts, model.pairs) if table is not None]
+    return digest_of(
+        [spec.id, spec.revision, spec.dtype, spec.quantize, spec.adapter, model.chat, 1, *options, *tables]
+    )
+
+
+def has_digest(job: StudyJob, digest: str) -> bool:
+    """Tell whether a saved hash is that of a job. It may have spelled out the temperature that the job leaves open."""
+    spelled_out = replace(job.decoding, temperature=job.decoding.effective_temperature)
+    return digest == job_digest(job) or digest == job_digest(replace(job, decoding=spelled_out))
 
 
 def cost_of(jobs: Iterable[StudyJob]) -> pd.DataFrame:

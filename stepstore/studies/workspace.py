@@ -30,7 +30,7 @@ from stepstore.store.folders.locations import Location
 from stepstore.store.format import records
 from stepstore.store.reading.run import Run, open_run, reader_of
 from stepstore.studies.digests import digest_of
-from stepstore.studies.jobs import StudyJob, StudyModel, cost_of, job_digest
+from stepstore.studies.jobs import StudyJob, StudyModel, cost_of, has_digest, job_digest
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -65,7 +65,8 @@ class Workspace:
     def __init__(
         self, out: Location, jobs: Iterable[StudyJob], *, title: str, size: str = "small", compute: Compute = Compute()
     ) -> None:
-        self._folder, self._compute = local_path(out).absolute(), compute
+        self._folder = local_path(out).absolute()
+        self._compute = compute
         self._loaded: dict[str, LoadedModel] = {}
         self._model_digests: dict[str, str] = {}
         # "owners" says for each run which job wrote it, since the runs of a sweep are not named after their job.
@@ -75,38 +76,47 @@ class Workspace:
 
     def _bind(self, jobs: list[StudyJob]) -> None:
         """Record each job's hash in the folder, and refuse a job whose hash differs from that of an earlier attempt."""
-        wanted, bound = {job.key: job_digest(job) for job in jobs}, {}
-        if len(wanted) < len(jobs):
+        digests = {job.key: job_digest(job) for job in jobs}
+        if len(digests) < len(jobs):
             raise StepstoreError("Two jobs have the same model name and job name; rename one.")
         for job in jobs:
             self._require_one_model_of_its_name(job.model)
         # A model in a folder may be trained anew under the same path.
         specs = {job.model.name: job.model.spec for job in jobs}
         files = {name: digest for name, spec in specs.items() if (digest := files_digest(spec.id, spec.adapter))}
-        known_files = {}
-        if (self._folder / MANIFEST).exists() and (self._folder / "store").exists():
-            with loading_json(self._folder / MANIFEST, "study") as saved:
-                begun = {folder.name for folder in (self._folder / "store").iterdir()}
-                bound = {key: digest for key, digest in saved["jobs"].items() if key.partition("/")[0] in begun}
-                known_files = {name: digest for name, digest in saved.get("model_files", {}).items() if name in begun}
-                owners = saved.get("owners", {}).items()
-                self._manifest["owners"] = {run: job for run, job in owners if (self._folder / "store" / run).exists()}
-                changed = [name for name in ("title", "size") if saved[name] != self._manifest[name]]
-            changed += [
-                f"input for {job.key}"
-                for job in jobs
-                if bound.get(job.key) not in (None, wanted[job.key]) and bound[job.key] != job_digest(job, job.runs)
-            ]
-            changed += [f"model as {name}" for name, digest in files.items() if known_files.get(name, digest) != digest]
-            if changed:
-                raise StepstoreError(
-                    f"{self._folder} holds a study with another {changed[0]}; repeat its options, or change --out."
-                )
+        earlier = self._earlier_attempt()
+        changed = [name for name in ("title", "size") if earlier[name] != self._manifest[name]]
+        for job in jobs:
+            if job.key in earlier["jobs"] and not has_digest(job, earlier["jobs"][job.key]):
+                changed.append(f"input for {job.key}")
+        for name, digest in files.items():
+            if earlier["model_files"].get(name, digest) != digest:
+                changed.append(f"model as {name}")
+        if changed:
+            raise StepstoreError(
+                f"{self._folder} holds a study with another {changed[0]}; repeat its options, or change --out."
+            )
         # Estimating the cost makes a wrong model or prompt fail now, before its job's hash is saved.
-        cost_of(job for job in jobs if job.key not in bound)
-        self._manifest["jobs"] = bound | wanted
-        self._manifest["model_files"] = known_files | files
+        cost_of(job for job in jobs if job.key not in earlier["jobs"])
+        self._manifest["owners"] = earlier["owners"]
+        self._manifest["jobs"] = earlier["jobs"] | digests
+        self._manifest["model_files"] = earlier["model_files"] | files
         self._save_manifest()
+
+    def _earlier_attempt(self) -> dict[str, Any]:
+        """Read the folder's manifest. What it says of models and runs that are not in the store binds nobody."""
+        store = self._folder / "store"
+        if not ((self._folder / MANIFEST).exists() and store.exists()):
+            return {**self._manifest, "jobs": {}, "model_files": {}}
+        begun = {folder.name for folder in store.iterdir()}
+        with loading_json(self._folder / MANIFEST, "study") as saved:
+            return {
+                "title": saved["title"],
+                "size": saved["size"],
+                "jobs": {key: digest for key, digest in saved["jobs"].items() if key.partition("/")[0] in begun},
+                "model_files": {name: digest for name, digest in saved.get("model_files", {}).items() if name in begun},
+                "owners": {run: job for run, job in saved.get("owners", {}).items() if (store / run).exists()},
+            }
 
     def _require_one_model_of_its_name(self, model: StudyModel) -> None:
         digest = digest_of([model.spec, model.chat, model.pairs, model.training])
@@ -132,9 +142,14 @@ class Workspace:
         gc.collect()
         spec = model.spec
         if model.pairs is not None:
-            folder, shown = self._folder / "adapters" / model.name, self._compute.progress
+            folder = self._folder / "adapters" / model.name
             adapter = finetune(
-                model.pairs, folder, model=spec, chat=model.chat, training=model.training, progress=shown
+                model.pairs,
+                folder,
+                model=spec,
+                chat=model.chat,
+                training=model.training,
+                progress=self._compute.progress,
             )
             spec = replace(spec, adapter=adapter)
         if self._compute.workers or self._compute.scheduler:

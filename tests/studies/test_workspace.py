@@ -61,12 +61,20 @@ def test_two_jobs_of_one_name_are_refused(job, tmp_path):
         workspace(tmp_path, job, replace(job, prompts=job.prompts[:2]))
 
 
-def test_a_jobs_hash_is_that_of_release_1(job, tmp_path, monkeypatch):
+def test_a_jobs_hash_is_the_one_that_saved_studies_have(job, tmp_path, monkeypatch):
     monkeypatch.setattr("stepstore.studies.workspace.cost_of", list)  # The model below does not exist.
     workspace(tmp_path, replace(job, model=replace(job.model, spec=ss.ModelSpec("owner/name"))))
     assert json.loads((tmp_path / "study.json").read_text())["jobs"] == {
         "tiny/main": "d6b25952f51c57866908f7c6f21e9b865569debbd80655b2c4eef053d497fcb6"
     }
+
+
+def test_a_study_resumes_if_only_the_spelling_of_greedy_decoding_changes(job, tmp_path):
+    spelled_out = replace(job, decoding=replace(job.decoding, temperature=0.0))
+    first = workspace(tmp_path, spelled_out).extract(spelled_out)
+    assert workspace(tmp_path, job).extract(job).path == first.path
+    with pytest.raises(ss.StepstoreError, match="another input for tiny/main"):
+        workspace(tmp_path, replace(job, decoding=replace(job.decoding, temperature=1.0)))
 
 
 def test_a_copy_of_a_recipe_works_outside_the_package(tmp_path, model_folder):
