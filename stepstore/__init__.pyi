@@ -20,6 +20,8 @@ from .analysis.targets import Target as Target
 from .analysis.targets import overlap as overlap
 from .analysis.targets import top_components as top_components
 from .analysis.targets import top_units as top_units
+from .analysis.text.changes import compare_lengths as compare_lengths
+from .analysis.text.changes import diff as diff
 from .analysis.text.lengths import length_error as length_error
 from .analysis.text.ratings import rating_sheet as rating_sheet
 from .analysis.text.ratings import read_ratings as read_ratings
@@ -38,6 +40,8 @@ from .extraction.source import LoadedModel as LoadedModel
 from .extraction.source import load_model as load_model
 from .finetuning.api import finetune as finetune
 from .finetuning.options import Training as Training
+from .intervention.conditions import EditSpec as EditSpec
+from .intervention.conditions import scaling_conditions as scaling_conditions
 from .intervention.control import calibrate as calibrate
 from .intervention.control import control as control
 from .intervention.controller import Controller as Controller
@@ -57,7 +61,6 @@ from .intervention.replaying import replay as replay
 from .intervention.scanning import scan as scan
 from .intervention.steering import sweep_direction as sweep_direction
 from .intervention.sweeps import intervene as intervene
-from .intervention.sweeps import scaling_conditions as scaling_conditions
 from .intervention.sweeps import sweep as sweep
 from .report.circuit_figures import plot_attention as plot_attention
 from .report.circuit_figures import plot_dla as plot_dla

@@ -3,52 +3,25 @@
 from __future__ import annotations
 
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
 import stepstore as ss
 from stepstore.arguments.choices import LENGTH_UNITS, NORMS, SIGN_RULE_NAMES
 from stepstore.cli import options as shared
-from stepstore.cli.options import INTEGERS, NAMES, choice
-from stepstore.cli.printing import say, say_table
-from stepstore.cli.results import analysis_options, cut_off_option, deliver, take_runs
-
-if TYPE_CHECKING:
-    import xarray as xr
-
-
-def _token(_: click.Context, __: click.Parameter, value: str | None) -> int | str | None:
-    return int(value[3:]) if value and value.startswith("id:") and value[3:].isdecimal() else value
+from stepstore.cli import summaries
+from stepstore.cli.opening import open_unless_result, take_runs
+from stepstore.cli.parsing import NAMES, choice, together
+from stepstore.cli.results import deliver
 
 
 def _columns(_: click.Context, __: click.Parameter, values: tuple[list[str], ...]) -> list[str]:
     return [name for names in values for name in names]
 
 
-runs_argument = click.argument("runs", nargs=-1, required=True, metavar="RUN...")
-layers_option = click.option(
-    "--layers", type=INTEGERS, help="The layers to use. The default is all that were recorded."
-)
 heads_option = click.option("--heads", is_flag=True, help="Split attention by head.")
-token_option = shared.together(
-    click.option(
-        "--token",
-        default="chosen",
-        callback=_token,
-        help="The token whose logit is used: chosen (at each step), end, id:N, or a token's text, "
-        "which gets the space that it would have after the prompt.",
-    ),
-    click.option(
-        "--token-column",
-        metavar="COLUMN",
-        help="A column with each prompt's own token, as text or as an id. "
-        "For numbers, id:COLUMN or text:COLUMN says which.",
-    ),
-    click.option("--minus", callback=_token, help="A second token, whose logit is subtracted."),
-    click.option("--minus-column", metavar="COLUMN", help="A column with each prompt's own second token."),
-)
-length_options = shared.together(
+length_options = together(
     click.option(
         "--target", required=True, metavar="COLUMN", help="The column that holds each prompt's requested length."
     ),
@@ -61,35 +34,12 @@ length_options = shared.together(
     ),
     click.option("--unit", type=choice(LENGTH_UNITS), default="words", help="What length is counted in."),
     shared.text_steps_option,
-    cut_off_option,
+    shared.cut_off_option,
 )
 
 
-def _largest_components(result: xr.Dataset) -> None:
-    import xarray as xr
-
-    from stepstore.analysis.common.step_bounds import by_length, mean_over_grid
-    from stepstore.analysis.results.table_forms import COMPONENTS
-
-    averaged = [dim for dim in ("prompt", "step") if dim in result.dims]
-    if averaged:
-        means = result[[name for name in COMPONENTS if name in result]].pipe(mean_over_grid)
-        if "remainder" in result and "step" in averaged:
-            divided = by_length(result[["remainder"]])
-            means["worst"] = xr.concat([abs(each["remainder"]).max() for _, each in divided], "length").max()
-        result = means.assign_attrs(analysis="cwa").compute()
-    table = ss.to_table(result).drop(columns="fingerprint", errors="ignore")
-    say(
-        "The largest components"
-        + (f", averaged over {' and '.join(f'{dim}s' for dim in averaged)}:" if averaged else ":")
-    )
-    say_table(table.sort_values("value", key=abs, ascending=False), most=15)
-    if "worst" in result:
-        say(f"The largest remainder is {float(result['worst']):.1e}.")
-
-
 @click.command()
-@runs_argument
+@shared.runs_argument
 @heads_option
 @click.option(
     "--units", is_flag=True, help="Split by unit of the residual stream. The result is large, so give --layers too."
@@ -100,38 +50,31 @@ def _largest_components(result: xr.Dataset) -> None:
     default="final",
     help="final goes through the final norm. none uses the bare unembedding, as Rocchetti and Ferrara do.",
 )
-@token_option
-@layers_option
+@shared.token_option
+@shared.layers_option
 @shared.steps_option
-@analysis_options
+@shared.analysis_options
 def dla(runs: tuple[str, ...], **options: Any) -> None:
     """Attribute logits to layers, heads or units (DLA)."""
-    deliver(partial(ss.dla, take_runs(runs, options)), options, _largest_components)
+    deliver(partial(ss.dla, take_runs(runs, options)), options, summaries.largest_components)
 
 
 @click.command()
-@runs_argument
-@token_option
-@layers_option
+@shared.runs_argument
+@shared.token_option
+@shared.layers_option
 @shared.steps_option
 @click.option(
     "--top", is_flag=True, help="Also compute the log-probability and each layer's top token. This is much slower."
 )
-@analysis_options
+@shared.analysis_options
 def lens(runs: tuple[str, ...], **options: Any) -> None:
     """Show a token's logit after each layer (the logit lens)."""
-
-    def summarise(result: xr.Dataset) -> None:
-        from stepstore.analysis.common.step_bounds import mean_over_grid
-
-        means = mean_over_grid(result[[name for name in ("logit", "logprob") if name in result]])
-        say_table(means.reset_coords(drop=True).to_dataframe().dropna().reset_index())
-
-    deliver(partial(ss.logit_lens, take_runs(runs, options)), options, summarise)
+    deliver(partial(ss.logit_lens, take_runs(runs, options)), options, summaries.logits_by_layer)
 
 
 @click.command()
-@runs_argument
+@shared.runs_argument
 @length_options
 @click.option("--mean", is_flag=True, help="Average over all prompts, and give 95% intervals.")
 @heads_option
@@ -150,36 +93,31 @@ def lens(runs: tuple[str, ...], **options: Any) -> None:
 @click.option(
     "--baseline", metavar="RUN", help="Subtract this run's means, such as a base model's from a tuned model's."
 )
-@analysis_options
+@shared.analysis_options
 def cwa(runs: tuple[str, ...], mean: bool, by: list[str], baseline: str | None, **options: Any) -> None:
     """Find the components that help keep to a target length (CWA).
 
     CWA is cumulative weighted attribution. A RUN may also be a file that dla --out wrote.
     """
-    from stepstore.analysis.results.saved_arrays import is_array_file
-
-    is_partial = options.pop("partial")
-
-    def source(path: str) -> Any:
-        return path if is_array_file(path) else ss.open_run(path, partial=is_partial)
-
-    sources = source(runs[0]) if len(runs) == 1 else list(map(source, runs))
-    analyse = partial(ss.cwa, sources, by=by if by or mean else None, baseline=baseline and source(baseline))
-    deliver(analyse, options, _largest_components)
+    open_source = partial(open_unless_result, partial=options.pop("partial"))
+    sources = open_source(runs[0]) if len(runs) == 1 else [open_source(path) for path in runs]
+    options["by"] = by if by or mean else None
+    options["baseline"] = baseline and open_source(baseline)
+    deliver(partial(ss.cwa, sources), options, summaries.largest_components)
 
 
 @click.command()
-@runs_argument
+@shared.runs_argument
 @length_options
 @click.option(
     "--outliers/--no-outliers",
     default=True,
     help="Whether to keep errors that lie past the whiskers of their box plot.",
 )
-@analysis_options
+@shared.analysis_options
 def lengths(runs: tuple[str, ...], **options: Any) -> None:
     """Describe how far the texts are from their target lengths."""
-    deliver(partial(ss.length_error, take_runs(runs, options)), options, lambda result: say_table(ss.to_table(result)))
+    deliver(partial(ss.length_error, take_runs(runs, options)), options, summaries.whole_table)
 
 
 COMMANDS = [dla, lens, cwa, lengths]

@@ -57,7 +57,8 @@ class _ClusterProgress(TextProgressBar):
     """Shows the progress of futures on a cluster in our own bar. Creating one waits until they are done."""
 
     def __init__(self, futures: Any, bars: ExitStack) -> None:
-        self._bars, self._done = bars, 0
+        self._bars = bars
+        self._done = 0
         self._advance: Advance | None = None
         super().__init__(list(dask.core.flatten(futures if isinstance(futures, list) else [futures])))
 

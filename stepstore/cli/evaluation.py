@@ -8,14 +8,12 @@ import click
 
 import stepstore as ss
 from stepstore.cli import options as shared
-from stepstore.cli.analysis import runs_argument
+from stepstore.cli.opening import open_selected, take_runs
+from stepstore.cli.parsing import INTEGERS
 from stepstore.cli.printing import say, say_table
-from stepstore.cli.results import cut_off_option, deliver, take_runs
-from stepstore.errors import StepstoreError
-from stepstore.text.formatting import ranges
+from stepstore.cli.results import check_outputs, deliver, write_figure, write_table
 
 if TYPE_CHECKING:
-    import pandas as pd
     import xarray as xr
 
 source_option = click.option(
@@ -24,7 +22,7 @@ source_option = click.option(
 
 
 @click.command()
-@runs_argument
+@shared.runs_argument
 @click.option("--baseline", metavar="RUN", help="Compare with this run by a paired bootstrap.")
 @source_option
 @click.option(
@@ -32,7 +30,7 @@ source_option = click.option(
 )
 @click.option("--target", metavar="COLUMN", help="The column that holds each prompt's requested number of words.")
 @shared.text_steps_option
-@cut_off_option
+@shared.cut_off_option
 @click.option("--judge", metavar="ID_OR_DIR", help="A model such as gpt2, for the metrics perplexity and complete.")
 @click.option(
     "--out", metavar="FILE", help="Write a .csv, .parquet, .zarr or .h5 file. Without this, the table is printed."
@@ -43,16 +41,14 @@ source_option = click.option(
 @shared.selection_options
 def evaluate(runs: tuple[str, ...], baseline: str | None, plot: str | None, **options: Any) -> None:
     """Score texts: length, ROUGE-L, BLEU, perplexity and failures."""
-    from stepstore.analysis.results.outputs import FIGURE_KINDS, check_output, save_figure
-
-    base = baseline and shared.open_selected(baseline, options)
+    base = baseline and open_selected(baseline, options)
     opened = take_runs(runs, options)
-    figure_path = plot and check_output(plot, FIGURE_KINDS)
+    check_outputs(figure=plot)
 
     def analyse(**settings: Any) -> xr.Dataset:
         result = ss.evaluate(opened if isinstance(opened, list) else [opened], baseline=base, **settings)
-        if figure_path:
-            save_figure(ss.plot_sweep(result), figure_path)
+        if plot is not None:
+            write_figure(ss.plot_sweep(result), plot)
         return result
 
     deliver(analyse, options, lambda result: say_table(ss.to_table(result).drop(columns=["count", "factor"])))
@@ -61,38 +57,27 @@ def evaluate(runs: tuple[str, ...], baseline: str | None, plot: str | None, **op
 @click.command()
 @click.argument("run")
 @click.option("--baseline", required=True, metavar="RUN", help="The run to compare with.")
-@click.option(
-    "--prompt", type=shared.INTEGERS, help="The prompts to show. The default is the first ten whose texts differ."
-)
+@click.option("--prompt", type=INTEGERS, help="The prompts to show. The default is the first ten whose texts differ.")
 def diff(run: str, baseline: str, prompt: list[int] | None) -> None:
     """Show word by word how texts differ from a baseline's.
 
     Dropped words are shown as [-old-], and added words as {+new+}.
     """
-    from stepstore.analysis.common.evidence import require_pairs
-    from stepstore.store.reading.run import reader_of
-
-    runs = [ss.open_run(path) for path in (run, baseline)]
-    pairs = require_pairs(*(reader_of(each).table for each in runs))
-    # Both tables are indexed by the baseline's numbers, which a run that was made from a selection has kept.
-    after, before = (each.table().iloc[positions] for each, positions in zip(runs, pairs, strict=True))
-    after.index = before.index
-    if absent := [number for number in prompt or () if number not in before.index]:
-        raise StepstoreError(f"The runs have no prompt {absent[0]} in common; use {ranges(before.index)[:200]}.")
-    numbers = prompt or after.index[after["completion"] != before["completion"]][:10].tolist()
-    for number in numbers:
-        old, new = before["completion"][number], after["completion"][number]
-        say(f"[{number}] {_length(before, number)} -> {_length(after, number)} words\n{ss.word_diff(old, new)}\n")
-    if not numbers:
+    table = ss.diff(run, baseline, prompts=prompt)
+    for number, row in (table if prompt else table.head(10)).iterrows():
+        before = _length(row["words_before"], row["finish_reason_before"])
+        after = _length(row["words"], row["finish_reason"])
+        say(f"[{number}] {before} -> {after} words\n{ss.word_diff(row['completion_before'], row['completion'])}\n")
+    if table.empty:
         say("The texts are the same.")
 
 
-def _length(table: pd.DataFrame, number: int) -> str:
-    return f"{table['words'][number]}{'' if table['finish_reason'][number] == 'eos' else ' (cut off)'}"
+def _length(words: int, finish_reason: str) -> str:
+    return str(words) if finish_reason == "eos" else f"{words} (cut off)"
 
 
 @click.command()
-@runs_argument
+@shared.runs_argument
 @click.option("--out", required=True, metavar="FILE", help="The .xlsx or .csv file to write.")
 @click.option("--prompts", default=100, help="How many prompts to sample.")
 @source_option
@@ -109,13 +94,10 @@ def rating_sheet(runs: tuple[str, ...], out: str, **options: Any) -> None:
 @click.option("--out", metavar="FILE", help="Also write the table to a .csv or .parquet file.")
 def ratings(sheets: tuple[str, ...], key: str, baseline: str | None, out: str | None) -> None:
     """Read filled rating sheets, and print the mean ratings."""
-    from stepstore.analysis.results.outputs import TABLE_KINDS, check_output, write_table
-
-    if out is not None:
-        check_output(out, TABLE_KINDS)
+    check_outputs(table=out)
     table = ss.read_ratings(sheets, key, baseline=baseline)
     if out is not None:
-        write_table([table], out)
+        write_table(table, out)
     say_table(table)
 
 

@@ -9,7 +9,8 @@ import click
 import stepstore as ss
 from stepstore.arguments.choices import TASKS
 from stepstore.cli import options as shared
-from stepstore.cli.options import take
+from stepstore.cli.opening import take_runs
+from stepstore.cli.parsing import choice, take, take_template
 from stepstore.cli.printing import say
 
 model_option = click.option("--model", required=True, metavar="ID_OR_DIR", help="A Hugging Face model id or a folder.")
@@ -54,7 +55,7 @@ def extract(
         "decoding": ss.Decoding(**take(options, ss.Decoding)),
         "recording": ss.Recording(**take(options, ss.Recording)),
         "compute": ss.Compute(**take(options, ss.Compute)),
-        "template": shared.take_template(options),
+        "template": take_template(options),
     }
     if dry_run:
         say(str(ss.estimate(prompts, **records, **options)))
@@ -87,17 +88,17 @@ def replay(run: str, model: str, **options: Any) -> None:
     The two runs then agree in every prompt and step, such as for a base model against its tuned form.
     """
     written = ss.replay(
-        shared.open_selected(run, options),
+        take_runs(run, options),
         model=ss.ModelSpec(model, **take(options, ss.ModelSpec)),
         recording=ss.Recording(**take(options, ss.Recording)),
         compute=ss.Compute(**take(options, ss.Compute)),
-        **{name: options[name] for name in ("model_name", "name", "store", "keep_edits")},
+        **options,
     )
     _say_written(written)
 
 
 @click.command()
-@click.argument("task", type=shared.choice(TASKS))
+@click.argument("task", type=choice(TASKS))
 @click.argument("data", required=False)
 @click.option("--out", required=True, metavar="FILE", help="The .jsonl, .parquet or .csv file to write.")
 @click.option("--limit", type=int, help="Write only this many of the first prompts.")
@@ -107,9 +108,7 @@ def prompts(task: str, data: str | None, out: str, **options: Any) -> None:
 
     DATA is the file with the task's source texts. The task word-count needs none, or takes a JSON file of templates.
     """
-    from stepstore.studies.prompt_sets import write_prompt_set
-
-    table = write_prompt_set(task, data, out, **options)
+    table = ss.prompt_set(task, data, out=out, **options)
     say(f"{out}: {len(table):,} prompts with the columns {', '.join(table.columns)}.")
 
 

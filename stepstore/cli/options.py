@@ -4,93 +4,23 @@ from __future__ import annotations
 
 import functools
 import json
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import fields
-from pathlib import Path
-from typing import Any, TypeVar
+from collections.abc import Callable
+from typing import Any
 
 import click
 
-import stepstore as ss
 from stepstore.arguments.choices import DTYPES, QUANTIZATIONS
-from stepstore.errors import StepstoreError
-
-F = TypeVar("F", bound=Callable[..., Any])
-Options = dict[str, Any]
-
-
-class Listed(click.ParamType):
-    """The type of an option that takes values separated by commas."""
-
-    def __init__(self, convert: Callable[[str], Any], name: str) -> None:
-        self._convert, self.name = convert, name
-
-    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
-        if not isinstance(value, str):
-            return value
-        try:
-            if items := [self._convert(item.strip()) for item in value.split(",") if item.strip()]:
-                return items
-        except ValueError:
-            pass
-        self.fail(f"{value!r} is not a list such as {self.name}", param, ctx)
-
-
-INTEGERS, NUMBERS, NAMES = Listed(int, "0,1,5"), Listed(float, "-2,0.5"), Listed(str, "a,b")
-
-
-def together(*decorators: Callable[[F], F]) -> Callable[[F], F]:
-    """Combine several option decorators into one."""
-
-    def apply(function: F) -> F:
-        for decorator in reversed(decorators):
-            function = decorator(function)
-        return function
-
-    return apply
-
-
-def choice(values: Sequence[str]) -> click.Choice[str]:
-    return click.Choice(list(values), case_sensitive=False)
-
-
-class ChoiceOrColumn(click.Choice[str]):
-    """The type of an option that takes one of some words, or else the name of a column."""
-
-    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
-        return value.lower() if value.lower() in self.choices else value
-
-
-def take(options: Options, record: type) -> Options:
-    """Remove from `options` those that are fields of the dataclass `record`, and return the ones that were given."""
-    taken = {field.name: options.pop(field.name) for field in fields(record) if field.name in options}
-    return {name: value for name, value in taken.items() if value not in (None, ())}
-
-
-def take_template(options: Options) -> str | None:
-    from stepstore.tables.text_files import read_text
-
-    template, file = options.pop("template"), options.pop("template_file")
-    if template is not None and file is not None:
-        raise StepstoreError("Both --template and --template-file are given; keep one.")
-    return template if file is None else read_text(Path(file).expanduser())
-
-
-def open_selected(path: str, options: Mapping[str, Any]) -> ss.Run:
-    """Open a run, and apply the options `--partial` and `--where`."""
-    return ss.open_run(path, partial=options["partial"]).where(*options["where"])
-
-
-def open_donor(path: str, run_path: str, options: Mapping[str, Any]) -> ss.Run:
-    """Open the run to patch from. `--where` must not change the pairs, as it would if the two runs' columns differ."""
-    run, donor = (ss.open_run(each, partial=options["partial"]) for each in (run_path, path))
-    if options["where"] and run.dataset.indexes["prompt"].equals(donor.dataset.indexes["prompt"]):
-        return donor.select(run.where(*options["where"]).dataset["prompt"].to_numpy())
-    return donor.where(*options["where"])
+from stepstore.cli.parsing import INTEGERS, NAMES, F, Options, choice, together
 
 
 def _word_or_number(_: click.Context, __: click.Parameter, value: str | None) -> str | int | None:
-    return int(value) if value and value.isdecimal() else value and value.lower()
+    if value is None:
+        return None
+    return int(value) if value.isdecimal() else value.lower()
+
+
+def _token(_: click.Context, __: click.Parameter, value: str | None) -> int | str | None:
+    return int(value[3:]) if value and value.startswith("id:") and value[3:].isdecimal() else value
 
 
 def _chat_options(_: click.Context, __: click.Parameter, pairs: tuple[str, ...]) -> Options:
@@ -108,11 +38,7 @@ def _chat_options(_: click.Context, __: click.Parameter, pairs: tuple[str, ...])
 
 template_options = together(
     click.option("--template", help="A text with column names in braces, such as 'Shorten: {text}'."),
-    click.option(
-        "--template-file",
-        metavar="FILE",
-        help="A file that holds such a template.",
-    ),
+    click.option("--template-file", metavar="FILE", help="A file that holds such a template."),
 )
 prompt_options = together(
     template_options,
@@ -233,9 +159,9 @@ keep_edits_option = click.option(
 )
 steps_option = click.option(
     "--steps",
-    help="The steps to use: a range such as 2:5 or -5:, where negative steps lie in the prompt; all; prompt; "
-    "all-but-first or prompt-but-first, without the first position; reasoning; answer; or @COLUMN for the last token "
-    "of that column's text in the prompt. The default is 0:.",
+    help="The steps to use: a range such as 2:5 or -5:, where negative steps lie in the prompt; last; all; prompt; "
+    "all-but-first or prompt-but-first, without the first position; reasoning; answer; @COLUMN for the last token of "
+    "that column's text in the prompt; or a condition such as 'position>=3'. The default is 0:.",
 )
 where_option = click.option(
     "--where",
@@ -245,3 +171,40 @@ where_option = click.option(
 selection_options = together(
     where_option, click.option("--partial", is_flag=True, help="Use the committed prompts of an unfinished run.")
 )
+runs_argument = click.argument("runs", nargs=-1, required=True, metavar="RUN...")
+layers_option = click.option(
+    "--layers", type=INTEGERS, help="The layers to use. The default is all that were recorded."
+)
+token_option = together(
+    click.option(
+        "--token",
+        default="chosen",
+        callback=_token,
+        help="The token whose logit is used: chosen (at each step), end, id:N, or a token's text, "
+        "which gets the space that it would have after the prompt.",
+    ),
+    click.option(
+        "--token-column",
+        metavar="COLUMN",
+        help="A column with each prompt's own token, as text or as an id. "
+        "For numbers, id:COLUMN or text:COLUMN says which.",
+    ),
+    click.option("--minus", callback=_token, help="A second token, whose logit is subtracted."),
+    click.option("--minus-column", metavar="COLUMN", help="A column with each prompt's own second token."),
+)
+moved_model_options = together(
+    click.option("--model", metavar="ID_OR_DIR", help="The run's model, if it has moved."),
+    click.option("--adapter", help="The run's adapter, if it has moved."),
+    device_options,
+)
+out_option = click.option(
+    "--out",
+    metavar="FILE",
+    help="Write a table (.csv, .parquet) or arrays (.zarr, .h5). Without this, only a summary is printed.",
+)
+cut_off_option = click.option(
+    "--allow-cut-off",
+    is_flag=True,
+    help="Accept texts that were cut off before they passed their target, and runs under different limits.",
+)
+analysis_options = together(out_option, selection_options, cluster_options("stepstore.analysis.common.graphs"))

@@ -8,22 +8,16 @@ from typing import TYPE_CHECKING, Any
 import click
 
 import stepstore as ss
-from stepstore.arguments.choices import (
-    POOLS,
-    PROBE_KIND_NAMES,
-    SIGNS,
-    SPLITS,
-    UNIT_SCORER_NAMES,
-)
+from stepstore.arguments.choices import POOLS, PROBE_KIND_NAMES, SIGNS, SPLITS, UNIT_SCORER_NAMES
 from stepstore.cli import options as shared
-from stepstore.cli.analysis import layers_option, runs_argument
-from stepstore.cli.options import INTEGERS, NAMES, choice
+from stepstore.cli import summaries
+from stepstore.cli.opening import take_runs
+from stepstore.cli.parsing import INTEGERS, NAMES, ChoiceOrColumn, choice, together
 from stepstore.cli.printing import say, say_table
-from stepstore.cli.results import analysis_options, deliver, take_runs
+from stepstore.cli.results import check_outputs, deliver, write_figure, write_table
 from stepstore.errors import StepstoreError
 
 if TYPE_CHECKING:
-    import pandas as pd
     import xarray as xr
 
 
@@ -32,7 +26,7 @@ layer_option = click.option("--layer", type=int, help="The layer to read. It may
 pool_option = click.option(
     "--pool", type=choice(POOLS), help="Make one row of each prompt's steps: the last, or each unit's mean or max."
 )
-sample_options = shared.together(
+sample_options = together(
     click.option(
         "--target",
         default="run_step",
@@ -41,7 +35,7 @@ sample_options = shared.together(
     ),
     click.option(
         "--split",
-        type=shared.ChoiceOrColumn(SPLITS),
+        type=ChoiceOrColumn(SPLITS),
         default="prompt",
         metavar="prompt|row|COLUMN",
         help="Hold out whole prompts, all prompts with the same value in a column, or single steps as Moon et al. do.",
@@ -57,31 +51,8 @@ sample_options = shared.together(
 )
 
 
-def _best_probes(result: xr.Dataset) -> None:
-    table, metrics = ss.to_table(result), [name for name in ("r2", "accuracy") if name in result]
-    metrics += [name for name in ("balanced_accuracy", "auroc") if name in result]
-    options = result.attrs
-    sampled = f", on {options['n_rows']:,} of {options['sampled_from']:,} rows" if "sampled_from" in options else ""
-    say(f"The best layer of each site, from {len(table)} probes of {options['target']}{sampled}, with 95% intervals:")
-    keys, first = [name for name in ("model", "run", "site") if name in table], metrics[0]
-    best = table.loc[table.groupby(keys, sort=False)[first].idxmax()]
-
-    def with_intervals(rows: pd.DataFrame, leading: list[str], names: list[str]) -> pd.DataFrame:
-        ends = {name: rows[[name, f"{name}_low", f"{name}_high"]].to_numpy() for name in names if name in rows}
-        return rows[leading].assign(
-            **{n: ["{:.3f} ({:.2f} to {:.2f})".format(*row) for row in e] for n, e in ends.items()}
-        )
-
-    say_table(with_intervals(best, [*keys, "layer"], [*metrics, f"{first}_transfer", "r2_gain", f"{first}_shuffled"]))
-    say("Without activations:")
-    baselines = [
-        f"{first}_{name}{run}" for name in ("position", "position_token", "baseline") for run in ("", "_transfer")
-    ]
-    say_table(with_intervals(best.drop_duplicates(keys[:-1] or f"{first}_position"), keys[:-1], baselines))
-
-
 @click.command()
-@runs_argument
+@shared.runs_argument
 @click.option(
     "--kind",
     type=choice(PROBE_KIND_NAMES),
@@ -93,7 +64,7 @@ def _best_probes(result: xr.Dataset) -> None:
     type=NAMES,
     help="The sites to probe. The default is those of attn_out, resid_mid, mlp_out and resid_post that were recorded.",
 )
-@layers_option
+@shared.layers_option
 @sample_options
 @click.option(
     "--holdout", type=float, help="The fraction that is held out. The default is 0.1 for mlp, and otherwise 0.2."
@@ -107,19 +78,16 @@ def _best_probes(result: xr.Dataset) -> None:
 @click.option("--alpha", type=float, help="The ridge penalty. By default it is chosen on the training rows.")
 @click.option("--seeds", default=5, help="How many MLPs are trained for each site and layer.")
 @click.option("--save", metavar="FILE", help="Save the fitted probe as JSON. Give one site and one layer.")
-@analysis_options
+@shared.analysis_options
 def probe(runs: tuple[str, ...], save: str | None, **options: Any) -> None:
     """Predict a target from each site and layer.
 
     Each score has a 95% interval over prompts, and stands beside probes on position alone and on shuffled labels.
     """
-    from stepstore.analysis.results.json_files import check_json_path
-
     opened = take_runs(runs, options)
-    if save is not None:
-        check_json_path(save)
-        if len(runs) > 1 or len(options["sites"] or ()) != 1 or len(options["layers"] or ()) != 1:
-            raise StepstoreError("--save keeps one probe; give one run, one of --sites and one of --layers.")
+    check_outputs(json=save)
+    if save is not None and (len(runs) > 1 or len(options["sites"] or ()) != 1 or len(options["layers"] or ()) != 1):
+        raise StepstoreError("--save keeps one probe; give one run, one of --sites and one of --layers.")
 
     def analyse(**settings: Any) -> xr.Dataset:
         result = ss.probe(opened, **settings)
@@ -129,11 +97,11 @@ def probe(runs: tuple[str, ...], save: str | None, **options: Any) -> None:
             ss.fit_probe(opened, site=settings["sites"][0], layer=settings["layers"][0], **fitting).save(save)
         return result
 
-    deliver(analyse, options, _best_probes)
+    deliver(analyse, options, summaries.best_probes)
 
 
 @click.command()
-@runs_argument
+@shared.runs_argument
 @click.option("--site", type=NAMES, required=True, help="The sites whose units are ranked, such as attn_out,mlp_out.")
 @click.option(
     "--layer", type=INTEGERS, help="The layers whose units are ranked. The default is all that were recorded."
@@ -146,18 +114,11 @@ def probe(runs: tuple[str, ...], save: str | None, **options: Any) -> None:
 )
 @sample_options
 @click.option("--seeds", default=1, help="How many MLPs are averaged for each unit.")
-@analysis_options
+@shared.analysis_options
 def units(runs: tuple[str, ...], site: list[str], **options: Any) -> None:
     """Rank single units by how well each predicts a target."""
-
-    def summarise(result: xr.Dataset) -> None:
-        table = ss.to_table(result).drop(columns="model")
-        say_table(table[table["rank"] <= 10])
-        best = table[table["rank"] <= 30].assign(every_run=0)
-        by_run = [name for name in ("every_run", "model_name", "run") if name in best]
-        say(f"Mean R² of the top 30: {', '.join(f'{v:.3f}' for v in best.groupby(by_run)['r2'].mean())}")
-
-    deliver(partial(ss.units, take_runs(runs, options), site=site if site[1:] else site[0]), options, summarise)
+    options["site"] = site if len(site) > 1 else site[0]
+    deliver(partial(ss.units, take_runs(runs, options)), options, summaries.best_units)
 
 
 @click.command()
@@ -166,26 +127,22 @@ def units(runs: tuple[str, ...], site: list[str], **options: Any) -> None:
 @click.option("--layer", default=0, help="The unit's layer.")
 @click.option("--unit", type=INTEGERS, help="The unit's number, or several. The default is all, from one pass.")
 @click.option("--top", "k", default=10, help="How many steps to list for each unit.")
-@click.option("--context", type=int, help="How many tokens of text to show. The default for several units is 24.")
+@click.option("--context", default=24, help="How many tokens of text to show.")
 @click.option("--out", metavar="FILE", help="Write the table to a .csv, .parquet or .jsonl file.")
 @click.option(
     "--sign", type=choice(SIGNS), default="both", help="List the highest values, the lowest, or the largest of both."
 )
 @shared.steps_option
 @shared.selection_options
-def active(run: str, unit: list[int] | None, out: str | None, **options: Any) -> None:
+def active(run: str, out: str | None, **options: Any) -> None:
     """List the steps and texts at which units are most active."""
-    from stepstore.analysis.results.outputs import TABLE_KINDS, check_output, write_table
-
-    path = out and check_output(out, TABLE_KINDS)
-    table = ss.most_active(take_runs(run, options), unit=unit[0] if unit and not unit[1:] else unit, **options)
-    if path:
-        write_table([table], path)
+    check_outputs(table=out)
+    table = ss.most_active(take_runs(run, options), **options)
+    if out is None:
+        summaries.most_active_steps(table, most=None if options["unit"] else 40)
+    else:
+        write_table(table, out)
         say(f"Wrote {out}")
-        return
-    tokens = {"read": table["read_token"].map(repr), "chose": table["token"].map(repr)}
-    shown = table.drop(columns=["token", "text", "read_token"]).assign(**tokens, text=table["text"].str[-70:])
-    say_table(shown, most=None if unit else 40)
 
 
 @click.command()
@@ -209,10 +166,9 @@ def active(run: str, unit: list[int] | None, out: str | None, **options: Any) ->
 @shared.selection_options
 def direction(run: str, out: str, **options: Any) -> None:
     """Save a difference of mean activations as a direction."""
-    from stepstore.analysis.results.json_files import check_json_path
     from stepstore.cli.dask_progress import computing
 
-    check_json_path(out)
+    check_outputs(json=out)
     with computing():
         ss.difference_of_means(take_runs(run, options), **options).save(out)
     say(f"Wrote {out}")
@@ -227,19 +183,18 @@ def direction(run: str, out: str, **options: Any) -> None:
 @pool_option
 @click.option("--plot", metavar="FILE", help="Scatter the first two components, in a .png, .pdf or .svg file.")
 @click.option("--color", default="run_step", help="What colours that plot: step, a column, or another target of probe.")
-@analysis_options
+@shared.analysis_options
 def pca(run: str, plot: str | None, color: str, **options: Any) -> None:
     """Find the principal components of a site."""
-    from stepstore.analysis.results.outputs import FIGURE_KINDS, check_output, save_figure
-
-    opened, figure_path = take_runs(run, options), plot and check_output(plot, FIGURE_KINDS)
+    opened = take_runs(run, options)
+    check_outputs(figure=plot)
     if plot and options["components"] == 1:
         raise StepstoreError("--plot shows two components; give --components 2 or more.")
 
     def analyse(**settings: Any) -> xr.Dataset:
         result = ss.pca(opened, **settings)
-        if figure_path:
-            save_figure(ss.plot_pca(result, opened, color=color), figure_path)
+        if plot is not None:
+            write_figure(ss.plot_pca(result, opened, color=color), plot)
         return result
 
     deliver(analyse, options, lambda result: say_table(result["explained"].to_series().reset_index()))

@@ -11,7 +11,7 @@ import click
 import stepstore as ss
 from stepstore.arguments.choices import STUDY_SIZES
 from stepstore.cli import options as shared
-from stepstore.cli.options import F, Options, take
+from stepstore.cli.parsing import NAMES, F, Options, choice, take, take_template, together
 from stepstore.cli.printing import say, say_table
 from stepstore.text.formatting import format_bytes
 
@@ -39,11 +39,11 @@ def study() -> None:
     """
 
 
-study_options = shared.together(
+study_options = together(
     click.option("--out", metavar="DIR", help="The study's folder. By default it is named after the study."),
     click.option(
         "--size",
-        type=shared.choice(STUDY_SIZES),
+        type=choice(STUDY_SIZES),
         default="small",
         help="How much to run. small suits a CPU, and paper needs a GPU.",
     ),
@@ -60,7 +60,7 @@ study_options = shared.together(
 
 
 def parts_option(names: str) -> Callable[[F], F]:
-    return click.option("--parts", type=shared.NAMES, help=f"Which of the parts {names} to run. The default is all.")
+    return click.option("--parts", type=NAMES, help=f"Which of the parts {names} to run. The default is all.")
 
 
 def _run_study(kind: type[ss.Study], name: str, options: Options) -> None:
@@ -164,8 +164,9 @@ def finetune(pairs: str, model: str, out: str, **options: Any) -> None:
     """
     import pandas as pd
 
-    spec, training = ss.ModelSpec(model, **take(options, ss.ModelSpec)), ss.Training(**take(options, ss.Training))
-    folder = ss.finetune(pairs, out, model=spec, training=training, template=shared.take_template(options), **options)
+    spec = ss.ModelSpec(model, **take(options, ss.ModelSpec))
+    training = ss.Training(**take(options, ss.Training))
+    folder = ss.finetune(pairs, out, model=spec, training=training, template=take_template(options), **options)
     losses = pd.read_csv(folder / "losses.csv")["loss"]
     say(f"{folder}: {len(losses):,} steps; the loss went from {losses.iloc[0]:.3f} to {losses.iloc[-1]:.3f}.")
 

@@ -1,50 +1,51 @@
-"""What the analysis commands have in common: opening their runs, and writing or printing their result."""
+"""Delivering a command's result. A path to write to is checked before the work is done."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
-
-import click
+from typing import TYPE_CHECKING
 
 import stepstore as ss
-from stepstore.cli import options as shared
+from stepstore.cli.parsing import Options
 from stepstore.cli.printing import say
 
 if TYPE_CHECKING:
+    import pandas as pd
     import xarray as xr
-
-out_option = click.option(
-    "--out",
-    metavar="FILE",
-    help="Write a table (.csv, .parquet) or arrays (.zarr, .h5). Without this, only a summary is printed.",
-)
-cut_off_option = click.option(
-    "--allow-cut-off",
-    is_flag=True,
-    help="Accept texts that were cut off before they passed their target, and runs under different limits.",
-)
-_cluster_options = shared.cluster_options("stepstore.analysis.common.graphs")
-analysis_options = shared.together(out_option, shared.selection_options, _cluster_options)
+    from matplotlib.figure import Figure
 
 
-def take_runs(paths: str | tuple[str, ...], options: shared.Options) -> Any:
-    """Open the runs, and remove `partial` and `where` from `options`. Return a list only if there are several runs."""
-    selection = {name: options.pop(name) for name in ("partial", "where")}
-    runs = [shared.open_selected(path, selection) for path in ([paths] if isinstance(paths, str) else paths)]
-    return runs if len(runs) > 1 else runs[0]
-
-
-def deliver(
-    analyse: Callable[..., xr.Dataset], options: shared.Options, summarise: Callable[[xr.Dataset], None]
+def check_outputs(
+    *, result: str | None = None, table: str | None = None, figure: str | None = None, json: str | None = None
 ) -> None:
+    """Refuse a path with the wrong suffix, or one that holds something else than an earlier output."""
+    from stepstore.analysis.results import json_files, outputs
+
+    for path, kinds in ((result, outputs.RESULT_KINDS), (table, outputs.TABLE_KINDS), (figure, outputs.FIGURE_KINDS)):
+        if path is not None:
+            outputs.check_output(path, kinds)
+    if json is not None:
+        json_files.check_json_path(json)
+
+
+def write_table(table: pd.DataFrame, path: str) -> None:
+    from stepstore.analysis.results import outputs
+
+    outputs.write_table([table], path)
+
+
+def write_figure(figure: Figure, path: str) -> None:
+    from stepstore.analysis.results import outputs
+
+    outputs.save_figure(figure, path)
+
+
+def deliver(analyse: Callable[..., xr.Dataset], options: Options, summarise: Callable[[xr.Dataset], None]) -> None:
     """Call `analyse` with the remaining options. Write its result to `--out`, or else print a summary of it."""
-    from stepstore.analysis.results.outputs import RESULT_KINDS, check_output
     from stepstore.cli.dask_progress import computing
 
     out, workers, scheduler = (options.pop(name, None) for name in ("out", "workers", "scheduler"))
-    if out is not None:
-        check_output(out, RESULT_KINDS)
+    check_outputs(result=out)
     result = analyse(**options)
     with computing(workers, scheduler):
         if out is None:

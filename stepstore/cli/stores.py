@@ -10,8 +10,10 @@ import click
 import stepstore as ss
 from stepstore.arguments.checks import require_positive
 from stepstore.cli import options as shared
+from stepstore.cli.opening import take_runs
+from stepstore.cli.parsing import INTEGERS, NAMES, Listed
 from stepstore.cli.printing import say, say_table
-from stepstore.text.formatting import format_edit, ranges
+from stepstore.text.formatting import ranges
 
 
 @click.command()
@@ -28,26 +30,7 @@ def info(path: str) -> None:
     )
     say_table(shown[["model", "run", "prompts", "steps", "edits", "logits", "layers", "sites"]])
     if len(runs) == 1:
-        _describe(runs["path"][0])
-
-
-def _describe(path: str) -> None:
-    from stepstore.store.format.catalog import locate
-    from stepstore.store.format.group import open_group
-    from stepstore.store.reading.reader import RunReader
-
-    run = RunReader(open_group(locate(path)))
-    say(f"\nModel: {run.model.describe()}")
-    say(f"Settings: {run.settings.describe()}")
-    for edit in run.edits:
-        say(f"Edit: {format_edit(edit)}")
-    say("Arrays:")
-    for name, spec in (*run.sources.arrays.specs.items(), *run.sources.arrays.prefill_specs.items()):
-        if spec.dims != (name,):  # Coordinates are left out.
-            sizes = dict(zip(spec.dims, spec.shape, strict=True)) | {"prompt": len(run.table)}
-            shape = ", ".join(f"{dim}: {size}" for dim, size in sizes.items())
-            is_derived = run.sources.arrays.is_derived(spec)
-            say(f"  {spec.name:<14} ({shape}){', derived' if is_derived else ''}")
+        say(f"\n{runs['description'][0]}")
 
 
 @click.command()
@@ -61,17 +44,15 @@ def _describe(path: str) -> None:
 @shared.selection_options
 def show(run: str, prompt: int | None, limit: int, **options: Any) -> None:
     """Print a run's generations."""
-    from stepstore.store.reading.run import reader_of
-
     require_positive(limit=limit)
-    opened = shared.open_selected(run, options)
-    numbers = reader_of(opened).table.prompts[:limit] if prompt is None else [prompt]
-    chosen = opened.select(numbers)
+    opened = take_runs(run, options)
+    chosen = opened.select(opened.prompts[:limit] if prompt is None else [prompt])
+    can_reason = "answer_step" in chosen
     for number, row in chosen.table().iterrows():
         say(f"[{number}] {row['prompt_text'].strip()}")
-        if reader_of(opened).table.reasoning and row["answer_step"]:
+        if can_reason and row["answer_step"]:
             say(f"Reasoning: {row['reasoning_text']}")
-        answer = row["answer_text" if reader_of(opened).table.reasoning else "completion"]
+        answer = row["answer_text" if can_reason else "completion"]
         say(f"--> {answer}\n    ({row['n_steps']} steps, {row['finish_reason']})\n")
     if prompt is not None:
         _show_steps(chosen)
@@ -80,17 +61,15 @@ def show(run: str, prompt: int | None, limit: int, **options: Any) -> None:
 
 
 def _show_steps(run: ss.Run) -> None:
-    from stepstore.store.reading.run import reader_of
-
-    reader, steps = reader_of(run), run.tokens().drop(columns="prompt")
-    ids = reader.table.read("input_ids")[0, : reader.table.read("n_input")[0]]
-    if reader.lacks_weights:
-        say(f"The model saw these {len(ids):,} tokens: {ids.tolist()}\n")
+    steps = run.tokens().drop(columns="prompt")
+    n_input = run.table()["n_input"].iloc[0]
+    if "text" in steps:
+        say(f"The model saw these {n_input:,} tokens:\n{run.input_texts()[0]}\n")
+        say_table(steps.assign(text=steps["text"].map(repr)))
+    else:
+        say(f"The model saw these {n_input:,} tokens: {run['input_ids'][0, :n_input].to_numpy().tolist()}\n")
         say_table(steps)
         say("The tokens' texts are left out, since the run was exported with --no-weights.")
-    else:
-        say(f"The model saw these {len(ids):,} tokens:\n{reader.weights.spelled_out(ids)}\n")
-        say_table(steps.assign(text=steps["text"].map(repr)))
 
 
 @click.command()
@@ -131,7 +110,8 @@ def verify(path: str, repair: bool) -> int:
             if repair
             else "Copy these again, or pass --repair and extract again. That also unlists a run that you removed."
         )
-    return int(not all(repair and (damage.repairable or damage.backup) for damage in result.damage))
+    is_dealt_with = repair and all(damage.repairable or damage.backup for damage in result.damage)
+    return 1 if result.damage and not is_dealt_with else 0
 
 
 def _numbers(text: str) -> range:
@@ -142,11 +122,9 @@ def _numbers(text: str) -> range:
 @click.command()
 @click.argument("path")
 @click.argument("dest")
-@click.option(
-    "--runs", type=shared.NAMES, help="The runs to copy, named as RUN or MODEL/RUN. By default all are copied."
-)
-@click.option("--sites", type=shared.NAMES, help="The sites to copy, or none. By default all are copied.")
-@click.option("--layers", type=shared.INTEGERS, help="The layers to copy. By default all are copied.")
+@click.option("--runs", type=NAMES, help="The runs to copy, named as RUN or MODEL/RUN. By default all are copied.")
+@click.option("--sites", type=NAMES, help="The sites to copy, or none. By default all are copied.")
+@click.option("--layers", type=INTEGERS, help="The layers to copy. By default all are copied.")
 @click.option("--logits/--no-logits", default=True, help="Copy the logits.")
 @click.option(
     "--weights/--no-weights",
@@ -156,7 +134,7 @@ def _numbers(text: str) -> range:
 @click.option("--full", is_flag=True, help="Write out what a compact run derives, so that plain xarray finds it.")
 @click.option(
     "--prompts",
-    type=shared.Listed(_numbers, "0:100,250"),
+    type=Listed(_numbers, "0:100,250"),
     help="The prompts to copy. A range such as 0:100 stops before its end.",
 )
 @shared.selection_options

@@ -70,10 +70,6 @@ def as_spec(model: str | os.PathLike[str] | ModelSpec) -> ModelSpec:
     return model if isinstance(model, ModelSpec) else ModelSpec(model)
 
 
-class ImpliedGreedy(float):
-    """A temperature of 0 that nobody asked for. Like None, it gives way when `top_k` or `top_p` is added."""
-
-
 @dataclass(frozen=True, kw_only=True)
 class Decoding:
     """How tokens are chosen. Decoding is greedy unless you ask otherwise, whatever the checkpoint's config says.
@@ -118,7 +114,7 @@ class Decoding:
     @property
     def effective_temperature(self) -> float:
         """The temperature that is used, with the default filled in."""
-        if self.temperature is None or isinstance(self.temperature, ImpliedGreedy):
+        if self.temperature is None:
             return 0.0 if self.top_k is None and self.top_p is None else 1.0
         return float(self.temperature)
 

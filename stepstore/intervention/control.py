@@ -1,5 +1,6 @@
 """Length control: calibrating a controller on a stored run, and steering new texts towards their own targets."""
 
+import os
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -16,7 +17,14 @@ from stepstore.extraction.prompts.inputs import Inputs
 from stepstore.extraction.source import ModelLike, ModelSource
 from stepstore.intervention.controller import Controller, Steer
 from stepstore.intervention.edits import Add, Edit
-from stepstore.intervention.inheriting import decoding_like, given_order, inputs_like, model_folder, model_source
+from stepstore.intervention.inheriting import (
+    Changes,
+    decoding_like,
+    given_order,
+    inputs_like,
+    model_folder,
+    model_source,
+)
 from stepstore.intervention.kept_edits import after_kept_edits
 from stepstore.intervention.scope import Scope
 from stepstore.intervention.sweeps import write_conditions
@@ -25,6 +33,7 @@ from stepstore.selection.columns import COLUMN_PREFIX
 from stepstore.selection.endings import note_cut_off
 from stepstore.selection.text_spans import has_reasoned
 from stepstore.selection.values import as_numbers
+from stepstore.store.folders.base import Folder
 from stepstore.store.folders.locations import Location
 from stepstore.store.format import catalog, records
 from stepstore.store.format.sites import RESID_POST
@@ -42,7 +51,7 @@ def calibrate(
     *,
     held_out: int = _HELD_OUT_PROMPTS,
     keep_edits: bool = True,
-    model: ModelLike | None = None,
+    model: ModelLike | Changes | None = None,
     tokenizer: Any = None,
     seed: int = 0,
     compute: Compute = Compute(),
@@ -71,7 +80,8 @@ def calibrate(
     """
     require_positive(held_out=held_out)
     require_seed(seed)
-    reader, wanted = reader_of(run), _checked(np.array(list(targets), float))
+    reader = reader_of(run)
+    wanted = _checked(np.array(list(targets), float))
     decoding = decoding_like(run, generating=True)
     _require_room(decoding, wanted)
     return _calibrate(
@@ -121,14 +131,14 @@ def control(
     target: str,
     name: str,
     exact: bool = False,
-    controller: Controller | None = None,
+    controller: Controller | Location | None = None,
     save: Location | None = None,
     template: str | None = None,
     keep_edits: bool = True,
-    model: ModelLike | None = None,
+    model: ModelLike | Changes | None = None,
     tokenizer: Any = None,
     store: Location | None = None,
-    decoding: Decoding | None = None,
+    decoding: Decoding | Changes | None = None,
     recording: Recording = TEXT_ONLY,
     compute: Compute = Compute(),
 ) -> Run:
@@ -146,8 +156,8 @@ def control(
         exact: Search among endings. Where none is found, the text is shorter or lacks its stop, and the new run's
             column `missed` is true. The default token limit is then 3 for each word of the highest target, plus 16,
             plus the limit of `run` if its texts have reasoning.
-        controller: A controller from `calibrate`. By default one is calibrated on `run` first. With `exact`, only its
-            opening is used, and by default only that is learnt.
+        controller: A controller from `calibrate`, or its file. By default one is calibrated on `run` first. With
+            `exact`, only its opening is used, and by default only that is learnt.
         save: A JSON file to write the controller to. With `exact`, this makes it calibrate one, and use that.
         template: As for `sweep`.
         keep_edits: Whether the run's own edits apply too, while calibrating and in the new run.
@@ -171,30 +181,27 @@ def control(
         <Run SmolLM2-135M-Instruct/steered: 2 prompts, ... steps>
     """
     reader = reader_of(run)
+    if isinstance(controller, str | os.PathLike):
+        controller = Controller.load(controller)
     source = model_source(reader, model, tokenizer)
     inputs = inputs_like(reader, source, prompts, template)
     column, cells = inputs.column(target)
     targets = _checked(as_numbers(cells, target))
-    decoding = decoding or decoding_like(run, generating=True, exact=exact)
+    decoding = decoding_like(run, decoding, generating=True, exact=exact)
     if exact:
-        inputs, decoding = replace(inputs, exact=column), _exact_decoding(decoding, targets, reader.table)
+        inputs = replace(inputs, exact=column)
+        decoding = _exact_decoding(decoding, targets, reader.table)
         if f"{COLUMN_PREFIX}missed" in inputs.per_prompt:
             warn(f"An exact run has its own missed, so tables show the prompts' column as {COLUMN_PREFIX}missed.")
     _require_room(decoding, targets)
     if controller is None:  # Learning takes minutes, so every mistake that can be found now is refused first.
         Plan(reader.model, source.limits.context, inputs, decoding, recording)
     if controller is None and (save is not None or not exact):
-        folder = model_folder(reader, store)
-        catalog.check_store(folder.parent)
-        catalog.check_name("run", name)
+        _require_new_run(model_folder(reader, store), name)
         if keep_edits and reader.edits:
             after_kept_edits(name, [], reader, Scope.of_job(reader, source, inputs), inputs)
         if save is not None:
             check_json_path(save)
-        if (folder / name).size(records.COMPLETE) is not None:
-            raise StepstoreError(
-                f"{folder / name} exists; choose another {either('--run', 'name')}, or give its saved --controller."
-            )
         controller = _calibrate(
             reader, source, targets, replace(decoding, beams=1), _HELD_OUT_PROMPTS, 0, compute, keep_edits
         )
@@ -211,6 +218,15 @@ def control(
     )[name]
     note_cut_off(reader_of(written).table)
     return written
+
+
+def _require_new_run(folder: Folder, name: str) -> None:
+    catalog.check_store(folder.parent)
+    catalog.check_name("run", name)
+    if (folder / name).size(records.COMPLETE) is not None:
+        raise StepstoreError(
+            f"{folder / name} exists; choose another {either('--run', 'name')}, or give its saved --controller."
+        )
 
 
 def _require_room(decoding: Decoding, targets: np.ndarray) -> None:

@@ -1,19 +1,16 @@
 """What a new run inherits from a stored one: its model, its decoding, the form of its prompts, and its folder."""
 
 import os
+from collections.abc import Mapping
 from dataclasses import fields, replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from stepstore.arguments.checks import require_choice
 from stepstore.errors import StepstoreError
-from stepstore.extraction.options import (
-    DEFAULT_NEW_TOKENS,
-    Decoding,
-    ImpliedGreedy,
-    ModelSpec,
-)
+from stepstore.extraction.options import DEFAULT_NEW_TOKENS, Decoding, ModelSpec
 from stepstore.extraction.prompts.inputs import Inputs
 from stepstore.extraction.prompts.reading import read_prompts
 from stepstore.extraction.prompts.tokenizing import encode
@@ -25,6 +22,9 @@ from stepstore.store.reading.reader import RunReader
 from stepstore.store.reading.run import Run, RunLike, reader_of
 from stepstore.store.reading.table import RunTable
 from stepstore.tables.reading import TableLike
+
+Changes = Mapping[str, Any]
+"""New values for some fields of a run's `ModelSpec` or `Decoding`. The other fields stay as in the run."""
 
 
 def model_spec_of(run: RunLike) -> ModelSpec:
@@ -53,7 +53,8 @@ def decoding_of(run: RunLike) -> Decoding:
         run: A run or its path.
 
     Returns:
-        Its decoding settings, which you can change with `dataclasses.replace`.
+        Its decoding settings, which you can change with `dataclasses.replace`. Greedy decoding has the default
+        temperature of None, so that adding `top_k` or `top_p` makes it sample.
 
     Examples:
         >>> ss.decoding_of(run).max_new_tokens
@@ -61,37 +62,62 @@ def decoding_of(run: RunLike) -> Decoding:
     """
     settings = reader_of(run).settings
     stored = {field.name: getattr(settings, field.name) for field in fields(Decoding)}
-    is_implied = not (settings.temperature or settings.top_k or settings.top_p)
-    return replace(Decoding(**stored), temperature=ImpliedGreedy() if is_implied else settings.temperature)
+    if not (settings.temperature or settings.top_k or settings.top_p):
+        stored["temperature"] = None
+    return Decoding(**stored)
 
 
-def decoding_like(run: RunLike, *, generating: bool, exact: bool = False) -> Decoding:
-    """Return a run's decoding for a new run. A replay's token limit is only its longest text, which may be short."""
-    decoding, settings = decoding_of(run), reader_of(run).settings
+def decoding_like(
+    run: RunLike, given: Decoding | Changes | None = None, *, generating: bool, exact: bool = False
+) -> Decoding:
+    """Return the decoding that the user gave, or else the run's own with the user's changes."""
+    if isinstance(given, Decoding):
+        return given
+    changes = _checked(given or {}, Decoding)
+    decoding = decoding_of(run)
+    settings = reader_of(run).settings
     if exact:  # The targets decide where a text ends, and the search has its own beams.
-        return replace(decoding, max_new_tokens=None, beams=1, stop=())
-    is_too_short = generating and settings.replay and settings.max_new_tokens < DEFAULT_NEW_TOKENS
-    return replace(decoding, max_new_tokens=DEFAULT_NEW_TOKENS) if is_too_short else decoding
+        decoding = replace(decoding, max_new_tokens=None, beams=1, stop=())
+    elif generating and settings.replay:  # A replay's token limit is only its longest text, which may be short.
+        decoding = replace(decoding, max_new_tokens=max(settings.max_new_tokens, DEFAULT_NEW_TOKENS))
+    if not settings.temperature and changes.keys() & {"top_k", "top_p"}:
+        changes = {"temperature": None, **changes}  # Whoever sets those wants to sample.
+    return replace(decoding, **changes)
 
 
-def model_source(run: RunReader, model: ModelLike | None, tokenizer: Any) -> ModelSource:
-    """Return the model that the user gave, or else the one that the run names."""
-    spec = model_spec_of(Run(run))
+def model_source(run: RunReader, model: ModelLike | Changes | None, tokenizer: Any) -> ModelSource:
+    """Return the model that the user gave, or else the run's own with the user's changes."""
     # An id or path only says where the run's model is now, so it gets the run's own precision and adapter.
     if isinstance(model, str | os.PathLike):
-        model = replace(spec, id=model, revision=spec.revision if model == spec.id else None)
-    if model is None and not spec.id:
-        raise StepstoreError(f"{run} was made with a model that has no id or folder; pass it as model=.")
-    model = spec if model is None else model
+        model = {"id": model}
+    if model is None or isinstance(model, Mapping):
+        model = _changed_spec(run, _checked(model or {}, ModelSpec))
     if isinstance(model, ModelSpec):
         _check_folders_are_given(run, model)
     return ModelSource(model, tokenizer)
 
 
+def _checked(changes: Changes, record: type) -> Changes:
+    for name in changes:
+        require_choice(f"field of {record.__name__}:", name, [field.name for field in fields(record)])
+    return changes
+
+
+def _changed_spec(run: RunReader, changes: Changes) -> ModelSpec:
+    spec = model_spec_of(Run(run))
+    if changes.get("id", spec.id) != spec.id:
+        spec = replace(spec, revision=None)
+    spec = replace(spec, **changes)
+    if not spec.id:
+        raise StepstoreError(f"{run} was made with a model that has no id or folder; pass it as model=.")
+    return spec
+
+
 def _check_folders_are_given(run: RunReader, spec: ModelSpec) -> None:
     """An export keeps only the last part of a folder's path, which must not be taken for an id on the Hub."""
     for name in run.attrs.get("local", ()):
-        if (place := getattr(spec, name)) == getattr(run.model, name) and not os.path.isdir(place):
+        place = getattr(spec, name)
+        if place == getattr(run.model, name) and not os.path.isdir(place):
             option = either("--model" if name == "id" else "--adapter", "model=ss.ModelSpec(FOLDER, adapter=...)")
             raise StepstoreError(f"{run} is an export, which does not say where {place!r} is; give it as {option}.")
 
@@ -100,8 +126,9 @@ def inputs_like(run: RunReader, source: ModelSource, prompts: TableLike, templat
     """Prepare new prompts as those of a run were."""
     settings = run.settings
     table = read_prompts(prompts, template, fallback_template=settings.template)
-    options: Any = {"chat": settings.chat, "chat_options": settings.chat_options, "bos": settings.bos}
-    return encode(table, source.tokenizer, source.limits, **options)
+    return encode(
+        table, source.tokenizer, source.limits, chat=settings.chat, chat_options=settings.chat_options, bos=settings.bos
+    )
 
 
 def given_order(run: RunTable) -> np.ndarray:

@@ -14,6 +14,7 @@ from stepstore.extraction.options import Compute, Decoding
 from stepstore.extraction.source import ModelLike
 from stepstore.intervention.edits import Add, Edits, listed_as
 from stepstore.intervention.evaluation import evaluate
+from stepstore.intervention.inheriting import Changes
 from stepstore.intervention.sweeps import sweep
 from stepstore.selection.steps import Steps
 from stepstore.store.folders.locations import Location
@@ -38,10 +39,10 @@ def sweep_direction(
     prompts: TableLike | None = None,
     template: str | None = None,
     generate: bool = False,
-    model: ModelLike | None = None,
+    model: ModelLike | Changes | None = None,
     tokenizer: Any = None,
     store: Location | None = None,
-    decoding: Decoding | None = None,
+    decoding: Decoding | Changes | None = None,
     compute: Compute = Compute(),
 ) -> xr.Dataset:
     """Add a direction at each layer and strength in turn, and compare the texts with unedited ones.
@@ -77,12 +78,16 @@ def sweep_direction(
         >>> dict(grid["diff"].sel(metric="words").sizes)
         {'layer': 2, 'factor': 2}
     """
-    by_layer, own = _by_layer(directions, layers, reader_of(run).model.n_layers), named_metrics(metrics)
-    if not (strengths := sorted(set(np.ravel(factors).astype(float).tolist()))):
+    reader = reader_of(run)
+    by_layer = _by_layer(directions, layers, reader.model.n_layers)
+    own = named_metrics(metrics)
+    strengths = sorted(set(np.ravel(factors).astype(float).tolist()))
+    if not strengths:
         raise StepstoreError("The list of factors is empty; give at least one.")
     if prompts is None:  # A mistyped column is found before anything is generated.
-        for column in filter(None, [target, *(name for metric in own.values() for name in columns_asked_for(metric))]):
-            reader_of(run).table.column(column)
+        columns = [column for metric in own.values() for column in columns_asked_for(metric)]
+        for column in filter(None, [target, *columns]):
+            reader.table.column(column)
     conditions: dict[str, Edits] = {f"{name}_baseline": []}
     for layer, direction in by_layer.items():
         conditions |= {factor_name(f"{name}_layer{layer}", x): Add(direction, x, steps=steps) for x in strengths}

@@ -1,13 +1,11 @@
 """Generating again with a stored run's model and prompts, under one set of edits or many."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from stepstore.analysis.targets import Result, top_units
-from stepstore.arguments.choices import PICKS
 from stepstore.errors import StepstoreError
 from stepstore.extraction.options import (
     TEXT_ONLY,
@@ -17,14 +15,20 @@ from stepstore.extraction.options import (
 )
 from stepstore.extraction.prompts.inputs import Inputs
 from stepstore.extraction.source import ModelLike, ModelSource
-from stepstore.intervention.edits import Edit, Edits, Scale
-from stepstore.intervention.inheriting import decoding_like, given_order, inputs_like, model_folder, model_source
+from stepstore.intervention.conditions import EditSpec, expanded
+from stepstore.intervention.edits import Edit, Edits, listed_as
+from stepstore.intervention.inheriting import (
+    Changes,
+    decoding_like,
+    given_order,
+    inputs_like,
+    model_folder,
+    model_source,
+)
 from stepstore.intervention.kept_edits import after_kept_edits
 from stepstore.intervention.scope import Scope
 from stepstore.messages.wording import warn
-from stepstore.selection.steps import Steps
 from stepstore.store.folders.locations import Location
-from stepstore.store.format.catalog import factor_name
 from stepstore.store.reading.reader import RunReader
 from stepstore.store.reading.run import Run, RunLike, reader_of
 from stepstore.tables.reading import TableLike
@@ -36,7 +40,7 @@ def write_conditions(
     inputs: Inputs,
     conditions: Mapping[str, Edits],
     store: Location | None,
-    decoding: Decoding | None,
+    decoding: Decoding,
     recording: Recording,
     compute: Compute,
     order: np.ndarray | None = None,
@@ -52,23 +56,22 @@ def write_conditions(
     resolved = [
         after_kept_edits(name, edits, run, scope, inputs, keep=keep_edits) for name, edits in conditions.items()
     ]
-    decoding = decoding or decoding_like(Run(run), generating=inputs.completions is None)
     runs = run_job(source, inputs, model_folder(run, store), resolved, decoding, recording, compute, run.attributes)
     return dict(zip(conditions, runs, strict=True))
 
 
 def sweep(
     run: RunLike,
-    conditions: Mapping[str, Edits],
+    conditions: Mapping[str, Edits | EditSpec],
     *,
     prompts: TableLike | None = None,
     template: str | None = None,
     generate: bool = False,
     keep_edits: bool = True,
-    model: ModelLike | None = None,
+    model: ModelLike | Changes | None = None,
     tokenizer: Any = None,
     store: Location | None = None,
-    decoding: Decoding | None = None,
+    decoding: Decoding | Changes | None = None,
     recording: Recording = TEXT_ONLY,
     compute: Compute = Compute(),
 ) -> dict[str, Run]:
@@ -78,17 +81,20 @@ def sweep(
 
     Args:
         run: The run whose model, prompts and decoding settings are used.
-        conditions: The name of each new run, with its edits. An empty list gives a baseline.
+        conditions: The name of each new run, with its edits. An empty list gives a baseline. An `EditSpec` that
+            lists several factors gives one run for each.
         prompts: New prompts, in place of the run's.
         template: A template for the new prompts. By default the run's is used if they have its columns.
         generate: Generate plainly, even if the run is a replay or an exact search. By default that is done again.
         keep_edits: Whether the run's own edits apply first. An `Apply` among them must be given again in each
             condition, and so must a `Patch` whose donor is not in the run's store. A list that begins with all of the
             run's edits and goes on is taken as it is.
-        model: The run's model, if it is loaded already or has moved. Its fingerprint must match the run's.
+        model: The run's model, if it is loaded already or has moved. Its fingerprint must match the run's. A dict
+            such as `{"device": "cpu"}` changes only those fields of the run's `ModelSpec`.
         tokenizer: The tokenizer, if `model` is a transformers model.
         store: The store to write to. By default the new runs go beside `run`.
-        decoding: Decoding settings to use in place of the run's.
+        decoding: Decoding settings to use in place of the run's. A dict such as `{"max_new_tokens": 200}` changes
+            only those of them.
         recording: Which activations and logits are stored. By default none are.
         compute: The batch size, workers and other options that change nothing but rounding.
 
@@ -102,27 +108,37 @@ def sweep(
         {'plain': 2, 'no_mlp': 2}
     """
     reader = reader_of(run)
+    edits = expanded(conditions, reader.model.n_layers)
     source = model_source(reader, model, tokenizer)
-    if prompts is not None:
-        if reader.settings.exact and not generate:
-            raise StepstoreError(f"{reader} is an exact search; use control for new prompts, or pass --generate.")
-        inputs, order = inputs_like(reader, source, prompts, template), None
-    else:
-        replayed = reader.table.decoded == "replay" and not generate
-        inputs, order = Inputs.of_run(reader, replayed=replayed), given_order(reader.table)
-        if generate and reader.table.decoded != "replay" and not reader.settings.exact:
-            warn(f"--generate has no effect, since {reader} is no replay.")
-        inputs = replace(inputs, exact=None if generate else reader.settings.exact)
+    if prompts is None:
         if template is not None:
             warn("--template has no effect without new --prompts.")
-        if replayed:
-            warn(
-                f"{reader} is a replay, so its texts are replayed again, and edits change only their log-probability; "
-                "pass --generate for new texts."
-            )
+        inputs = _own_inputs(reader, generate)
+        order = given_order(reader.table)
+    else:
+        if reader.settings.exact and not generate:
+            raise StepstoreError(f"{reader} is an exact search; use control for new prompts, or pass --generate.")
+        inputs = inputs_like(reader, source, prompts, template)
+        order = None
+    decoding = decoding_like(Run(reader), decoding, generating=inputs.completions is None)
     return write_conditions(
-        reader, source, inputs, conditions, store, decoding, recording, compute, order, keep_edits=keep_edits
+        reader, source, inputs, edits, store, decoding, recording, compute, order, keep_edits=keep_edits
     )
+
+
+def _own_inputs(run: RunReader, generate: bool) -> Inputs:
+    """Return a run's prompts, to be replayed or searched as they were, or with `generate` to be generated plainly."""
+    is_replay = run.table.decoded == "replay"
+    if generate:
+        if not (is_replay or run.settings.exact):
+            warn(f"--generate has no effect, since {run} is no replay.")
+        return replace(Inputs.of_run(run, replayed=False), exact=None)
+    if is_replay:
+        warn(
+            f"{run} is a replay, so its texts are replayed again, and edits change only their log-probability; "
+            "pass --generate for new texts."
+        )
+    return replace(Inputs.of_run(run, replayed=is_replay), exact=run.settings.exact)
 
 
 def intervene(
@@ -134,10 +150,10 @@ def intervene(
     template: str | None = None,
     generate: bool = False,
     keep_edits: bool = True,
-    model: ModelLike | None = None,
+    model: ModelLike | Changes | None = None,
     tokenizer: Any = None,
     store: Location | None = None,
-    decoding: Decoding | None = None,
+    decoding: Decoding | Changes | None = None,
     recording: Recording = TEXT_ONLY,
     compute: Compute = Compute(),
 ) -> Run:
@@ -168,7 +184,7 @@ def intervene(
     """
     return sweep(
         run,
-        {name: edits},
+        {name: listed_as(edits, Edit)},
         prompts=prompts,
         template=template,
         generate=generate,
@@ -180,39 +196,3 @@ def intervene(
         recording=recording,
         compute=compute,
     )[name]
-
-
-def scaling_conditions(
-    name: str,
-    ranking: Result,
-    factors: Sequence[float],
-    *,
-    top: Sequence[int] = (1, 10),
-    controls: bool = True,
-    steps: Steps = "generated",
-    seed: int = 0,
-) -> dict[str, list[Edit]]:
-    """Build the conditions for a `sweep` that scales the best units of a ranking by several factors.
-
-    Args:
-        name: The start of every run's name.
-        ranking: A ranking, as for `top_units`.
-        factors: The factors to scale by.
-        top: The sizes of the sets of units.
-        controls: Whether to also scale as many of the worst units, and of random ones.
-        steps: When the edits apply, as for `Edit`.
-        seed: The seed for the random units.
-
-    Returns:
-        An unedited baseline, and one condition for each set of units and each factor.
-
-    Examples:
-        >>> list(ss.scaling_conditions("s", ss.units(run, site="attn_out", layer=1), [-5], top=[10]))
-        ['s_baseline', 's_top10_x-5', 's_smallest10_x-5', 's_random10_x-5']
-    """
-    conditions: dict[str, list[Edit]] = {f"{name}_baseline": []}
-    for k in top:
-        for pick in PICKS if controls else PICKS[:1]:
-            targets = top_units(ranking, k, pick=pick, seed=seed)
-            conditions |= {factor_name(f"{name}_{pick}{k}", x): [Scale(targets, x, steps=steps)] for x in factors}
-    return conditions

@@ -42,7 +42,12 @@ _STYLES = ("tuned", "base")
 
 
 def prompt_set(
-    task: str, data: Location | None = None, *, limit: int | None = None, max_words: int = 9
+    task: str,
+    data: Location | None = None,
+    *,
+    limit: int | None = None,
+    max_words: int = 9,
+    out: Location | None = None,
 ) -> pd.DataFrame:
     """Build one of the prompt sets of the two papers.
 
@@ -52,6 +57,8 @@ def prompt_set(
             page "Prompts and decoding" of the docs describes each format.
         limit: Use only this many of the first prompts.
         max_words: The largest number of words that `word-count` asks for.
+        out: A `.jsonl`, `.parquet` or `.csv` file to write the prompts to. If it exists, it is replaced only if this
+            task can make all its rows again.
 
     Returns:
         A table for `extract`, with the column `prompt` and the columns that the analyses need.
@@ -62,6 +69,23 @@ def prompt_set(
     """
     require_choice("task", task, TASKS)
     require_positive(limit=limit, max_words=max_words)
+    prompts = _build(task, data, limit, max_words)
+
+    def is_made_again(path: Path) -> bool:
+        whole = prompts if limit is None else _build(task, data, None, max_words)
+        try:
+            old = read_table(path, [list(whole.columns)])
+        except StepstoreError:
+            return False
+        return old.columns == list(whole) and _rows_as_text(old.frame()) <= _rows_as_text(whole)
+
+    if out is not None:
+        refuse_formulas(prompts, out)
+        overwrite_table([prompts], check_output(out, TABLE_KINDS, may_replace=is_made_again))
+    return prompts
+
+
+def _build(task: str, data: Location | None, limit: int | None, max_words: int) -> pd.DataFrame:
     if task == "word-count":
         return pd.DataFrame(_word_count(data, max_words)).iloc[:limit]
     if data is None:
@@ -71,25 +95,6 @@ def prompt_set(
     if task == "translation":
         return pd.DataFrame(_translations(data, limit))
     return pd.DataFrame(_record(SUMMARY_TEMPLATES[task], *pair) for pair in _pairs(data, limit))
-
-
-def write_prompt_set(
-    task: str, data: Location | None, out: Location, *, limit: int | None = None, max_words: int = 9
-) -> pd.DataFrame:
-    """Save a prompt set and return it. It may replace a file only if this task can make all that file's rows again."""
-    prompts = prompt_set(task, data, limit=limit, max_words=max_words)
-
-    def is_made_again(path: Path) -> bool:
-        whole = prompts if limit is None else prompt_set(task, data, max_words=max_words)
-        try:
-            old = read_table(path, [list(whole.columns)])
-        except StepstoreError:
-            return False
-        return old.columns == list(whole) and _rows_as_text(old.frame()) <= _rows_as_text(whole)
-
-    refuse_formulas(prompts, out)
-    overwrite_table([prompts], check_output(out, TABLE_KINDS, may_replace=is_made_again))
-    return prompts
 
 
 def _rows_as_text(table: pd.DataFrame) -> set[tuple[str, ...]]:

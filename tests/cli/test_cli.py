@@ -120,7 +120,14 @@ def test_info_lists_a_stores_runs_and_a_runs_edits(scaled, cli):
 
 
 def test_active_prints_a_units_values(run, cli):
-    assert "value" in cli("active", run.path, "--site", "mlp_out", "--unit", "3").out
+    largest = abs(run["mlp_out"].sel(layer=0).isel(unit=3)).max().to_numpy()
+    printed = cli("active", run.path, "--site", "mlp_out", "--unit", "3").out
+    assert "value" in printed and f"{largest:.3f}" in printed and printed.count("Unit ") == 1
+
+
+def test_active_prints_only_the_first_of_all_units(run, cli):
+    printed = cli("active", run.path, "--site", "mlp_out").out
+    assert printed.count("Unit ") == 4 and "280 more rows" in printed
 
 
 def test_show_prints_markup_and_control_characters_as_text(cli):

@@ -12,7 +12,7 @@ from processes import started
 
 import stepstore as ss
 from stepstore.cli import cli, main
-from stepstore.cli.options import INTEGERS
+from stepstore.cli.parsing import INTEGERS
 
 
 def commands(group=cli, words=()):

@@ -6,7 +6,6 @@ import pytest
 
 import stepstore as ss
 from stepstore.extraction.prompts.reading import read_prompts
-from stepstore.studies.prompt_sets import write_prompt_set
 
 
 @pytest.fixture
@@ -53,17 +52,17 @@ def test_story_prompts_number_their_sentences(tmp_path):
 def test_a_text_that_a_spreadsheet_would_run_is_not_saved_as_csv(tmp_path):
     (tmp_path / "pairs.csv").write_text("source,reference\n=1+1 is two,two\n")
     with pytest.raises(ss.StepstoreError, match=r"'=1\+1 is two' in 'source'.*JSONL"):
-        write_prompt_set("length", tmp_path / "pairs.csv", tmp_path / "p.csv")
-    write_prompt_set("length", tmp_path / "pairs.csv", tmp_path / "p.jsonl")
+        ss.prompt_set("length", tmp_path / "pairs.csv", out=tmp_path / "p.csv")
+    ss.prompt_set("length", tmp_path / "pairs.csv", out=tmp_path / "p.jsonl")
     assert not (tmp_path / "p.csv").exists() and read_prompts(tmp_path / "p.jsonl").columns["source"] == "=1+1 is two"
 
 
 @pytest.mark.parametrize("name", ["p.csv", "p.jsonl", "p.parquet"])
 def test_a_prompt_set_replaces_only_what_it_can_make_again(tmp_path, name):
     for limit in (5, None, 3):
-        written = write_prompt_set("word-count", None, tmp_path / name, limit=limit)
+        written = ss.prompt_set("word-count", None, out=tmp_path / name, limit=limit)
         assert read_prompts(tmp_path / name).contents == written["prompt"].tolist()
     (tmp_path / "t.json").write_text('{"en": {"tuned": ["Say {n} words."], "base": ["{n} words:"]}}')
     with pytest.raises(ss.StepstoreError, match=name):
-        write_prompt_set("word-count", tmp_path / "t.json", tmp_path / name)
+        ss.prompt_set("word-count", tmp_path / "t.json", out=tmp_path / name)
     assert read_prompts(tmp_path / name).contents == written["prompt"].tolist()

@@ -1,0 +1,151 @@
+"""The summaries that the commands print of what a public function returned."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import stepstore as ss
+from stepstore.cli.printing import say, say_table
+
+if TYPE_CHECKING:
+    import pandas as pd
+    import xarray as xr
+
+
+def whole_table(result: xr.Dataset) -> None:
+    say_table(ss.to_table(result))
+
+
+def _flat(result: xr.Dataset) -> pd.DataFrame:
+    return result.reset_coords(drop=True).to_dataframe().reset_index()
+
+
+def largest_components(result: xr.Dataset) -> None:
+    import xarray as xr
+
+    from stepstore.analysis.common.step_bounds import by_length, mean_over_grid
+    from stepstore.analysis.results.table_forms import COMPONENTS
+
+    averaged = [f"{dim}s" for dim in ("prompt", "step") if dim in result.dims]
+    if averaged:
+        means = mean_over_grid(result[[name for name in COMPONENTS if name in result]])
+        if "remainder" in result and "step" in result.dims:
+            divided = by_length(result[["remainder"]])
+            means["worst"] = xr.concat([abs(each["remainder"]).max() for _, each in divided], "length").max()
+        result = means.assign_attrs(analysis="cwa").compute()
+    table = ss.to_table(result).drop(columns="fingerprint", errors="ignore")
+    say(f"The largest components, averaged over {' and '.join(averaged)}:" if averaged else "The largest components:")
+    say_table(table.sort_values("value", key=abs, ascending=False), most=15)
+    if "worst" in result:
+        say(f"The largest remainder is {float(result['worst']):.1e}.")
+
+
+def logits_by_layer(result: xr.Dataset) -> None:
+    from stepstore.analysis.common.step_bounds import mean_over_grid
+
+    say_table(_flat(mean_over_grid(result[[name for name in ("logit", "logprob") if name in result]])).dropna())
+
+
+def where_heads_look(result: xr.Dataset) -> None:
+    import xarray as xr
+
+    from stepstore.analysis.common.step_bounds import mean_over_grid
+
+    value = result["value"]
+    own = result["n_input"] - 1 + result["step"]
+    own = own.chunk({dim: value.chunksizes[dim] for dim in own.dims})  # This keeps the comparisons lazy.
+    weights = {}
+    for name, place in {"first": 0, "previous": own - 1, "own": own}.items():
+        weights[name] = (value * (result["position"] == place)).sum("position", min_count=1)
+    weights["highest"] = value.fillna(0).max("position").where(weights["own"].notnull())
+    say("Each head's mean weight on the first, the previous and its own position, and its highest weight:")
+    say_table(_flat(mean_over_grid(xr.Dataset(weights))), most=40)
+
+
+def largest_effects(result: xr.Dataset) -> None:
+    effects = _flat(result[["effect", "effect_low", "effect_high"]]).dropna(subset="effect")
+    say(f"The mean {result.attrs['metric']} is {float(result['baseline'].mean()):.4g}. These edits change it most:")
+    say_table(effects.sort_values("effect", key=abs, ascending=False), most=15)
+
+
+def best_probes(result: xr.Dataset) -> None:
+    table = ss.to_table(result)
+    metrics = [name for name in ("r2", "accuracy", "balanced_accuracy", "auroc") if name in result]
+    main = metrics[0]
+    runs = [name for name in ("model", "run") if name in table]
+    best = table.loc[table.groupby([*runs, "site"], sort=False)[main].idxmax()]
+    attrs = result.attrs
+    sampled = f", on {attrs['n_rows']:,} of {attrs['sampled_from']:,} rows" if "sampled_from" in attrs else ""
+    say(f"The best layer of each site, from {len(table)} probes of {attrs['target']}{sampled}, with 95% intervals:")
+    _say_scores(best, [*runs, "site", "layer"], [*metrics, f"{main}_transfer", "r2_gain", f"{main}_shuffled"])
+    say("Without activations:")
+    baselines = []
+    for name in ("position", "position_token", "baseline"):
+        baselines += [f"{main}_{name}", f"{main}_{name}_transfer"]
+    _say_scores(best.drop_duplicates(runs or f"{main}_position"), runs, baselines)
+
+
+def _say_scores(table: pd.DataFrame, keys: list[str], scores: list[str]) -> None:
+    """Print those of some scores that a table has, each with its interval."""
+    shown = table[keys].copy()
+    for name in scores:
+        if name in table:
+            rows = table[[name, f"{name}_low", f"{name}_high"]].to_numpy()
+            shown[name] = [f"{score:.3f} ({low:.2f} to {high:.2f})" for score, low, high in rows]
+    say_table(shown)
+
+
+def best_units(result: xr.Dataset) -> None:
+    table = ss.to_table(result).drop(columns="model")
+    say_table(table[table["rank"] <= 10])
+    best = table[table["rank"] <= 30]
+    runs = [name for name in ("model_name", "run") if name in best]
+    means = best.groupby(runs)["r2"].mean().tolist() if runs else [best["r2"].mean()]
+    say(f"Mean R² of the top 30: {', '.join(f'{mean:.3f}' for mean in means)}")
+
+
+def most_active_steps(table: pd.DataFrame, most: int | None) -> None:
+    """Print a line about each unit, and below it the unit's steps. Stop at the unit that passes `most` rows."""
+    n_shown = 0
+    for unit, rows in table.groupby("unit", sort=False):
+        if most is not None and n_shown >= most:
+            say(f"... and {len(table) - n_shown:,} more rows; --out writes them all.")
+            return
+        say(f"Unit {unit}: not 0 at {rows['density'].iloc[0]:.1%} of the steps, mean {rows['mean'].iloc[0]:.3f}")
+        shown = rows[["prompt", "step", "value"]].assign(
+            read=rows["read_token"].map(repr), chose=rows["token"].map(repr), text=rows["text"].str[-70:]
+        )
+        say_table(shown.dropna(subset="value"))
+        say()
+        n_shown += len(rows)
+
+
+def changed_lengths(table: pd.DataFrame) -> None:
+    """Print the table of `compare_lengths`."""
+    shown = table.drop(columns="texts").reset_index()
+    if "changed" in table or "logprob_diff" in table:
+        shown.loc[0, "run"] = f"{table.index[0]} (before)"
+    if "changed" in table:
+        edited = table.iloc[1:]
+        changes = edited["words_diff"].map("{:+.2f}".format, na_action="ignore").fillna("other limits")
+        shown["words_diff"] = ["", *changes]
+        shown["changed"] = ["", *(edited["changed"].astype(str) + "/" + edited["texts"].astype(str))]
+    if "logprob_diff" in table:
+        shown["logprob_diff"] = shown["logprob_diff"].map("{:+.3f}".format, na_action="ignore")
+    headings = {"answer_words": "answer words", "cut_off": "cut off", "logprob": "log-probability"}
+    headings |= {"logprob_diff": "its change", "words_diff": "change in words", "changed": "texts changed"}
+    say_table(shown.rename(columns=headings))
+
+
+def controlled_lengths(run: ss.Run, n_kept_edits: int, target: str, judge: ss.LoadedModel | None) -> None:
+    """Print how `control` made a run, and how well that went."""
+    edits = run.attrs["edits"][n_kept_edits:]
+    if run.attrs["settings"]["exact"]:
+        opening = f", with an opening direction at layer {edits[0]['layer']}" if edits else ""
+        say(f"{(~run.table()['missed']).sum():,} of {len(run):,} texts end at their target{opening}.")
+    else:
+        say("Steered at layer {layer}: push {push:.2f}, lead {lead:.1f}, hold {hold:.2f}.".format(**edits[0]))
+    column = f"col_{target.removeprefix('col_')}"  # It is the user's column, even if it is named words.
+    means = ss.evaluate(run, target=column, allow_cut_off=True, judge=judge)["mean"].to_series()
+    complete = f"{means['complete']:.0%} are complete" if judge else "evaluate --judge gpt2 says how many are complete"
+    say(f"{run.path}: length error {means['mae']:.2f} words; {means['finished']:.0%} end in a stop, and {complete}.")
