@@ -19,6 +19,7 @@ from stepstore.extraction.operations import same_edits
 from stepstore.extraction.options import Compute, ModelSpec
 from stepstore.extraction.source import LoadedModel, files_digest, load_model
 from stepstore.finetuning.api import finetune
+from stepstore.intervention.conditions import EditSpec, expanded
 from stepstore.intervention.edits import Edits, resolve
 from stepstore.intervention.scope import Scope
 from stepstore.intervention.sweeps import sweep
@@ -193,7 +194,7 @@ class Workspace:
             compute=self._compute,
         )
 
-    def sweep(self, job: StudyJob, run: Run, conditions: Mapping[str, Edits]) -> dict[str, Run]:
+    def sweep(self, job: StudyJob, run: Run, conditions: Mapping[str, Edits | EditSpec]) -> dict[str, Run]:
         """Generate a job's prompts under several sets of edits, unless all those runs are finished.
 
         Args:
@@ -204,17 +205,16 @@ class Workspace:
         Returns:
             The runs, by their names.
         """
-        finished = self._claim_runs(job, conditions)
+        edits = expanded(conditions, reader_of(run).model.n_layers)
+        finished = self._claim_runs(job, edits)
         # If an edit has changed, `sweep` below refuses to take the old run for the new one.
-        if len(finished) == len(conditions) and all(
-            _has_edits(done, conditions[name], run) for name, done in finished.items()
-        ):
+        if len(finished) == len(edits) and all(_has_edits(done, edits[name], run) for name, done in finished.items()):
             return finished
         announce(f"Sweeping {job.key}", show=self._compute.progress)
         model = self.model(job.model)
         return sweep(
             run,
-            conditions,
+            edits,
             prompts=job.prompts,
             decoding=job.decoding,
             recording=job.recording,

@@ -39,6 +39,8 @@ def test_a_finished_sweep_is_reused_without_a_model(job, tmp_path, monkeypatch):
     monkeypatch.setattr(loading, "load_module", lambda spec: pytest.fail("The model was loaded."))
     work = workspace(tmp_path, job)
     again = work.sweep(job, work.extract(job), scaled(3))["scaled"]
+    spec = ss.EditSpec(site="mlp_out", layer=1, scale=3)
+    assert work.sweep(job, work.extract(job), {"scaled": spec})["scaled"].path == first.path
     assert texts(again) == texts(first) and again.attrs["settings"]["sites"] == ["mlp_out"]
 
 

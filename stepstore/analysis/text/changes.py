@@ -30,9 +30,9 @@ def diff(run: RunLike, baseline: RunLike, *, prompts: Iterable[int] | None = Non
         so on.
 
     Examples:
-        >>> edited = ss.intervene(run.select([2, 3]), [], name="again", model=model, decoding={"max_new_tokens": 1})
-        >>> ss.diff(edited, run).index.tolist()
-        [2, 3]
+        >>> edited = ss.intervene(run.select([2, 3]), ss.Zero(ss.Target("mlp_out", 1)), name="ablated", model=model)
+        >>> list(ss.diff(edited, run, prompts=[3]))
+        ['completion', 'completion_before', 'words', 'words_before', 'finish_reason', 'finish_reason_before']
     """
     after = reader_of(run).table
     before = reader_of(baseline).table
