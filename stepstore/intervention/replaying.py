@@ -11,9 +11,9 @@ from stepstore.extraction.prompts.inputs import Inputs
 from stepstore.extraction.prompts.vocabulary import special_tokens, token_texts
 from stepstore.extraction.source import ModelLike, ModelSource
 from stepstore.intervention.edits import Edits
+from stepstore.intervention.inheriting import given_order
 from stepstore.intervention.kept_edits import after_kept_edits
 from stepstore.intervention.scope import Scope
-from stepstore.intervention.sweeps import given_order
 from stepstore.messages.wording import either, warn
 from stepstore.store.folders.locations import Location, open_folder
 from stepstore.store.format import catalog

@@ -13,9 +13,9 @@ from stepstore.extraction.model.devices import return_freed_memory
 from stepstore.extraction.operations import Operation
 from stepstore.extraction.options import Compute
 from stepstore.extraction.prompts.inputs import Inputs
+from stepstore.intervention.inheriting import given_order
 from stepstore.intervention.patching import paired_prompts
 from stepstore.intervention.scan_metrics import ScanMetric
-from stepstore.intervention.sweeps import given_order
 from stepstore.messages.progress import progress_bar
 from stepstore.messages.wording import warn
 from stepstore.selection.rows import Bounds

@@ -18,11 +18,11 @@ from stepstore.extraction.options import Compute
 from stepstore.extraction.prompts.inputs import Inputs
 from stepstore.extraction.source import ModelLike
 from stepstore.intervention.edits import Edit, Edits, Mean, Zero, resolve
+from stepstore.intervention.inheriting import Changes, given_order, model_source
 from stepstore.intervention.kept_edits import after_kept_edits
 from stepstore.intervention.patching import Patch, ShiftedPatch, paired_prompts
 from stepstore.intervention.scan_metrics import ScanMetric, scanned_steps
 from stepstore.intervention.scope import Scope
-from stepstore.intervention.sweeps import given_order, model_source
 from stepstore.messages.wording import either, warn
 from stepstore.selection.rows import Bounds
 from stepstore.selection.steps import StepChoice, Steps, parse_steps, steps_label
@@ -50,7 +50,7 @@ def scan(
     at: Steps | None = None,
     keep_edits: bool = True,
     edits: Edits = (),
-    model: ModelLike | None = None,
+    model: ModelLike | Changes | None = None,
     tokenizer: Any = None,
     compute: Compute = Compute(),
     resamples: int = 1000,
