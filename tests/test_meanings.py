@@ -166,10 +166,8 @@ def test_a_direction_works_on_another_model_when_asked_to(own_run):
 
 
 def test_adding_top_k_to_a_greedy_runs_decoding_samples(run):
-    assert (
-        ss.decoding_of(run).effective_temperature == 0
-        and replace(ss.decoding_of(run), top_k=10).effective_temperature == 1
-    )
+    assert ss.decoding_of(run).effective_temperature == 0
+    assert replace(ss.decoding_of(run), top_k=10).effective_temperature == 1
 
 
 @pytest.mark.parametrize(
