@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -41,7 +42,8 @@ def table_pieces(result: xr.Dataset) -> Iterator[pd.DataFrame]:
     if "analysis" not in result.attrs:
         raise StepstoreError("This is no result of a stepstore analysis; use its own to_dataframe().")
     form = FORMS.get(result.attrs["analysis"], TableForm())
-    names = _shown_variables(result, form)
+    if not (names := _shown_variables(result, form)):
+        raise StepstoreError("The result has none of its values left; select at least one of them.")
     # A selection such as `sel(prompt=0)` has turned a dimension into a single value. It becomes a column again.
     picked = [dim for dim in _DIMENSIONS if dim in result.coords and not result[dim].ndim]
     shown = result[[*names, *(name for name in form.beside if name in result.variables)]]
@@ -118,9 +120,14 @@ def _frame(piece: xr.Dataset, columns: dict[str, str], picked: Sequence[str], fo
         has_row = has_row & form.exists(piece).variable
     cells = np.flatnonzero(has_row.set_dims(sizes).to_numpy())
     places = np.unravel_index(cells, tuple(sizes.values())) if sizes else ()
-    labels = {dim: np.atleast_1d(piece[dim].to_numpy())[here] for dim, here in zip(sizes, places, strict=True)}
-    values = {column: each.set_dims(sizes).to_numpy().ravel()[cells] for column, each in variables.items()}
+    labels = {dim: _column(piece[dim].to_numpy(), here) for dim, here in zip(sizes, places, strict=True)}
+    values = {column: _column(each.set_dims(sizes).to_numpy(), cells) for column, each in variables.items()}
     return pd.DataFrame(labels | values)
+
+
+def _column(values: np.ndarray, places: np.ndarray) -> Any:
+    """Take some values. Texts keep their type if none is taken, so that all pieces of a table agree in theirs."""
+    return pd.Series(values.ravel()).array[places] if values.dtype.kind in "OU" else values.ravel()[places]
 
 
 def _with_coordinates(table: pd.DataFrame, result: xr.Dataset, form: TableForm) -> pd.DataFrame:
