@@ -5,7 +5,7 @@ import pytest
 from scipy.stats import norm
 
 from stepstore.analysis.probes.scoring import Scorer
-from stepstore.analysis.probes.units import rank_units
+from stepstore.analysis.probes.unit_ranks import rank_units
 
 TRIALS = 200
 

@@ -19,7 +19,7 @@ from stepstore.analysis.common.means import paired_bootstrap
 from stepstore.analysis.probes.binned import _fold_errors
 from stepstore.analysis.probes.samples import Sample
 from stepstore.analysis.probes.scoring import Scorer
-from stepstore.analysis.probes.units import rank_units
+from stepstore.analysis.probes.unit_ranks import rank_units
 from stepstore.analysis.text.overlap import rouge_and_bleu, rouge_l
 from stepstore.selection.rows import TiledRows
 from stepstore.text.words import count_words

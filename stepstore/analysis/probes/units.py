@@ -6,22 +6,18 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from stepstore.analysis.common.bootstrap import interval, resampled_counts, widened
 from stepstore.analysis.common.comparing import Runs, analysed, is_one_run, labelled, readers_of
 from stepstore.analysis.common.first_position import note_pooled_first_position
-from stepstore.analysis.common.means import around, ratio_margins, widest
 from stepstore.analysis.probes.base import ProbeOptions
 from stepstore.analysis.probes.kinds import UNIT_SCORERS, note_idle_options
 from stepstore.analysis.probes.places import pick_places, pick_sites, telling_place
 from stepstore.analysis.probes.samples import DEFAULT_TARGET, draw_sample, require_comparable_lengths, target_labels
+from stepstore.analysis.probes.unit_ranks import SCORES, rank_units
 from stepstore.arguments.checks import require_choice
 from stepstore.reducing.pooling import Pooling, pool_label
 from stepstore.reducing.tasks import lazy_array
 from stepstore.selection.steps import Steps, steps_label
 from stepstore.store.reading.reader import RunReader
-
-_RESAMPLES = 200
-_SCORES = ("r2", "r2_low", "r2_high", "rank", "rank_low", "rank_high")
 
 
 def units(
@@ -102,9 +98,9 @@ def units(
             (len(sites), len(layers), width),
         )
         errors = scorer.lazy_fold_errors(sources, sample)
-        ranked = lazy_array(_rank_in_grid, errors, cells, shape, seed, shape=(len(_SCORES), *shape))
+        ranked = lazy_array(_rank_in_grid, errors, cells, shape, seed, shape=(len(SCORES), *shape))
         dims = "site", "layer", "unit"
-        result = xr.Dataset({name: (dims, values) for name, values in zip(_SCORES, ranked, strict=True)})
+        result = xr.Dataset({name: (dims, values) for name, values in zip(SCORES, ranked, strict=True)})
         result["top30_mean"] = dims[:2], ranked[0].map_blocks(_top_mean, 30, drop_axis=2, dtype=float)
         result = result.assign_coords(site=[each.name for each in sites], layer=layers, unit=range(width))
         options: dict[str, Any] = {"kind": kind, **target_labels(run.table, target), "split": split}
@@ -119,55 +115,10 @@ def units(
 def _rank_in_grid(errors: list[np.ndarray], cells: np.ndarray, shape: tuple[int, ...], seed: int) -> np.ndarray:
     """Return a (score, site, layer, unit) array, given the errors of each place and its site and layer in that."""
     scores = rank_units(np.vstack([each[:-1] for each in errors]), errors[0][-1], seed)
-    out, widths = np.full((len(_SCORES), *shape), np.nan), [len(each) - 1 for each in errors]
+    out, widths = np.full((len(SCORES), *shape), np.nan), [len(each) - 1 for each in errors]
     for (site, layer), own in zip(cells, np.split(scores, np.cumsum(widths)[:-1], axis=1), strict=True):
         out[:, site, layer, : own.shape[1]] = own
     return out
-
-
-def _ranks(scores: np.ndarray) -> np.ndarray:
-    """Rank scores from 1 for the highest. In a tie, the lower unit comes first."""
-    ranks = np.empty(len(scores), np.float32)
-    ranks[np.argsort(-scores, kind="stable")] = np.arange(1, len(scores) + 1)
-    return ranks
-
-
-def _resampled_ranks(scores: np.ndarray, ranks: np.ndarray) -> np.ndarray:
-    """Do the same for each row of float32 scores, several times faster. In a tie, `ranks` decides."""
-    out, numbers = np.empty_like(scores), np.arange(1, len(ranks) + 1, dtype=np.float32)
-    order = np.argsort(ranks)
-    for resample, own in zip(scores, out, strict=True):
-        # A float64 has 29 more bits than a float32, and there the old rank is kept. So plain sorting finds the order.
-        keys = (2.0 - resample).clip(1).astype(np.float32).astype(float)
-        keys.view(np.int64)[:] |= ranks.astype(np.int64) - 1
-        keys.sort()
-        own[order[keys.view(np.int64) & (1 << 29) - 1]] = numbers
-    return out
-
-
-def rank_units(by_unit: np.ndarray, baseline: np.ndarray, seed: int) -> np.ndarray:
-    """Turn (unit, fold) errors into a (score, unit) array of the `_SCORES`. The folds are resampled."""
-    r2, n_folds = 1 - by_unit.sum(axis=1) / baseline.sum(), int(np.count_nonzero(baseline))
-    ranks, bounds = _ranks(r2), np.full((2, 2, len(r2)), np.nan)
-    if n_folds > 1:  # One fold gives no interval.
-        counts = np.vstack(list(resampled_counts(len(baseline), _RESAMPLES, seed)))
-        weights = counts / (counts @ baseline)[:, None].clip(np.finfo(np.float32).tiny)
-        # Widening is linear, so it is applied to the folds' weights, which are far fewer than the units' scores.
-        weights = widened(weights, 1 / baseline.sum(), n_folds)
-        resampled = np.hstack(
-            [(1 - weights @ part.T).astype(np.float32) for part in np.array_split(by_unit, 1 + len(r2) // 4096)]
-        )
-        margins = ratio_margins(by_unit.T[baseline > 0], baseline[baseline > 0])[::-1]
-        scores = widest(_bounds(resampled), around(r2, margins))
-        bounds = np.stack([scores.clip(max=1), _bounds(_resampled_ranks(resampled, ranks))])
-    return np.vstack([r2, bounds[0], ranks, bounds[1]])
-
-
-def _bounds(resampled: np.ndarray) -> np.ndarray:
-    """Return each unit's interval. Its ends are values that occurred, so those of a rank are whole numbers."""
-    ends = interval(np.arange(len(resampled)), interpolate=False)
-    parts = np.array_split(resampled, 1 + resampled.shape[1] // 512, axis=1)
-    return np.vstack([np.sort(part.T.copy())[:, ends] for part in parts]).T
 
 
 def _top_mean(r2: np.ndarray, k: int) -> np.ndarray:
