@@ -73,7 +73,8 @@ def units(
         require_comparable_lengths([run.table for run in opened], target)
 
     def analyse(run: RunReader) -> xr.Dataset:
-        sites, pooling = pick_sites(run.sources, site), Pooling.of(run, steps, pool)
+        sites = pick_sites(run.sources, site)
+        pooling = Pooling.of(run, steps, pool)
         if any(each.has_layers for each in sites):
             places = pick_places(run.sources, sites, layer)
         else:
@@ -93,10 +94,8 @@ def units(
             scores_held_out=scorer.scores_held_out,
         )
         note_pooled_first_position(run.table, run.sources.of_site(*telling_place(places)), pooling)
-        cells, shape = (
-            np.array([(sites.index(s), layers.index(n)) for s, n in places]),
-            (len(sites), len(layers), width),
-        )
+        cells = np.array([(sites.index(each), layers.index(number)) for each, number in places])
+        shape = len(sites), len(layers), width
         errors = scorer.lazy_fold_errors(sources, sample)
         ranked = lazy_array(_rank_in_grid, errors, cells, shape, seed, shape=(len(SCORES), *shape))
         dims = "site", "layer", "unit"
@@ -113,9 +112,10 @@ def units(
 
 
 def _rank_in_grid(errors: list[np.ndarray], cells: np.ndarray, shape: tuple[int, ...], seed: int) -> np.ndarray:
-    """Return a (score, site, layer, unit) array, given the errors of each place and its site and layer in that."""
+    """Return a (score, site, layer, unit) array, given the errors of each place and the (site, layer) of its cell."""
     scores = rank_units(np.vstack([each[:-1] for each in errors]), errors[0][-1], seed)
-    out, widths = np.full((len(SCORES), *shape), np.nan), [len(each) - 1 for each in errors]
+    widths = [len(each) - 1 for each in errors]
+    out = np.full((len(SCORES), *shape), np.nan)
     for (site, layer), own in zip(cells, np.split(scores, np.cumsum(widths)[:-1], axis=1), strict=True):
         out[:, site, layer, : own.shape[1]] = own
     return out
