@@ -16,12 +16,13 @@ from synthetic import write_run
 import stepstore as ss
 from stepstore.analysis.common.bootstrap import standard_errors_in_interval
 from stepstore.analysis.common.means import paired_bootstrap
-from stepstore.analysis.probes.binned import _fold_errors
-from stepstore.analysis.probes.samples import Sample
+from stepstore.analysis.probes.base import FOLDS
+from stepstore.analysis.probes.binned import BINS
+from stepstore.analysis.probes.bins import quantile_bins
 from stepstore.analysis.probes.scoring import Scorer
+from stepstore.analysis.probes.tally import Tally
 from stepstore.analysis.probes.unit_ranks import rank_units
 from stepstore.analysis.text.overlap import rouge_and_bleu, rouge_l
-from stepstore.selection.rows import TiledRows
 from stepstore.text.words import count_words
 
 TRIALS = 400
@@ -94,19 +95,11 @@ def test_cwa_is_covered(trials, baseline):
     assert_covers(found["mlp_low"], found["mlp_high"])
 
 
-class Values:
-    """A source of rows that are held in memory."""
-
-    def __init__(self, values):
-        self.values, self.width = values.astype(np.float32), values.shape[1]
-
-    def read(self, rows, units=None):
-        return self.values[rows.prompt]
-
-
 def unit_scores(values, target, groups):
-    rows = TiledRows(np.arange(len(target)), 0 * groups, np.arange(len(target)) // 256)
-    errors = _fold_errors(Values(values), Sample(rows, target, groups, 0 * groups, 0))
+    values = values.astype(np.float32)
+    tally = Tally(quantile_bins([values], BINS), FOLDS, groups % FOLDS, target)
+    tally.update(slice(None), values)
+    errors = tally.finish()
     return rank_units(errors[:-1], errors[-1], 0)
 
 

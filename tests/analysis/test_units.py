@@ -1,11 +1,19 @@
 """Rankings of single units, on planted data and against NumPy and pandas."""
 
+import os
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 from planted import CONSTANT, LINEAR, U_SHAPED, planted_run
 from synthetic import write_run
 
 import stepstore as ss
+from stepstore.analysis.probes import binned
+from stepstore.analysis.probes.bins import Bins
+from stepstore.analysis.probes.tally import Tally
+from stepstore.store.reading.sources import StoredSource
 
 
 @pytest.fixture(scope="module")
@@ -41,6 +49,70 @@ def test_binned_scores_equal_a_plain_cross_validation(tmp_path):
         ).sum()
         total += ((own["step"] - rest["step"].mean()) ** 2).sum()
     assert ss.units(run, site="attn_out", layer=1)["r2"].to_numpy()[0, LINEAR] == pytest.approx(1 - error / total)
+
+
+@pytest.mark.parametrize(("n_rows", "width", "n_edges"), [(4203, 3, 31), (61, 1030, 3), (302, 5, 70)])
+def test_merged_tallies_give_the_errors_of_plain_bin_means(n_rows, width, n_edges):
+    random = np.random.default_rng(0)
+    # Rounding makes many values equal to an edge.
+    values = random.normal(size=(n_rows, width)).round(1).astype(np.float32)
+    edges = np.sort(random.normal(size=(width, n_edges)).round(1).astype(np.float32))
+    fold = random.integers(0, 3, n_rows)
+    target = values[:, -1] + random.normal(size=n_rows)
+    tallies = []
+    for part in (slice(0, 10), slice(10, None)):
+        tally = Tally(Bins(edges, np.zeros(width, bool)), 3, fold[part], target[part])
+        tally.update(slice(0, 7), values[part][:7])
+        tally.update(slice(7, None), values[part][7:])
+        tallies.append(tally)
+    tallies[0].merge(tallies[1])
+
+    expected = np.zeros((width + 1, 3))
+    bins = [np.searchsorted(edges[unit], values[:, unit]) for unit in range(width)]
+    for unit, bin_of_row in enumerate([*bins, np.zeros(n_rows, int)]):
+        for number in range(3):
+            is_own = fold == number
+            for each in np.unique(bin_of_row[is_own]):
+                training = target[~is_own & (bin_of_row == each)]
+                mean = training.mean() if len(training) else target[~is_own].mean()
+                expected[unit, number] += np.square(target[is_own & (bin_of_row == each)] - mean).sum()
+    np.testing.assert_allclose(tallies[0].finish(), expected, rtol=1e-9)
+
+
+def test_a_layer_that_is_divided_among_tasks_is_read_once_and_scores_the_same(planted, monkeypatch):
+    monkeypatch.setattr(binned, "_EDGE_BYTES", 0)
+    monkeypatch.setattr(binned, "_FEWEST_EDGE_ROWS", 1)
+    whole = ss.units(planted, site="attn_out", layer=1).compute()
+    monkeypatch.setattr(binned, "_FEWEST_TASK_VALUES", 1)
+    monkeypatch.setattr(binned, "usable_cores", lambda: 3)
+    divided = ss.units(planted, site="attn_out", layer=1)
+    reads = []
+    read = StoredSource.read
+
+    def noted_read(source, rows, units=None):
+        reads.append(rows.keys())
+        return read(source, rows, units)
+
+    monkeypatch.setattr(StoredSource, "read", noted_read)
+    np.testing.assert_allclose(divided["r2"], whole["r2"], atol=1e-12)
+    assert len(reads) == 1 + 3
+    assert sum(map(len, reads)) == len(np.unique(np.concatenate(reads))) == planted["n_steps"].sum()
+
+
+@pytest.mark.slow
+def test_numba_is_loaded_only_to_compute_a_ranking_and_needs_no_cache(planted, tmp_path):
+    script = f"""
+import sys
+import stepstore as ss
+
+ranking = ss.units({str(planted.path)!r}, site="attn_out", layer=1)
+print("numba" in sys.modules, int(ranking["r2"].argmax("unit").compute().item()))
+"""
+    # Numba is told to keep its cache in only one place, where no folder can be made.
+    (tmp_path / "file").touch()
+    cache = {"NUMBA_CACHE_LOCATOR_CLASSES": "UserProvidedCacheLocator", "NUMBA_CACHE_DIR": str(tmp_path / "file/cache")}
+    printed = subprocess.check_output([sys.executable, "-c", script], env=os.environ | cache, text=True)
+    assert printed.split() == ["False", str(U_SHAPED)]
 
 
 def test_a_unit_score_lies_in_its_interval(run):
@@ -86,7 +158,7 @@ def test_runs_with_the_same_planted_units_overlap_fully(ranking, tmp_path):
 
 
 def test_most_active_finds_the_largest_magnitude(planted):
-    top = ss.most_active(planted, site="attn_out", layer=1, unit=U_SHAPED, k=1).iloc[0]
+    top = ss.most_active(planted, site="attn_out", layer=1, unit=U_SHAPED, k=1, context=99).iloc[0]
     assert (
         abs(top["value"]) == abs(planted["attn_out"][..., 1, U_SHAPED]).max() and top["text"].count("w") >= top["step"]
     )

@@ -1,23 +1,31 @@
 """Scoring single units by how well their quantile bins predict a target."""
 
+import itertools
+import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import dask
 import numpy as np
 
 from stepstore.analysis.probes.base import FOLDS, UnitScorer
+from stepstore.analysis.probes.bins import Bins, quantile_bins
 from stepstore.analysis.probes.samples import Sample
-from stepstore.reducing.loop import Reducer, feed
-from stepstore.reducing.resources import task_resources
-from stepstore.reducing.tasks import once
+from stepstore.analysis.probes.tally import Tally
+from stepstore.machine.capacity import usable_cores
+from stepstore.reducing.loop import Reducer, feed, merged
+from stepstore.reducing.resources import MEMORY_BUDGET, task_resources
+from stepstore.reducing.tasks import neighbours, once
+from stepstore.selection.rows import TiledRows
 from stepstore.store.reading.sources import RowSource
 
 BINS = 32
-_EDGE_BYTES, _FEWEST_EDGE_ROWS = 32 << 20, 2048
-_ROWS_PER_BIN, _ROWS_PER_SPARSE_BIN = 8, 4
-# This many values, with what is computed from them, stay in the processor's cache.
-_BLOCK_VALUES = 1 << 17
+_ROWS_PER_BIN = 8
+_EDGE_BYTES = 32 << 20
+_FEWEST_EDGE_ROWS = 2048
+_TALLY_BYTES_PER_UNIT = 12 * FOLDS * BINS
+_FEWEST_TASK_VALUES = 1 << 24
 
 
 class BinnedScorer(UnitScorer):
@@ -27,119 +35,109 @@ class BinnedScorer(UnitScorer):
     scores_held_out = False
 
     def lazy_fold_errors(self, sources: Sequence[RowSource], sample: Sample) -> list[Any]:
-        sample_node = once(sample)
-        return [dask.delayed(_fold_errors)(once(source), sample_node, len(sources)) for source in sources]
+        errors = []
+        for width, alike in itertools.groupby(sources, lambda source: source.width):
+            errors.extend(_lazy_errors(list(alike), width, sample))
+        return errors
 
 
-def _fold_errors(source: RowSource, sample: Sample, n_tasks: int = 1) -> np.ndarray:
-    """Return the errors of `UnitScorer.lazy_fold_errors`. Each fold is predicted from the bin means of the others."""
-    n_folds, is_first = min(FOLDS, sample.split_key.max() + 1), _rows_for_edges(sample, source.width)
-    fold, target = sample.split_key % n_folds, sample.target - sample.target.mean()
-    with task_resources(n_tasks, _EDGE_BYTES + source.width * (4 * _FEWEST_EDGE_ROWS + 16 * FOLDS * BINS)):
-        values = source.read(sample.rows[is_first])
-        tally = _Tally(values, n_folds, max(2, min(BINS, len(sample.rows) // _ROWS_PER_BIN)))
-        tally.add(values, fold[is_first], target[is_first])
-        del values
-        others = np.flatnonzero(~is_first)
-        feed([_Tallying(tally, fold[others], target[others])], [source], sample.rows[others])
-        counts, sums, squares = (np.bincount(fold, target**power) for power in range(3))
-        overall = (sums.sum() - sums) / (counts.sum() - counts)
-        # The sum of (target - mean)² is expanded, so that it follows from the counts and sums without a second pass.
-        return squares + np.vstack([*tally.errors_less_squares(overall), counts * overall**2 - 2 * overall * sums])
+@dataclass(frozen=True)
+class _Part:
+    """Some rows of a sample, for one task to tally."""
+
+    rows: TiledRows
+    n_folds: int
+    fold: np.ndarray
+    target: np.ndarray
+
+    @classmethod
+    def of(cls, sample: Sample, places: np.ndarray) -> "_Part":
+        n_folds = min(FOLDS, int(sample.split_key.max()) + 1)
+        # The sums of a centred target stay precise, however far it is from 0.
+        target = sample.target[places] - sample.target.mean()
+        return cls(sample.rows[places], n_folds, sample.split_key[places] % n_folds, target.astype(float))
+
+    def tally(self, bins: Bins) -> Tally:
+        return Tally(bins, self.n_folds, self.fold, self.target)
+
+
+def _lazy_errors(sources: Sequence[RowSource], width: int, sample: Sample) -> list[Any]:
+    """Return a task for each of some sources of one width.
+
+    A first task finds the bins from some rows, and tallies those rows. Further tasks then share the other rows.
+    """
+    is_first = _rows_for_edges(sample, width)
+    first_bytes = width * (4 * int(is_first.sum()) + _TALLY_BYTES_PER_UNIT)
+    groups = neighbours(sources, first_bytes)
+    first = once(_Part.of(sample, np.flatnonzero(is_first)))
+    others = [once(part) for part in _other_parts(sample, np.flatnonzero(~is_first), width, len(groups))]
+    n_bins = max(2, min(BINS, len(sample.rows) // _ROWS_PER_BIN))
+    errors = []
+    for group in groups:
+        shared = once(group)
+        started = dask.delayed(_start_tallies)(shared, first, n_bins, len(groups), len(group) * first_bytes)
+        bins = dask.delayed(_bins_of)(started)
+        later = [dask.delayed(_tally_part)(shared, part, bins, len(groups) * len(others)) for part in others]
+        errors.extend(dask.delayed(_merged_errors, nout=len(group))(started, *later))
+    return errors
 
 
 def _rows_for_edges(sample: Sample, width: int) -> np.ndarray:
-    """Mark a bounded random choice of whole tiles. The bins' edges come from those, and they are read first."""
+    """Mark a bounded random choice of whole tiles. It does not depend on the target, so all folds can share bins."""
     tiles, inverse, sizes = np.unique(sample.rows.tile, return_inverse=True, return_counts=True)
     order = np.argsort(np.random.default_rng(sample.seed).permutation(len(tiles)))
     is_chosen = sizes[order].cumsum() - sizes[order] < max(_FEWEST_EDGE_ROWS, _EDGE_BYTES // (4 * width))
     return np.isin(inverse, order[is_chosen])
 
 
-def _blocks(n_units: int, values_a_unit: int) -> list[slice]:
-    size = max(16, _BLOCK_VALUES // values_a_unit)
-    return [slice(start, start + size) for start in range(0, n_units, size)]
+def _other_parts(sample: Sample, places: np.ndarray, width: int, n_groups: int) -> list[_Part]:
+    """Divide some rows of a sample, so that a few groups of sources still give each core a task."""
+    # The tallies of all parts, and that of the first rows, are in memory together until they are merged.
+    most_in_memory = max(1, MEMORY_BUDGET // (width * _TALLY_BYTES_PER_UNIT) - 1)
+    most_worth_a_task = 1 + len(places) * width // _FEWEST_TASK_VALUES
+    n_parts = min(math.ceil(usable_cores() / n_groups), most_in_memory, most_worth_a_task)
+    return [_Part.of(sample, places[part]) for part in sample.rows[places].batches(math.ceil(len(places) / n_parts))]
 
 
-class _Tally:
-    """The number of rows and the sum of their targets, for each unit, fold and bin."""
+class _Batches(Reducer[dict[int, np.ndarray]]):
+    """Keeps the batches as they are, each under the place of its first row."""
 
-    def __init__(self, values: np.ndarray, n_folds: int, n_bins: int) -> None:
-        """The edges are quantiles of these values. They do not depend on the target, so all folds can use them."""
-        edges, is_tied = list[np.ndarray](), list[bool]()
-        span = max(2, len(values) // n_bins) - 1
-        for block in _blocks(values.shape[1], len(values)):
-            ordered = values[:, block].T.copy()
-            ordered.sort()
-            is_tied += (ordered[:, span:] == ordered[:, :-span]).any(axis=1).tolist()
-            for own, plain, tied in zip(ordered, _quantiles(ordered, n_bins), is_tied[block], strict=True):
-                edges.append(_edges_around_ties(own, n_bins, span) if tied else plain)
-        self._is_tied, self._n_edges = np.array(is_tied), np.array([len(each) for each in edges])
-        self._edges = np.full((len(edges), self._n_edges.max()), np.inf, np.float32)
-        self._edges[np.arange(self._n_edges.max()) < self._n_edges[:, None]] = np.concatenate(edges)
-        # The count is the real part and the sum the imaginary one, so that one addition does both.
-        self._cells = np.zeros((len(edges), n_folds, 1 + self._n_edges.max()), complex)
+    fewest_rows = Tally.fewest_rows
 
-    def add(self, values: np.ndarray, fold: np.ndarray, target: np.ndarray) -> None:
-        blocks, (_, n_folds, n_bins) = _blocks(len(self._cells), len(values)), self._cells.shape
-        n_units = len(self._cells[blocks[0]])
-        first_cells = (np.arange(n_units)[:, None] * n_folds + fold) * n_bins
-        weights = np.tile(1 + 1j * target, n_units)
-        for block in blocks:
-            bins = _bins(values[:, block].T.copy(), self._edges[block, : self._n_edges[block].max()])
-            np.add.at(self._cells[block].reshape(-1), (first_cells[: len(bins)] + bins).ravel(), weights[: bins.size])
-
-    def errors_less_squares(self, overall: np.ndarray) -> list[np.ndarray]:
-        """Return (unit, fold) errors for each block of units. An empty bin predicts the fold's `overall` mean."""
-        errors = []
-        for block in _blocks(len(self._cells), 8 * self._cells[0].size):
-            own = self._cells[block]
-            others = own.sum(axis=1, keepdims=True) - own
-            means = np.where(others.real > 0, others.imag / np.maximum(others.real, 1), overall[:, None])
-            is_missed = ((others.real == 0) & (own.real > 0)).any(axis=2) & self._is_tied[block, None]
-            for place in zip(*np.nonzero(is_missed), strict=True):
-                _fill_from_neighbours(means[place], others.real[place] > 0)
-            errors.append((means * (own.real * means - 2 * own.imag)).sum(axis=2))
-        return errors
-
-
-class _Tallying(Reducer[_Tally]):
-    fewest_rows = 1024
-
-    def __init__(self, tally: _Tally, fold: np.ndarray, target: np.ndarray) -> None:
-        self._tally, self._fold, self._target = tally, fold, target
+    def __init__(self) -> None:
+        self._batches: dict[int, np.ndarray] = {}
 
     def update(self, places: slice, values: np.ndarray) -> None:
-        self._tally.add(values, self._fold[places], self._target[places])
+        self._batches[places.start] = values
 
-    def finish(self) -> _Tally:
-        return self._tally
-
-
-def _bins(by_unit: np.ndarray, edges: np.ndarray) -> np.ndarray:
-    """Count the edges below each value. That is vectorised, and so several times faster than a binary search."""
-    bins, size = np.empty(by_unit.shape, np.uint8), 1 + 4 * _BLOCK_VALUES // (1 + by_unit.shape[1] * edges.shape[1])
-    for start in range(0, len(bins), size):
-        units = slice(start, start + size)
-        (by_unit[units, None] > edges[units, :, None]).view(np.uint8).sum(axis=1, dtype=np.uint8, out=bins[units])
-    return bins
+    def finish(self) -> dict[int, np.ndarray]:
+        return self._batches
 
 
-def _quantiles(ordered: np.ndarray, n_bins: int) -> np.ndarray:
-    return np.asarray(ordered[..., ordered.shape[-1] * np.arange(1, n_bins) // n_bins])
+def _start_tallies(sources: Sequence[RowSource], part: _Part, n_bins: int, n_tasks: int, n_bytes: int) -> list[Tally]:
+    with task_resources(n_tasks, n_bytes):
+        kept = [_Batches() for _ in sources]
+        feed(kept, sources, part.rows)
+        tallies = []
+        for batches in map(_Batches.finish, kept):
+            tally = part.tally(quantile_bins(list(batches.values()), n_bins))
+            for start, values in batches.items():
+                tally.update(slice(start, start + len(values)), values)
+            tallies.append(tally)
+        return tallies
 
 
-def _edges_around_ties(ordered: np.ndarray, n_bins: int, span: int) -> np.ndarray:
-    """Give each very common value a bin of its own, such as a sparse feature's 0, and divide up the rest."""
-    common, rest = np.empty(0, ordered.dtype), ordered
-    # Taking the commonest values out makes the bins of the rest smaller, so that more values may fill one.
-    while len(found := np.unique(rest[span:][rest[span:] == rest[:-span]])):
-        common, rest = np.append(common, found), rest[~np.isin(rest, found)]
-        span = max(_ROWS_PER_SPARSE_BIN, len(rest) // max(1, n_bins - len(common)))
-    n_others = max(1, min(n_bins - len(common), len(rest) // _ROWS_PER_SPARSE_BIN))
-    return np.unique(np.concatenate([np.nextafter(common, -np.inf), common, _quantiles(rest, n_others)]))
+def _bins_of(tallies: Sequence[Tally]) -> list[Bins]:
+    return [tally.bins for tally in tallies]
 
 
-def _fill_from_neighbours(means: np.ndarray, is_known: np.ndarray) -> None:
-    """Interpolate the means of bins that only the fold itself has rows in. Tied values often are such."""
-    means[~is_known] = np.interp(np.flatnonzero(~is_known), np.flatnonzero(is_known), means[is_known])
+def _tally_part(sources: Sequence[RowSource], part: _Part, bins: Sequence[Bins], n_tasks: int) -> list[Tally]:
+    with task_resources(n_tasks, sum(source.width for source in sources) * _TALLY_BYTES_PER_UNIT):
+        tallies = [part.tally(own) for own in bins]
+        feed(tallies, sources, part.rows)
+        return tallies
+
+
+def _merged_errors(*parts: Sequence[Tally]) -> list[np.ndarray]:
+    """Return the errors of each source, given each part's tallies of all sources."""
+    return [merged(tallies) for tallies in zip(*parts, strict=True)]
