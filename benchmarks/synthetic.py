@@ -6,9 +6,10 @@ import numpy as np
 
 from stepstore import open_run
 from stepstore.store.folders.locations import open_folder
-from stepstore.store.format.attributes import ModelIdentity, RunAttributes, RunSettings, WeightsAttributes
+from stepstore.store.format.array_records import ARRAYS
+from stepstore.store.format.attributes import ModelIdentity, RunAttributes, RunOutline, RunSettings, WeightsAttributes
 from stepstore.store.format.bands import block_prompts, count_bands
-from stepstore.store.format.layout import PER_STEP, RunLayout, Tile
+from stepstore.store.format.layout import RunLayout, Tile
 from stepstore.store.writing import run_writer
 from stepstore.store.writing.bands import BandWriter
 from stepstore.store.writing.consolidating import consolidate
@@ -42,7 +43,6 @@ def write_run(
     )
     write_weights(folder.parent, _weights(model))
     tile = tile or Tile.choose(width, n_prompts, max_steps, 64)
-    layout = RunLayout(n_prompts, max_steps, tile, dict.fromkeys(sites, width), range(layers))
     per_prompt = {
         "prompt_text": np.array(
             [f"prompt {index}" for index in range(n_prompts)] if prompts is None else list(map(str, prompts)), object
@@ -52,8 +52,9 @@ def write_run(
         **{f"col_{name}": np.asarray(column) for name, column in (columns or {}).items()},
     }
     settings = RunSettings(
-        max_new_tokens=max_steps, sites=list(sites), layers=list(range(layers)), logits="none", prompts=""
+        max_new_tokens=max_steps, sites=list(sites), layers=list(range(layers)), logits="none", prompts="", ids=""
     )
+    layout = RunLayout.of(RunOutline(model, settings), n_prompts, tile)
     attrs = asdict(RunAttributes(model=model, settings=settings, edits=[]))
     ids = np.ones((n_prompts, per_prompt["n_input"].max()), np.int32)
     run = run_writer.create_run(folder, attrs, layout, run_writer.RunInputs(per_prompt, ids.__getitem__))
@@ -78,7 +79,7 @@ def _put_tiles(out, prompts, n_steps, tile_steps, values, sites):
 
 def _ending(prompt, n_steps, vocab):
     words, step = max(0, n_steps - 1), np.arange(n_steps)
-    return dict.fromkeys(PER_STEP, np.ones(n_steps)) | {
+    return dict.fromkeys(ARRAYS, np.ones(n_steps)) | {
         "token": (7919 * prompt + 104729 * step) % vocab,
         "char_end": np.minimum(2 * step + 2, 2 * words),
         "completion": " w" * words,

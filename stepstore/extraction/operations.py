@@ -6,11 +6,10 @@ from typing import Literal
 
 import numpy as np
 
-from stepstore.extraction.options import Recording
 from stepstore.selection.rows import Bounds
 from stepstore.selection.steps import NEVER
 from stepstore.store.format.attributes import Json
-from stepstore.store.format.sites import MLP_OUT, Site
+from stepstore.store.format.sites import Site
 from stepstore.store.reading.function_identity import same_function
 from stepstore.store.reading.row_function import RowFunction
 
@@ -78,12 +77,6 @@ def same_edits(a: Sequence[Json], b: Sequence[Json]) -> bool:
     return len(a) == len(b) and all(map(is_same, a, b))
 
 
-def edit_layers(recording: Recording, operations: Iterable[Operation]) -> list[int]:
-    """Return the layers of the array `edit`, which holds what edits added directly to the residual stream.
-
-    Direct logit attribution needs that array to make its terms add up. It also needs `mlp_out`, so the array is left
-    out if that site is not recorded.
-    """
-    if MLP_OUT.name not in recording.sites:
-        return []
+def edited_layers(operations: Iterable[Operation]) -> list[int]:
+    """Return the layers in which operations change the residual stream itself, so that no term shows the change."""
     return sorted({operation.layer for operation in operations if operation.site.is_summed_stream})

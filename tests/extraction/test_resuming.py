@@ -20,8 +20,9 @@ from synthetic import write_run
 import stepstore as ss
 from stepstore.store.folders.local import LocalFolder, LocalUpload
 from stepstore.store.folders.locations import open_folder
+from stepstore.store.format.array_records import ARRAYS
 from stepstore.store.format.group import open_group
-from stepstore.store.format.layout import PER_STEP, Tile
+from stepstore.store.format.layout import Tile
 from stepstore.store.writing.bands import BandWriter
 from stepstore.store.writing.pool import WriterPool
 
@@ -117,7 +118,7 @@ def attempt(path, n_steps, value, *, finish, midway=lambda: None):
         midway()
         if finish:
             ending = {"completion": "", "finish_reason": "eos", "n_steps": n_steps}
-            block.end_block(0, [dict.fromkeys(PER_STEP, np.ones(n_steps)) | ending])
+            block.end_block(0, [dict.fromkeys(ARRAYS, np.ones(n_steps)) | ending])
 
 
 def test_a_shorter_redo_leaves_nothing_and_a_late_writer_changes_nothing(tmp_path):

@@ -18,7 +18,8 @@ from synthetic import write_run
 import stepstore as ss
 from stepstore.store.folders.local import LocalUpload
 from stepstore.store.format import layout
-from stepstore.store.format.layout import RunLayout, Tile
+from stepstore.store.format.array_records import ARRAYS
+from stepstore.store.format.layout import RunLayout, Tile, is_tiled
 from stepstore.store.writing.bands import BandWriter
 
 
@@ -85,11 +86,12 @@ EIGHT_B = dict.fromkeys(["attn_out", "resid_mid", "mlp_out", "resid_post", "head
 )
 def test_a_job_of_8b_size_has_few_files_and_many_commits(n_prompts, steps, limit):
     tile = Tile.choose(4096, n_prompts, limit, 256)
-    planned = RunLayout(n_prompts, limit, tile, EIGHT_B | {"logits": 128_256}, range(32))
+    small = {name: 1 for name, record in ARRAYS.items() if not record.is_tiled}
+    planned = RunLayout(n_prompts, limit, tile, EIGHT_B | {"logits": 128_256} | small, range(32))
     n_bands, n_bytes = -(-n_prompts // planned.band_size), n_prompts * steps * 1.1e6
     assert planned.count_files(np.full(n_prompts, steps)) < 1_900 + n_bytes / 500e6
     assert planned.band_size <= max(tile.prompts, 0.011 * n_prompts)
-    assert all(n_bands * -(-limit // spec.object_shape[1]) < 10_000 for spec in planned.tiled_specs())
+    assert all(n_bands * -(-limit // spec.object_shape[1]) < 10_000 for spec in filter(is_tiled, planned.band_specs()))
 
 
 @pytest.mark.slow

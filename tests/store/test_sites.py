@@ -10,14 +10,21 @@ import xarray as xr
 from helpers import QUIET, record, texts
 
 import stepstore as ss
+from stepstore.store.format.array_records import ARRAYS, record_of_site
 from stepstore.store.format.sites import SITES, Site
 from stepstore.store.reading.run_sources import RunSources
+
+
+def add_site(monkeypatch, site):
+    """Do what one more entry in `SITES` does when the package is imported."""
+    monkeypatch.setitem(SITES, site.name, site)
+    monkeypatch.setitem(ARRAYS, site.name, record_of_site(site))
 
 
 @pytest.fixture
 def with_new_site(tmp_path, monkeypatch, model_folder):
     """A run that records the input of each MLP, a site that stepstore does not have."""
-    monkeypatch.setitem(SITES, "mlp_in", Site("mlp_in", "mlp", "input", is_default=False))
+    add_site(monkeypatch, Site("mlp_in", "mlp", "input", is_default=False))
     return record(tmp_path / "store", model_folder, sites=["mlp_in"])
 
 
@@ -49,7 +56,7 @@ def test_a_new_site_is_analysed_and_exported(with_new_site, tmp_path):
 
 
 def test_dla_adds_up_after_an_edit_of_a_new_stream_site(own_run, monkeypatch):
-    monkeypatch.setitem(SITES, "resid_pre", Site("resid_pre", "module", "input", is_summed_stream=True))
+    add_site(monkeypatch, Site("resid_pre", "module", "input", is_summed_stream=True))
     edits = [ss.Zero(ss.Target("resid_pre", layer, [1, 2]), steps="0:") for layer in (0, 1)]
     result = ss.dla(ss.intervene(own_run, edits, name="e", recording=ss.Recording(), compute=QUIET)).compute()
     assert abs(result["edit"]).max("step").min() > 0 and abs(result["remainder"]).max() < 1e-3

@@ -8,12 +8,12 @@ from functools import partial
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from stepstore.errors import StepstoreError
 from stepstore.extraction.decoding.beams import find_winners
 from stepstore.extraction.decoding.exact import ExactSearch
 from stepstore.extraction.decoding.memory import MemoryPlan
+from stepstore.extraction.decoding.producers import FROM_STEP, Step, scores_among
 from stepstore.extraction.decoding.sampling import RepetitionPenalty, choose_tokens
 from stepstore.extraction.decoding.scheduler import Cohort, Scheduler
 from stepstore.extraction.decoding.sink import SCORES, Sink, Steps
@@ -21,17 +21,16 @@ from stepstore.extraction.engines.base import Engine
 from stepstore.extraction.engines.runner import Model
 from stepstore.extraction.generations.generation import Ending, Feed, Generation, side_by_side
 from stepstore.extraction.hooks.model_hooks import ModelHooks
-from stepstore.extraction.hooks.recorder import FINAL_STREAM, Captured
 from stepstore.extraction.model.devices import return_freed_memory, upload
 from stepstore.extraction.model.loading import is_out_of_memory
 from stepstore.extraction.operations import Operation
 from stepstore.extraction.options import TEXT_ONLY, Decoding, Recording
+from stepstore.store.format.array_records import LOGITS, records_among
 from stepstore.text.reasoning import Marks
 
 OUT_OF_MEMORY_WHILE_WRITING = "Out of memory while writing; lower --batch-size, and run the command again."
 _FIRST_PATIENCE = 32
 """A lowered cache budget is restored after this many steps. The number doubles whenever memory runs out."""
-_CPU_SCORED_LOGITS = 1 << 20
 log = logging.getLogger("stepstore")
 
 
@@ -45,6 +44,8 @@ class Loop:
     step_values: int = 0
     """How many values are recorded at each step."""
     recording: Recording = TEXT_ONLY
+    arrays: Sequence[str] = ()
+    """The names of the arrays that the sink stores. The loop computes those that are functions of a step."""
     operations: Sequence[Operation] = ()
     compile: bool = False
     end_tokens: Sequence[int] | None = None
@@ -82,6 +83,8 @@ class Decoder:
         end_tokens = list(model.end_tokens if loop.end_tokens is None else loop.end_tokens)
         self._ending = Ending(model.tokenizer, end_tokens, loop.max_steps, loop.decoding.stop, loop.reasoning)
         self._end_tokens = upload(end_tokens, model.device, torch.long)
+        self._scores = scores_among(loop.arrays)
+        self._vectors = [record.name for record in records_among(loop.arrays, "step") if record.is_tiled]
         self._memory = MemoryPlan(model, loop.step_values)
         self._replay_rows = self._memory.replay_rows()
         self._planned_cache = self._memory.cache_tokens(loop.batch_size)
@@ -187,15 +190,15 @@ class Decoder:
         captured = engine.advance(counts)
         self._catch_up(active)
         feeds = side_by_side((g, g.position, count) for g, count in zip(active, counts, strict=True) if count)
-        raw_logits = captured.pop("logits").to(device)
-        logits = raw_logits.float()
+        captured[LOGITS.name] = captured[LOGITS.name].to(device)
+        logits = captured[LOGITS.name].float()
         if active[0].forced is None and feeds[0].first_step >= 0:
             tokens = choose_tokens(penalty.apply(logits, active), active, self._loop.decoding)
         else:
             tokens = upload([token for f in feeds for token in f.generation.fed(f.start + 1, f.count)], device)
-        scores = self._scores(logits, tokens, captured[FINAL_STREAM])
-        captured = self._sink.select(captured | self._kept_logits(raw_logits))
-        numbers = torch.stack([*(scores[name] for name in SCORES), tokens.float()], dim=1)
+        step = Step(self._model, self._loop.recording, captured, logits, tokens, self._end_tokens)
+        numbers = torch.stack([*(FROM_STEP[name](step) for name in self._scores), tokens.float()], dim=1)
+        captured = self._sink.select(captured | {name: FROM_STEP[name](step) for name in self._vectors})
         self._sink.reserve(captured, feeds)
         results = numbers.cpu().numpy()  # This is the step's one wait for the device.
         self._is_handing_over = True
@@ -226,29 +229,8 @@ class Decoder:
             generation.read_ahead(most, self._ending)
         return [min(most, len(g.forced or ()) - len(g.tokens)) for g in active]
 
-    def _scores(self, logits: Tensor, tokens: Tensor, final_stream: Tensor) -> Captured:
-        """Compute the `SCORES` of each row, which every run stores."""
-        wanted = torch.cat([tokens[:, None], self._end_tokens.expand(len(tokens), -1)], dim=1)
-        # On a CPU, a large temporary is mapped anew at every pass, which takes longer than the arithmetic.
-        size = max(2, _CPU_SCORED_LOGITS // logits.shape[1]) if logits.device.type == "cpu" else len(logits)
-        parts = zip(logits.split(size), wanted.split(size), strict=True)
-        logprobs = torch.cat([part.log_softmax(-1).gather(1, columns) for part, columns in parts])
-        return {
-            "token_logit": logits.gather(1, tokens[:, None])[:, 0],
-            "token_logprob": logprobs[:, 0],
-            "end_prob": logprobs[:, 1:].exp().sum(-1),
-            "norm_scale": self._model.readout.norm.divisor(final_stream.float()),
-        }
-
-    def _kept_logits(self, logits: Tensor) -> Captured:
-        kept = self._loop.recording.logits
-        if isinstance(kept, str):
-            return {"logits": logits} if kept == "full" else {}
-        best = logits.topk(kept)
-        return {"top_logit": best.values, "top_token": best.indices.int()}
-
     def _accept(self, feeds: Sequence[Feed], results: np.ndarray) -> None:
-        """Give the generations their tokens. Each row of `results` has the `SCORES` and then the token."""
+        """Give the generations their tokens. Each row of `results` has the scores and then the token."""
         is_finite = np.isfinite(results).all(axis=1).tolist()
         logprobs, tokens = results[:, SCORES.index("token_logprob")].tolist(), results[:, -1].astype(int).tolist()
         for feed in feeds:

@@ -9,6 +9,7 @@ from stepstore.extraction.generations.generation import Feed
 from stepstore.extraction.hooks.recorder import Captured
 
 SCORES = ("token_logit", "token_logprob", "end_prob", "norm_scale")
+"""The numbers that every decode loop computes for each step, whether or not it stores a run."""
 
 
 @dataclass(frozen=True)
@@ -23,7 +24,7 @@ class Steps:
     captured: Captured
     """Activations and logits with a row for each step, on the device. The next pass may overwrite them."""
     scores: np.ndarray
-    """A (row, score) array, with its columns in the order of `SCORES`."""
+    """A (row, score) array, whose first columns are the `SCORES`. `scores_among` names all of them."""
 
 
 class Sink:

@@ -10,9 +10,10 @@ from stepstore.errors import StepstoreError
 from stepstore.extraction.hooks.attaching import Hook
 from stepstore.extraction.model.anatomy import Anatomy
 from stepstore.extraction.model.devices import allocate
-from stepstore.extraction.operations import Operation, edit_layers
+from stepstore.extraction.operations import Operation, edited_layers
 from stepstore.extraction.options import Recording
-from stepstore.store.format.sites import RESID_POST, resolve_layers, resolve_sites
+from stepstore.store.format.array_records import EDIT
+from stepstore.store.format.sites import MLP_OUT, RESID_POST, resolve_layers, resolve_sites
 
 Captured = dict[str, Tensor]
 """The (token, layer, unit) or (token, unit) values of one forward pass, by the name of their array."""
@@ -29,13 +30,13 @@ class Recorder:
         self._anatomy, self._device, sizes = anatomy, device, anatomy.sizes()
         self._sites = resolve_sites(recording.sites)
         self._layers = resolve_layers(recording.layers, sizes.n_layers)
-        self._edit_layers = edit_layers(recording, operations)
+        self._edit_layers = edited_layers(operations) if MLP_OUT in self._sites else []
         self._shapes: dict[str, tuple[int, ...]] = {}
         for site in self._sites:
             width = site.array_width(sizes, self._layers)
             self._shapes[site.name] = (len(self._layers), width) if site.has_layers else (width,)
         if self._edit_layers:
-            self._shapes["edit"] = (len(self._edit_layers), sizes.width)
+            self._shapes[EDIT.name] = (len(self._edit_layers), sizes.width)
         self._shapes[FINAL_STREAM] = (sizes.width,)
         self._reused: Captured = {}
         self._unedited: Tensor = torch.empty(0)
@@ -46,14 +47,14 @@ class Recorder:
         buffers = {}
         for name, shape in self._shapes.items():
             # `edit` is a difference of two 16-bit numbers, which may need more bits. The zeros pad narrower layers.
-            dtype = torch.float32 if name == "edit" else self._anatomy.dtype
+            dtype = torch.float32 if name == EDIT.name else self._anatomy.dtype
             buffers[name] = allocate((n_tokens, *shape), dtype, self._device).zero_()
         return buffers
 
     def begin(self, buffers: Captured) -> None:
         self.buffers = buffers
-        if "edit" in buffers:
-            buffers["edit"].zero_()
+        if EDIT.name in buffers:
+            buffers[EDIT.name].zero_()
 
     def reused_buffers(self, n_tokens: int) -> Captured:
         """Return buffers for one pass. They reuse the same memory, so the next pass overwrites them."""
@@ -97,4 +98,4 @@ class Recorder:
     def _record_edit(self, column: int, scale: float, x: Tensor) -> None:
         if self.buffers:
             added = (x.float() - self._unedited.float()).reshape(-1, self._anatomy.width)
-            self.buffers["edit"][:, column].add_(added.to(self._device), alpha=scale)
+            self.buffers[EDIT.name][:, column].add_(added.to(self._device), alpha=scale)

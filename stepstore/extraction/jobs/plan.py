@@ -7,13 +7,12 @@ from dataclasses import asdict, dataclass, replace
 import numpy as np
 
 from stepstore.errors import StepstoreError
-from stepstore.extraction.operations import Operation, edit_layers
+from stepstore.extraction.operations import Operation, edited_layers
 from stepstore.extraction.options import DEFAULT_NEW_TOKENS, Decoding, Recording
 from stepstore.extraction.prompts.inputs import Inputs
-from stepstore.store.format.attributes import Json, ModelOutline, RunSettings, Summation
-from stepstore.store.format.compact import KEPT_ARRAYS, summed_layers
-from stepstore.store.format.layout import PER_STEP, Prefill, RunLayout, Tile
-from stepstore.store.format.sites import LAYER_EMBED, MLP_OUT, RESID_POST, resolve_layers, resolve_sites
+from stepstore.store.format.attributes import Json, ModelOutline, RunOutline, RunSettings, Summation
+from stepstore.store.format.layout import Prefill, RunLayout, Tile
+from stepstore.store.format.sites import LAYER_EMBED, MLP_OUT, resolve_layers, resolve_sites
 from stepstore.store.writing.run_writer import count_entries
 from stepstore.text.formatting import format_bytes
 
@@ -89,7 +88,7 @@ class Plan:
             self.max_steps = decoding.max_new_tokens or int(lengths.max())
             self.steps = np.minimum(lengths, self.max_steps)
         self._check_context(context)
-        self.widths = self._widths()
+        self._check_recording()
 
     def _check_context(self, context: int | None) -> None:
         needed = self._n_input + self.steps - 1
@@ -100,59 +99,40 @@ class Plan:
                 f"model's limit of {context:,}; shorten it, or pass --max-new-tokens {context - n_input + 1}."
             )
 
-    def _widths(self) -> dict[str, int]:
-        """Return the width of each tiled array that the job records."""
+    def _check_recording(self) -> None:
         model, logits = self.model, self.recording.logits
-        sites = resolve_sites(self.recording.sites)
-        for site in sites:
+        for site in resolve_sites(self.recording.sites):
             if not all(site.width(model, layer) for layer in self.layers):
                 raise StepstoreError(f"{site.name} needs {site.needs}; leave that site out.")
         if isinstance(logits, int) and logits > model.vocab:
             raise StepstoreError(f"--logits {logits} is more than the {model.vocab:,} tokens; use --logits full.")
-        widths = {site.name: site.array_width(model, self.layers) for site in sites}
-        if isinstance(logits, int):
-            return widths | {"top_token": logits, "top_logit": logits}
-        return widths | ({"logits": model.vocab} if logits == "full" else {})
+
+    def _outline(self, condition: Condition) -> RunOutline:
+        return RunOutline(
+            self.model, self._settings_without_hashes(), self.summation, edited_layers(condition.operations)
+        )
 
     def layout(self, condition: Condition, batch_size: int) -> RunLayout:
         """Return the layout of a condition's run."""
-        full = self._full_layout(condition, batch_size)
-        prefill = Prefill.choose(
-            self.recording.prompt_steps, self.recording.sites, self._n_input, self.model.width, full.tile.prompts
-        )
-        return replace(self._compacted(full, condition) if self.recording.compact else full, prefill=prefill)
-
-    def _full_layout(self, condition: Condition, batch_size: int) -> RunLayout:
         # The tile does not depend on what is recorded. So a run and its intervention are batched alike, and round
         # alike.
         tile = Tile.choose(self.model.width, len(self.inputs), self.max_steps, batch_size)
-        edited = edit_layers(self.recording, condition.operations)
-        widths = self.widths | ({"edit": self.model.width} if edited else {})
-        own_layers, has_reasoning = {"edit": edited} if edited else {}, self.inputs.shaping.reasoning is not None
-        return RunLayout(len(self.inputs), self.max_steps, tile, widths, self.layers, own_layers, has_reasoning)
-
-    def _compacted(self, full: RunLayout, condition: Condition) -> RunLayout:
-        edited = {operation.layer for operation in condition.operations if operation.site.is_summed_stream}
-        sites, last = resolve_sites(self.recording.sites), self.model.n_layers - 1
-        summed = summed_layers(sites, self.layers, self.model.n_layers, edited) if self.summation.order else {}
-        kept = {site: sorted(set(self.layers) - set(layers)) for site, layers in summed.items()}
-        if "logits" in full.widths and not (RESID_POST in sites and last in self.layers):  # They come from this layer.
-            kept[RESID_POST] = [*kept.get(RESID_POST, ()), last]
-        derived = {"logits", *(site.name for site in summed)}
-        own_layers = {KEPT_ARRAYS[site]: layers for site, layers in kept.items() if layers}
-        widths = {name: width for name, width in full.widths.items() if name not in derived}
-        return replace(
-            full,
-            widths=widths | dict.fromkeys(own_layers, self.model.width),
-            own_layers={**full.own_layers, **own_layers},
+        prefill = Prefill.choose(
+            self.recording.prompt_steps, self.recording.sites, self._n_input, self.model.width, tile.prompts
         )
+        return RunLayout.of(self._outline(condition), len(self.inputs), tile, prefill)
 
     def values_per_step(self, condition: Condition | None = None) -> int:
         """Count what one step records. A compact run records as much as any other, and only stores less."""
-        specs = self._full_layout(condition or Condition(""), 1).tiled_specs()
-        return sum(math.prod(spec.shape[2:]) for spec in specs) + len(PER_STEP)
+        run = self._outline(condition or Condition(""))
+        full = RunLayout.of(replace(run, settings=replace(run.settings, compact=False)), 1, Tile(1, 1))
+        return sum(math.prod(spec.shape[2:]) for spec in full.generated_specs() if "step" in spec.dims)
 
     def settings(self) -> RunSettings:
+        return replace(self._settings_without_hashes(), prompts=self.inputs.digest(), ids=self.inputs.ids_digest())
+
+    def _settings_without_hashes(self) -> RunSettings:
+        """Leave out the hashes, which take long for many prompts and decide no array."""
         decoding, inputs = self.decoding, self.inputs
         return RunSettings(
             max_new_tokens=self.max_steps,
@@ -170,18 +150,19 @@ class Plan:
             logits=self.recording.logits,
             compact=self.recording.compact,
             prompt_steps=self.recording.prompt_steps,
-            prompts=inputs.digest(),
-            ids=inputs.ids_digest(),
+            prompts="",
         )
 
     def estimate(self, batch_size: int) -> Estimate:
         model, layout = self.model, self.layout(Condition(""), batch_size)
         density = _BYTES_PER_VALUE.get(model.dtype, 4)
         weights = model.width * (model.vocab + sum(model.head_units))
-        with_steps = [spec for spec in layout.band_specs() if "step" in spec.dims]
-        n_values = sum(
-            int(layout.lengths_in(spec, self.steps).sum()) * math.prod(spec.shape[2:]) for spec in with_steps
-        )
+        n_values = 0
+        for spec in layout.band_specs():
+            if "step" in spec.dims:
+                n_values += int(layout.lengths_in(spec, self.steps).sum()) * math.prod(spec.shape[2:])
+            elif len(spec.dims) > 1:
+                n_values += math.prod(spec.shape)
         return Estimate(
             prompts=len(self.inputs),
             input_tokens=sum(map(len, self.inputs.ids)),

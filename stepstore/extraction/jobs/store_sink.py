@@ -6,12 +6,14 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 import torch
 
-from stepstore.extraction.decoding.sink import SCORES, Sink, Steps
+from stepstore.extraction.decoding.producers import FROM_TEXT, scores_among
+from stepstore.extraction.decoding.sink import Sink, Steps
 from stepstore.extraction.generations.generation import Feed, Generation
 from stepstore.extraction.hooks.recorder import Captured
 from stepstore.extraction.jobs.compactor import Compactor
 from stepstore.extraction.jobs.prefill_tiles import PrefillTiles
 from stepstore.extraction.jobs.tile_buffer import PADDING, TileBuffer
+from stepstore.store.format.array_records import records_among
 from stepstore.store.format.group import Group
 from stepstore.store.format.layout import in_prefill, is_prefill, is_tiled, tile_of
 from stepstore.store.writing.bands import BandWriter, Ending
@@ -45,6 +47,8 @@ class StoreSink(Sink):
         """All runs must have the same arrays as `like`. `after_step` is told how many generations have just ended."""
         specs = [spec for spec in like.specs.values() if is_tiled(spec) and not is_prefill(spec)]
         self._tile, self._device, self._after_step = tile_of(like.specs), device, after_step
+        self._scores = scores_among(like.specs)
+        self._of_texts = [record.name for record in records_among(like.specs, "text")]
         self._compactor = Compactor(like, device)
         self._buffer = TileBuffer(specs, device) if specs else None
         self._prefill = PrefillTiles(like, device) if specs and like.has_prefill else None
@@ -124,7 +128,7 @@ class StoreSink(Sink):
         if running:
             return
         self._compactor.check()
-        block.writer.end_block(block.number, [_ending(member) for member in block.members])
+        block.writer.end_block(block.number, [self._ending(member) for member in block.members])
         for member in block.members:
             del self._open[member.generation]
 
@@ -139,23 +143,15 @@ class StoreSink(Sink):
         self._buffer.release(rows[rows != PADDING].tolist())
         block.next_tile += 1
 
-
-def _ending(member: _Unwritten) -> Ending:
-    generation = member.generation
-    scores, early = (
-        np.frombuffer(each, np.float32).reshape(-1, len(SCORES)) for each in (member.scores, member.prompt_scores)
-    )
-    per_step = {
-        "token": generation.tokens,
-        "char_end": generation.char_ends(),
-        **dict(zip(SCORES, scores.T, strict=True)),
-        in_prefill("token"): generation.input_ids[len(generation.input_ids) - len(early) :],
-        **dict(zip(map(in_prefill, SCORES), early.T, strict=True)),
-    }
-    return {
-        **per_step,
-        "completion": generation.text,
-        "finish_reason": generation.finish_reason,
-        "answer_step": generation.reasoning.answer_step(len(scores)) if generation.reasoning else 0,
-        "n_steps": len(scores),
-    }
+    def _ending(self, member: _Unwritten) -> Ending:
+        generation = member.generation
+        scores, early = (
+            np.frombuffer(each, np.float32).reshape(-1, len(self._scores))
+            for each in (member.scores, member.prompt_scores)
+        )
+        return {
+            **{name: FROM_TEXT[name](generation) for name in self._of_texts},
+            **dict(zip(self._scores, scores.T, strict=True)),
+            in_prefill("token"): generation.input_ids[len(generation.input_ids) - len(early) :],
+            **dict(zip(map(in_prefill, self._scores), early.T, strict=True)),
+        }

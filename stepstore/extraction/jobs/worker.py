@@ -77,6 +77,7 @@ def _loop(assignment: Assignment) -> Loop:
         batch_size=assignment.batch_size if stored.settings.exact else min(assignment.batch_size, n_texts),
         step_values=assignment.step_values,
         recording=assignment.recording,
+        arrays=list(assignment.runs[0].specs),
         operations=[operation for operations in assignment.operations for operation in operations],
         compile=assignment.compile,
         end_tokens=stored.model.end_tokens,

@@ -62,7 +62,7 @@ def _copy_band(subset: Subset, copy: Group, out: BandWriter) -> None:
 def _same_chunks(subset: Subset, original: ArraySpec, indices: Iterator[Index]) -> Iterator[tuple[Index, bytes]]:
     """Yield the chunks that have these indices in the copy, without decoding them."""
     run = subset.run
-    if layers := subset.layers_of(own_name(original)):
+    if layers := subset.layout.layers_of(own_name(original)):
         places = [run.sources.arrays.layers_of(original.dims[2]).index(layer) for layer in layers]
         in_copy = {(*index[:2], places[index[2]], *index[3:]): index for index in indices}
     else:

@@ -10,13 +10,12 @@ import numpy as np
 
 from stepstore.selection.rows import Bounds, Rows, Selection
 from stepstore.store.folders.overlapping import map_requests
+from stepstore.store.format.array_records import LOGITS, records_among
 from stepstore.store.format.arrays import ArraySpec
-from stepstore.store.format.attributes import CopyAttributes, Json, RunSettings, Summation, can_be_extracted_again
+from stepstore.store.format.attributes import Json, RunOutline, RunSettings, Summation, can_be_extracted_again
 from stepstore.store.format.bands import lengths_in
 from stepstore.store.format.group import Group
 from stepstore.store.format.layout import (
-    LOGITS,
-    PER_STEP,
     Prefill,
     RunLayout,
     Tile,
@@ -29,7 +28,7 @@ from stepstore.store.format.layout import (
     steps_written,
 )
 from stepstore.store.format.private_paths import without_paths
-from stepstore.store.format.sites import MLP_OUT, SITES, resolve_sites
+from stepstore.store.format.sites import resolve_sites
 from stepstore.store.reading.reader import RunReader
 from stepstore.store.reading.sources import RowSource, fetched_together
 from stepstore.store.writing.bands import Ending
@@ -68,23 +67,21 @@ class Subset:
             prompts=run.settings.prompts if run.table.is_whole else f"part of {run.settings.prompts}",
         )
         has_all = (kept, settings.layers) == (run.sources.sites, run.sources.layers)
-        is_compact = settings.compact and has_all and not full
-        whole = run.sources.arrays.layout(full=not is_compact)
-        dropped = {site.name for site in SITES.values() if site not in kept}
-        dropped |= {*(() if logits else LOGITS), *(() if MLP_OUT in kept else ["edit"])}
+        settings = replace(settings, compact=settings.compact and has_all and not full)
+        whole = run.sources.arrays.layout() if settings.compact else run.sources.arrays.full_layout()
+        outline = RunOutline(run.model, settings)
+        dropped = [record.name for record in records_among(whole.widths) if not record.is_recorded(outline)]
         tile = Tile(min(whole.tile.prompts, len(run.table.prompts)), whole.tile.steps)
         layout = replace(
-            whole,
+            whole.without(dropped),
             n_prompts=len(run.table.prompts),
             tile=tile,
             prefill=Prefill.choose(
                 settings.prompt_steps, settings.sites, run.table.read("n_input"), run.model.width, tile.prompts
             ),
-            widths={name: width for name, width in whole.widths.items() if name not in dropped},
             layers=settings.layers,
-            own_layers={name: own for name, own in whole.own_layers.items() if name not in dropped},
         )
-        return cls(run, layout, replace(settings, compact=is_compact), weights and not run.lacks_weights)
+        return cls(run, layout, settings, weights and not run.lacks_weights)
 
     @property
     def group(self) -> Group:
@@ -93,9 +90,10 @@ class Subset:
     @property
     def derived(self) -> list[str]:
         """The arrays of the copy that do not hold exactly what the model gave. A compact run's sums are exact."""
-        group = self.group
-        is_derived = "logits" not in group.specs or "logits" in group.attributes_as(CopyAttributes).derived
-        return ["logits"] if is_derived and "logits" in self.layout.widths else []
+        arrays = self.run.sources.arrays
+        return (
+            [LOGITS.name] if LOGITS.name in self.layout.widths and arrays.is_derived(arrays.specs[LOGITS.name]) else []
+        )
 
     @property
     def attrs(self) -> Json:
@@ -127,27 +125,20 @@ class Subset:
 
     def endings(self) -> list[Ending]:
         """Return each prompt's small arrays."""
-        table, names = self.run.table, [*PER_STEP, *self.layout.per_prompt]
+        table, specs = self.run.table, list(itertools.filterfalse(is_tiled, self.layout.band_specs()))
 
-        def read(name: str) -> Any:
-            return table.read_steps(name) if name in PER_STEP else table.read(name)
+        def read(spec: ArraySpec) -> Any:
+            return (
+                table.read_steps(own_name(spec), self.bounds_in(spec)) if "step" in spec.dims else table.read(spec.name)
+            )
 
-        columns = map_requests(self.run.folder, read, names)
-        by_name = dict(zip(names, columns, strict=True))
-        for spec in itertools.filterfalse(is_tiled, self.layout.prefill_specs()):
-            by_name[spec.name] = table.read_steps(own_name(spec), self.bounds_in(spec))
+        by_name = dict(zip((spec.name for spec in specs), map_requests(self.run.folder, read, specs), strict=True))
         return [dict(zip(by_name, values, strict=True)) for values in zip(*by_name.values(), strict=True)]
 
     def bounds_in(self, spec: ArraySpec) -> Bounds:
         """Return the steps that each prompt has in an array of the copy."""
         lengths = lengths_in(self.group, spec, self.run.table.prompts, self.run.table.n_steps).astype(np.int64)
         return (-lengths, 0 * lengths) if is_prefill(spec) else (0 * lengths, lengths)
-
-    def layers_of(self, name: str) -> Sequence[int] | None:
-        """Return the layers that the copy of a tiled array has, or None if it has no layer dimension."""
-        return self.layout.own_layers.get(
-            name, self.layout.layers if name in SITES and SITES[name].has_layers else None
-        )
 
     def tiles(self, specs: Sequence[ArraySpec]) -> Iterator[tuple[Rows, dict[str, np.ndarray]]]:
         """Yield the rows of each tile in turn, with their (row, [layer,] unit) values in some arrays of the copy.
@@ -164,7 +155,7 @@ class Subset:
 
     def _sources_of(self, name: str) -> list[RowSource]:
         of_array = self.run.sources.of_array
-        return [of_array(name, layer) for layer in self.layers_of(name) or ()] or [of_array(name)]
+        return [of_array(name, layer) for layer in self.layout.layers_of(name) or ()] or [of_array(name)]
 
     def _tiles(self, specs: Sequence[ArraySpec]) -> Iterator[tuple[Rows, dict[str, np.ndarray]]]:
         """Do the same for the prompts of one chunk, and for arrays that have the same steps."""
@@ -173,7 +164,7 @@ class Subset:
 
         def values(spec: ArraySpec, rows: Rows) -> np.ndarray:
             by_layer = [source.read(rows) for source in sources[spec.name]]
-            return np.stack(by_layer, axis=1) if self.layers_of(own_name(spec)) else by_layer[0]
+            return np.stack(by_layer, axis=1) if self.layout.layers_of(own_name(spec)) else by_layer[0]
 
         like, (starts, stops) = specs[0], self.bounds_in(specs[0])
         for tile in cells_covering(steps_written(like, int((stops - starts).max())), like.chunks[1]):

@@ -17,6 +17,7 @@ import numpy as np
 from numcodecs import Blosc, VLenUTF8, blosc
 
 from stepstore.store.format import planes
+from stepstore.store.format.array_records import ARRAYS
 from stepstore.store.format.attributes import Json
 
 Index = tuple[int, ...]
@@ -88,7 +89,8 @@ class ArraySpec:
     @property
     def fill(self) -> Any:
         """The value that the array has wherever nothing was generated."""
-        return 0 if self.name == "n_steps" else _FILLS[self.data_type]
+        record = ARRAYS.get(self.name.rpartition("/")[2])
+        return _FILLS[self.data_type] if record is None or record.fill is None else record.fill
 
     @property
     def object_shape(self) -> Index:

@@ -154,6 +154,17 @@ class Summation:
         return reduce(add, terms, stream) if self.order == "in_turn" else add(reduce(add, terms), stream)
 
 
+@dataclass(frozen=True)
+class RunOutline:
+    """What decides which arrays a run has, and how large they are."""
+
+    model: ModelOutline
+    settings: RunSettings
+    summation: Summation = Summation()
+    edited_layers: Sequence[int] = ()
+    """The layers in which an edit changes the residual stream itself."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class RunAttributes:
     """The attributes of a run's group."""

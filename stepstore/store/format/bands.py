@@ -69,7 +69,7 @@ def written_chunks(run: Group, spec: ArraySpec, prompts: range, n_steps: Sequenc
     for start in range(0, len(prompts), size):
         number = prompts[start] // size
         if "step" not in spec.dims:
-            yield (number,)
+            yield from ((number, *index) for index in grid(spec.shape[1:], spec.chunks[1:]))
             continue
         for tile in cells_covering(steps_written(spec, int(lengths[start : start + size].max())), spec.chunks[1]):
             yield from ((number, tile, *index) for index in grid(spec.shape[2:], spec.chunks[2:]))

@@ -1,7 +1,6 @@
 """Which layers of the residual stream a compact run stores. Its reader adds up the others from their terms."""
 
-from collections.abc import Collection, Sequence
-
+from stepstore.store.format.attributes import RunOutline
 from stepstore.store.format.sites import ATTN_OUT, EMBED, MLP_OUT, RESID_MID, RESID_POST, Site
 
 TERMS = {RESID_MID: (ATTN_OUT,), RESID_POST: (ATTN_OUT, MLP_OUT)}
@@ -11,21 +10,29 @@ KEPT_ARRAYS = {site: f"kept_{site.name}" for site in TERMS}
 _LAYERS_APART = 6  # A layer of the stream then costs 6 chunks to read on average, and the stream 5% of the run's size.
 
 
-def summed_layers(
-    sites: Collection[Site], layers: Sequence[int], n_layers: int, edited: Collection[int]
-) -> dict[Site, list[int]]:
-    """Return the layers at which each site is summed and not stored. At `edited` layers an edit changed the stream."""
+def summed_layers(site: Site, run: RunOutline) -> list[int]:
+    """Return the layers at which a site is summed and not stored."""
+    sites, layers, last = run.settings.sites, run.settings.layers, run.model.n_layers - 1
+    if not (run.settings.compact and run.summation.order and site in TERMS):
+        return []
+    if any(needed.name not in sites for needed in (site, *TERMS[site])):
+        return []
 
-    def can_sum(site: Site, layer: int) -> bool:
-        has_entering = RESID_POST in sites and layer - 1 in layers if layer else EMBED in sites
-        return has_entering and layer not in edited and all(term in sites for term in TERMS[site])
+    def has_entering_stream(layer: int) -> bool:
+        return RESID_POST.name in sites and layer - 1 in layers if layer else EMBED.name in sites
 
-    starting_points = {n_layers - 1, *range(n_layers - 1, _LAYERS_APART - 2, -_LAYERS_APART)}
-    summed = {
-        site: [
-            layer for layer in layers if can_sum(site, layer) and (site != RESID_POST or layer not in starting_points)
-        ]
-        for site in TERMS
-        if site in sites
-    }
-    return {site: found for site, found in summed.items() if found}
+    stored = set(run.edited_layers)
+    if site == RESID_POST:  # The sums start from these layers.
+        stored |= {last, *range(last, _LAYERS_APART - 2, -_LAYERS_APART)}
+    return [layer for layer in layers if layer not in stored and has_entering_stream(layer)]
+
+
+def kept_layers(site: Site, run: RunOutline) -> list[int]:
+    """Return the layers of a site's array among `KEPT_ARRAYS`."""
+    settings, last = run.settings, run.model.n_layers - 1
+    summed = summed_layers(site, run)
+    kept = [layer for layer in settings.layers if layer not in summed] if summed else []
+    is_last_recorded = site.name in settings.sites and last in settings.layers
+    if site == RESID_POST and settings.logits == "full" and not is_last_recorded:  # The logits come from this layer.
+        kept.append(last)
+    return kept

@@ -1,34 +1,18 @@
 """Which arrays a run has, and how they are cut into chunks and packed into shards."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from stepstore.selection.steps import PROMPT_START
+from stepstore.store.format.array_records import ARRAYS, ArrayRecord, records_among
 from stepstore.store.format.arrays import ArraySpec, Index
-from stepstore.store.format.attributes import PromptSteps
-from stepstore.store.format.sites import SITES
+from stepstore.store.format.attributes import PromptSteps, RunOutline
 
-PER_STEP = {
-    "token": "int32",
-    "token_logit": "float32",
-    "token_logprob": "float32",
-    "end_prob": "float32",
-    "norm_scale": "float32",
-    "char_end": "int32",
-}
-"""The small arrays with one value for each step, and their types. Every run has them."""
-# n_steps is written last, since it tells plain Zarr readers that the rest of a block is there.
-PER_PROMPT = {"completion": "string", "finish_reason": "string", "n_steps": "int32"}
-"""The small arrays with one value for each prompt that every run has, and their types."""
-LOGITS = ("logits", "top_token", "top_logit")
-"""The arrays that hold a run's logits: the first, or the other two."""
 PREFILL = "prefill"
 """The child group that holds a run's prompt positions. The names of its arrays start with this and a slash."""
-PER_PROMPT_STEP = {name: kind for name, kind in PER_STEP.items() if name != "char_end"}
-"""The small arrays of that group."""
 CHUNK_BYTES = 1 << 20
 _MOST_WAITING_TILES = 8
 _SMALL_CHUNK_STEPS = 256
@@ -63,9 +47,9 @@ def _tile_rows(width: int) -> int:
     return int(min(256, 2 ** int(math.log2(max(8, CHUNK_BYTES // (4 * width))))))
 
 
-def prompt_depth(prompt_steps: PromptSteps, sites: Iterable[str] = ()) -> int:
-    """Return for how many positions before step 0 any of these sites is recorded, if the prompt is long enough."""
-    is_whole = prompt_steps == "all" or any(site in SITES and SITES[site].covers_prompt for site in sites)
+def prompt_depth(prompt_steps: PromptSteps, arrays: Iterable[str] = ()) -> int:
+    """Return for how many positions before step 0 any of these arrays is recorded, if the prompt is long enough."""
+    is_whole = prompt_steps == "all" or any(record.covers_prompt for record in records_among(arrays))
     return -PROMPT_START if is_whole else int(prompt_steps or 0)
 
 
@@ -111,72 +95,83 @@ class RunLayout:
     max_steps: int
     tile: Tile
     widths: Mapping[str, int]
-    """The width of each tiled array: the stored sites, and any of `edit`, `logits`, `top_token` and `top_logit`."""
+    """The width of each array that is written band by band, by the name of its record."""
     layers: Sequence[int]
     own_layers: Mapping[str, Sequence[int]] = field(default_factory=dict)
     """The layers of those arrays, such as `edit`, that hold other layers than the sites do."""
-    has_reasoning: bool = False
     prefill: Prefill | None = None
 
+    @classmethod
+    def of(cls, run: RunOutline, n_prompts: int, tile: Tile, prefill: Prefill | None = None) -> "RunLayout":
+        """Return the layout of the arrays that a new run stores."""
+        stored = [record for record in ARRAYS.values() if record.is_recorded(run) and not record.is_derived(run)]
+        own_layers = {record.name: record.own_layers(run) for record in stored if record.own_layers}
+        absent = [name for name, layers in own_layers.items() if not layers]
+        widths = {record.name: record.width(run) for record in stored}
+        layout = cls(n_prompts, run.settings.max_new_tokens, tile, widths, run.settings.layers, own_layers, prefill)
+        return layout.without(absent)
+
+    def without(self, names: Collection[str]) -> "RunLayout":
+        """Return the layout without some arrays."""
+        widths = {name: width for name, width in self.widths.items() if name not in names}
+        own_layers = {name: layers for name, layers in self.own_layers.items() if name not in names}
+        return replace(self, widths=widths, own_layers=own_layers)
+
+    def layers_of(self, name: str) -> Sequence[int] | None:
+        """Return the layers of an array, or None if it has no layer dimension."""
+        return self.layers if ARRAYS[name].has_layers else self.own_layers.get(name)
+
     @property
-    def per_prompt(self) -> Mapping[str, str]:
-        """The small arrays with one value for each prompt, and their types."""
-        return ({"answer_step": "int32"} if self.has_reasoning else {}) | PER_PROMPT
+    def _records(self) -> list[ArrayRecord]:
+        """The records of the arrays, with the tiled ones first."""
+        return sorted(records_among(self.widths), key=lambda record: not record.is_tiled)
+
+    @property
+    def _prefill_records(self) -> list[ArrayRecord]:
+        if self.prefill is None:
+            return []
+        prompt_steps = self.prefill.prompt_steps
+        possible = [record for record in self._records if record.has_steps and record.in_prefill]
+        return [record for record in possible if not record.is_tiled or prompt_depth(prompt_steps, [record.name])]
 
     @property
     def band_size(self) -> int:
         """The number of prompts in a band, which is about a hundredth of the run, in whole blocks."""
-        files_of_band = len(self.widths) + len(PER_STEP) + len(self.per_prompt) + 1
-        files_of_band += len(self._prefill_widths) + len(PER_PROMPT_STEP) if self.prefill else 0
+        files_of_band = len(self.widths) + len(self._prefill_records) + 1
         n_bands = min(_MOST_BANDS, _MOST_FILES // files_of_band)
         return self.tile.prompts * math.ceil(self.n_prompts / self.tile.prompts / n_bands)
 
-    def tiled_specs(self) -> list[ArraySpec]:
-        """Return the large arrays, which have a vector for each step and are written tile by tile."""
-        return [self._tiled(name, width, self.tile, self.max_steps) for name, width in self.widths.items()]
-
-    @property
-    def _prefill_widths(self) -> dict[str, int]:
-        prompt_steps = self.prefill.prompt_steps if self.prefill else None
-        return {name: width for name, width in self.widths.items() if prompt_depth(prompt_steps, [name])}
+    def generated_specs(self) -> list[ArraySpec]:
+        """Return the arrays of the generated steps and texts."""
+        return [self._spec_of(record, self.tile, self.max_steps) for record in self._records]
 
     def prefill_specs(self) -> list[ArraySpec]:
-        """Return the large and the small arrays of the prompt positions."""
+        """Return the arrays of the prompt positions."""
         if self.prefill is None:
             return []
-        tile, n_steps = self.prefill.tile, self.prefill.n_steps
-        tiled = [self._tiled(name, width, tile, n_steps) for name, width in self._prefill_widths.items()]
-        return [
-            replace(spec, name=in_prefill(spec.name)) for spec in (*tiled, *self._per_step(PER_PROMPT_STEP, n_steps))
-        ]
+        specs = [self._spec_of(record, self.prefill.tile, self.prefill.n_steps) for record in self._prefill_records]
+        return [replace(spec, name=in_prefill(spec.name)) for spec in specs]
 
     def band_specs(self) -> list[ArraySpec]:
         """Return all the arrays that are written band by band."""
-        return [*self.tiled_specs(), *self.small_specs(), *self.prefill_specs()]
+        return [*self.generated_specs(), *self.prefill_specs()]
 
-    def _tiled(self, name: str, width: int, tile_size: Tile, n_steps: int) -> ArraySpec:
-        site, tile = SITES.get(name), (tile_size.prompts, tile_size.steps)
-        sizes: dict[str, int]
-        if name in self.own_layers:
-            sizes, chunk = {layer_dimension(name): len(self.own_layers[name]), "unit": width}, [1, width]
-        elif site and site.has_layers:
-            sizes, chunk = {"layer": len(self.layers), site.unit_dim: width}, [1, width]
-        elif name == "logits":  # A tile of the whole vocabulary would be far too large for one chunk.
-            sizes, chunk = {"vocab": width}, [math.ceil(width / math.ceil(4 * math.prod(tile) * width / CHUNK_BYTES))]
-        else:
-            sizes, chunk = {site.unit_dim if site else "rank": width}, [width]
-        return self._spec(
-            name, "int32" if name == "top_token" else "float32", {"step": n_steps, **sizes}, (*tile, *chunk)
-        )
-
-    def small_specs(self) -> list[ArraySpec]:
-        """Return the arrays with one value for each step or prompt, which are written once for each block."""
-        per_prompt = [self._spec(name, kind, {}, (self.tile.prompts,)) for name, kind in self.per_prompt.items()]
-        return [*self._per_step(PER_STEP, self.max_steps), *per_prompt]
-
-    def _per_step(self, types: Mapping[str, str], n_steps: int) -> list[ArraySpec]:
-        chunk = self.tile.prompts, min(n_steps, _SMALL_CHUNK_STEPS)
-        return [self._spec(name, kind, {"step": n_steps}, chunk) for name, kind in types.items()]
+    def _spec_of(self, record: ArrayRecord, tile: Tile, n_steps: int) -> ArraySpec:
+        if not record.is_tiled:
+            tile = Tile(self.tile.prompts, min(n_steps, _SMALL_CHUNK_STEPS))
+        sizes: dict[str, int] = {}
+        chunks = [tile.prompts]
+        if record.has_steps:
+            sizes["step"] = n_steps
+            chunks.append(tile.steps)
+        if layers := self.layers_of(record.name):
+            sizes["layer" if record.has_layers else layer_dimension(record.name)] = len(layers)
+            chunks.append(1)
+        if record.unit_dim:
+            sizes[record.unit_dim] = width = self.widths[record.name]
+            n_pieces = math.ceil(4 * math.prod(chunks) * width / CHUNK_BYTES) if record.splits_units else 1
+            chunks.append(math.ceil(width / n_pieces))
+        return self._spec(record.name, record.data_type, sizes, tuple(chunks))
 
     def _spec(self, name: str, data_type: str, sizes: Mapping[str, int], chunks: Index) -> ArraySpec:
         """Return an array whose shards each hold one band over a range of steps. `sizes` leaves out the prompts."""
@@ -193,7 +188,7 @@ class RunLayout:
     def count_files(self, n_steps: np.ndarray) -> int:
         """Return how many files the bands of generations with these lengths take, their commits included."""
         firsts = np.arange(0, self.n_prompts, self.band_size)
-        n_files = len(firsts) * (len(self.per_prompt) + 1)
+        n_files = len(firsts) * (1 + sum(not record.has_steps for record in self._records))
         for spec in (spec for spec in self.band_specs() if "step" in spec.dims):
             lengths = self.lengths_in(spec, n_steps)
             for longest in np.maximum.reduceat(lengths, firsts).tolist():
@@ -257,7 +252,7 @@ def cells_covering(indices: range, size: int) -> range:
 
 def is_tiled(spec: ArraySpec) -> bool:
     """Tell whether an array holds a vector for each step, and so is cut into tiles."""
-    return len(spec.dims) > 2
+    return "step" in spec.dims and len(spec.dims) > 2
 
 
 def tile_of(specs: Mapping[str, ArraySpec], *, prefill: bool = False) -> Tile:

@@ -10,9 +10,7 @@ from dataclasses import fields
 from stepstore.store.format import records
 from stepstore.store.format.arrays import ArraySpec, split_key
 from stepstore.store.format.attributes import CopyAttributes, Json, RunAttributes, WeightsAttributes, from_json
-from stepstore.store.format.compact import KEPT_ARRAYS
-from stepstore.store.format.layout import LOGITS, PER_PROMPT, PER_STEP, in_prefill
-from stepstore.store.format.sites import SITES
+from stepstore.store.format.earlier_releases import unsealed_arrays
 
 DECIDING = ("model", "settings", "edits", "summation", "objects")
 """The attributes that a run's identity covers."""
@@ -21,7 +19,6 @@ OWN_ATTRIBUTES = (
     *(each.name for record in (RunAttributes, WeightsAttributes, CopyAttributes) for each in fields(record)),
 )
 """The attributes that stepstore writes. Any other is the user's, who may change it."""
-_BAND_ARRAYS = {*SITES, *KEPT_ARRAYS.values(), *LOGITS, *PER_STEP, *PER_PROMPT, "edit", "answer_step"}
 _MOST_CHUNK_BYTES = 2**31  # Blosc cannot compress more.
 
 
@@ -68,12 +65,9 @@ def own_specs(metadata: Json) -> dict[str, ArraySpec]:
         if "\\" in name or any(part[:1] in ("", ".") for part in name.split("/")):
             raise ValueError(f"unexpected array {name!r}")
     listed = {place[0] for key in fixed_objects(attrs) if (place := split_key(key))}
-    listed.update(attrs["objects"].get(records.METADATA, {}).get("arrays", ()))
-    return {
-        name: ArraySpec.from_metadata(name, member)
-        for name, member in members.items()
-        if name in listed or name.removeprefix(in_prefill("")) in _BAND_ARRAYS or name == "layer"
-    }
+    seal = attrs["objects"].get(records.METADATA)
+    listed.update(unsealed_arrays(members) if seal is None else seal["arrays"])
+    return {name: ArraySpec.from_metadata(name, member) for name, member in members.items() if name in listed}
 
 
 def fault_in(attrs: Json, specs: Mapping[str, ArraySpec]) -> str | None:

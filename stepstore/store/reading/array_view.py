@@ -65,7 +65,8 @@ class StoredView(ArrayView):
             return True
         longest = int(self._longest[index[0]])
         return longest >= 0 and (
-            self.ndim == 1 or index[1] in cells_covering(steps_written(self.spec, longest), self.spec.chunks[1])
+            "step" not in self.spec.dims
+            or index[1] in cells_covering(steps_written(self.spec, longest), self.spec.chunks[1])
         )
 
     def _read(self, picks: list[np.ndarray]) -> np.ndarray:

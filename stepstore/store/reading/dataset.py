@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from stepstore.store.format.array_records import ARRAYS
 from stepstore.store.format.arrays import ArraySpec, Index
 from stepstore.store.format.attributes import Json
 from stepstore.store.format.bands import lengths_in
@@ -39,7 +40,7 @@ class _DatasetWithDerivedSites(xr.Dataset):
 
     def __getitem__(self, key: Any) -> Any:
         found = super().__getitem__(key)
-        if not isinstance(key, str) or key == "edit":  # This stored array has a dimension `edit_layer` of its own.
+        if not isinstance(key, str) or (key in ARRAYS and ARRAYS[key].own_layers):  # `edit` keeps its `edit_layer`.
             return found
         plain = {layer_dimension(key): "layer", f"{key}_feature": "feature"}
         return found.rename({own: name for own, name in plain.items() if own in found.dims or own in found.coords})

@@ -4,8 +4,9 @@ from dataclasses import replace
 from functools import cached_property
 
 from stepstore.store.folders.cache import cache
+from stepstore.store.format.array_records import ARRAYS, records_among
 from stepstore.store.format.arrays import ArraySpec
-from stepstore.store.format.attributes import CopyAttributes, RunAttributes
+from stepstore.store.format.attributes import CopyAttributes, RunAttributes, RunOutline
 from stepstore.store.format.bands import block_size, prompt_lengths
 from stepstore.store.format.compact import KEPT_ARRAYS, TERMS
 from stepstore.store.format.group import Group
@@ -31,25 +32,31 @@ class RunArrays:
 
     @cached_property
     def _derived_widths(self) -> dict[str, int]:
-        model, settings = self._attributes.model, self._attributes.settings
-        widths = {site.name: model.width for site in TERMS if site.name in settings.sites}
-        widths |= {"logits": model.vocab} if settings.logits == "full" else {}
-        return {name: width for name, width in widths.items() if settings.compact and name not in self.group.specs}
+        run = RunOutline(self._attributes.model, self._attributes.settings, self._attributes.summation)
+        absent = [record for record in ARRAYS.values() if record.name not in self.group.specs]
+        return {
+            record.name: record.width(run) for record in absent if record.is_recorded(run) and record.is_derived(run)
+        }
 
-    def layout(self, *, full: bool) -> RunLayout:
-        """Return the layout of the generated steps as they are stored, or as they would be if nothing were derived."""
-        tiled = [spec for spec in self.group.specs.values() if is_tiled(spec) and not is_prefill(spec)]
-        widths = {spec.name: spec.shape[-1] for spec in tiled if not (full and spec.name in _HIDDEN)}
-        own_layers = {name: layers for name in widths if (layers := self.layers_of(layer_dimension(name)))}
-        n_prompts, max_steps = self.group.specs["token"].shape
-        widths |= self._derived_widths if full else {}
-        tile, has_reasoning = tile_of(self.group.specs), "answer_step" in self.group.specs
-        return RunLayout(n_prompts, max_steps, tile, widths, self.layers_of("layer"), own_layers, has_reasoning)
+    def layout(self) -> RunLayout:
+        """Return the layout of the generated steps and texts as they are stored."""
+        specs, stored = self.group.specs, records_among(self.group.specs)
+        widths = {record.name: specs[record.name].shape[-1] if record.unit_dim else 1 for record in stored}
+        own_layers = {each.name: self.layers_of(layer_dimension(each.name)) for each in stored if each.own_layers}
+        n_prompts, max_steps = specs["token"].shape
+        return RunLayout(n_prompts, max_steps, tile_of(specs), widths, self.layers_of("layer"), own_layers)
+
+    def full_layout(self) -> RunLayout:
+        """Return that layout as it would be if nothing were derived."""
+        layout = self.layout().without(_HIDDEN)
+        return replace(layout, widths={**layout.widths, **self._derived_widths})
 
     @cached_property
     def specs(self) -> dict[str, ArraySpec]:
         """The arrays that users see, apart from the prefill."""
-        derived = {spec.name: spec for spec in self.layout(full=True).tiled_specs()} if self._derived_widths else {}
+        derived = {}
+        if self._derived_widths:
+            derived = {spec.name: spec for spec in self.full_layout().generated_specs() if is_tiled(spec)}
         stored = {name: spec for name, spec in self.group.specs.items() if not is_prefill(spec)}
         return derived | {name: spec for name, spec in stored.items() if name not in _HIDDEN}
 
@@ -63,9 +70,7 @@ class RunArrays:
             prefill = Prefill.choose(
                 settings.prompt_steps, settings.sites, n_input, self._attributes.model.width, block_size(self.group)
             )
-            derived = {
-                own_name(spec): spec for spec in replace(self.layout(full=True), prefill=prefill).prefill_specs()
-            }
+            derived = {own_name(spec): spec for spec in replace(self.full_layout(), prefill=prefill).prefill_specs()}
         return derived | {name: spec for name, spec in stored.items() if name not in _HIDDEN}
 
     def is_derived(self, spec: ArraySpec) -> bool:

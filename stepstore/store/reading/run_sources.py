@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 
 from stepstore.arguments.checks import require_choice
 from stepstore.errors import StepstoreError
+from stepstore.store.format.array_records import ARRAYS, EDIT
 from stepstore.store.format.attributes import RunAttributes
 from stepstore.store.format.group import Group
 from stepstore.store.format.layout import layer_dimension, prompt_depth
@@ -47,7 +48,7 @@ class RunSources:
     @property
     def edit_layers(self) -> list[int]:
         """The layers that the array `edit` has, if there is one."""
-        return self.arrays.layers_of(layer_dimension("edit"))
+        return self.arrays.layers_of(layer_dimension(EDIT.name))
 
     def depth(self, *sites: str) -> int:
         """Return how many positions before step 0 are recorded of any of these sites, or else of the usual ones."""
@@ -62,8 +63,7 @@ class RunSources:
         for name in (each.name if isinstance(each, Site) else each for each in needed):
             if self.has(name):
                 continue
-            options = {site: f"{site} among --sites" for site in SITES}
-            options |= {"logits": "--logits full", "top_token": "--logits K", "top_logit": "--logits K"}
+            options = {record.name: record.option for record in ARRAYS.values() if record.option}
             require_choice("array", name, {**self.arrays.specs, **options})
             raise StepstoreError(f"{self} did not record {name}; extract a run with {options[name]}.")
 

@@ -21,7 +21,7 @@ from stepstore.store.writing.objects import ObjectWriter
 from stepstore.store.writing.pool import WriterPool
 
 Ending = Mapping[str, Any]
-"""One prompt's small arrays: a value for each of `PER_PROMPT`, and a vector for each array with steps."""
+"""One prompt's small arrays: its values in each array that is not tiled, by the name of that array."""
 
 
 def require_same_run(run: Group) -> None:
@@ -54,6 +54,19 @@ def _laid_out(spec: ArraySpec, rows: np.ndarray, prompts: np.ndarray, steps: np.
         chunk, values = spec.blank(spec.chunks), rows[:, *columns]
         chunk[prompts, steps, ..., : values.shape[-1]] = values
         yield chunk
+
+
+def _small_chunk(spec: ArraySpec, index: Index, by_prompt: Sequence[Any]) -> np.ndarray:
+    """Return one chunk of an array that is not tiled, given the values of each prompt of its block."""
+    if "step" not in spec.dims:
+        return np.array(by_prompt, spec.dtype)[arrays.region((0, *index[1:]), spec.chunks)]
+    chunk = spec.blank(spec.chunks)
+    for row, values in enumerate(by_prompt):
+        # This is where the values begin, counted from the start of the chunk.
+        start = (spec.shape[1] - len(values) if is_prefill(spec) else 0) - index[1] * spec.chunks[1]
+        inside = values[max(0, -start) : max(0, spec.chunks[1] - start)]
+        chunk[row, max(0, start) : max(0, start) + len(inside)] = inside
+    return chunk
 
 
 class BandWriter:
@@ -150,16 +163,7 @@ class BandWriter:
         prompts, n_steps = block_prompts(self._run, block), [ending["n_steps"] for ending in endings]
         for spec in itertools.filterfalse(is_tiled, band_specs(self._run)):
             for index in written_chunks(self._run, spec, prompts, n_steps):
-                chunk = spec.blank(spec.chunks)
-                for row, ending in enumerate(endings):
-                    if "step" in spec.dims:
-                        values = ending[spec.name]
-                        # This is where the values begin, counted from the start of the chunk.
-                        start = (spec.shape[1] - len(values) if is_prefill(spec) else 0) - index[1] * spec.chunks[1]
-                        values = values[max(0, -start) : max(0, spec.chunks[1] - start)]
-                        chunk[row, max(0, start) : max(0, start) + len(values)] = values
-                    else:
-                        chunk[row] = ending[spec.name]
+                chunk = _small_chunk(spec, index, [ending[spec.name] for ending in endings])
                 self._append(spec, [index], [spec.encode_chunk(chunk)])
 
     def _commit(self) -> None:
