@@ -70,7 +70,7 @@ def same_edits(a: Sequence[Json], b: Sequence[Json]) -> bool:
     """Tell whether two lists of edits, as a run's attributes record them, do the same."""
 
     def is_same(ours: Json, theirs: Json) -> bool:
-        if "function" in ours and same_function(ours["function"], theirs.get("function")):
+        if ours.get("function") and same_function(ours["function"], theirs.get("function")):
             ours = ours | {"function": theirs["function"]}
         return ours == theirs
 

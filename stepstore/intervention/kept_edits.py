@@ -57,14 +57,14 @@ def _begins_with(given: Sequence[Json], own: Sequence[Json], rebuilt: Sequence[R
 
 
 def _is_same(own: Json, given: Json) -> bool:
-    """Tell whether a given edit is one of a run's. Releases 1 and 2 knew a function or a donor only by its name."""
+    """Tell whether a given edit is one of a run's. A function or a donor without a hash is known by its name."""
     aside = ("as_generated", "name", "function", "source")
     if not same_edits(*([{key: each[key] for key in each if key not in aside}] for each in (own, given))):
         return False
     if own["kind"] == "apply":
-        return same_function(own["function"], given["function"]) if "function" in own else own["name"] == given["name"]
+        return same_function(own["function"], given["function"]) if own["function"] else own["name"] == given["name"]
     if own["kind"] == "patch":
-        key = "contents" if "contents" in own["source"] else "run"
+        key = "contents" if own["source"]["contents"] else "run"
         return bool(own["source"][key] == given["source"][key])
     return True
 
@@ -76,8 +76,8 @@ def _passed_again(record: Json, given: list[Resolved], run: RunReader) -> Resolv
             return given.pop(index)
     lacked = "a function, which a store never holds"
     if record["kind"] == "patch":
-        is_known = "contents" in record["source"]
-        lacked = "a donor that is not at hand" if is_known else "a donor that an earlier release knew only by its name"
+        is_known = record["source"]["contents"] is not None
+        lacked = "a donor that is not at hand" if is_known else "a donor that it records only by its name"
     raise StepstoreError(
         f"The {record['kind']} edit of {record['site']} in {run} needs {lacked}; pass the same edit again among the "
         "edits, or drop all of the run's with --no-keep-edits."
@@ -142,7 +142,7 @@ def _steps_of(record: Json, scope: Scope) -> Steps:
     if "steps" in record:
         return str(record["steps"])
     if column := record.get("column"):
-        # Where a text occurs twice, release 2 took the last without saying so in the record.
+        # A record that does not say which occurrence of a text it means was applied to the last one, or the only one.
         return f"@{column}:last" if scope.has_own_prompts and column == column_of(column) else f"@{column}"
     start, stop = record["start"], record["stop"]
     if record.get("skips_first"):
@@ -161,6 +161,6 @@ def _donor_of(source: Json, run: RunReader) -> Run | None:
         return None
     paired = np.array(source.get("selection", range(donor.table.n_planned)))
     # An export of some prompts numbers them anew, so the record no longer says which donor each had.
-    if donor.content_digest() != source.get("contents") or len(paired) != run.table.n_planned:
+    if donor.content_digest() != source["contents"] or len(paired) != run.table.n_planned:
         return None
     return Run(donor.narrowed(paired[run.table.prompts]))

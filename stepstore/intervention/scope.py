@@ -59,7 +59,7 @@ class Scope:
             numbers = next(iter(inputs.original.values()), np.arange(len(inputs)))
             return steps_of_texts(name, cells, numbers, inputs.per_prompt["prompt_text"], inputs.ids, vocabulary)
 
-        # Older runs do not say how wide queries and keys are. The job checks the config's widths once it has the model.
+        # If the run lacks the widths of queries and keys, the config has them. The job checks those against the model.
         known = run.model if run.model.query_units else source.outline
         sizes = replace(run.model, query_units=known.query_units, key_units=known.key_units)
         return cls(

@@ -16,8 +16,6 @@ COLUMN_PREFIX = "col_"
 """A user's column is stored as an array with this prefix, so that it cannot collide with an array of ours."""
 BUILT_IN_PREFIX = "run_"
 """With this prefix, a name means our column even if the user has one of the same name."""
-ORIGINAL_PROMPT = ("original_prompt", "original_prompt_number")
-"""A run that was made from a selection keeps its prompts' old numbers in the first of these columns that is free."""
 BUILT_IN_COLUMNS = ("prompt_text", "completion", "finish_reason", "words", "n_steps", "n_input", "repeat")
 REASONING_COLUMNS = ("reasoning_text", "answer_text", "answer_words", "answer_step")
 
@@ -100,6 +98,8 @@ class PromptTable(ABC):
     """The name of the marks around the model's reasoning, if the run records where that ends."""
     user_columns: list[str]
     """The names of the columns that came with the user's prompts."""
+    original_column: str | None
+    """The one of those with the numbers that the prompts had in a run that they were selected from, if any."""
     built_in_columns: list[str]
     step_columns: Mapping[str, StepColumn]
 
@@ -136,14 +136,9 @@ class PromptTable(ABC):
         place = np.searchsorted(self.prompts, rows.prompt)
         return values.values[values.places(place, rows.step)] if isinstance(values, Ragged) else values[place]
 
-    def kept_numbers(self) -> np.ndarray | None:
-        """Return the numbers that the prompts had in a run that they were selected from, if there is one."""
-        columns = (self.read(COLUMN_PREFIX + name) for name in ORIGINAL_PROMPT[::-1] if name in self.user_columns)
-        return next((kept for kept in columns if kept.dtype.kind == "i" and len(set(kept)) == len(kept)), None)
-
     def original_prompts(self) -> np.ndarray:
-        kept = self.kept_numbers()
-        return self.prompts if kept is None else kept
+        """Return the numbers that the prompts have in the run that was first made of them."""
+        return self.read(COLUMN_PREFIX + self.original_column) if self.original_column else self.prompts
 
     @property
     def shown_columns(self) -> dict[str, Column]:

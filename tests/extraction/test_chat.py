@@ -394,15 +394,3 @@ def test_tools_from_parquet_gain_no_parameters_of_other_tools(tmp_path):
     assert encoded(tmp_path / "p.parquet", chats.tokenizer("bpe", "qwen3")) == encoded(
         rows, chats.tokenizer("bpe", "qwen3")
     )
-
-
-def test_a_replay_of_release_1_with_other_ids_is_not_handed_back(tmp_path, monkeypatch):
-    options = {"prompts": [{"prompt": f"Hi {i}", "a": "B"} for i in range(8)], "replay": "a"}
-    options |= chats.model("bpe", "gemma") | TEXT_ONLY
-    with monkeypatch.context() as patch:  # Release 1 kept no hash of the ids, and knew nothing of a turn's end.
-        patch.setattr("stepstore.extraction.prompts.inputs.Inputs.ids_digest", lambda _: None)
-        patch.setattr("stepstore.extraction.prompts.chat.ChatFormat.turn_end", None)
-        run = record(tmp_path, **options)
-    with pytest.raises(ss.StepstoreError, match="begun by release 1, with other token ids"):
-        record(tmp_path, **options)
-    assert texts(ss.open_run(run.path)) == texts(run)

@@ -11,7 +11,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 import tiny
-import transformers
 import xarray as xr
 from helpers import assert_same_run, record
 
@@ -70,37 +69,54 @@ def test_format_1_reads_as_plain_xarray_reads_it_and_export_converts_it(expected
         xr.testing.assert_equal(xr.open_zarr(f"copy/tiny/{group}").compute(), original.compute())
 
 
-def test_a_run_that_was_killed_under_release_1_resumes_in_its_own_format(expected):
-    assert len(ss.open_run("store/tiny/killed", partial=True)) == 8
-    resumed = record("store", "tiny", "prompts.json", run="killed", **SETTINGS)
-    assert_same_run(resumed, ss.open_run("store/tiny/main"))
-    xr.testing.assert_equal(xr.open_zarr(resumed.path).compute(), resumed.dataset.compute())
-    assert not ss.verify("store").damage and version("store") == version(resumed.path) == 1
-    ours, theirs = (json.loads(Path(f"store/tiny/{r}/n_steps/commits/1.json").read_text()) for r in ("killed", "main"))
-    assert ours.keys() == theirs.keys() and ours["objects"].keys() == theirs["objects"].keys()
-    assert all(len(entry["crc32c"]) == len(ours["objects"][key]["crc32c"]) for key, entry in theirs["objects"].items())
+def files_of(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("[!.]*") if path.is_file()}
 
 
-def test_a_run_of_release_1_whose_ids_would_now_differ_is_refused_and_left_as_it_is(expected):
-    with pytest.raises(ss.StepstoreError, match="begun by release 1, with other token ids"):
-        record("store", "tiny", "prompts.json", run="killed", tokenizer=other_tokenizer(), **SETTINGS)
-    assert len(ss.open_run("store/tiny/killed", partial=True)) == 8 and not ss.verify("store").damage
+def test_a_killed_run_of_release_1_is_not_resumed_but_rescued_by_an_export(expected, cli):
+    before = files_of("store")
+    cli("extract", "prompts.json", "store", "--model", "tiny", "--run", "killed", fails="killed NEW --partial")
+    for name in ("killed", "main"):
+        with pytest.raises(ss.StepstoreError, match=r"release 1.*another name.*partial=True"):
+            record("store", "tiny", "prompts.json", run=name, **SETTINGS)
+    assert files_of("store") == before
+    cli("export", "store/tiny/killed", "rescued", "--partial")
+    rescued, whole = ss.open_run("rescued/tiny/killed"), ss.open_run("store/tiny/main")
+    kept = rescued.table()["original_prompt"].tolist()
+    assert len(kept) == 8 and not ss.verify("rescued").damage
+    for name in ("token", "mlp_out", "top_logit"):
+        np.testing.assert_allclose(rescued[name], whole[name].sel(prompt=kept), atol=1e-4)
 
 
-def other_tokenizer():
-    """Return a tokenizer that gives the same prompts other ids, since it adds no start token."""
-    tokenizer = transformers.AutoTokenizer.from_pretrained("tiny")
-    tokenizer.backend_tokenizer.post_processor = None
-    return tokenizer
+def test_a_repair_takes_nothing_out_of_a_run_of_release_1(expected):
+    found = ss.verify("store", repair=True)
+    assert not found.damage and [Path(run).name for run in found.unfinished] == ["killed"]
+    for key in ("main/mlp_out/c/1/1/0/0", "main/input_ids/c/0/0", "killed/mlp_out/c/0/0/0/0"):
+        Path("store/tiny", key).unlink()
+    before = [files_of(f"store/tiny/{name}") for name in ("killed", "main")]
+    damage = ss.verify("store", repair=True).damage
+    assert [each.prompts for each in damage] == [range(8), None, range(8, 12)]
+    assert not any(each.repairable for each in damage)
+    assert [files_of(f"store/tiny/{name}") for name in ("killed", "main")] == before
 
 
-def test_a_damaged_run_of_format_1_is_repaired(expected):
-    for key in ("mlp_out/c/1/1/0/0", "input_ids/c/0/0"):
-        Path("store/tiny/main", key).unlink()
-    assert [damage.prompts for damage in ss.verify("store", repair=True).damage] == [None, range(8, 12)]
-    run = record("store", "tiny", "prompts.json", **SETTINGS)
-    assert not ss.verify("store").damage
-    np.testing.assert_allclose(ss.cwa(run, target="n", allow_cut_off=True)["mlp"], expected["cwa_mlp"], atol=1e-4)
+def test_a_run_of_release_1_gets_its_completion_mark_back(expected):
+    Path("store/tiny/main/n_steps/commits/complete.json").write_text("{")
+    assert len(ss.verify("store/tiny/main", repair=True).damage) == 1
+    found = ss.verify("store/tiny/main")
+    assert not found.damage and not found.unfinished and len(ss.open_run("store/tiny/main")) == 12
+
+
+def test_damaged_weights_of_release_1_are_written_again_by_the_next_job(expected):
+    sound = ss.open_run("store/tiny/main").weights.compute()
+    Path("store/tiny/weights/unembed/c/0/0").unlink()
+    assert ss.verify("store", repair=True).damage
+    record("store", "tiny", "prompts.json", run="new", **SETTINGS)
+    assert not ss.verify("store").damage and not Path("store/tiny/weights/norm_gain/c/0").exists()
+    xr.testing.assert_allclose(xr.open_zarr("store/tiny/weights")[list(sound)].compute(), sound)
+    np.testing.assert_allclose(
+        ss.cwa("store/tiny/main", target="n", allow_cut_off=True)["mlp"], expected["cwa_mlp"], atol=1e-4
+    )
 
 
 def test_a_store_of_format_1_takes_new_runs(expected):

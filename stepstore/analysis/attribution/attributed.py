@@ -16,6 +16,7 @@ from stepstore.selection.columns import COLUMN_PREFIX, PromptTable
 from stepstore.selection.ragged import Ragged
 from stepstore.selection.rows import Bounds
 from stepstore.selection.step_columns import STEP_COLUMNS
+from stepstore.store.format.earlier_releases import original_column
 from stepstore.store.reading.run import Run, RunLike, open_run, reader_of
 from stepstore.store.reading.table import RunTable
 
@@ -35,6 +36,7 @@ class Attribution(PromptTable):
         self.reasoning = values.attrs.get("reasoning")
         names = [str(name) for name, coord in self.values.coords.items() if coord.dims == ("prompt",)]
         self.user_columns = [name.removeprefix(COLUMN_PREFIX) for name in names if name.startswith(COLUMN_PREFIX)]
+        self.original_column = original_column(values.attrs, self.user_columns, self.read)
         self.built_in_columns = [
             name for name in names if name not in ("prompt", *BOUNDS) and not name.startswith(COLUMN_PREFIX)
         ]
@@ -45,7 +47,7 @@ class Attribution(PromptTable):
 
     @property
     def is_selection(self) -> bool:
-        return self.kept_numbers() is not None or not np.array_equal(self.prompts, range(len(self)))
+        return self.original_column is not None or not np.array_equal(self.prompts, range(len(self)))
 
     def prompt_groups(self) -> np.ndarray:
         return self.read("prompt_group" if "prompt_group" in self.built_in_columns else "prompt_text")
@@ -92,7 +94,9 @@ def open_attribution(source: Attributed, *, heads: bool, norm: str | None, where
     if not source.sizes["prompt"]:
         raise StepstoreError("The attribution has no prompts; select at least one.")
     if where:
-        source = source.isel(prompt=Attribution(source).meets(where))
+        every_prompt = Attribution(source)
+        source = source.isel(prompt=every_prompt.meets(where))
+        source = source.assign_attrs(original_column=every_prompt.original_column or "")
     if "head" in source.dims and not heads:
         whole = source["attn"].sum("head", min_count=1) + source["attn_bias"]
         source = source.drop_dims("head").drop_vars("attn_bias").assign(attn=whole)

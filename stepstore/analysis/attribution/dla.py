@@ -85,6 +85,7 @@ def dla(
         result = contrast.of_logits().apply(partial(_attribute, run, grid, chosen, heads, units, norm))
         result = result.assign_coords(grid.coords | _kept(run, grid, result["mlp"].chunksizes["prompt"]))
         options = {"norm": norm, **contrast.labels, **steps_label(steps), "decoded": run.table.decoded}
+        options["original_column"] = run.table.original_column or ""  # HDF5 has no attribute for None.
         if run.table.reasoning:
             options["reasoning"] = run.table.reasoning
         return labelled(result, run, "dla", **options)

@@ -80,7 +80,7 @@ class Model:
         weights_hash = fingerprint(module)  # This must come before packing, which frees the plain weights.
         self._is_rounded = bool(_quantization(module)) or module.dtype != torch.float32
         self._tolerance = 0.15 if self._is_rounded else 1e-3
-        # Earlier releases rounded the activations of an 8-bit model, so their runs are of another model than ours.
+        # An 8-bit model whose activations are rounded computes other values, so it must have another identity.
         arithmetic = "-unrounded" if _quantization(module) == "8bit" else ""
         with evaluating(module):
             self._trace = trace_forward(module, config.vocab_size)

@@ -73,9 +73,10 @@ def run_job(
             libraries={name: version(name) for name in _LIBRARIES},
             edits=[],
             summation=plan.summation,
+            original_column=inputs.original_column,
         )
         existing = [
-            resumable(folder, replace(unedited, edits=list(each.edits)), plan.inputs)
+            resumable(folder, replace(unedited, edits=list(each.edits)))
             for folder, each in zip(folders, conditions, strict=True)
         ]
         batch_size = compute.batch_size or _batch_size(fitting, device, like, existing)
@@ -162,7 +163,7 @@ class _Job:
             self.plan.inputs.for_store(),
         )
         attrs = replace(self.unedited, edits=list(condition.edits))
-        run = resumable(folder, attrs, self.plan.inputs)  # This is checked again, now that we hold the claim.
+        run = resumable(folder, attrs)  # This is checked again, now that we hold the claim.
         if run is None:
             return run_writer.create_run(folder, asdict(attrs), layout, inputs)
         run_writer.restore_inputs(run, layout, inputs)
@@ -174,9 +175,8 @@ class _Job:
         missing = [missing_bands(run) for run in runs]
         for index, (run, condition) in enumerate(zip(runs, conditions, strict=True)):
             own_layers = map(tuple, self._layout(condition).own_layers.values())
-            end_tokens = tuple(run.attributes_as(RunAttributes).model.end_tokens)
             if missing[index]:
-                together[(*run.specs.values(), *own_layers, end_tokens, tuple(missing[index]))].append(index)
+                together[(*run.specs.values(), *own_layers, tuple(missing[index]))].append(index)
         completions = {prompt: ids[: plan.max_steps] for prompt, ids in enumerate(plan.inputs.completions or ())}
         stopped = frozenset(
             prompt

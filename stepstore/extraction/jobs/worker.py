@@ -68,7 +68,7 @@ def generate_assignment(
 
 
 def _loop(assignment: Assignment) -> Loop:
-    stored = assignment.runs[0].attributes_as(RunAttributes)  # A resumed run ends its texts as it did before.
+    stored = assignment.runs[0].attributes_as(RunAttributes)
     n_texts = len(assignment.prompts) * len(assignment.runs) * assignment.decoding.beams
     return Loop(
         decoding=assignment.decoding,

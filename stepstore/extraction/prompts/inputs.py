@@ -52,6 +52,8 @@ class Inputs:
     """Tokens that end a text, besides the checkpoint's own. The first one closes a replay."""
     original: dict[str, np.ndarray] = field(default_factory=dict)
     """The column with the prompts' old numbers, if they are a selection. It is no part of `digest`."""
+    original_column: str | None = None
+    """The name of that column, or of the one in `per_prompt` that an earlier selection has left."""
     exact: str | None = None
     """The column of target lengths in words, if texts of exactly those lengths are to be searched for."""
     cut_off: Mapping[int, str] = field(default_factory=dict)
@@ -113,5 +115,13 @@ class Inputs:
         ids = [row[row >= 0] for row in run.table.read("input_ids")]
         reasons = map(cut_off_by, run.table.read("finish_reason") if replayed else ())
         cut_off = {prompt: reason for prompt, reason in enumerate(reasons) if reason}
-        ends, original = run.model.end_tokens, run.table.read_original()
-        return cls(ids, run.table.read_given(), shaping, completions, ends, original, cut_off=cut_off)
+        return cls(
+            ids,
+            run.table.read_given(),
+            shaping,
+            completions,
+            run.model.end_tokens,
+            run.table.read_original(),
+            run.table.next_original_column,
+            cut_off=cut_off,
+        )

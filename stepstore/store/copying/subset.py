@@ -12,7 +12,7 @@ from stepstore.selection.rows import Bounds, Rows, Selection
 from stepstore.store.folders.overlapping import map_requests
 from stepstore.store.format.array_records import LOGITS, records_among
 from stepstore.store.format.arrays import ArraySpec
-from stepstore.store.format.attributes import Json, RunOutline, RunSettings, Summation, can_be_extracted_again
+from stepstore.store.format.attributes import CopyAttributes, Json, RunOutline, RunSettings, Summation
 from stepstore.store.format.bands import lengths_in
 from stepstore.store.format.group import Group
 from stepstore.store.format.layout import (
@@ -100,14 +100,13 @@ class Subset:
         """The attributes of the copy. They start from the stored JSON, so that keys unknown to us are kept."""
         stored = self.group.attrs
         attrs = {name: value for name, value in without_paths(stored).items() if name != "derived"}
-        is_whole = can_be_extracted_again(stored) and (self.settings, attrs["edits"]) == (
-            self.run.settings,
-            stored["edits"],
-        )
+        was_changed = self.group.attributes_as(CopyAttributes).exported == "changed"
+        is_whole = not was_changed and self.settings == self.run.settings and attrs["edits"] == stored["edits"]
         attrs |= {
             "settings": stored["settings"] | asdict(self.settings),
             "summation": asdict(self.run.attributes.summation if self.settings.compact else Summation()),
             "without_weights": not self.has_weights,
+            "original_column": self.run.table.next_original_column,
             "exported": "whole" if is_whole else "changed",
         }
         return attrs | ({"derived": self.derived} if self.derived else {})

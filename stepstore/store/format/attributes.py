@@ -180,6 +180,8 @@ class RunAttributes:
     """How a compact run's reader adds up the residual stream."""
     without_weights: bool = False
     """Whether the run was exported without its model's weights, so that their absence is no damage."""
+    original_column: str | None = None
+    """The column with the numbers that the prompts had in a run that they were selected from, if there is one."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -192,12 +194,6 @@ class CopyAttributes:
     """The stored arrays that were computed from others, and so do not hold exactly what the model gave."""
     local: Sequence[str] = ()
     """Which of the model's `id` and `adapter` were folders, of whose paths only the last part is left."""
-
-
-def can_be_extracted_again(attrs: Json) -> bool:
-    """Tell whether the call that made a run could resume it. It would refuse an export of only a part."""
-    # Earlier releases marked only the export of some prompts.
-    return attrs.get("exported") != "changed" and not attrs["settings"]["prompts"].startswith("part of ")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -15,6 +15,7 @@ from stepstore.store.folders.overlapping import map_requests
 from stepstore.store.format import catalog, records
 from stepstore.store.format.arrays import ArraySpec, Index, positions_by_key, split_key
 from stepstore.store.format.attributes import Json, RecordType, from_json
+from stepstore.store.format.earlier_releases import filled_in
 from stepstore.store.format.layout import in_prefill, is_tiled
 from stepstore.store.format.listings import contradicting_copy
 from stepstore.store.format.metadata import DECIDING, fault_in, fixed_objects, own_specs
@@ -34,6 +35,7 @@ class Group:
         try:
             attrs, self.specs = metadata["attributes"], own_specs(metadata)
             fault = fault_in(attrs, self.specs)
+            self._filled_attrs = {} if fault else filled_in(attrs)
         except records.MALFORMED as error:
             raise damaged(folder, records.METADATA, f"is not what stepstore wrote ({error})") from error
         if fault := fault or self._contradiction():
@@ -64,15 +66,11 @@ class Group:
         return other
 
     def attributes_as(self, record: type[RecordType]) -> RecordType:
-        """Return the group's attributes as one of the records in `attributes.py`."""
+        """Return the group's attributes as one of the records in `attributes.py`, with what old ones lack filled in."""
         try:
-            return from_json(record, self.attrs)
+            return from_json(record, self._filled_attrs)
         except (TypeError, ValueError) as error:
             raise damaged(self.folder, records.METADATA, f"is not what stepstore wrote ({error})") from error
-
-    @property
-    def version(self) -> int:
-        return int(self.attrs["format_version"])
 
     @property
     def has_prefill(self) -> bool:

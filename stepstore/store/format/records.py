@@ -14,7 +14,7 @@ from stepstore.store.folders.base import Folder
 from stepstore.store.format.attributes import Json
 
 FORMAT_VERSION = 2
-"""The version of the groups that are created. All earlier versions are read, and their runs can be resumed."""
+"""The version of the groups that are created. All earlier versions are read."""
 METADATA = "zarr.json"
 # Commits lie inside an array's folder, because Zarr readers warn about unknown files in a group's folder.
 COMMITS = "n_steps/commits"

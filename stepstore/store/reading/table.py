@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 import pandas as pd
 
-from stepstore.selection.columns import BUILT_IN_COLUMNS, COLUMN_PREFIX, ORIGINAL_PROMPT, REASONING_COLUMNS, PromptTable
+from stepstore.selection.columns import BUILT_IN_COLUMNS, COLUMN_PREFIX, REASONING_COLUMNS, PromptTable
 from stepstore.selection.prompt_places import column_of, steps_of_texts
 from stepstore.selection.ragged import Ragged
 from stepstore.selection.rows import Bounds, Rows, Selection
@@ -16,6 +16,7 @@ from stepstore.selection.text_spans import texts_at
 from stepstore.store.format.arrays import positions_by_key
 from stepstore.store.format.attributes import RunSettings
 from stepstore.store.format.bands import prompt_lengths, read_progress
+from stepstore.store.format.earlier_releases import original_column
 from stepstore.store.format.group import Group
 from stepstore.store.format.layout import cells_covering, first_step, in_prefill
 from stepstore.store.reading.weights import open_weights
@@ -36,6 +37,7 @@ class RunTable(PromptTable):
         self.decoded = "replay" if settings.replay else "sampled" if settings.temperature else "greedy"
         self.reasoning = settings.reasoning
         self.user_columns = [name.removeprefix(COLUMN_PREFIX) for name in group.specs if name.startswith(COLUMN_PREFIX)]
+        self.original_column = original_column(group.attrs, self.user_columns, group.read)
         self.built_in_columns = list(BUILT_IN_COLUMNS)
         if settings.reasoning:
             self.built_in_columns += REASONING_COLUMNS
@@ -63,7 +65,7 @@ class RunTable(PromptTable):
 
     @property
     def is_selection(self) -> bool:
-        return not self.is_whole or self.kept_numbers() is not None
+        return not self.is_whole or self.original_column is not None
 
     def read(self, name: str) -> np.ndarray:
         if name in _COMPUTED:
@@ -111,11 +113,20 @@ class RunTable(PromptTable):
         names = ["prompt_text", "repeat", *(COLUMN_PREFIX + name for name in self.user_columns)]
         return {name: self.read(name) for name in names}
 
+    @property
+    def next_original_column(self) -> str | None:
+        """The `original_column` of a new run of only the selected prompts."""
+        if self.original_column or self.is_whole:
+            return self.original_column
+        name = "original_prompt"
+        while name in self.user_columns:
+            name += "_number"
+        return name
+
     def read_original(self) -> dict[str, np.ndarray]:
-        """Return the column that a new run of only the selected prompts gains, unless this one has it already."""
-        free = [name for name in ORIGINAL_PROMPT if name not in self.user_columns]
-        is_needed = not self.is_whole and self.kept_numbers() is None
-        return {COLUMN_PREFIX + name: self.prompts for name in free[:1] if is_needed}
+        """Return the column that such a run gains, unless this one has it already."""
+        name = self.next_original_column
+        return {COLUMN_PREFIX + name: self.prompts} if name and not self.original_column else {}
 
     def column_steps(self, place: str) -> np.ndarray:
         cells, vocabulary = self.column(column_of(place)), open_weights(self._group).spellings

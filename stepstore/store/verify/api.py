@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 from stepstore.errors import DamagedStoreError, StepstoreError
 from stepstore.store.folders.base import Folder
 from stepstore.store.folders.locations import Location
-from stepstore.store.format import catalog, records
-from stepstore.store.format.attributes import Json, can_be_extracted_again
+from stepstore.store.format import catalog, earlier_releases, records
+from stepstore.store.format.attributes import CopyAttributes, Json
 from stepstore.store.format.bands import band_size, missing_bands
 from stepstore.store.format.group import Group, open_group
 from stepstore.store.format.hdf5_checksum import HDF5_SUFFIXES, fault_in_hdf5
@@ -109,7 +109,7 @@ class _Visit:
         expected: dict[str, Nodes] = {folder.name: {} for folder in folders}
         its_weights = None
         if catalog.has_weights(model) or not all(run.attrs.get("without_weights") for run in opened):
-            can_be_made = not opened or any(can_be_extracted_again(run.attrs) for run in opened)
+            can_be_made = not opened or not all(map(_is_changed_export, opened))
             expected[catalog.WEIGHTS] = {}
             if its_weights := self._open(model / catalog.WEIGHTS, "weights", can_be_made):
                 self._weights(its_weights, can_be_made)
@@ -159,10 +159,11 @@ class _Visit:
 
     def _run(self, run: Group) -> None:
         self._documents(run)
-        folder, can_be_made = run.folder, can_be_extracted_again(run.attrs)
+        folder = run.folder
+        can_be_made = not _is_changed_export(run) and earlier_releases.is_resumable(run.attrs)
         try:
             mark, fault = run.read_mark(), f"{folder}/{records.COMPLETE} is missing"
-            is_finished = mark is not None or not can_be_made or _is_unrepaired_export(run)
+            is_finished = mark is not None or _is_changed_export(run) or _is_unrepaired_export(run)
         except DamagedStoreError as error:
             mark, fault, is_finished = None, fault_of(error), True
         damage = [*check_fixed(run), *check_bands(run, mark, is_finished, self.progress)]
@@ -193,6 +194,11 @@ class _Visit:
             self.found.damage.append(Damage(str(folder), f"{place} does not list {min(wrong)} as it is"))
         if self.repair and self.found.damage:
             relist(folder, kind, keep=[name for name, damage in missing.items() if not damage.repairable])
+
+
+def _is_changed_export(run: Group) -> bool:
+    """The call that made a run would refuse to resume an export with other prompts or settings."""
+    return run.attributes_as(CopyAttributes).exported == "changed"
 
 
 def _is_unrepaired_export(run: Group) -> bool:

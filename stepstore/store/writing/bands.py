@@ -11,7 +11,6 @@ import numpy as np
 from stepstore.store.folders.overlapping import map_requests
 from stepstore.store.format import arrays, records
 from stepstore.store.format.arrays import ArraySpec, Index
-from stepstore.store.format.attributes import Json
 from stepstore.store.format.bands import band_blocks, band_prompts, band_specs, block_prompts, written_chunks
 from stepstore.store.format.group import Group
 from stepstore.store.format.layout import first_step, is_prefill, is_tiled
@@ -33,7 +32,7 @@ def require_same_run(run: Group) -> None:
 
 def write_record(run: Group, key: str, record: Mapping[str, Any]) -> None:
     """Write a commit or the completion mark, in the name of this run."""
-    records.write_record(run.folder, key, {**({"run": run.identity} if run.identity else {}), **record})
+    records.write_record(run.folder, key, {"run": run.identity, **record})
 
 
 def clear_band(run: Group, band: int) -> None:
@@ -146,7 +145,7 @@ class BandWriter:
         ((index, _, positions),) = spec.locate(np.array(indices))
         with self._lock:
             if (key := spec.key(index)) not in self._objects:
-                self._objects[key] = ObjectWriter(self._run.folder, spec, index, self._run.version)
+                self._objects[key] = ObjectWriter(self._run.folder, spec, index)
         self._objects[key].append(positions.tolist(), chunks)
 
     def _write_tile(self, spec: ArraySpec, block: int, tile: int, chunks: Iterable[np.ndarray]) -> None:
@@ -177,9 +176,11 @@ class BandWriter:
         for keys in (entries.keys() - {last}, {last}):
             list(map_requests(folder, lambda key: self._objects[key].upload.finish(), keys))
             folder.sync(keys)
-        commit: Json = {"n_steps": [self._n_steps[prompt] for prompt in self.prompts], "objects": entries}
-        if self._run.version > 1:
-            commit["contents"] = digest_of({key: writer.table() for key, writer in self._objects.items()})
+        commit = {
+            "n_steps": [self._n_steps[prompt] for prompt in self.prompts],
+            "objects": entries,
+            "contents": digest_of({key: writer.table() for key, writer in self._objects.items()}),
+        }
         write_record(self._run, records.commit_key(self._band), commit)
 
     def _discard(self) -> None:

@@ -35,20 +35,12 @@ def relist(folder: Folder, kind: str, keep: Collection[str] = ()) -> None:
         read = map_requests(folder, lambda item: _nodes_of(folder / item[0], item[1]), unread.items())
         by_child |= dict(zip(unread, read, strict=True)) | {name: earlier[name] for name in keep}
         nodes = {path: node for name in names for path, node in by_child[name].items()}
-        # Release 1 can go on using a folder for as long as it holds nothing newer.
-        is_old = found.attributes.get("format_version") == 1 and not _has_newer_group(nodes)
-        version = 1 if is_old else records.FORMAT_VERSION
-        document = msgspec.json.encode(records.group_metadata(kind, found.attributes, nodes, version))
+        document = msgspec.json.encode(records.group_metadata(kind, found.attributes, nodes))
         if document == data:
             return
         folder.put(records.METADATA, document, durably=True)
         if data is None:
             folder.parent.sync([folder.name])
-
-
-def _has_newer_group(nodes: Nodes) -> bool:
-    children = (records.decode_outline(bytes(node)) for path, node in nodes.items() if "/" not in path)
-    return any(child and child.attributes.get("format_version") != 1 for child in children)
 
 
 def _nodes_of(child: Folder, earlier: Nodes) -> Nodes:

@@ -23,14 +23,12 @@ ArrayContents = np.ndarray | Callable[[slice], np.ndarray]
 
 
 @contextmanager
-def writing_fixed_object(
-    folder: Folder, spec: ArraySpec, index: Index, source: ArrayContents, version: int = records.FORMAT_VERSION
-) -> Iterator[Json]:
+def writing_fixed_object(folder: Folder, spec: ArraySpec, index: Index, source: ArrayContents) -> Iterator[Json]:
     """Write an object of a fixed array, and yield its entry. The object appears unless the caller then raises.
 
     A fixed array is chunked only along its first dimension.
     """
-    writer, first = ObjectWriter(folder, spec, index, version), index[0] * spec.object_shape[0]
+    writer, first = ObjectWriter(folder, spec, index), index[0] * spec.object_shape[0]
     try:
         for position, start in enumerate(
             range(first, min(first + spec.object_shape[0], spec.shape[0]), spec.chunks[0])

@@ -17,8 +17,8 @@ from stepstore.store.format.shards import ChunkTable
 class ObjectWriter:
     """Writes a shard, or a chunk of an array that has no shards. It appears only when `upload.finish` is called."""
 
-    def __init__(self, folder: Folder, spec: ArraySpec, index: Index, version: int) -> None:
-        self.key, self._spec, self._version = spec.key(index), spec, version
+    def __init__(self, folder: Folder, spec: ArraySpec, index: Index) -> None:
+        self.key, self._spec = spec.key(index), spec
         self.upload = folder.upload(self.key, math.prod(spec.object_shape) * spec.dtype.itemsize)
         self._written, self._lock = array("q"), threading.Lock()
 
@@ -37,11 +37,9 @@ class ObjectWriter:
     def close(self) -> Json:
         """Write the end of the shard, and return the object's entry for a commit."""
         table = self.table()
-        entry: Json = {"crc32c": table.checksums.tolist()}
-        tail = [table.encode_index(math.prod(self._spec.chunks_per_object))] if self._spec.shards else []
-        if tail and self._version > 1:
-            tail.insert(0, table.encode())
-            entry = {"chunks": len(table.sizes), "table": arrays.checksum(tail[0])}
-        if tail:
-            self.upload.append(tail)
-        return {"size": int(table.sizes.sum(dtype=np.int64)) + sum(map(len, tail)), **entry}
+        size = int(table.sizes.sum(dtype=np.int64))
+        if not self._spec.shards:
+            return {"size": size, "crc32c": table.checksums.tolist()}
+        tail = [table.encode(), table.encode_index(math.prod(self._spec.chunks_per_object))]
+        self.upload.append(tail)
+        return {"size": size + sum(map(len, tail)), "chunks": len(table.sizes), "table": arrays.checksum(tail[0])}

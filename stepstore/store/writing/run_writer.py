@@ -104,7 +104,7 @@ def restore_inputs(run: Group, layout: RunLayout, inputs: RunInputs) -> None:
         if (spec := run.specs.get(planned.name)) is None:
             continue  # Which arrays a compact run keeps can differ between machines.
         for index, error in damaged_objects(run, spec):
-            with writing_fixed_object(run.folder, spec, index, source, run.version) as entry:
+            with writing_fixed_object(run.folder, spec, index, source) as entry:
                 if entry != run.fixed_objects[spec.key(index)]:
                     raise error
             run.folder.sync([spec.key(index)])

@@ -92,19 +92,33 @@ def write_weights(model_folder: Folder, weights: Weights) -> None:
         try:
             group = open_group(folder, is_expected=True)
         except DamagedStoreError:
-            contents = [(_spec(name, weights.sizes), source) for name, source in weights.sources.items()]
-            create_group(folder, "weights", asdict(weights.attributes), contents)
+            _create(folder, weights)
         else:
-            _rewrite_damaged(group, weights.sources)
+            if group.attrs["format_version"] == records.FORMAT_VERSION:
+                _rewrite_damaged(group, weights.sources)
+            else:
+                _convert(group, weights)
         if folder.size(_REWRITE) is not None:
             folder.delete(_REWRITE)
+
+
+def _create(folder: Folder, weights: Weights) -> None:
+    contents = [(_spec(name, weights.sizes), source) for name, source in weights.sources.items()]
+    create_group(folder, "weights", asdict(weights.attributes), contents)
+
+
+def _convert(old: Group, weights: Weights) -> None:
+    """Write the whole group anew, in today's format. The old objects have other keys, and stay until that is done."""
+    _create(old.folder, weights)
+    for key in old.fixed_objects.keys() - open_group(old.folder).fixed_objects.keys():
+        old.folder.delete(key)
 
 
 def _rewrite_damaged(group: Group, sources: Mapping[str, ArrayContents]) -> None:
     listing = dict(group.fixed_objects)
     for spec in group.specs.values():
         for index, _ in damaged_objects(group, spec):
-            with writing_fixed_object(group.folder, spec, index, sources[spec.name], group.version) as entry:
+            with writing_fixed_object(group.folder, spec, index, sources[spec.name]) as entry:
                 listing[spec.key(index)] = entry
             group.folder.sync([spec.key(index)])
     if listing != group.fixed_objects:  # Another release of Blosc may compress the same values to other bytes.
