@@ -15,7 +15,9 @@ import pytest
 from helpers import QUIET, assert_same_run, record
 
 import stepstore as ss
+from stepstore.store.writing import run_writer
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*(were cut off|lacks embed)")
 HERE = Path(__file__).parents[1]
 with zipfile.ZipFile(HERE / "release_2.zip") as archive:
     EXPECTED = json.loads(archive.read("expected.json"))
@@ -102,7 +104,6 @@ def test_cwa_takes_a_saved_attribution(saved, file):
     assert_close(ss.cwa(saved / file, target="n", allow_cut_off=True)["mlp"], EXPECTED["cwa"][file])
 
 
-@pytest.mark.filterwarnings("ignore:.*lacks embed")
 @pytest.mark.parametrize("selected", ["dla_selected.h5", "store/tiny/selected"])
 def test_what_was_made_from_a_selection_pairs_with_the_whole_run(saved, main, selected):
     assert_close(ss.cwa(saved / selected, target="n", baseline=main)["mlp"], EXPECTED["cwa_selected_against_main"])
@@ -125,6 +126,7 @@ def test_a_probe_predicts_the_same_and_can_be_saved_again(saved, main, tmp_path,
     assert_close(probe.predict(run.select([0, 1])).isel(step=slice(4), missing_dims="ignore"), expected["predictions"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", EXPECTED["directions"])
 def test_a_direction_steers_the_same(saved, main, tmp_path, name):
     direction, expected = ss.Direction.load(saved / f"direction_{name}.json"), EXPECTED["directions"][name]
@@ -134,7 +136,7 @@ def test_a_direction_steers_the_same(saved, main, tmp_path, name):
     assert steered.tokens()["token"].tolist() == expected["tokens"] != EXPECTED["unedited_tokens"]
 
 
-@pytest.mark.filterwarnings("ignore:.*were cut off")
+@pytest.mark.slow
 def test_a_controller_steers_the_same(saved, main, tmp_path):
     prompts = json.loads((saved / "prompts.json").read_text())[:2]
     options = {"controller": ss.Controller.load(saved / "controller.json"), "model": saved / "tiny", "store": tmp_path}
@@ -149,3 +151,31 @@ def test_a_killed_run_resumes(saved, main, tmp_path):
     assert_same_run(record(store, saved / "tiny", saved / "prompts.json", run="killed", **SETTINGS), main)
     assert (store / "tiny/killed/n_steps/commits/0.json").read_bytes() == first_commit
     assert not ss.verify(store, progress=False).damage
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["apply", "patch"])
+def test_an_edit_that_was_recorded_only_by_its_name_is_kept_if_it_is_given_again(own_run, monkeypatch, kind):
+    target = ss.Target("mlp_out", 0)
+    edit = ss.Apply(target, np.tanh, name="squash")
+    if kind == "patch":
+        edit = ss.Patch(target, own_run.select([2, 1]), steps=0)
+    create_run = run_writer.create_run
+
+    def as_release_2(folder, attrs, *others):
+        for stored in attrs["edits"]:
+            stored.pop("function", None)
+            stored.get("source", {}).pop("contents", None)
+        return create_run(folder, attrs, *others)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(run_writer, "create_run", as_release_2)
+        old = ss.intervene(own_run.select([0, 1]), edit, name="old", compute=QUIET)
+    assert "function" not in old.attrs["edits"][0] and "contents" not in old.attrs["edits"][0].get("source", {})
+    with pytest.raises(ss.StepstoreError, match="does not record what its function or donor was"):
+        ss.intervene(own_run.select([0, 1]), edit, name="old", compute=QUIET)
+    with pytest.raises(ss.StepstoreError, match="pass the same edit again"):
+        ss.intervene(old, [], name="again", compute=QUIET)
+    again = ss.intervene(old, edit, name="again", compute=QUIET)
+    assert len(again.attrs["edits"]) == 1
+    np.testing.assert_allclose(again["token_logit"], old["token_logit"], atol=1e-4)

@@ -145,10 +145,8 @@ class StoreSink(Sink):
 
     def _ending(self, member: _Unwritten) -> Ending:
         generation = member.generation
-        scores, early = (
-            np.frombuffer(each, np.float32).reshape(-1, len(self._scores))
-            for each in (member.scores, member.prompt_scores)
-        )
+        scores = np.frombuffer(member.scores, np.float32).reshape(-1, len(self._scores))
+        early = np.frombuffer(member.prompt_scores, np.float32).reshape(-1, len(self._scores))
         return {
             **{name: FROM_TEXT[name](generation) for name in self._of_texts},
             **dict(zip(self._scores, scores.T, strict=True)),

@@ -91,9 +91,9 @@ class Subset:
     def derived(self) -> list[str]:
         """The arrays of the copy that do not hold exactly what the model gave. A compact run's sums are exact."""
         arrays = self.run.sources.arrays
-        return (
-            [LOGITS.name] if LOGITS.name in self.layout.widths and arrays.is_derived(arrays.specs[LOGITS.name]) else []
-        )
+        if LOGITS.name in self.layout.widths and arrays.is_derived(arrays.specs[LOGITS.name]):
+            return [LOGITS.name]
+        return []
 
     @property
     def attrs(self) -> Json:
@@ -124,12 +124,12 @@ class Subset:
 
     def endings(self) -> list[Ending]:
         """Return each prompt's small arrays."""
-        table, specs = self.run.table, list(itertools.filterfalse(is_tiled, self.layout.band_specs()))
+        specs = list(itertools.filterfalse(is_tiled, self.layout.band_specs()))
 
         def read(spec: ArraySpec) -> Any:
-            return (
-                table.read_steps(own_name(spec), self.bounds_in(spec)) if "step" in spec.dims else table.read(spec.name)
-            )
+            if "step" in spec.dims:
+                return self.run.table.read_steps(own_name(spec), self.bounds_in(spec))
+            return self.run.table.read(spec.name)
 
         by_name = dict(zip((spec.name for spec in specs), map_requests(self.run.folder, read, specs), strict=True))
         return [dict(zip(by_name, values, strict=True)) for values in zip(*by_name.values(), strict=True)]

@@ -12,14 +12,17 @@ _LAYERS_APART = 6  # A layer of the stream then costs 6 chunks to read on averag
 
 def summed_layers(site: Site, run: RunOutline) -> list[int]:
     """Return the layers at which a site is summed and not stored."""
-    sites, layers, last = run.settings.sites, run.settings.layers, run.model.n_layers - 1
+    sites, layers = run.settings.sites, run.settings.layers
+    last = run.model.n_layers - 1
     if not (run.settings.compact and run.summation.order and site in TERMS):
         return []
     if any(needed.name not in sites for needed in (site, *TERMS[site])):
         return []
 
     def has_entering_stream(layer: int) -> bool:
-        return RESID_POST.name in sites and layer - 1 in layers if layer else EMBED.name in sites
+        if layer == 0:
+            return EMBED.name in sites
+        return RESID_POST.name in sites and layer - 1 in layers
 
     stored = set(run.edited_layers)
     if site == RESID_POST:  # The sums start from these layers.
@@ -29,7 +32,8 @@ def summed_layers(site: Site, run: RunOutline) -> list[int]:
 
 def kept_layers(site: Site, run: RunOutline) -> list[int]:
     """Return the layers of a site's array among `KEPT_ARRAYS`."""
-    settings, last = run.settings, run.model.n_layers - 1
+    settings = run.settings
+    last = run.model.n_layers - 1
     summed = summed_layers(site, run)
     kept = [layer for layer in settings.layers if layer not in summed] if summed else []
     is_last_recorded = site.name in settings.sites and last in settings.layers

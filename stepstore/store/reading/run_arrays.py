@@ -40,7 +40,8 @@ class RunArrays:
 
     def layout(self) -> RunLayout:
         """Return the layout of the generated steps and texts as they are stored."""
-        specs, stored = self.group.specs, records_among(self.group.specs)
+        specs = self.group.specs
+        stored = records_among(specs)
         widths = {record.name: specs[record.name].shape[-1] if record.unit_dim else 1 for record in stored}
         own_layers = {each.name: self.layers_of(layer_dimension(each.name)) for each in stored if each.own_layers}
         n_prompts, max_steps = specs["token"].shape
