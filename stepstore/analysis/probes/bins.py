@@ -23,6 +23,7 @@ class Bins:
 def quantile_bins(batches: Sequence[np.ndarray], n_bins: int) -> Bins:
     """Find about `n_bins` bins of equal size for each unit, from some batches of (row, unit) values."""
     width = batches[0].shape[1]
+    # A sorted value that equals the one this many places later is common enough to fill a bin.
     span = max(2, sum(map(len, batches)) // n_bins) - 1
     quantiles = np.empty((width, n_bins - 1), np.float32)
     is_tied = np.empty(width, bool)

@@ -26,6 +26,7 @@ class Tally(MergingReducer[np.ndarray]):
         self._target = target
         self._counts = np.zeros((width, n_folds, n_edges + 1), np.int32)
         self._sums = np.zeros(self._counts.shape)
+        # For each fold: the number of rows, the sum of their targets, and the sum of the squares.
         self._moments = np.array([np.bincount(fold, target**power, n_folds) for power in range(3)])
 
     def update(self, places: slice, values: np.ndarray) -> None:

@@ -56,6 +56,7 @@ def _find_bins(packs: np.ndarray, by_edge: np.ndarray, values: np.ndarray, first
             for unit in range(packs.shape[1]):
                 packed = packs[pack, unit]
                 for place in range(_PACK_ROWS):
+                    # The last pack is filled up with copies of the last row, which are not counted later.
                     row = min(pack * _PACK_ROWS + place, len(values) - 1)
                     value = values[np.uint64(row), np.uint64(first_unit + unit)]
                     below = np.uint32(0)
