@@ -33,7 +33,7 @@ def test_every_analysis_names_a_damaged_shard(own_run, fault, tmp_path):
         lambda: ss.cwa(own_run, target="n", allow_cut_off=True).compute(),
         lambda: ss.probe(own_run).compute(),
         lambda: ss.units(own_run, site="mlp_out").compute(),
-        lambda: list(ss.RowBatches(own_run, site="mlp_out")),
+        lambda: list(ss.RowBatches(own_run, site="mlp_out", layer=0)),
         lambda: ss.export(own_run, tmp_path / "copy"),
     ):
         with pytest.raises(ss.DamagedStoreError, match=f"mlp_out/c.1.0.0.0 {fault}"):
