@@ -117,10 +117,11 @@ class ShiftedPatch(Patch):
     """A patch of known texts, each of which takes its donor's steps from some distance away."""
 
     shifts: np.ndarray
+    donor_starts: np.ndarray
 
     def _pairing(self, scope: Scope, run: RunTable) -> _Pairing:
         pairing = super()._pairing(scope, run)
-        return replace(pairing, shifts=self.shifts)
+        return replace(pairing, shifts=self.shifts, bounds=(self.donor_starts, pairing.bounds[1]))
 
 
 def paired_prompts(donor: RunTable, order: np.ndarray | None) -> np.ndarray:

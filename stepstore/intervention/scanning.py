@@ -132,7 +132,7 @@ def scan(
     edit: Edit = (Mean if mean else Zero)(targets, steps=reach) if patch is None else Patch(targets, patch, steps=reach)
     kind = type(edit).__name__.lower()
     if patch is not None and shifts is not None and _has_own_places(choice):
-        edit = ShiftedPatch(targets, patch, shifts, steps="0:" if choice.part else reach)
+        edit = ShiftedPatch(targets, patch, shifts, edited[0] + shifts, steps="0:" if choice.part else reach)
     replacements = resolve("", edit, scope).operations
     kept = after_kept_edits("", edits, reader, scope, inputs, keep=keep_edits).operations
 
