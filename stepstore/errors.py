@@ -1,7 +1,7 @@
 """The errors that users are meant to see."""
 
 from stepstore.messages.url_secrets import without_secrets
-from stepstore.messages.wording import worded
+from stepstore.messages.notes import worded
 
 
 class StepstoreError(Exception):

@@ -11,7 +11,7 @@ from stepstore.arguments.checks import require_choice, require_positive
 from stepstore.arguments.choices import SIGNS
 from stepstore.arguments.indices import as_indices
 from stepstore.errors import StepstoreError
-from stepstore.messages.wording import either
+from stepstore.messages.notes import either
 from stepstore.reducing.extremes import Rule, Strongest
 from stepstore.reducing.tasks import reduce_lazily
 from stepstore.selection.rows import Rows

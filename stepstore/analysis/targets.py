@@ -14,7 +14,7 @@ from stepstore.analysis.results.tidy import to_table
 from stepstore.arguments.checks import require_choice, require_positive, require_seed
 from stepstore.arguments.choices import PICKS
 from stepstore.errors import StepstoreError
-from stepstore.messages.wording import either
+from stepstore.messages.notes import either
 from stepstore.selection.values import as_numbers
 from stepstore.store.folders.locations import Location
 from stepstore.store.format.sites import ATTN_OUT, HEAD_OUT, MLP_OUT, edited_site

@@ -14,7 +14,7 @@ from stepstore.cli import analysis, circuits, evaluation, generation, interventi
 from stepstore.cli.printing import printable
 from stepstore.errors import StepstoreError
 from stepstore.messages.url_secrets import without_secrets
-from stepstore.messages.wording import on_the_command_line
+from stepstore.messages.notes import on_the_command_line
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110, "show_default": True})

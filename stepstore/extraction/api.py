@@ -9,7 +9,7 @@ from stepstore.extraction.options import Compute, Decoding, Recording
 from stepstore.extraction.prompts.reading import read_prompts
 from stepstore.extraction.prompts.tokenizing import encode
 from stepstore.extraction.source import ModelLike, ModelSource
-from stepstore.messages.wording import warn
+from stepstore.messages.notes import warn
 from stepstore.store.folders.locations import Location, open_folder
 from stepstore.store.format import catalog
 from stepstore.store.reading.run import Run

@@ -13,7 +13,7 @@ from stepstore.arguments.checks import require_model_extra
 from stepstore.errors import StepstoreError
 from stepstore.extraction.options import ModelSpec, as_spec
 from stepstore.extraction.prompts.inputs import Limits
-from stepstore.messages.wording import warn
+from stepstore.messages.notes import warn
 
 if TYPE_CHECKING:
     from torch import nn

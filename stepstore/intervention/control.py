@@ -28,7 +28,7 @@ from stepstore.intervention.inheriting import (
 from stepstore.intervention.kept_edits import after_kept_edits
 from stepstore.intervention.scope import Scope
 from stepstore.intervention.sweeps import write_conditions
-from stepstore.messages.wording import either, warn
+from stepstore.messages.notes import either, warn
 from stepstore.selection.columns import COLUMN_PREFIX
 from stepstore.selection.endings import note_cut_off
 from stepstore.selection.text_spans import has_reasoned

@@ -9,7 +9,7 @@ from stepstore.errors import StepstoreError
 from stepstore.extraction.generations.generation import Feed, Generation
 from stepstore.intervention.edits import Edits, resolve
 from stepstore.intervention.scope import Scope
-from stepstore.messages.wording import warn
+from stepstore.messages.notes import warn
 
 if TYPE_CHECKING:
     from torch import nn

@@ -17,7 +17,7 @@ from stepstore.errors import StepstoreError
 from stepstore.extraction.jobs.plan import Condition
 from stepstore.extraction.operations import Function, Operation
 from stepstore.intervention.scope import Scope
-from stepstore.messages.wording import warn
+from stepstore.messages.notes import warn
 from stepstore.reducing.totals import lazy_mean
 from stepstore.selection.rows import Bounds
 from stepstore.selection.selecting import consecutive, not_recorded, require_rows, select

@@ -12,7 +12,7 @@ from stepstore.analysis.text.own_metrics import OwnMetrics, named_metrics
 from stepstore.analysis.text.paired import compare_texts
 from stepstore.arguments.checks import require_positive, require_seed
 from stepstore.extraction.source import ModelLike, ModelSource
-from stepstore.messages.wording import warn
+from stepstore.messages.notes import warn
 from stepstore.selection.steps import Steps
 from stepstore.store.reading.run import RunLike
 

@@ -15,7 +15,7 @@ from stepstore.extraction.prompts.inputs import Inputs
 from stepstore.extraction.prompts.reading import read_prompts
 from stepstore.extraction.prompts.tokenizing import encode
 from stepstore.extraction.source import ModelLike, ModelSource
-from stepstore.messages.wording import either
+from stepstore.messages.notes import either
 from stepstore.store.folders.base import Folder
 from stepstore.store.folders.locations import Location, open_folder
 from stepstore.store.reading.reader import RunReader

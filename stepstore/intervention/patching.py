@@ -10,7 +10,7 @@ from stepstore.errors import StepstoreError
 from stepstore.extraction.operations import Positions
 from stepstore.intervention.edits import OnTargets, Resolved
 from stepstore.intervention.scope import Scope
-from stepstore.messages.wording import warn
+from stepstore.messages.notes import warn
 from stepstore.selection.prompt_places import column_of
 from stepstore.selection.rows import Bounds, Rows
 from stepstore.selection.selecting import not_recorded, select

@@ -14,7 +14,7 @@ from stepstore.intervention.edits import Edits
 from stepstore.intervention.inheriting import given_order
 from stepstore.intervention.kept_edits import after_kept_edits
 from stepstore.intervention.scope import Scope
-from stepstore.messages.wording import either, warn
+from stepstore.messages.notes import either, warn
 from stepstore.store.folders.locations import Location, open_folder
 from stepstore.store.format import catalog
 from stepstore.store.format.attributes import ModelIdentity

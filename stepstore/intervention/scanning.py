@@ -23,7 +23,7 @@ from stepstore.intervention.kept_edits import after_kept_edits
 from stepstore.intervention.patching import Patch, ShiftedPatch, paired_prompts
 from stepstore.intervention.scan_metrics import ScanMetric, scanned_steps
 from stepstore.intervention.scope import Scope
-from stepstore.messages.wording import either, warn
+from stepstore.messages.notes import either, warn
 from stepstore.selection.rows import Bounds
 from stepstore.selection.steps import StepChoice, Steps, parse_steps, steps_label
 from stepstore.store.format.sites import Site, resolve_layers, site_named

@@ -11,7 +11,7 @@ from stepstore.errors import StepstoreError
 from stepstore.extraction.prompts.inputs import Inputs
 from stepstore.extraction.prompts.vocabulary import token_bytes, token_texts
 from stepstore.extraction.source import ModelSource
-from stepstore.messages.wording import warn
+from stepstore.messages.notes import warn
 from stepstore.selection.columns import PromptTable
 from stepstore.selection.prompt_places import column_of, spellings, steps_of_texts
 from stepstore.store.format.attributes import ModelIdentity

@@ -27,7 +27,7 @@ from stepstore.intervention.inheriting import (
 )
 from stepstore.intervention.kept_edits import after_kept_edits
 from stepstore.intervention.scope import Scope
-from stepstore.messages.wording import warn
+from stepstore.messages.notes import warn
 from stepstore.store.folders.locations import Location
 from stepstore.store.reading.reader import RunReader
 from stepstore.store.reading.run import Run, RunLike, reader_of

@@ -4,7 +4,7 @@ from collections import Counter
 
 import numpy as np
 
-from stepstore.messages.wording import warn
+from stepstore.messages.notes import warn
 from stepstore.selection.columns import PromptTable
 
 _CAUSES = {"length": "the token limit", "stop": "a stop string", "nonfinite": "numbers that overflowed"}

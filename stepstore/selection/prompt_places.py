@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from stepstore.errors import StepstoreError
-from stepstore.messages.wording import warn
+from stepstore.messages.notes import warn
 from stepstore.selection.values import as_cells
 
 _OCCURRENCES = {"first": 0, "last": -1}

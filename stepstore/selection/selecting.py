@@ -6,7 +6,7 @@ from typing import TypeVar
 import numpy as np
 
 from stepstore.errors import StepstoreError
-from stepstore.messages.wording import warn
+from stepstore.messages.notes import warn
 from stepstore.selection.columns import PromptTable
 from stepstore.selection.endings import note_lengths
 from stepstore.selection.rows import Bounds, Rows, Selection

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from stepstore.errors import StepstoreError
-from stepstore.messages.wording import warn
+from stepstore.messages.notes import warn
 from stepstore.selection.columns import PromptTable
 from stepstore.selection.rows import Bounds
 from stepstore.selection.selecting import consecutive, select

@@ -11,7 +11,7 @@ from stepstore.analysis.common.step_bounds import by_length
 from stepstore.analysis.common.step_grid import BOUNDS, GRID
 from stepstore.analysis.results.saved_arrays import is_array_file, open_arrays
 from stepstore.errors import StepstoreError
-from stepstore.messages.wording import either
+from stepstore.messages.notes import either
 from stepstore.selection.columns import COLUMN_PREFIX, PromptTable
 from stepstore.selection.ragged import Ragged
 from stepstore.selection.rows import Bounds

@@ -16,7 +16,7 @@ from stepstore.analysis.results.table_forms import KEPT_BY_PROMPT, KEPT_BY_STEP
 from stepstore.arguments.checks import require_choice
 from stepstore.arguments.choices import NORMS
 from stepstore.errors import StepstoreError
-from stepstore.messages.wording import warn
+from stepstore.messages.notes import warn
 from stepstore.reducing.loop import map_rows
 from stepstore.reducing.resources import task_resources
 from stepstore.selection.columns import COLUMN_PREFIX

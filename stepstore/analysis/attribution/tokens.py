@@ -11,7 +11,7 @@ import numpy as np
 
 from stepstore.analysis.attribution.answers import Ending, prompt_endings, takes_a_space
 from stepstore.errors import StepstoreError
-from stepstore.messages.wording import either, warn
+from stepstore.messages.notes import either, warn
 from stepstore.selection.columns import BUILT_IN_PREFIX
 from stepstore.selection.rows import Rows
 from stepstore.selection.values import is_empty

@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from stepstore.errors import StepstoreError
-from stepstore.messages.wording import warn
+from stepstore.messages.notes import warn
 from stepstore.selection.columns import PromptTable
 
 

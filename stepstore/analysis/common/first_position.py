@@ -5,7 +5,7 @@ In most trained models its activations are tens of times larger than all others,
 
 import numpy as np
 
-from stepstore.messages.wording import warn
+from stepstore.messages.notes import warn
 from stepstore.reducing.pooling import Pooling
 from stepstore.selection.columns import PromptTable
 from stepstore.selection.rows import Rows

@@ -13,7 +13,7 @@ from stepstore.analysis.probes.samples import Sample, draw_sample
 from stepstore.analysis.probes.scoring import CLASS_METRICS, NUMBER_METRICS
 from stepstore.arguments.checks import require_positive
 from stepstore.errors import StepstoreError
-from stepstore.messages.wording import warn
+from stepstore.messages.notes import warn
 from stepstore.selection.rows import TiledRows
 from stepstore.store.reading.sources import RowSource
 from stepstore.store.reading.table import RunTable

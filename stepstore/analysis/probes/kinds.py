@@ -9,7 +9,7 @@ from stepstore.analysis.probes.mass_mean import MassMeanProbe
 from stepstore.analysis.probes.mlp import MlpProbe, MlpUnitScorer
 from stepstore.analysis.probes.ridge import RidgeProbe
 from stepstore.arguments.checks import require_choice
-from stepstore.messages.wording import warn
+from stepstore.messages.notes import warn
 
 KINDS: dict[str, type[ProbeKind]] = {kind.name: kind for kind in (RidgeProbe, MlpProbe, LogisticProbe, MassMeanProbe)}
 UNIT_SCORERS: dict[str, type[UnitScorer]] = {scorer.name: scorer for scorer in (BinnedScorer, MlpUnitScorer)}

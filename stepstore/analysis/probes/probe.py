@@ -22,7 +22,7 @@ from stepstore.analysis.probes.samples import (
 )
 from stepstore.analysis.probes.splits import training_hashes
 from stepstore.analysis.probes.transfer import Transfer, like_source
-from stepstore.messages.wording import warn
+from stepstore.messages.notes import warn
 from stepstore.reducing.pooling import Pooling, pool_label
 from stepstore.selection.columns import BUILT_IN_PREFIX, PromptTable
 from stepstore.selection.ragged import Ragged

@@ -10,7 +10,7 @@ from stepstore.analysis.probes.splits import check_folds, deal_folds, group_rows
 from stepstore.analysis.text.cut_off import require_same_limits
 from stepstore.arguments.checks import require_positive, require_seed
 from stepstore.errors import StepstoreError
-from stepstore.messages.wording import warn
+from stepstore.messages.notes import warn
 from stepstore.selection.columns import BUILT_IN_PREFIX
 from stepstore.selection.endings import is_cut_off, is_length, note_lengths
 from stepstore.selection.rows import TiledRows

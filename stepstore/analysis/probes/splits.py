@@ -10,7 +10,7 @@ from stepstore.analysis.common.evidence import Evidence, numbered
 from stepstore.analysis.probes.read_tokens import hashes_of_texts_so_far
 from stepstore.arguments.choices import SPLITS
 from stepstore.errors import StepstoreError
-from stepstore.messages.wording import warn
+from stepstore.messages.notes import warn
 from stepstore.selection.rows import Rows
 from stepstore.selection.values import as_labels, is_empty
 from stepstore.store.reading.table import RunTable

@@ -10,7 +10,7 @@ from stepstore.analysis.probes.samples import known_targets
 from stepstore.analysis.probes.scoring import Scorer, class_numbers
 from stepstore.analysis.probes.splits import is_known, units_of_evidence
 from stepstore.errors import StepstoreError
-from stepstore.messages.wording import warn
+from stepstore.messages.notes import warn
 from stepstore.reducing.loop import map_rows
 from stepstore.reducing.pooling import Pooling
 from stepstore.selection.rows import TiledRows

@@ -26,7 +26,7 @@ from stepstore.analysis.common.step_grid import (
 )
 from stepstore.analysis.results.array_files import ARRAY_KINDS, coordinates_checksum
 from stepstore.errors import DamagedStoreError, StepstoreError, first_line
-from stepstore.messages.wording import either
+from stepstore.messages.notes import either
 from stepstore.selection.rows import Bounds
 from stepstore.store.folders.base import Folder
 from stepstore.store.folders.hdf5_file import NUL_ATTRIBUTE

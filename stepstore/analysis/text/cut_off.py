@@ -7,7 +7,7 @@ import numpy as np
 
 from stepstore.analysis.text.given_tokens import replayed_column
 from stepstore.errors import StepstoreError
-from stepstore.messages.wording import warn
+from stepstore.messages.notes import warn
 from stepstore.selection.columns import PromptTable
 from stepstore.selection.endings import COUNTED, is_cut_off, note_cut_off
 from stepstore.selection.steps import ALL, Steps, parse_steps

@@ -11,7 +11,7 @@ from stepstore.analysis.text.given_tokens import summed_logprob
 from stepstore.analysis.text.overlap import rouge_and_bleu
 from stepstore.analysis.text.own_metrics import Metric, own_metric
 from stepstore.errors import StepstoreError
-from stepstore.messages.wording import warn
+from stepstore.messages.notes import warn
 from stepstore.selection.cells import parsed
 from stepstore.selection.columns import PromptTable
 from stepstore.selection.endings import is_cut_off

@@ -40,7 +40,7 @@ from stepstore.extraction.model.threads import on_free_cores
 from stepstore.extraction.options import ModelSpec, id_or_absolute_path
 from stepstore.extraction.prompts.vocabulary import Vocabulary
 from stepstore.machine.allocator import keep_freed_memory
-from stepstore.messages.wording import warn
+from stepstore.messages.notes import warn
 from stepstore.store.format.attributes import Json, ModelIdentity
 from stepstore.store.writing.weights import Weights
 

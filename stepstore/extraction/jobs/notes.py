@@ -8,7 +8,7 @@ from stepstore.errors import StepstoreError
 from stepstore.extraction.options import Decoding, Recording
 from stepstore.extraction.prompts.inputs import Inputs
 from stepstore.extraction.prompts.vocabulary import special_tokens
-from stepstore.messages.wording import warn
+from stepstore.messages.notes import warn
 from stepstore.selection.steps import NEVER, PROMPT_START
 from stepstore.selection.text_spans import text_bounds
 from stepstore.store.format.attributes import Json

@@ -4,7 +4,7 @@ from dataclasses import asdict
 
 from stepstore.errors import StepstoreError
 from stepstore.extraction.operations import same_edits
-from stepstore.messages.wording import either
+from stepstore.messages.notes import either
 from stepstore.store.folders.base import Folder
 from stepstore.store.format import records
 from stepstore.store.format.attributes import CopyAttributes, Json, RunAttributes

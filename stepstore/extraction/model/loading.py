@@ -16,7 +16,7 @@ from stepstore.arguments.checks import require_device
 from stepstore.errors import StepstoreError, first_line
 from stepstore.extraction.model.adapters import apply_adapter, has_vocabulary, saved_template, saved_vocabulary_size
 from stepstore.extraction.options import ModelSpec
-from stepstore.messages.wording import warn
+from stepstore.messages.notes import warn
 
 _ADAPTER_REMEDY = "check that it is a whole peft adapter of this model."
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from stepstore.messages.wording import warn
+from stepstore.messages.notes import warn
 from stepstore.selection.cells import parsed
 from stepstore.tables.table import Record, Table
 

@@ -13,7 +13,7 @@ from typing import Any
 from stepstore.errors import StepstoreError, first_line
 from stepstore.extraction.prompts.chat_columns import unshowable, with_switches
 from stepstore.extraction.prompts.conversations import Messages, text_of_parts
-from stepstore.messages.wording import warn
+from stepstore.messages.notes import warn
 from stepstore.store.format.attributes import Json
 
 TODAY = "today"

@@ -13,7 +13,7 @@ from stepstore.extraction.prompts.batch_requests import REQUEST_PROMPTS, unwrapp
 from stepstore.extraction.prompts.chat_columns import ChatColumns, system_columns
 from stepstore.extraction.prompts.conversations import Content, as_messages, is_ids, require_messages
 from stepstore.extraction.prompts.templates import filled_in, template_fields
-from stepstore.messages.wording import warn
+from stepstore.messages.notes import warn
 from stepstore.selection.cells import as_text, parsed, typed_column
 from stepstore.selection.columns import BUILT_IN_COLUMNS, COLUMN_PREFIX, REASONING_COLUMNS
 from stepstore.store.format.attributes import Json

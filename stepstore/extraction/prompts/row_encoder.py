@@ -10,7 +10,7 @@ from stepstore.extraction.prompts.chat import ChatFormat
 from stepstore.extraction.prompts.completions import Completion
 from stepstore.extraction.prompts.conversations import Content, as_conversation, is_ids
 from stepstore.extraction.prompts.inputs import Limits
-from stepstore.messages.wording import warn
+from stepstore.messages.notes import warn
 from stepstore.selection.cells import as_text
 from stepstore.store.format.attributes import Json
 from stepstore.text.reasoning import MARKS, Marks, find_marks

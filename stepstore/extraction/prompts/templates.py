@@ -5,7 +5,7 @@ from collections import Counter
 from typing import Any
 
 from stepstore.errors import StepstoreError
-from stepstore.messages.wording import warn
+from stepstore.messages.notes import warn
 from stepstore.selection.cells import MAX_CELL_SIZE, as_text
 from stepstore.tables.table import Table
 from stepstore.tables.text_files import MAX_FILE_BYTES

@@ -16,7 +16,7 @@ from stepstore.extraction.prompts.inputs import Inputs, Limits, Shaping
 from stepstore.extraction.prompts.reading import Prompts
 from stepstore.extraction.prompts.row_encoder import RowEncoder
 from stepstore.extraction.prompts.vocabulary import special_tokens
-from stepstore.messages.wording import warn
+from stepstore.messages.notes import warn
 from stepstore.selection.columns import COLUMN_PREFIX
 from stepstore.text.reasoning import find_marks
 

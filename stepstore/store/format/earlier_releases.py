@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from stepstore.errors import StepstoreError
-from stepstore.messages.wording import either
+from stepstore.messages.notes import either
 from stepstore.selection.columns import COLUMN_PREFIX
 from stepstore.store.format.attributes import Json
 

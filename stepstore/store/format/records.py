@@ -9,7 +9,7 @@ import google_crc32c
 import msgspec
 
 from stepstore.errors import DamagedStoreError, StepstoreError
-from stepstore.messages.wording import either
+from stepstore.messages.notes import either
 from stepstore.store.folders.base import Folder
 from stepstore.store.format.attributes import Json
 

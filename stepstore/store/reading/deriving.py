@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from stepstore.errors import StepstoreError
-from stepstore.messages.wording import warn
+from stepstore.messages.notes import warn
 from stepstore.selection.rows import Rows
 from stepstore.store.format.sites import SITES
 from stepstore.store.reading.derived_sites import DerivedSite

@@ -6,7 +6,7 @@ from contextlib import suppress
 import numpy as np
 
 from stepstore.errors import StepstoreError
-from stepstore.messages.wording import warn
+from stepstore.messages.notes import warn
 from stepstore.store.folders.base import Folder
 from stepstore.store.folders.cache import new_scope
 from stepstore.store.folders.local import LocalFolder
