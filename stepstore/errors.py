@@ -1,7 +1,6 @@
 """The errors that users are meant to see."""
 
 from stepstore.messages.url_secrets import without_secrets
-from stepstore.messages.notes import worded
 
 
 class StepstoreError(Exception):
@@ -9,9 +8,6 @@ class StepstoreError(Exception):
 
     def __init__(self, message: str) -> None:
         super().__init__(without_secrets(message))
-
-    def __str__(self) -> str:
-        return worded(super().__str__())
 
 
 class DamagedStoreError(StepstoreError):

@@ -11,7 +11,6 @@ from stepstore.arguments.checks import require_choice, require_positive
 from stepstore.arguments.choices import SIGNS
 from stepstore.arguments.indices import as_indices
 from stepstore.errors import StepstoreError
-from stepstore.messages.notes import either
 from stepstore.reducing.extremes import Rule, Strongest
 from stepstore.reducing.tasks import reduce_lazily
 from stepstore.selection.rows import Rows
@@ -60,7 +59,7 @@ def most_active(
         >>> ss.most_active(run, site="attn_out", layer=1, k=3).groupby("unit")["density"].first().min().item()
         1.0
     """
-    require_positive(**{either("top", "k"): k}, context=context)
+    require_positive(k=k, context=context)
     require_choice("sign", sign, SIGNS)
     reader = reader_of(run)
     source, selection = reader.sources.pick(site, layer), reader.select(steps)

@@ -56,7 +56,7 @@ def attention(
     reader = reader_of(run)
     if not (reader.sources.has(QUERY.name) and reader.sources.has(KEY.name)):
         raise StepstoreError(
-            f"{reader} did not record both queries and keys; extract a run with query,key among --sites."
+            f"{reader} did not record both queries and keys; extract a run with query,key among `Recording.sites`."
         )
     chosen, grid = reader.sources.pick_layers(layers), StepGrid.of(reader, steps)
     n_heads = max(reader.model.n_heads[layer] for layer in chosen)

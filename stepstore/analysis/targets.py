@@ -14,7 +14,6 @@ from stepstore.analysis.results.tidy import to_table
 from stepstore.arguments.checks import require_choice, require_positive, require_seed
 from stepstore.arguments.choices import PICKS
 from stepstore.errors import StepstoreError
-from stepstore.messages.notes import either
 from stepstore.selection.values import as_numbers
 from stepstore.store.folders.locations import Location
 from stepstore.store.format.sites import ATTN_OUT, HEAD_OUT, MLP_OUT, edited_site
@@ -59,7 +58,7 @@ def _opened(result: Result) -> Result:
 
 def _as_table(result: Result, columns: list[str]) -> pd.DataFrame:
     if isinstance(result := _opened(result), str | os.PathLike):
-        table = read_table(result, [columns], remedy=f"give a file that {either('--out', 'save')} wrote")
+        table = read_table(result, [columns], remedy="give a file that `save` wrote")
         return pd.DataFrame(table.records).rename(columns=str.lower).replace("", None)
     frame = result if isinstance(result, pd.DataFrame) else to_table(result)
     if absent := [column for column in columns if column not in frame]:
@@ -83,7 +82,7 @@ def _whole_numbers(column: pd.Series) -> np.ndarray:
 def _pick(ordered: pd.DataFrame, k: int, pick: str, seed: int) -> pd.DataFrame:
     """Take k rows of a table that is sorted from best to worst."""
     require_choice("pick", pick, PICKS)
-    require_positive(**{either("top", "k"): k})
+    require_positive(k=k)
     require_seed(seed)
     if k > len(ordered):
         raise StepstoreError(f"{k} are asked for, and the result has {len(ordered)}; ask for fewer.")

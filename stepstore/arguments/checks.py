@@ -24,16 +24,16 @@ def require_choice(what: str, value: object, choices: Collection[object]) -> Non
 def require_positive(**options: int | None) -> None:
     """Refuse counts below 1, and above the limit that `COUNT_LIMITS` has for an option of their name."""
     for name, value in options.items():
-        flag, most = f"--{name.replace('_', '-')}", COUNT_LIMITS.get(name, MOST_OF_ANY_COUNT)
+        most = COUNT_LIMITS.get(name, MOST_OF_ANY_COUNT)
         if value is not None and not 1 <= value <= most:
             shown = f"{value}" if abs(value) < 1e18 else "out of range"
             remedy = "give 1 or more" if value < 1 else f"give at most {most:,}"
-            raise StepstoreError(f"{flag} is {shown}; {remedy}.")
+            raise StepstoreError(f"`{name}=` is {shown}; {remedy}.")
 
 
 def require_seed(seed: int) -> None:
     if not 0 <= seed < 2**64:
-        raise StepstoreError("--seed must be 0 or more, and below 2^64; change it or leave it out.")
+        raise StepstoreError("`seed=` must be 0 or more, and below 2^64; change it or leave it out.")
 
 
 def require_device(device: str, n_gpus: int, *others: str) -> None:
@@ -46,7 +46,7 @@ def require_device(device: str, n_gpus: int, *others: str) -> None:
 def require_one_cluster(workers: int | None, scheduler: str | None) -> None:
     require_positive(workers=workers)
     if workers and scheduler:
-        raise StepstoreError("Both --workers and --scheduler are given; keep one.")
+        raise StepstoreError("Both `Compute.workers` and `Compute.scheduler` are given; keep one.")
 
 
 def require_model_extra(purpose: str) -> None:

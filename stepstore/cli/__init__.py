@@ -11,10 +11,10 @@ from typing import Any, NoReturn
 import click
 
 from stepstore.cli import analysis, circuits, evaluation, generation, intervention, probing, recipes, stores
+from stepstore.cli.flags import with_flags
 from stepstore.cli.printing import printable
 from stepstore.errors import StepstoreError
 from stepstore.messages.url_secrets import without_secrets
-from stepstore.messages.notes import on_the_command_line
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110, "show_default": True})
@@ -37,12 +37,12 @@ def _fail(message: str, status: int = 1) -> NoReturn:
 
 
 def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
-    click.echo(f"Note: {printable(str(message), one_line=True)}", err=True)
+    click.echo(f"Note: {printable(with_flags(str(message)), one_line=True)}", err=True)
 
 
 def main(args: list[str] | None = None) -> None:
     """Run the command line, and turn every error that the user can mend into one line."""
-    with warnings.catch_warnings(), on_the_command_line():
+    with warnings.catch_warnings():
         warnings.showwarning = _show_warning
         _run(args)
 
@@ -61,7 +61,7 @@ def _run(args: list[str] | None) -> None:
     except click.Abort:
         _fail("Interrupted; what was committed is kept, and the same command resumes.", 130)
     except StepstoreError as error:
-        _fail(str(error))
+        _fail(with_flags(str(error)))
     except OSError as error:
         is_full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
         remedy = "free some disk space" if is_full else "check the path and its permissions"

@@ -57,7 +57,9 @@ class Answers:
 
     def _row(self, run: RunReader, step: int) -> TiledRows:
         if step not in self._steps(run):
-            raise StepstoreError(f"Step {step} of this text was not recorded; for the prompt, use --prompt-steps all.")
+            raise StepstoreError(
+                f"Step {step} of this text was not recorded; for the prompt, use `Recording(prompt_steps='all')`."
+            )
         return run.rows(step)
 
     def _check_unit(self, site: str, layer: int, unit: int) -> int:

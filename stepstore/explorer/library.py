@@ -43,7 +43,7 @@ def _read(path: Location) -> Saved:
     for kind in (Direction, Probe):
         with suppress(StepstoreError):
             return kind.load(path)
-    raise StepstoreError(f"{path} is no saved direction or probe; give a file that direction or probe --save wrote.")
+    raise StepstoreError(f"{path} is no saved direction or probe; give the file that one was saved to.")
 
 
 class Library:

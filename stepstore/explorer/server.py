@@ -90,7 +90,7 @@ def view(
         listening = socket.create_server((_HOST, port))
     except (OSError, OverflowError) as error:
         raise StepstoreError(
-            f"Port {port} is taken or not allowed; choose another, or a free one with --port 0."
+            f"Port {port} is taken or not allowed; choose another, or a free one with `port=0`."
         ) from error
     with listening:
         app, port = make_app(library, page, token), listening.getsockname()[1]

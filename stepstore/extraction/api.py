@@ -83,9 +83,9 @@ def extract(
     shaping: Any = {"chat": chat, "chat_options": chat_options, "bos": bos, "replay": replay, "replay_end": replay_end}
     inputs = encode(table, source.tokenizer, source.limits, repeats=repeats, **shaping)
     model_name = source.default_name if model_name is None else model_name
-    catalog.check_name("model (--model-name)", model_name)
+    catalog.check_name("model (`model_name=`)", model_name)
     if repeats > 1 and not decoding.effective_temperature:
-        warn("--repeats gives copies of one text, since nothing is sampled; give a --temperature.")
+        warn("`repeats=` gives copies of one text, since nothing is sampled; give a `Decoding.temperature`.")
     from stepstore.extraction.jobs.job import run_job
 
     return run_job(source, inputs, open_folder(store) / model_name, [Condition(run)], decoding, recording, compute)[0]

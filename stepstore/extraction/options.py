@@ -101,11 +101,11 @@ class Decoding:
         require_positive(max_new_tokens=self.max_new_tokens, top_k=self.top_k, beams=self.beams)
         require_seed(self.seed)
         limits = {
-            "--temperature must be 0 or more": 0 <= self.effective_temperature < math.inf,
-            "--top-p must be above 0 and at most 1": self.top_p is None or 0 < self.top_p <= 1,
-            "--repetition-penalty must be above 0": 0 < self.repetition_penalty < math.inf,
-            "--stop must not be empty": all(self.stop),
-            "--beams must be 1 when sampling": self.beams == 1 or self.effective_temperature == 0,
+            "`temperature=` must be 0 or more": 0 <= self.effective_temperature < math.inf,
+            "`top_p=` must be above 0 and at most 1": self.top_p is None or 0 < self.top_p <= 1,
+            "`repetition_penalty=` must be above 0": 0 < self.repetition_penalty < math.inf,
+            "`stop=` must not be empty": all(self.stop),
+            "`beams=` must be 1 when sampling": self.beams == 1 or self.effective_temperature == 0,
         }
         for limit, holds in limits.items():
             if not holds:
@@ -148,11 +148,11 @@ class Recording:
         if isinstance(self.logits, Integral) and not isinstance(self.logits, bool):
             object.__setattr__(self, "logits", int(self.logits))
         if self.logits not in ("full", "none") and not (type(self.logits) is int and self.logits > 0):
-            raise StepstoreError(f"--logits is {self.logits!r}; give full, none or a positive number.")
+            raise StepstoreError(f"`logits=` is {self.logits!r}; give full, none or a positive number.")
         if isinstance(self.prompt_steps, Integral) and not isinstance(self.prompt_steps, bool):
             object.__setattr__(self, "prompt_steps", int(self.prompt_steps) or None)
         if self.prompt_steps not in ("all", None) and not (type(self.prompt_steps) is int and self.prompt_steps > 0):
-            raise StepstoreError(f"--prompt-steps is {self.prompt_steps!r}; give all or a positive number.")
+            raise StepstoreError(f"`prompt_steps=` is {self.prompt_steps!r}; give all or a positive number.")
         counts = {"logits": self.logits, "prompt_steps": self.prompt_steps}
         require_positive(**{name: count for name, count in counts.items() if isinstance(count, int)})
 

@@ -119,7 +119,7 @@ def _read_pairs(
     table = prompts.table
     column = column or table.spelling("completion") or table.spelling("reference")
     if column is None:
-        raise StepstoreError(f"{table.source} has no column 'completion'; name the one to learn in --completion.")
+        raise StepstoreError(f"{table.source} has no column 'completion'; name the one to learn in `completion=`.")
     for record, value in zip(table.records, table.filled_column(column), strict=True):
         # Only references are lists of alternatives. In another column, JSON text may be what is to be learnt.
         if fold(column) == "reference" or not (isinstance(value, str) or is_list_of(dict, value) or is_ids(value)):
@@ -143,5 +143,5 @@ def _require_same(folder: Path, settings: dict[str, object]) -> None:
             changed = [name for name, value in settings.items() if saved.get(name, value) != value]
         if changed:
             raise StepstoreError(
-                f"{folder} was trained with other settings ({', '.join(changed)}); repeat them, or change --out."
+                f"{folder} was trained with other settings ({', '.join(changed)}); repeat them, or change `out=`."
             )

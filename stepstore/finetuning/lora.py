@@ -96,12 +96,16 @@ class Trainer:
                     losses.append(pass_loss.detach())
         except (RuntimeError, MemoryError) as error:
             if loading.is_out_of_memory(error):
-                raise StepstoreError("Out of memory; pass --quantize 4bit or --device auto.") from error
+                raise StepstoreError(
+                    "Out of memory; pass `ModelSpec(quantize='4bit')` or `ModelSpec(device='auto')`."
+                ) from error
             raise
         norm = torch.nn.utils.clip_grad_norm_(self._weights, 1.0).to(losses[0].device)
         gradient_norm, *pass_losses = torch.stack([norm, *losses]).tolist()
         if not math.isfinite(gradient_norm):
-            raise StepstoreError(f"Step {step + 1} overflowed; lower --learning-rate, or use --dtype bfloat16.")
+            raise StepstoreError(
+                f"Step {step + 1} overflowed; lower `Training.learning_rate`, or use `ModelSpec(dtype='bfloat16')`."
+            )
         self._optimiser.step()
         return float(sum(pass_losses))
 

@@ -26,4 +26,4 @@ class Training:
         require_positive(epochs=self.epochs, batch_size=self.batch_size, rank=self.rank)
         require_seed(self.seed)
         if not 0 < self.learning_rate < math.inf:
-            raise StepstoreError("--learning-rate must be above 0; change it or leave it out.")
+            raise StepstoreError("`learning_rate=` must be above 0; change it or leave it out.")

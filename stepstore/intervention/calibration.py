@@ -111,7 +111,7 @@ def split_prompts(run: RunReader, n_held_out: int, seed: int) -> tuple[RunReader
     if len(held_out) < 2 or len(learning) < 2 or _answer_lengths(run.narrowed(learning).table).max() <= _NEAR_STEPS + 1:
         raise StepstoreError(
             f"{run} has too few generations that end by themselves to learn from; extract more prompts, "
-            "or raise --max-new-tokens."
+            "or raise `Decoding.max_new_tokens`."
         )
     note_cut_off(run.table, "the direction is learnt from the others")
     return run.narrowed(learning), run.narrowed(np.sort(run.table.prompts[first[held_out]]))

@@ -90,9 +90,9 @@ def _conditions_of(name: str, spec: EditSpec, n_layers: int) -> dict[str, Edits]
     factors = np.ravel(spec.scale).tolist()
     strengths = np.ravel(spec.strength).tolist()
     if strengths and not added:
-        raise StepstoreError("--strength goes with --add; give a direction, or use --scale.")
+        raise StepstoreError("`strength=` goes with `add=`; give a direction, or use `scale=`.")
     if len(factors) > 1 and len(strengths) > 1:
-        raise StepstoreError("Both --scale and --strength list several values; vary one at a time.")
+        raise StepstoreError("Both `scale=` and `strength=` list several values; vary one at a time.")
     if factors or spec.zero or spec.mean or spec.patch is not None:
         targets = _targets(spec)
     else:
@@ -121,37 +121,39 @@ def _conditions_of(name: str, spec: EditSpec, n_layers: int) -> dict[str, Edits]
 
 
 def _targets(spec: EditSpec) -> list[Target]:
-    given = [f"--{name}" for name in ("units", "heads", "ranking", "cwa") if getattr(spec, name) is not None]
+    given = [f"`{name}=`" for name in ("units", "heads", "ranking", "cwa") if getattr(spec, name) is not None]
     if len(given) > 1:
         raise StepstoreError(f"Both {given[0]} and {given[1]} are given; keep one.")
     if spec.ranking is not None and spec.top is not None:
         return top_units(spec.ranking, spec.top, pick=spec.pick, site=spec.site, layer=spec.layer)
     if spec.cwa is not None and spec.top is not None:
         if spec.site is not None or spec.layer is not None:
-            raise StepstoreError("--cwa chooses the site and layer itself; leave out --site and --layer.")
+            raise StepstoreError("`cwa=` chooses the site and layer itself; leave out `site=` and `layer=`.")
         return top_components(spec.cwa, spec.top, pick=spec.pick)
     if spec.ranking is not None or spec.cwa is not None or spec.top is not None:
-        raise StepstoreError("--top goes with --ranking or --cwa; give both or neither.")
+        raise StepstoreError("`top=` goes with `ranking=` or `cwa=`; give both or neither.")
     if spec.pick != "top":
-        raise StepstoreError("--pick goes with --ranking or --cwa; give one of them, or leave it out.")
+        raise StepstoreError("`pick=` goes with `ranking=` or `cwa=`; give one of them, or leave it out.")
     site = spec.site
     if site is None and spec.heads is not None:
         site = HEAD_OUT.name
     if site is None or (spec.layer is None and site_named(site).has_layers):
-        raise StepstoreError("The edit has no target; give --site and --layer, or --ranking and --top.")
+        raise StepstoreError("The edit has no target; give `site=` and `layer=`, or `ranking=` and `top=`.")
     return [Target(site, spec.layer or 0, spec.units, spec.heads)]
 
 
 def _require_only_directions(spec: EditSpec, directions: list[Direction]) -> None:
     """Refuse a target that contradicts a direction's own site and layer, since it would be ignored."""
     if not directions:
-        raise StepstoreError("No edit is given; pass --scale, --zero, --mean, --patch, --add or --project.")
+        raise StepstoreError(
+            "No edit is given; pass `scale=`, `zero=True`, `mean=True`, `patch=`, `add=` or `project=`."
+        )
     for direction in directions:
         ignored = [name for name in ("site", "layer") if getattr(spec, name) not in (None, getattr(direction, name))]
         ignored += [name for name in ("units", "heads", "ranking", "cwa", "top") if getattr(spec, name) is not None]
         if ignored:
             raise StepstoreError(
-                f"The direction acts on all of {direction.site} in layer {direction.layer}; leave out --{ignored[0]}."
+                f"The direction acts on all of {direction.site} in layer {direction.layer}; leave out `{ignored[0]}=`."
             )
 
 

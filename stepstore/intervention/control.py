@@ -28,7 +28,7 @@ from stepstore.intervention.inheriting import (
 from stepstore.intervention.kept_edits import after_kept_edits
 from stepstore.intervention.scope import Scope
 from stepstore.intervention.sweeps import write_conditions
-from stepstore.messages.notes import either, warn
+from stepstore.messages.notes import warn
 from stepstore.selection.columns import COLUMN_PREFIX
 from stepstore.selection.endings import note_cut_off
 from stepstore.selection.text_spans import has_reasoned
@@ -224,15 +224,13 @@ def _require_new_run(folder: Folder, name: str) -> None:
     catalog.check_store(folder.parent)
     catalog.check_name("run", name)
     if (folder / name).size(records.COMPLETE) is not None:
-        raise StepstoreError(
-            f"{folder / name} exists; choose another {either('--run', 'name')}, or give its saved --controller."
-        )
+        raise StepstoreError(f"{folder / name} exists; choose another `name`, or give its saved `controller=`.")
 
 
 def _require_room(decoding: Decoding, targets: np.ndarray) -> None:
     if (decoding.max_new_tokens or np.inf) <= targets.max():
         raise StepstoreError(
-            f"{targets.max():g} words do not fit {decoding.max_new_tokens} tokens; raise --max-new-tokens."
+            f"{targets.max():g} words do not fit {decoding.max_new_tokens} tokens; raise `Decoding.max_new_tokens`."
         )
 
 

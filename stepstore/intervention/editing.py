@@ -72,7 +72,7 @@ def editing(model: "nn.Module", edits: Edits, *, prompt_length: int | None = Non
     with decoder.register_forward_pre_hook(before_pass, with_kwargs=True), attached(anatomy, editor.hooks()):
         yield
     if untouched:
-        warn(f"The edit of {min(untouched)[0]} touched no position; choose other --steps, such as --steps all.")
+        warn(f"The edit of {min(untouched)[0]} touched no position; choose other `steps=`, such as `steps='all'`.")
 
 
 class _SequenceTracker:

@@ -53,7 +53,7 @@ class Edit(ABC):
         if fingerprint is not None and not self.any_model and fingerprint != scope.fingerprint():
             raise StepstoreError(
                 f"The {what} comes from another model's weights; compute it from a run of this model, or pass "
-                "--any-model to the edit."
+                "`any_model=True` to the edit."
             )
 
     @abstractmethod
@@ -217,7 +217,10 @@ class Mean(OnTargets):
         if (earliest := max(start, 1 - int(run.table.read("n_input").max()))) < -depth:
             if self._range.start != PROMPT_START or self._range.column:
                 raise not_recorded(run, earliest)
-            warn(f"{run} recorded no step before {-depth}, so the mean lacks those; extract with --prompt-steps all.")
+            warn(
+                f"{run} recorded no step before {-depth}, so the mean lacks those; extract with "
+                "`Recording(prompt_steps='all')`."
+            )
         return max(start, -depth)
 
 

@@ -15,7 +15,6 @@ from stepstore.extraction.prompts.inputs import Inputs
 from stepstore.extraction.prompts.reading import read_prompts
 from stepstore.extraction.prompts.tokenizing import encode
 from stepstore.extraction.source import ModelLike, ModelSource
-from stepstore.messages.notes import either
 from stepstore.store.folders.base import Folder
 from stepstore.store.folders.locations import Location, open_folder
 from stepstore.store.reading.reader import RunReader
@@ -118,8 +117,9 @@ def _check_folders_are_given(run: RunReader, spec: ModelSpec) -> None:
     for name in run.attrs.get("local", ()):
         place = getattr(spec, name)
         if place == getattr(run.model, name) and not os.path.isdir(place):
-            option = either("--model" if name == "id" else "--adapter", "model=ss.ModelSpec(FOLDER, adapter=...)")
-            raise StepstoreError(f"{run} is an export, which does not say where {place!r} is; give it as {option}.")
+            raise StepstoreError(
+                f"{run} is an export, which does not say where {place!r} is; give it as `ModelSpec.{name}`."
+            )
 
 
 def inputs_like(run: RunReader, source: ModelSource, prompts: TableLike, template: str | None) -> Inputs:

@@ -80,7 +80,7 @@ def _passed_again(record: Json, given: list[Resolved], run: RunReader) -> Resolv
         lacked = "a donor that is not at hand" if is_known else "a donor that it records only by its name"
     raise StepstoreError(
         f"The {record['kind']} edit of {record['site']} in {run} needs {lacked}; pass the same edit again among the "
-        "edits, or drop all of the run's with --no-keep-edits."
+        "edits, or drop all of the run's with `keep_edits=False`."
     )
 
 
@@ -97,7 +97,7 @@ def _rebuilt(record: Json, run: RunReader, scope: Scope, inputs: Inputs) -> Reso
     try:
         edit = _edit_of(record, run, scope, inputs)
     except (KeyError, TypeError, ValueError) as error:
-        raise StepstoreError(f"{run} has an edit that cannot be read; drop it with --no-keep-edits.") from error
+        raise StepstoreError(f"{run} has an edit that cannot be read; drop it with `keep_edits=False`.") from error
     if edit is None:
         return None
     found, operation = next(edit._resolve(replace(scope, order=np.arange(len(inputs)))))

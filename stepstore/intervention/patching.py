@@ -77,7 +77,7 @@ class Patch(OnTargets):
             values = partial(_stored_values, pairing, source, mask)
             record, operation = self._at(scope, site, layer, "replace", values, **chosen, source=origin)
             if operation.start >= run.table.n_steps.max():
-                warn(f"No text of {run} has a step {operation.start} to patch from; try --steps 0:.")
+                warn(f"No text of {run} has a step {operation.start} to patch from; try `steps='0:'`.")
             yield record, operation
 
     def _pairing(self, scope: Scope, run: RunTable) -> _Pairing:

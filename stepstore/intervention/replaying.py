@@ -14,7 +14,7 @@ from stepstore.intervention.edits import Edits
 from stepstore.intervention.inheriting import given_order
 from stepstore.intervention.kept_edits import after_kept_edits
 from stepstore.intervention.scope import Scope
-from stepstore.messages.notes import either, warn
+from stepstore.messages.notes import warn
 from stepstore.store.folders.locations import Location, open_folder
 from stepstore.store.format import catalog
 from stepstore.store.format.attributes import ModelIdentity
@@ -67,11 +67,11 @@ def replay(
     inputs = Inputs.of_run(reader, replayed=True)
     _require_same_vocabulary(reader, inputs, source)
     model_name = source.default_name if model_name is None else model_name
-    catalog.check_name("model (--model-name)", model_name)
+    catalog.check_name("model (`model_name=`)", model_name)
     own = reader.folder
     folder = (own.parent.parent if store is None else open_folder(store)) / model_name
     if str(folder / (name or own.name)) == str(own):
-        raise StepstoreError(f"The new run would be {own} itself; give it another name or --model-name.")
+        raise StepstoreError(f"The new run would be {own} itself; give it another name or `model_name=`.")
     decoding = Decoding(max_new_tokens=reader.settings.max_new_tokens)
     scope = Scope.of_job(reader, source, inputs, given_order(reader.table))
     identity = _identity(source, compute) if edits or (keep_edits and reader.edits) else reader.model
@@ -99,9 +99,7 @@ def _require_same_vocabulary(run: RunReader, inputs: Inputs, source: ModelSource
     differing = [token for token in used.tolist() if token >= len(theirs) or theirs[token] != ours[token]]
     # A base model often has only reserved tokens where its tuned form has those of the chat template.
     if wrong := [token for token in differing if token not in special]:
-        remedy = either(
-            "extract from a file of its texts with --replay", "use extract(run.table(), replay='completion')"
-        )
+        remedy = "extract from a table of its texts with `replay='completion'`"
         raise StepstoreError(f"Token {wrong[0]} is {ours[wrong[0]]!r} in {run}, but not in this model; {remedy}.")
     if differing:
         warn(f"The special token {ours[differing[0]]!r} of {run} is {theirs[differing[0]]!r} to this model.")

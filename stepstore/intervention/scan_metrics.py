@@ -39,7 +39,7 @@ class ScanMetric:
         if not callable(metric):
             require_choice("metric", metric, SCAN_METRICS)
         if metric not in ("logit", "logprob") and (len(contrast.sides) > 1 or contrast.sides[0]):
-            raise StepstoreError("This metric uses no token; leave out --token, --minus and their columns.")
+            raise StepstoreError("This metric uses no token; leave out `token=`, `minus=` and their columns.")
         return cls(metric, contrast.of_logits() if metric == "logit" else contrast)
 
     @property
@@ -65,7 +65,7 @@ class ScanMetric:
         if is_of_own_tokens and choice.is_range and choice.within and choice.within.stop == NEVER:
             bounds = given_bounds(run, bounds)
         if not np.less(*bounds).any():
-            raise StepstoreError(f"No text of {run} has the steps {choice} to measure; choose others for --at.")
+            raise StepstoreError(f"No text of {run} has the steps {choice} to measure; choose others for `at=`.")
         return bounds
 
     def labels(self, run: RunTable, at: Steps) -> dict[str, Any]:

@@ -23,7 +23,7 @@ from stepstore.intervention.kept_edits import after_kept_edits
 from stepstore.intervention.patching import Patch, ShiftedPatch, paired_prompts
 from stepstore.intervention.scan_metrics import ScanMetric, scanned_steps
 from stepstore.intervention.scope import Scope
-from stepstore.messages.notes import either, warn
+from stepstore.messages.notes import warn
 from stepstore.selection.rows import Bounds
 from stepstore.selection.steps import StepChoice, Steps, parse_steps, steps_label
 from stepstore.store.format.sites import Site, resolve_layers, site_named
@@ -119,7 +119,7 @@ def scan(
         raise StepstoreError(
             f"No text of {reader}{' and its donor' * (donor is not None)} has the steps {choice} by the last one "
             "that is measured; "
-            "choose other --steps or --at."
+            "choose other `steps=` or `at=`."
         )
 
     source, inputs = model_source(reader, model, tokenizer), Inputs.of_run(reader, replayed=True)
@@ -165,14 +165,16 @@ def scan(
 
 
 def _check_options(site: Site, by: str, compute: Compute, n_edits: int) -> None:
-    require_choice("value of --by:", by, SCAN_BY)
+    require_choice("value of `by=`:", by, SCAN_BY)
     if n_edits != 1:
-        choices = either("--patch, --zero or --mean", "patch=, zero=True or mean=True")
-        raise StepstoreError(f"A scan tries one kind of edit; give {choices}.")
+        raise StepstoreError("A scan tries one kind of edit; give `patch=`, `zero=True` or `mean=True`.")
     if by == "head" and not site.has_heads:
         raise StepstoreError(f"{site.name} has no heads; scan the site head_out, query or key.")
     if compute.workers or compute.scheduler or compute.compile:
-        warn("A scan runs in this process and is not compiled, so --workers, --scheduler and --compile have no effect.")
+        warn(
+            "A scan runs in this process and is not compiled, so `Compute.workers`, `Compute.scheduler` and "
+            "`Compute(compile=True)` have no effect."
+        )
 
 
 def _has_own_places(choice: StepChoice) -> bool:
@@ -200,5 +202,8 @@ def _default_steps(donor: RunReader | None, site: Site) -> Steps:
     depth = None if donor is None else donor.sources.depth(site.name)
     if donor is None or depth is None or depth >= donor.table.read("n_input").max() - 1:
         return "all"
-    warn(f"{donor} recorded no step before {-depth}, so the scan starts there; extract it with --prompt-steps all.")
+    warn(
+        f"{donor} recorded no step before {-depth}, so the scan starts there; extract it with "
+        "`Recording(prompt_steps='all')`."
+    )
     return f"{-depth}:"

@@ -122,7 +122,7 @@ def _by_layer(
     directions = listed_as(given, Direction)
     if layers is not None:
         if len(directions) != 1 or not site_named(directions[0].site).has_layers:
-            raise StepstoreError("--layers moves one direction, of a site that has layers; leave it out.")
+            raise StepstoreError("`layers=` moves one direction, of a site that has layers; leave it out.")
         directions = [replace(directions[0], layer=layer) for layer in resolve_layers(layers, n_layers)]
     by_layer = {resolve_layer(each.layer, n_layers): each for each in directions}
     if not directions or len(by_layer) < len(directions):

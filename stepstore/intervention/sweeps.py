@@ -112,12 +112,12 @@ def sweep(
     source = model_source(reader, model, tokenizer)
     if prompts is None:
         if template is not None:
-            warn("--template has no effect without new --prompts.")
+            warn("`template=` has no effect without new `prompts=`.")
         inputs = _own_inputs(reader, generate)
         order = given_order(reader.table)
     else:
         if reader.settings.exact and not generate:
-            raise StepstoreError(f"{reader} is an exact search; use control for new prompts, or pass --generate.")
+            raise StepstoreError(f"{reader} is an exact search; use control for new prompts, or pass `generate=True`.")
         inputs = inputs_like(reader, source, prompts, template)
         order = None
     decoding = decoding_like(Run(reader), decoding, generating=inputs.completions is None)
@@ -131,12 +131,12 @@ def _own_inputs(run: RunReader, generate: bool) -> Inputs:
     is_replay = run.table.decoded == "replay"
     if generate:
         if not (is_replay or run.settings.exact):
-            warn(f"--generate has no effect, since {run} is no replay.")
+            warn(f"`generate=True` has no effect, since {run} is no replay.")
         return replace(Inputs.of_run(run, replayed=False), exact=None)
     if is_replay:
         warn(
             f"{run} is a replay, so its texts are replayed again, and edits change only their log-probability; "
-            "pass --generate for new texts."
+            "pass `generate=True` for new texts."
         )
     return replace(Inputs.of_run(run, replayed=is_replay), exact=run.settings.exact)
 

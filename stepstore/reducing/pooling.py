@@ -28,7 +28,7 @@ class Pooling:
     @classmethod
     def of(cls, run: RunReader, steps: Steps | None, how: str | None) -> "Pooling":
         if how is not None:
-            require_choice("value of --pool:", how, POOLS)
+            require_choice("value of `pool=`:", how, POOLS)
         selection = run.select(steps)
         return cls(how, selection.last() if how == "last" else selection, run.sources.tiling)
 

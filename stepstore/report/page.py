@@ -57,7 +57,7 @@ def write_report(
     for run in (run for run in readers if not run.table.is_whole):
         notes.append(f"Only {len(run.table):,} of the {run.table.n_planned:,} prompts of {run.full_name} are used.")
     if bare := ", ".join(run.full_name for run in readers if run.lacks_weights):
-        notes.append(f"Attribution and alternative tokens are left out for runs exported with --no-weights: {bare}.")
+        notes.append(f"Attribution and alternative tokens are left out for runs exported without weights: {bare}.")
     if where:
         readers = _selected(readers, as_list(where), notes)
     shown_runs = in_page_order(with_targets(readers, target))
@@ -96,7 +96,7 @@ def _open_runs(source: RunLike, partial: bool) -> tuple[list[RunReader], list[st
     found = [RunReader(open_group(folder)) for folder in catalog.find_runs(catalog.locate(source))]
     usable = [run for run in found if run.table.is_whole or (partial and len(run.table))]
     if not usable:
-        raise StepstoreError(f"{source} has no finished run; resume one, or pass --partial.")
+        raise StepstoreError(f"{source} has no finished run; resume one, or pass `partial=True`.")
     left_out = ", ".join(run.full_name for run in found if run not in usable)
     return usable, [f"Unfinished runs are left out: {left_out}."] if left_out else []
 

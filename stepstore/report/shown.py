@@ -90,7 +90,7 @@ def with_targets(readers: Sequence[RunReader], target: str | None) -> list[Shown
     shown_runs = [ShownRun.of(run, target) for run in readers]
     if target is not None and not any(shown_run.target for shown_run in shown_runs):
         as_numbers(readers[0].table.column(target), target)  # This raises an error that says what is wrong with it.
-        raise StepstoreError(f"{target!r} is no column of the prompts; name one of theirs as --target.")
+        raise StepstoreError(f"{target!r} is no column of the prompts; name one of theirs as `target=`.")
     return shown_runs
 
 

@@ -87,20 +87,23 @@ def _listed(run: PromptTable, rows: Rows) -> Selection:
 def _only_recorded(run: PromptTable, selection: Selection, choice: StepChoice, depth: int) -> Selection:
     wanted = choice.within
     if wanted and wanted.start == PROMPT_START and wanted.stop == NEVER:
-        warn(f"{run} recorded no step before {-depth}, so {choice} starts there; extract with --prompt-steps all.")
+        warn(
+            f"{run} recorded no step before {-depth}, so {choice} starts there; extract with "
+            "`Recording(prompt_steps='all')`."
+        )
         return selection.within(-depth, NEVER)
     if wanted and wanted.start == PROMPT_START and not wanted.column and depth and wanted.stop > -depth:
         raise StepstoreError(
             f"{run} recorded no step before {-depth}, and {choice} begins with the prompt; give the steps "
-            f"'{-depth}:{wanted.stop}', or extract a run with --prompt-steps all."
+            f"'{-depth}:{wanted.stop}', or extract a run with `Recording(prompt_steps='all')`."
         )
     raise not_recorded(run, selection.span.start)
 
 
 def not_recorded(run: object, step: int) -> StepstoreError:
     return StepstoreError(
-        f"{run} did not record step {step}, which lies in the prompt; extract a run with --prompt-steps all, or with "
-        f"--prompt-steps {-step}."
+        f"{run} did not record step {step}, which lies in the prompt; extract a run with "
+        f"`Recording(prompt_steps='all')`, or with `Recording(prompt_steps={-step})`."
     )
 
 

@@ -95,7 +95,7 @@ class Workspace:
                 changed.append(f"model as {name}")
         if changed:
             raise StepstoreError(
-                f"{self._folder} holds a study with another {changed[0]}; repeat its options, or change --out."
+                f"{self._folder} holds a study with another {changed[0]}; repeat its options, or change `out=`."
             )
         # Estimating the cost makes a wrong model or prompt fail now, before its job's hash is saved.
         cost_of(job for job in jobs if job.key not in earlier["jobs"])

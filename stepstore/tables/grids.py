@@ -113,7 +113,7 @@ def below_header(path: Path, rows: Grid, needs: Needs) -> Numbered:
         if sum(bool(cell.strip()) for cell in cells) >= max(2, len(named)):
             raise StepstoreError(
                 f"{path} has the needed columns in row {header_row}, but row {number} looks like a header too; "
-                "remove what is above the header, or name its columns in --template."
+                "remove what is above the header, or name its columns in `template=`."
             )
     check_names(path, header_row, named.values())
     width = max(named) + 1

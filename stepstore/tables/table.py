@@ -108,7 +108,7 @@ def check_size(source: object, n_rows: int, n_columns: int) -> None:
     if n_columns > MAX_COLUMNS:
         raise StepstoreError(f"{source} has over {MAX_COLUMNS:,} columns; keep only those that you need.")
     if n_rows > MAX_ROWS:
-        raise StepstoreError(f"{source} has over {MAX_ROWS:,} rows; split it, or pass --limit.")
+        raise StepstoreError(f"{source} has over {MAX_ROWS:,} rows; split it, or pass `limit=`.")
     check_cells(source, n_rows * n_columns)
 
 

@@ -11,7 +11,6 @@ from stepstore.analysis.common.step_bounds import by_length
 from stepstore.analysis.common.step_grid import BOUNDS, GRID
 from stepstore.analysis.results.saved_arrays import is_array_file, open_arrays
 from stepstore.errors import StepstoreError
-from stepstore.messages.notes import either
 from stepstore.selection.columns import COLUMN_PREFIX, PromptTable
 from stepstore.selection.ragged import Ragged
 from stepstore.selection.rows import Bounds
@@ -75,21 +74,18 @@ def open_attribution(source: Attributed, *, heads: bool, norm: str | None, where
         selected = source.where(where)
         return Attribution(dla(selected, heads=heads, norm=norm or "final"), reader_of(selected).table)
     if source.attrs.get("analysis") != "dla" or "run" in source.dims:
-        raise StepstoreError(
-            "cwa takes runs or the dla result of one run; "
-            + either("save one with: stepstore dla RUN --out F.zarr", "give a run, or dla(run).")
-        )
+        raise StepstoreError("cwa takes runs or the dla result of one run; give a run, or one result of dla.")
     if norm not in (None, source.attrs["norm"]):
         raise StepstoreError(
-            f"The attribution was made with --norm {source.attrs['norm']}; use that, or the run itself."
+            f"The attribution was made with `norm={source.attrs['norm']!r}`; use that, or the run itself."
         )
     if heads and "head" not in source.dims:
-        raise StepstoreError("The attribution is not by head; make it again with --heads.")
+        raise StepstoreError("The attribution is not by head; make it again with `heads=True`.")
     has_grid = {"prompt", "step"} <= set(source.dims) and source.attrs.get("steps", "0:") in ("0:", "all")
     n_steps = max(source.sizes.get("step", 0), source["n_steps"].to_numpy().max(initial=0))
     if not has_grid or not np.array_equal(source["step"], range(n_steps)):
         raise StepstoreError(
-            "The attribution has lost prompts or steps to a selection; use --where and --steps instead."
+            "The attribution has lost prompts or steps to a selection; use `where=` and `steps=` instead."
         )
     if not source.sizes["prompt"]:
         raise StepstoreError("The attribution has no prompts; select at least one.")

@@ -40,7 +40,7 @@ def compared(own: Categorised, baseline: Categorised | None, by: list[str]) -> l
     sides = [own] if baseline is None else _made_comparable(own, baseline)
     categories = [category for category in sides[0].members if all(category in side.members for side in sides)]
     if not categories:
-        raise StepstoreError(f"No category of {', '.join(by) or 'prompts'} has steps in every run; check --by.")
+        raise StepstoreError(f"No category of {', '.join(by) or 'prompts'} has steps in every run; check `by=`.")
     return [replace(side, members={category: side.members[category] for category in categories}) for side in sides]
 
 

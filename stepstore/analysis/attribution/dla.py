@@ -74,7 +74,7 @@ def dla(
     """
     require_choice("norm", norm, NORMS)
     if heads and units:
-        raise StepstoreError("Both --heads and --units are given; keep one.")
+        raise StepstoreError("Both `heads=True` and `units=True` are given; keep one.")
 
     def analyse(run: RunReader) -> xr.Dataset:
         run.sources.require(HEAD_OUT if heads else ATTN_OUT, MLP_OUT)

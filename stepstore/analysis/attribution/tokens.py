@@ -11,7 +11,7 @@ import numpy as np
 
 from stepstore.analysis.attribution.answers import Ending, prompt_endings, takes_a_space
 from stepstore.errors import StepstoreError
-from stepstore.messages.notes import either, warn
+from stepstore.messages.notes import warn
 from stepstore.selection.columns import BUILT_IN_PREFIX
 from stepstore.selection.rows import Rows
 from stepstore.selection.values import is_empty
@@ -68,7 +68,7 @@ class EndTokens:
         """Return the token for a logit, and refuse if it is not clear which that is."""
         if self.clear is None:
             texts = self.run.weights.read("token_text")
-            listed = [f"{_as_id(token)} for {texts[token]!r}" for token in self.ids]
+            listed = [f"`{token}` for {texts[token]!r}" for token in self.ids]
             raise StepstoreError(
                 f"A logit needs one token, and the model of {self.run} has several end tokens; give one of them: "
                 f"{', '.join(listed)}."
@@ -122,11 +122,6 @@ class Contrast:
         return reduce(operator.sub, map(measure, self.sides))
 
 
-def _as_id(token: int) -> str:
-    """Write an id as the user must give it. On the command line, bare digits are a token's text."""
-    return either(f"id:{token}", str(token))
-
-
 class _Names:
     """Looks up what a user names in a run's vocabulary."""
 
@@ -148,17 +143,17 @@ class _Names:
         run = self._run
         if column is not None:
             if not (isinstance(token, str) and token == "chosen"):
-                raise StepstoreError(f"Both --{option} and --{option}-column are given; keep one.")
+                raise StepstoreError(f"Both `{option}=` and `{option}_column=` are given; keep one.")
             return Tokens(run.table.prompts, self._ids(self._cells(column, option)), f"column {column}")
         if not isinstance(token, str) and np.ndim(token):
             listed = list(token.tolist() if hasattr(token, "tolist") else token)  # type: ignore[arg-type]
             if len(listed) not in (1, len(run.table)):
                 raise StepstoreError(
-                    f"--{option} lists {len(listed)} tokens for {len(run.table)} prompts; give one for each."
+                    f"`{option}=` lists {len(listed)} tokens for {len(run.table)} prompts; give one for each."
                 )
             if len(listed) > 1 and not np.array_equal(run.table.as_given, run.table.prompts):
                 raise StepstoreError(
-                    f"A list of tokens needs prompts in order; select them so, or use --{option}-column."
+                    f"A list of tokens needs prompts in order; select them so, or use `{option}_column=`."
                 )
             return Tokens(run.table.prompts, self._ids(listed if listed[1:] else listed * len(run.table)), "a list")
         if token == "chosen":
@@ -174,8 +169,8 @@ class _Names:
     def _refuse_name_of_column(self, token: str, option: str) -> None:
         if token != token.strip() or not self._run.table.own_column(token):
             return
-        advice = f"for each prompt's own token from that column, pass --{option}-column"
-        choices = [f"{_as_id(self._id_of[text])} for {text!r}" for text in (token, f" {token}") if text in self._id_of]
+        advice = f"for each prompt's own token from that column, pass `{option}_column=`"
+        choices = [f"`{self._id_of[text]}` for {text!r}" for text in (token, f" {token}") if text in self._id_of]
         if token == "end":
             choices = [f"{BUILT_IN_PREFIX}end for the end token"]
         if choices:
@@ -210,7 +205,7 @@ class _Names:
         if spell_tokens or np.mean([text.lstrip()[:1].isdigit() for text in self._run.table.read("completion")]) >= 0.5:
             raise StepstoreError(
                 f"The numbers in {column!r} could be token ids or the texts of tokens; give 'id:{column}' or "
-                f"'text:{column}' as --{option}-column."
+                f"'text:{column}' as `{option}_column=`."
             )
         warn(f"The numbers in {column!r} are taken for token ids, since none of them is the text of a token.")
 
@@ -239,7 +234,7 @@ class _Names:
         elif ending is Ending.NUMBER and text[0].isdigit():
             if bare is not None and spaced is not None:
                 raise StepstoreError(
-                    f"{text!r} follows a prompt that ends in a number, which it may go on with; give {_as_id(bare)} "
+                    f"{text!r} follows a prompt that ends in a number, which it may go on with; give `{bare}` "
                     f"for that, or write {' ' + text!r} for a number of its own."
                 )
             written, found = text, spaced if bare is None else bare
@@ -251,7 +246,7 @@ class _Names:
             return found
         remedy = "give its first token, as a text or an id"
         if bare is not None:
-            remedy = f"end the prompts with that space, or give {_as_id(bare)} for {text!r} without it"
+            remedy = f"end the prompts with that space, or give `{bare}` for {text!r} without it"
         elif spaced is not None:
             remedy = f"write {' ' + text!r} if the leading space is meant"
         raise StepstoreError(f"{written!r} is not one token of the model; {remedy}.")

@@ -33,7 +33,7 @@ class ProbeOptions:
     def __post_init__(self) -> None:
         require_positive(seeds=self.seeds)
         if self.alpha is not None and not 0 < self.alpha < np.inf:
-            raise StepstoreError(f"--alpha is {self.alpha}; give a positive number.")
+            raise StepstoreError(f"`alpha=` is {self.alpha}; give a positive number.")
 
 
 @dataclass(frozen=True)
@@ -90,7 +90,7 @@ class ProbeKind(ABC):
     ) -> Sample:
         """Choose and split the rows for probes of at most `width` units. The options go to `draw_sample`."""
         if holdout is not None and options["folds"] is not None:
-            warn("--holdout has no effect with --folds, which hold out every row in turn.")
+            warn("`holdout=` has no effect with `folds=`, which hold out every row in turn.")
         holdout = self.default_holdout if holdout is None else holdout
         in_memory = width if self.reads_all_rows_at_once else None
         return draw_sample(

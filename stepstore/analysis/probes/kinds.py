@@ -31,4 +31,4 @@ def note_idle_options(kind: str, **is_given: bool) -> None:
     """Warn of options that were given, but belong to another kind of probe."""
     for option, owner in (("alpha", "ridge"), ("seeds", "mlp"), ("device", "mlp")):
         if is_given.get(option) and kind != owner:
-            warn(f"--{option} has no effect, since it is for {owner} probes and this is {kind}.")
+            warn(f"`{option}=` has no effect, since it is for {owner} probes and this is {kind}.")

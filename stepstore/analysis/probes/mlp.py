@@ -86,7 +86,7 @@ class MlpUnitScorer(UnitScorer):
 
 
 def _require_trainer(device: str) -> None:
-    require_model_extra("--kind mlp")
+    require_model_extra("`kind='mlp'`")
     from stepstore.analysis.probes.mlp_training import check_device
 
     check_device(device)

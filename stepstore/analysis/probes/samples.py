@@ -120,7 +120,7 @@ def draw_sample(
     require_positive(max_rows=max_rows, folds=folds if isinstance(folds, int) else None)
     require_seed(seed)
     if not 0 < holdout < 1:
-        raise StepstoreError(f"--holdout is {holdout}; give a fraction between 0 and 1.")
+        raise StepstoreError(f"`holdout=` is {holdout}; give a fraction between 0 and 1.")
     rows, values = known_targets(run, rows, target, classes=classes)
     sample = Sample(rows, values, np.arange(len(rows)), np.full(len(rows), -1), seed, len(rows))
     sample, target = sample.at_most(max_rows or len(rows)), plain_name(target)
@@ -132,7 +132,7 @@ def draw_sample(
     if width_in_memory and len(sample.rows) > (most := IN_MEMORY_BYTES // (4 * width_in_memory)):
         warn(f"A layer's {len(sample.rows):,} rows do not fit in memory at once; using {most:,} at random.")
         if len(np.unique((sample := sample.at_most(most)).fold)) < (folds or 2):
-            raise StepstoreError("The rows that fit in memory leave one side of a split empty; use fewer --folds.")
+            raise StepstoreError("The rows that fit in memory leave one side of a split empty; use fewer `folds=`.")
     for name, part in (("", sample.target), *[(" held-out", sample.target[sample.held_out])] * needs_variance):
         if (part == part[0]).all():
             raise StepstoreError(

@@ -31,7 +31,7 @@ def group_rows(run: RunTable, rows: Rows, target: np.ndarray, split: str) -> np.
     follows_prompt = _FEWEST_GROUPS <= len(np.unique(prompts)) == numbered(prompts, target).max() + 1
     groups = evidence.prompts if follows_prompt or has_many_prompts else evidence.inputs
     if not isinstance(split, str):
-        raise StepstoreError(f"--split is {split!r}; give prompt, row or the name of one column.")
+        raise StepstoreError(f"`split=` is {split!r}; give prompt, row or the name of one column.")
     if split not in SPLITS:
         groups = _joined(groups, _column(run, split))
     groups = np.unique(run.at(groups, rows), return_inverse=True)[1]
@@ -84,7 +84,7 @@ def deal_folds(groups: np.ndarray, n_folds: int, seed: int, labels: np.ndarray |
     n_groups = groups.max() + 1
     if not isinstance(n_folds, int | np.integer) or not 2 <= n_folds <= n_groups or n_groups == 3 != n_folds:
         choices = f"2 to {n_groups}" if n_groups > 3 else "3"
-        raise StepstoreError(f"--folds is {n_folds}, and {n_groups} groups of rows can be held out; give {choices}.")
+        raise StepstoreError(f"`folds=` is {n_folds}, and {n_groups} groups of rows can be held out; give {choices}.")
     turn = np.random.default_rng(seed).permutation(n_groups)
     order = np.lexsort([turn] if labels is None else [turn, _rarest_class(groups, labels)])
     return turn[groups], np.argsort(order)[groups] % n_folds
@@ -118,7 +118,7 @@ def one_sided_classes(labels: np.ndarray, fold: np.ndarray) -> list[str]:
 def check_folds(labels: np.ndarray, fold: np.ndarray) -> None:
     """Refuse a fold of one class. That class is then rarer in the training rows, and so scores too low."""
     if fold.max() and (pd.Series(labels).groupby(fold).nunique() < 2).any():
-        raise StepstoreError("Some folds have only one class, which would make the scores too low; use fewer --folds.")
+        raise StepstoreError("Some folds have only one class, which would make the scores too low; use fewer `folds=`.")
 
 
 def units_of_evidence(run: RunTable, rows: Rows, split_key: np.ndarray | None = None) -> np.ndarray:

@@ -52,7 +52,8 @@ class Transfer:
             rows, truth = rows[~is_trained], truth[~is_trained]
             if len(set(truth)) < (2 if classes is None else 1):
                 raise StepstoreError(
-                    f"{overlap}, which leaves too few for a fair score; give other prompts, or pass --allow-trained."
+                    f"{overlap}, which leaves too few for a fair score; give other prompts, or pass "
+                    "`allow_trained=True`."
                 )
             warn(f"{overlap}, so it is scored on the others of {run}.")
         if classes is not None and len(unknown := truth[class_numbers(truth, classes) >= len(classes)]):

@@ -26,7 +26,6 @@ from stepstore.analysis.common.step_grid import (
 )
 from stepstore.analysis.results.array_files import ARRAY_KINDS, coordinates_checksum
 from stepstore.errors import DamagedStoreError, StepstoreError, first_line
-from stepstore.messages.notes import either
 from stepstore.selection.rows import Bounds
 from stepstore.store.folders.base import Folder
 from stepstore.store.folders.hdf5_file import NUL_ATTRIBUTE
@@ -104,7 +103,7 @@ def open_arrays(path: Location) -> xr.Dataset:
     except _READ_ERRORS as error:
         raise StepstoreError(f"Cannot read {path} ({first_line(error)}); check the path, or copy it again.") from error
     if "analysis" not in saved.attrs:
-        raise StepstoreError(f"{path} holds no result of stepstore; give a file that {either('--out', 'save')} wrote.")
+        raise StepstoreError(f"{path} holds no result of stepstore; give a file that `save` wrote.")
     if saved.attrs.pop("coordinates_sha256", None) != coordinates_checksum(saved):
         raise lost
     for name, values in dict(saved.variables).items():

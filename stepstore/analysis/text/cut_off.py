@@ -32,9 +32,9 @@ def note_all_cut_off(runs: Sequence[PromptTable]) -> None:
             note_cut_off(run)
 
 
-def refuse_cut_off(cause: str, remedy: str = "raise --max-new-tokens") -> StepstoreError:
+def refuse_cut_off(cause: str, remedy: str = "raise `Decoding.max_new_tokens`") -> StepstoreError:
     """Return the error for a result that a limit would decide."""
-    return StepstoreError(f"{cause}; {remedy}, or pass --allow-cut-off.")
+    return StepstoreError(f"{cause}; {remedy}, or pass `allow_cut_off=True`.")
 
 
 def require_targets_reached(run: PromptTable, errors: np.ndarray, steps: Steps | None) -> None:

@@ -156,7 +156,7 @@ def length_error(
 
     def analyse(run: RunReader, categories: dict[Category, np.ndarray]) -> xr.Dataset:
         if not categories:
-            raise StepstoreError(f"No prompt of {run} has a value for {' and '.join(names)}; check --by.")
+            raise StepstoreError(f"No prompt of {run} has a value for {' and '.join(names)}; check `by=`.")
         errors = length_errors(run.table, target, unit, steps, allow_cut_off=allow_cut_off).to_numpy()
         targets = as_numbers(run.table.column(target), target)
         cut_off, evidence = is_cut_off(run.table), Evidence(run.table)

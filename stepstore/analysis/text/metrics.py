@@ -50,7 +50,7 @@ def text_metrics(
     metrics = {"words": words}
     reference = default_column(run.table, reference, "reference")
     if source and not reference:
-        warn("--source has no effect without a --reference to compare the compression with.")
+        warn("`source=` has no effect without a `reference=` to compare the compression with.")
     source = default_column(run.table, source, "source")
     if target:
         errors = words - as_numbers(run.table.column(target), target)
@@ -90,7 +90,7 @@ def _delta_cr(texts: np.ndarray, golds: Sequence[str], sources: np.ndarray) -> n
         np.array([len(split_pieces(str(each))) for each in column]) for column in (texts, golds, sources)
     )
     if not source.all():
-        raise StepstoreError("A prompt's source is empty, so it has no compression ratio; check --source.")
+        raise StepstoreError("A prompt's source is empty, so it has no compression ratio; check `source=`.")
     return np.asarray((text - gold) / source)
 
 

@@ -28,7 +28,7 @@ from stepstore.extraction.options import TEXT_ONLY, Decoding, Recording
 from stepstore.store.format.array_records import LOGITS, records_among
 from stepstore.text.reasoning import Marks
 
-OUT_OF_MEMORY_WHILE_WRITING = "Out of memory while writing; lower --batch-size, and run the command again."
+OUT_OF_MEMORY_WHILE_WRITING = "Out of memory while writing; lower `Compute.batch_size`, and run the command again."
 _FIRST_PATIENCE = 32
 """A lowered cache budget is restored after this many steps. The number doubles whenever memory runs out."""
 log = logging.getLogger("stepstore")
@@ -147,8 +147,8 @@ class Decoder:
                 raise StepstoreError(OUT_OF_MEMORY_WHILE_WRITING) from error
             if self._n_running == 1 and not self._takes_spare_cache:
                 raise StepstoreError(
-                    "Out of memory with one prompt at a time; lower --max-new-tokens or --beams, or pass --quantize "
-                    "or --device auto."
+                    "Out of memory with one prompt at a time; lower `Decoding.max_new_tokens` or `Decoding.beams`, "
+                    "or pass `ModelSpec.quantize` or `ModelSpec(device='auto')`."
                 ) from error
             return False
         return True

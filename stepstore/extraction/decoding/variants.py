@@ -169,7 +169,7 @@ class Rerunner:
         Decoder(model, loop, ([generation] for generation in generations), _Taking(take, lambda _: None)).run()
         if any(generation.finish_reason == "nonfinite" for generation in generations):
             raise StepstoreError(
-                "The model's logits are not finite even without an edit; use --dtype float32 or bfloat16."
+                "The model's logits are not finite even without an edit; use `ModelSpec(dtype='float32')` or bfloat16."
             )
 
     def scores(self, replacement: Operation, variants: Sequence[Variant], advance: Advance) -> np.ndarray:

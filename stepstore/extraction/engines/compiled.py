@@ -65,7 +65,9 @@ class CompiledEngine(PackedEngine):
         except TorchDynamoException as error:
             if is_out_of_memory(error):
                 raise
-            raise StepstoreError(f"Compiling failed ({first_line(error)}); leave out --compile.") from error
+            raise StepstoreError(
+                f"Compiling failed ({first_line(error)}); leave out `Compute(compile=True)`."
+            ) from error
         finally:
             compiled_pass.reset(previous)
         return {name: values[: len(feeds)] for name, values in {**self._buffers, "logits": logits}.items()}

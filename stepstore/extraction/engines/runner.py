@@ -192,15 +192,15 @@ class Model:
         """Return a new engine for one decode loop. With `compiled_rows`, compile it for that batch if possible."""
         if self.kernel is None:
             if compiled_rows:
-                warn("--compile has no effect on this model, which runs in padded batches.")
+                warn("`Compute(compile=True)` has no effect on this model, which runs in padded batches.")
             return PaddedEngine(self.module, hooks, self.abilities)
         if compiled_rows and not hooks.can_compile:
-            warn("--compile has no effect with the sites query and key, or with an Apply edit.")
+            warn("`Compute(compile=True)` has no effect with the sites query and key, or with an Apply edit.")
             compiled_rows = None
         if compiled_rows and can_compile_exactly(self.device, self.module.dtype):
             return CompiledEngine(self.module, hooks, self.kernel, compiled_rows)
         if compiled_rows:
-            log.warning("Going on without --compile, which in 16 bits on a CPU is exact only from torch 2.13 on.")
+            log.warning("Going on without compiling, which in 16 bits on a CPU is exact only from torch 2.13 on.")
         return PackedEngine(self.module, hooks, self.kernel)
 
     @contextmanager

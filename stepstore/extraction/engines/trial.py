@@ -49,6 +49,8 @@ def try_engine(engine: Engine, trace: Trace, *, alone: bool = False) -> Trial:
                 advance(*(len(ids) - each.position for each in engine.active))
     except Exception as error:  # A model that the engine does not suit may fail anywhere, with any error.
         if is_out_of_memory(error):
-            raise StepstoreError("The model leaves no memory to run in; pass --device auto or --quantize.") from error
+            raise StepstoreError(
+                "The model leaves no memory to run in; pass `ModelSpec(device='auto')` or `ModelSpec.quantize`."
+            ) from error
         return Trial(torch.inf, f"fails ({first_line(error)})")
     return Trial(float(torch.tensor(errors).nan_to_num(torch.inf).max()))

@@ -67,6 +67,6 @@ class Compactor:
         """Raise if any sum so far has differed from the model's own stream."""
         if self._differs:
             raise StepstoreError(
-                "The model's residual stream is not exactly the sum of its terms in this job; leave out --compact, "
-                "and give the run another name."
+                "The model's residual stream is not exactly the sum of its terms in this job; leave out "
+                "`Recording(compact=True)`, and give the run another name."
             )

@@ -98,7 +98,7 @@ def run_job(
 
 def check_same_model(identity: ModelIdentity, expected: ModelIdentity) -> None:
     if difference := expected.difference(identity):
-        raise StepstoreError(f"The run was made with {difference}; give the same weights as --model.")
+        raise StepstoreError(f"The run was made with {difference}; give the same weights as `model=`.")
 
 
 def check_edited_sites(identity: ModelIdentity, operations: Iterable[Operation]) -> None:
@@ -123,7 +123,8 @@ def _check_space(plan: Plan, batch_size: int, model_folder: Folder, existing: Se
     if free is not None and needed > free:
         raise StepstoreError(
             f"This job needs up to {format_bytes(needed)} of disk space, and {format_bytes(free)} is free; shrink it "
-            "with --sites, --layers, --logits, --limit or --max-new-tokens, or pass --no-space-check."
+            "with `Recording.sites`, `Recording.layers`, `Recording.logits`, `limit=` or `Decoding.max_new_tokens`, "
+            "or pass `Compute(check_space=False)`."
         )
 
 

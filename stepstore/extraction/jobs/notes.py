@@ -21,23 +21,26 @@ def note_idle_options(inputs: Inputs, decoding: Decoding, recording: Recording, 
     is_greedy, is_replay = not decoding.effective_temperature, inputs.completions is not None
     has_layers = any(site.has_layers for site in resolve_sites(recording.sites))
     idle = {
-        "--top-k has no effect at a temperature of 0.": is_greedy and decoding.top_k,
-        "--top-p has no effect at a temperature of 0.": is_greedy and decoding.top_p,
-        "--seed has no effect, since nothing is sampled; give a --temperature.": is_greedy
+        "`Decoding.top_k` has no effect at a temperature of 0.": is_greedy and decoding.top_k,
+        "`Decoding.top_p` has no effect at a temperature of 0.": is_greedy and decoding.top_p,
+        "`Decoding.seed` has no effect, since nothing is sampled; give a `Decoding.temperature`.": is_greedy
         and decoding.seed
         and not inputs.exact,
-        "--repetition-penalty has no effect in a replay.": is_replay and decoding.repetition_penalty != 1,
-        "--layers has no effect, since no site with layers is among --sites.": recording.layers is not None
+        "`Decoding.repetition_penalty` has no effect in a replay.": is_replay and decoding.repetition_penalty != 1,
+        "`Recording.layers` has no effect, since no site with layers is among `Recording.sites`.": recording.layers
+        is not None
         and not has_layers,
     }
     if n_cut := sum(len(ids) > (decoding.max_new_tokens or len(ids)) for ids in inputs.completions or ()):
-        warn(f"--max-new-tokens cuts off {n_cut:,} of the replayed texts.")
+        warn(f"`Decoding.max_new_tokens` cuts off {n_cut:,} of the replayed texts.")
     for message, applies in idle.items():
         if applies:
             warn(message)
     for token in special_tokens(tokenizer).values():
         if any(token in stop and token != stop for stop in decoding.stop):
-            raise StepstoreError(f"--stop cannot find {token} among other text, as texts lack it; give it alone.")
+            raise StepstoreError(
+                f"`Decoding.stop` cannot find {token} among other text, as texts lack it; give it alone."
+            )
 
 
 def note_outcome(reader: RunReader) -> None:
@@ -45,21 +48,22 @@ def note_outcome(reader: RunReader) -> None:
     if run.settings.exact and (n_missed := np.count_nonzero(run.read("missed"))):
         warn(
             f"For {n_missed:,} of the {len(run):,} prompts of {run}, no whole sentence was found that ends at the "
-            "target; the column missed marks them. Another --seed or a higher --max-new-tokens may help."
+            "target; the column missed marks them. Another `Decoding.seed` or a higher `Decoding.max_new_tokens` may "
+            "help."
         )
     if run.reasoning:
         unanswered = (run.read("answer_step") == run.n_steps) & np.isin(run.read("finish_reason"), ["length", "stop"])
         if unanswered.mean() > 0.5:
             warn(
                 f"{unanswered.sum():,} of the {len(run):,} texts of {run} were cut off while still reasoning or just "
-                "after, and so have no answer; raise --max-new-tokens, or check --stop."
+                "after, and so have no answer; raise `Decoding.max_new_tokens`, or check `Decoding.stop`."
             )
     if idle := [edit for edit in reader.edits if not _touches_a_step(edit, run)]:
         edit = idle[0]
         lacked = f"any {edit['part']}" if "part" in edit else f"a step {_nearest_step(edit)}"
         warn(
             f"The {edit['kind']} edit of {edit['site']} touched no position in {run}, where no text has {lacked}; "
-            "choose other --steps, such as --steps 0:."
+            "choose other `steps=`, such as `steps='0:'`."
         )
 
 

@@ -77,13 +77,16 @@ class Plan:
         self._n_input = np.array([len(ids) for ids in inputs.ids])
         self.layers = resolve_layers(recording.layers, model.n_layers)
         if inputs.exact and (decoding.beams > 1 or decoding.stop):
-            raise StepstoreError("--exact searches for the end of each text by itself; leave out --beams and --stop.")
+            raise StepstoreError(
+                "`exact=True` searches for the end of each text by itself; leave out `Decoding.beams` and "
+                "`Decoding.stop`."
+            )
         if self.inputs.completions is None:
             self.max_steps = decoding.max_new_tokens or DEFAULT_NEW_TOKENS
             self.steps = np.full(len(inputs), self.max_steps)
         else:
             if decoding.effective_temperature or decoding.beams > 1 or decoding.stop:
-                raise StepstoreError("--replay chooses no tokens; leave out the sampling, beam and stop options.")
+                raise StepstoreError("`replay=` chooses no tokens; leave out the sampling, beam and stop options.")
             lengths = np.array([len(completion) for completion in self.inputs.completions])
             self.max_steps = decoding.max_new_tokens or int(lengths.max())
             self.steps = np.minimum(lengths, self.max_steps)
@@ -96,7 +99,7 @@ class Plan:
             n_input = len(self.inputs.ids[worst])
             raise StepstoreError(
                 f"Prompt {worst} is too long: its {n_input:,} tokens and {self.steps[worst]:,} new ones pass the "
-                f"model's limit of {context:,}; shorten it, or pass --max-new-tokens {context - n_input + 1}."
+                f"model's limit of {context:,}; shorten it, or pass `Decoding(max_new_tokens={context - n_input + 1})`."
             )
 
     def _check_recording(self) -> None:
@@ -105,7 +108,9 @@ class Plan:
             if not all(site.width(model, layer) for layer in self.layers):
                 raise StepstoreError(f"{site.name} needs {site.needs}; leave that site out.")
         if isinstance(logits, int) and logits > model.vocab:
-            raise StepstoreError(f"--logits {logits} is more than the {model.vocab:,} tokens; use --logits full.")
+            raise StepstoreError(
+                f"`Recording(logits={logits})` is more than the {model.vocab:,} tokens; use `Recording(logits='full')`."
+            )
 
     def _outline(self, condition: Condition) -> RunOutline:
         return RunOutline(

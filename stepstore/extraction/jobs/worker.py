@@ -45,7 +45,7 @@ def generate_assignment(
     first = assignment.runs[0]
     if first.attributes_as(ModelBinding).model.difference(model.identity):
         raise StepstoreError(
-            f"A worker's weights are not those of {first.folder}; give all the same model and --dtype."
+            f"A worker's weights are not those of {first.folder}; give all the same model and `ModelSpec.dtype`."
         )
     loop = _loop(assignment)
     tile_sizes = [math.prod(spec.tile_shape) for spec in first.specs.values() if is_tiled(spec)]

@@ -81,7 +81,9 @@ def trace_forward(module: Any, vocabulary: int) -> Trace:
             hooks.enter_context(part.register_forward_hook(after))
         logits = plain_logits(module, ids)
     if not logits.isfinite().all():
-        raise StepstoreError(f"The model's logits are not finite in {module.dtype}; use --dtype float32 or bfloat16.")
+        raise StepstoreError(
+            f"The model's logits are not finite in {module.dtype}; use `ModelSpec(dtype='float32')` or bfloat16."
+        )
     return Trace(ids, logits, {part: call for part, call in calls.items() if counts[part] == 1})
 
 

@@ -47,16 +47,19 @@ def _explanation(name: object, error: BaseException, remedy: str, is_model: bool
     if any(isinstance(cause, GatedRepoError) for cause in causes):
         return f"{name} is gated; accept its terms at https://huggingface.co/{name}, then log in: hf auth login"
     if any(isinstance(cause, RevisionNotFoundError) for cause in causes):
-        return f"{name} has no such revision; give a branch, tag or commit of it as --revision."
+        return f"{name} has no such revision; give a branch, tag or commit of it as `ModelSpec.revision`."
     if "trust_remote_code" in str(error):
-        return f"{name} comes with code of its own; read that code, then pass --trust-remote-code to run it."
+        return f"{name} comes with code of its own; read it, then pass `ModelSpec(trust_remote_code=True)` to run it."
     if is_out_of_memory(error):
-        return f"{name} does not fit in memory; pass --device auto, or --quantize 4bit unless it has experts."
+        return (
+            f"{name} does not fit in memory; pass `ModelSpec(device='auto')`, or `ModelSpec(quantize='4bit')` unless "
+            "it has experts."
+        )
     folder = Path(str(name))
     if "gguf" in f"{name} {error}".lower() or any(folder.glob("*.gguf")):
         return f"{name} is in the GGUF format, which is not read; give the model's safetensors checkpoint."
     if (folder / "adapter_config.json").is_file() and not (folder / "config.json").is_file() and is_model:
-        return f"{name} is an adapter; give it as --adapter, and its base model as --model."
+        return f"{name} is an adapter; give it as `ModelSpec.adapter`, and its base model as `model=`."
     is_unreachable = isinstance(error, OSError) and not folder.exists()
     remedy = "check the id or folder, or log in: hf auth login" if is_unreachable else remedy
     return f"Cannot load the {'model' if is_model else 'adapter'} {name} ({first_line(error)}); {remedy}"
@@ -127,7 +130,7 @@ def resolve_dtype(spec: ModelSpec, config: Any) -> str:
 def load_module(spec: ModelSpec) -> Any:
     device = resolve_device(spec.device)
     if device == "mps":
-        logging.getLogger("stepstore").warning("--device mps is untested; compare a few texts with --device cpu.")
+        logging.getLogger("stepstore").warning("The device mps is untested; compare a few texts with those of the CPU.")
     config = load_config(spec)
     dtype = getattr(torch, resolve_dtype(spec, config))
     options = {"dtype": dtype, "device_map": device, "output_loading_info": True, **_source(spec)}
@@ -141,7 +144,10 @@ def load_module(spec: ModelSpec) -> Any:
     if missing := sorted(report["missing_keys"]):
         raise StepstoreError(f"{spec.id} lacks weights such as {missing[0]}; use a whole causal language model.")
     if spec.quantize and (share := _share_of_experts(module)):
-        warn(f"--quantize leaves a mixture's experts as they are, and they take {share:.0%} of this model's memory.")
+        warn(
+            f"`ModelSpec.quantize` leaves a mixture's experts as they are, and they take {share:.0%} of this model's "
+            "memory."
+        )
     if spec.adapter is None:
         return module
     with _explained(spec.adapter, _ADAPTER_REMEDY, is_model=False):
@@ -177,7 +183,7 @@ def _no_loading_bar() -> Iterator[None]:
 
 def _quantization(bits: str, dtype: torch.dtype) -> Any:
     if importlib.util.find_spec("bitsandbytes") is None:
-        raise StepstoreError("--quantize needs bitsandbytes; install it: pip install bitsandbytes")
+        raise StepstoreError("`ModelSpec.quantize` needs bitsandbytes; install it: pip install bitsandbytes")
     if bits == "8bit":
         # Otherwise bitsandbytes warns at every matrix product that it casts its input to float16.
         logging.getLogger("bitsandbytes.autograd._functions").setLevel(logging.ERROR)

@@ -164,7 +164,7 @@ def _as_json(options: Mapping[str, Any]) -> Json:
         return dict(json.loads(json.dumps(dict(options), default=convert)))
     except Exception as error:  # transformers has errors of its own for a function that it cannot describe.
         raise StepstoreError(
-            f"--chat-option must be plain data ({first_line(error)}); give what JSON holds."
+            f"`chat_options=` must be plain data ({first_line(error)}); give what JSON holds."
         ) from error
 
 

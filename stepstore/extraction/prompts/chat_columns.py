@@ -23,7 +23,7 @@ def system_columns(table: Table) -> list[str]:
 def unshowable(where: str, column: str, cause: str) -> StepstoreError:
     """Return the error for a column that is meant for the model, and that cannot go through a chat template."""
     return StepstoreError(
-        f"{where} has {column!r}, {cause}; to show it as plain text, name {{{column}}} in a --template, or rename the "
+        f"{where} has {column!r}, {cause}; to show it as plain text, name {{{column}}} in a `template=`, or rename the "
         "column to only store it."
     )
 

@@ -86,10 +86,10 @@ class Inputs:
         """Add the checkpoint's end tokens, and close each replayed completion if `replay_end` asks for that."""
         ends, completions = list(dict.fromkeys([*self.end_tokens, *own_end_tokens])), self.completions
         if self.exact and not ends:
-            raise StepstoreError("The model has no end token to close a text with; leave out --exact.")
+            raise StepstoreError("The model has no end token to close a text with; leave out `exact=True`.")
         if completions is not None and self.shaping.replay_end:
             if not ends:
-                raise StepstoreError("The model has no end token to close a replay with; pass --no-replay-end.")
+                raise StepstoreError("The model has no end token to close a replay with; pass `replay_end=False`.")
             completions = [
                 ids if prompt in self.cut_off or (ids and ids[-1] in ends) else [*ids, ends[0]]
                 for prompt, ids in enumerate(completions)

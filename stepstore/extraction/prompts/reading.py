@@ -85,7 +85,7 @@ def _read_rows(
             raise StepstoreError("The template names no column; put one alone in braces, as in 'Shorten: {text}'.")
         return read_table(source, [fields], limit=limit, remedy="correct the template"), template
     needs = [*filter(None, [fields]), *([name] for name in (*_PROMPT_COLUMNS, *REQUEST_PROMPTS))]
-    table = read_table(source, needs, limit=limit, remedy="rename one, or name it in braces as the --template")
+    table = read_table(source, needs, limit=limit, remedy="rename one, or name it in braces as the `template=`")
     if fields and all(map(table.has, fields)):
         return table, fallback_template
     return table if any(map(table.spelling, _PROMPT_COLUMNS)) else unwrapped(table), None
@@ -95,7 +95,7 @@ def _prompt_column(table: Table) -> str:
     if table.spelling("prompt_text") and table.spelling("n_input"):  # The `prompt` of a run's table is no whole prompt.
         return "prompt_text"
     if table.spelling("prompt") and table.spelling("messages"):
-        raise StepstoreError(f"{table.source} has both 'prompt' and 'messages'; keep one, or give a --template.")
+        raise StepstoreError(f"{table.source} has both 'prompt' and 'messages'; keep one, or give a `template=`.")
     return next(filter(table.spelling, _PROMPT_COLUMNS))
 
 
@@ -114,7 +114,7 @@ def _content(cell: Any, column: str, where: str) -> Content:
         return cell
     if isinstance(cell, dict) and (texts := [name for name, each in cell.items() if isinstance(each, str)]):
         raise StepstoreError(
-            f"{where}, has an object in {column!r}; give a list of messages, or name a field in --template, as in "
+            f"{where}, has an object in {column!r}; give a list of messages, or name a field in `template=`, as in "
             f"{{{column}.{texts[0]!s:.100}}}."
         )
     is_conversation = column == "prompt" and _MESSAGES_AS_TEXT.match(as_text(cell))

@@ -35,7 +35,7 @@ class RowEncoder:
 
     def __init__(self, tokenizer: Any, limits: Limits, chat: ChatFormat | None, bos: bool | None, closed: bool) -> None:
         if bos is not None and tokenizer.bos_token_id is None:
-            raise StepstoreError("The model's tokenizer has no start token; leave out --bos.")
+            raise StepstoreError("The model's tokenizer has no start token; leave out `bos=True`.")
         self._tokenizer, self._limits, self._chat, self._bos, self._closed = tokenizer, limits, chat, bos, closed
         ends = (chat.turn_end, tokenizer.eos_token_id) if chat else ()
         self.end_tokens = [token for token in ends if token is not None and token < limits.vocabulary]

@@ -44,11 +44,13 @@ def encode(
     for index, each in enumerate(given):
         if not completions[index] and (each.cut_off_by or not replay_end):
             remedy = (
-                "it was cut off, so remove the row" if each.cut_off_by else "fill it in, or leave out --no-replay-end"
+                "it was cut off, so remove the row"
+                if each.cut_off_by
+                else "fill it in, or leave out `replay_end=False`"
             )
             raise StepstoreError(f"{table.where(index)}, has an empty {replay!r}; {remedy}.")
     if not replay and not replay_end:
-        warn("--no-replay-end has no effect, since nothing is replayed.")
+        warn("`replay_end=False` has no effect, since nothing is replayed.")
     if table.spelling(replay or "") != table.spelling("input_ids"):
         _check_given_ids(prompts, ids)
 
@@ -78,7 +80,7 @@ def _chat_format(tokenizer: Any, chat: bool | None, options: Mapping[str, Any], 
     """Return the chat template if it applies. Refuse a column that is meant for the model, and would not reach it."""
     has_template = getattr(tokenizer, "chat_template", None) is not None
     if chat and not has_template:
-        raise StepstoreError("The model's tokenizer has no chat template; leave out --chat.")
+        raise StepstoreError("The model's tokenizer has no chat template; leave out `chat=True`.")
     is_chat, source = has_template and chat is not False, prompts.table.source
     rows = list(zip(prompts.contents, prompts.options, strict=True))
     of_texts = [each for content, each in rows if not is_ids(content)]
@@ -104,7 +106,7 @@ def _refuse_rendered_prompts(prompts: Prompts, tokenizer: Any) -> None:
         if isinstance(content, str) and content.lstrip().startswith(special):
             raise StepstoreError(
                 f"{prompts.table.where(index)}, starts with a special token, as if it had the chat template already; "
-                "pass --no-chat if it has, and else --chat."
+                "pass `chat=False` if it has, and else `chat=True`."
             )
 
 

@@ -129,7 +129,7 @@ class Folder(ABC):
             raise self._read_only()
 
     def _read_only(self) -> StepstoreError:
-        return StepstoreError(f"{self} is read-only; write to a local folder or an s3:// URL (--store).")
+        return StepstoreError(f"{self} is read-only; write to a local folder or an s3:// URL.")
 
 
 def has_stem(key: str, stem: str) -> bool:

@@ -29,7 +29,7 @@ def local_path(path: Location) -> Path:
 def require_own_folder(folder: Path, mark: str) -> None:
     """Refuse an output folder unless it is empty, or an earlier attempt left the file named `mark` in it."""
     if folder.is_file() or (any(folder.glob("[!.]*")) and not (folder / mark).exists()):
-        raise StepstoreError(f"{folder} holds something else; choose a new or empty folder as --out.")
+        raise StepstoreError(f"{folder} holds something else; choose a new or empty folder as `out=`.")
 
 
 @contextmanager

@@ -63,7 +63,7 @@ def record_of_site(site: Site) -> ArrayRecord:
         width=lambda run: site.array_width(run.model, run.settings.layers),
         covers_prompt=site.covers_prompt,
         is_recorded=lambda run: site.name in run.settings.sites,
-        option=f"{site.name} among --sites",
+        option=f"{site.name} among `Recording.sites`",
         is_derived=lambda run: bool(compact.summed_layers(site, run)),
     )
 
@@ -76,7 +76,7 @@ def _of_top_logits(name: str, data_type: str) -> ArrayRecord:
         unit_dim="rank",
         width=lambda run: int(run.settings.logits),
         is_recorded=lambda run: isinstance(run.settings.logits, int),
-        option="--logits K",
+        option="`Recording(logits=K)`",
     )
 
 
@@ -98,7 +98,7 @@ LOGITS = ArrayRecord(
     width=lambda run: run.model.vocab,
     splits_units=True,
     is_recorded=lambda run: run.settings.logits == "full",
-    option="--logits full",
+    option="`Recording(logits='full')`",
     is_derived=lambda run: run.settings.compact,
 )
 EDIT = ArrayRecord(

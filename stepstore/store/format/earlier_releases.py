@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 
 from stepstore.errors import StepstoreError
-from stepstore.messages.notes import either
 from stepstore.selection.columns import COLUMN_PREFIX
 from stepstore.store.format.attributes import Json
 
@@ -67,7 +66,7 @@ def is_resumable(attrs: Json) -> bool:
 
 def require_resumable(attrs: Json, run: object) -> None:
     if not is_resumable(attrs):
-        rescue = either(f"stepstore export {run} NEW --partial", "export(run, destination, partial=True)")
+        rescue = f"`export({str(run)!r}, 'NEW', partial=True)`"
         raise StepstoreError(
             f"{run} was made by release 1, and cannot be resumed; give the new run another name, and if the old one is "
             f"unfinished, rescue its prompts with: {rescue}"

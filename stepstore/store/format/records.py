@@ -9,7 +9,6 @@ import google_crc32c
 import msgspec
 
 from stepstore.errors import DamagedStoreError, StepstoreError
-from stepstore.messages.notes import either
 from stepstore.store.folders.base import Folder
 from stepstore.store.format.attributes import Json
 
@@ -36,8 +35,8 @@ def damaged(folder: Folder, key: str, fault: str) -> DamagedStoreError:
     """Return the error for a damaged object. `fault` completes a sentence that starts with its path."""
     if not folder.writable:
         return DamagedStoreError(f"{folder}/{key} {fault}; get another copy.")
-    repair = either(f"run: stepstore verify --repair {folder}", f"call verify({str(folder)!r}, repair=True).")
-    return DamagedStoreError(f"{folder}/{key} {fault}; copy it again, or {repair}")
+    repair = f"`verify({str(folder)!r}, repair=True)`"
+    return DamagedStoreError(f"{folder}/{key} {fault}; copy it again, or run: {repair}")
 
 
 def dump(document: Any) -> bytes:

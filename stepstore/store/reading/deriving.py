@@ -38,7 +38,7 @@ def derive_site(
     if own_site and not any_model and getattr(fn, "fingerprint", None) not in (None, run.model.fingerprint):
         raise StepstoreError(
             f"The {type(fn).__name__.lower()} of {name!r} was found in another model than that of {run}; compute it "
-            "from a run of this model, or pass --any-model."
+            "from a run of this model, or pass `any_model=True`."
         )
     if own_site and getattr(fn, "pool", None) == "max":
         warn(f"The probe of {name!r} was fitted to each unit's maximum over the steps, and is applied to single steps.")

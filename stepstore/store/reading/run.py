@@ -78,7 +78,9 @@ class Run:
         from stepstore.store.reading.dataset import run_dataset
 
         if not self._reader.sources.arrays.prefill_specs:
-            raise StepstoreError(f"{self.path} has no prompt positions; extract a run with --prompt-steps all.")
+            raise StepstoreError(
+                f"{self.path} has no prompt positions; extract a run with `Recording(prompt_steps='all')`."
+            )
         return run_dataset(self._reader, prefill=True)
 
     @cached_property
@@ -301,7 +303,7 @@ def open_run_in(folder: Folder, partial: bool) -> Run:
     if not reader.table.is_whole and not partial:
         raise StepstoreError(
             f"{folder} is unfinished, with {len(reader.table.prompts)} of {reader.table.n_planned} prompts; "
-            "run the command that started it again to resume, or pass --partial."
+            "run the command that started it again to resume, or pass `partial=True`."
         )
     return Run(reader)
 

@@ -71,7 +71,9 @@ class RunSources:
         """Check that the layers which a user named were recorded, and return them. None means all recorded layers."""
         wanted = self.layers if layers is None else resolve_layers(layers, self._attributes.model.n_layers)
         if absent := sorted(set(wanted) - set(self.layers)):
-            raise StepstoreError(f"{self} did not record layer {absent[0]}; extract a run with it among --layers.")
+            raise StepstoreError(
+                f"{self} did not record layer {absent[0]}; extract a run with it among `Recording.layers`."
+            )
         return wanted
 
     def pick_site(self, name: str) -> Site:
@@ -103,7 +105,7 @@ class RunSources:
             layer = resolve_layer(layer, self._attributes.model.n_layers)
         first, *others = self.pick_site_layers(site, layer)
         if others:
-            raise StepstoreError(f"{self} has {site.name} in {1 + len(others)} layers; choose one with --layer.")
+            raise StepstoreError(f"{self} has {site.name} in {1 + len(others)} layers; choose one with `layer=`.")
         return site, first
 
     def pick(self, site_name: str, layer: int | None) -> RowSource:

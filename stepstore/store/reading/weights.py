@@ -96,7 +96,7 @@ def _open(run: Group) -> Group:
         raise catalog.without_metadata(folder)
     if metadata is None and run.attributes_as(RunAttributes).without_weights:
         raise StepstoreError(
-            f"This needs the model's weights, and {run.folder} was exported with --no-weights; export it with them, "
+            f"This needs the model's weights, and {run.folder} was exported without them; export it with them, "
             f"or copy them to {folder}."
         )
     if metadata is None:

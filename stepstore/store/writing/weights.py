@@ -68,7 +68,9 @@ def check_binding(model_folder: Folder, model: ModelIdentity) -> None:
         except DamagedStoreError:
             continue
         if difference := bound.difference(model):
-            raise StepstoreError(f"{model_folder} is bound to {difference}; give these weights their own --model-name.")
+            raise StepstoreError(
+                f"{model_folder} is bound to {difference}; give these weights their own `model_name=`."
+            )
         return
 
 

@@ -130,9 +130,9 @@ class LengthUnitsStudy(ss.Study):
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.limit is not None and self.limit < 1:
-            raise ss.StepstoreError(f"--limit is {self.limit}; give 1 or more.")
+            raise ss.StepstoreError(f"`limit=` is {self.limit}; give 1 or more.")
         if self.random_sets < 0:
-            raise ss.StepstoreError(f"--random-sets is {self.random_sets}; give 0 or more.")
+            raise ss.StepstoreError(f"`random_sets=` is {self.random_sets}; give 0 or more.")
         if isinstance(self.models, str | Path | ss.ModelSpec):
             object.__setattr__(self, "models", [self.models])
 
@@ -170,7 +170,7 @@ class LengthUnitsStudy(ss.Study):
         mixed = pd.concat(table.iloc[turn :: len(SUMMARY_TASKS)] for turn, table in enumerate(tables)).sort_index()
         unseen = mixed[~mixed["source"].isin(studied)].iloc[: _SIZES[self.size].training_pairs]
         if unseen.empty:
-            raise ss.StepstoreError("No sentence is left to fine-tune on; give others as --train, or lower --limit.")
+            raise ss.StepstoreError("No sentence is left to fine-tune on; give others as `train=`, or lower `limit=`.")
         return unseen[["prompt", "reference"]]
 
     def _design(self, spec: ss.ModelSpec, prompts: dict[str, pd.DataFrame], pairs: pd.DataFrame | None) -> _Design:

@@ -90,9 +90,9 @@ class WordCountStudy(ss.Study):
         super().__post_init__()
         for option, value in (("repeats", self.repeats), ("random-sets", self.random_sets)):
             if value is not None and value < 1:
-                raise ss.StepstoreError(f"--{option} is {value}; give 1 or more.")
+                raise ss.StepstoreError(f"`{option}=` is {value}; give 1 or more.")
         if self.max_words < _SHOWN_FROM:
-            raise ss.StepstoreError(f"--max-words is {self.max_words}; give {_SHOWN_FROM} or more.")
+            raise ss.StepstoreError(f"`max_words=` is {self.max_words}; give {_SHOWN_FROM} or more.")
 
     def run(self, out: str | PathLike[str], *, compute: ss.Compute = ss.Compute()) -> Path:
         jobs = {job.key: job for job in self.jobs()}
