@@ -177,7 +177,7 @@ def test_adding_top_k_to_a_greedy_runs_decoding_samples(run):
         ({"seed": 3}, "seed"),
         ({"repeats": 2}, "copies of one text"),
         ({"sites": [], "layers": [0]}, "layers"),
-        ({"compile": True}, "compile=True has no effect"),
+        ({"compile": True}, r"compile=True\)` has no effect"),
     ],
 )
 def test_an_option_without_effect_is_mentioned(tmp_path, options, message):

@@ -16,8 +16,8 @@ from stepstore.extraction.prompts.inputs import Inputs
 from stepstore.intervention.inheriting import given_order
 from stepstore.intervention.patching import paired_prompts
 from stepstore.intervention.scan_metrics import ScanMetric
-from stepstore.messages.progress import progress_bar
 from stepstore.messages.notes import warn
+from stepstore.messages.progress import progress_bar
 from stepstore.selection.rows import Bounds
 from stepstore.store.reading.reader import RunReader
 from stepstore.text.reasoning import MARKS, Marks

@@ -97,7 +97,7 @@ def _reason(error: StepstoreError, shown_run: ShownRun) -> str:
 
 def _cwa(shown_run: ShownRun) -> Iterator[Item]:
     if (target := shown_run.target) is None:
-        raise StepstoreError("CWA needs each prompt's requested length; name its column in `target=`.")
+        raise StepstoreError("CWA needs each prompt's requested length; name its column as the report's target.")
     run, sample_note = shown_run.bounded_sample()
     attribution = dla(run, heads=shown_run.has_heads, layers=shown_run.reader.sources.layers).compute()
     overall = partial(cwa, attribution, target=target, steps=shown_run.measured, allow_cut_off=True)

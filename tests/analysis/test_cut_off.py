@@ -53,7 +53,7 @@ def test_every_result_counts_the_texts_whatever_cut_them_off(runs, analyse):
 @pytest.mark.parametrize("analyse", ANALYSES.values(), ids=ANALYSES)
 def test_texts_are_refused_only_if_the_limit_came_before_they_passed_their_target(runs, analyse):
     for target in ("many", "four"):
-        with pytest.raises(ss.StepstoreError, match=r"2 of 4 texts .* before they passed .* allow_cut_off=True"):
+        with pytest.raises(ss.StepstoreError, match=r"2 of 4 texts .* before they passed .* `allow_cut_off=True`"):
             analyse(runs["short"], target=target)
     assert analyse(runs["short"], target="few") == 0.5
     assert analyse(runs["short"], target="many", steps="0:4") == 0.5  # These steps were all written.

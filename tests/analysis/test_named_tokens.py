@@ -114,7 +114,7 @@ def test_the_end_is_all_end_tokens_for_a_probability_and_must_be_clear_for_a_log
     at_end = ended.tokens().groupby("prompt")["end_prob"].last()
     np.testing.assert_allclose(np.exp(ss.scan(ended, token="end", **options)["baseline"]), at_end, rtol=1e-3)
     for analyse in (ss.dla, ss.logit_lens, lambda run, **token: ss.scan(run, metric="logit", **token, **options)):
-        with pytest.raises(ss.StepstoreError, match=r"several end tokens.* 257 for '</s>'"):
+        with pytest.raises(ss.StepstoreError, match=r"several end tokens.* `257` for '</s>'"):
             analyse(run, token="end")
 
 

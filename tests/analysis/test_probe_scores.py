@@ -139,7 +139,7 @@ def test_transfer_scores_every_layer_on_another_run(planted, tmp_path):
         assert cell["r2_transfer"] == pytest.approx(fitted.score(theirs[is_new], truth[is_new]), abs=1e-5)
     of_all = ss.probe(planted, transfer=other, layers=[1], allow_trained=True)["r2_transfer"]
     assert of_all.compute().item() == pytest.approx(fitted.score(theirs, truth), abs=1e-5)
-    with pytest.raises(ss.StepstoreError, match=r"trained on 70 of these 70 .* allow_trained"):
+    with pytest.raises(ss.StepstoreError, match=r"trained on 70 of these 70 .* `allow_trained=True`"):
         ss.probe(planted, transfer=other, folds=3)
     assert result["r2_baseline_transfer"] < 0.02 and result["r2_position_transfer"] > 0.8
     assert ss.plot_probe(result).axes

@@ -194,7 +194,7 @@ def test_sharegpt_and_alpaca_rows_are_read():
         ({"prompt": "One, fo", "a": "ur"}, {"chat": False, "replay": "a"}, "spans the end of its prompt"),
         ({"prompt": "Hi"}, {"chat_options": {"enable_thinkng": False}}, "never uses 'enable_thinkng'"),
         ({"prompt": "Hi"}, {"chat_options": {"x": 1}, "chat": False}, "'x' has no effect"),
-        ({"prompt": "Hi"}, {"replay_end": False}, "replay_end=False has no effect"),
+        ({"prompt": "Hi"}, {"replay_end": False}, "`replay_end=False` has no effect"),
     ],
 )
 def test_what_would_mislead_gets_one_warning(row, options, message):
@@ -329,7 +329,7 @@ def test_ordinary_prompts_get_no_warning(template):
         ({"messages": [{"role": "user", "content": [{"type": "image"}]}]}, {}, "only text"),
         ({"prompt": "Hi", "chat_template_kwargs": {"chat_template": "x"}}, {}, "no variable"),
         ({"prompt": "Hi"}, {"chat_options": {"x": object()}}, "plain data"),
-        ({"prompt": "<s><|head|>user\nHi"}, {}, "chat=False if it has, and else chat=True"),
+        ({"prompt": "<s><|head|>user\nHi"}, {}, "`chat=False` if it has, and else `chat=True`"),
         ({"prompt": "Hi", "tools": TOOLS}, {}, "never uses; .*{tools}.*rename"),
         ({"prompt": "Hi", "tools": TOOLS}, {"chat": False}, "needs a chat template"),
         ({"prompt": "Hi", "tools": "hammer"}, {}, "row 1, has 'tools', which is no list of JSON schemas"),

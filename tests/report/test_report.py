@@ -274,7 +274,7 @@ def test_the_page_explains_what_short_empty_and_unfinished_runs_lack(browser, tm
     shutil.rmtree(tmp_path / "store/tiny/killed" / records.COMMITS)
     with opened(browser, ss.write_report(tmp_path / "store", tmp_path / "report.html")) as page:
         text = page.text_content("main")
-        assert "left out: tiny/killed" in text and "a probe needs at least 10" in text and "--target" in text
+        assert "left out: tiny/killed" in text and "a probe needs at least 10" in text and "the report's target" in text
         assert page.locator("#map button").count() == 2
         page.do("click", "#list button >> nth=-1")
         assert page.text_content("#token") == "This generation has no steps."

@@ -131,7 +131,7 @@ def test_without_weights_only_the_logits_are_out_of_reach(runs, tmp_path):
     ss.export(runs[1], tmp_path / "bare", weights=False)
     bare = ss.open_run(tmp_path / "bare/tiny/compact")
     np.testing.assert_array_equal(bare["resid_post"], runs[0]["resid_post"])
-    with pytest.raises(ss.StepstoreError, match="exported with weights=False"):
+    with pytest.raises(ss.StepstoreError, match="exported with `weights=False`"):
         bare["logits"].compute()
 
 
@@ -158,6 +158,6 @@ def test_a_model_that_sums_in_an_unknown_way_has_its_stream_stored(tmp_path, mon
 def test_a_sum_that_turns_out_inexact_is_never_committed(tmp_path, monkeypatch):
     wrong_order = Summation("float32", "terms_first")
     monkeypatch.setattr("stepstore.extraction.engines.runner.find_summation", lambda *_: wrong_order)
-    with pytest.raises(ss.StepstoreError, match="leave out compact=True"):
+    with pytest.raises(ss.StepstoreError, match=r"leave out `Recording\(compact=True\)`"):
         record(tmp_path, tiny.build(), compact=True)
     assert not len(ss.open_run(tmp_path / "llama/main", partial=True))

@@ -75,7 +75,7 @@ def files_of(folder):
 
 def test_a_killed_run_of_release_1_is_not_resumed_but_rescued_by_an_export(expected, cli):
     before = files_of("store")
-    cli("extract", "prompts.json", "store", "--model", "tiny", "--run", "killed", fails="killed NEW --partial")
+    cli("extract", "prompts.json", "store", "--model", "tiny", "--run", "killed", fails="stepstore export --partial")
     for name in ("killed", "main"):
         with pytest.raises(ss.StepstoreError, match=r"release 1.*another name.*partial=True"):
             record("store", "tiny", "prompts.json", run=name, **SETTINGS)

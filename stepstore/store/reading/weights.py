@@ -96,8 +96,8 @@ def _open(run: Group) -> Group:
         raise catalog.without_metadata(folder)
     if metadata is None and run.attributes_as(RunAttributes).without_weights:
         raise StepstoreError(
-            f"This needs the model's weights, and {run.folder} was exported without them; export it with them, "
-            f"or copy them to {folder}."
+            f"This needs the model's weights, and {run.folder} was exported with `weights=False`; "
+            f"export it with them, or copy them to {folder}."
         )
     if metadata is None:
         raise DamagedStoreError(f"{folder} is missing; copy it beside the run, or run the same extract command again.")
