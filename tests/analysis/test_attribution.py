@@ -83,9 +83,9 @@ def last_layer_only(tmp_path_factory):
 
 def test_a_missing_array_names_the_option(last_layer_only):
     for analyse, option in (
-        (lambda: ss.dla(last_layer_only, heads=True), "head_out among `sites=`"),
-        (lambda: ss.logit_lens(last_layer_only), "resid_post among `sites=`"),
-        (lambda: ss.probe(last_layer_only, layers=[0]), "among `layers=`"),
+        (lambda: ss.dla(last_layer_only, heads=True), "head_out among `Recording.sites`"),
+        (lambda: ss.logit_lens(last_layer_only), "resid_post among `Recording.sites`"),
+        (lambda: ss.probe(last_layer_only, layers=[0]), "among `Recording.layers`"),
         (lambda: last_layer_only["logits"], "logits='full'"),
     ):
         with pytest.raises(ss.StepstoreError, match=option):

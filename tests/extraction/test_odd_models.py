@@ -128,7 +128,7 @@ def test_an_adapter_brings_its_own_chat_template(tmp_path, model_folder):
         run = record(tmp_path / "s", ss.ModelSpec(model_folder, adapter=adapter), ["Hi"], chat=None, run=name)
         assert lists(run["input_ids"]) == [list(b"QHiA")]
         (adapter / "tokenizer.json").unlink(missing_ok=True)
-    with pytest.raises(ss.StepstoreError, match="is an adapter; give it as `ModelSpec.adapter`"):
+    with pytest.raises(ss.StepstoreError, match=r"is an adapter; give it as `ModelSpec.adapter`"):
         ss.load_model(adapter)
 
 

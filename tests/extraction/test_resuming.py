@@ -134,7 +134,7 @@ def test_a_shorter_redo_leaves_nothing_and_a_late_writer_changes_nothing(tmp_pat
 
 def test_a_job_larger_than_the_disk_is_refused_first(tmp_path, monkeypatch):
     monkeypatch.setattr(LocalFolder, "free_bytes", lambda _: 150_000)
-    with pytest.raises(ss.StepstoreError, match="`Recording.sites`, `Recording.layers`, `Recording.logits`"):
+    with pytest.raises(ss.StepstoreError, match=r"`Recording.sites`, `Recording.layers`, `Recording.logits`"):
         record(tmp_path / "s", tiny.build())
     assert not (tmp_path / "s").exists()
     assert len(record(tmp_path / "s", tiny.build(), sites=[], logits="none")) == 7

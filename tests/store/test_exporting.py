@@ -150,7 +150,7 @@ def test_a_copy_without_weights_is_sound_and_says_what_needs_them(run, cli):
     for command in (["info"], ["lengths", "--target", "n", "--allow-cut-off"], ["units", "--site", "mlp_out"]):
         cli(*command, "bare/tiny/main")
     cli("report", "bare", "--out", "report.html")
-    assert "--no-weights" in Path("report.html").read_text()
+    assert "exported without weights" in Path("report.html").read_text()
     cli("export", "bare", "again.zip")
     assert_same_run(ss.open_run("again.zip/tiny/main"), run, 0)
     shutil.copytree(Path(run.path).with_name("weights"), "bare/tiny/weights")
