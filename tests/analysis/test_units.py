@@ -11,7 +11,7 @@ from synthetic import write_run
 
 import stepstore as ss
 from stepstore.analysis.probes import binned
-from stepstore.analysis.probes.bins import Bins
+from stepstore.analysis.probes.bins import Bins, quantile_bins
 from stepstore.analysis.probes.tally import Tally
 from stepstore.store.reading.sources import StoredSource
 
@@ -77,6 +77,19 @@ def test_merged_tallies_give_the_errors_of_plain_bin_means(n_rows, width, n_edge
                 mean = training.mean() if len(training) else target[~is_own].mean()
                 expected[unit, number] += np.square(target[is_own & (bin_of_row == each)] - mean).sum()
     np.testing.assert_allclose(tallies[0].finish(), expected, rtol=1e-9)
+
+
+def test_bins_of_many_rows_are_even_for_a_periodic_unit_and_fine_for_a_sparse_one():
+    random = np.random.default_rng(0)
+    row = np.arange(12_288)
+    periodic = row % 6 + random.random(len(row))
+    sparse = np.where(row % 64 == 0, 1 + random.random(len(row)), 0)
+    values = np.stack([periodic, sparse], axis=1).astype(np.float32)
+    bins = quantile_bins(np.split(values, 3), 32)
+    assert bins.is_tied.tolist() == [False, True]
+    sizes = np.bincount(np.searchsorted(bins.edges[0], values[:, 0]))
+    assert len(sizes) == 32 and sizes.min() > 0.6 * sizes.mean() and sizes.max() < 1.4 * sizes.mean()
+    assert len(np.unique(np.searchsorted(bins.edges[1], values[sparse > 0, 1]))) == 31
 
 
 def test_a_layer_that_is_divided_among_tasks_is_read_once_and_scores_the_same(planted, monkeypatch):

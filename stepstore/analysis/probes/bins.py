@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 _ROWS_PER_SPARSE_BIN = 4
+_QUANTILE_ROWS = 2048
 _UNITS_SORTED_AT_ONCE = 128
 _ROWS_COPIED_AT_ONCE = 256
 
@@ -21,20 +22,27 @@ class Bins:
 
 
 def quantile_bins(batches: Sequence[np.ndarray], n_bins: int) -> Bins:
-    """Find about `n_bins` bins of equal size for each unit, from some batches of (row, unit) values."""
+    """Find about `n_bins` bins of equal size for each unit, from some batches of (row, unit) values.
+
+    Sorting is slower than reading, so most units use a sample of the rows. A unit with a very common value uses all
+    rows, since a sparse feature has few other values to divide.
+    """
     width = batches[0].shape[1]
-    # A sorted value that equals the one this many places later is common enough to fill a bin.
-    span = max(2, sum(map(len, batches)) // n_bins) - 1
+    sampled = _sampled(batches)
+    span = _span(sampled, n_bins)
+    span_of_all = _span(batches, n_bins)
     quantiles = np.empty((width, n_bins - 1), np.float32)
     is_tied = np.empty(width, bool)
     around_ties = {}
     for first in range(0, width, _UNITS_SORTED_AT_ONCE):
         units = slice(first, min(first + _UNITS_SORTED_AT_ONCE, width))
-        ordered = _sorted_by_unit(batches, units)
+        ordered = _sorted_by_unit(sampled, units)
         quantiles[units] = _quantiles(ordered, n_bins)
         is_tied[units] = (ordered[:, span:] == ordered[:, :-span]).any(axis=1)
+        if is_tied[units].any() and sampled is not batches:
+            ordered = _sorted_by_unit(batches, units)
         for place in np.flatnonzero(is_tied[units]):
-            around_ties[first + place] = _edges_around_ties(ordered[place], n_bins, span)
+            around_ties[first + place] = _edges_around_ties(ordered[place], n_bins, span_of_all)
 
     n_edges = np.full(width, n_bins - 1)
     n_edges[is_tied] = [len(own) for own in around_ties.values()]
@@ -44,6 +52,20 @@ def quantile_bins(batches: Sequence[np.ndarray], n_bins: int) -> Bins:
     for unit, own in around_ties.items():
         edges[unit, : len(own)] = own
     return Bins(edges, is_tied)
+
+
+def _sampled(batches: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
+    """Return a random choice of the rows, unless there are so few that it would save little."""
+    share = _QUANTILE_ROWS / sum(map(len, batches))
+    if share >= 0.5:
+        return batches
+    random = np.random.default_rng(0)
+    return [values[random.random(len(values)) < share] for values in batches]
+
+
+def _span(batches: Sequence[np.ndarray], n_bins: int) -> int:
+    """A sorted value that equals the one this many places later is common enough to fill a bin."""
+    return max(2, sum(map(len, batches)) // n_bins) - 1
 
 
 def _sorted_by_unit(batches: Sequence[np.ndarray], units: slice) -> np.ndarray:
