@@ -80,7 +80,7 @@ def test_merged_tallies_give_the_errors_of_plain_bin_means(n_rows, width, n_edge
 
 
 def test_bins_of_many_rows_are_even_for_a_periodic_unit_and_fine_for_a_sparse_one():
-    random = np.random.default_rng(0)
+    random = np.random.default_rng(5)
     row = np.arange(12_288)
     periodic = row % 6 + random.random(len(row))
     sparse = np.where(row % 64 == 0, 1 + random.random(len(row)), 0)
