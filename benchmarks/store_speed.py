@@ -149,6 +149,17 @@ def token_limit(run, scratch):
             [[measure_command(name, each.path, *arguments) for each in runs] for _ in range(3)], axis=0
         )
         row(name, low[0], round(low[1]), *(high / low).flat)
+    tabulate_results(runs[-1])
+
+
+def tabulate_results(run):
+    """Time `to_table` on a run's DLA, beside the same on a part of it and on a changed copy."""
+    lazy = ss.dla(run)
+    row("DLA", "MB", "to_table (s)", "Half of it, as a multiple", "Doubled, as a multiple")
+    for name, result in (("lazy", lazy), ("computed", lazy.compute())):
+        half = result.isel(prompt=slice(len(run) // 2))
+        whole, *others = (best_of_three(ss.to_table, each) for each in (result, half, 2 * result))
+        row(name, result.nbytes / 1e6, whole, *(each / whole for each in others))
 
 
 def from_afar(run, scratch):
@@ -157,16 +168,21 @@ def from_afar(run, scratch):
     row("Command", "Seconds", "From disk", "Requests", "MB")
     with serving(store, latency=0.05) as server:
         url = f"{server.url}/{run.model_name}/{run.name}"
-        for name, *arguments in (["cwa", "--target", target, "--allow-cut-off"], ["export", scratch / "copy"]):
+        commands = [
+            ["cwa", "--target", target, "--allow-cut-off"],
+            ["units", "--site", "attn_out"],
+            ["export", scratch / "copy"],
+            ["probe", "--sites", "resid_post"],
+            ["probe", "--sites", "resid_post", "--layers", "15"],
+        ]
+        for name, *arguments in commands:
             server.requests, server.sent = [], []
             seconds = measure_command(name, url, *arguments)[0]
             shutil.rmtree(scratch / "copy", ignore_errors=True)
             from_disk = measure_command(name, run.path, *arguments)[0]
             row(name, seconds, from_disk, len(server.requests), round(sum(server.sent) / 1e6))
-        server.sent = []
-        measure_command("probe", url, "--sites", "resid_post", "--layers", "15")
-        one_layer = sum(len(chunk) for _, chunk in sealed_chunks(reader_of(run), "resid_post", 15))
-        row("bytes to probe one layer, over that layer's", sum(server.sent) / one_layer)
+        layer_bytes = sum(len(chunk) for _, chunk in sealed_chunks(reader_of(run), "resid_post", 15))
+        row("bytes to probe one layer, over that layer's", sum(server.sent) / layer_bytes)
 
 
 def sealed_chunks(reader, site, layer):
