@@ -124,8 +124,8 @@ def adding(_, scratch):
 def token_limit(run, scratch):
     """Time commands on the same texts of 16 steps, stored under three token limits."""
     tokens, table = run["token"][:64, :15].to_numpy(), run.table()[:64]
-    texts = table[["prompt_text", "keep"]].assign(ids=[ids[ids >= 0].tolist() for ids in tokens])
-    options = {"template": "{prompt_text}", "replay": "ids", "compute": ss.Compute(progress=False)}
+    texts = table[["keep"]].assign(text=table["prompt_text"], ids=[ids[ids >= 0].tolist() for ids in tokens])
+    options = {"template": "{text}", "replay": "ids", "compute": ss.Compute(progress=False)}
     model, limits = ss.load_model(MODEL), (64, 8192, 32_768)
     runs = [
         ss.extract(texts, scratch / str(limit), model=model, decoding=ss.Decoding(max_new_tokens=limit), **options)
