@@ -108,6 +108,7 @@ def one_long(tmp_path_factory):
 @pytest.fixture
 def uneven(one_long, monkeypatch):
     monkeypatch.setattr("stepstore.analysis.common.graphs._ONE_LAYER_BYTES", 10_000)
+    monkeypatch.setattr("stepstore.analysis.common.step_bounds._SMALL_PADDING_BYTES", 0)
     monkeypatch.setattr(array_files, "CHUNK_STEPS", 32)
     monkeypatch.setattr(array_files, "CHUNK_PROMPTS", 16)
     return ss.dla(one_long, norm="none", layers=[1])[["mlp"]]
@@ -124,6 +125,8 @@ def overwrite_in_place(result):
         lambda result: result.fillna(7),
         partial(xr.Dataset.shift, step=1),
         partial(xr.Dataset.shift, step=100),
+        partial(xr.Dataset.roll, step=-2),
+        partial(xr.Dataset.roll, prompt=20),
         lambda result: result.assign_coords(step=result["step"] + 1),
         lambda result: result.isel(step=slice(None, None, -1)),
         lambda result: result.assign_coords(end_prob=result["end_prob"].fillna(0)),
@@ -141,6 +144,22 @@ def test_a_result_that_the_user_changed_loses_no_value(uneven, tmp_path, change)
     assert table.to_dict() == changed["mlp"].squeeze().to_series().dropna().to_dict()
 
 
+def test_values_that_are_set_far_from_every_text_are_kept(one_long):
+    result = ss.dla(one_long, norm="none", layers=[1])[["mlp"]].isel(prompt=slice(3))
+    changed = result.where(result["step"] != 200, 7)
+    assert ss.to_table(changed).query("step == 200")["value"].tolist() == [7, 7, 7]
+
+
+@pytest.mark.parametrize("name", ["joined.zarr", "joined.h5"])
+def test_results_that_were_joined_along_their_steps_are_saved_whole(one_long, tmp_path, name):
+    parts = [ss.logit_lens(one_long.select([0, 1]), steps=steps) for steps in ("0:2", "2:")]
+    joined = xr.concat(parts, "step", data_vars="all", coords="different", compat="equals")
+    ss.save(joined, tmp_path / name)
+    saved = open_arrays(tmp_path / name)
+    for each in joined.variables:
+        np.testing.assert_array_equal(saved[each], joined[each])
+
+
 @pytest.mark.parametrize(
     "change",
     [lambda result: result, lambda result: 2 * result, lambda result: result.isel(prompt=slice(None, None, -2))],
@@ -149,7 +168,7 @@ def test_one_long_text_pads_only_its_neighbours(uneven, tmp_path, monkeypatch, c
     cells, compute = [], xr.Dataset.compute
 
     def counting(result):
-        cells.append(result["mlp"].size if "mlp" in result else 0)
+        cells.append(result["mlp"].size if "mlp" in result and result["mlp"].chunks else 0)
         return compute(result)
 
     monkeypatch.setattr(xr.Dataset, "compute", counting)

@@ -12,6 +12,8 @@ from stepstore.analysis.common.step_grid import BOUNDS, GRID, GROWING_STEPS, fil
 from stepstore.selection.rows import Bounds
 from stepstore.store.format.arrays import positions_by_key
 
+_SMALL_PADDING_BYTES = 4 << 20
+
 
 def own_steps(result: xr.Dataset) -> Bounds:
     """Return the indices along `step` between which each prompt has values. Without known bounds, that is all."""
@@ -41,26 +43,39 @@ def computed_stretches(result: xr.Dataset, most_steps: int, multiple: int = 1) -
 
     Yield the indices of each stretch with its values. The first stretch starts at a `multiple` of some number.
 
-    A user may have filled the padding, or moved values into it, as `fillna` and `shift` do. One step on each side of
-    the bounds is computed to notice that, and then all others are too.
+    A user may have put values into the padding, so small padding is computed and looked at. Large padding is computed
+    only on a sign of such values: `fillna` leaves some next to the texts, and `shift` or `roll` empties a text's end.
     """
-    n_steps, span = result.sizes["step"], span_of(*own_steps(result))
+    n_steps, bounds = result.sizes["step"], own_steps(result)
+    span = span_of(*bounds)
+    step_bytes = sum(result[name].nbytes for name in on_grid(result)) // n_steps
+    if n_steps <= most_steps and (n_steps - len(span)) * step_bytes <= _SMALL_PADDING_BYTES:
+        result = result.compute()
+    lazy_floats = [name for name in on_grid(result) if result[name].chunks and result[name].dtype.kind == "f"]
     watched = range(max(0, span.start - 1) // multiple * multiple, min(n_steps, span.stop + 1))
-    is_in_padding = _has_values_outside(result, range(n_steps), span)
-    # Only in floats does nothing but NaN look like padding.
-    empty = {name for name in on_grid(result) if span and result[name].dtype.kind == "f"}
+    needs_padding = _has_values_outside(result, range(n_steps), span)
 
     def computed(steps: range) -> Iterator[tuple[range, xr.Dataset]]:
         for stretch in (steps[first : first + most_steps] for first in range(0, len(steps), most_steps)):
             yield stretch, result.isel(step=slice(stretch.start, stretch.stop)).compute()
 
     for stretch, piece in computed(watched):
-        is_in_padding = is_in_padding or _has_values_outside(piece, stretch, span)
-        empty = {name for name in empty if not _has_values(piece.variables[name])}
+        were_moved = any(_lacks_an_end(piece.variables[name], stretch, bounds) for name in lazy_floats)
+        needs_padding = needs_padding or were_moved or _has_values_outside(piece, stretch, span)
         yield stretch, piece
-    if is_in_padding or empty:
+    if needs_padding:
         yield from computed(range(watched.start))
         yield from computed(range(watched.stop, n_steps))
+
+
+def _lacks_an_end(values: xr.Variable, steps: range, bounds: Bounds) -> bool:
+    """Tell whether any text has no value at its first or last step. `steps` are those of these values."""
+    starts, stops = bounds
+    prompts = np.tile(np.arange(len(starts)), 2)
+    ends = np.concatenate([starts, stops - 1]) - steps.start
+    is_here = (starts < stops)[prompts] & (ends >= 0) & (ends < len(steps))
+    at_ends = values.transpose(*GRID, ...).to_numpy()[prompts[is_here], ends[is_here]]
+    return bool(np.isnan(at_ends).all(axis=tuple(range(1, at_ends.ndim))).any())
 
 
 def _has_values_outside(result: xr.Dataset, steps: range, span: range) -> bool:

@@ -50,9 +50,8 @@ def write_arrays(result: xr.Dataset, path: Path) -> None:
     values = xr.Dataset({name: result.variables[name] for name in large})
     can_skip_padding = bool(on_grid(result)) and set(on_grid(result)) <= set(large)
     if can_skip_padding:
-        values = values.assign_coords(
-            {name: result[name].variable for name in ("step", *BOUNDS) if name in result.coords}
-        )
+        labels = [name for name in ("step", *BOUNDS) if name in result.coords and name not in large]
+        values = values.assign_coords({name: result[name].variable for name in labels})
 
     last_attrs: dict[str, str] = {}
     with (_writing_hdf5 if is_hdf5 else _writing_zarr)(result, path, chunks, last_attrs) as write:
