@@ -10,6 +10,7 @@ import numpy as np
 from stepstore.analysis.common.first_position import note_first_position
 from stepstore.arguments.checks import require_positive, require_seed
 from stepstore.selection.rows import Rows
+from stepstore.selection.selecting import require_rows
 from stepstore.selection.steps import Steps
 from stepstore.store.format.arrays import positions_by_key
 from stepstore.store.reading.run import RunLike, reader_of
@@ -56,7 +57,12 @@ class RowBatches:
         found, layer = reader.sources.pick_place(site, layer)
         self._source = reader.sources.of_site(found, layer)
         self._width = found.array_width(reader.model, reader.sources.layers)
-        self._rows, self._batch_size, self._seed, self._epoch = reader.rows(steps), batch_size, seed, 0
+        selection = reader.select(steps)
+        require_rows(reader, selection, steps)
+        self._rows = reader.sources.tiling.ordered(selection.rows())
+        self._batch_size = batch_size
+        self._seed = seed
+        self._epoch = 0
         note_first_position(reader.table, self._source, self._rows)
         self._buffer_batches = max(1, buffer_bytes // (4 * self._width * batch_size))
         self._register_with_torch()

@@ -1,4 +1,4 @@
-"""The command line. Each command parses its options, calls one public function, and prints the result.
+"""The command line. Each command parses its options, calls a public function, and prints a summary.
 
 The files of this package import heavy libraries only inside functions, so that `--help` answers at once.
 """

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -92,8 +93,8 @@ def probe(runs: tuple[str, ...], save: str | None, **options: Any) -> None:
     def analyse(**settings: Any) -> xr.Dataset:
         result = ss.probe(opened, **settings)
         if save is not None:
-            others = ("sites", "layers", "seeds", "baseline", "transfer", "allow_trained", "allow_cut_off")
-            fitting = {name: value for name, value in settings.items() if name not in others}
+            accepted = inspect.signature(ss.fit_probe).parameters
+            fitting = {name: value for name, value in settings.items() if name in accepted}
             ss.fit_probe(opened, site=settings["sites"][0], layer=settings["layers"][0], **fitting).save(save)
         return result
 

@@ -101,7 +101,7 @@ def verify(path: str, repair: bool) -> int:
         elif prompts and repair:
             say(f"Until they are made again they stay in {group}/{SET_ASIDE}; copy its contents back to undo that.")
     for run in result.unfinished:
-        say(f"Unfinished: {run}; run the command that started it again to resume.")
+        say(f"Unfinished: {run}; run the command that started it again to resume, or use export --partial.")
     if not result.damage:
         say(f"No damage in {len(result.groups)} groups of arrays.")
     elif any(damage.repairable for damage in result.damage):

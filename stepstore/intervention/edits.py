@@ -200,7 +200,7 @@ class Mean(OnTargets):
     def _resolve(self, scope: Scope) -> Iterator[Resolved]:
         run = scope.run if self.run is None else reader_of(self.run)
         if run is None:
-            raise StepstoreError("Mean needs the run to average over; pass it as run=.")
+            raise StepstoreError("Mean needs the run to average over; pass it as `run=`.")
         self._check_origin(scope, run.model.fingerprint, "mean")
         for site, layer, mask, chosen in self._places(scope):
             selection = run.select(slice(self._first_averaged(scope, run, site), None), site.name)

@@ -108,7 +108,7 @@ def _changed_spec(run: RunReader, changes: Changes) -> ModelSpec:
         spec = replace(spec, revision=None)
     spec = replace(spec, **changes)
     if not spec.id:
-        raise StepstoreError(f"{run} was made with a model that has no id or folder; pass it as model=.")
+        raise StepstoreError(f"{run} was made with a model that has no id or folder; pass it as `model=`.")
     return spec
 
 

@@ -20,7 +20,6 @@ from stepstore.selection.steps import NEVER, PROMPT_START, Steps
 from stepstore.selection.values import as_numbers
 from stepstore.store.format import catalog
 from stepstore.store.format.attributes import Json
-from stepstore.store.format.group import open_group
 from stepstore.store.reading.function_identity import same_function
 from stepstore.store.reading.reader import RunReader
 from stepstore.store.reading.run import Run
@@ -156,7 +155,7 @@ def _donor_of(source: Json, run: RunReader) -> Run | None:
         model_name, name = source["run"].split("/")
         for part in (model_name, name):
             catalog.check_name("run", part)
-        donor = RunReader(open_group(run.folder.parent.parent / model_name / name))
+        donor = RunReader.open(run.folder.parent.parent / model_name / name)
     except StepstoreError:
         return None
     paired = np.array(source.get("selection", range(donor.table.n_planned)))

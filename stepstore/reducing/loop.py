@@ -78,9 +78,9 @@ def merged(parts: Sequence[MergingReducer[Result]]) -> Result:
     return parts[0].finish()
 
 
-def map_rows(function: RowMap, source: RowSource, rows: TiledRows, units: np.ndarray | None = None) -> np.ndarray:
+def map_rows(function: RowMap, source: RowSource, rows: TiledRows) -> np.ndarray:
     """Return what a function gives for each of some rows, of which there must be at least one."""
-    return reduce_rows(_Mapped(function, len(rows)), source, rows, units)
+    return reduce_rows(_Mapped(function, len(rows)), source, rows)
 
 
 class Copy(Reducer[np.ndarray]):

@@ -17,7 +17,8 @@ from stepstore.selection.rows import Rows, TiledRows
 from stepstore.store.reading.sources import RowSource
 
 # A task has its own reducer to set up and to merge, so there are few, of a size between these.
-_FEWEST_TASK_VALUES, _MOST_TASK_VALUES = 1 << 24, 1 << 31
+FEWEST_TASK_VALUES = 1 << 24
+_MOST_TASK_VALUES = 1 << 31
 _TASK_BYTES = 256 << 20
 _NO_ROWS = Rows(np.empty(0, int), np.empty(0, int))
 
@@ -52,7 +53,7 @@ def reduce_lazily(
     `start` returns a new reducer, and `n_bytes` is the memory that one needs.
     """
     n_values, cores = len(rows) * source.width, usable_cores()
-    n_tasks = min(1 + n_values // _FEWEST_TASK_VALUES, cores * (1 + n_values // (cores * _MOST_TASK_VALUES)))
+    n_tasks = min(1 + n_values // FEWEST_TASK_VALUES, cores * (1 + n_values // (cores * _MOST_TASK_VALUES)))
     shared = once((start, source, units))
     parts = [
         dask.delayed(_reduce_part)(shared, once(rows[part]), part.start, n_bytes)
@@ -76,7 +77,7 @@ def neighbours(sources: Sequence[RowSource], n_bytes: int) -> list[list[RowSourc
     """
 
     def remote_arrays(source: RowSource) -> set[str]:
-        return {stored.name for stored, _ in source.stored_reads(_NO_ROWS) if stored.group.folder.is_remote}
+        return {stored.name for stored, _ in source.stored_reads(_NO_ROWS) if stored.is_remote}
 
     most = max(1, min(_TASK_BYTES // max(1, n_bytes), math.ceil(len(sources) / usable_cores())))
     tasks = []

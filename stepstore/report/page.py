@@ -17,7 +17,6 @@ from stepstore.store.folders.drafts import draft_path
 from stepstore.store.folders.locations import Location
 from stepstore.store.format import catalog, records
 from stepstore.store.format.attributes import Json
-from stepstore.store.format.group import open_group
 from stepstore.store.reading.reader import RunReader
 from stepstore.store.reading.run import Run, RunLike, open_run, reader_of
 
@@ -93,7 +92,7 @@ def _open_runs(source: RunLike, partial: bool) -> tuple[list[RunReader], list[st
         return [reader_of(source)], []
     if records.kind_of(catalog.locate(source)) == "run":
         return [reader_of(open_run(source, partial=partial))], []
-    found = [RunReader(open_group(folder)) for folder in catalog.find_runs(catalog.locate(source))]
+    found = [RunReader.open(folder) for folder in catalog.find_runs(catalog.locate(source))]
     usable = [run for run in found if run.table.is_whole or (partial and len(run.table))]
     if not usable:
         raise StepstoreError(f"{source} has no finished run; resume one, or pass `partial=True`.")

@@ -35,3 +35,8 @@ def test_another_epoch_has_another_order(run, epoch):
     batches, (_, _, values) = row_batches(run), epoch
     batches.set_epoch(1)
     assert not np.array_equal(next(iter(batches))["values"], values[:16])
+
+
+def test_steps_that_no_text_has_are_refused(run):
+    with pytest.raises(ss.StepstoreError, match="has the steps 'step>999'"):
+        ss.RowBatches(run, site="mlp_out", layer=1, steps="step>999")

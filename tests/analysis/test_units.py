@@ -96,7 +96,7 @@ def test_a_layer_that_is_divided_among_tasks_is_read_once_and_scores_the_same(pl
     monkeypatch.setattr(binned, "_EDGE_BYTES", 0)
     monkeypatch.setattr(binned, "_FEWEST_EDGE_ROWS", 1)
     whole = ss.units(planted, site="attn_out", layer=1).compute()
-    monkeypatch.setattr(binned, "_FEWEST_TASK_VALUES", 1)
+    monkeypatch.setattr(binned, "FEWEST_TASK_VALUES", 1)
     monkeypatch.setattr(binned, "usable_cores", lambda: 3)
     divided = ss.units(planted, site="attn_out", layer=1)
     reads = []

@@ -31,7 +31,7 @@ def case(request, monkeypatch):
     """A source, some of its rows in tiles of uneven sizes, and their values. Batches and tasks are small."""
     random = np.random.default_rng(request.param)
     monkeypatch.setattr(loop, "BATCH_BYTES", int(random.integers(1, 2000)))
-    monkeypatch.setattr(tasks, "_FEWEST_TASK_VALUES", 1)
+    monkeypatch.setattr(tasks, "FEWEST_TASK_VALUES", 1)
     monkeypatch.setattr(tasks, "usable_cores", lambda: 1 + request.param)
     monkeypatch.setattr(Strongest, "fewest_rows", 1)
     # The means differ between prompts, so that a merge with wrong weights shows.

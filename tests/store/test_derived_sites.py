@@ -124,7 +124,7 @@ def test_a_function_that_mixes_rows_gets_a_warning_and_taken_names_are_refused(p
 @pytest.mark.parametrize("sign", ["positive", "negative", "both"])
 def test_one_pass_finds_every_features_examples(planted, monkeypatch, sign, scale):
     monkeypatch.setattr("stepstore.reducing.loop.BATCH_BYTES", 1)
-    monkeypatch.setattr("stepstore.reducing.tasks._FEWEST_TASK_VALUES", 1)
+    monkeypatch.setattr("stepstore.reducing.tasks.FEWEST_TASK_VALUES", 1)
     run = planted.derive(
         "sae", lambda x: encode(scale * x) - encode(-scale * x)[:, ::-1] * (np.arange(40) != 4), **LAYER_1
     )

@@ -79,6 +79,7 @@ def test_a_killed_run_of_release_1_is_not_resumed_but_rescued_by_an_export(expec
     for name in ("killed", "main"):
         with pytest.raises(ss.StepstoreError, match=r"release 1.*another name.*partial=True"):
             record("store", "tiny", "prompts.json", run=name, **SETTINGS)
+    cli("lens", "store/tiny/killed", fails="stepstore export --partial")
     assert files_of("store") == before
     cli("export", "store/tiny/killed", "rescued", "--partial")
     rescued, whole = ss.open_run("rescued/tiny/killed"), ss.open_run("store/tiny/main")

@@ -12,7 +12,7 @@ from stepstore.analysis.attribution.tokens import Contrast, Token, Tokens
 from stepstore.analysis.common.comparing import Runs, for_each, labelled
 from stepstore.analysis.common.graphs import StepGraph
 from stepstore.analysis.common.step_grid import GRID, StepGrid
-from stepstore.analysis.results.table_forms import KEPT_BY_PROMPT, KEPT_BY_STEP
+from stepstore.analysis.results.table_forms import KEPT_BY_PROMPT, KEPT_BY_STEP, KEPT_IF_PRESENT
 from stepstore.arguments.checks import require_choice
 from stepstore.arguments.choices import NORMS
 from stepstore.errors import StepstoreError
@@ -103,7 +103,7 @@ def _kept(run: RunReader, grid: StepGrid, prompt_chunks: tuple[int, ...]) -> dic
         return xr.Variable("prompt", table.read(name))
 
     names = [*KEPT_BY_STEP, *KEPT_BY_PROMPT, *(COLUMN_PREFIX + name for name in table.user_columns)]
-    names += [name for name in ("missed", "answer_step", "answer_words") if name in table.built_in_columns]
+    names += [name for name in KEPT_IF_PRESENT if name in table.built_in_columns]
     if grid.steps.start < 0:  # A prompt position completes no character of the text.
         names.remove("char_end")
     kept = dict(zip(names, map_requests(run.folder, read, names), strict=True))

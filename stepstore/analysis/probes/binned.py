@@ -16,7 +16,7 @@ from stepstore.analysis.probes.tally import Tally
 from stepstore.machine.capacity import usable_cores
 from stepstore.reducing.loop import Reducer, feed, merged
 from stepstore.reducing.resources import MEMORY_BUDGET, task_resources
-from stepstore.reducing.tasks import neighbours, once
+from stepstore.reducing.tasks import FEWEST_TASK_VALUES, neighbours, once
 from stepstore.selection.rows import TiledRows
 from stepstore.store.reading.sources import RowSource
 
@@ -25,7 +25,6 @@ _ROWS_PER_BIN = 8
 _EDGE_BYTES = 32 << 20
 _FEWEST_EDGE_ROWS = 2048
 _TALLY_BYTES_PER_UNIT = 12 * FOLDS * BINS
-_FEWEST_TASK_VALUES = 1 << 24
 
 
 class BinnedScorer(UnitScorer):
@@ -94,7 +93,7 @@ def _other_parts(sample: Sample, places: np.ndarray, width: int, n_groups: int) 
     """Divide some rows of a sample, so that a few groups of sources still give each core a task."""
     # The tallies of all parts, and that of the first rows, are in memory together until they are merged.
     most_in_memory = max(1, MEMORY_BUDGET // (width * _TALLY_BYTES_PER_UNIT) - 1)
-    most_worth_a_task = 1 + len(places) * width // _FEWEST_TASK_VALUES
+    most_worth_a_task = 1 + len(places) * width // FEWEST_TASK_VALUES
     n_parts = min(math.ceil(usable_cores() / n_groups), most_in_memory, most_worth_a_task)
     return [_Part.of(sample, places[part]) for part in sample.rows[places].batches(math.ceil(len(places) / n_parts))]
 

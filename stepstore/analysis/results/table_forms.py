@@ -21,7 +21,8 @@ COMPONENTS = {
 """The variables of a DLA or CWA result in the order of their table, and the dimensions that may split each."""
 KEPT_BY_STEP = ("token", "token_logprob", "end_prob", "char_end")
 KEPT_BY_PROMPT = ("n_steps", "prompt_text", "completion", "finish_reason", "repeat", "n_input", "words")
-_OF_THE_RUN = (*KEPT_BY_STEP, *KEPT_BY_PROMPT, "missed", "answer_step", "answer_words", "prompt_group")
+KEPT_IF_PRESENT = ("missed", "answer_step", "answer_words")
+_OF_THE_RUN = (*KEPT_BY_STEP, *KEPT_BY_PROMPT, *KEPT_IF_PRESENT, "prompt_group")
 """The arrays of a run that come along with its DLA, so that `cwa` can do without the run."""
 
 

@@ -75,9 +75,9 @@ def require_room(n_bytes: int, device: torch.device) -> None:
         raise MemoryError(f"{n_bytes:,} more bytes are needed")
 
 
-def bucket(length: int, smallest: int = 16, per_doubling: int = 4) -> int:
+def bucket(length: int, smallest: int = 16) -> int:
     """Round a length up to one of few values, so that a device meets few shapes: 16, 32, ..., 128, 160, 192, ..."""
-    step = max(smallest, (1 << (length - 1).bit_length()) // (2 * per_doubling))
+    step = max(smallest, (1 << (length - 1).bit_length()) // 8)
     return -(-length // step) * step
 
 

@@ -64,10 +64,16 @@ def is_resumable(attrs: Json) -> bool:
     return attrs["settings"].get("ids") is not None
 
 
+def how_to_finish(attrs: Json, run: object) -> str:
+    """Return the end of a message about an unfinished run."""
+    if is_resumable(attrs):
+        return "run the command that started it again to resume."
+    return f"rescue its prompts with: `export({str(run)!r}, 'NEW', partial=True)`"
+
+
 def require_resumable(attrs: Json, run: object) -> None:
     if not is_resumable(attrs):
-        rescue = f"`export({str(run)!r}, 'NEW', partial=True)`"
         raise StepstoreError(
             f"{run} was made by release 1, and cannot be resumed; give the new run another name, and if the old one is "
-            f"unfinished, rescue its prompts with: {rescue}"
+            f"unfinished, {how_to_finish(attrs, run)}"
         )

@@ -47,10 +47,7 @@ def fixed_objects(attrs: Json) -> Json:
 
 
 def with_checksums(attrs: Json, specs: list[ArraySpec]) -> Json:
-    """Add a seal to a group's attributes, and to those of a run also its identity.
-
-    The seal is an entry of `objects`. Release 2 lists those anew when it exports, and so never copies a stale seal.
-    """
+    """Add a seal to a group's attributes, as an entry of `objects`, and to those of a run also its identity."""
     attrs = json.loads(records.dump(attrs))  # A reader hashes what JSON makes of the values.
     names = (attrs.keys() & OWN_ATTRIBUTES) - {"objects", "identity"}
     attrs["objects"][records.METADATA] = _seal(attrs, names, specs)

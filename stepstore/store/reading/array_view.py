@@ -74,7 +74,7 @@ class StoredView(ArrayView):
 
 
 class DerivedView(ArrayView):
-    """An array that a compact run does not store. Its rows come from sources."""
+    """A derived site, or an array that a compact run does not store. Its rows come from sources."""
 
     def __init__(self, spec: ArraySpec, lengths: np.ndarray, source_at: Callable[..., RowSource]) -> None:
         """`source_at` takes the position along the array's layer dimension, or nothing if it has none."""

@@ -35,16 +35,15 @@ class DerivedSite(Site):
         """The site in the store that all values come from."""
         return self.base.recorded if isinstance(self.base, DerivedSite) else self.base
 
-    @property
-    def own_dims(self) -> dict[str, str]:
-        """Its dimensions in a Dataset, where other arrays have other sizes, and their plain names."""
-        return ({layer_dimension(self.name): "layer"} if self.has_layers else {}) | {self.unit_dim: "feature"}
-
     def spec_like(self, recorded: ArraySpec) -> ArraySpec:
         """Describe this site as an array, given that of the recorded site or of its prompt positions."""
-        inner = [(len(self.layers), 1)] * self.has_layers + [(self.n_features, self.n_features)]
-        shape, chunks = zip(*zip(recorded.shape[:2], recorded.chunks, strict=False), *inner, strict=True)
-        name, dims = recorded.name.removesuffix(own_name(recorded)) + self.name, (*recorded.dims[:2], *self.own_dims)
+        # Each dimension has its size and that of a chunk. Other arrays have other sizes, so the names are its own.
+        own = {layer_dimension(self.name): (len(self.layers), 1)} if self.has_layers else {}
+        own[self.unit_dim] = (self.n_features, self.n_features)
+        shape = (*recorded.shape[:2], *(size for size, _ in own.values()))
+        chunks = (*recorded.chunks[:2], *(size for _, size in own.values()))
+        name = recorded.name.removesuffix(own_name(recorded)) + self.name
+        dims = (*recorded.dims[:2], *own)
         return replace(recorded, name=name, dims=dims, shape=shape, chunks=chunks, shards=None)
 
 

@@ -34,7 +34,7 @@ def derive_site(
     # A direction or a probe knows where it was found.
     own_site, own_layer = (fn.site, fn.layer) if isinstance(getattr(fn, "site", None), str) else (None, None)  # type: ignore[attr-defined]
     if not (site := site or own_site):
-        raise StepstoreError(f"{name!r} needs a site to be derived from; pass it as site=.")
+        raise StepstoreError(f"{name!r} needs a site to be derived from; pass it as `site=`.")
     if own_site and not any_model and getattr(fn, "fingerprint", None) not in (None, run.model.fingerprint):
         raise StepstoreError(
             f"The {type(fn).__name__.lower()} of {name!r} was found in another model than that of {run}; compute it "

@@ -4,7 +4,6 @@ import pandas as pd
 
 from stepstore.store.folders.locations import Location
 from stepstore.store.format import catalog
-from stepstore.store.format.group import open_group
 from stepstore.store.reading.reader import RunReader
 from stepstore.text.formatting import format_edit
 
@@ -28,7 +27,7 @@ def info(path: Location) -> pd.DataFrame:
     """
     rows = []
     for folder in catalog.find_runs(catalog.locate(path)):
-        run = RunReader(open_group(folder))
+        run = RunReader.open(folder)
         counts = run.table.n_planned, len(run.table), int(run.table.n_steps.sum())
         recorded = [site.name for site in run.sources.sites], run.settings.layers, run.settings.logits
         rows.append(

@@ -9,10 +9,11 @@ import numpy as np
 from stepstore.selection.rows import Selection, TiledRows
 from stepstore.selection.selecting import select
 from stepstore.selection.steps import Steps
+from stepstore.store.folders.base import Folder
 from stepstore.store.format.attributes import RunAttributes
 from stepstore.store.format.bands import band_digests, band_size
 from stepstore.store.format.catalog import has_weights
-from stepstore.store.format.group import Group
+from stepstore.store.format.group import Group, open_group
 from stepstore.store.format.sites import Site
 from stepstore.store.reading.derived_sites import DerivedSite
 from stepstore.store.reading.run_sources import RunSources
@@ -23,7 +24,7 @@ from stepstore.store.reading.weights import Weights, open_weights
 class RunReader:
     """A run, as its `table` of selected prompts, the `sources` of its activations, and its model's `weights`.
 
-    Users get a `Run`, which wraps this. Nothing outside `store` sees the Zarr group behind it.
+    Users get a `Run`, which wraps this.
     """
 
     def __init__(self, group: Group) -> None:
@@ -37,6 +38,11 @@ class RunReader:
         """What the keys of cached values begin with. Opening the run again gives another."""
         self.table = RunTable(group, self.settings)
         self.sources = RunSources(group, self.attributes)
+
+    @classmethod
+    def open(cls, folder: Folder) -> "RunReader":
+        """Open a run, whether or not it is finished."""
+        return cls(open_group(folder))
 
     def __str__(self) -> str:
         return str(self.folder)

@@ -19,6 +19,7 @@ from stepstore.store.folders.base import Folder
 from stepstore.store.folders.locations import Location
 from stepstore.store.format import catalog, records
 from stepstore.store.format.attributes import Json
+from stepstore.store.format.earlier_releases import how_to_finish
 from stepstore.store.format.group import Group
 from stepstore.store.reading.deriving import derive_site
 from stepstore.store.reading.reader import RunReader
@@ -303,7 +304,7 @@ def open_run_in(folder: Folder, partial: bool) -> Run:
     if not reader.table.is_whole and not partial:
         raise StepstoreError(
             f"{folder} is unfinished, with {len(reader.table.prompts)} of {reader.table.n_planned} prompts; "
-            "run the command that started it again to resume, or pass `partial=True`."
+            f"pass `partial=True`, or {how_to_finish(reader.attrs, folder)}"
         )
     return Run(reader)
 

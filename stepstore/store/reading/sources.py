@@ -74,6 +74,10 @@ class StoredSource:
     """How many leading units to read. The array is wider if another layer has more units."""
 
     @property
+    def is_remote(self) -> bool:
+        return self.group.folder.is_remote
+
+    @property
     def tile_bytes(self) -> int:
         tile_prompts, tile_steps, *_ = self.group.specs[self.name].chunks
         return 4 * tile_prompts * tile_steps * self.width
