@@ -28,7 +28,7 @@ def largest_components(result: xr.Dataset) -> None:
 
     averaged = [f"{dim}s" for dim in ("prompt", "step") if dim in result.dims]
     if averaged:
-        means = mean_over_grid(result[[name for name in COMPONENTS if name in result]])
+        means = mean_over_grid(result[[name for name in COMPONENTS if name in result]], is_unchanged=True)
         if "remainder" in result and "step" in result.dims:
             divided = by_length(result[["remainder"]])
             means["worst"] = xr.concat([abs(each["remainder"]).max() for _, each in divided], "length").max()
@@ -43,7 +43,8 @@ def largest_components(result: xr.Dataset) -> None:
 def logits_by_layer(result: xr.Dataset) -> None:
     from stepstore.analysis.common.step_bounds import mean_over_grid
 
-    say_table(_flat(mean_over_grid(result[[name for name in ("logit", "logprob") if name in result]])).dropna())
+    shown = result[[name for name in ("logit", "logprob") if name in result]]
+    say_table(_flat(mean_over_grid(shown, is_unchanged=True)).dropna())
 
 
 def where_heads_look(result: xr.Dataset) -> None:
@@ -59,7 +60,7 @@ def where_heads_look(result: xr.Dataset) -> None:
         weights[name] = (value * (result["position"] == place)).sum("position", min_count=1)
     weights["highest"] = value.fillna(0).max("position").where(weights["own"].notnull())
     say("Each head's mean weight on the first, the previous and its own position, and its highest weight:")
-    say_table(_flat(mean_over_grid(xr.Dataset(weights))), most=40)
+    say_table(_flat(mean_over_grid(xr.Dataset(weights), is_unchanged=True)), most=40)
 
 
 def largest_effects(result: xr.Dataset) -> None:

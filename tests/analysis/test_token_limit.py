@@ -144,6 +144,22 @@ def test_a_result_that_the_user_changed_loses_no_value(uneven, tmp_path, change)
     assert table.to_dict() == changed["mlp"].squeeze().to_series().dropna().to_dict()
 
 
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda result: result.assign_coords(step=result["step"] - 3),
+        lambda result: result.shift(step=10),
+        lambda result: result.isel(prompt=slice(9)).fillna(0),
+    ],
+)
+def test_a_changed_attribution_is_plotted_with_the_mean_of_its_values(one_long, monkeypatch, change):
+    monkeypatch.setattr("stepstore.analysis.common.step_bounds._SMALL_PADDING_BYTES", 0)
+    changed = change(ss.dla(one_long, norm="none", steps="3:"))
+    attention, mlp, *_ = ss.plot_dla(changed).axes[0].lines
+    for line, name in ((attention, "attn"), (mlp, "mlp")):
+        np.testing.assert_allclose(line.get_ydata(), np.nanmean(changed[name], axis=(0, 1)), rtol=1e-4, atol=1e-6)
+
+
 def test_values_that_are_set_far_from_every_text_are_kept(one_long):
     result = ss.dla(one_long, norm="none", layers=[1])[["mlp"]].isel(prompt=slice(3))
     changed = result.where(result["step"] != 200, 7)

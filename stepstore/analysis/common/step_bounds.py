@@ -2,7 +2,7 @@
 
 import itertools
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import reduce
 
 import numpy as np
@@ -13,6 +13,7 @@ from stepstore.selection.rows import Bounds
 from stepstore.store.format.arrays import positions_by_key
 
 _SMALL_PADDING_BYTES = 4 << 20
+_COMPUTED_VALUES = 64_000_000
 
 
 def own_steps(result: xr.Dataset) -> Bounds:
@@ -31,11 +32,25 @@ def span_of(starts: np.ndarray, stops: np.ndarray) -> range:
     return range(starts[has_any].min(), stops[has_any].max()) if has_any.any() else range(0)
 
 
-def prompt_chunks(result: xr.Dataset) -> list[slice]:
+def _prompt_chunks(result: xr.Dataset) -> list[slice]:
     """Return the prompts of each Dask chunk. A long text shares its chunk with few others."""
     chunked = (values.chunksizes for values in result.data_vars.values() if "prompt" in values.chunksizes)
     sizes = next(chunked, {"prompt": [result.sizes["prompt"]]})["prompt"]
     return [slice(*bounds) for bounds in itertools.pairwise(np.cumsum([0, *sizes]).tolist())]
+
+
+def values_in_cell(result: xr.Dataset) -> int:
+    """Count the values that a result has for one step of one prompt."""
+    return max(1, sum(result[name].size for name in on_grid(result)) // (result.sizes["prompt"] * result.sizes["step"]))
+
+
+def computed_pieces(result: xr.Dataset) -> Iterator[xr.Dataset]:
+    """Compute all values of a result by prompt and step, in pieces that fit in memory."""
+    for prompts in _prompt_chunks(result):
+        if n_prompts := prompts.stop - prompts.start:
+            most_steps = max(1, _COMPUTED_VALUES // (values_in_cell(result) * n_prompts))
+            for _, piece in computed_stretches(result.isel(prompt=prompts), most_steps):
+                yield piece
 
 
 def computed_stretches(result: xr.Dataset, most_steps: int, multiple: int = 1) -> Iterator[tuple[range, xr.Dataset]]:
@@ -93,9 +108,10 @@ def _has_values(values: xr.Variable) -> bool:
 def by_length(result: xr.Dataset) -> list[tuple[np.ndarray, xr.Dataset]]:
     """Divide a result into a few of similar length, each cut down to the steps that its prompts have.
 
-    Each comes with the positions of its prompts. This suits a lazy reduction over the steps.
+    Each comes with the positions of its prompts. This suits a lazy reduction over the steps. Any values that a user
+    has put outside the bounds are left out.
     """
-    (starts, stops), chunks = own_steps(result), prompt_chunks(result)
+    (starts, stops), chunks = own_steps(result), _prompt_chunks(result)
     classes = np.searchsorted(GROWING_STEPS, [len(span_of(starts[prompts], stops[prompts])) for prompts in chunks])
     members = positions_by_key(np.repeat(classes, [prompts.stop - prompts.start for prompts in chunks])).values()
     divided = []
@@ -106,10 +122,15 @@ def by_length(result: xr.Dataset) -> list[tuple[np.ndarray, xr.Dataset]]:
     return divided
 
 
-def mean_over_grid(result: xr.Dataset) -> xr.Dataset:
-    """Average a result's variables over all the prompts and steps that have a value, lazily."""
+def mean_over_grid(result: xr.Dataset, *, is_unchanged: bool = False) -> xr.Dataset:
+    """Average a result's variables over all the prompts and steps that have a value.
+
+    The bounds of a result that no user has changed need no check, so its mean is lazy.
+    """
     dims = [dim for dim in GRID if dim in result.dims]
-    divided = [each for _, each in by_length(result)] if len(dims) == len(GRID) else [result]
-    total = reduce(operator.add, [each.sum(dims) for each in divided])
-    count = reduce(operator.add, [each.count(dims) for each in divided])
+    pieces: Iterable[xr.Dataset] = [result]
+    if on_grid(result) and all(result.sizes.values()):
+        pieces = (each for _, each in by_length(result)) if is_unchanged else computed_pieces(result)
+    totals, counts = zip(*((each.sum(dims), each.count(dims)) for each in pieces), strict=True)
+    total, count = reduce(operator.add, totals), reduce(operator.add, counts)
     return xr.Dataset((total / count.where(count > 0)).data_vars).astype(np.float32)

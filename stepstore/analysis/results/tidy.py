@@ -1,6 +1,5 @@
 """Turning results into tidy tables, which have one row for each value."""
 
-import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -8,7 +7,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from stepstore.analysis.common.step_bounds import computed_stretches, prompt_chunks
+from stepstore.analysis.common.step_bounds import computed_pieces, values_in_cell
 from stepstore.analysis.common.step_grid import on_grid
 from stepstore.analysis.results.table_forms import FORMS, TableForm
 from stepstore.errors import StepstoreError
@@ -17,7 +16,7 @@ from stepstore.selection.columns import COLUMN_PREFIX
 _INTEGERS = ("prompt", "step", "layer", "head", "unit", "rank", "rank_low", "rank_high", "top_token", "count")
 _DIMENSIONS = ("prompt", "step", "site", "layer", "head", "unit", "position", "component", "metric")
 _INTERVAL = {"value": "", "low": "_low", "high": "_high"}
-_COMPUTED_VALUES, _PIECE_VALUES = 64_000_000, 2_000_000
+_PIECE_VALUES = 2_000_000
 
 
 def to_table(result: xr.Dataset) -> pd.DataFrame:
@@ -48,7 +47,7 @@ def table_pieces(result: xr.Dataset) -> Iterator[pd.DataFrame]:
     picked = [dim for dim in _DIMENSIONS if dim in result.coords and not result[dim].ndim]
     shown = result[[*names, *(name for name in form.beside if name in result.variables)]]
     shown = shown.drop_vars(set(on_grid(shown)) - {*names, *form.beside})
-    for piece in _computed_pieces(shown):
+    for piece in _small_pieces(shown):
         table = _with_coordinates(_table(piece, names, picked, form), result, form)
         yield with_whole_numbers(table.rename(columns=form.renamed))
 
@@ -69,24 +68,17 @@ def _shown_variables(result: xr.Dataset, form: TableForm) -> list[str]:
     return [name for name in present if not form.hides(name) and name not in form.beside]
 
 
-def _computed_pieces(result: xr.Dataset) -> Iterator[xr.Dataset]:
+def _small_pieces(result: xr.Dataset) -> Iterator[xr.Dataset]:
     """Compute a result in pieces that fit in memory, and divide those further so that their tables do too."""
     if not on_grid(result) or not all(result.sizes.values()):
         yield result.compute()
         return
-    cell = sum(math.prod(result[name].shape) for name in on_grid(result)) // result.sizes["prompt"]
-    cell = max(1, cell // result.sizes["step"])
-    for prompts in prompt_chunks(result):
-        n_prompts = prompts.stop - prompts.start
-        if not n_prompts:
-            continue
-        most_steps = max(1, _COMPUTED_VALUES // (cell * n_prompts))
-        for stretch, piece in computed_stretches(result.isel(prompt=prompts), most_steps):
-            n_steps = max(1, _PIECE_VALUES // cell)
-            size = max(1, n_steps // len(stretch))
-            for first in range(0, n_prompts, size):
-                for step in range(0, len(stretch), n_steps):
-                    yield piece.isel(prompt=slice(first, first + size), step=slice(step, step + n_steps))
+    n_steps = max(1, _PIECE_VALUES // values_in_cell(result))
+    for piece in computed_pieces(result):
+        n_prompts = max(1, n_steps // piece.sizes["step"])
+        for first in range(0, piece.sizes["prompt"], n_prompts):
+            for step in range(0, piece.sizes["step"], n_steps):
+                yield piece.isel(prompt=slice(first, first + n_prompts), step=slice(step, step + n_steps))
 
 
 def _table(piece: xr.Dataset, names: Sequence[str], picked: Sequence[str], form: TableForm) -> pd.DataFrame:
