@@ -48,6 +48,8 @@ def editing(model: "nn.Module", edits: Edits, *, prompt_length: int | None = Non
     from stepstore.extraction.model.devices import device_of
     from stepstore.extraction.model.fingerprint import remembered_fingerprint
 
+    if not hasattr(model, "named_modules"):
+        raise StepstoreError("editing() takes a transformers model; of a LoadedModel, give its `.module`.")
     module = unwrapped(model)
     with evaluating(module):
         anatomy = find_anatomy(module, trace_forward(module, module.config.get_text_config().vocab_size))

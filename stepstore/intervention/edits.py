@@ -73,7 +73,8 @@ class Edit(ABC):
         if not choice.is_range:
             if scope.texts is None:
                 raise StepstoreError(
-                    f"An edit finds the steps {choice} only in texts that exist; use replay or scan, or give a range."
+                    f"An edit finds the steps {choice} only in texts that exist; use replay or scan, or give a range. "
+                    "If it is the run's own edit, drop it with `keep_edits=False`."
                 )
             selection = select(scope.texts, choice)
             require_rows(scope.texts, selection, self.steps)

@@ -116,10 +116,10 @@ def scan(
     if donor is not None and not (choice.is_range and choice.within and choice.within.column):
         edited, shifts = _within_donor(reader.table, donor.table, steps, edited)
     if not (edited[0] < edited[1]).any():
+        owner = reader if donor is None else f"{reader} and its donor"
         raise StepstoreError(
-            f"No text of {reader}{' and its donor' * (donor is not None)} has the steps {choice} by the last one "
-            "that is measured; "
-            "choose other `steps=` or `at=`."
+            f"No text of {owner} has the steps {choice} at or before those that are measured; choose earlier "
+            "`steps=`, or measure later, as with `at='last'`."
         )
 
     source, inputs = model_source(reader, model, tokenizer), Inputs.of_run(reader, replayed=True)

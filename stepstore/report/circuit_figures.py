@@ -160,7 +160,7 @@ def plot_attention(
     if prompt not in prompts or not shown or not set(shown) <= set(known):
         raise StepstoreError("The result lacks that prompt or those heads; give each head as (layer, head).")
     if len(shown) > _MOST_PANELS:
-        raise StepstoreError(f"{len(shown):,} heads are too many to show; give at most {_MOST_PANELS} as heads=.")
+        raise StepstoreError(f"{len(shown):,} heads are too many to show; give at most {_MOST_PANELS} as `heads=`.")
     own = values.sel(prompt=prompt)
     own = own.sel(step=slice(1 - int(own["n_input"]), None))
     tokens = [] if run is None else _token_labels(run, prompt)
@@ -177,7 +177,7 @@ def plot_attention(
         image = ax.imshow(weights, cmap="Blues", vmin=0, vmax=1, aspect="auto")
         steps, positions = (weights[dim].to_numpy().astype(int) for dim in ("step", "position"))
         for axis, ticks, offset in ((ax.xaxis, positions, 0), (ax.yaxis, steps, int(own["n_input"]) - 1)):
-            is_named = bool(tokens) and len(ticks) <= _MOST_LABELS
+            is_named = offset + ticks.max() < len(tokens) and len(ticks) <= _MOST_LABELS
             labels = [tokens[offset + tick] for tick in ticks] if is_named else ticks
             every = slice(None, None, 1 if is_named else -(-len(ticks) // 10))
             axis.set_ticks(range(len(ticks))[every], labels[every], fontsize="x-small")

@@ -153,6 +153,8 @@ def plot_pca(
     if result.attrs.get("analysis") != "pca" or len(set(components) & set(result["component"].to_numpy())) != 2:
         raise StepstoreError("plot_pca takes the result of pca, and two of its components; check both.")
     reader, pool = reader_of(run), result.attrs.get("pool")
+    picked = [dim for dim in ("prompt", "step") if dim in result.coords and dim not in result.dims]
+    result = result.drop_vars(picked).assign(value=result["value"].expand_dims(picked))
     if result["run"].item() != reader.name or not np.isin(result["prompt"], reader.table.prompts).all():
         raise StepstoreError(f"The result is not of {reader}; give the run that it was computed from.")
     prompts = np.random.default_rng(0).permutation(result["prompt"].to_numpy())

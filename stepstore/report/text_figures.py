@@ -148,7 +148,7 @@ def plot_changes(result: xr.Dataset, *, metric: str = "words") -> "Figure":
         'change in words'
     """
     if "diff" not in result:
-        raise StepstoreError("The result has no baseline to differ from; compute evaluate with baseline=.")
+        raise StepstoreError("The result has no baseline to differ from; compute evaluate with `baseline=`.")
     require_choice("metric", metric, result["metric"].to_numpy().tolist())
     parts = list(labelled_slices(result.sel(metric=metric), "diff", []))
     figure, (ax,) = new_panels(1, width=8)

@@ -92,7 +92,7 @@ def _of_unit(run: RunReader, site: str, layer: int | None, unit: int | None) -> 
     found, layer = run.sources.pick_place(site, layer)
     width = run.sources.of_site(found, layer).width
     if unit not in range(width) and not (unit is None and width == 1):
-        raise StepstoreError(f"{site} has no unit {unit}; give unit= from 0 to {width - 1}.")
+        raise StepstoreError(f"{site} has no unit {unit}; give `unit=` from 0 to {width - 1}.")
     steps = steps_of_one(run, _ALL_STEPS, site)
     values = unit_values(run, steps, [(site, layer, unit or 0)])[0, :, 0] if steps else np.empty(0)
     return f"{site}, layer {layer}, unit {unit or 0}", xr.DataArray(values, {"step": steps})

@@ -22,6 +22,12 @@ def select(run: PromptTable, steps: Steps | StepChoice | None, depth: int = NEVE
     A step before those is refused. Only `all` and conditions then choose among the steps that there are.
     """
     choice = steps if isinstance(steps, StepChoice) else parse_steps(steps)
+    picks_rows = choice.rows is not None or choice.numbers is not None or choice.conditions
+    if picks_rows and (np.diff(run.prompts) <= 0).any():  # Only a result that a user has changed can be so.
+        raise StepstoreError(
+            f"The prompts of {run} are out of order or repeated, so the steps {choice} cannot be found; keep each "
+            "prompt once, and sort them with sortby('prompt')."
+        )
     if choice.rows is not None:
         selection = _listed(run, choice.rows)
     else:

@@ -76,6 +76,11 @@ def parse_steps(steps: Steps | None) -> StepChoice:
     given: Any = _from_json(steps) if isinstance(steps, str) and steps.startswith(("[", "{")) else steps
     if isinstance(given, pd.DataFrame):
         return _of_table(given)
+    if isinstance(given, pd.Series):
+        raise StepstoreError(
+            "A Series could give steps for all prompts or one for each; give a list, or a DataFrame with the columns "
+            "prompt and step."
+        )
     if isinstance(given, range) and given.step == 1:
         given = slice(given.start, given.stop)
     is_list = isinstance(given, list | tuple | set | range) or bool(getattr(given, "ndim", 0))

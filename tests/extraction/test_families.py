@@ -63,7 +63,8 @@ def test_attributions_add_up_to_the_logit(case):
 
 def test_the_lens_of_the_last_layer_gives_the_logit(case):
     _, _, run = case
-    np.testing.assert_allclose(ss.logit_lens(run)["logit"].sel(layer=1), run["token_logit"], atol=1e-3)
+    lens = ss.logit_lens(run)["logit"].sel(layer=1).reindex(step=range(run["token_logit"].sizes["step"]))
+    np.testing.assert_allclose(lens, run["token_logit"], atol=1e-3)
 
 
 def test_scaling_equals_a_hook_on_generate(case):

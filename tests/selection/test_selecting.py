@@ -114,6 +114,19 @@ def test_a_text_is_measured_within_consecutive_steps(ragged, every_row):
         ss.length_error(ragged, target="n", steps="step!=1")
 
 
+def test_a_changed_attribution_is_weighed_rightly_or_refused(ragged):
+    attribution = ss.dla(ragged)
+    reordered = attribution.isel(prompt=[2, 0, 1])
+    expected = ss.cwa(ragged, target="n", steps="last")["mlp"][[2, 0, 1]]
+    np.testing.assert_allclose(ss.cwa(reordered, target="n", steps="last")["mlp"], expected, atol=1e-5)
+    with pytest.raises(ss.StepstoreError, match="out of order"):
+        ss.cwa(reordered, target="n", steps="remaining<3")
+    with pytest.raises(ss.StepstoreError, match="lost prompts or steps"):
+        ss.cwa(attribution.mean("prompt", keep_attrs=True), target="n")
+    with pytest.raises(ss.StepstoreError, match="lost the coordinates"):
+        ss.cwa(attribution.drop_vars("n_steps"), target="n")
+
+
 def test_conditions_choose_among_recorded_steps_and_named_steps_must_be_recorded(run):
     assert set(run.tokens(steps="step<2")["step"]) == {0, 1}
     for steps in ([-1, 2], pd.DataFrame({"prompt": [0], "step": [-1]})):
@@ -127,6 +140,7 @@ def test_conditions_choose_among_recorded_steps_and_named_steps_must_be_recorded
         ([], "empty"),
         (["0:2", "5:7"], "several ranges"),
         ([True, False], "no range of steps"),
+        (pd.Series([1, 2]), "one for each"),
         (1.5, "no range of steps"),
         ("Last one", "no range of steps"),
         ("colour=red", "no column 'colour'"),

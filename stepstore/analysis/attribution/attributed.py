@@ -82,8 +82,11 @@ def open_attribution(source: Attributed, *, heads: bool, norm: str | None, where
     if heads and "head" not in source.dims:
         raise StepstoreError("The attribution is not by head; make it again with `heads=True`.")
     has_grid = {"prompt", "step"} <= set(source.dims) and source.attrs.get("steps", "0:") in ("0:", "all")
-    n_steps = max(source.sizes.get("step", 0), source["n_steps"].to_numpy().max(initial=0))
-    if not has_grid or not np.array_equal(source["step"], range(n_steps)):
+    if has_grid and not {"n_steps", "finish_reason", "completion", "char_end", "run"} <= set(source.coords):
+        raise StepstoreError(
+            "The attribution has lost the coordinates with its run's texts; to compare two runs, use `baseline=`."
+        )
+    if not has_grid or not _has_every_step(source):
         raise StepstoreError(
             "The attribution has lost prompts or steps to a selection; use `where=` and `steps=` instead."
         )
@@ -97,3 +100,8 @@ def open_attribution(source: Attributed, *, heads: bool, norm: str | None, where
         whole = source["attn"].sum("head", min_count=1) + source["attn_bias"]
         source = source.drop_dims("head").drop_vars("attn_bias").assign(attn=whole)
     return Attribution(source)
+
+
+def _has_every_step(values: xr.Dataset) -> bool:
+    n_steps = max(values.sizes["step"], values["n_steps"].to_numpy().max(initial=0))
+    return np.array_equal(values["step"], range(n_steps))

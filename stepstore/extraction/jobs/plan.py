@@ -86,7 +86,7 @@ class Plan:
             self.steps = np.full(len(inputs), self.max_steps)
         else:
             if decoding.effective_temperature or decoding.beams > 1 or decoding.stop:
-                raise StepstoreError("`replay=` chooses no tokens; leave out the sampling, beam and stop options.")
+                raise StepstoreError("A replay chooses no tokens; leave out the sampling, beam and stop options.")
             lengths = np.array([len(completion) for completion in self.inputs.completions])
             self.max_steps = decoding.max_new_tokens or int(lengths.max())
             self.steps = np.minimum(lengths, self.max_steps)

@@ -26,7 +26,7 @@ def resumable(folder: Folder, wanted: RunAttributes) -> Group | None:
     run = open_group(folder)
     require_resumable(run.attrs, folder)
     if run.attributes_as(CopyAttributes).derived:
-        raise StepstoreError(f"{folder} is an export whose logits were derived; give the run another `name`.")
+        raise StepstoreError(f"{folder} is an export whose logits were derived; give the run another name.")
     found = run.attributes_as(RunAttributes)
     old, new = (
         {"model": None, **asdict(each.settings), "end_tokens": sorted(each.model.end_tokens), "edits": each.edits}
@@ -36,12 +36,12 @@ def resumable(folder: Folder, wanted: RunAttributes) -> Group | None:
     if same_edits(found.edits, wanted.edits):
         new["edits"] = old["edits"]
     elif any(map(_is_known_only_by_name, found.edits)):
-        raise StepstoreError(f"{folder} does not record what its function or donor was; give the run another `name`.")
+        raise StepstoreError(f"{folder} does not record what its function or donor was; give the run another name.")
     for name in new:
         if old[name] != new[name]:
             change = f"{name} {old[name]!r}, not {new[name]!r}"
             change = f"other {_NOT_SHOWN.get(name, name)}" if name in _NOT_SHOWN or len(change) > 200 else change
-            raise StepstoreError(f"{folder} exists with {change}; give the run another `name`, or repeat its settings.")
+            raise StepstoreError(f"{folder} exists with {change}; give the run another name, or repeat its settings.")
     return run
 
 

@@ -67,7 +67,11 @@ def is_resumable(attrs: Json) -> bool:
 def how_to_finish(attrs: Json, run: object) -> str:
     """Return the end of a message about an unfinished run."""
     if is_resumable(attrs):
-        return "run the command that started it again to resume."
+        return "run the command that started it again to resume, or pass `partial=True`."
+    return f"pass `partial=True`, or {_rescue(run)}"
+
+
+def _rescue(run: object) -> str:
     return f"rescue its prompts with: `export({str(run)!r}, 'NEW', partial=True)`"
 
 
@@ -75,5 +79,5 @@ def require_resumable(attrs: Json, run: object) -> None:
     if not is_resumable(attrs):
         raise StepstoreError(
             f"{run} was made by release 1, and cannot be resumed; give the new run another name, and if the old one is "
-            f"unfinished, {how_to_finish(attrs, run)}"
+            f"unfinished, {_rescue(run)}"
         )

@@ -304,7 +304,7 @@ def open_run_in(folder: Folder, partial: bool) -> Run:
     if not reader.table.is_whole and not partial:
         raise StepstoreError(
             f"{folder} is unfinished, with {len(reader.table.prompts)} of {reader.table.n_planned} prompts; "
-            f"pass `partial=True`, or {how_to_finish(reader.attrs, folder)}"
+            f"{how_to_finish(reader.attrs, folder)}"
         )
     return Run(reader)
 
