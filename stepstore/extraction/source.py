@@ -92,14 +92,14 @@ class ModelSource:
         if isinstance(model, LoadedModel):
             self.model = model._model = model._model.refreshed()
             if tokenizer is not None and tokenizer is not self.model.tokenizer:
-                warn("`tokenizer=` has no effect on a LoadedModel; give it to load_model.")
+                warn("tokenizer= has no effect on a LoadedModel; give it to load_model.")
             self._module, tokenizer = self.model.module, self.model.tokenizer
         elif isinstance(model, str | os.PathLike | ModelSpec):
             self.spec = as_spec(model)
         elif not hasattr(model, "config"):
             raise StepstoreError(f"A {type(model).__name__} is no transformers model; give the model inside it.")
         elif tokenizer is None:
-            raise StepstoreError("A model that is loaded already needs its tokenizer; pass `tokenizer=` as well.")
+            raise StepstoreError("A model that is loaded already needs its tokenizer; pass tokenizer= as well.")
         else:
             self._module = model
         self._config = loading.load_adapted_config(self.spec) if self.spec else self._module.config

@@ -66,7 +66,7 @@ def evaluate(
     require_positive(resamples=resamples)
     require_seed(seed)
     if tokenizer is not None and judge is None:
-        warn("`tokenizer=` has no effect without a judge.")
+        warn("tokenizer= has no effect without a judge.")
     judging = None if judge is None else partial(_judged, judge=ModelSource(judge, tokenizer))
     measure = partial(
         text_metrics,

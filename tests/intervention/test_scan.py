@@ -180,7 +180,7 @@ def test_the_command_writes_one_table_and_no_run(setting, cli):
     assert set(Path(run.path).parent.iterdir()) == before
     cli(*scan, fails="--patch, --zero or --mean")
     cli(*scan[:3], "attn_out", "--zero", "--by", "head", fails="has no heads")
-    cli(*scan, "--zero", "--steps", "1:", "--at", 0, fails="--steps or --at")
+    cli(*scan, "--zero", "--steps", "1:", "--at", 0, fails="earlier --steps, or measure later, as with --at last")
     cli(*scan, "--zero", "--metric", "kl", "--token", "a", fails="uses no token")
 
 

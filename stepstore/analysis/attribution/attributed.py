@@ -81,14 +81,13 @@ def open_attribution(source: Attributed, *, heads: bool, norm: str | None, where
         )
     if heads and "head" not in source.dims:
         raise StepstoreError("The attribution is not by head; make it again with `heads=True`.")
-    has_grid = {"prompt", "step"} <= set(source.dims) and source.attrs.get("steps", "0:") in ("0:", "all")
-    if has_grid and not {"n_steps", "finish_reason", "completion", "char_end", "run"} <= set(source.coords):
-        raise StepstoreError(
-            "The attribution has lost the coordinates with its run's texts; to compare two runs, use `baseline=`."
-        )
-    if not has_grid or not _has_every_step(source):
+    if not _has_every_step(source):
         raise StepstoreError(
             "The attribution has lost prompts or steps to a selection; use `where=` and `steps=` instead."
+        )
+    if not {"n_steps", "finish_reason", "completion", "char_end", "run"} <= set(source.coords):
+        raise StepstoreError(
+            "The attribution has lost the coordinates with its run's texts; to compare two runs, use `baseline=`."
         )
     if not source.sizes["prompt"]:
         raise StepstoreError("The attribution has no prompts; select at least one.")
@@ -103,5 +102,7 @@ def open_attribution(source: Attributed, *, heads: bool, norm: str | None, where
 
 
 def _has_every_step(values: xr.Dataset) -> bool:
-    n_steps = max(values.sizes["step"], values["n_steps"].to_numpy().max(initial=0))
-    return np.array_equal(values["step"], range(n_steps))
+    if not set(GRID) <= set(values.dims) or values.attrs.get("steps", "0:") not in ("0:", "all"):
+        return False
+    longest = values["n_steps"].to_numpy().max(initial=0) if "n_steps" in values.coords else 0
+    return np.array_equal(values["step"], range(max(values.sizes["step"], longest)))
