@@ -79,6 +79,7 @@ def test_every_command_and_option_has_help():
     assert [(each.name, option.name) for each, option in options if not (option.help or "").endswith(".")] == []
 
 
+@pytest.mark.slow
 def test_the_site_can_be_searched_for_everything_public(tmp_path):
     done = subprocess.run(
         [sys.executable, "-m", "mkdocs", "build", "--site-dir", tmp_path], cwd=ROOT, capture_output=True, text=True

@@ -197,6 +197,7 @@ def test_pca_equals_scikit_learn(planted, pool, monkeypatch):
 
 
 @pytest.mark.parametrize("suffix", ["csv", "zarr", "h5"])
+@pytest.mark.slow
 def test_the_commands_write_their_results(labelled, cli, tmp_path, suffix):
     place = labelled.path, "--site", "attn_out", "--layer", 1
     options = "--kind", "mass-mean", "--target", "three", "--folds", 3, "--pool", "max", "--baseline", "coin"

@@ -77,6 +77,7 @@ def test_a_length_error_is_covered(trials):
 
 
 @pytest.mark.parametrize("baseline", [None, "same prompts", "other prompts"])
+@pytest.mark.slow
 def test_cwa_is_covered(trials, baseline):
     random, attribution = np.random.default_rng(2), trials[1]
 

@@ -56,6 +56,7 @@ def test_a_prompt_gets_one_start_token(tmp_path, chat):
 
 
 @BOTH_ENGINES
+@pytest.mark.slow
 def test_draws_do_not_depend_on_batching_or_order(tmp_path, family):
     model, options = tiny.build(family), {"temperature": 1.2, "top_p": 0.9, "repeats": 3}
     distinct = list(dict.fromkeys(tiny.PROMPTS))

@@ -40,6 +40,7 @@ def test_the_two_parts_are_told_apart(case):
     assert run.tokens().query("prompt == 0 and part == 'reasoning'")["step"].max() == table["answer_step"][0] - 1
 
 
+@pytest.mark.slow
 def test_lengths_metrics_and_cwa_can_be_of_the_answer_alone(case, tmp_path):
     run = case[0].select([0])
     assert ss.length_error(run, target="n", steps="all")["mean"] > 0

@@ -121,6 +121,7 @@ def test_the_scheduler_does_not_unpickle_a_task(cluster):
         assert submit_opaque(client, partial(hasattr, FailsOutsideATask(), "nanny")).result()
 
 
+@pytest.mark.slow
 def test_prepared_workers_are_reused_and_leave_this_process_its_threads(monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "3")
     monkeypatch.delenv("MKL_NUM_THREADS", raising=False)

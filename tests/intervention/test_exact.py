@@ -121,6 +121,7 @@ def test_the_batch_size_changes_no_text_and_the_seed_does(grammarian):
 
 @pytest.mark.filterwarnings("ignore:.*no whole sentence")
 @pytest.mark.parametrize("family", ["llama", "lfm2"])
+@pytest.mark.slow
 def test_drafts_that_share_a_cache_and_the_recorded_text_equal_plain_passes(tmp_path, monkeypatch, family):
     model, drafts, try_stop = tiny.build(family), [], endings.EndingSearch.try_stop
     monkeypatch.setattr(

@@ -196,6 +196,7 @@ def test_dla_is_plotted_and_ranks_the_heads(setting, tmp_path):
         ).index.tolist()
 
 
+@pytest.mark.slow
 def test_a_function_edits_like_a_hook_also_on_workers(own_run):
     secret, model = 1.2345, tiny.build()
     edit = ss.Apply(

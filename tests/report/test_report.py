@@ -82,6 +82,7 @@ def test_a_click_on_a_token_shows_its_attribution_alternatives_and_lens(page, lo
     assert page.locator("#lens-chart circle").count() == 2
 
 
+@pytest.mark.slow
 def test_colours_move_nothing_and_the_keys_still_work(page, longest, attribution):
     head = page.step(1).locator('#map button[title^="layer 1, head 2"]')
     head.scroll_into_view_if_needed()
@@ -169,6 +170,7 @@ def test_a_condition_finds_the_same_prompts_in_a_report_as_in_the_explorer(brows
                 assert {query: page.evaluate(search, query) for query in expected} == expected
 
 
+@pytest.mark.slow
 def test_a_point_of_the_probes_leads_to_a_units_examples(page, run):
     if page.is_visible("#probe"):
         page.do("click", "#probe button")

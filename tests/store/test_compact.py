@@ -119,6 +119,7 @@ def test_an_analysis_gives_the_same(runs, analysis):
     ("options", "stays_compact"),
     [([], True), (["--prompts", "3:9"], True), (["--full"], False), (["--layers", "1,2"], False)],
 )
+@pytest.mark.slow
 def test_an_export_stays_compact_unless_it_must_not(runs, cli, options, stays_compact):
     for run in runs:
         cli("export", run.path, run.name, *options)
