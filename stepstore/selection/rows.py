@@ -10,6 +10,12 @@ Bounds = tuple[np.ndarray, np.ndarray]
 """For each prompt, the first of some steps and the one after the last. The two are equal if it has none of them."""
 
 
+def span_of(starts: np.ndarray, stops: np.ndarray) -> range:
+    """Return the steps from the first that any of some prompts has to the last that any has."""
+    has_any = starts < stops
+    return range(starts[has_any].min(), stops[has_any].max()) if has_any.any() else range(0)
+
+
 @dataclass(frozen=True)
 class Rows:
     """A list of (prompt, step) pairs."""
@@ -92,10 +98,7 @@ class Selection:
 
     @property
     def span(self) -> range:
-        """The steps from the first that any prompt has to the last that any has."""
-        if not self.has_steps.any():
-            return range(0)
-        return range(self.starts[self.has_steps].min(), self.stops[self.has_steps].max())
+        return span_of(self.starts, self.stops)
 
     def rows(self) -> Rows:
         """List the rows, by prompt and then by step."""

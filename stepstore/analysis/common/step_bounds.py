@@ -9,7 +9,7 @@ import numpy as np
 import xarray as xr
 
 from stepstore.analysis.common.step_grid import BOUNDS, GRID, GROWING_STEPS, fill_of, on_grid
-from stepstore.selection.rows import Bounds
+from stepstore.selection.rows import Bounds, span_of
 from stepstore.store.format.arrays import positions_by_key
 
 _SMALL_PADDING_BYTES = 4 << 20
@@ -24,12 +24,6 @@ def own_steps(result: xr.Dataset) -> Bounds:
         return np.zeros(n_prompts, int), np.full(n_prompts, len(steps))
     starts, stops = (np.searchsorted(steps, result[name].to_numpy()) for name in BOUNDS)
     return starts, stops
-
-
-def span_of(starts: np.ndarray, stops: np.ndarray) -> range:
-    """Return the indices from the first that any of some prompts has to the last."""
-    has_any = starts < stops
-    return range(starts[has_any].min(), stops[has_any].max()) if has_any.any() else range(0)
 
 
 def _prompt_chunks(result: xr.Dataset) -> list[slice]:

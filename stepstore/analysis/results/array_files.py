@@ -16,8 +16,9 @@ import xarray as xr
 import zarr
 from zarr.codecs import Crc32cCodec, ZstdCodec
 
-from stepstore.analysis.common.step_bounds import computed_stretches, own_steps, span_of
+from stepstore.analysis.common.step_bounds import computed_stretches, own_steps
 from stepstore.analysis.common.step_grid import BOUNDS, CHUNK_PROMPTS, CHUNK_STEPS, fill_of, on_grid
+from stepstore.selection.rows import span_of
 from stepstore.store.folders.hdf5_file import create_variable, guarded_file, without_nul
 
 ARRAY_KINDS = {".zarr": "zarr", ".h5": "h5netcdf"}

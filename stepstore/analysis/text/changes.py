@@ -11,6 +11,7 @@ from stepstore.analysis.common.evidence import find_pairs, require_pairs
 from stepstore.analysis.text.cut_off import require_same_limits
 from stepstore.analysis.text.given_tokens import summed_logprob
 from stepstore.errors import StepstoreError
+from stepstore.selection.endings import is_cut_off
 from stepstore.store.reading.reader import RunReader
 from stepstore.store.reading.run import RunLike, reader_of
 from stepstore.store.reading.table import RunTable
@@ -87,7 +88,7 @@ def _lengths(run: RunReader) -> dict[str, Any]:
     row = {"run": run.name, "texts": len(table), "words": table.read("words").mean(), "steps": table.n_steps.mean()}
     if table.reasoning:
         row["answer_words"] = table.read("answer_words").mean()
-    row["cut_off"] = np.count_nonzero(table.read("finish_reason") != "eos")
+    row["cut_off"] = np.count_nonzero(is_cut_off(table))
     row["nonfinite"] = np.count_nonzero(table.read("finish_reason") == "nonfinite")
     if run.settings.replay:
         row["logprob"] = summed_logprob(run).mean()
@@ -106,14 +107,10 @@ def _changes(run: RunReader, baseline: RunReader) -> dict[str, Any]:
         return {"logprob_diff": summed_logprob(run)[own].mean() - summed_logprob(baseline)[other].mean()}
     try:
         require_same_limits([run.table, baseline.table])
-        words_diff = _answer_words(run.table)[own].mean() - _answer_words(baseline.table)[other].mean()
+        words_diff = run.table.answer_words()[own].mean() - baseline.table.answer_words()[other].mean()
     except StepstoreError:
         words_diff = np.nan
     return {"words_diff": words_diff, "changed": np.count_nonzero(_differ(run.table, baseline.table, own, other))}
-
-
-def _answer_words(run: RunTable) -> np.ndarray:
-    return run.read("answer_words" if run.reasoning else "words")
 
 
 def _differ(run: RunTable, baseline: RunTable, own: np.ndarray, other: np.ndarray) -> np.ndarray:

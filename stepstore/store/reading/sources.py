@@ -46,7 +46,7 @@ def fetched_together(sources: Iterable[RowSource], rows: Rows) -> Iterator[None]
     """
     wanted: dict[_Array, set[Index]] = defaultdict(set)
     for stored, needed in (read for source in sources for read in source.stored_reads(rows)):
-        if stored.group.folder.is_remote:
+        if stored.is_remote:
             for _, source, own in stored.divided(needed):
                 wanted[source.group, source.name].update(source.chunks_of(own))
 

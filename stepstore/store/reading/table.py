@@ -108,6 +108,10 @@ class RunTable(PromptTable):
         """Read an array with one value for each step, at some rows."""
         return self.at(self.read_steps(name, Selection.of_rows(self.prompts, rows).bounds), rows)
 
+    def answer_words(self) -> np.ndarray:
+        """Count the words of each answer, which is the whole text unless the run records reasoning."""
+        return self.read("answer_words" if self.reasoning else "words")
+
     def read_given(self) -> dict[str, np.ndarray]:
         """Read what the user supplied for each prompt: its text, its repeat number and their own columns."""
         names = ["prompt_text", "repeat", *(COLUMN_PREFIX + name for name in self.user_columns)]
@@ -148,8 +152,7 @@ def _words(table: RunTable, steps: str | None) -> np.ndarray:
 
 def _missed(table: RunTable) -> np.ndarray:
     """Tell for which texts the exact search found no whole sentence that ends at the target."""
-    words = table.read("answer_words" if table.reasoning else "words")
-    is_off = words != table.read(f"{COLUMN_PREFIX}{table.settings.exact}").astype(float)
+    is_off = table.answer_words() != table.read(f"{COLUMN_PREFIX}{table.settings.exact}").astype(float)
     return np.asarray(is_off | [not ends_a_sentence(text) for text in table.read("completion")], bool)
 
 
