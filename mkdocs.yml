@@ -16,7 +16,7 @@ theme:
 nav:
   - Home: index.md
   - tutorial.md
-  - How to: [outcomes.md, circuits.md, truth.md, spans.md, judge.md, turns.md, steering.md, features.md]
+  - How to: [outcomes.md, circuits.md, tuning.md, truth.md, spans.md, judge.md, turns.md, steering.md, features.md]
   - Guides: [extraction.md, recording.md, chat.md, models.md, labels.md, reports.md, sharing.md]
   - Methods: [attribution.md, probes.md, edits.md, control.md, methods.md]
   - Studies: [studies.md, findings.md]

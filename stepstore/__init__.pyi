@@ -4,6 +4,7 @@ from .analysis.attribution.cwa import cwa as cwa
 from .analysis.attribution.dla import dla as dla
 from .analysis.attribution.lens import logit_lens as logit_lens
 from .analysis.batches import RowBatches as RowBatches
+from .analysis.differences.compare import compare as compare
 from .analysis.most_active import most_active as most_active
 from .analysis.outcomes.influence import influence as influence
 from .analysis.patterns import attention as attention
@@ -73,6 +74,7 @@ from .report.circuit_figures import plot_attention as plot_attention
 from .report.circuit_figures import plot_dla as plot_dla
 from .report.circuit_figures import plot_influence as plot_influence
 from .report.circuit_figures import plot_scan as plot_scan
+from .report.difference_figures import plot_compare as plot_compare
 from .report.figures import plot_cwa as plot_cwa
 from .report.figures import plot_cwa_map as plot_cwa_map
 from .report.page import write_report as write_report

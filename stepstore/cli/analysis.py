@@ -121,4 +121,24 @@ def lengths(runs: tuple[str, ...], **options: Any) -> None:
     deliver(partial(ss.length_error, take_runs(runs, options)), options, summaries.whole_table)
 
 
-COMMANDS = [dla, lens, cwa, lengths]
+@click.command()
+@click.argument("run")
+@click.argument("other")
+@click.option("--site", default="resid_post", help="The site whose activations are compared.")
+@shared.layers_option
+@shared.steps_option
+@click.option("--plot", metavar="FILE", help="Draw the result to this .png, .pdf or .svg file.")
+@shared.analysis_options
+def compare(run: str, other: str, plot: str | None, **options: Any) -> None:
+    """Find where two runs on the same token ids differ.
+
+    This gives the KL divergence of OTHER from RUN at each step, and the distance and CKA of their activations by
+    layer. One run is usually a replay of the other. --where names the columns of RUN.
+    """
+    second = ss.open_run(other, partial=options["partial"])
+    first = take_runs(run, options)
+    summarise = partial(summaries.largest_differences, first)
+    deliver(partial(ss.compare, first, second), options, summarise, plot=plot, draw=ss.plot_compare)
+
+
+COMMANDS = [dla, lens, compare, cwa, lengths]

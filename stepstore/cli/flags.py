@@ -11,7 +11,7 @@ import shlex
 
 # Text in quotes is the user's own, and stays as it is.
 _CODE = re.compile(r"""(?<!\w)'[^']*'(?!\w)|(?<!\w)"[^"]*"(?!\w)|`([^`]+)`""")
-_FLAGS = {"k": "top", "chat_options": "chat-option", "check_space": "space-check", "id": "model"}
+_FLAGS = {"k": "top", "chat_options": "chat-option", "check_space": "space-check", "id": "model", "name": "run"}
 """The flags that are not their argument's name with hyphens."""
 _WORDS = {"name": "--run", "save": "--out"}
 
@@ -33,10 +33,22 @@ def _translated(code: str) -> str | None:
         return None
     if not isinstance(call, ast.Call) or not isinstance(call.func, ast.Name):
         return None
-    flags = [_flag(str(each.arg), _value(each.value)) for each in call.keywords]
+    flags = _flags(call)
     if call.func.id[0].isupper():
         return " ".join(flags)
     return " ".join(["stepstore", call.func.id, *flags, *(shlex.quote(str(_value(each))) for each in call.args)])
+
+
+def _flags(call: ast.Call) -> list[str]:
+    """Turn keywords into flags. A record among them, such as a `ModelSpec`, gives the flags of its fields."""
+    flags = []
+    for keyword in call.keywords:
+        name, value = str(keyword.arg), keyword.value
+        if isinstance(value, ast.Call):
+            flags += [*(_flag(name, _value(each)) for each in value.args), *_flags(value)]
+        else:
+            flags.append(_flag(name, _value(value)))
+    return flags
 
 
 def _value(node: ast.expr) -> object:
@@ -48,4 +60,4 @@ def _flag(argument: str, value: object) -> str:
     flag = _FLAGS.get(argument, argument.replace("_", "-"))
     if isinstance(value, bool):
         return f"--{flag}" if value else f"--no-{flag}"
-    return f"--{flag} {value}"
+    return f"--{flag} {shlex.quote(str(value))}"

@@ -40,17 +40,30 @@ def write_figure(figure: Figure, path: str) -> None:
     outputs.save_figure(figure, path)
 
 
-def deliver(analyse: Callable[..., xr.Dataset], options: Options, summarise: Callable[[xr.Dataset], None]) -> None:
-    """Call `analyse` with the remaining options. Write its result to `--out`, or else print a summary of it."""
+def deliver(
+    analyse: Callable[..., xr.Dataset],
+    options: Options,
+    summarise: Callable[[xr.Dataset], None],
+    *,
+    plot: str | None = None,
+    draw: Callable[[xr.Dataset], Figure] | None = None,
+) -> None:
+    """Call `analyse` with the remaining options. Write its result to `--out`, or else print a summary of it.
+
+    With the path `plot`, also `draw` the result. It is then computed once, and so must fit in memory.
+    """
     from stepstore.cli.dask_progress import computing
 
     out, workers, scheduler = (options.pop(name, None) for name in ("out", "workers", "scheduler"))
-    check_outputs(result=out)
+    check_outputs(result=out, figure=plot)
     result = analyse(**options)
     with computing(workers, scheduler):
+        if plot is not None and draw:
+            result = result.persist()
+            write_figure(draw(result), plot)
         if out is None:
             summarise(result)
         else:
             ss.save(result, out)
-    if out is not None:
-        say(f"Wrote {out}")
+    for path in filter(None, [out, plot]):
+        say(f"Wrote {path}")

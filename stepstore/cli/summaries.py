@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from typing import TYPE_CHECKING
 
 import stepstore as ss
@@ -52,6 +53,21 @@ def logits_by_layer(result: xr.Dataset) -> None:
 
     shown = result[[name for name in ("value", "logit", "logprob") if name in result]]
     say_table(_flat(mean_over_grid(shown, is_unchanged=True)).dropna())
+
+
+def largest_differences(run: ss.Run, result: xr.Dataset) -> None:
+    result = result.drop_vars(["distance", "relative_distance"], errors="ignore").persist()
+    if "kl" in result:
+        mean, low, high = (float(result[f"mean_kl{end}"]) for end in ("", "_low", "_high"))
+        interval = f", with a 95% interval from {low:.4g} to {high:.4g}" if math.isfinite(low) else ""
+        say(f"The mean KL divergence is {mean:.4g} nats{interval}. It is largest at these steps:")
+        largest = ss.to_table(result[["kl"]]).nlargest(10, "kl")
+        tokens = run.tokens(steps=largest[["prompt", "step"]]).filter(["prompt", "step", "token", "text"])
+        say_table(largest.merge(tokens.assign(text=tokens["text"].map(repr)) if "text" in tokens else tokens))
+    if "cka" in result:
+        say(f"{result.attrs['site']} by layer, with 95% intervals:")
+        table = _flat(result.drop_dims(["prompt", "step"]).compute()).filter(regex="layer|relative|cka")
+        say_table(table.rename(columns=lambda name: re.sub("^mean_|^.*_(?=low|high)", "", name)))
 
 
 def where_heads_look(result: xr.Dataset) -> None:

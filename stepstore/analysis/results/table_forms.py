@@ -42,6 +42,8 @@ class TableForm:
     """What the rows are sorted by after that."""
     hidden: Collection[str] = ()
     """Variables and coordinates that only come along with the result, and label none of its values."""
+    summaries: tuple[str, ...] = ()
+    """The beginnings of the names of variables that sum up the others. They are shown once the others are dropped."""
     renamed: Mapping[str, str] = field(default_factory=dict)
     exists: Callable[[xr.Dataset], xr.DataArray] | None = None
     """Tells which cells have a row, apart from those that hold NaN."""
@@ -63,6 +65,7 @@ FORMS = {
     "cwa": replace(_ATTRIBUTION, beside=("count", "cut_off", "fingerprint")),
     "influence": replace(_ATTRIBUTION, beside=("steps", "fingerprint")),
     "attention": TableForm(values=["value"], hidden=["n_input"], exists=_is_attended),
+    "compare": TableForm(summaries=("mean_", "cka")),
     "pca": TableForm(values=["value"]),
     "probe": TableForm(hidden=("held_out", "fold")),
     "scan": TableForm(values=("value", "baseline")),

@@ -65,7 +65,8 @@ def _shown_variables(result: xr.Dataset, form: TableForm) -> list[str]:
         return [name for name in components if name in present]
     if form.values and set(form.values) <= set(present):
         return list(form.values)
-    return [name for name in present if not form.hides(name) and name not in form.beside]
+    shown = [name for name in present if not form.hides(name) and name not in form.beside]
+    return [name for name in shown if not name.startswith(form.summaries)] or shown
 
 
 def _small_pieces(result: xr.Dataset) -> Iterator[xr.Dataset]:
