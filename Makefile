@@ -3,8 +3,9 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 SUDO = $(if $(filter 0,$(shell id -u)),,sudo)
 export CHROMIUM ?= chromium
+export FIREFOX ?= firefox-esr
 
-.PHONY: browser demo docs gpu gpu-benchmark gpu-test lint node-packages pytest s3 test test-all test-slow wheels
+.PHONY: browser browsers demo docs gpu gpu-benchmark gpu-test lint node-packages pytest s3 test test-all test-slow wheels
 
 demo: $(VENV)/installed
 	$(BIN)/stepstore demo
@@ -36,7 +37,7 @@ pytest: $(VENV)/installed browser
 	$(PYTEST) -m 'not slow'
 
 # These are the whole studies, packaging, the compiler, most families of models and the longest other tests.
-test-slow: $(VENV)/installed browser
+test-slow: $(VENV)/installed browsers
 	$(PYTEST) -m slow
 
 # Run this where there is a network, and copy the checkout with its folder `wheels` to a node that has none.
@@ -75,9 +76,13 @@ WEED ?= weed
 s3: $(VENV)/installed
 	STEPSTORE_TEST_WEED=$(WEED) $(BIN)/pytest tests/store/test_s3.py
 
-# The report's tests drive Chromium. Off Debian, install it yourself, or name another in CHROMIUM.
+# The page's tests drive Chromium, and the slow ones Firefox too. Off Debian, install them yourself, or name others.
+APT_INSTALL = $(SUDO) apt-get update -qq && $(SUDO) apt-get install -qq --no-install-recommends
 browser:
-	command -v $(CHROMIUM) || { $(SUDO) apt-get update -qq && $(SUDO) apt-get install -qq --no-install-recommends chromium; }
+	command -v $(CHROMIUM) || { $(APT_INSTALL) chromium; }
+
+browsers: browser
+	command -v $(FIREFOX) || { $(APT_INSTALL) firefox-esr; }
 
 $(VENV)/installed: setup.cfg constraints.txt
 	$(PYTHON) -m venv $(VENV)

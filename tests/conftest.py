@@ -36,7 +36,10 @@ def pytest_collection_modifyitems(config, items):
         wanted = "gpu" if torch.cuda.is_available() else "pretend_gpu"
         items[:] = [item for item in items if item.get_closest_marker(wanted)]
     else:  # The longest files go first, so that no worker is left with one at the end.
-        longest = [f"test_{name}.py" for name in ("package", "studies", "report", "compact", "docs", "api_docs")]
+        longest = [
+            f"test_{name}.py"
+            for name in ("package", "studies", "keeping_place", "report", "compact", "docs", "api_docs")
+        ]
         items.sort(key=lambda item: item.path.name not in longest)
 
 

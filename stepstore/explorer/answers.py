@@ -12,30 +12,34 @@ from stepstore.arguments.checks import require_choice
 from stepstore.errors import StepstoreError
 from stepstore.explorer.jobs import computed, report_progress
 from stepstore.explorer.library import Library
+from stepstore.explorer.search import counterpart, listed_texts
 from stepstore.machine.capacity import usable_cores
 from stepstore.reducing.extremes import Found, Rule, Strongest
 from stepstore.reducing.loop import feed, merged
 from stepstore.reducing.resources import task_resources
 from stepstore.report import analyses, rankings, step_values
-from stepstore.report.generations import describe, partings, plain_numbers, shown_steps, steps_of_one
-from stepstore.report.sections import shortened
+from stepstore.report.columns import step_labels
+from stepstore.report.component_maps import ComponentMap
+from stepstore.report.differences import SharedSteps
+from stepstore.report.generations import describe, shown_steps, steps_of_one
+from stepstore.report.sections import plain_numbers
 from stepstore.report.shown import ShownRun
 from stepstore.report.spelling import around, token_names
-from stepstore.report.template import render_items
+from stepstore.report.template import render_sections
 from stepstore.selection.rows import Rows, Selection, TiledRows, positions_by_key
 from stepstore.selection.steps import NEVER
 from stepstore.store.folders.cache import cache
 from stepstore.store.format.attributes import Json
-from stepstore.store.format.sites import ATTN_OUT, RESID_POST
+from stepstore.store.format.sites import RESID_POST
 from stepstore.store.reading.reader import RunReader
 from stepstore.store.reading.run import Run
 from stepstore.store.reading.sources import fetched_together
-from stepstore.text.words import count_words
 
 _MOST_STEPS = 1 << 17
-_RANKED, _EXAMPLES, _ATTENDED = 10, 20, 3
+_RANKED, _EXAMPLES, _ATTENDED, _FEATURES = 10, 20, 3, 8
+_COMPARED_CHARACTERS, _DIVERGENCE_ROWS = 4000, 1024
 _PART_VALUES = 1 << 26
-_STEPS_AT_ONCE = 32  # Neighbouring steps need the same weights and mostly the same chunks, so their DLA is kept.
+_STEPS_AT_ONCE = 32  # Neighbouring steps need the same weights and mostly the same chunks, so their maps are kept.
 _drawing = threading.Lock()  # matplotlib's style is set for the whole process.
 
 
@@ -78,32 +82,52 @@ class Answers:
         values = step_values.unit_values(run, steps, [(site, layer, unit)]).ravel()
         return {"start": steps.start, "values": plain_numbers(values)}
 
-    def component(self, prompt: int, layer: int, row: int) -> Json:
-        """Give the DLA of one cell of the map at each step."""
-        require_choice("row of the map", row, range(len(step_values.row_labels(self.shown_run))))
-        steps = self._steps(run := self._one(prompt))
-        grid = step_values.attribution(run, steps, [layer], heads=self.shown_run.has_heads)
-        return {"start": steps.start, "values": plain_numbers(computed(grid[0, :, 0, row].data))}
+    def labels(self, prompt: int) -> Json:
+        run = self._one(prompt)
+        return step_labels(run, Selection(run.table.prompts, *shown_steps(run, _MOST_STEPS)))[prompt]
 
-    def total(self, prompt: int, part: str) -> Json:
-        """Give the DLA of all attention or of all MLPs at each step."""
-        steps = self._steps(run := self._one(prompt))
-        heads = self.shown_run.has_heads and not (part == "MLP" and ATTN_OUT in run.sources.step_sites)
-        grid = step_values.attribution(run, steps, self.shown_run.layers, heads=heads)[0]
-        values = (grid[..., -1:] if part == "MLP" else grid[..., :-1]).sum(["layer", "head"])
-        return {"start": steps.start, "values": plain_numbers(computed(values.data))}
+    def features(self, prompt: int, step: int) -> list[Json]:
+        """Give for each derived site and layer the features that are largest at a step."""
+        row, listed = self._row(run := self._one(prompt), step), []
+        for site in (site for site in run.sources.derived.values() if site.name not in run.sources.pooled):
+            for layer in run.sources.pick_site_layers(site, None):
+                (values,) = run.sources.of_site(site, layer).read(row)
+                units = np.argsort(-np.abs(values), kind="stable")[:_FEATURES]
+                if len(values) > _FEATURES:
+                    units = units[values[units] != 0]
+                largest = zip(units.tolist(), plain_numbers(values[units]), strict=True)
+                listed.append({"site": site.name, "layer": layer, "largest": list(largest)})
+        return listed
 
-    def attribution(self, prompt: int, step: int) -> list[list[float | None]]:
-        """Give a step's DLA by layer and row."""
+    def _map(self, kind: str) -> ComponentMap:
+        require_choice("map", kind, self.shown_run.maps)
+        return self.shown_run.maps[kind]
+
+    def component(self, prompt: int, kind: str, layer: int, row: int) -> Json:
+        """Give one cell of a map at each step."""
+        require_choice("row of the map", row, range(len(self._map(kind).rows)))
+        require_choice("layer of the map", layer, self._map(kind).layers)
+        steps = self._steps(run := self._one(prompt))
+        values = self._map(kind).values(run, steps, [layer])[0, :, 0, row]
+        return {"start": steps.start, "values": plain_numbers(computed(values))}
+
+    def total(self, prompt: int, kind: str, part: str) -> Json:
+        """Give the sum of a map's attention or of its MLPs at each step."""
+        steps, shape = self._steps(run := self._one(prompt)), self._map(kind)
+        grid = shape.values(run, steps, shape.layers, only_mlp=part == "MLP")[0]
+        values = np.nansum(grid if part == "MLP" else grid[..., :-1], axis=(1, 2))
+        return {"start": steps.start, "values": plain_numbers(computed(values))}
+
+    def map(self, prompt: int, kind: str, step: int) -> list[list[float | None]]:
+        """Give a step's map by layer and row."""
         self._row(run := self._one(prompt), step)
-        recorded, first = self._steps(run), step - step % _STEPS_AT_ONCE
+        recorded, first, shape = self._steps(run), step - step % _STEPS_AT_ONCE, self._map(kind)
         steps = range(max(first, recorded.start), min(first + _STEPS_AT_ONCE, recorded.stop))
 
         def work_out() -> np.ndarray:
-            lazy = step_values.attribution(run, steps, self.shown_run.layers, heads=self.shown_run.has_heads)
-            return np.asarray(computed(lazy.data)[0])
+            return np.asarray(computed(shape.values(run, steps, shape.layers))[0])
 
-        grid = cache.remembered((run.cache_key, "attribution", prompt, steps), work_out, lambda grid: grid.nbytes)
+        grid = cache.remembered((run.cache_key, "map", kind, prompt, steps), work_out, lambda grid: grid.nbytes)
         return [plain_numbers(layer) for layer in grid[step - steps.start]]
 
     def alternatives(self, prompt: int, step: int) -> list[tuple[str, float | None, bool]]:
@@ -170,25 +194,46 @@ class Answers:
     def ranking(self, site: str, layer: int) -> list[Json]:
         return rankings.best_units(self.shown_run, site, layer, _RANKED)
 
+    def influence(self, outcome: str) -> Json:
+        return rankings.influence_map(self.shown_run, outcome, computed)
+
     def figures(self) -> str:
         """Give the report's figures and tables of this run and its sweep, as HTML."""
         with _drawing:
-            return render_items(list(analyses.figures(self.shown_run, self.library.sweep_of(self.shown_run))))
+            return render_sections(analyses.figures(self.shown_run, self.library.sweep_of(self.shown_run)))
 
-    def partings(self, prompt: int) -> list[Json]:
-        """Describe a prompt's text in each run of this one's sweep, and where it parts from the unedited one."""
-        sweep = self.library.sweep_of(self.shown_run)
-        baseline, listed = Answers(self.library, sweep[0])._one(prompt), []
-        for done, run in enumerate(
-            each.reader.narrowed(baseline.table.prompts) for each in sweep if prompt in each.reader.table.prompts
-        ):
-            report_progress(done / len(sweep))
-            (text,), (asked,), (reason,) = map(run.table.read, ("completion", "prompt_text", "finish_reason"))
-            entry = {"run": run.full_name, "asked": shortened(asked), "text": shortened(text), "reason": reason}
-            listed.append(
-                entry | {"words": count_words(text), "parting": next(partings(baseline, run)) if done else None}
-            )
+    def counterparts(self, prompt: int, other: str) -> list[Json]:
+        """List the texts that have the same prompt as this one: that of the run `other`, or else those of all runs."""
+        own, listed = self._one(prompt), []
+        runs = [self.library[other]] if other else list(self.library.runs.values())
+        for done, run in enumerate(each.reader for each in runs):
+            report_progress(done / len(runs))
+            if (found := counterpart(own, run)) is not None:
+                listed += listed_texts(run.narrowed(np.array([found])), _COMPARED_CHARACTERS)
         return listed
+
+    def _shared(self, prompt: int, other: str, partner: int) -> SharedSteps:
+        theirs = Answers(self.library, self.library[other])._one(partner)
+        return SharedSteps.of(self._one(prompt), theirs, [prompt], [partner], _MOST_STEPS)
+
+    def divergence(self, prompt: int, other: str, partner: int) -> Json | None:
+        """Give the KL divergence from this text to the text `partner` of another run, for as long as they share ids."""
+        if not (shared := self._shared(prompt, other, partner)).has_divergence:
+            return None
+        rows, values = shared.rows(), []
+        for batch in rows.batches(_DIVERGENCE_ROWS):
+            report_progress(batch.start / len(rows))
+            values += plain_numbers(shared.divergence(rows[batch]))
+        return {"from": self.shown_run.reader.full_name, "start": 0, "values": values}
+
+    def distance(self, prompt: int, other: str, partner: int, step: int) -> Json:
+        """Give the relative distance of the two runs' streams at a step, by layer."""
+        shared = self._shared(prompt, other, partner)
+        require_choice("shared step", step, range(shared.counts[0]))
+        return {
+            "layers": list(shared.streams),
+            "values": plain_numbers(shared.relative_distances(shared.rows(step, 1))[0]),
+        }
 
 
 def _examples(run: RunReader, found: Found) -> list[Json]:

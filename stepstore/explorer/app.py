@@ -9,13 +9,14 @@ from functools import partial
 from typing import Any
 
 import flask
+import msgspec
 from flask.typing import ResponseReturnValue
 
 from stepstore.errors import StepstoreError, first_line
 from stepstore.explorer.answers import Answers
 from stepstore.explorer.jobs import Jobs
 from stepstore.explorer.library import Library
-from stepstore.explorer.search import search
+from stepstore.explorer.search import Term, search
 
 _HEADERS = {
     "Cache-Control": "no-store",
@@ -71,20 +72,23 @@ def make_app(library: Library, page: bytes, token: str) -> flask.Flask:
         name = _argument("run", str)
         chosen = (library[name],) if name else tuple(library.runs.values())
         readers = [each.reader for each in chosen]
-        return answer(chosen, partial(search, readers, _argument("query", str), max(0, _argument("page", int))))
+        terms = _argument("terms", partial(msgspec.json.decode, type=list[Term]))
+        holding = flask.request.args.get("holding", ""), flask.request.args.get("prompt", -1, int)
+        return answer(chosen, partial(search, readers, terms, max(0, _argument("page", int)), holding))
 
     @app.get(f"/api/<any({', '.join(_QUESTIONS)}):question>")
     def about_a_run(question: str) -> ResponseReturnValue:
         shown_run, method = library[_argument("run", str)], _QUESTIONS[question]
         parameters = list(inspect.signature(method).parameters.values())[1:]
         arguments = [_argument(each.name, each.annotation) for each in parameters]
-        sweep = tuple(library.sweep_of(shown_run)) if question in ("figures", "partings") else ()
-        return answer((shown_run, sweep), partial(method, Answers(library, shown_run), *arguments))
+        is_about_others = question == "figures" or "other" in flask.request.args
+        others = tuple(library.runs.values()) if is_about_others else ()
+        return answer((shown_run, others), partial(method, Answers(library, shown_run), *arguments))
 
     return app
 
 
-def _argument(name: str, kind: type) -> Any:
+def _argument(name: str, kind: Callable[[str], Any]) -> Any:
     value = flask.request.args.get(name, type=kind)
     if value is None or (kind is int and len(str(value)) > _LONGEST_NUMBER):
         raise StepstoreError(f"The address has no usable {name!r}; go back, or open the address that was printed.")

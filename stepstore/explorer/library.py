@@ -8,23 +8,21 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from stepstore.analysis.probes.directions import Direction
-from stepstore.analysis.probes.fitted_probe import Probe, load_function
+from stepstore.analysis.probes.fitted_probe import load_function
 from stepstore.errors import StepstoreError
+from stepstore.report.overview import overview
 from stepstore.report.shown import ShownRun, comparable, in_page_order, with_targets
-from stepstore.report.template import overview
+from stepstore.report.site_meanings import Saved
 from stepstore.store.folders.base import Folder
 from stepstore.store.folders.locations import Location
 from stepstore.store.folders.overlapping import map_requests
 from stepstore.store.format import catalog
 from stepstore.store.format.attributes import Json
 from stepstore.store.format.group import open_group
-from stepstore.store.format.sites import KEY, QUERY
 from stepstore.store.reading.deriving import derive_site
 from stepstore.store.reading.reader import RunReader
 from stepstore.store.reading.run import Run, RunLike, reader_of, run_if_joined
 
-Saved = Direction | Probe
 _FEWEST_SECONDS = 2
 
 
@@ -83,9 +81,9 @@ class Library:
             with_targets([each.reader for each in shown_runs], self._target)  # This refuses a column that none has.
         self.runs = {each.reader.full_name: each for each in shown_runs}
         self._sweeps = comparable(shown_runs, may_be_unfinished=True)
-        description = overview(shown_runs, self._sweeps, [each for each in found if isinstance(each, str)])
+        description = overview(shown_runs, self._sweeps, [each for each in found if isinstance(each, str)], self._saved)
         for entry, shown_run in zip(description["runs"], shown_runs, strict=True):
-            entry |= self._abilities(shown_run.reader)
+            entry["planned"] = entry["total"] if self._given else shown_run.reader.table.n_planned
         self._description = description
         self._next_look = time.monotonic() + max(_FEWEST_SECONDS, 10 * (time.monotonic() - start))
 
@@ -107,19 +105,3 @@ class Library:
             with suppress(StepstoreError):  # Not every run has recorded its site.
                 reader = reader.with_site(derive_site(reader, name, saved, None, None, any_model=True))
         return replace(shown_run, reader=reader)
-
-    def _abilities(self, run: RunReader) -> Json:
-        sites = [
-            {
-                "name": site.name,
-                "layers": (layers := run.sources.pick_site_layers(site, None)),
-                "widths": [site.width(run.model, layer) for layer in layers],
-                "isForeign": getattr(self._saved.get(site.name), "fingerprint", None)
-                not in (None, run.model.fingerprint),
-            }
-            for site in (*run.sources.derived.values(), *run.sources.sites)
-            if site.name not in run.sources.pooled
-        ]
-        planned = len(run.table) if self._given else run.table.n_planned
-        has_attention = {QUERY, KEY} <= set(run.sources.step_sites)
-        return {"planned": planned, "sites": sites, "hasAttention": has_attention}

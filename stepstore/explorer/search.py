@@ -1,47 +1,88 @@
-"""Searching all generations by their texts and columns. `embedded.js` does the same within a report."""
+"""Searching all generations by their texts and columns. The page's `query.js` reads what the user typed."""
 
 import hashlib
-import re
+import operator
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Literal
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from stepstore.errors import StepstoreError
 from stepstore.explorer.jobs import report_progress
+from stepstore.report.columns import quantity_columns, step_columns
+from stepstore.report.generations import shown_steps
 from stepstore.report.sections import shortened
 from stepstore.selection.columns import fold
-from stepstore.selection.values import as_cells, matches
+from stepstore.selection.rows import Selection
+from stepstore.selection.steps import NEVER
+from stepstore.selection.values import as_cells
 from stepstore.store.folders.cache import cache
 from stepstore.store.format.attributes import Json
 from stepstore.store.reading.reader import RunReader
 from stepstore.text.words import count_words
 
 PAGE = 50
-_TERM = re.compile(r'(?:"[^"]*"?|[^\s"])+')
-_CONDITION = re.compile(r"([^<>=!]+)(?:[<>=!]=|[<>=])(.*)", re.DOTALL)
+_LISTED_CHARACTERS = 1000
 _PART_PROMPTS, _PART_STEPS = 16_384, 1 << 21
 # Texts count several times against the cache, so that those of long reasoning cannot fill the memory.
 _WEIGHT = 3
+_TRUTHS = {"true": "1", "yes": "1", "false": "0", "no": "0"}
+_SIGNS = {"=": operator.eq, "!=": operator.ne, "<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
 
 
-def search(runs: Sequence[RunReader], query: str, page: int) -> Json:
-    """Return a page of the generations that match all terms. A term is a text to find, or a condition on a column."""
-    terms, found = [term.replace('"', "") for term in _TERM.findall(query)], list[np.ndarray]()
-    among, searched = sum(len(run.table) for run in runs), 0
+@dataclass(frozen=True)
+class Term:
+    """A text to find, or with a `column` the value to compare its cells with, or else the number of a prompt."""
+
+    text: str = ""
+    number: float | None = None
+    """What the text is as a number, if it is one."""
+    column: str | None = None
+    sign: Literal["=", "!=", "<", "<=", ">", ">="] = "="
+    prompt: int | None = None
+
+
+def search(runs: Sequence[RunReader], terms: Sequence[Term], page: int, holding: tuple[str, int]) -> Json:
+    """Return a page of the generations that match all terms. If the run and prompt `holding` match, it is theirs."""
+    found, among, searched = list[np.ndarray](), sum(len(run.table) for run in runs), 0
     for run in runs:
         kept = [np.empty(0, int)]
         for part in _parts(run) if terms else [run]:
-            kept.append(part.table.prompts[_matching(part, terms)])
+            kept.append(part.table.prompts[_matching(part, terms, run)])
             report_progress((searched := searched + len(part.table)) / max(1, among))
-        found.append(np.concatenate(kept))
+        prompts = np.concatenate(kept)
+        if run.full_name == holding[0] and holding[1] in prompts:
+            page = (sum(map(len, found)) + int(np.searchsorted(prompts, holding[1]))) // PAGE
+        found.append(prompts)
     total = sum(map(len, found))
     page = min(page, max(0, total - 1) // PAGE)
     items, skipped = list[Json](), page * PAGE
     for run, prompts in zip(runs, found, strict=True):
-        items += _listed(run.narrowed(prompts[skipped : skipped + PAGE - len(items)]))
+        items += listed_texts(run.narrowed(prompts[skipped : skipped + PAGE - len(items)]), _LISTED_CHARACTERS)
         skipped = max(0, skipped - len(prompts))
     return {"among": among, "total": total, "page": page, "pages": -(-total // PAGE), "items": items}
+
+
+def counterpart(text: RunReader, run: RunReader) -> int | None:
+    """Find the prompt of a run that has the text of another's only prompt. Of several, that of the same origin wins."""
+    (asked,), (origin,) = text.table.read("prompt_text"), text.table.original_prompts()
+    likely = run.table.prompts[run.table.original_prompts() == origin][:1]
+    if len(likely) and run.narrowed(likely).table.read("prompt_text")[0] == asked:
+        return int(likely[0])
+    for part in _parts(run):
+        hashes = cache.remembered(_key(part, "#"), partial(_prompt_hashes, part), lambda hashes: hashes.nbytes)
+        if len(found := part.table.prompts[hashes == hash(asked)]):
+            return int(found[0])
+    return None
+
+
+def _prompt_hashes(run: RunReader) -> np.ndarray:
+    return np.array([hash(text) for text in run.table.read("prompt_text")])
 
 
 def _parts(run: RunReader) -> Iterator[RunReader]:
@@ -51,15 +92,37 @@ def _parts(run: RunReader) -> Iterator[RunReader]:
         yield from map(run.narrowed, np.split(run.table.prompts, 1 + np.flatnonzero(np.diff(numbers))))
 
 
-def _matching(run: RunReader, terms: Sequence[str]) -> np.ndarray:
-    kept, names = np.ones(len(run.table), bool), {fold(name): name for name in run.table.shown_columns}
+def _matching(part: RunReader, terms: Sequence[Term], run: RunReader) -> np.ndarray:
+    """Tell which prompts of a part of a run match all terms. A run without a term's column has no match."""
+    kept, prompts = np.ones(len(part.table), bool), part.table.prompts
+    names = {fold(name): name for name in (*step_columns(run), *run.table.shown_columns)}
     for term in terms:
-        if (condition := _CONDITION.fullmatch(term)) and (name := names.get(fold(condition[1]))):
-            if condition[2]:  # The value may not have been typed yet.
-                kept &= matches(term, lambda _, name=name: _column(run, name))  # type: ignore[misc]
+        if term.prompt is not None:
+            kept &= prompts == term.prompt
+        elif term.column is None:
+            kept &= pc.match_substring_regex(_texts(part), _literal(term.text)).to_numpy(zero_copy_only=False)
+        elif name := names.get(fold(term.column)):
+            quantities = cache.remembered(_key(run, "#quantities"), partial(quantity_columns, run), lambda _: 1000)
+            cells = _cells(part, name)
+            is_met = _meets(cells.cat.categories.to_series(), name in quantities, term)[cells.cat.codes]
+            kept &= np.isin(prompts, cells.index[is_met])
         else:
-            kept &= pc.match_substring_regex(_texts(run), _literal(term)).to_numpy(zero_copy_only=False)
+            kept[:] = False
     return kept
+
+
+def _meets(cells: "pd.Series[str]", is_quantity: bool, term: Term) -> np.ndarray:
+    """Test some cells as `meetsCondition` in query.js does. An empty cell meets no comparison with a value."""
+    texts = cells.astype(str).str.strip().str.lower()
+    numbers = pd.to_numeric(texts.replace(_TRUTHS), errors="coerce")
+    if not term.text:
+        return np.asarray((numbers.notna() if is_quantity else texts != "") == (term.sign == "!="))
+    is_ordered = term.sign[0] in "<>"
+    if term.number is not None and (is_quantity or is_ordered):
+        return np.asarray(numbers.notna() & _SIGNS[term.sign](numbers, term.number))
+    if is_quantity and is_ordered:
+        raise StepstoreError(f"{term.column} is compared as a number, and {term.text} is none.")
+    return np.asarray((texts != "") & _SIGNS[term.sign](texts, term.text.strip().lower()))
 
 
 def _literal(term: str) -> str:
@@ -71,11 +134,19 @@ def _key(run: RunReader, name: str) -> tuple[object, ...]:
     return run.cache_key, "search", name, hashlib.sha256(run.table.prompts.tobytes()).digest()
 
 
-def _column(run: RunReader, name: str) -> np.ndarray:
-    def n_bytes(values: np.ndarray) -> int:
-        return _WEIGHT * sum(60 + len(each) for each in values) if values.dtype == object else values.nbytes
+def _cells(run: RunReader, name: str) -> "pd.Series[str]":
+    """Return a column's cells by prompt, as categories. A column of steps gives each prompt its different cells."""
 
-    return cache.remembered(_key(run, name), lambda: run.table.shown_columns[name].read(run.table.read), n_bytes)
+    def read() -> "pd.Series[str]":
+        if name in run.table.shown_columns:
+            prompts, values = run.table.prompts, run.table.shown_columns[name].read(run.table.read)
+        else:
+            rows = Selection(run.table.prompts, *shown_steps(run, NEVER)).rows()
+            prompts, values = rows.prompt, run.table.step_values(step_columns(run)[name], rows)
+        distinct = pd.DataFrame({"prompt": prompts, "value": values}).drop_duplicates()
+        return pd.Series(as_cells(distinct["value"].to_numpy()), distinct["prompt"], "category")
+
+    return cache.remembered(_key(run, f"={name}"), read, lambda cells: _WEIGHT * cells.memory_usage(deep=True))
 
 
 def _texts(run: RunReader) -> pa.Array:
@@ -90,17 +161,18 @@ def _texts(run: RunReader) -> pa.Array:
     return cache.remembered(_key(run, ""), read, lambda texts: _WEIGHT * texts.nbytes)
 
 
-def _listed(run: RunReader) -> list[Json]:
+def listed_texts(run: RunReader, most_characters: int) -> list[Json]:
     if not len(run.table):
         return []
-    each = zip(run.table.prompts.tolist(), run.table.read("prompt_text"), run.table.read("completion"), strict=True)
+    columns = map(run.table.read, ("prompt_text", "completion", "finish_reason"))
     return [
         {
             "run": run.full_name,
             "prompt": prompt,
-            "asked": asked[:200],
-            "text": shortened(text, 200),
+            "asked": asked[:most_characters],
+            "text": shortened(text, most_characters),
             "words": count_words(text),
+            "reason": reason,
         }
-        for prompt, asked, text in each
+        for prompt, asked, text, reason in zip(run.table.prompts.tolist(), *columns, strict=True)
     ]

@@ -1,41 +1,45 @@
 """Gathering the generations that a report holds, with the values of all their steps, as many as fit the page."""
 
 import base64
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import dask
 import numpy as np
 
+from stepstore.analysis.differences.divergence import gives_logits
 from stepstore.messages.progress import progress_bar
 from stepstore.report import step_values
-from stepstore.report.generations import describe, partings, shown_steps
+from stepstore.report.columns import step_labels
+from stepstore.report.differences import SharedSteps
+from stepstore.report.generations import describe, shown_steps
 from stepstore.report.shown import ShownRun
-from stepstore.report.step_values import Unit, row_labels
+from stepstore.report.step_values import Unit
 from stepstore.report.template import as_json
-from stepstore.selection.rows import Selection
+from stepstore.selection.rows import Selection, positions_by_key
 from stepstore.store.format.attributes import Json
 from stepstore.store.reading.reader import RunReader
 
 MOST_STEPS = 512
 _MOST_GENERATIONS = 1000
+_MOST_SCORES = 16
 _GRID_VALUES = 16 << 20
 _FULL_SCALE, _ABSENT = 32767, -32768
 
 
 def sample_generations(
     shown_runs: Sequence[ShownRun],
-    baselines: Mapping[ShownRun, ShownRun],
     units: Mapping[ShownRun, Sequence[Unit]],
     budget: int,
     progress: bool,
 ) -> list[list[Json]]:
     """Describe a random sample of each run's generations, so that all together take at most `budget` bytes as JSON."""
     guesses = [_guessed_sizes(shown_run) for shown_run in shown_runs]
-    sampled = []
+    sampled: list[list[Json]] = []
     with progress_bar("Reading generations", len(shown_runs), show=progress) as advance:
         for shown_run, count in zip(shown_runs, _fitting_counts(guesses, budget), strict=True):
             chosen = shown_run.shuffled()[:count]
-            described = _described(shown_run, chosen, baselines.get(shown_run), units.get(shown_run, ()))
+            described = _described(shown_run, chosen, units[shown_run])
+            _add_differences(shown_run, described, zip(shown_runs, sampled, strict=False))
             sampled.append([described[prompt] for prompt in chosen])
             advance(1)
     counts = _fitting_counts([[len(as_json(each)) + 1 for each in run] for run in sampled], budget)
@@ -53,7 +57,8 @@ def _fitting_counts(sizes: Sequence[Sequence[int]], budget: int) -> list[int]:
 
 
 def _values_a_step(shown_run: ShownRun) -> int:
-    return (len(row_labels(shown_run)) + shown_run.has_lens) * len(shown_run.layers)
+    of_lens = len(shown_run.reader.sources.layers) if shown_run.has_lens else 0
+    return of_lens + sum(len(each.rows) * len(each.layers) for each in shown_run.maps.values())
 
 
 def _guessed_sizes(shown_run: ShownRun) -> list[int]:
@@ -66,17 +71,14 @@ def _guessed_sizes(shown_run: ShownRun) -> list[int]:
     return list(200 + (per_step * n_steps).astype(int))
 
 
-def _described(
-    shown_run: ShownRun, prompts: np.ndarray, baseline: ShownRun | None, units: Sequence[Unit]
-) -> dict[int, Json]:
+def _described(shown_run: ShownRun, prompts: np.ndarray, units: Sequence[Unit]) -> dict[int, Json]:
     """Return all that the page's script shows about each of these generations, by the number of its prompt."""
     if not len(prompts):
         return {}
     run = shown_run.reader.narrowed(prompts)
     described = {entry["prompt"]: entry for entry in describe(shown_run, run, MOST_STEPS)}
-    if baseline:
-        for entry, parting in zip(described.values(), partings(baseline.reader.narrowed(prompts), run), strict=True):
-            entry["parting"] = parting
+    for prompt, labels in step_labels(run, Selection(run.table.prompts, *shown_steps(run, MOST_STEPS))).items():
+        described[prompt]["labels"] = labels
     if len(stepped := run.table.prompts[run.table.n_steps > 0]):
         starts, stops = shown_steps(run, MOST_STEPS)
         n_values = len(stepped) * (stops.max() - starts.min()) * _values_a_step(shown_run)
@@ -88,9 +90,8 @@ def _described(
 def _add_step_values(shown_run: ShownRun, run: RunReader, units: Sequence[Unit], described: dict[int, Json]) -> None:
     """Add the values of each generation's steps, from its step `start` on."""
     starts, stops = shown_steps(run, MOST_STEPS)
-    steps, lazy = range(starts.min(), stops.max()), {}
-    if shown_run.has_dla:
-        lazy["dla"] = step_values.attribution(run, steps, shown_run.layers, heads=shown_run.has_heads).data
+    steps = range(starts.min(), stops.max())
+    lazy = {kind: each.values(run, steps, each.layers) for kind, each in shown_run.maps.items()}
     if shown_run.has_lens:
         lazy["lens"] = step_values.lens_logits(run, steps).data
     (grids,), by_unit = dask.compute(lazy), step_values.unit_values(run, steps, units)
@@ -103,6 +104,39 @@ def _add_step_values(shown_run: ShownRun, run: RunReader, units: Sequence[Unit],
         # A prompt's rows are in the order of its steps.
         for prompt, listed in zip(rows.prompt.tolist(), step_values.alternatives(run, rows), strict=True):
             described[prompt].setdefault("alternatives", []).append(listed)
+
+
+def _add_differences(
+    shown_run: ShownRun, described: dict[int, Json], earlier: Iterable[tuple[ShownRun, list[Json]]]
+) -> None:
+    """Add how the texts differ from those of the first earlier run that has read the same ids for them."""
+    if not gives_logits(shown_run.reader):
+        return
+    own = {(entry["origin"], entry["asked"]): prompt for prompt, entry in described.items()}
+    for other, entries in earlier:
+        pairs = {entry["prompt"]: own.get((entry["origin"], entry["asked"])) for entry in entries}
+        pairs_here = {theirs: ours for theirs, ours in sorted(pairs.items()) if ours is not None}
+        if not pairs_here:
+            continue
+        shared = SharedSteps.of(other.reader, shown_run.reader, list(pairs_here), list(pairs_here.values()), MOST_STEPS)
+        if shared.has_divergence:
+            rows, layers = shared.rows(), list(shared.streams)
+            divergence, distances = shared.divergence(rows), shared.relative_distances(rows)
+            for theirs, here in positions_by_key(rows.prompt).items():  # A prompt's rows are in the order of its steps.
+                described[pairs_here[theirs]]["difference"] = {
+                    "from": other.reader.full_name,
+                    "layers": layers,
+                    "kl": _packed(divergence[here]),
+                    "distance": _packed(distances[here]),
+                }
+            return
+
+
+def stored_scores(run: RunReader) -> list[Unit]:
+    """Return the units of the derived sites that are narrow enough for a report to hold them whole."""
+    sites = (site for site in run.sources.derived.values() if site.name not in run.sources.pooled)
+    narrow = (site for site in sites if site.n_features * len(site.layers) <= _MOST_SCORES)
+    return [(site.name, layer, unit) for site in narrow for layer in site.layers for unit in range(site.n_features)]
 
 
 def _packed(values: np.ndarray) -> tuple[float, str]:

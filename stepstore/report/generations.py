@@ -1,12 +1,12 @@
-"""Describing generations for the page: their texts, their tokens, and where they part from an unedited run's."""
+"""Describing generations for the page: their texts, their columns and their tokens."""
 
-import re
 from collections.abc import Iterator
 
 import numpy as np
 
 from stepstore.analysis.text.lengths import lengths_within, prose_signs
-from stepstore.report.sections import shortened
+from stepstore.report.columns import COUNTS
+from stepstore.report.sections import plain_numbers, shortened
 from stepstore.report.shown import ShownRun
 from stepstore.report.spelling import completion_pieces, spelled_pieces, token_names
 from stepstore.selection.ragged import Ragged
@@ -15,18 +15,7 @@ from stepstore.selection.selecting import select
 from stepstore.selection.values import as_cells, as_numbers
 from stepstore.store.format.attributes import Json
 from stepstore.store.reading.reader import RunReader
-from stepstore.text.words import CHARACTER_WORDS, count_words, piece_changes
-
-_WORD_WITH_SPACE = re.compile(rf"\s*(?:[{CHARACTER_WORDS}]|[^\s{CHARACTER_WORDS}]+)|\s+")
-_CHARACTERS_BEFORE_PARTING = 240
-_COUNTS = ("n_input", "repeat", "answer_words", "answer_step")
-
-
-def plain_numbers(values: np.ndarray, digits: int | None = None) -> list[float | None]:
-    """Round numbers for JSON, by default to five significant digits. JSON has null in place of NaN."""
-    listed = np.asarray(values, float).tolist()
-    rounded = (float(f"{each:.5g}") if digits is None else round(each, digits) for each in listed)
-    return [each if np.isfinite(each) else None for each in rounded]
+from stepstore.text.words import count_words
 
 
 def shown_steps(run: RunReader, most: int, *sites: str) -> Bounds:
@@ -60,9 +49,10 @@ def describe(shown_run: ShownRun, run: RunReader, most: int) -> Iterator[Json]:
     texts, asked, reasons = (run.table.read(name) for name in ("completion", "prompt_text", "finish_reason"))
     cells = {name: as_cells(values) for name, values in run.table.read_own_columns().items()}
     targets = as_numbers(run.table.column(shown_run.target), shown_run.target) if shown_run.target else None
-    counts = {name: run.table.read(name).tolist() for name in _COUNTS if name in run.table.built_in_columns}
+    counts = {name: as_cells(run.table.read(name)) for name in COUNTS if name in run.table.built_in_columns}
     whole_starts = shown_steps(run, np.iinfo(np.int32).max, *run.settings.sites)[0]
     measured = list(lengths_within(run.table, "words", shown_run.measured))
+    origins = run.table.original_prompts().tolist()
     for row, (prompt, n_steps, text, ids) in enumerate(
         zip(run.table.prompts, run.table.n_steps, texts, run.table.read_ids(), strict=True)
     ):
@@ -72,6 +62,7 @@ def describe(shown_run: ShownRun, run: RunReader, most: int) -> Iterator[Json]:
         pieces += completion_pieces(run, late, text, char_ends[row][:stop].tolist())
         entry: Json = {
             "prompt": int(prompt),
+            "origin": origins[row],
             "asked": shortened(asked[row], 8 * most),
             "text": shortened(text, 8 * most),
             "reason": reasons[row],
@@ -91,23 +82,3 @@ def describe(shown_run: ShownRun, run: RunReader, most: int) -> Iterator[Json]:
             signs[span] = prose_signs(lengths, targets[row], ended) if len(lengths) else 0
             entry |= {"target": targets[row], "signs": [None] * len(early) + signs[:stop].tolist()}
         yield entry
-
-
-def partings(before: RunReader, after: RunReader) -> Iterator[Json]:
-    """Yield for each prompt the step at which two runs first choose other tokens, and their texts around it."""
-    each = [zip(run.table.read_steps("token"), run.table.read("completion"), strict=True) for run in (before, after)]
-    for (old_ids, old), (new_ids, new), char_ends in zip(*each, before.table.read_steps("char_end"), strict=True):
-        n_both = min(len(old_ids), len(new_ids))
-        step = int(np.append(old_ids[:n_both] != new_ids[:n_both], True).argmax())
-        start = int(char_ends[step - 1]) if step else 0
-        skipped = max(0, start - _CHARACTERS_BEFORE_PARTING)
-        yield {
-            "step": None if step == len(old_ids) == len(new_ids) else step,
-            "shared": "… " * (skipped > 0) + old[skipped:start],
-            "changes": list(_changes(shortened(old[start:]), shortened(new[start:]))),
-        }
-
-
-def _changes(before: str, after: str) -> Iterator[tuple[str, str]]:
-    """Yield stretches labelled `kept`, `dropped` or `added`. Unlike `word_changes`, this keeps all whitespace."""
-    return piece_changes(_WORD_WITH_SPACE.findall(before), _WORD_WITH_SPACE.findall(after), "")

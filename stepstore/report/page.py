@@ -7,11 +7,13 @@ from pathlib import Path
 from stepstore.analysis.results.outputs import check_output
 from stepstore.errors import DamagedStoreError, StepstoreError
 from stepstore.report.analyses import Findings, analyse
-from stepstore.report.embedding import sample_generations
+from stepstore.report.columns import quantity_columns
+from stepstore.report.embedding import sample_generations, stored_scores
+from stepstore.report.overview import overview
 from stepstore.report.sections import Item, Section
 from stepstore.report.shown import comparable, in_page_order, with_targets
 from stepstore.report.study import without_study
-from stepstore.report.template import overview, render_items, render_page, title_of
+from stepstore.report.template import render_page, render_sections, title_of
 from stepstore.selection.values import as_list
 from stepstore.store.folders.drafts import draft_path
 from stepstore.store.folders.locations import Location
@@ -65,22 +67,25 @@ def write_report(
     place = source.name if isinstance(source, Run) else catalog.locate(source).name
     title, sections = study.title if study else title_of(place, shown_runs), _fitting(found.sections)
     data = overview(shown_runs, sweeps, notes)
+    units = {each: [*found.units.get(each, []), *stored_scores(each.reader)] for each in shown_runs}
+    for entry, shown_run in zip(data["runs"], shown_runs, strict=True):
+        entry |= {
+            "quantities": quantity_columns(shown_run.reader),
+            "probes": found.probes.get(shown_run),
+            "influences": found.influences.get(shown_run, {}),
+            "units": units[shown_run],
+            "hasAttention": False,
+        }
 
     def render(generations: Sequence[list[Json]]) -> bytes:
-        for entry, shown_run, own in zip(data["runs"], shown_runs, generations, strict=True):
-            entry |= {
-                "generations": own,
-                "numberColumns": shown_run.number_columns,
-                "probes": found.probes.get(shown_run),
-                "units": found.units.get(shown_run, []),
-            }
+        for entry, own in zip(data["runs"], generations, strict=True):
+            entry["generations"] = own
         return render_page(title, sections, is_study=study is not None, data=data)
 
     # Rendering without generations shows the room left for them.
     if (budget := MAX_BYTES - len(render([[] for _ in shown_runs]))) < 0:
         raise StepstoreError(f"{len(shown_runs):,} runs do not fit one page; report on one model or run.")
-    baselines = {shown_run: first for first, *others in sweeps for shown_run in others}
-    html = render(sample_generations(shown_runs, baselines, found.units, budget, progress))
+    html = render(sample_generations(shown_runs, units, budget, progress))
     with draft_path(path) as draft:
         draft.write_bytes(html)
     return path
@@ -122,7 +127,7 @@ def _fitting(sections: Sequence[Section]) -> list[Section]:
     for section in sections:
         items = []
         for item in section.items:
-            size = len(render_items([item]).encode())
+            size = len(render_sections([Section("", [item])]).encode())
             items.append(item if size <= room else Item(f"Left out for size: {item.caption}"))
             room -= size if size <= room else 0
         kept.append(replace(section, items=items))

@@ -1,4 +1,4 @@
-"""The runs that a report shows: their target columns, their settings, and which of them can be compared."""
+"""The runs that a report shows: their target columns, what they can give, and which of them can be compared."""
 
 import json
 from collections.abc import Iterable, Sequence
@@ -10,14 +10,12 @@ import pandas as pd
 
 from stepstore.analysis.text.metrics import default_column
 from stepstore.errors import StepstoreError
-from stepstore.report.sections import shortened
+from stepstore.report.component_maps import ComponentMap, maps_of
 from stepstore.selection.values import as_numbers
-from stepstore.store.format.private_paths import without_paths
-from stepstore.store.format.sites import ATTN_OUT, HEAD_OUT, MLP_OUT, RESID_POST
+from stepstore.store.format.sites import RESID_POST, SITES
 from stepstore.store.reading.reader import RunReader
 from stepstore.store.reading.run import Run
 from stepstore.store.reading.table import RunTable
-from stepstore.text.formatting import format_edit, ranges
 
 _USUAL_TARGETS = ("n", "keep")
 _GRID_STEPS = 16_384  # A sample's number of prompts is this divided by the longest generation, and at least 16.
@@ -47,37 +45,28 @@ class ShownRun:
         return "answer" if self.reader.table.reasoning else None
 
     @cached_property
-    def number_columns(self) -> list[str]:
-        """The user's columns that hold numbers and not texts. A report's search compares those by value."""
-        return [name for name, values in self.reader.table.read_own_columns().items() if values.dtype.kind in "biuf"]
-
-    @property
-    def has_dla(self) -> bool:
-        run, sites = self.reader, self.reader.sources.step_sites
-        has_terms = MLP_OUT in sites and (ATTN_OUT in sites or self.has_heads)
-        return run.settings.dla or (has_terms and run.settings.logprobs and not run.lacks_weights)
-
-    @property
-    def layers(self) -> list[int]:
-        """The layers of its attribution, and of its lens."""
-        sources = self.reader.sources
-        return sources.resolve_layers(None) if self.reader.settings.dla else sources.layers
+    def maps(self) -> dict[str, ComponentMap]:
+        return maps_of(self.reader)
 
     @property
     def has_lens(self) -> bool:
-        sources = self.reader.sources
-        return RESID_POST in sources.step_sites and sources.layers == self.layers and not self.reader.lacks_weights
+        return RESID_POST in self.reader.sources.step_sites and not self.reader.lacks_weights
 
     @property
     def has_alternatives(self) -> bool:
         return self.reader.settings.logits != "none" and not self.reader.lacks_weights
 
     @property
-    def has_heads(self) -> bool:
-        # If the attention term was edited, the heads do not sum to it, and DLA needs `attn_out` for the difference.
-        sites = self.reader.sources.step_sites
-        adds_up = ATTN_OUT in sites or not self.reader.layers_edited_at(ATTN_OUT)
-        return self.reader.settings.dla or (HEAD_OUT in sites and adds_up)
+    def can_be_probed(self) -> bool:
+        return any(site.name in SITES for site in self.reader.sources.step_sites)
+
+    def outcomes(self, parent: "ShownRun | None") -> list[str]:
+        """Return the columns for which `influence` can draw a map. A label may have been added to the parent alone."""
+        if "effect" not in self.maps or not self.reader.table.was_sampled:
+            return []
+        tables = [self.reader.table, *([parent.reader.table] if parent else [])]
+        labels = (name for table in tables for name, label in table.labels.items() if not label.is_by_step)
+        return list(dict.fromkeys(["answer_words" if self.measured else "words", *labels, "n_steps"]))
 
     def shuffled(self) -> np.ndarray:
         """Return the prompts in the order in which they are sampled. Runs with the same prompts get the same order."""
@@ -104,11 +93,13 @@ def with_targets(readers: Sequence[RunReader], target: str | None) -> list[Shown
 
 
 def in_page_order(shown_runs: Iterable[ShownRun]) -> list[ShownRun]:
-    """Put runs with activations first, and among those the unedited ones, since the page opens on the first."""
-    return sorted(
-        shown_runs,
-        key=lambda shown_run: (not (shown_run.reader.sources.step_sites or shown_run.has_dla), shown_run.is_edited),
-    )
+    """Put the runs first of which most can be shown, and the unedited ones, since the page opens on the first."""
+
+    def place(shown_run: ShownRun) -> tuple[bool, ...]:
+        has_activations = shown_run.can_be_probed or "dla" in shown_run.maps or shown_run.reader.sources.derived
+        return not has_activations, not shown_run.maps, shown_run.is_edited, shown_run.reader.table.decoded == "replay"
+
+    return sorted(shown_runs, key=place)
 
 
 def _numeric(run: RunTable, name: str) -> str | None:
@@ -127,25 +118,3 @@ def comparable(shown_runs: Sequence[ShownRun], *, may_be_unfinished: bool = Fals
         sweeps.setdefault((run.model_name, settings, prompts), []).append(shown_run)
     kept = ([first, *(each for each in others if each.is_edited)] for first, *others in sweeps.values())
     return [sweep for sweep in kept if len(sweep) > 1]
-
-
-def facts(shown_run: ShownRun) -> dict[str, str]:
-    """Describe a run for the report's list of runs."""
-    run = shown_run.reader
-    public = without_paths(run.attrs)
-    model = ", ".join(filter(None, map(public["model"].get, ("id", "dtype", "quantize", "adapter"))))
-    arrays = run.sources.arrays
-    is_derived = "logits" in arrays.specs and arrays.is_derived(arrays.specs["logits"])
-    recorded = (
-        f"{', '.join(site.name for site in run.sources.sites)} of layers {ranges(run.sources.layers)}"
-        if run.sources.sites
-        else "no activations"
-    )
-    pooled = [f"{name} is pooled ({how})" for name, how in run.settings.pool.items()]
-    recorded = "; ".join([recorded, *pooled, *run.settings.derive, *["DLA by head"] * run.settings.dla])
-    return {
-        "model": shortened(f"{model}; fingerprint {run.model.fingerprint[:12]}", 400),
-        "settings": shortened(run.settings.describe(), 800),
-        "recorded": f"{recorded}; logits: {run.settings.logits}{', derived' if is_derived else ''}",
-        "edits": shortened("\n".join(map(format_edit, public["edits"])), 800) or "none",
-    }

@@ -11,14 +11,16 @@ from typing import Any
 import jinja2
 from jinja2.utils import htmlsafe_json_dumps
 
-from stepstore.report.sections import Item, Section
-from stepstore.report.shown import ShownRun, facts
-from stepstore.report.step_values import row_labels
+from stepstore.report.sections import Section
+from stepstore.report.shown import ShownRun
 from stepstore.store.format.attributes import Json
 
 _ASSETS = Path(__file__).with_name("assets")
 # They are joined into one script, so later ones use the names of earlier ones.
-_SCRIPTS = "elements conditions embedded state list colours charts tokens step units probes comparison main"
+_SCRIPTS = """
+    elements address scrolling asking query embedded scales colourings charts tokens maps list generation step
+    word_changes pair probes influence units figures runs main
+"""
 
 
 def as_json(value: Any) -> str:
@@ -32,8 +34,8 @@ def _templates() -> jinja2.Environment:
     return jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
 
 
-def render_items(items: Sequence[Item]) -> str:
-    return "".join(_templates().get_template("item.html").render(item=item) for item in items)
+def render_sections(sections: Sequence[Section]) -> str:
+    return _templates().get_template("sections.html").render(sections=sections)
 
 
 def render_page(title: str, sections: Sequence[Section], *, is_study: bool, data: Json | None) -> bytes:
@@ -62,25 +64,3 @@ def title_of(place: str, shown_runs: Sequence[ShownRun]) -> str:
     models = list(dict.fromkeys(shown_run.reader.model_name for shown_run in shown_runs))
     named = ", ".join(models[:3]) + f" and {len(models) - 3} more" * (len(models) > 3)
     return named if place in ("store", *models) and models else " · ".join(filter(None, [named, place]))
-
-
-def overview(shown_runs: Sequence[ShownRun], sweeps: Sequence[Sequence[ShownRun]], notes: Sequence[str]) -> Json:
-    """Describe the runs, and what the page can show of each."""
-    baselines = {shown_run: first.reader.full_name for first, *others in sweeps for shown_run in others}
-    runs = [
-        {
-            "name": shown_run.reader.full_name,
-            "total": len(shown_run.reader.table),
-            "steps": int(shown_run.reader.table.n_steps.sum()),
-            "layers": shown_run.layers,
-            "rows": row_labels(shown_run),
-            "hasLens": shown_run.has_lens,
-            "hasSites": bool(shown_run.reader.sources.step_sites),
-            "hasPrompts": bool(shown_run.reader.sources.arrays.prefill_specs),
-            "lacksWeights": shown_run.reader.lacks_weights,
-            "baseline": baselines.get(shown_run),
-            "facts": facts(shown_run),
-        }
-        for shown_run in shown_runs
-    ]
-    return {"runs": runs, "notes": list(notes)}

@@ -69,6 +69,15 @@ def holds_numbers(values: np.ndarray) -> bool:
     return bool(texts) and all(map(DECIMAL.fullmatch, texts)) and len(set(map(float, texts))) == len(texts)
 
 
+def holds_quantities(values: np.ndarray) -> bool:
+    """Tell whether all cells with a value are true or false, or are numbers that are written alike."""
+    if values.dtype.kind in "biuf":
+        return True
+    texts = {str(value).strip().lower() for value in pd.unique(values)} - MISSING_MARKS - {""}
+    are_numbers = all(map(DECIMAL.fullmatch, texts)) and _are_formatted_alike(list(texts))
+    return bool(texts) and (are_numbers or texts <= _TRUTH.keys())
+
+
 def is_empty(values: np.ndarray) -> np.ndarray:
     """Tell which cells have no value. Those are NaN among numbers, and blank among texts."""
     if values.dtype.kind in "biuf":

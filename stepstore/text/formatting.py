@@ -25,9 +25,11 @@ def format_cell(value: Any) -> str:
 
 
 def format_edit(edit: Mapping[str, Any]) -> str:
-    """Write a run's record of an edit as one line, without its long vector."""
-    hidden = ("vector", "rows", "digest", "identity")
-    return ", ".join(f"{key}={value}" for key, value in edit.items() if key not in hidden and value is not None)
+    """Write a run's record of an edit as one line. A vector shows its first numbers, which tell it from others."""
+    shown = {key: value for key, value in edit.items() if key not in ("rows", "digest", "identity")}
+    if vector := shown.pop("vector", None):
+        shown["vector"] = f"[{', '.join(f'{each:.3g}' for each in vector[:3])}{', …' if vector[3:] else ''}]"
+    return ", ".join(f"{key}={value}" for key, value in shown.items() if value is not None)
 
 
 def format_bytes(size: float) -> str:

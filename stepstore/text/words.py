@@ -39,16 +39,12 @@ def words_in_last_sentence(text: str) -> int:
 
 def word_changes(before: str, after: str) -> Iterator[tuple[str, str]]:
     """Compare two texts, and yield stretches of words labelled `kept`, `dropped` or `added`."""
-    return piece_changes(split_pieces(before), split_pieces(after), " ")
-
-
-def piece_changes(old: list[str], new: list[str], between: str) -> Iterator[tuple[str, str]]:
-    """Do the same for texts that are split already. A stretch has `between` between its pieces."""
+    old, new = split_pieces(before), split_pieces(after)
     for tag, i, j, k, m in difflib.SequenceMatcher(None, old, new, autojunk=False).get_opcodes():
         if j > i:
-            yield "kept" if tag == "equal" else "dropped", between.join(old[i:j])
+            yield "kept" if tag == "equal" else "dropped", " ".join(old[i:j])
         if m > k and tag != "equal":
-            yield "added", between.join(new[k:m])
+            yield "added", " ".join(new[k:m])
 
 
 def word_diff(before: str, after: str) -> str:

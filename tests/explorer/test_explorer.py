@@ -15,7 +15,7 @@ import pytest
 import requests
 import tiny
 import torch
-from browsing import MARKUP, chromium, opened, serve
+from browsing import MARKUP, opened, serve, started
 from helpers import record, texts
 from static_server import serving
 
@@ -26,8 +26,8 @@ from stepstore.store.format import records
 
 @pytest.fixture(scope="module")
 def browser():
-    with chromium() as started:
-        yield started
+    with started() as chromium:
+        yield chromium
 
 
 @pytest.fixture(scope="module")
@@ -54,13 +54,13 @@ def test_attention_and_the_lens_are_those_of_a_plain_pass(browser, keyed):
     with serve(run.path) as explorer, opened(browser, explorer.url, run="llama/main", prompt=prompt, step=2) as page:
         page.do("select_option", "#attention-layer", "1").do("click", "#attended a >> nth=3")
         weights = plain.attentions[1][0, :, -1].numpy()
-        np.testing.assert_allclose(page.titles(), weights[3], atol=0.006)
+        np.testing.assert_allclose(page.titles(), 100 * weights[3], atol=0.06)
         shown = [float(cell.partition("%")[0]) for cell in page.texts("#attended td:nth-child(2)")]
         np.testing.assert_allclose(shown, 100 * weights.max(axis=1), atol=0.06)
         lens = ask(explorer, "lens", run="llama/main", prompt=prompt, step=2)
         assert (lens["topP"][0], lens["p"][0]) == pytest.approx((early.max(), early[tokens[2]]), abs=2e-4)
         assert page.locator("#lens-tokens > span").count() == 2
-        assert page.do("click", "#modes :text('MLP')").step(-2).text_content("#token").startswith("Step -2:")
+        assert page.do("select_option", "#colour", "dla:MLP").step(-2).text_content("#token").startswith("Step -2:")
         expected = ss.dla(run.select([prompt]), steps="all", layers=[0, 1])["mlp"][0].sum("layer", min_count=1)
         np.testing.assert_allclose(page.titles(), expected.dropna("step"), atol=0.006)
 
@@ -78,16 +78,38 @@ def test_any_unit_direction_probe_or_derived_site_colours_the_text(browser, keye
     with serve(run, load=[tmp_path / "step (1).json", direction]) as explorer:
         with opened(browser, explorer.url, run="llama/main", prompt=2) as page:
             for site, name in (("p", "probe step _1_"), ("d", "direction 2"), ("size", "size")):
-                page.do("select_option", "#site", name)
+                page.do("select_option", "#colour", f"unit:{name}")
                 np.testing.assert_allclose(page.titles(), expected(site, 0, 0), atol=0.006)
-            page.do("select_option", "#site", "mlp_out").do("select_option", "#layer", "1").do("fill", "#unit", "7")
-            np.testing.assert_allclose(
-                page.do("click", "#find-examples").titles(), expected("mlp_out", 1, 7), atol=0.006
-            )
-            assert page.locator("#examples tr").count() == len(run)
+            page.do("select_option", "#colour", "unit:mlp_out").do("select_option", "#layer", "1")
+            page.do("fill", "#unit", "7").do("press", "#unit", "Enter")
+            np.testing.assert_allclose(page.titles(), expected("mlp_out", 1, 7), atol=0.006)
+            assert page.do("click", "#to-examples a").locator("#examples tr").count() == len(run)
         assert "no unit 99" in ask(explorer, "unit", run="llama/main", prompt=0, site="mlp_out", layer=0, unit=99)
     with pytest.raises(ss.StepstoreError, match="no run here has recorded"):
         serve(run, load=ss.Direction("head_out", 0, [1.0]))
+
+
+def test_a_legend_says_what_a_direction_or_probe_means_and_on_what_scale(browser, run):
+    later = ss.difference_of_means(run, site="resid_post", layer=1, of="step>=3", minus="step<3")
+    two, three = (ss.fit_probe(run, site="mlp_out", layer=1, target=name, kind="logistic") for name in ("group", "n"))
+    expected = {
+        "direction 1": "Higher is more like the steps with step>=3, and lower more like those with step<3.",
+        "probe 2": "above 0 it says b, and below 0 a.",
+        "probe 3:1:2": "probe 3, layer 1, 3",
+    }
+    with serve(run, load=[later, two, three]) as explorer, opened(browser, explorer.url) as page:
+        for colour, said in expected.items():
+            legend = page.do("select_option", "#colour", f"unit:{colour}").text_content("#legend")
+            assert said in legend and "Each text has its own scale" in legend
+
+
+def test_a_run_that_is_removed_leaves_a_message(browser, own_run, monkeypatch):
+    monkeypatch.setattr(library, "_FEWEST_SECONDS", 0)
+    other = ss.replay(own_run.select([0]), name="other")
+    with serve(Path(own_run.path).parents[1]) as explorer, opened(browser, explorer.url, run="tiny/other") as page:
+        shutil.rmtree(other.path)
+        page.get_by_text("There is no run tiny/other").wait_for()
+        assert "main #0" in page.do("click", "#absent a").text_content("#about")
 
 
 def test_an_unfinished_run_is_watched_and_damage_is_a_message(browser, own_run, monkeypatch):
@@ -103,11 +125,11 @@ def test_an_unfinished_run_is_watched_and_damage_is_a_message(browser, own_run, 
             path.with_suffix(".later").rename(path)
         page.get_by_text("21 of 21", exact=True).wait_for()
         assert not page.settled().text_content("#notes") and page.text_content("#token").startswith("Step 0:")
-        assert page.locator("#trace svg").bounding_box()["width"] > 300
+        assert page.do("select_option", "#colour", "probability").locator("#trace svg").bounding_box()["width"] > 300
         (folder / "mlp_out/c.0.0.0.0").unlink()
-        assert "mlp_out/c.0.0.0.0 is missing" in page.do("click", "#list button >> nth=2").inner_text("#attribution")
-        assert page.is_hidden("#map") and page.is_visible("#alternatives")
-        assert page.do("click", "#list button >> nth=13").is_visible("#map")
+        assert "mlp_out/c.0.0.0.0 is missing" in page.do("click", "#list a >> nth=2").inner_text("#dla")
+        assert page.is_hidden("#dla .map") and page.is_visible("#alternatives")
+        assert page.do("click", "#list a >> nth=13").is_visible("#dla .map")
 
 
 def test_it_serves_only_its_store_to_whoever_has_the_token(run, tmp_path):
@@ -127,6 +149,7 @@ def test_it_serves_only_its_store_to_whoever_has_the_token(run, tmp_path):
         assert "no run '../store/tiny/main'" in ask(explorer, "generation", run="../store/tiny/main", prompt=0)
         assert "no prompt -1" in ask(explorer, "generation", run="tiny/main", prompt=-1)
         assert "no usable 'prompt'" in ask(explorer, "generation", run="tiny/main", prompt="x")
+        assert "no usable 'terms'" in ask(explorer, "search", run="", terms='[{"sign": "~"}]', page=0)
         assert "was not recorded" in ask(explorer, "lens", run="tiny/main", prompt=0, step=-1)
         with pytest.raises(ss.StepstoreError, match="is taken"):
             ss.view(store, port=port, open=False)
@@ -137,15 +160,24 @@ def test_it_serves_only_its_store_to_whoever_has_the_token(run, tmp_path):
 def test_each_selection_has_its_own_matches(run):
     for prompts in ([0, 1, 2], [0, 3, 4]):
         with serve(run.select(prompts)) as explorer:
-            found = ask(explorer, "search", run="", query="n=2", page=0)["items"]
+            found = ask(explorer, "search", run="", terms='[{"column": "n", "text": "2", "number": 2}]', page=0)[
+                "items"
+            ]
             assert [each["prompt"] for each in found] == [each for each in prompts if each % 3 == 1]
 
 
 def test_a_store_at_a_url_gives_the_same_answers(run, tmp_path):
     shutil.copytree(Path(run.path).parents[1], tmp_path / "store")
     with serving(tmp_path) as server, serve(f"{server.url}/store") as far, serve(run.path) as near:
-        for question in ("generation", "attribution", "lens", "search"):
-            parameters = {"run": "tiny/main", "prompt": 3, "step": 0, "query": "cat", "page": 0}
+        for question in ("generation", "map", "lens", "search"):
+            parameters = {
+                "run": "tiny/main",
+                "prompt": 3,
+                "step": 0,
+                "kind": "dla",
+                "terms": '[{"text": "cat"}]',
+                "page": 0,
+            }
             answer = ask(far, question, **parameters)
             assert answer == ask(near, question, **parameters) and not isinstance(answer, str)
 

@@ -1,6 +1,6 @@
 """Lining up two runs that have the same token ids, so that the rows of the first can be read from both."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,6 +12,10 @@ from stepstore.selection.rows import Rows
 from stepstore.store.reading.joined_parts import JoinedSource
 from stepstore.store.reading.reader import RunReader
 from stepstore.store.reading.sources import RowSource, StoredRead
+from stepstore.store.reading.table import RunTable
+
+_Text = tuple[np.ndarray, np.ndarray]
+"""The ids of a prompt, and those of its completion."""
 
 
 @dataclass(frozen=True)
@@ -30,30 +34,37 @@ class AlignedRuns:
             pairs = np.arange(len(a.table)), np.arange(len(b.table))
         if pairs is None:
             raise StepstoreError(f"{a} and {b} have other prompts; {_remedy(a, b)}.")
-        in_a, in_b = a.table.prompts[pairs[0]], b.table.prompts[pairs[1]]
-        a, b = a.narrowed(in_a), b.narrowed(in_b)
-        if difference := first_difference(a, b):
-            raise StepstoreError(f"{a} and {b} have other tokens {difference}; {_remedy(a, b)}.")
+        runs = cls.unchecked(a, b, a.table.prompts[pairs[0]], b.table.prompts[pairs[1]])
+        for prompt, ((ids, tokens), (other_ids, others)) in zip(runs.a.table.prompts, runs.texts(), strict=True):
+            if not np.array_equal(ids, other_ids):
+                raise StepstoreError(f"{a} and {b} have other ids in the input of prompt {prompt}; {_remedy(a, b)}.")
+            if (step := parting_step(tokens, others)) is not None:
+                place = f"prompt {prompt} from step {step} on"
+                raise StepstoreError(f"{a} and {b} have other tokens in {place}; {_remedy(a, b)}.")
+        return runs
+
+    @classmethod
+    def unchecked(cls, a: RunReader, b: RunReader, in_a: np.ndarray, in_b: np.ndarray) -> "AlignedRuns":
+        """Pair the prompts `in_a` with the prompts `in_b`, whatever their ids are."""
         numbers = np.zeros(a.table.n_planned, np.int64)
         numbers[in_a] = in_b
-        return cls(a, b, Splice.of([numbers]))
+        return cls(a.narrowed(in_a), b.narrowed(in_b), Splice.of([numbers]))
+
+    def texts(self) -> Iterator[tuple[_Text, _Text]]:
+        """Yield the two texts of each pair, in the order of the first run."""
+        for piece in self.a.table.in_pieces():
+            partners = self.numbers_in_b.number[piece.prompts]
+            theirs = _texts(self.b.table.narrowed(partners))
+            yield from zip(_texts(piece).values(), (theirs[prompt] for prompt in partners.tolist()), strict=True)
 
     def renumbered(self, source: RowSource) -> RowSource:
         """Make a source of the second run take the rows of the first."""
         return JoinedSource([source], self.numbers_in_b)
 
 
-def first_difference(a: RunReader, b: RunReader) -> str | None:
-    """Say where the ids of two runs first differ. Their prompts are paired in the order in which they were selected."""
-    tokens_of_b = dict(zip(b.table.prompts.tolist(), b.table.read_steps("token"), strict=True))
-    ids_of_b = dict(zip(b.table.prompts.tolist(), (hash(ids.tobytes()) for ids in b.table.read_ids()), strict=True))
-    partner = dict(zip(a.table.as_given.tolist(), b.table.as_given.tolist(), strict=True))
-    for prompt, ids, own in zip(a.table.prompts.tolist(), a.table.read_ids(), a.table.read_steps("token"), strict=True):
-        if hash(ids.tobytes()) != ids_of_b[partner[prompt]]:
-            return f"in the input of prompt {prompt}"
-        if (step := parting_step(own, tokens_of_b[partner[prompt]])) is not None:
-            return f"in prompt {prompt} from step {step} on"
-    return None
+def _texts(table: RunTable) -> dict[int, _Text]:
+    texts = zip(table.read_ids(), table.read_steps("token"), strict=True)
+    return dict(zip(table.prompts.tolist(), texts, strict=True))
 
 
 def parting_step(tokens: np.ndarray, others: np.ndarray) -> int | None:

@@ -8,6 +8,23 @@ function shape(tag, attributes, ...children) {
   return made;
 }
 
+const resizing = new ResizeObserver((entries) => entries.forEach(({ target }) => drawIfResized(target)));
+
+/** Draw a chart now, and again whenever its box has another size. A hidden box waits until it shows. */
+function keepDrawn(box, draw) {
+  Object.assign(box, { draw, drawnAt: null });
+  drawIfResized(box);
+  resizing.observe(box);
+}
+
+function drawIfResized(box) {
+  const size = String([box.clientWidth, box.clientHeight]);
+  if (box.clientWidth && box.drawnAt !== size) {
+    box.drawnAt = size;
+    box.draw();
+  }
+}
+
 /** Round numbers between two others, about as many as asked for. */
 function ticks([low, high], count, least = 0) {
   const rough = Math.max(least, (high - low) / count);
@@ -39,15 +56,23 @@ function axes(box, xRange, yRange, xName) {
 
 const polyline = (points, stroke) => shape("polyline", { points: points.join(" "), stroke, fill: "none" });
 
-/** Draw values by step or layer. Return a function that marks one of those. */
+/** Draw values by step or layer. `markTrace` then puts a cursor on one of those. */
 function drawTrace(box, points, xName, onClick) {
   const known = points.filter(([, value]) => value !== null);
-  const extent = (at) => known.reduce(([low, high], point) => [Math.min(low, point[at]), Math.max(high, point[at])], [Infinity, -Infinity]);
-  if (!known.length) return void box.replaceChildren();
-  const { chart, x, y, xAt, height } = axes(box, extent(0), extent(1), xName);
-  const cursor = shape("line", { y1: 0, y2: height - 20, class: "cursor", visibility: "hidden" });
-  chart.append(polyline(known.map(([at, value]) => [x(at).toFixed(1), y(value).toFixed(1)]), SERIES[0]), cursor);
-  if (known.length < 80) chart.append(...known.map(([at, value]) => shape("circle", { cx: x(at), cy: y(value), r: 2, fill: SERIES[0] })));
-  if (onClick) chart.addEventListener("click", (event) => onClick(Math.round(xAt(event))));
-  return (at) => Object.entries({ x1: x(at), x2: x(at), visibility: "visible" }).forEach((pair) => cursor.setAttribute(...pair));
+  keepDrawn(box, () => {
+    box.moveCursor = null;
+    if (!known.length) return box.replaceChildren();
+    const { chart, x, y, xAt, height } = axes(box, extent(known.map(([at]) => at)), extent(known.map(([, value]) => value)), xName);
+    const cursor = shape("line", { y1: 0, y2: height - 20, class: "cursor", visibility: "hidden" });
+    chart.append(polyline(known.map(([at, value]) => [x(at).toFixed(1), y(value).toFixed(1)]), SERIES[0]), cursor);
+    if (known.length < 80) chart.append(...known.map(([at, value]) => shape("circle", { cx: x(at), cy: y(value), r: 2, fill: SERIES[0] })));
+    if (onClick) chart.addEventListener("click", (event) => onClick(Math.round(xAt(event))));
+    box.moveCursor = (at) => Object.entries({ x1: x(at), x2: x(at), visibility: "visible" }).forEach((pair) => cursor.setAttribute(...pair));
+    if ("marked" in box) box.moveCursor(box.marked);
+  });
+}
+
+function markTrace(box, at) {
+  box.marked = at;
+  box.moveCursor?.(at);
 }

@@ -16,27 +16,25 @@ function button(isPressed, onClick, ...children) {
   return made;
 }
 
-/** A link to another view, which can also be opened in a new tab. */
-function link(changes, ...children) {
-  const made = element("a", "", ...children);
-  const point = () => (made.href = addressOf(changes));
-  point();
-  made.addEventListener("pointerdown", point);
-  made.addEventListener("click", (event) => {
-    if (event.ctrlKey || event.metaKey || event.shiftKey) return;
-    event.preventDefault();
-    go(changes);
-  });
-  return made;
-}
-
-/** Fill a menu with (value, label) pairs. An unchanged menu is left alone, since it may be open. */
+/** Fill a menu with (value, label, optional group) entries. An unchanged menu is left alone, since it may be open. */
 function fillMenu(menu, options, chosen) {
   if (menu.dataset.options !== JSON.stringify(options)) {
     menu.dataset.options = JSON.stringify(options);
-    menu.replaceChildren(...options.map(([value, label]) => new Option(label, value)));
+    menu.replaceChildren();
+    for (const [value, label, group] of options) {
+      if (group && menu.lastChild?.label !== group) menu.append(Object.assign(element("optgroup"), { label: group }));
+      (group ? menu.lastChild : menu).append(new Option(label, value));
+    }
   }
   if (options.some(([value]) => String(value) === String(chosen))) menu.value = chosen;
+}
+
+const onChange = (id, act) => byId(id).addEventListener("change", ({ target }) => act(target.value));
+const definitions = (entries) => entries.flatMap(([name, value]) => [element("dt", "", name), element("dd", "", value)]);
+
+/** Give the class `current` to those of some elements that pass a test, and take it from the others. */
+function markCurrent(elements, isCurrent) {
+  for (const each of elements) each.classList.toggle("current", Boolean(isCurrent(each)));
 }
 
 /** Make a table's row. Cells that are no elements of a table get one. */
@@ -49,23 +47,26 @@ function withBar(target, fraction) {
   return target;
 }
 
-/** Scroll a box, and never the page, until an element inside it shows. */
-function reveal(box, target) {
-  const [outer, inner] = [box.getBoundingClientRect(), target.getBoundingClientRect()];
-  if (inner.top < outer.top || inner.bottom > outer.bottom) box.scrollTop += inner.top - outer.top - outer.height / 2;
-}
-
 const whole = (number) => number.toLocaleString("en");
 const counted = (number, noun) => `${whole(number)} ${noun}${number === 1 ? "" : "s"}`;
 const percent = (fraction) => (fraction === null ? "unknown" : `${(100 * fraction).toFixed(1)}%`);
 const largest = (values) => values.reduce((most, value) => Math.max(most, Math.abs(value) || 0), 0) || 1;
+const extent = (values) => values.reduce(([low, high], value) => [Math.min(low, value), Math.max(high, value)], [Infinity, -Infinity]);
 const minus = (text) => text.replace("-", "−");
 const withInterval = ([value, low, high]) =>
   minus(value.toFixed(2)) + (low === null ? "" : ` (${minus(low.toFixed(2))} to ${minus(high.toFixed(2))})`);
 
+/** Write whole numbers compactly, such as "0 to 3, 7". */
+function ranges(numbers) {
+  const firsts = numbers.filter((number) => !numbers.includes(number - 1));
+  const lasts = numbers.filter((number) => !numbers.includes(number + 1));
+  return firsts.map((first, at) => (first === lasts[at] ? first : `${first} to ${lasts[at]}`)).join(", ");
+}
+
 function signed(value) {
   const size = Math.abs(value);
-  return `${value < 0 ? "−" : "+"}${size >= 0.01 || !size ? size.toFixed(2) : size.toPrecision(2)}`;
+  if (!size) return "0";
+  return `${value < 0 ? "−" : "+"}${size >= 0.1 ? size.toFixed(2) : size.toPrecision(2)}`;
 }
 
 /** Quote a token, so that its spaces show. The marks keep right-to-left text from reordering its neighbours. */

@@ -4,14 +4,8 @@ const PAGE = 50;
 const ABSENT = -32768;
 const NEEDS_EXPLORER = "A report does not hold this. To see it, run: stepstore view";
 
-function embeddedRun(name) {
-  const run = embedded.runs.find((each) => each.name === name);
-  if (!run) throw new Error(`There is no run ${name} here.`);
-  return run;
-}
-
 function embeddedGeneration({ run, prompt }) {
-  const generation = embeddedRun(run).generations.find((each) => each.prompt === prompt);
+  const generation = runNamed(run).generations.find((each) => each.prompt === prompt);
   if (!generation) throw new Error(`Prompt ${prompt} of ${run} is not in this page.`);
   return generation;
 }
@@ -25,11 +19,15 @@ function unpacked([scale, text]) {
 const inGroups = (values, size) =>
   Array.from({ length: values.length / size }, (_, at) => values.slice(at * size, (at + 1) * size));
 
-/** A generation's DLA by step, layer and row. */
-function embeddedGrid(question) {
-  const [run, generation] = [embeddedRun(question.run), embeddedGeneration(question)];
-  if (!generation.dla) throw new Error("This generation has no attribution.");
-  return inGroups(inGroups(unpacked(generation.dla), run.rows.length), run.layers.length);
+/** One of a generation's maps by step, layer and row. */
+function embeddedGrid({ run, kind }, generation) {
+  const { rows, layers } = runNamed(run).maps[kind];
+  return generation[kind] ? inGroups(inGroups(unpacked(generation[kind]), rows.length), layers.length) : [];
+}
+
+function embeddedCell({ run, kind, layer, row }, generation) {
+  const column = runNamed(run).maps[kind].layers.indexOf(layer);
+  return embeddedGrid({ run, kind }, generation).map((step) => step[column]?.at(row) ?? null);
 }
 
 function atStep(question, byStep) {
@@ -38,74 +36,101 @@ function atStep(question, byStep) {
   return found;
 }
 
+/** Tell whether a unit's values are at hand. A report has those that it lists, and the effects of heads and MLPs. */
+const holdsUnit = (run, { site, layer, unit }) =>
+  !embedded || EFFECT_SITES.includes(site) || run.units.some((each) => String(each) === String([site, layer, unit]));
+const EFFECT_SITES = ["head_effect", "mlp_effect"];
+
 function embeddedUnit({ run, site, layer, unit }, generation) {
-  const at = embeddedRun(run).units.findIndex((each) => String(each) === String([site, layer, unit]));
+  if (EFFECT_SITES.includes(site)) return embeddedCell({ run, kind: "effect", layer, row: site === "mlp_effect" ? -1 : unit }, generation);
+  const at = runNamed(run).units.findIndex((each) => String(each) === String([site, layer, unit]));
   if (at < 0) throw new Error(NEEDS_EXPLORER);
   return generation.units ? unpacked(generation.units[at]) : [];
 }
 
-/** Tell for each generation of a run whether it matches a text, or a condition such as n=1. */
-function matchingTerm({ generations, numberColumns }, term) {
-  const lower = (text) => text.replaceAll("İ", "i").toLowerCase();
-  const fold = (name) => name.toLowerCase().trim().replace(/\s+/g, "_");
-  const [, name, sign, typed] = term.match(/^([^<>=!]+)([<>=!]=|[<>=])(.*)$/s) ?? [];
-  const entries = generations.map(({ words, steps, reason, asked, text, columns, counts }) => {
-    const own = Object.entries({ words, n_steps: steps, finish_reason: reason, prompt_text: asked, completion: text, ...counts });
-    return name && [...own, ...columns].find(([column]) => fold(column) === fold(name));
-  });
-  if (!entries[0]) {
-    return generations.map((each) => {
-      each.searched ??= [each.asked, each.text, ...each.columns.map(([, value]) => value)].map(lower).join("\n");
-      return each.searched.includes(lower(term));
-    });
+function matchesTerm(run, generation, term) {
+  const { prompt, asked, text, reason, columns, counts, labels } = generation;
+  if ("prompt" in term) return prompt === term.prompt;
+  if (!term.column) {
+    generation.searched ??= [asked, text, ...columns.map(([, value]) => value)].map(lowerCase).join("\n");
+    return generation.searched.includes(lowerCase(term.text));
   }
-  if (!typed) return generations.map(() => true); // The value may not have been typed yet.
-  const [column, first] = entries[0];
-  const isNumeric = typeof first === "number" || numberColumns.includes(column);
-  return meetsCondition(entries.map(([, cell]) => String(cell)), isNumeric, sign, typed);
+  const ofPrompt = [...Object.entries({ finish_reason: reason, prompt_text: asked, completion: text, ...counts }), ...columns];
+  const ofSteps = Object.entries(labels).flatMap(([name, changes]) => changes.map(([, cell]) => [name, cell]));
+  const cells = [...ofPrompt, ...ofSteps].filter(([name]) => fold(name) === fold(term.column));
+  return cells.some(([name, cell]) => meetsCondition(cell, run.quantities.includes(name), term));
+}
+
+/** A report holds how two texts differ with one of the two, for one direction only. */
+function embeddedDifference({ run, prompt, other, partner }) {
+  const [own, theirs] = [embeddedGeneration({ run, prompt }), embeddedGeneration({ run: other, prompt: partner })];
+  if (own.origin !== theirs.origin) return null;
+  return [[theirs, run], [own, other]].find(([generation, name]) => generation.difference?.from === name)?.[0].difference;
+}
+
+function answered(analysis) {
+  if (!analysis || analysis.error) throw new Error(analysis?.error ?? NEEDS_EXPLORER);
+  return analysis;
+}
+
+function overSteps(question, valuesOf) {
+  const generation = embeddedGeneration(question);
+  return { start: generation.start, values: valuesOf(question, generation) };
 }
 
 const EMBEDDED_ANSWERS = {
   runs: () => embedded,
   generation: embeddedGeneration,
-  attribution: (question) => atStep(question, embeddedGrid(question)),
+  labels: (question) => embeddedGeneration(question).labels,
+  map: (question) => atStep(question, embeddedGrid(question, embeddedGeneration(question))),
+  unit: (question) => overSteps(question, embeddedUnit),
+  component: (question) => overSteps(question, embeddedCell),
+  total(question) {
+    const rows = (layer) => (question.part === "MLP" ? layer.slice(-1) : layer.slice(0, -1));
+    const sum = (step) => step.flatMap(rows).reduce((total, value) => total + value, 0);
+    return overSteps(question, (_, generation) => embeddedGrid(question, generation).map(sum));
+  },
   alternatives(question) {
     const { alternatives } = embeddedGeneration(question);
     return alternatives ? atStep(question, alternatives) : [];
   },
   lens(question) {
-    const byStep = inGroups(unpacked(embeddedGeneration(question).lens), embeddedRun(question.run).layers.length);
+    const byStep = inGroups(unpacked(embeddedGeneration(question).lens), runNamed(question.run).layers.length);
     return { logit: atStep(question, byStep) };
   },
-  search({ run, query, page }) {
-    const terms = (query.match(/(?:"[^"]*"?|[^\s"])+/g) ?? []).map((term) => term.replaceAll('"', ""));
-    const runs = run ? [embeddedRun(run)] : embedded.runs;
-    const among = runs.flatMap((one) => one.generations);
-    const found = runs.flatMap((one) => {
-      const matching = terms.map((term) => matchingTerm(one, term));
-      return one.generations.filter((_, at) => matching.every((each) => each[at])).map((each) => [one, each]);
+  features(question) {
+    const [run, generation] = [runNamed(question.run), embeddedGeneration(question)];
+    return run.units.filter(([site]) => siteOf(run, site).isDerived).map(([site, layer, unit]) => {
+      const values = embeddedUnit({ run: run.name, site, layer, unit }, generation);
+      return { site, layer, largest: [[unit, values[question.step - generation.start]]] };
     });
+  },
+  search({ run, terms, page, holding, prompt }) {
+    const among = (run ? [runNamed(run)] : embedded.runs).flatMap((one) => one.generations.map((each) => [one, each]));
+    const found = among.filter(([one, each]) => terms.every((term) => matchesTerm(one, each, term)));
+    const held = found.findIndex(([one, each]) => one.name === holding && each.prompt === prompt);
     const pages = Math.ceil(found.length / PAGE);
-    page = Math.max(0, Math.min(page, pages - 1));
+    page = held < 0 ? Math.max(0, Math.min(page, pages - 1)) : Math.floor(held / PAGE);
     const items = found.slice(page * PAGE, (page + 1) * PAGE).map(([one, each]) => ({ ...each, run: one.name }));
     return { among: among.length, total: found.length, page, pages, items };
   },
-  unit(question) {
-    const generation = embeddedGeneration(question);
-    return { start: generation.start, values: embeddedUnit(question, generation) };
+  counterparts(question) {
+    const { asked, origin } = embeddedGeneration(question);
+    return (question.other ? [runNamed(question.other)] : embedded.runs).flatMap(({ name, generations }) => {
+      const alike = generations.filter((each) => each.asked === asked);
+      return alike.length ? [{ ...(alike.find((each) => each.origin === origin) ?? alike[0]), run: name }] : [];
+    });
   },
-  component(question) {
-    const layer = embeddedRun(question.run).layers.indexOf(question.layer);
-    const values = embeddedGrid(question).map((step) => step[layer]?.[question.row] ?? null);
-    return { start: embeddedGeneration(question).start, values };
+  divergence(question) {
+    const difference = embeddedDifference(question);
+    return difference && { from: difference.from, start: 0, values: unpacked(difference.kl) };
   },
-  total(question) {
-    const rows = (layer) => (question.part === "MLP" ? layer.slice(-1) : layer.slice(0, -1));
-    const values = embeddedGrid(question).map((step) => step.flatMap(rows).reduce((sum, value) => sum + value, 0));
-    return { start: embeddedGeneration(question).start, values };
+  distance(question) {
+    const { layers, distance } = embeddedDifference(question);
+    return { layers, values: layers.length ? inGroups(unpacked(distance), layers.length)[question.step] : [] };
   },
   examples(question) {
-    const { generations } = embeddedRun(question.run);
+    const { generations } = runNamed(question.run);
     const sign = question.sign === "lowest" ? -1 : 1;
     const items = generations.flatMap((generation) => {
       const skipped = question.steps === "all" ? 0 : -generation.start;
@@ -119,22 +144,7 @@ const EMBEDDED_ANSWERS = {
     });
     return { items: items.sort((a, b) => sign * (b.value - a.value)).slice(0, 20), among: generations.length };
   },
-  probes({ run }) {
-    const { probes } = embeddedRun(run);
-    if (!probes || probes.error) throw new Error(probes?.error ?? NEEDS_EXPLORER);
-    return probes;
-  },
-  ranking({ run, site, layer }) {
-    const ranking = embeddedRun(run).probes?.rankings?.[`${site}:${layer}`];
-    if (!ranking) throw new Error("A report ranks the units of only the ringed layers. For others, run: stepstore view");
-    return ranking;
-  },
-  partings({ run, prompt }) {
-    const baseline = embeddedRun(run).baseline ?? run;
-    const sweep = [embeddedRun(baseline), ...embedded.runs.filter((each) => each.baseline === baseline)];
-    embeddedGeneration({ run: baseline, prompt });
-    return sweep.flatMap(({ name, generations }) =>
-      generations.filter((each) => each.prompt === prompt).map((each) => ({ ...each, run: name })),
-    );
-  },
+  probes: ({ run }) => answered(runNamed(run).probes),
+  ranking: ({ run, site, layer }) => answered(runNamed(run).probes.rankings[`${site}:${layer}`]),
+  influence: ({ run, outcome }) => answered(runNamed(run).influences[outcome]),
 };

@@ -1,107 +1,86 @@
 // Showing the view that the address names, and keeping up with a store that is being written.
 const WATCH_MILLISECONDS = 2000;
-let openRun;
-let showing = 0;
-// This is read at once, since the browser's own early scrolling overwrites it while a slow page loads.
-const scrollBeforeReload = history.state?.scroll;
+const withList = (show) => (view, still) => showWithList(view, still, (text) => show(view, text, still));
+/** Each view's `show` draws it. It passes all that it waits for through `still`, which ends it if the address has changed. */
+const VIEWS = {
+  generations: { label: "Generations", exists: () => true, show: withList(showGeneration) },
+  units: { label: "Probes and units", exists: () => runsWithUnits().length, show: showUnits },
+  pair: { label: "Side by side", exists: () => store.runs.length > 1, show: withList(showSideBySide) },
+  figures: { label: "Figures", exists: hasFigures, show: showFigures },
+  runs: { label: "Runs", exists: () => true, show: showRuns },
+};
+let turns = 0;
 
-async function showView({ mayScroll = true } = {}) {
-  const [view, isFirstView, turn] = [currentView(), !showing, ++showing];
-  clearTimeout(nextAddress);
-  showListControls(view);
-  const listed = showList(listing(view));
-  const first = view.run ? { run: view.run, prompt: Number(view.prompt ?? 0) } : (await listed)?.[0];
-  if (turn !== showing) return;
-  const [text, run] = [first && { run: first.run, prompt: first.prompt }, runNamed(first?.run)];
-  const isCurrent = () => turn === showing;
-  openRun = run?.name;
-  byId("nothing").hidden = Boolean(text) || byId("found").classList.contains("failed");
-  listed.then(() => isCurrent() && markListed(text?.run, text?.prompt));
-  const parts = {
-    detail: showDetail(view, run, text, isCurrent),
-    "unit-examples": showExamples(view.unit && examplesOf(view, view.of ?? openRun)),
-    ranking: showAnalyses(view, run),
-    "side-by-side": showComparison(view, run, text?.prompt),
-  };
-  if (mayScroll && isFirstView && scrollBeforeReload !== undefined) {
-    // The browser itself restores the place too early, while the page is still short.
-    await Promise.all([listed, parts.detail, parts["side-by-side"]]);
-    await opened?.drawn;
-    return isCurrent() && scrollTo(0, scrollBeforeReload);
+function showFrame(name, view) {
+  const tabs = Object.entries(VIEWS).filter(([, each]) => each.exists());
+  if (document.querySelector("nav").textContent !== tabs.map(([, { label }]) => label).join("")) {
+    document.querySelector("nav").replaceChildren(...tabs.map(([each, { label }]) => Object.assign(link({ view: each }, label), { id: `to-${each}` })));
   }
-  if (!mayScroll || !view.at) return;
-  await Promise.all([parts.detail, view.at === "unit-examples" ? null : parts[view.at]]);
-  if (isFirstView && view.at !== "detail") await opened?.drawn;
-  if (isCurrent()) scrollToPart(byId(view.at));
+  for (const tab of document.querySelectorAll("nav a")) tab.ariaCurrent = tab.id === `to-${name}` ? "page" : null;
+  const isAbsent = Boolean(view.run) && !runNamed(view.run);
+  byId("absent").hidden = !isAbsent;
+  if (isAbsent) byId("absent").replaceChildren(`There is no run ${view.run} here. It may have been renamed or removed. `, link({ run: null, prompt: null, in: null, pane: null }, "Show the others."));
+  for (const part of document.querySelectorAll("[data-views]")) part.hidden = isAbsent || !part.dataset.views.split(" ").includes(name);
+  document.body.dataset.pane = view.pane ?? (view.run ? "text" : "list");
+  return !isAbsent;
 }
 
-/** Scroll to a part of the page, unless its top is in the upper half of the window already. */
-function scrollToPart(part) {
-  const top = part?.getBoundingClientRect().top;
-  if (top < 0 || top > innerHeight / 2) part.scrollIntoView();
+async function showView() {
+  const [view, turn] = [currentView(), ++turns];
+  async function still(promise) {
+    const result = await promise;
+    if (turn !== turns) throw new Outdated();
+    return result;
+  }
+  clearTimeout(nextAddress);
+  const name = [view.view, document.body.dataset.firstView, "generations"].find((each) => VIEWS[each]?.exists?.());
+  // The arrow keys go on working while only the step is being drawn anew.
+  const subject = JSON.stringify([name, view.run, view.prompt, view.with]);
+  if (subject !== document.body.subject) stepped = null;
+  document.body.subject = subject;
+  document.body.ariaBusy = true;
+  const hasContent = showFrame(name, view);
+  forgetHiddenPlaces();
+  showFolds();
+  try {
+    if (hasContent) await still(VIEWS[name].show(view, still));
+    restorePlaces();
+    rememberPlaces();
+  } catch (error) {
+    if (turn !== turns) return;
+    showTrouble(error);
+  }
+  document.body.ariaBusy = false;
 }
 
-async function showDetail(view, run, text, isCurrent) {
-  const generation = await showGeneration(text);
-  if (!generation || !isCurrent()) return;
-  const [colour, step] = [colouringOf(view, run, generation), clampStep(generation, Math.round(view.step ?? 0) || 0)];
-  opened.text = text;
-  showColourControls(run, generation, colour);
-  markStep(step);
-  showColours(generation.steps && { text, colour, step: colour.startsWith("head:") ? step : null, width: innerWidth, turn: opened.turn });
-  opened.drawn = showStep(view, run, text, generation, step);
-}
-
-function showStore() {
-  const { runs, notes } = store;
-  const sum = (count) => runs.reduce((total, run) => total + count(run), 0);
-  const [total, held] = [sum((run) => run.total), sum((run) => run.generations?.length ?? run.total)];
-  const sample = ` To stay under 20 MB, with at most 1,000 of a run, this page holds a random sample of ${whole(held)} of them.`;
-  byId("summary").textContent = `${counted(runs.length, "run")}, ${counted(total, "generation")}.${held < total ? sample : ""}`;
-  const unfinished = runs.filter((run) => run.total < run.planned).map((run) =>
-    `${run.name} is unfinished, with ${whole(run.total)} of ${counted(run.planned, "prompt")}. More appear as they are written.`,
-  );
-  byId("notes").replaceChildren(...[...notes, ...unfinished].map((note) => element("p", "note", note)));
-  const described = runs.map((run) => {
-    const here = run.generations ? ` (${whole(run.generations.length)} here)` : "";
-    const sizes = element("span", "quiet", ` ${counted(run.total, "generation")}${here}, ${counted(run.steps, "step")}`);
-    const facts = Object.entries(run.facts).flatMap(([name, value]) => [element("dt", "", name), element("dd", "", value)]);
-    const details = element("details", "", element("summary", "", element("b", "", run.name), sizes), element("dl", "", ...facts));
-    return Object.assign(details, { open: runs.length <= 4 });
-  });
-  byId("settings").replaceChildren(...described);
-}
+const showTrouble = (error) => Object.assign(byId("trouble"), { hidden: false, textContent: error.message });
 
 async function watch() {
   try {
     const found = await ask("runs", {});
-    const [isFirst, hadFailed] = [!showing, !byId("trouble").hidden];
+    const hadFailed = !byId("trouble").hidden;
     byId("trouble").hidden = true;
-    if (isFirst || hadFailed || JSON.stringify(found) !== JSON.stringify(store)) {
+    if (!turns || hadFailed || JSON.stringify(found) !== JSON.stringify(store)) {
+      rememberPlaces();
       store = found;
       forgetFailures();
-      showStore();
-      showView({ mayScroll: isFirst });
+      drawRuns();
+      showView();
     }
   } catch (error) {
-    Object.assign(byId("trouble"), { hidden: false, textContent: error.message });
+    showTrouble(error);
   }
   if (!embedded) setTimeout(watch, WATCH_MILLISECONDS);
 }
 
-for (const anchor of document.querySelectorAll("nav a")) {
-  anchor.addEventListener("click", (event) => {
-    event.preventDefault();
-    const part = anchor.getAttribute("href").replace("#at=", "");
-    go({ at: part });
-    byId(part).scrollIntoView();
-  });
-}
-addEventListener("popstate", () => showView());
-let scrolling;
-addEventListener("scroll", () => {
-  clearTimeout(scrolling);
-  scrolling = setTimeout(() => history.replaceState({ scroll: scrollY }, ""), 100);
+history.scrollRestoration = "manual";
+addEventListener("popstate", () => turns && showView());
+// Another width may show the list again, or wrap a text anew.
+let width = innerWidth;
+addEventListener("resize", () => {
+  if (!turns || width === innerWidth) return;
+  width = innerWidth;
+  for (const box of scrollers) box.placed = null;
+  showView();
 });
-addEventListener("resize", () => showing && showView({ mayScroll: false }));
 watch();

@@ -61,7 +61,8 @@ def _shorten(run: ss.Run, model: ss.LoadedModel, say: Callable[[str], object]) -
         run.select(learnt), site="resid_post", layer=layer, of=near, minus=f"remaining>={far}"
     )
     noise = np.random.default_rng(0).normal(size=len(ending.vector))
-    random = replace(ending, vector=noise * np.linalg.norm(ending.vector) / np.linalg.norm(noise))
+    noise *= np.linalg.norm(ending.vector) / np.linalg.norm(noise)
+    random = replace(ending, vector=noise, origin={"method": "random"})
     conditions = {
         f"{name}_x{factor}": ss.Add(direction, factor)
         for name, direction in (("ending", ending), ("random", random))

@@ -1,25 +1,17 @@
-// The view is in the address, after the #. Every action changes the address, and the page then follows it.
+// Getting answers about the store, and drawing parts of the page from them.
 let store = { runs: [], notes: [] };
 const runNamed = (name) => store.runs.find((run) => run.name === name);
-const currentView = () => Object.fromEntries(new URLSearchParams(location.hash.slice(1)));
+const isFinished = (name) => !(runNamed(name)?.total < runNamed(name)?.planned);
+const runOptions = (runs) => runs.map((run) => [run.name, shortName(run.name)]);
 
+/** Name a run. Its own name comes first, since a narrow menu cuts off the end. */
 function shortName(name) {
-  const hasOneModel = new Set(store.runs.map((run) => run.name.split("/")[0])).size === 1;
-  return hasOneModel ? name.split("/")[1] : name;
+  const [model, run] = name.split("/");
+  return store.runs.every((each) => each.name.startsWith(`${model}/`)) ? run : `${run} (${model})`;
 }
 
-function addressOf(changes) {
-  const entries = Object.entries({ ...currentView(), at: null, ...changes });
-  const kept = entries.filter(([, value]) => value !== null && value !== undefined && value !== "");
-  return `#${String(new URLSearchParams(kept)).replaceAll("%2F", "/").replaceAll("%3A", ":")}`;
-}
-
-/** Change the view. `at` names an element to scroll to. Small changes replace the view that Back would return to. */
-async function go(changes, { isSmall = false } = {}) {
-  const address = addressOf(changes);
-  history[isSmall || address === location.hash ? "replaceState" : "pushState"]({ scroll: scrollY }, "", address);
-  await showView();
-}
+/** This ends work whose result nobody would see, since the address has changed. */
+class Outdated extends Error {}
 
 /** Get an answer from the report's data or from the server. The server is asked again until it has one. */
 async function ask(question, parameters, { onProgress, isStale } = {}) {
@@ -27,7 +19,8 @@ async function ask(question, parameters, { onProgress, isStale } = {}) {
     if (!EMBEDDED_ANSWERS[question]) throw new Error(NEEDS_EXPLORER);
     return EMBEDDED_ANSWERS[question](parameters);
   }
-  const query = new URLSearchParams({ ...parameters, token: new URLSearchParams(location.search).get("token") });
+  const query = new URLSearchParams({ token: new URLSearchParams(location.search).get("token") });
+  for (const [name, value] of Object.entries(parameters)) query.set(name, Array.isArray(value) ? JSON.stringify(value) : value);
   while (!isStale?.()) {
     const response = await fetch(`api/${question}?${query}`).catch(() => null);
     if (!response?.ok) throw new Error("The explorer has stopped. Start it again, and open the address that it prints.");
@@ -36,19 +29,34 @@ async function ask(question, parameters, { onProgress, isStale } = {}) {
     if ("answer" in reply) return reply.answer;
     onProgress?.(reply.progress);
   }
-  throw new Error("This was not needed any more.");
+  throw new Outdated();
+}
+
+/** Find the text of a run that has the same prompt as another text. */
+async function counterpartIn(run, text, askHere = ask) {
+  if (run === text.run) return text;
+  const [found] = await askHere("counterparts", { ...text, other: run });
+  return found && { run, prompt: found.prompt };
+}
+
+/** Open another run, on the open prompt if it has that. */
+async function switchRun(name, changes = {}) {
+  const [{ run, prompt }, turn] = [currentView(), turns];
+  document.body.ariaBusy = true;
+  const found = run && prompt && (await counterpartIn(name, { run, prompt: Number(prompt) }).catch(() => null));
+  if (turn === turns) await go({ run: name, prompt: found?.prompt, page: null, "at-list": null, in: currentView().in ? name : null, ...changes });
 }
 
 const panes = [];
 /** Let the parts that failed try again. The store may have gained what they lacked. */
 const forgetFailures = () => panes.forEach((forget) => forget());
-const isFinished = (name) => !(runNamed(name)?.total < runNamed(name)?.planned);
 
 /**
  * Make a part of the page that is drawn from an answer.
  *
- * The function that this returns takes what the part depends on, and draws it again if that has changed. `draw` gets
- * it too, with a way to ask. While it waits, the old content is dimmed. If it fails, a message takes its place.
+ * The function that this returns takes what the part depends on, and draws it again if that has changed. Without any,
+ * the part is hidden. `draw` gets it too, with a way to ask. While it waits, the old content is dimmed. If it fails, a
+ * message takes its place.
  */
 function pane(id, draw) {
   const box = byId(id);
@@ -64,7 +72,7 @@ function pane(id, draw) {
     const onProgress = (fraction) => !isStale() && fraction !== null && (bar.value = fraction);
     async function askHere(question, parameters) {
       const answer = await ask(question, parameters, { onProgress, isStale });
-      if (isStale()) throw new Error("This was not needed any more.");
+      if (isStale()) throw new Outdated();
       return answer;
     }
     bar.removeAttribute("value");
@@ -83,7 +91,7 @@ function pane(id, draw) {
   }
 
   return (inputs) => {
-    const key = JSON.stringify(inputs ?? null);
+    const key = JSON.stringify(inputs || null);
     box.hidden = !inputs;
     if (key !== shown) drawing = redraw(inputs, (shown = key));
     return drawing;
