@@ -178,6 +178,54 @@ def test_a_probe_of_a_function_of_stored_features_refuses_other_features(sparse,
         ss.probe(sparse.derive("log", np.log1p, site="sae"), sites=["log"], transfer=other, allow_trained=True)
 
 
+@pytest.mark.filterwarnings("ignore:.*cuts off active")
+def test_a_probe_takes_another_top_only_where_none_cuts_anything_off(run, derived, sparse, tmp_path):
+    cut, also_cut = (
+        replayed(run, tmp_path, f"top{top}", derive={"sae": ss.Derived(Sae().encode, **PLACE, top=top)})
+        for top in (2, 3)
+    )
+    features = Sae().encode(torch.tensor(run["resid_post"].sel(layer=1, step=0).to_numpy())).detach().numpy()
+    largest_two = np.where(features >= np.sort(features)[:, -2:-1], features, 0)
+
+    def applied(probe, values):
+        ((matrix, bias),) = probe.weights
+        return (values @ matrix + bias)[:, 0]
+
+    for fitted_on, applied_to, values in [
+        (derived, sparse, features),
+        (sparse, derived, features),
+        (cut, cut, largest_two),
+    ]:
+        probe = ss.fit_probe(fitted_on, site="sae", alpha=10)
+        np.testing.assert_allclose(probe.predict(applied_to).sel(step=0), applied(probe, values), atol=1e-3)
+        assert not np.allclose(applied(probe, features), applied(probe, largest_two), atol=0.1)
+
+    for fitted_on, applied_to in [(derived, cut), (sparse, cut), (cut, derived), (cut, also_cut)]:
+        ss.fit_probe(fitted_on, site="sae", alpha=10).save(tmp_path / "probe.json")
+        probe = ss.Probe.load(tmp_path / "probe.json")
+        with pytest.raises(ss.StepstoreError, match="2 largest features.*the same `top=`"):
+            probe.predict(applied_to)
+        with pytest.raises(ss.StepstoreError, match="the same `top=`"):
+            applied_to.derive("score", probe)
+        with pytest.raises(ss.StepstoreError, match="the same `top=`"):
+            ss.probe(fitted_on, sites="sae", transfer=applied_to, allow_trained=True)
+    with pytest.raises(ss.StepstoreError, match="the same `top=`"):
+        ss.probe(sparse.derive("log", np.log1p, site="sae"), sites="log", transfer=cut, allow_trained=True)
+
+
+def test_a_function_of_features_is_transferred_to_a_run_that_holds_them_in_another_form(sparse, derived):
+    with_log = sparse.derive("log", np.log1p, site="sae")
+    options = {"sites": "log", "alpha": 10, "allow_trained": True}
+    found, expected = (ss.probe(with_log, transfer=other, **options)["r2_transfer"] for other in (derived, sparse))
+    np.testing.assert_allclose(found, expected, atol=1e-3)
+
+
+def test_a_probe_as_a_function_refuses_other_features(run, derived):
+    other = run.derive("sae", Sae(7).encode, **PLACE)
+    with pytest.raises(ss.StepstoreError, match="derives 'sae' with another function"):
+        other.derive("score", ss.fit_probe(derived, site="sae", alpha=10))
+
+
 def test_no_name_of_a_function_disturbs_a_compact_run(run, tmp_path):
     options = {"sites": run.sites, "logits": "full", "compact": True}
     stored = replayed(run, tmp_path, derive={"final": ss.Derived(torch.abs, **PLACE)}, **options)

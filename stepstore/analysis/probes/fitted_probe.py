@@ -17,7 +17,7 @@ from stepstore.analysis.probes.kinds import kind_named, note_idle_options
 from stepstore.analysis.probes.predictors import Network
 from stepstore.analysis.probes.samples import DEFAULT_TARGET
 from stepstore.analysis.probes.splits import training_hashes
-from stepstore.analysis.probes.transfer import Transfer, of_width, require_derivation
+from stepstore.analysis.probes.transfer import Transfer, of_width
 from stepstore.analysis.results.json_files import loading_json, save_json
 from stepstore.errors import StepstoreError
 from stepstore.reducing.pooling import Pooling
@@ -26,7 +26,7 @@ from stepstore.selection.step_columns import COUNTERS, plain_name
 from stepstore.selection.steps import Steps
 from stepstore.store.folders.locations import Location
 from stepstore.store.format.attributes import Json
-from stepstore.store.reading.derived_sites import derivation_of
+from stepstore.store.reading.deriving import derivation_in, require_derivation
 from stepstore.store.reading.reader import RunReader
 from stepstore.store.reading.row_function import LinearLayers, linear_layers
 from stepstore.store.reading.run import RunLike, reader_of
@@ -71,7 +71,7 @@ class Probe:
     pooled_steps: str | None = None
     """The steps that it pools, unless others are asked for."""
     derivation: Sequence[Json] = field(default=(), repr=False)
-    """If its site is derived, fingerprints of the functions behind it, so that it refuses any others."""
+    """If its site is derived, fingerprints of the functions behind it and any `top`, so that it refuses others."""
     pool_by: str | None = None
     """The column of steps for each of whose values it pools, if there is one."""
     run: str | None = None
@@ -162,8 +162,7 @@ def load_function(path: Location) -> Direction | Probe:
 def _source_for(probe: Probe, run: RunReader) -> RowSource:
     """Return what a probe reads in a run, and refuse a run that it does not fit."""
     site, layer = run.sources.pick_place(probe.site, probe.layer)
-    if probe.derivation:
-        require_derivation(site, probe.derivation, run)
+    require_derivation(run, site, probe.derivation)
     return of_width(run.sources.of_site(site, layer), len(probe.weights[0][0]), run)
 
 
@@ -252,7 +251,7 @@ def fit_probe(
         held_out_interval=bounds,
         pool=pooling.how,
         pooled_steps=pooling.labels.get("steps") if pooling.how else None,
-        derivation=derivation_of(found),
+        derivation=derivation_in(reader, found),
         pool_by=pooling.by,
         run=reader.full_name,
     )

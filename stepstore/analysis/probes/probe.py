@@ -21,7 +21,7 @@ from stepstore.analysis.probes.samples import (
     target_labels,
 )
 from stepstore.analysis.probes.splits import training_hashes
-from stepstore.analysis.probes.transfer import Transfer, like_source
+from stepstore.analysis.probes.transfer import Transfer, like_sources
 from stepstore.messages.notes import warn
 from stepstore.reducing.pooling import Pooling
 from stepstore.selection.columns import BUILT_IN_PREFIX, PromptTable
@@ -144,7 +144,7 @@ def probe(
             trained_on = [] if allow_trained else training_hashes(run.table, sample.rows, sample.fold)
             theirs = Pooling.of(other, pooling.steps if pooling.how else steps, pooling.how, pooling.by, about=[target])
             elsewhere = Transfer.to(other.table, theirs, target, sample.classes, trained_on, seed)
-            twins = [theirs.over(like_source(other, *place, run.sources.of_site(*place).width)) for place in places]
+            twins = [theirs.over(source) for source in like_sources(other, places, like=run)]
             twins += [Columns.of(other.table, elsewhere.rows, each.names, like=each) for each in baselines]
         grader = Grader(chosen_kind, run, sample, split, elsewhere)
         result = grader.lazy_scores(places, sources, twins)

@@ -1,10 +1,12 @@
 """Scoring probes on the rows of another run than the one that they were fitted on."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from stepstore.analysis.probes.places import Place
 from stepstore.analysis.probes.predictors import Predictor
 from stepstore.analysis.probes.samples import known_targets
 from stepstore.analysis.probes.scoring import Scorer, class_numbers
@@ -14,9 +16,9 @@ from stepstore.messages.notes import warn
 from stepstore.reducing.loop import map_rows
 from stepstore.reducing.pooling import Pooling
 from stepstore.selection.rows import TiledRows
-from stepstore.store.format.attributes import Json
-from stepstore.store.format.sites import FeatureSite, Site
-from stepstore.store.reading.derived_sites import DerivedSite, derivation_of, is_derived_as
+from stepstore.store.format.sites import Site
+from stepstore.store.reading.derived_sites import DerivedSite
+from stepstore.store.reading.deriving import derivation_in, require_derivation
 from stepstore.store.reading.reader import RunReader
 from stepstore.store.reading.sources import RowSource
 from stepstore.store.reading.table import RunTable
@@ -69,26 +71,25 @@ class Transfer:
         return self.scorer.scores(map_rows(lambda _, values: probe(values), source, self.rows))
 
 
-def like_source(run: RunReader, site: Site, layer: int, width: int) -> RowSource:
-    """Return a site of another run, and refuse it if it has another width. A derived site is derived again."""
+def like_sources(run: RunReader, places: Sequence[Place], like: RunReader) -> list[RowSource]:
+    """Return in another run the sources of some places of `like`. Refuse any that has other units or features."""
+    sources = []
+    for site, own_places in itertools.groupby(places, key=lambda place: place[0]):
+        layers = [layer for _, layer in own_places]
+        theirs = _like_site(run, site, layers, like)
+        for layer in layers:
+            sources.append(of_width(run.sources.of_site(theirs, layer), site.width(like.model, layer), run))
+    return sources
+
+
+def _like_site(run: RunReader, site: Site, layers: Sequence[int], like: RunReader) -> Site:
+    """Return a run's site of the same name, if it has these layers. A derived one that it lacks is derived again."""
     if isinstance(site, DerivedSite) and site.name not in run.sources.derived:
-        require_derivation(run.sources.pick_place(site.recorded.name, layer)[0], derivation_of(site.recorded), run)
-        source = run.sources.of_site(site, layer)
-    else:
-        theirs, layer = run.sources.pick_place(site.name, layer)
-        if isinstance(site, FeatureSite):
-            require_derivation(theirs, derivation_of(site), run)
-        source = run.sources.of_site(theirs, layer)
-    return of_width(source, width, run)
-
-
-def require_derivation(site: Site, wanted: Sequence[Json], run: RunReader) -> None:
-    """Refuse a site that has the name of the one that a probe was fitted on, but other features."""
-    if not is_derived_as(site, wanted):
-        raise StepstoreError(
-            f"{run} derives {site.name!r} with another function or from another site than the probe was fitted on; "
-            "derive it in the same way, or fit anew."
-        )
+        return site.with_recorded(_like_site(run, site.recorded, layers, like))
+    theirs = run.sources.pick_site(site.name)
+    run.sources.pick_site_layers(theirs, layers)
+    require_derivation(run, theirs, derivation_in(like, site))
+    return theirs
 
 
 def of_width(source: RowSource, width: int, run: RunReader) -> RowSource:

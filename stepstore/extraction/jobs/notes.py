@@ -15,6 +15,7 @@ from stepstore.selection.text_spans import text_bounds
 from stepstore.store.format.attributes import Json
 from stepstore.store.format.layout import prompt_depth
 from stepstore.store.format.sites import FeatureSite, resolve_sites
+from stepstore.store.reading.deriving import dropped_features
 from stepstore.store.reading.reader import RunReader
 from stepstore.store.reading.table import RunTable
 
@@ -85,8 +86,7 @@ def note_outcome(reader: RunReader) -> None:
 
 
 def _note_dropped(run: RunReader, site: FeatureSite) -> None:
-    recorded = run.recorded_steps()
-    dropped = run.table.read_steps(site.sparse_arrays[2], recorded.bounds).values
+    dropped = dropped_features(run, site)
     if n_cut := np.count_nonzero(dropped):
         needed = int(site.top + dropped.max())
         warn(

@@ -34,6 +34,11 @@ class DerivedSite(FeatureSite):
         """The site in the store that all values come from."""
         return self.base.recorded if isinstance(self.base, DerivedSite) else self.base
 
+    def with_recorded(self, recorded: Site) -> "DerivedSite":
+        """Return the same functions of another run's site, which that run may hold in another form."""
+        base = self.base.with_recorded(recorded) if isinstance(self.base, DerivedSite) else recorded
+        return replace(self, base=base)
+
     @property
     def array(self) -> str:
         return self.base.array if isinstance(self.base, FeatureSite) else self.base.name

@@ -4,11 +4,14 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from stepstore.errors import StepstoreError
 from stepstore.messages.notes import warn
 from stepstore.selection.rows import Rows
-from stepstore.store.format.sites import STORED_SITES, ModelSizes, Site
-from stepstore.store.reading.derived_sites import DerivedSite
+from stepstore.store.format.attributes import Json
+from stepstore.store.format.sites import STORED_SITES, FeatureSite, ModelSizes, Site
+from stepstore.store.reading.derived_sites import DerivedSite, derivation_of, is_derived_as
 from stepstore.store.reading.reader import RunReader
 from stepstore.store.reading.row_function import RowFunction
 
@@ -40,6 +43,8 @@ def derive_site(
     if not any_model:
         require_own_model(name, fn, run.model.fingerprint, f"that of {run}")
     base = run.sources.pick_site(site)
+    if site == getattr(fn, "site", None):
+        require_derivation(run, base, getattr(fn, "derivation", ()))
     layers = run.sources.pick_site_layers(base, layer)
     source, rows = run.sources.of_site(base, layers[0]), _trial_rows(run)
     require_one_width(base, layers, run.model)
@@ -73,6 +78,44 @@ def require_own_model(name: str, fn: object, fingerprint: str, model: str) -> No
             f"The {type(fn).__name__.lower()} of {name!r} was found in another model than {model}; compute it "
             "from a run of this model, or pass `any_model=True`."
         )
+
+
+def dropped_features(run: RunReader, site: FeatureSite) -> np.ndarray:
+    """Return for each recorded step how many active features the `top` of a stored site has left out."""
+    return run.table.read_steps(site.sparse_arrays[2], run.recorded_steps().bounds).values
+
+
+def derivation_in(run: RunReader, site: Site) -> list[Json]:
+    """Return `derivation_of` a site. If a `top` lies behind it, also say whether that cut anything off in this run."""
+    derivation = derivation_of(site)
+    stored = site.recorded if isinstance(site, DerivedSite) else site
+    if isinstance(stored, FeatureSite) and stored.top:
+        derivation[0] |= {"top": stored.top, "is_cut": bool(dropped_features(run, stored).any())}
+    return derivation
+
+
+def require_derivation(run: RunReader, site: Site, wanted: Sequence[Json]) -> None:
+    """Refuse a site that has the name of the one that a probe was fitted on, but other features.
+
+    `wanted` is from `derivation_in`. It is empty for a site of the model, and in the probes of earlier releases.
+    """
+    if not wanted:
+        return
+    if not is_derived_as(site, wanted):
+        raise StepstoreError(
+            f"{run} derives {site.name!r} with another function or from another site than the probe was fitted on; "
+            "derive it in the same way, or fit anew."
+        )
+    fitted, found = wanted[0], derivation_in(run, site)[0]
+    if fitted.get("top") != found.get("top") and (fitted.get("is_cut") or found.get("is_cut")):
+        raise StepstoreError(
+            f"The probe was fitted on {_kept(fitted)}, and {site.name!r} of {run} is made of {_kept(found)}; record "
+            "both with the same `top=`, or fit anew."
+        )
+
+
+def _kept(stored: Json) -> str:
+    return f"each row's {stored['top']:,} largest features" if stored.get("is_cut") else "all features"
 
 
 def require_one_width(base: Site, layers: Sequence[int], sizes: ModelSizes) -> None:
