@@ -113,6 +113,16 @@ def test_exports_keep_what_is_asked_for(mixed, tmp_path):
     np.testing.assert_array_equal(np.stack(first["few_index_1"]), mixed.dataset["few_index"][:, 0, 1])
 
 
+def test_an_export_whose_layers_leave_nothing_pooled_is_a_plain_run(tmp_path, model_folder):
+    options = {"sites": ["mlp_out"], "derive": {"peak": DIRECTION}, "pool": {"peak": "max"}, "pool_by": "turn"}
+    pooled = record(tmp_path, model_folder, **options)
+    ss.export(pooled, tmp_path / "copy", layers=[1], progress=False)
+    copy = ss.open_run(tmp_path / "copy/tiny/main")
+    assert copy.attrs["settings"]["pool_by"] is None and xr.open_zarr(copy.path).attrs["format_version"] == 2
+    assert "turn" not in copy.dataset.dims and not ss.verify(tmp_path / "copy").damage
+    np.testing.assert_array_equal(copy["mlp_out"], pooled["mlp_out"].sel(layer=[1]))
+
+
 def test_runs_that_were_reduced_otherwise_are_not_joined(mixed, tmp_path, model_folder):
     other = record(
         tmp_path,

@@ -39,6 +39,7 @@ def write_parquet(path: Path, subsets: Sequence[Subset], advance: Advance) -> No
     run = subset.run
     if not run.table.n_steps.any():
         raise StepstoreError(f"{run} has no steps, so the table would be empty; export it in another form.")
+    # The card goes into the schema, so the rows are counted first. Keeping them all would take too much memory.
     n_rows = sum(len(_rows(subset, run.narrowed(table.prompts))) for table in run.table.in_pieces())
     card, sources = parquet_card(subset, path.name, n_rows), _sources(subset)
     groups = _row_groups(subset, sum(each.width for each in sources.values()), advance)

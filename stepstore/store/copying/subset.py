@@ -50,14 +50,10 @@ def _with_only(run: RunReader, sites: str | Sequence[str] | None) -> RunSettings
         require_choice("site", name, [*STORED_SITES, *settings.derive, *[_DLA] * settings.dla])
         if name != _DLA:
             run.sources.require_any_form(name)
-    pool = {name: how for name, how in settings.pool.items() if name in names}
     return replace(
         settings,
         sites=[name for name in STORED_SITES if name in names],
         dla=_DLA in names,
-        pool=pool,
-        pool_by=settings.pool_by if pool else None,
-        pool_steps=settings.pool_steps if pool else None,
         derive={name: each for name, each in settings.derive.items() if name in names},
     )
 
@@ -74,8 +70,15 @@ def _at_layers(run: RunReader, settings: RunSettings, layers: Sequence[int] | No
     of_sites = [layer for layer in wanted if layer in settings.layers or layer not in of_functions]
     if not of_sites and any(site.has_layers for site in resolve_sites(settings.sites, STORED_SITES)):
         of_sites = wanted
-    pool = {name: how for name, how in settings.pool.items() if name in (*settings.sites, *derive)}
-    return replace(settings, layers=run.sources.pick_layers(of_sites or None), derive=derive, pool=pool)
+    return replace(settings, layers=run.sources.pick_layers(of_sites or None), derive=derive)
+
+
+def _without_idle_pools(settings: RunSettings) -> RunSettings:
+    """Leave out the settings for pooling what is no longer among the sites and functions."""
+    pool = {name: how for name, how in settings.pool.items() if name in (*settings.sites, *settings.derive)}
+    if not pool:
+        return replace(settings, pool={}, pool_by=None, pool_steps=None)
+    return replace(settings, pool=pool)
 
 
 @dataclass(frozen=True)
@@ -101,7 +104,7 @@ class Subset:
     ) -> "Subset":
         """Choose from a run. A compact one stays compact only with all its sites and layers, which its sums need."""
         settings = replace(
-            _at_layers(run, _with_only(run, sites), layers),
+            _without_idle_pools(_at_layers(run, _with_only(run, sites), layers)),
             logits=run.settings.logits if logits else "none",
             prompts=run.settings.prompts if run.table.is_whole else f"part of {run.settings.prompts}",
         )
