@@ -132,7 +132,7 @@ def probe(
         width = max(source.width for source in probed)
         chosen_kind = named_kind.for_width(width, folds)
         if named_kind.takes_control and not chosen_kind.takes_control:
-            warn(f"At {width:,} units, ridge holds a sample of the rows in memory, and leaves out r2_gain.")
+            warn(f"At {width:,} units, ridge holds the rows in memory, and leaves out r2_gain.")
         sample = chosen_kind.sample(
             run.table, pooling, target, probed, holdout, split=split, folds=folds, max_rows=max_rows, seed=seed
         )
