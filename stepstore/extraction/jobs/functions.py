@@ -14,7 +14,7 @@ from stepstore.store.format.layout import PREFILL
 from stepstore.store.format.sites import resolve_layers, site_named
 from stepstore.store.reading.derived_sites import DerivedSite
 from stepstore.store.reading.deriving import place_of, require_one_width
-from stepstore.store.reading.row_function import RowFunction, fixed_rows
+from stepstore.store.reading.row_function import RowFunction, fixed_rows, linear_layers
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}")  # It becomes the name of a folder.
 _TAKEN = (
@@ -40,7 +40,9 @@ def _tried(name: str, derived: Derived, recording: Recording, source: ModelSourc
     if not (n_units := base.width(sizes, layers[0])):
         raise StepstoreError(f"{base.name} needs {base.needs}; derive {name!r} from another site.")
     rows = fixed_rows(n_units)
-    function = RowFunction.tried_on(rows, derived.fn, name, source.device).on_tensors_if_alike(rows)
+    function = RowFunction.tried_on(rows, derived.fn, name, source.device)
+    if not linear_layers(derived.fn):  # Torch applies a direction or a probe from its weights.
+        function = function.on_tensors_if_alike(rows)
     n_features = function(rows.copy()).shape[1]
     if derived.top and derived.top > n_features:
         raise StepstoreError(f"`top=` is {derived.top:,}, and {name!r} has {n_features:,} features; ask for fewer.")

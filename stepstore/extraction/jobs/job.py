@@ -11,7 +11,7 @@ from stepstore.errors import StepstoreError
 from stepstore.extraction.jobs import worker
 from stepstore.extraction.jobs.assignment import Assignment
 from stepstore.extraction.jobs.hosts import Host, open_host
-from stepstore.extraction.jobs.notes import note_idle_options, note_outcome, note_pooled_first_position
+from stepstore.extraction.jobs.notes import note_first_position_in_pools, note_idle_options, note_outcome
 from stepstore.extraction.jobs.plan import Condition, Plan
 from stepstore.extraction.jobs.resuming import resumable
 from stepstore.extraction.measuring import Backward
@@ -69,7 +69,7 @@ def run_job(
     # The plan is first made from the config alone, which finds most mistakes before the weights are loaded.
     plan = Plan(source, inputs, decoding, recording, backward)
     note_idle_options(inputs, decoding, recording, source.tokenizer)
-    note_pooled_first_position(inputs, recording)
+    note_first_position_in_pools(inputs, recording)
     with open_host(source, compute) as host:
         identity, summation, device, fitting = host.call(worker.describe, plan.values_per_step())
         if like is not None:
@@ -233,7 +233,7 @@ class _Job:
                 decoding=plan.decoding,
                 recording=replace(plan.recording, derive={}, pool=None, pool_by=None, pool_steps=None),
                 derived=plan.derived,
-                turns=plan.turns,
+                turns=plan.turns.by_prompt,
                 max_steps=plan.max_steps,
                 step_values=plan.values_per_step(conditions[indices[0]]),
                 batch_size=self.unedited.compute.batch_size,

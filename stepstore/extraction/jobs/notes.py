@@ -46,7 +46,7 @@ def note_idle_options(inputs: Inputs, decoding: Decoding, recording: Recording, 
             )
 
 
-def note_pooled_first_position(inputs: Inputs, recording: Recording) -> None:
+def note_first_position_in_pools(inputs: Inputs, recording: Recording) -> None:
     """An analysis of a full run measures whether that position dominates. Once it is pooled, nothing can tell."""
     is_by_default = (
         not recording.pool_steps and not recording.pool_by and {"mean", "max"} & {*pooled_by(recording).values()}

@@ -38,6 +38,25 @@ class Condition:
     """The same edits as the decode loop applies them."""
 
 
+@dataclass(frozen=True)
+class _Turns:
+    """The turns of all prompts. Every run of a sweep needs their statistics, so those are worked out once."""
+
+    by_prompt: Mapping[int, PromptTurns]
+
+    @cached_property
+    def numbers(self) -> list[int]:
+        return sorted({number for turns in self.by_prompt.values() for number in turns.numbers})
+
+    @cached_property
+    def mean_count(self) -> float:
+        return float(np.mean([len(turns.numbers) for turns in self.by_prompt.values()]))
+
+    def count_recorded(self, depth: int) -> int:
+        """Count the turns that have a step, if `depth` positions before step 0 are recorded."""
+        return sum(1 + sum(step > -depth for step in turns.borders) for turns in self.by_prompt.values())
+
+
 class Plan:
     """A job's options, checked against the model and with all defaults filled in. It needs no weights."""
 
@@ -121,16 +140,17 @@ class Plan:
         )
 
     @cached_property
-    def turns(self) -> Mapping[int, PromptTurns]:
+    def turns(self) -> _Turns:
         """Where the turns of each prompt begin, if the run is pooled by turn."""
         if not self.recording.pool_by:
-            return {}
+            return _Turns({})
         inputs, vocabulary = self.inputs, self._source.spellings
         end_marks = [vocabulary[token].decode(errors="replace") for token in inputs.end_tokens]
-        return {
+        by_prompt = {
             prompt: PromptTurns.of([vocabulary[token] for token in ids], given, end_marks, is_chat=inputs.shaping.chat)
             for prompt, (ids, given) in enumerate(zip(inputs.ids, inputs.per_prompt["prompt_text"], strict=True))
         }
+        return _Turns(by_prompt)
 
     def layout(self, condition: Condition, batch_size: int) -> RunLayout:
         """Return the layout of a condition's run."""
@@ -143,8 +163,7 @@ class Plan:
         prefill = Prefill.choose(
             self.recording.prompt_steps, self.recording.sites, self._n_input, self.model.width, tile.prompts
         )
-        numbers = {number for turns in self.turns.values() for number in turns.numbers}
-        return RunLayout.of(self._outline(condition), len(self.inputs), tile, prefill, sorted(numbers))
+        return RunLayout.of(self._outline(condition), len(self.inputs), tile, prefill, self.turns.numbers)
 
     def values_per_step(self, condition: Condition | None = None) -> int:
         """Count what the device holds of one step, however little of that is stored."""
@@ -154,11 +173,11 @@ class Plan:
         n_values += sum(len(site.layers) * site.function.n_units + site.n_features for site in self.derived)
         for site in attributed_sites(model) if self.recording.dla else ():
             n_values += sum(site.width(model, layer) for layer in site.layers_among(range(model.n_layers)))
-        if self.turns:  # The pools of all a text's turns wait on the device until its block has ended.
+        if self.turns.by_prompt:  # The pools of all a text's turns wait on the device until its block has ended.
             n_pooled = sum(
                 math.prod(each.shape[2:]) for each in full.generated_specs() if each.name in run.settings.pool
             )
-            n_values += int(n_pooled * np.mean([len(turns.numbers) for turns in self.turns.values()]) / _POOLS_A_STEP)
+            n_values += int(n_pooled * self.turns.mean_count / _POOLS_A_STEP)
         return n_values
 
     def settings(self) -> RunSettings:
@@ -196,7 +215,7 @@ class Plan:
 
     def estimate(self, batch_size: int) -> Estimate:
         layout, depth = self.layout(Condition(""), batch_size), prompt_depth(self.recording.prompt_steps)
-        n_pools = sum(1 + sum(step > -depth for step in turns.borders) for turns in self.turns.values())
+        n_pools = self.turns.count_recorded(depth)
         settings, inputs = self._settings_without_hashes(), self.inputs.for_store()
         return estimate_of(self.model, settings, layout, inputs, self.steps, n_pools or len(self.inputs))
 

@@ -32,7 +32,11 @@ class Attributing(Reduction):
 
     def __init__(self, model: Model, operations: Sequence[Operation]) -> None:
         sizes, readout, device = model.identity, model.readout, model.device
-        self._sizes, self._terms, self._readout = sizes, DlaTerms(sizes), readout
+        self._sizes, self._readout = sizes, readout
+        terms = DlaTerms(sizes)
+        self._n_columns = len(terms.parts) + len(terms.heads)
+        self._column = {part: column for column, part in enumerate(terms.parts)}
+        self._sublayers = [site for site in attributed_sites(sizes) if site.name in terms.parts]
         layers = tuple(range(sizes.n_layers))
         self.places = {_key(site): Place(site, tuple(site.layers_among(layers))) for site in attributed_sites(sizes)}
         self._edited = edited_layers(operations)
@@ -57,25 +61,24 @@ class Attributing(Reduction):
         return OutputProjection(weight.T, upload(bias, device), own.n_heads, post_norm, _multiply)
 
     def __call__(self, captured: Captured, tokens: Tensor) -> Captured:
-        readout, parts, sizes = self._readout, self._terms.parts, self._sizes
+        readout, column, sizes = self._readout, self._column, self._sizes
         bare = self._unembedding.index_select(0, tokens.to(self._unembedding.device)).to(tokens.device, torch.float32)
         final = bare * self._gain
         vectors = torch.stack([final - final.mean(-1, keepdim=True) if readout.norm.is_centred else final, bare])
 
-        terms = vectors.new_full((2, len(tokens), sizes.n_layers, len(parts) + len(self._terms.heads)), torch.nan)
-        for site in attributed_sites(sizes):
-            if site.name in parts:
-                terms[..., parts.index(site.name)] = _projected(captured[_key(site)], vectors)
+        terms = vectors.new_full((2, len(tokens), sizes.n_layers, self._n_columns), torch.nan)
+        for site in self._sublayers:
+            terms[..., column[site.name]] = _projected(captured[_key(site)], vectors)
         for layer, projection in enumerate(self._projections):
             values = captured[_key(HEAD_OUT)][:, layer, : sizes.head_units[layer]]
-            own = terms[:, :, layer, parts.index(ATTN_BIAS) :]
+            own = terms[:, :, layer, column[ATTN_BIAS] :]
             own[..., 1 : 1 + projection.n_heads], own[..., 0] = projection.split(values, vectors)
-        terms[..., parts.index(ATTN_BIAS) :] *= self._multiplier
+        terms[..., column[ATTN_BIAS] :] *= self._multiplier
         terms *= self._surviving[:-1, None]
-        terms[..., parts.index(EDITS)] = 0
+        terms[..., column[EDITS]] = 0
         if self._edited:
             for layer, added in zip(self._edited, _projected(captured[EDIT.name], vectors).unbind(-1), strict=True):
-                terms[:, :, layer, parts.index(EDITS)] = added * self._surviving[layer + 1]
+                terms[:, :, layer, column[EDITS]] = added * self._surviving[layer + 1]
 
         embed = _projected(captured[_key(EMBED)][:, None], vectors) * self._surviving[0]
         both = torch.cat([embed, torch.zeros_like(embed), terms.flatten(2)], dim=2)

@@ -7,7 +7,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from stepstore.errors import StepstoreError, first_line
+from stepstore.errors import StepstoreError
 from stepstore.extraction.hooks.recorder import Captured, Place
 from stepstore.extraction.model.devices import device_of, upload
 from stepstore.extraction.model.loading import is_out_of_memory
@@ -51,10 +51,7 @@ class Featuring(Reduction):
         except Exception as error:
             if isinstance(error, StepstoreError) or is_out_of_memory(error):
                 raise
-            raise StepstoreError(
-                f"The function of {name!r} failed on (row, unit) values of shape {tuple(values.shape)}: "
-                f"{first_line(error)}."
-            ) from error
+            raise self._site.function.failure(values, error) from error
         features = features[:, None] if features.ndim == 1 else features
         if features.shape != expected:
             raise StepstoreError(

@@ -147,10 +147,14 @@ class RowFunction:
         except (StepstoreError, MemoryError):
             raise
         except Exception as error:
-            raise StepstoreError(
-                f"The function of {self.name!r} failed on (row, unit) values of shape {values.shape}: "
-                f"{first_line(error)}."
-            ) from error
+            raise self.failure(values, error) from error
+
+    def failure(self, values: Any, error: Exception) -> StepstoreError:
+        """Return the error to raise for one that the function raised on an array or a tensor."""
+        return StepstoreError(
+            f"The function of {self.name!r} failed on (row, unit) values of shape {tuple(values.shape)}: "
+            f"{first_line(error)}."
+        )
 
     def __call__(self, values: np.ndarray) -> np.ndarray:
         return self._features(self._call(values), values)
