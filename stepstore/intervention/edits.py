@@ -10,7 +10,7 @@ import dask
 import numpy as np
 
 from stepstore.analysis.common.first_position import note_first_position
-from stepstore.analysis.probes.directions import Direction
+from stepstore.analysis.probes.directions import Direction, require_length
 from stepstore.analysis.targets import Target
 from stepstore.arguments.indices import as_indices
 from stepstore.errors import StepstoreError
@@ -312,8 +312,7 @@ class Project(AlongDirection):
 
     def _resolve(self, scope: Scope) -> Iterator[Resolved]:
         site, layer, vector = self._place(scope)
-        if not vector.any():
-            raise StepstoreError("The direction is all zeros, so nothing lies along it; give another.")
+        require_length(vector)
         yield self._at(scope, site, layer, "project", vector / np.linalg.norm(vector.astype(float)), **self._recorded)
 
 

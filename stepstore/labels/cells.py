@@ -21,9 +21,8 @@ _NUMBER = re.compile(r"[-+]?(0|[1-9][0-9]{0,14}|(?=[.,]))([.,][0-9]+)?([eE][-+]?
 def typed(cells: pd.Series) -> np.ndarray:
     """Return a column as booleans, integers, floats or texts. Among the first two, an empty cell makes all floats."""
     kind = cells.dtype.kind
-    if (
-        kind == "f" and getattr(cells.dtype, "itemsize", 8) < 8
-    ):  # Widened as it is, the 0.7 of float32 would fail `score>=0.7`.
+    # Widened as it is, the 0.7 of float32 would fail `score>=0.7`.
+    if kind == "f" and getattr(cells.dtype, "itemsize", 8) < 8:
         return np.asarray(cells.to_numpy(np.float32, na_value=np.nan).astype(str).astype(float))
     if kind == "f" or (kind in "biu" and not (cells.astype(float).abs() >= _LARGEST_EXACT).any()):
         dtype = float if kind == "f" or cells.hasnans else bool if kind == "b" else np.int64

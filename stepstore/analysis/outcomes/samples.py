@@ -86,10 +86,8 @@ class Samples:
     def summed(self, site: Site, layers: Sequence[int]) -> da.Array:
         """Return a site's sum over each text's edited steps, by (text, layer, unit). Absent heads are NaN."""
         sources, edited = self.run.sources, self.edited
-        shared, width = (
-            once([sources.of_site(site, layer) for layer in layers]),
-            site.array_width(self.run.model, layers),
-        )
+        shared = once([sources.of_site(site, layer) for layer in layers])
+        width = site.array_width(self.run.model, layers)
         # A task takes whole blocks, so that no chunk is read twice.
         blocks = edited.prompts // sources.tiling.tile.prompts
         first_of_block = np.searchsorted(blocks, blocks)

@@ -70,8 +70,7 @@ class Direction:
         The vector is scaled to length 1 for this.
         """
         require_width("direction", len(self.vector), values)
-        if not self.vector.any():
-            raise StepstoreError("The direction is all zeros, so nothing lies along it; give another.")
+        require_length(self.vector)
         return np.asarray(values @ _as_layers(self)[0][0])
 
     def save(self, path: Location) -> None:
@@ -90,6 +89,11 @@ class Direction:
 def _as_layers(direction: Direction) -> LinearLayers:
     length = np.linalg.norm(direction.vector.astype(float)) or 1.0
     return [((direction.vector / length)[:, None], np.zeros(1))]
+
+
+def require_length(vector: np.ndarray) -> None:
+    if not vector.any():
+        raise StepstoreError("The direction is all zeros, so nothing lies along it; give another.")
 
 
 def require_width(what: str, width: int, values: np.ndarray) -> None:

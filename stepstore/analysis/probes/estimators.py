@@ -62,11 +62,9 @@ class EstimatorProbe(_InMemoryProbe):
         if isinstance(estimator, type) or not hasattr(estimator, "fit"):
             raise StepstoreError(f"{estimator!r} is no kind of probe; give a name, or a scikit-learn estimator object.")
         super().__init__(options)
-        self._estimator, self.classifies, self.name = (
-            estimator,
-            bool(is_classifier(estimator)),
-            type(estimator).__name__,
-        )
+        self._estimator = estimator
+        self.classifies = bool(is_classifier(estimator))
+        self.name = type(estimator).__name__
 
     def _fit(self, inputs: np.ndarray, target: np.ndarray, classes: Sequence[str] | None, detail: float) -> Predictor:
         from sklearn.base import clone

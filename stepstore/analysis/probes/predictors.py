@@ -6,12 +6,13 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import log_softmax
 
+from stepstore.store.reading.row_function import LinearLayers
+
 Predictor = Callable[[np.ndarray], np.ndarray]
 """Maps (row, unit) activations to outputs.
 
 For a number, the outputs have a column of predictions for each seed. For classes, they are those of `class_outputs`.
 """
-Layers = Sequence[tuple[np.ndarray, np.ndarray]]
 
 
 def class_outputs(
@@ -30,7 +31,7 @@ def class_outputs(
 class Network:
     """A `Predictor` of linear layers with ReLUs between them, as `Probe` keeps it."""
 
-    weights: Layers
+    weights: LinearLayers
     learnt: Sequence[str] | None = None
     """The classes of its outputs. Of two it has only one output, which is above 0 for the second."""
     classes: Sequence[str] | None = None

@@ -139,12 +139,15 @@ def draw_sample(
         warn(f"A layer's {len(sample.rows):,} rows do not fit in memory at once; using {most:,} at random.")
         if len(np.unique((sample := sample.at_most(most)).fold)) < (folds or 2):
             raise StepstoreError("The rows that fit in memory leave one side of a split empty; use fewer `folds=`.")
-    for name, part in (("", sample.target), *[(" held-out", sample.target[sample.held_out])] * needs_variance):
+    must_vary = {"rows": sample.target}
+    if needs_variance:
+        must_vary["held-out rows"] = sample.target[sample.held_out]
+    for name, part in must_vary.items():
         if (part == part[0]).all():
             remedy = (
                 "label the other steps too, with `fill=`" if run.step_label(target) else "choose another, or more rows"
             )
-            raise StepstoreError(f"The target {target!r} is constant over the{name} rows; {remedy}.")
+            raise StepstoreError(f"The target {target!r} is constant over the {name}; {remedy}.")
     if classes:
         left_out: list[str] = []
         while rare := one_sided_classes(sample.target, sample.fold):

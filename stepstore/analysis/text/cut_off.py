@@ -67,9 +67,8 @@ def require_same_limits(runs: Sequence[PromptTable]) -> None:
 
 def _require_one_limit(run: PromptTable) -> None:
     """Refuse a run that was joined from several, if one's limit cut texts where another's did not."""
-    if (
-        run.decoded == "replay" or "missed" in run.built_in_columns
-    ):  # There, a text is as long as it was given or found.
+    # In a replay or a search, a text is as long as it was given or found.
+    if run.decoded == "replay" or "missed" in run.built_in_columns:
         return
     at_limit = run.n_steps[run.read("finish_reason") == "length"]
     if len(at_limit) and at_limit.min() < run.n_steps.max():

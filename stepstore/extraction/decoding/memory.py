@@ -50,10 +50,9 @@ class MemoryPlan:
 
     def replay_rows(self) -> int:
         """Return how many steps one pass of a replay may take, over all its generations."""
-        most = _REPLAY_PASS_BYTES * (16 if self._model.device.type == "cuda" else 1)
         # The recorder and the sink each hold a step. Its logits exist raw, as float32, and as log-probabilities.
         step_bytes = 2 * self._step_bytes + 3 * self._logit_bytes
-        return int(min(most, _REPLAY_FRACTION * self._usable[self._model.device]) // step_bytes)
+        return int(self._pass_bytes() // step_bytes)
 
     def gradient_rows(self, n_effects: int) -> tuple[int, int]:
         """Return how many positions a backward pass should take, and up to how many it can keep all activations."""
@@ -66,8 +65,12 @@ class MemoryPlan:
 
     def gradient_logit_rows(self) -> int:
         """Return how many positions get their logits at once in a backward pass."""
+        return int(self._pass_bytes() // (4 * self._logit_bytes))
+
+    def _pass_bytes(self) -> float:
+        """Return how much memory the results of one pass over known texts may take."""
         most = _REPLAY_PASS_BYTES * (16 if self._model.device.type == "cuda" else 1)
-        return int(min(most, _REPLAY_FRACTION * self._usable[self._model.device]) // (4 * self._logit_bytes))
+        return min(most, _REPLAY_FRACTION * self._usable[self._model.device])
 
     def is_mostly_cache(self, n_generations: int, n_cached: int) -> bool:
         """Tell whether a batch needs more memory for its KV cache than for its logits and recorded steps."""

@@ -31,10 +31,8 @@ class ModelHooks:
     ) -> None:
         """`last` are further hooks, which see the edited activations. `places` are captured too."""
         self.anatomy, self.device, self._last = anatomy, device, last
-        self.editor, self.recorder = (
-            Editor(anatomy, device, operations),
-            Recorder(anatomy, device, recording, operations, places or {}),
-        )
+        self.editor = Editor(anatomy, device, operations)
+        self.recorder = Recorder(anatomy, device, recording, operations, places or {})
         sites = [
             *(place.site for place in self.recorder.places.values()),
             *(operation.site for operation in operations),

@@ -197,11 +197,8 @@ class _Job:
         return self.plan.layout(condition, self.unedited.compute.batch_size)
 
     def _open_or_create(self, condition: Condition) -> Group:
-        folder, layout, inputs = (
-            self.model_folder / condition.name,
-            self._layout(condition),
-            self.plan.inputs.for_store(),
-        )
+        folder = self.model_folder / condition.name
+        layout, inputs = self._layout(condition), self.plan.inputs.for_store()
         attrs = replace(self.unedited, edits=list(condition.edits))
         run = resumable(folder, attrs)  # This is checked again, now that we hold the claim.
         if run is None:

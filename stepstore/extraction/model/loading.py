@@ -116,7 +116,8 @@ def cached_commit(spec: ModelSpec) -> str | None:
 def resolve_device(device: str | None) -> str:
     if device is None or (device == "auto" and not torch.cuda.is_available()):
         return "cuda" if torch.cuda.is_available() else "cpu"
-    require_device(device, torch.cuda.device_count(), "auto", *["mps"] * torch.backends.mps.is_available())
+    others = ["auto", "mps"] if torch.backends.mps.is_available() else ["auto"]
+    require_device(device, torch.cuda.device_count(), *others)
     return device
 
 

@@ -45,19 +45,20 @@ def copy_run(subset: Subset, target: Folder, advance: Advance) -> None:
 
 
 def _copy_band(subset: Subset, copy: Group, out: BandWriter) -> None:
-    recoded, group = [], subset.run.sources.arrays.group
+    group, of_band = subset.run.sources.arrays.group, subset.narrowed(out.prompts)
+    recoded = []
     for spec in filter(is_tiled, copy.specs.values()):
         original = group.specs.get(spec.name) if group else None
         is_alike = original and (original.chunks, original.shape[1]) == (spec.chunks, spec.shape[1])
         if group and original and is_alike and subset.run.table.is_whole:
-            indices = written_chunks(copy, spec, out.prompts, subset.narrowed(out.prompts).run.table.n_steps)
+            indices = written_chunks(copy, spec, out.prompts, of_band.run.table.n_steps)
             out.put_sealed(spec, _same_chunks(subset, group, original, indices))
         else:
             recoded.append(spec)
     for spec in filter(is_pooled, copy.specs.values()):
-        indices = written_chunks(copy, spec, out.prompts, subset.narrowed(out.prompts).run.table.n_steps)
+        indices = written_chunks(copy, spec, out.prompts, of_band.run.table.n_steps)
         out.put_sealed(spec, _pooled_chunks(subset, spec, indices))
-    endings = subset.narrowed(out.prompts).endings()
+    endings = of_band.endings()
     for block in out.blocks:
         prompts = block_prompts(copy, block)
         of_block = subset.narrowed(prompts)

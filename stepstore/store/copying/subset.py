@@ -46,8 +46,11 @@ def _with_only(run: RunReader, sites: str | Sequence[str] | None) -> RunSettings
     if sites is None:
         return replace(settings, sites=[site.name for site in run.sources.sites])
     names = [sites] if isinstance(sites, str) else list(sites)
+    known = [*STORED_SITES, *settings.derive]
+    if settings.dla:
+        known.append(_DLA)
     for name in [] if names == ["none"] else names:
-        require_choice("site", name, [*STORED_SITES, *settings.derive, *[_DLA] * settings.dla])
+        require_choice("site", name, known)
         if name != _DLA:
             run.sources.require_any_form(name)
     return replace(

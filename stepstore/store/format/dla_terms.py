@@ -14,7 +14,8 @@ BIAS, ATTN_BIAS, EDITS = "bias", "attn_bias", "edit"
 
 def attributed_sites(sizes: ModelSizes) -> list[Site]:
     """Return the sites that the terms are worked out from."""
-    return [EMBED, HEAD_OUT, ATTN_OUT, MLP_OUT, *[LAYER_EMBED] * sizes.has_layer_embed]
+    sites = [EMBED, HEAD_OUT, ATTN_OUT, MLP_OUT]
+    return [*sites, LAYER_EMBED] if sizes.has_layer_embed else sites
 
 
 @dataclass(frozen=True)

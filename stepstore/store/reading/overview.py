@@ -130,13 +130,16 @@ def _created(attrs: Json) -> str:
 
 def _row(run: RunReader, parent: str) -> dict[str, Any]:
     provenance = run.attributes.provenance
+    sites = [*(site.name for site in run.sources.sites), *run.settings.derive]
+    if run.settings.dla:
+        sites.append("dla")
     row = {
         "model": run.model_name,
         "run": run.name,
         "prompts": run.table.n_planned,
         "committed": len(run.table),
         "steps": int(run.table.n_steps.sum()),
-        "sites": [*(site.name for site in run.sources.sites), *run.settings.derive, *["dla"] * run.settings.dla],
+        "sites": sites,
         "layers": run.settings.layers,
         "logits": run.settings.logits,
         "edits": len(run.edits),
