@@ -203,7 +203,7 @@ def test_a_probe_takes_another_top_only_where_none_cuts_anything_off(run, derive
     for fitted_on, applied_to in [(derived, cut), (sparse, cut), (cut, derived), (cut, also_cut)]:
         ss.fit_probe(fitted_on, site="sae", alpha=10).save(tmp_path / "probe.json")
         probe = ss.Probe.load(tmp_path / "probe.json")
-        with pytest.raises(ss.StepstoreError, match="2 largest features.*the same `top=`"):
+        with pytest.raises(ss.StepstoreError, match=r"2 largest features.*the same `top=`"):
             probe.predict(applied_to)
         with pytest.raises(ss.StepstoreError, match="the same `top=`"):
             applied_to.derive("score", probe)
