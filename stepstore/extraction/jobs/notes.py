@@ -15,6 +15,7 @@ from stepstore.selection.text_spans import text_bounds
 from stepstore.store.format.attributes import Json
 from stepstore.store.format.layout import prompt_depth
 from stepstore.store.format.sites import FeatureSite, resolve_sites
+from stepstore.store.reading.deriving import dropped_features
 from stepstore.store.reading.reader import RunReader
 from stepstore.store.reading.table import RunTable
 
@@ -45,7 +46,7 @@ def note_idle_options(inputs: Inputs, decoding: Decoding, recording: Recording, 
             )
 
 
-def note_pooled_first_position(inputs: Inputs, recording: Recording) -> None:
+def note_first_position_in_pools(inputs: Inputs, recording: Recording) -> None:
     """An analysis of a full run measures whether that position dominates. Once it is pooled, nothing can tell."""
     is_by_default = (
         not recording.pool_steps and not recording.pool_by and {"mean", "max"} & {*pooled_by(recording).values()}
@@ -85,8 +86,7 @@ def note_outcome(reader: RunReader) -> None:
 
 
 def _note_dropped(run: RunReader, site: FeatureSite) -> None:
-    recorded = run.recorded_steps()
-    dropped = run.table.read_steps(site.sparse_arrays[2], recorded.bounds).values
+    dropped = dropped_features(run, site)
     if n_cut := np.count_nonzero(dropped):
         needed = int(site.top + dropped.max())
         warn(
