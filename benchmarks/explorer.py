@@ -21,7 +21,7 @@ from synthetic import write_run
 import stepstore as ss
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
-from browsing import chromium, opened
+from browsing import opened, started
 
 SITES = ("attn_out", "head_out", "mlp_out", "resid_post")
 FRAME = "() => new Promise(done => requestAnimationFrame(() => setTimeout(done)))"
@@ -41,7 +41,7 @@ def made_up(path, n_steps, layers, width):
 
 
 @contextmanager
-def started(path):
+def served(path):
     command = [sys.executable, "-m", "stepstore", "view", path, "--port", "0", "--no-open"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         try:
@@ -56,7 +56,7 @@ def measure(browser, run):
     words = table["prompt_text"].iloc[-1].split()[-6:]
     plain = loading + timed(lambda: table["prompt_text"].str.contains(words[0], case=False, regex=False))[1]
     found, start = {}, time.perf_counter()
-    with started(run.path) as (url, pid):
+    with served(run.path) as (url, pid):
         found["starting the command"], start = time.perf_counter() - start, time.perf_counter()
         with opened(browser, url) as page:
             found["the first page"] = time.perf_counter() - start
@@ -76,9 +76,9 @@ def measure(browser, run):
             found["a token"] = statistics.median(seconds(page.keyboard.press, "ArrowRight") for _ in range(5))
             marking = "step => markStep(step)"
             found["moving the mark"] = statistics.median(seconds("evaluate", marking, step) for step in range(5))
-            for label, colour in (("a unit", "unit:mlp_out:1:3"), ("a head", "dla:1:0"), ("all heads", "attention")):
+            for label, colour in (("a unit", "unit:mlp_out:1:3"), ("a head", "dla:1:0"), ("all heads", "dla:attention")):
                 found[f"colouring by {label}"] = seconds("evaluate", "colour => go({colour})", colour)
-            found["a unit's examples"] = seconds("evaluate", "go({unit: 'mlp_out:1:3'})")
+            found["a unit's examples"] = seconds("evaluate", "go({view: 'units', unit: 'mlp_out:1:3'})")
             assert not page.locator(".failed").count()
         peak = next(line for line in Path(f"/proc/{pid}/status").read_text().splitlines() if line.startswith("VmHWM"))
     found["`table()` and a search with pandas"] = plain
@@ -89,7 +89,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("run")
     given = ss.open_run(parser.parse_args().run)
-    with tempfile.TemporaryDirectory() as folder, chromium() as browser:
+    with tempfile.TemporaryDirectory() as folder, started() as browser:
         many = made_up(Path(folder, "many", "main"), np.random.default_rng(0).integers(8, 24, 100_000), 2, 32)
         long = made_up(Path(folder, "long", "main"), [4000] * 6, 12, 256)
         results = [measure(browser, run) for run in (many, long, given)]

@@ -16,7 +16,7 @@ PROGRAMS = {"chromium": "chromium", "firefox": "firefox-esr"}
 # The page's security policy forbids wait_for_function.
 UNTIL_IDLE = """async () => {
     const end = Date.now() + 60000;
-    while (typing || remembering || document.querySelector('[aria-busy=true]')) {
+    while (typing || document.querySelector('[aria-busy=true]')) {
         if (Date.now() > end) throw new Error('The page stays busy.');
         await new Promise(done => setTimeout(done, 5));
     }

@@ -209,7 +209,8 @@ class Answers:
         for done, run in enumerate(each.reader for each in runs):
             report_progress(done / len(runs))
             if (found := counterpart(own, run)) is not None:
-                listed += listed_texts(run.narrowed(np.array([found])), _COMPARED_CHARACTERS)
+                (text,) = listed_texts(theirs := run.narrowed(np.array([found])), _COMPARED_CHARACTERS)
+                listed.append(text | {"reason": theirs.table.read("finish_reason")[0]})
         return listed
 
     def _shared(self, prompt: int, other: str, partner: int) -> SharedSteps:

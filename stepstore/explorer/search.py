@@ -164,7 +164,7 @@ def _texts(run: RunReader) -> pa.Array:
 def listed_texts(run: RunReader, most_characters: int) -> list[Json]:
     if not len(run.table):
         return []
-    columns = map(run.table.read, ("prompt_text", "completion", "finish_reason"))
+    columns = map(run.table.read, ("prompt_text", "completion"))
     return [
         {
             "run": run.full_name,
@@ -172,7 +172,6 @@ def listed_texts(run: RunReader, most_characters: int) -> list[Json]:
             "asked": asked[:most_characters],
             "text": shortened(text, most_characters),
             "words": count_words(text),
-            "reason": reason,
         }
-        for prompt, asked, text, reason in zip(run.table.prompts.tolist(), *columns, strict=True)
+        for prompt, asked, text in zip(run.table.prompts.tolist(), *columns, strict=True)
     ]

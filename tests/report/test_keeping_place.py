@@ -52,8 +52,7 @@ def urls(store):
 
 def scrolled_to(page, selector):
     page.locator(selector).first.evaluate(SCROLL)
-    page.wait_for_timeout(50)  # The browser reports a scroll with its next frame.
-    page.settled()
+    page.wait_for_timeout(400)  # The address follows once the scrolling has paused.
     return selector
 
 
@@ -105,9 +104,9 @@ def test_what_was_being_read_returns(browser, urls, kind, width, reach, request)
     with opened(browser, urls[kind], width) as page:
         read, away = reach(page)
         check(page, width)
-        address = page.url
+        address = page.evaluate("location.href")
         page.do("click", away)
-        assert page.url != address
+        assert page.evaluate("location.href") != address
         check(page.do("evaluate", BACK), width)
         check(page.do("reload"), width)
         if folder := os.environ.get("STEPSTORE_SCREENSHOTS"):

@@ -56,7 +56,7 @@ function categoryScale(values) {
   const colourOf = (label) => (isFlag ? (numberIn(label) ? CATEGORIES[1] : "#f7f7f7") : colours.get(label));
   return {
     paint(target, label) {
-      target.style.backgroundColor = colourOf(label);
+      Object.assign(target.style, { backgroundColor: colourOf(label), color: "" });
       return target;
     },
     spell: String,

@@ -16,7 +16,7 @@ function showStep(view, run, text, generation, step) {
   const effects = runWithMap("effect", run);
   const marked = (kind) => () => markCell(byId(kind).querySelector(".map"), "colour");
   return Promise.all([
-    showLabels(question && run.stepColumns.length && text).then(writeLabels),
+    showLabels(question && (run.stepLabels.length || view.colour?.startsWith("label:")) && text).then(writeLabels),
     showFeatures(run.sites.some((site) => site.isDerived) && question),
     showDla(question).then(marked("dla")),
     showEffects(effects && question && { ...question, total: effects.total }).then(marked("effect")),

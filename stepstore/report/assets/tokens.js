@@ -30,10 +30,10 @@ function paintTokens(box, generation, colouring) {
   for (const span of box.querySelectorAll("[data-step]")) {
     const step = Number(span.dataset.step);
     const [token, value] = [quoted(tokenName(generation, step)), values[step + box.lag - start] ?? null];
-    span.style.backgroundColor = span.style.color = "";
     const verb = lag === null ? "" : `step ${step + lag} ${lag ? "read" : "chose"} `;
     span.title = value === null ? token : `${verb}${token}, ${name}: ${scale.spell(value)}`;
-    if (value !== null) scale.paint(span, value);
+    if (value === null) span.removeAttribute("style");
+    else scale.paint(span, value);
   }
 }
 
