@@ -5,6 +5,7 @@ After an interruption, the same command resumes.
 
 import argparse
 import json
+import re
 from pathlib import Path
 from unittest import mock
 
@@ -153,6 +154,35 @@ def steering(bench, grid, gold):
         bench.report_run(name, run, prompts)
 
 
+def everyday_sentences():
+    """Model-written sentences. The reference of each is what is left without the words in brackets."""
+    rows = []
+    for line in Path(__file__).with_name("everyday_sentences.txt").read_text("utf-8").splitlines():
+        source, kept = re.sub(r"[\[\]]", "", line), " ".join(re.sub(r" ?\[.*?\]", "", line).split())
+        length, keep = len(source.split()), len(kept.split())
+        prompt = SUMMARY_TEMPLATES["priming"].format(source=source, length=length, keep=keep, drop=length - keep)
+        rows.append({"prompt": prompt, "source": source, "reference": kept[0].upper() + kept[1:], "asked": keep})
+    return pd.DataFrame(rows)
+
+
+def transfer(bench, blank):
+    """Try the opening on other kinds of sentences and prompts than it was learnt from."""
+    everyday, news = everyday_sentences(), ss.prompt_set("priming", bench.args.test)
+    kinds = {
+        "everyday": everyday,
+        "reworded": everyday.assign(prompt="Shorten this sentence: " + everyday["source"]),
+        "short-news": news[news["source"].str.split().str.len() < 18].head(len(everyday)).eval("asked = keep"),
+    }
+    for kind, prompts in kinds.items():
+        plain = bench.extract(f"{kind}-plain", prompts)
+        bench.report_run(f"{kind}, no control", plain, prompts)
+        pairs = list(zip(plain.table()["completion"], prompts["asked"], strict=True))
+        cut = [" ".join(text.split()[:n]) for text, n in pairs]
+        bench.report(f"{kind}, cut", cut, [len(text.split()) <= n for text, n in pairs], prompts)
+        bench.search(f"{kind}-plain-search", prompts, blank)
+        bench.search(f"{kind}-exact", prompts)
+
+
 def main(args):
     bench, test = Bench(args), ss.prompt_set("priming", args.test)
     test = test[test["source"].str.split().str.len() >= 22].head(args.sentences)
@@ -175,6 +205,8 @@ def main(args):
     if "plain-search" in args.parts:
         bench.search("plain-search-gold", gold, blank)
         bench.search("plain-search", test.assign(asked=np.resize(TARGETS, len(test))), blank)
+    if "transfer" in args.parts:
+        transfer(bench, blank)
     if "steering" in args.parts:
         steering(bench, grid, gold)
     if "baselines" in args.parts:
@@ -184,7 +216,7 @@ def main(args):
 if __name__ == "__main__":
     parser, parts = (
         argparse.ArgumentParser(description=__doc__),
-        ["exact", "open", "plain-search", "steering", "baselines"],
+        ["exact", "open", "plain-search", "transfer", "steering", "baselines"],
     )
     parser.add_argument("valid", help="sentence pairs to learn from")
     parser.add_argument("test", help="sentence pairs to test on")

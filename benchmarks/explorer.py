@@ -76,7 +76,11 @@ def measure(browser, run):
             found["a token"] = statistics.median(seconds(page.keyboard.press, "ArrowRight") for _ in range(5))
             marking = "step => markStep(step)"
             found["moving the mark"] = statistics.median(seconds("evaluate", marking, step) for step in range(5))
-            for label, colour in (("a unit", "unit:mlp_out:1:3"), ("a head", "dla:1:0"), ("all heads", "dla:attention")):
+            for label, colour in (
+                ("a unit", "unit:mlp_out:1:3"),
+                ("a head", "dla:1:0"),
+                ("all heads", "dla:attention"),
+            ):
                 found[f"colouring by {label}"] = seconds("evaluate", "colour => go({colour})", colour)
             found["a unit's examples"] = seconds("evaluate", "go({view: 'units', unit: 'mlp_out:1:3'})")
             assert not page.locator(".failed").count()

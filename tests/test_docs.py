@@ -97,6 +97,14 @@ def test_a_label_of_spans_is_found_and_a_shuffled_one_is_not(tmp_path, monkeypat
 
 
 @pytest.mark.slow
+def test_tuning_matters_most_where_a_text_ends_and_partly_through_the_unembedding(tmp_path, monkeypatch):
+    found = run_on_the_real_model("tuning.md", tmp_path, monkeypatch)
+    kl = found["steps"].groupby("place")["kl"].mean()
+    assert kl["last"] > 2 * kl["first"] > 4 * kl["between"] and found["scanned"]["effect"].idxmax() == 29
+    assert -18 < found["swapped"]["value"].mean() < -12
+
+
+@pytest.mark.slow
 def test_a_judges_scores_are_found(tmp_path, monkeypatch):
     scores = run_on_the_real_model("judge.md", tmp_path, monkeypatch)["scores"]
     assert scores["r2"].max() > 0.4 and scores["r2_shuffled"].mean() < 0.1

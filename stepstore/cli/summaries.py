@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import re
 from typing import TYPE_CHECKING
 
 import stepstore as ss
@@ -67,7 +66,7 @@ def largest_differences(run: ss.Run, result: xr.Dataset) -> None:
     if "cka" in result:
         say(f"{result.attrs['site']} by layer, with 95% intervals:")
         table = _flat(result.drop_dims(["prompt", "step"]).compute()).filter(regex="layer|relative|cka")
-        say_table(table.rename(columns=lambda name: re.sub("^mean_|^.*_(?=low|high)", "", name)))
+        say_table(table.rename(columns=lambda name: name.removeprefix("mean_")))
 
 
 def where_heads_look(result: xr.Dataset) -> None:

@@ -209,8 +209,12 @@ class Answers:
         for done, run in enumerate(each.reader for each in runs):
             report_progress(done / len(runs))
             if (found := counterpart(own, run)) is not None:
-                (text,) = listed_texts(theirs := run.narrowed(np.array([found])), _COMPARED_CHARACTERS)
-                listed.append(text | {"reason": theirs.table.read("finish_reason")[0]})
+                theirs = run.narrowed(np.array([found]))
+                (text,), (origin,) = (
+                    listed_texts(theirs, _COMPARED_CHARACTERS),
+                    theirs.table.original_prompts().tolist(),
+                )
+                listed.append(text | {"reason": theirs.table.read("finish_reason")[0], "origin": origin})
         return listed
 
     def _shared(self, prompt: int, other: str, partner: int) -> SharedSteps:

@@ -116,7 +116,7 @@ def _add_differences(
     for other, entries in earlier:
         pairs = {entry["prompt"]: own.get((entry["origin"], entry["asked"])) for entry in entries}
         pairs_here = {theirs: ours for theirs, ours in sorted(pairs.items()) if ours is not None}
-        if not pairs_here:
+        if not (pairs_here and gives_logits(other.reader)):
             continue
         shared = SharedSteps.of(other.reader, shown_run.reader, list(pairs_here), list(pairs_here.values()), MOST_STEPS)
         if shared.has_divergence:

@@ -86,8 +86,8 @@ def _remedy(a: RunReader, b: RunReader) -> str:
         arguments += [f"model=ModelSpec({', '.join(spec)})", f"model_name={redone.model_name!r}"]
     elif kept.edits:
         arguments.append("keep_edits=False")
-    with_edits = ", in Python with the edits of that run as well" if redone.edits else ""
-    return f"in place of {redone.full_name}, compare the run that `replay({', '.join(arguments)})` makes{with_edits}"
+    with_edits = ", if you give it that run's edits too, in Python" if redone.edits else ""
+    return f"`replay({', '.join(arguments)})` makes a run to compare in place of {redone.full_name}{with_edits}"
 
 
 @dataclass(frozen=True)

@@ -32,18 +32,11 @@ async function ask(question, parameters, { onProgress, isStale } = {}) {
   throw new Outdated();
 }
 
-/** Find the text of a run that has the same prompt as another text. */
-async function counterpartIn(run, text, askHere = ask) {
-  if (run === text.run) return text;
-  const [found] = await askHere("counterparts", { ...text, other: run });
-  return found && { run, prompt: found.prompt };
-}
-
 /** Open another run, on the open prompt if it has that. */
 async function switchRun(name, changes = {}) {
   const [{ run, prompt }, turn] = [currentView(), turns];
   document.body.ariaBusy = true;
-  const found = run && prompt && (await counterpartIn(name, { run, prompt: Number(prompt) }).catch(() => null));
+  const [found] = run && prompt ? await ask("counterparts", { run, prompt: Number(prompt), other: name }).catch(() => []) : [];
   if (turn === turns) await go({ run: name, prompt: found?.prompt, page: null, "at-list": null, in: currentView().in ? name : null, ...changes });
 }
 

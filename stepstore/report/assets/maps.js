@@ -19,13 +19,13 @@ function runWithMap(kind, run) {
   return [run, ...related].find((each) => each?.maps[kind]);
 }
 
-/** The text that has a map of this one. */
+/** The text that has a map of the open one. */
 async function mapSource(kind, text, ask) {
   const { name } = runWithMap(kind, runNamed(text.run));
-  const source = await counterpartIn(name, text, ask);
+  if (name === text.run) return text;
   // Where a run lacks this very text, its counterpart is another sample of the same prompt.
-  const tokensOf = async (each) => JSON.stringify((await ask("generation", each)).text);
-  if (source && (source === text || (await tokensOf(source)) === (await tokensOf(text)))) return source;
+  const [found] = await ask("counterparts", { ...text, other: name });
+  if (found?.origin === byId("tokens").generation.origin) return { run: name, prompt: found.prompt };
   throw new Error(`${MAPS[kind].name} would come from ${shortName(name)}, which does not have this text${embedded ? " in this page" : ""}.`);
 }
 
