@@ -25,7 +25,7 @@ from stepstore.text.formatting import format_bytes
     help="The model to try, as a Hugging Face model id or a folder.",
 )
 def demo(out: Path, model: str) -> None:
-    """Try everything on a small model, in 2 minutes on a CPU."""
+    """Try everything on a small model, in minutes on a CPU."""
     from stepstore.studies.recipes.demo import run_demo
 
     run_demo(out.expanduser(), model, say)

@@ -205,7 +205,9 @@ def _scatter(ax: Any, points: np.ndarray, values: np.ndarray, name: str | None) 
     common = sorted(labels.value_counts().index[: len(COLOURS)])
     colour_of = dict(zip(common, COLOURS, strict=False))
     ax.scatter(*points.T, c=[colour_of.get(label, "0.8") for label in labels], **style)
-    entries = [*colour_of.items(), *[("others", "0.8")] * (labels.nunique() > len(common))]
+    entries = list(colour_of.items())
+    if labels.nunique() > len(common):
+        entries.append(("others", "0.8"))
     if name:
         handles = [ax.scatter([], [], color=colour) for _, colour in entries]
         ax.figure.legend(handles, [label[:30] for label, _ in entries], title=name, loc="outside right upper")

@@ -62,5 +62,7 @@ def render_page(title: str, sections: Sequence[Section], *, is_study: bool, data
 def title_of(place: str, shown_runs: Sequence[ShownRun]) -> str:
     """Name the models, since a store is usually just called `store`."""
     models = list(dict.fromkeys(shown_run.reader.model_name for shown_run in shown_runs))
-    named = ", ".join(models[:3]) + f" and {len(models) - 3} more" * (len(models) > 3)
+    named = ", ".join(models[:3])
+    if len(models) > 3:
+        named += f" and {len(models) - 3} more"
     return named if place in ("store", *models) and models else " · ".join(filter(None, [named, place]))

@@ -69,7 +69,8 @@ const flippedFolds = () => currentView().flipped?.split(",") ?? [];
 
 function showFolds() {
   const flipped = flippedFolds();
-  for (const fold of document.querySelectorAll("details")) fold.open = "open" in fold.dataset !== flipped.includes(fold.id);
+  for (const fold of document.querySelectorAll("details"))
+    fold.open = "open" in fold.dataset !== flipped.includes(fold.id);
 }
 
 document.addEventListener("click", (event) => {

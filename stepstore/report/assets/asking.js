@@ -20,10 +20,12 @@ async function ask(question, parameters, { onProgress, isStale } = {}) {
     return EMBEDDED_ANSWERS[question](parameters);
   }
   const query = new URLSearchParams({ token: new URLSearchParams(location.search).get("token") });
-  for (const [name, value] of Object.entries(parameters)) query.set(name, Array.isArray(value) ? JSON.stringify(value) : value);
+  for (const [name, value] of Object.entries(parameters))
+    query.set(name, Array.isArray(value) ? JSON.stringify(value) : value);
   while (!isStale?.()) {
     const response = await fetch(`api/${question}?${query}`).catch(() => null);
-    if (!response?.ok) throw new Error("The explorer has stopped. Start it again, and open the address that it prints.");
+    if (!response?.ok)
+      throw new Error("The explorer has stopped. Start it again, and open the address that it prints.");
     const reply = await response.json();
     if ("error" in reply) throw new Error(reply.error);
     if ("answer" in reply) return reply.answer;
@@ -36,8 +38,17 @@ async function ask(question, parameters, { onProgress, isStale } = {}) {
 async function switchRun(name, changes = {}) {
   const [{ run, prompt }, turn] = [currentView(), turns];
   document.body.ariaBusy = true;
-  const [found] = run && prompt ? await ask("counterparts", { run, prompt: Number(prompt), other: name }).catch(() => []) : [];
-  if (turn === turns) await go({ run: name, prompt: found?.prompt, page: null, "at-list": null, in: currentView().in ? name : null, ...changes });
+  const [found] =
+    run && prompt ? await ask("counterparts", { run, prompt: Number(prompt), other: name }).catch(() => []) : [];
+  if (turn === turns)
+    await go({
+      run: name,
+      prompt: found?.prompt,
+      page: null,
+      "at-list": null,
+      in: currentView().in ? name : null,
+      ...changes,
+    });
 }
 
 const panes = [];

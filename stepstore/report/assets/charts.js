@@ -31,7 +31,9 @@ function ticks([low, high], count, least = 0) {
   const power = 10 ** Math.floor(Math.log10(rough));
   const size = power * [1, 2, 5, 10].find((factor) => factor * power >= rough);
   const first = Math.ceil(low / size);
-  return Array.from({ length: Math.floor(high / size) - first + 1 }, (_, at) => Number(((first + at) * size).toPrecision(6)));
+  return Array.from({ length: Math.floor(high / size) - first + 1 }, (_, at) =>
+    Number(((first + at) * size).toPrecision(6)),
+  );
 }
 
 /** Put empty axes into a box. Return the chart, and the functions between values and pixels. */
@@ -50,7 +52,8 @@ function axes(box, xRange, yRange, xName) {
     chart.append(shape("text", { x: x(tick), y: height - 4, "text-anchor": "middle" }, minus(String(tick))));
   }
   box.replaceChildren(chart);
-  const xAt = (event) => x0 + ((event.clientX - chart.getBoundingClientRect().left - x(x0)) / (x(x1) - x(x0))) * (x1 - x0);
+  const xAt = (event) =>
+    x0 + ((event.clientX - chart.getBoundingClientRect().left - x(x0)) / (x(x1) - x(x0))) * (x1 - x0);
   return { chart, x, y, xAt, width, height };
 }
 
@@ -62,12 +65,25 @@ function drawTrace(box, points, xName, onClick) {
   keepDrawn(box, () => {
     box.moveCursor = null;
     if (!known.length) return box.replaceChildren();
-    const { chart, x, y, xAt, height } = axes(box, extent(known.map(([at]) => at)), extent(known.map(([, value]) => value)), xName);
+    const { chart, x, y, xAt, height } = axes(
+      box,
+      extent(known.map(([at]) => at)),
+      extent(known.map(([, value]) => value)),
+      xName,
+    );
     const cursor = shape("line", { y1: 0, y2: height - 20, class: "cursor", visibility: "hidden" });
-    chart.append(polyline(known.map(([at, value]) => [x(at).toFixed(1), y(value).toFixed(1)]), SERIES[0]), cursor);
-    if (known.length < 80) chart.append(...known.map(([at, value]) => shape("circle", { cx: x(at), cy: y(value), r: 2, fill: SERIES[0] })));
+    chart.append(
+      polyline(
+        known.map(([at, value]) => [x(at).toFixed(1), y(value).toFixed(1)]),
+        SERIES[0],
+      ),
+      cursor,
+    );
+    if (known.length < 80)
+      chart.append(...known.map(([at, value]) => shape("circle", { cx: x(at), cy: y(value), r: 2, fill: SERIES[0] })));
     if (onClick) chart.addEventListener("click", (event) => onClick(Math.round(xAt(event))));
-    box.moveCursor = (at) => Object.entries({ x1: x(at), x2: x(at), visibility: "visible" }).forEach((pair) => cursor.setAttribute(...pair));
+    box.moveCursor = (at) =>
+      Object.entries({ x1: x(at), x2: x(at), visibility: "visible" }).forEach((pair) => cursor.setAttribute(...pair));
     if ("marked" in box) box.moveCursor(box.marked);
   });
 }

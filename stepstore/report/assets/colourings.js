@@ -15,7 +15,9 @@ function unitName(run, { site, layer, unit }) {
 
 /** The label that each step has, from the steps at which it changes. An empty label is null. */
 function labelsByStep(changes = [[0, ""]], lastStep) {
-  const values = changes.flatMap(([step, label], at) => Array((changes[at + 1]?.[0] ?? lastStep + 1) - step).fill(label || null));
+  const values = changes.flatMap(([step, label], at) =>
+    Array((changes[at + 1]?.[0] ?? lastStep + 1) - step).fill(label || null),
+  );
   return { start: changes[0][0], values };
 }
 
@@ -34,13 +36,20 @@ async function mapColouring(kind, { text, ask }, layerOrPart, row) {
     ? ask("total", { ...source, kind, part: layerOrPart })
     : ask("component", { ...source, kind, layer: Number(layerOrPart), row: Number(row) }));
   const what = isTotal ? totalName(source.run, kind, layerOrPart) : `layer ${layerOrPart}, ${map.rows[row]}`;
-  return { ...answer, name: `${MAPS[kind].name} of ${what}`, meaning: MAPS[kind].meaning(map), scale: fittedScale(answer) };
+  return {
+    ...answer,
+    name: `${MAPS[kind].name} of ${what}`,
+    meaning: MAPS[kind].meaning(map),
+    scale: fittedScale(answer),
+  };
 }
 
 function totalName(run, kind, part) {
   const { maps, depth } = runNamed(run);
   const [{ layers }, parts] = [maps[kind], part === "MLP" ? "MLPs" : "attention heads"];
-  return layers.length === depth ? `all ${parts}` : `the ${parts} of layer${layers.length > 1 ? "s" : ""} ${ranges(layers)}`;
+  return layers.length === depth
+    ? `all ${parts}`
+    : `the ${parts} of layer${layers.length > 1 ? "s" : ""} ${ranges(layers)}`;
 }
 
 /** Each gives `values` by step from `start` on, and how to show them. With a `lag` of 1, they colour the token read. */
@@ -70,16 +79,29 @@ const COLOURINGS = {
   async head({ text, step, ask }, layer, head) {
     const answer = await ask("pattern", { ...text, step, layer, head });
     const meaning = `The share of this head's attention that each token gets, while step ${step} reads the underlined one.`;
-    return { ...answer, name: `Attention weights of layer ${layer}, head ${head}`, meaning, scale: FRACTIONS, lag: null };
+    return {
+      ...answer,
+      name: `Attention weights of layer ${layer}, head ${head}`,
+      meaning,
+      scale: FRACTIONS,
+      lag: null,
+    };
   },
   async label({ text, generation, ask }, ...parts) {
     const name = parts.join(":");
     const labels = labelsByStep((await ask("labels", text))[name], lastStep(generation));
     const isOwn = runNamed(text.run).stepLabels.includes(name);
-    const meaning = isOwn ? "A label of the steps. A token without a colour has none." : STRUCTURE[name.replace(/^run_/, "")];
+    const meaning = isOwn
+      ? "A label of the steps. A token without a colour has none."
+      : STRUCTURE[name.replace(/^run_/, "")];
     const numbers = { ...labels, values: labels.values.map((label) => (label === null ? null : Number(label))) };
     const isMeasure = isOwn && !numbers.values.some(Number.isNaN) && numbers.values.some((value) => value % 1);
-    return { name, meaning, lag: 1, ...(isMeasure ? { ...numbers, scale: fittedScale(numbers) } : { ...labels, scale: categoryScale(labels.values) }) };
+    return {
+      name,
+      meaning,
+      lag: 1,
+      ...(isMeasure ? { ...numbers, scale: fittedScale(numbers) } : { ...labels, scale: categoryScale(labels.values) }),
+    };
   },
 };
 
@@ -89,13 +111,24 @@ function colourOptions(run, generation) {
   if (generation.signs) options.unshift(["sign", "requested length", "Tokens"]);
   for (const [kind, { name }] of Object.entries(MAPS)) {
     const source = runWithMap(kind, run);
-    for (const part of source ? ["attention", "MLP"] : []) options.push([`${kind}:${part}`, `${name} of ${totalName(source.name, kind, part)}`, "Components"]);
+    for (const part of source ? ["attention", "MLP"] : [])
+      options.push([`${kind}:${part}`, `${name} of ${totalName(source.name, kind, part)}`, "Components"]);
   }
   options.push(...run.stepColumns.map((name) => [`label:${name}`, name, "Labels, turns and sentences"]));
-  const units = run.units ?? run.sites.filter((site) => site.classes).flatMap(({ name, layers, classes }) => classes.map((_, at) => [name, layers[0], at]));
+  const units =
+    run.units ??
+    run.sites
+      .filter((site) => site.classes)
+      .flatMap(({ name, layers, classes }) => classes.map((_, at) => [name, layers[0], at]));
   const sites = embedded ? [] : run.sites.filter((site) => !site.classes);
-  const entries = [...units.map((unit) => [unit.join(":"), unitName(run, parseUnit(unit)), unit[0]]), ...sites.map(({ name }) => [name, name, name])];
-  for (const [group, isDerived] of [["Scores and features", true], ["Units", false]]) {
+  const entries = [
+    ...units.map((unit) => [unit.join(":"), unitName(run, parseUnit(unit)), unit[0]]),
+    ...sites.map(({ name }) => [name, name, name]),
+  ];
+  for (const [group, isDerived] of [
+    ["Scores and features", true],
+    ["Units", false],
+  ]) {
     const own = entries.filter(([, , site]) => siteOf(run, site).isDerived === isDerived);
     options.push(...own.map(([value, label]) => [`unit:${value}`, label, group]));
   }
@@ -119,11 +152,19 @@ function showColourControls(run, options, colour) {
   const site = unit && options.some(([value]) => value === `unit:${unit.site}`) && siteOf(run, unit.site);
   const chosen = site ? `unit:${site.name}` : colour;
   const clicked = unit ? unitName(run, unit) : `${MAPS[kind]?.name ?? "Attention weights"} in layer ${details[0]}`;
-  fillMenu(byId("colour"), options.some(([value]) => value === chosen) ? options : [[chosen, clicked], ...options], chosen);
+  fillMenu(
+    byId("colour"),
+    options.some(([value]) => value === chosen) ? options : [[chosen, clicked], ...options],
+    chosen,
+  );
   byId("layer").hidden = !site || site.layers.length < 2;
   byId("unit").hidden = !site || Math.max(...site.widths) < 2;
   if (site) {
-    fillMenu(byId("layer"), site.layers.map((layer) => [layer, `layer ${layer}`]), unit.layer);
+    fillMenu(
+      byId("layer"),
+      site.layers.map((layer) => [layer, `layer ${layer}`]),
+      unit.layer,
+    );
     Object.assign(byId("unit"), { value: unit.unit, max: site.widths[site.layers.indexOf(unit.layer)] - 1 });
   }
   byId("to-examples").replaceChildren(unit ? link({ view: "units", unit: details.join(":") }, "top examples") : "");

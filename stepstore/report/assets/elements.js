@@ -30,7 +30,8 @@ function fillMenu(menu, options, chosen) {
 }
 
 const onChange = (id, act) => byId(id).addEventListener("change", ({ target }) => act(target.value));
-const definitions = (entries) => entries.flatMap(([name, value]) => [element("dt", "", name), element("dd", "", value)]);
+const definitions = (entries) =>
+  entries.flatMap(([name, value]) => [element("dt", "", name), element("dd", "", value)]);
 
 /** Give the class `current` to those of some elements that pass a test, and take it from the others. */
 function markCurrent(elements, isCurrent) {
@@ -38,7 +39,8 @@ function markCurrent(elements, isCurrent) {
 }
 
 /** Make a table's row. Cells that are no elements of a table get one. */
-const tableRow = (...cells) => element("tr", "", ...cells.map((cell) => (cell.tagName === "TD" ? cell : element("td", "", cell))));
+const tableRow = (...cells) =>
+  element("tr", "", ...cells.map((cell) => (cell.tagName === "TD" ? cell : element("td", "", cell))));
 const numberCell = (text) => element("td", "n", text);
 const headerRow = (...names) => element("tr", "", ...names.map((name) => element("th", "", name)));
 
@@ -51,7 +53,8 @@ const whole = (number) => number.toLocaleString("en");
 const counted = (number, noun) => `${whole(number)} ${noun}${number === 1 ? "" : "s"}`;
 const percent = (fraction) => (fraction === null ? "unknown" : `${(100 * fraction).toFixed(1)}%`);
 const largest = (values) => values.reduce((most, value) => Math.max(most, Math.abs(value) || 0), 0) || 1;
-const extent = (values) => values.reduce(([low, high], value) => [Math.min(low, value), Math.max(high, value)], [Infinity, -Infinity]);
+const extent = (values) =>
+  values.reduce(([low, high], value) => [Math.min(low, value), Math.max(high, value)], [Infinity, -Infinity]);
 const minus = (text) => text.replace("-", "−");
 const withInterval = ([value, low, high]) =>
   minus(value.toFixed(2)) + (low === null ? "" : ` (${minus(low.toFixed(2))} to ${minus(high.toFixed(2))})`);

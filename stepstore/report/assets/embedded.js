@@ -42,7 +42,8 @@ const holdsUnit = (run, { site, layer, unit }) =>
 const EFFECT_SITES = ["head_effect", "mlp_effect"];
 
 function embeddedUnit({ run, site, layer, unit }, generation) {
-  if (EFFECT_SITES.includes(site)) return embeddedCell({ run, kind: "effect", layer, row: site === "mlp_effect" ? -1 : unit }, generation);
+  if (EFFECT_SITES.includes(site))
+    return embeddedCell({ run, kind: "effect", layer, row: site === "mlp_effect" ? -1 : unit }, generation);
   const at = runNamed(run).units.findIndex((each) => String(each) === String([site, layer, unit]));
   if (at < 0) throw new Error(NEEDS_EXPLORER);
   return generation.units ? unpacked(generation.units[at]) : [];
@@ -55,7 +56,10 @@ function matchesTerm(run, generation, term) {
     generation.searched ??= [asked, text, ...columns.map(([, value]) => value)].map(lowerCase).join("\n");
     return generation.searched.includes(lowerCase(term.text));
   }
-  const ofPrompt = [...Object.entries({ finish_reason: reason, prompt_text: asked, completion: text, ...counts }), ...columns];
+  const ofPrompt = [
+    ...Object.entries({ finish_reason: reason, prompt_text: asked, completion: text, ...counts }),
+    ...columns,
+  ];
   const ofSteps = Object.entries(labels).flatMap(([name, changes]) => changes.map(([, cell]) => [name, cell]));
   const cells = [...ofPrompt, ...ofSteps].filter(([name]) => fold(name) === fold(term.column));
   return cells.some(([name, cell]) => meetsCondition(cell, run.quantities.includes(name), term));
@@ -65,7 +69,10 @@ function matchesTerm(run, generation, term) {
 function embeddedDifference({ run, prompt, other, partner }) {
   const [own, theirs] = [embeddedGeneration({ run, prompt }), embeddedGeneration({ run: other, prompt: partner })];
   if (own.origin !== theirs.origin) return null;
-  return [[theirs, run], [own, other]].find(([generation, name]) => generation.difference?.from === name)?.[0].difference;
+  return [
+    [theirs, run],
+    [own, other],
+  ].find(([generation, name]) => generation.difference?.from === name)?.[0].difference;
 }
 
 function answered(analysis) {
@@ -100,10 +107,12 @@ const EMBEDDED_ANSWERS = {
   },
   features(question) {
     const [run, generation] = [runNamed(question.run), embeddedGeneration(question)];
-    return run.units.filter(([site]) => siteOf(run, site).isDerived).map(([site, layer, unit]) => {
-      const values = embeddedUnit({ run: run.name, site, layer, unit }, generation);
-      return { site, layer, largest: [[unit, values[question.step - generation.start]]] };
-    });
+    return run.units
+      .filter(([site]) => siteOf(run, site).isDerived)
+      .map(([site, layer, unit]) => {
+        const values = embeddedUnit({ run: run.name, site, layer, unit }, generation);
+        return { site, layer, largest: [[unit, values[question.step - generation.start]]] };
+      });
   },
   search({ run, terms, page, holding, prompt }) {
     const among = (run ? [runNamed(run)] : embedded.runs).flatMap((one) => one.generations.map((each) => [one, each]));
@@ -140,7 +149,14 @@ const EMBEDDED_ANSWERS = {
       const [{ prompt, first, pieces, names }, start] = [generation, generation.start + skipped];
       const read = start + best - 1 - first;
       const [before, after] = [pieces.slice(Math.max(0, read - 14), read), pieces.slice(read + 1, read + 5)];
-      return [{ prompt, step: start + best, value: values[best], around: [before.join(""), pieces[read] || names[read], after.join("")] }];
+      return [
+        {
+          prompt,
+          step: start + best,
+          value: values[best],
+          around: [before.join(""), pieces[read] || names[read], after.join("")],
+        },
+      ];
     });
     return { items: items.sort((a, b) => sign * (b.value - a.value)).slice(0, 20), among: generations.length };
   },

@@ -1,6 +1,7 @@
 // The view of the figures. A report and a study have theirs in the page, and the explorer draws those of a run.
 const drawsFigures = !byId("figures-run").hidden;
-const runsWithFigures = () => store.runs.filter((run) => run.maps.dla || run.baseline || store.runs.some((each) => each.baseline === run.name));
+const runsWithFigures = () =>
+  store.runs.filter((run) => run.maps.dla || run.baseline || store.runs.some((each) => each.baseline === run.name));
 const hasFigures = () => (drawsFigures ? runsWithFigures().length : byId("figures").children.length);
 const sectionTitles = () => [...byId("figures").querySelectorAll("h2")];
 
@@ -17,7 +18,11 @@ async function showFigures(view, still) {
   fillMenu(byId("figures-run"), runOptions(runs), run?.name);
   await still(drawFigures({ run: run?.name, isFinished: isFinished(run?.name) }));
   showFolds();
-  fillMenu(byId("contents"), [["", "Go to a section"], ...sectionTitles().map((title, at) => [at, title.textContent])], "");
+  fillMenu(
+    byId("contents"),
+    [["", "Go to a section"], ...sectionTitles().map((title, at) => [at, title.textContent])],
+    "",
+  );
   byId("contents").hidden = sectionTitles().length < 2;
   // A place can be found only once the pictures above it have their sizes.
   await still(Promise.allSettled([...byId("figures").querySelectorAll("img")].map((image) => image.decode())));

@@ -11,7 +11,8 @@ const showText = pane("detail", async (text, ask) => {
   byId("columns").hidden = !generation.columns.length;
   byId("columns").lastElementChild.replaceChildren(...definitions(generation.columns));
   byId("cut").hidden = !generation.isCut;
-  byId("cut").textContent = `Only the steps ${minus(String(generation.first + 1))} to ${whole(lastStep(generation))} are shown.`;
+  byId("cut").textContent =
+    `Only the steps ${minus(String(generation.first + 1))} to ${whole(lastStep(generation))} are shown.`;
   drawTokens(byId("tokens"), generation, generation.first, lastStep(generation));
   byId("tokens").generation = generation;
   drawnTexts++;
@@ -21,15 +22,19 @@ const showText = pane("detail", async (text, ask) => {
 const showColours = pane("colouring", async ({ text, colour, step }, ask) => {
   const { generation } = byId("tokens");
   const [kind, ...details] = colour.split(":");
-  const colouring = await Promise.resolve(COLOURINGS[kind]({ text, generation, step, ask }, ...details)).catch((error) => {
-    if (!(error instanceof Outdated)) paintTokens(byId("tokens"), generation);
-    throw error;
-  });
+  const colouring = await Promise.resolve(COLOURINGS[kind]({ text, generation, step, ask }, ...details)).catch(
+    (error) => {
+      if (!(error instanceof Outdated)) paintTokens(byId("tokens"), generation);
+      throw error;
+    },
+  );
   const { start, values, scale } = colouring;
   paintTokens(byId("tokens"), generation, colouring);
   drawLegend(byId("legend"), colouring);
   // Only the first position of a prompt can be an outlier, and it would flatten all the rest.
-  const points = scale.isCategorical ? [] : values.map((value, at) => [start + at, scale.isOutlier?.(value) ? null : value]);
+  const points = scale.isCategorical
+    ? []
+    : values.map((value, at) => [start + at, scale.isOutlier?.(value) ? null : value]);
   byId("trace").hidden = !points.length;
   drawTrace(byId("trace"), points, "step", chooseStep);
 });
@@ -42,7 +47,10 @@ async function searchedStep(query, text, generation) {
     const label = labels[term.column]?.findLast(([first]) => first <= step)?.[1] ?? "";
     return meetsCondition(label, numberIn(label) !== null, term);
   };
-  const changes = conditions.flatMap(({ column }) => labels[column] ?? []).map(([step]) => step).sort((a, b) => a - b);
+  const changes = conditions
+    .flatMap(({ column }) => labels[column] ?? [])
+    .map(([step]) => step)
+    .sort((a, b) => a - b);
   return changes.find((step) => step > generation.first && conditions.every((term) => meets(step, term))) ?? 0;
 }
 
@@ -58,7 +66,9 @@ async function showGeneration(view, text, still) {
   showColourControls(run, options, colour);
   stepped = { ...steps, box: byId("text"), chart: byId("trace") };
   markStep(step);
-  const coloured = showColours(generation.steps && { text, colour, step: colour.startsWith("head:") ? step : null, drawnTexts });
+  const coloured = showColours(
+    generation.steps && { text, colour, step: colour.startsWith("head:") ? step : null, drawnTexts },
+  );
   const stepShown = showStep(view, run, text, generation, step);
   // The legend takes its room from the text, so the text's place is exact only once that is drawn.
   if (byId("text").placed !== wantedOf(byId("text"))) scrollToPlace(byId("text"), view["at-text"]);

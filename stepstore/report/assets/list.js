@@ -10,7 +10,9 @@ const showList = pane("found", async ({ run, terms, hint, page }, ask) => {
   const found = await ask("search", { run, terms, page });
   byId("matches").textContent = `${whole(found.total)} of ${whole(found.among)}`;
   const isCompared = !found.total && terms.some((term) => term.column);
-  byId("hint").textContent = hint || (isCompared ? 'A condition compares whole values. Put one with spaces in quotes, as in topic="snowy owls".' : "");
+  byId("hint").textContent =
+    hint ||
+    (isCompared ? 'A condition compares whole values. Put one with spaces in quotes, as in topic="snowy owls".' : "");
   byId("hint").hidden = !byId("hint").textContent;
   byId("pages").hidden = found.pages < 2;
   Object.assign(byId("page"), { max: found.pages, value: found.page + 1 });
@@ -74,7 +76,8 @@ async function showWithList(view, still, showText) {
 const relist = (changes, options) => go({ run: null, prompt: null, step: null, pane: "list", ...changes }, options);
 
 // The server reads the texts at the first search. It can begin while the user types.
-const prepareSearch = () => ask("search", { run: searchOf(currentView()).run, terms: [{ text: "\0" }], page: 0 }).catch(() => {});
+const prepareSearch = () =>
+  ask("search", { run: searchOf(currentView()).run, terms: [{ text: "\0" }], page: 0 }).catch(() => {});
 byId("search").addEventListener("focus", prepareSearch, { once: true });
 
 let typing;
@@ -82,7 +85,10 @@ byId("search").addEventListener("input", () => {
   clearTimeout(typing);
   typing = setTimeout(() => {
     typing = null;
-    relist({ q: byId("search").value, colour: searchedColour(byId("search").value) ?? currentView().colour }, { series: "typing" });
+    relist(
+      { q: byId("search").value, colour: searchedColour(byId("search").value) ?? currentView().colour },
+      { series: "typing" },
+    );
   }, 150);
 });
 

@@ -14,13 +14,22 @@ let turns = 0;
 function showFrame(name, view) {
   const tabs = Object.entries(VIEWS).filter(([, each]) => each.exists());
   if (document.querySelector("nav").textContent !== tabs.map(([, { label }]) => label).join("")) {
-    document.querySelector("nav").replaceChildren(...tabs.map(([each, { label }]) => Object.assign(link({ view: each }, label), { id: `to-${each}` })));
+    document
+      .querySelector("nav")
+      .replaceChildren(
+        ...tabs.map(([each, { label }]) => Object.assign(link({ view: each }, label), { id: `to-${each}` })),
+      );
   }
   for (const tab of document.querySelectorAll("nav a")) tab.ariaCurrent = tab.id === `to-${name}` ? "page" : null;
   const isAbsent = Boolean(view.run) && !runNamed(view.run);
   byId("absent").hidden = !isAbsent;
-  if (isAbsent) byId("absent").replaceChildren(`There is no run ${view.run} here. It may have been renamed or removed. `, link({ run: null, prompt: null, in: null, pane: null }, "Show the others."));
-  for (const part of document.querySelectorAll("[data-views]")) part.hidden = isAbsent || !part.dataset.views.split(" ").includes(name);
+  if (isAbsent)
+    byId("absent").replaceChildren(
+      `There is no run ${view.run} here. It may have been renamed or removed. `,
+      link({ run: null, prompt: null, in: null, pane: null }, "Show the others."),
+    );
+  for (const part of document.querySelectorAll("[data-views]"))
+    part.hidden = isAbsent || !part.dataset.views.split(" ").includes(name);
   document.body.dataset.pane = view.pane ?? (view.run ? "text" : "list");
   return !isAbsent;
 }

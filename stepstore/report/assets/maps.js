@@ -3,7 +3,8 @@ const MAPS = {
   dla: {
     name: "DLA",
     needs: "mlp_out, and head_out or attn_out",
-    meaning: () => "What it adds directly to the chosen token's logit, its score before the softmax. Red raises that, and blue lowers it.",
+    meaning: () =>
+      "What it adds directly to the chosen token's logit, its score before the softmax. Red raises that, and blue lowers it.",
   },
   effect: {
     name: "Total effect",
@@ -15,7 +16,12 @@ const MAPS = {
 
 /** The run that has a map of this run's texts. `backward` puts effects into a run of their own, made from the first. */
 function runWithMap(kind, run) {
-  const related = kind === "effect" ? store.runs.filter((each) => each.parent === run.name) : run.maps.effect ? [runNamed(run.parent)] : [];
+  const related =
+    kind === "effect"
+      ? store.runs.filter((each) => each.parent === run.name)
+      : run.maps.effect
+        ? [runNamed(run.parent)]
+        : [];
   return [run, ...related].find((each) => each?.maps[kind]);
 }
 
@@ -26,7 +32,9 @@ async function mapSource(kind, text, ask) {
   // Where a run lacks this very text, its counterpart is another sample of the same prompt.
   const [found] = await ask("counterparts", { ...text, other: name });
   if (found?.origin === byId("tokens").generation.origin) return { run: name, prompt: found.prompt };
-  throw new Error(`${MAPS[kind].name} would come from ${shortName(name)}, which does not have this text${embedded ? " in this page" : ""}.`);
+  throw new Error(
+    `${MAPS[kind].name} would come from ${shortName(name)}, which does not have this text${embedded ? " in this page" : ""}.`,
+  );
 }
 
 /**
@@ -40,7 +48,9 @@ function drawMap(box, { layers, rows }, cellOf) {
   const limits = [byRow.slice(0, -1).flat(), byRow.at(-1)].map((cells) => largest(cells.map((cell) => cell.value)));
   const cells = byRow.flatMap((own, row) => [
     element("span", "row", rows[row]),
-    ...own.map((cell, at) => mapCell(cell, `layer ${layers[at]}, ${rows[row]}`, limits[Number(row === rows.length - 1)])),
+    ...own.map((cell, at) =>
+      mapCell(cell, `layer ${layers[at]}, ${rows[row]}`, limits[Number(row === rows.length - 1)]),
+    ),
   ]);
   const every = Math.ceil(layers.length / 8);
   const labels = layers.map((layer, at) => element("span", "layer", at % every ? "" : String(layer)));

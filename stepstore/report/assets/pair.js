@@ -4,7 +4,13 @@ let drawnPairs = 0;
 /** The run to compare with: the one that the address names, or else the closest relative that has this prompt. */
 function partnerOf(wanted, run, others) {
   const isChild = (each) => [each.baseline, each.parent].includes(run.name) && !each.maps.effect;
-  const tests = [(each) => each.name === wanted, (each) => each.name === run.baseline, (each) => each.name === run.parent, isChild, () => true];
+  const tests = [
+    (each) => each.name === wanted,
+    (each) => each.name === run.baseline,
+    (each) => each.name === run.parent,
+    isChild,
+    () => true,
+  ];
   return tests.map((test) => others.find((text) => test(runNamed(text.run)))).find(Boolean);
 }
 
@@ -18,15 +24,26 @@ function partingStep(left, right) {
 
 const showPair = pane("pair", async ({ text, wanted, isMarked }, ask) => {
   const texts = await ask("counterparts", { ...text, other: "" });
-  const partner = partnerOf(wanted, runNamed(text.run), texts.filter((each) => each.run !== text.run));
-  if (!partner) throw new Error(`No other run has this prompt${embedded ? " in this page" : ""}. Choose another from the list.`);
+  const partner = partnerOf(
+    wanted,
+    runNamed(text.run),
+    texts.filter((each) => each.run !== text.run),
+  );
+  if (!partner)
+    throw new Error(`No other run has this prompt${embedded ? " in this page" : ""}. Choose another from the list.`);
   const pair = [text, { run: partner.run, prompt: partner.prompt }];
   const generations = await Promise.all(pair.map((each) => ask("generation", each)));
   const parting = partingStep(...generations);
   fillMenu(byId("left"), runOptions(texts.map((each) => runNamed(each.run))), text.run);
-  fillMenu(byId("right"), runOptions(texts.filter((each) => each.run !== text.run).map((each) => runNamed(each.run))), partner.run);
+  fillMenu(
+    byId("right"),
+    runOptions(texts.filter((each) => each.run !== text.run).map((each) => runNamed(each.run))),
+    partner.run,
+  );
   byId("pair-asked").textContent = generations[0].asked;
-  const same = generations.some((each) => each.isCut) ? "The steps that are shown are the same." : "The two texts are the same.";
+  const same = generations.some((each) => each.isCut)
+    ? "The steps that are shown are the same."
+    : "The two texts are the same.";
   const absent = wanted && ![partner.run, text.run].includes(wanted) ? `${wanted} does not have this prompt. ` : "";
   byId("parting").textContent = absent + (parting === null ? same : `The texts part at step ${parting}.`);
   byId("marking").hidden = parting === null && texts.length < 3;
@@ -38,15 +55,25 @@ const showPair = pane("pair", async ({ text, wanted, isMarked }, ask) => {
 
 /** Two texts are tokens as far as they agree, and words from there on. If they are the same, one stands for both. */
 function drawSides(pair, generations, parting, isMarked) {
-  const titles = pair.map((text, side) => element("p", "quiet", link(opening({ ...text, step: parting }), shortName(text.run)), ` · ${ending(generations[side])}`));
+  const titles = pair.map((text, side) =>
+    element(
+      "p",
+      "quiet",
+      link(opening({ ...text, step: parting }), shortName(text.run)),
+      ` · ${ending(generations[side])}`,
+    ),
+  );
   // The step at which they part has still read the same tokens, so it can be compared.
   const lastShared = (generation) => Math.min(parting ?? Infinity, lastStep(generation));
-  const rests = generations.map((generation) => generation.pieces.slice(lastShared(generation) + 1 - generation.first).join(""));
+  const rests = generations.map((generation) =>
+    generation.pieces.slice(lastShared(generation) + 1 - generation.first).join(""),
+  );
   const words = wordChanges(...rests);
   const sides = generations.slice(0, parting === null ? 1 : 2).map((generation, side) => {
     const box = element("div", "text tokens");
     drawTokens(box, generation, 0, lastShared(generation));
-    for (const span of box.children) span.classList.toggle("shared", parting !== null && Number(span.dataset.step) < parting);
+    for (const span of box.children)
+      span.classList.toggle("shared", parting !== null && Number(span.dataset.step) < parting);
     box.append(wordElements(words[side], isMarked && ["del", "ins"][side]), generation.isCut ? " …" : "");
     return element("div", "", ...(parting === null ? titles : [titles[side]]), box);
   });
@@ -68,25 +95,35 @@ const aboutPair = ([text, partner]) => ({ ...text, other: partner.run, partner: 
 const showDivergence = pane("divergence", async ({ pair }, ask) => {
   const answer = await ask("divergence", aboutPair(pair));
   const { generations } = byId("sides").shown;
-  const [from, to] = pair.map((text) => text.run).sort((run) => (run === answer?.from ? -1 : 1)).map(shortName);
+  const [from, to] = pair
+    .map((text) => text.run)
+    .sort((run) => (run === answer?.from ? -1 : 1))
+    .map(shortName);
   const colouring = answer && {
     ...answer,
     name: "KL divergence",
     meaning: `How far the prediction of ${to} is from that of ${from}, in nats, as long as both have read the same ids. 0 means that they agree.`,
     scale: { ...fittedScale(answer), spell: (value) => signed(value).replace("+", "") },
   };
-  byId("sides").querySelectorAll(".tokens").forEach((box, side) => paintTokens(box, generations[side], colouring));
+  byId("sides")
+    .querySelectorAll(".tokens")
+    .forEach((box, side) => paintTokens(box, generations[side], colouring));
   if (colouring) drawLegend(byId("pair-legend"), colouring);
-  else byId("pair-legend").textContent =
-    "Tokens that the texts share are grey. Colours by KL divergence need the same ids, and full logits or the last resid_post in both runs." +
-    (embedded ? " A report has them for one partner of each run." : "");
+  else
+    byId("pair-legend").textContent =
+      "Tokens that the texts share are grey. Colours by KL divergence need the same ids, and full logits or the last resid_post in both runs." +
+      (embedded ? " A report has them for one partner of each run." : "");
   return answer;
 });
 
 const showDistance = pane("distance", async ({ pair, step }, ask) => {
   const { layers, values } = await ask("distance", { ...aboutPair(pair), step });
   byId("distance-chart").hidden = !layers.length;
-  drawTrace(byId("distance-chart"), layers.map((layer, at) => [layer, values[at]]), "layer");
+  drawTrace(
+    byId("distance-chart"),
+    layers.map((layer, at) => [layer, values[at]]),
+    "layer",
+  );
   byId("distance-note").textContent = layers.length
     ? "How far apart the two residual streams are after each layer, as a share of their mean norm. 0 means that they are equal."
     : "This needs resid_post in both runs, of models with the same shape.";
@@ -113,14 +150,16 @@ async function showSideBySide(view, text, still) {
   byId("pair-step-card").hidden = !divergence;
   if (!shown) return;
   const { pair, generations, parting } = shown;
-  if (!divergence) return markCurrent(byId("sides").querySelectorAll("[data-step]"), (span) => Number(span.dataset.step) === parting);
+  if (!divergence)
+    return markCurrent(byId("sides").querySelectorAll("[data-step]"), (span) => Number(span.dataset.step) === parting);
   const { values } = divergence;
   stepped = { first: 0, last: values.length - 1, box: byId("both") };
   const step = clampStep(stepped, view.step ?? parting ?? values.indexOf(extent(values)[1]));
   markStep(step);
   restorePlaces([byId("both")]);
   const title = step === parting ? `Step ${step}: the texts part` : stepTitle(generations[0], step);
-  byId("pair-token").textContent = `${title} · KL divergence ${values[step] === null ? "unknown" : signed(values[step]).replace("+", "")}`;
+  byId("pair-token").textContent =
+    `${title} · KL divergence ${values[step] === null ? "unknown" : signed(values[step]).replace("+", "")}`;
   await still(Promise.all([showDistance({ pair, step }), showChoices({ pair, step })]));
 }
 

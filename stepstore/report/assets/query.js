@@ -29,14 +29,17 @@ function parseQuery(query, runs) {
     const typed = column ? condition[0] : matchAt(PHRASE, query, at)?.[0];
     if (!typed) continue;
     at += typed.length - 1;
-    if (condition && !column && /^\w/.test(name)) hint = `There is no column ${name}, so it is looked for as text. The columns are: ${columns.join(", ")}.`;
+    if (condition && !column && /^\w/.test(name))
+      hint = `There is no column ${name}, so it is looked for as text. The columns are: ${columns.join(", ")}.`;
     if (column) parts.push({ typed, isBlank: !value, term: conditionTerm(column, sign, value) });
     else if (/^#\d{1,12}$/.test(typed)) parts.push({ typed, term: { prompt: Number(typed.slice(1)) } });
     else parts.push({ typed, term: { text: typed.replaceAll('"', "") } });
   }
-  const joinsConditions = (at) => [parts[at - 1], parts[at + 1]].some((part) => part && ("column" in part.term || "prompt" in part.term));
+  const joinsConditions = (at) =>
+    [parts[at - 1], parts[at + 1]].some((part) => part && ("column" in part.term || "prompt" in part.term));
   const isWord = (pattern, at) => pattern.test(parts[at].typed) && joinsConditions(at);
-  if (parts.some((_, at) => isWord(/^(or|\|+)$/i, at))) hint = 'All terms must match, so "or" is looked for as a word. Search for each by itself.';
+  if (parts.some((_, at) => isWord(/^(or|\|+)$/i, at)))
+    hint = 'All terms must match, so "or" is looked for as a word. Search for each by itself.';
   // The value of a condition may not have been typed yet.
   const kept = parts.filter((part, at) => !part.isBlank && !isWord(/^(and|&+)$/i, at));
   return { terms: kept.map((part) => part.term), hint };
@@ -47,14 +50,16 @@ function conditionTerm(column, sign, value) {
   return { column, sign: sign === "==" ? "=" : sign, text, number: numberIn(text) };
 }
 
-const compares = (a, sign, b) => ({ "<": a < b, ">": a > b, "<=": a <= b, ">=": a >= b, "!=": a !== b, "=": a === b })[sign];
+const compares = (a, sign, b) =>
+  ({ "<": a < b, ">": a > b, "<=": a <= b, ">=": a >= b, "!=": a !== b, "=": a === b })[sign];
 
 /** Test a cell as `_meets` in search.py does. An empty cell meets no comparison with a value. */
 function meetsCondition(cell, isQuantity, term) {
   const [text, number] = [cell.trim().toLowerCase(), numberIn(cell)];
   if (!term.text) return (isQuantity ? number !== null : text !== "") === (term.sign === "!=");
   const isOrdered = /[<>]/.test(term.sign);
-  if (term.number !== null && (isQuantity || isOrdered)) return number !== null && compares(number, term.sign, term.number);
+  if (term.number !== null && (isQuantity || isOrdered))
+    return number !== null && compares(number, term.sign, term.number);
   if (isQuantity && isOrdered) throw new Error(`${term.column} is compared as a number, and ${term.text} is none.`);
   return text !== "" && compares(text, term.sign, term.text.trim().toLowerCase());
 }

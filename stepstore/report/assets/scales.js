@@ -1,7 +1,13 @@
 // Turning values into colours. A scale has `paint` and `spell` for a value, `keys` for the legend, and a `note`.
 // These are the colours of positive and negative values. The first pair is that of the figures' heat maps.
-const HEAT = [[178, 24, 43], [33, 102, 172]];
-const VERDICT = [[0, 114, 178], [213, 94, 0]];
+const HEAT = [
+  [178, 24, 43],
+  [33, 102, 172],
+];
+const VERDICT = [
+  [0, 114, 178],
+  [213, 94, 0],
+];
 const CATEGORIES = ["#a6d3ee", "#f6c49f", "#9fdcc8", "#e9c3d9", "#f3e78f", "#c3c0ea", "#d5c3a8", "#cfd4da"];
 const MOST_KEYS = 16;
 
@@ -50,7 +56,9 @@ const SIGNS = {
 function categoryScale(values) {
   const labels = [...new Set(values.filter((value) => value !== null))];
   const usual = ["assistant", "user", "system", "tool"];
-  const ordered = labels.every((label) => usual.includes(label)) ? usual : [...labels].sort((a, b) => a.localeCompare(b, "en", { numeric: true }));
+  const ordered = labels.every((label) => usual.includes(label))
+    ? usual
+    : [...labels].sort((a, b) => a.localeCompare(b, "en", { numeric: true }));
   const colours = new Map(ordered.map((label, at) => [label, CATEGORIES[at % CATEGORIES.length]]));
   const isFlag = labels.every((label) => /^(true|false)$/i.test(label));
   const colourOf = (label) => (isFlag ? (numberIn(label) ? CATEGORIES[1] : "#f7f7f7") : colours.get(label));
@@ -69,5 +77,9 @@ function categoryScale(values) {
 function drawLegend(box, { name, meaning, scale, lag }) {
   const keys = scale.keys.map((value) => scale.paint(element("span", "key", scale.spell(value)), value));
   const owner = lag ? "A colour is on the token that its step read." : "A colour is on the token that its step chose.";
-  box.replaceChildren(element("b", "", name), ...keys, element("p", "", [meaning, scale.note, lag === null ? "" : owner].filter(Boolean).join(" ")));
+  box.replaceChildren(
+    element("b", "", name),
+    ...keys,
+    element("p", "", [meaning, scale.note, lag === null ? "" : owner].filter(Boolean).join(" ")),
+  );
 }

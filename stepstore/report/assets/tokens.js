@@ -3,7 +3,8 @@
 const JOINING = /[\u0590-\u109f\u1780-\u18af]/;
 const BYTES = /\\x[0-9a-f]{2}/;
 
-const tokenName = (generation, step) => generation.names[step - generation.first] ?? generation.pieces[step - generation.first];
+const tokenName = (generation, step) =>
+  generation.names[step - generation.first] ?? generation.pieces[step - generation.first];
 const lastStep = (generation) => generation.first + generation.pieces.length - 1;
 const ending = (generation) => `${counted(generation.words, "word")}, ${ENDINGS[generation.reason]}`;
 
@@ -14,7 +15,8 @@ function drawTokens(box, generation, first, last) {
     const [piece, name] = [generation.pieces[step - generation.first], generation.names[step - generation.first]];
     // A character that spans tokens stands in the last of them. The others are thin, and their bytes are in the title.
     const kind = piece ? "" : BYTES.test(name) ? "thin" : "silent";
-    const text = kind === "silent" ? name || "∅" : piece.replaceAll("\n", generation.first === -1 && step < 0 ? "↵" : "↵\n");
+    const text =
+      kind === "silent" ? name || "∅" : piece.replaceAll("\n", generation.first === -1 && step < 0 ? "↵" : "↵\n");
     const span = element("span", `${kind} ${step < 0 ? "prompt" : ""}`.trim(), text);
     span.dataset.step = step;
     spans.append(span);

@@ -28,6 +28,7 @@ function wordChanges(...texts) {
 /** Make an element of each word. The changed ones get the tag `mark`, if there is one. */
 function wordElements(words, mark) {
   const made = document.createDocumentFragment();
-  for (const [word, isChanged] of words) made.appendChild(element(isChanged && mark ? mark : "span", "", word)).dataset.word = "";
+  for (const [word, isChanged] of words)
+    made.appendChild(element(isChanged && mark ? mark : "span", "", word)).dataset.word = "";
   return made;
 }
