@@ -61,7 +61,7 @@ class Answers:
     def _row(self, run: RunReader, step: int) -> TiledRows:
         if step not in self._steps(run):
             raise StepstoreError(
-                f"Step {step} of this text was not recorded; for the prompt, use `Recording(prompt_steps='all')`."
+                f"Step {step} was not recorded in {run.full_name}; for the prompt, use `Recording(prompt_steps='all')`."
             )
         return run.rows(step)
 

@@ -93,8 +93,9 @@ def _parts(run: RunReader) -> Iterator[RunReader]:
 
 
 def _matching(part: RunReader, terms: Sequence[Term], run: RunReader) -> np.ndarray:
-    """Tell which prompts of a part of a run match all terms. A run without a term's column has no match."""
+    """Tell which prompts of a part of a run match all terms. Those about steps must all hold at one step."""
     kept, prompts = np.ones(len(part.table), bool), part.table.prompts
+    kept_steps: np.ndarray | bool = True
     names = {fold(name): name for name in (*step_columns(run), *run.table.shown_columns)}
     for term in terms:
         if term.prompt is not None:
@@ -105,8 +106,12 @@ def _matching(part: RunReader, terms: Sequence[Term], run: RunReader) -> np.ndar
             quantities = cache.remembered(_key(run, "#quantities"), partial(quantity_columns, run), lambda _: 1000)
             cells = _cells(part, name)
             is_met = _meets(cells.cat.categories.to_series(), name in quantities, term)[cells.cat.codes]
-            kept &= np.isin(prompts, cells.index[is_met])
-        else:
+            if name in part.table.shown_columns:
+                kept &= is_met
+            else:
+                kept_steps = kept_steps & is_met
+                kept &= np.isin(prompts, cells.index[kept_steps])
+        else:  # This run lacks the column.
             kept[:] = False
     return kept
 
@@ -135,7 +140,7 @@ def _key(run: RunReader, name: str) -> tuple[object, ...]:
 
 
 def _cells(run: RunReader, name: str) -> "pd.Series[str]":
-    """Return a column's cells by prompt, as categories. A column of steps gives each prompt its different cells."""
+    """Return a column's cells by prompt, as categories. A column of steps has one for each recorded step."""
 
     def read() -> "pd.Series[str]":
         if name in run.table.shown_columns:
@@ -143,8 +148,7 @@ def _cells(run: RunReader, name: str) -> "pd.Series[str]":
         else:
             rows = Selection(run.table.prompts, *shown_steps(run, NEVER)).rows()
             prompts, values = rows.prompt, run.table.step_values(step_columns(run)[name], rows)
-        distinct = pd.DataFrame({"prompt": prompts, "value": values}).drop_duplicates()
-        return pd.Series(as_cells(distinct["value"].to_numpy()), distinct["prompt"], "category")
+        return pd.Series(as_cells(values), prompts, "category")
 
     return cache.remembered(_key(run, f"={name}"), read, lambda cells: _WEIGHT * cells.memory_usage(deep=True))
 

@@ -8,6 +8,7 @@ import numpy as np
 import xarray as xr
 
 from stepstore.analysis.attribution.dla import dla
+from stepstore.report.site_meanings import metric_in_words
 from stepstore.report.step_values import as_slice, at_steps, by_step
 from stepstore.store.format.attributes import Json
 from stepstore.store.format.sites import ATTN_OUT, HEAD_EFFECT, HEAD_OUT, MLP_EFFECT, MLP_OUT
@@ -61,8 +62,7 @@ class _Effects(ComponentMap):
         return out[..., -1:] if only_mlp else out
 
     def described(self, run: RunReader) -> Json:
-        gradient = run.settings.gradient or {}
-        return super().described(run) | {name: gradient.get(name) for name in ("metric", "at")}
+        return super().described(run) | {"metric": metric_in_words(run)}
 
 
 def maps_of(run: RunReader) -> dict[str, ComponentMap]:

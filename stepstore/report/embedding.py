@@ -109,27 +109,29 @@ def _add_step_values(shown_run: ShownRun, run: RunReader, units: Sequence[Unit],
 def _add_differences(
     shown_run: ShownRun, described: dict[int, Json], earlier: Iterable[tuple[ShownRun, list[Json]]]
 ) -> None:
-    """Add how the texts differ from those of the first earlier run that has read the same ids for them."""
+    """Add how the texts differ from those of the earlier run with which they share the most steps."""
     if not gives_logits(shown_run.reader):
         return
-    own = {(entry["origin"], entry["asked"]): prompt for prompt, entry in described.items()}
+    own, candidates = {(entry["origin"], entry["asked"]): prompt for prompt, entry in described.items()}, []
     for other, entries in earlier:
-        pairs = {entry["prompt"]: own.get((entry["origin"], entry["asked"])) for entry in entries}
-        pairs_here = {theirs: ours for theirs, ours in sorted(pairs.items()) if ours is not None}
-        if not (pairs_here and gives_logits(other.reader)):
-            continue
-        shared = SharedSteps.of(other.reader, shown_run.reader, list(pairs_here), list(pairs_here.values()), MOST_STEPS)
-        if shared.has_divergence:
-            rows, layers = shared.rows(), list(shared.streams)
-            divergence, distances = shared.divergence(rows), shared.relative_distances(rows)
-            for theirs, here in positions_by_key(rows.prompt).items():  # A prompt's rows are in the order of its steps.
-                described[pairs_here[theirs]]["difference"] = {
-                    "from": other.reader.full_name,
-                    "layers": layers,
-                    "kl": _packed(divergence[here]),
-                    "distance": _packed(distances[here]),
-                }
-            return
+        found = ((entry["prompt"], own.get((entry["origin"], entry["asked"]))) for entry in entries)
+        pairs = dict(sorted((theirs, ours) for theirs, ours in found if ours is not None))
+        if pairs and gives_logits(other.reader):
+            candidates.append(
+                SharedSteps.of(other.reader, shown_run.reader, list(pairs), list(pairs.values()), MOST_STEPS)
+            )
+    shared = max(candidates, key=lambda each: each.counts.sum(), default=None)
+    if shared is None or not shared.has_divergence:
+        return
+    rows, layers = shared.rows(), list(shared.streams)
+    divergence, distances = shared.divergence(rows), shared.relative_distances(rows)
+    for theirs, here in positions_by_key(rows.prompt).items():  # A prompt's rows are in the order of its steps.
+        described[int(shared.runs.numbers_in_b.number[theirs])]["difference"] = {
+            "from": shared.runs.a.full_name,
+            "layers": layers,
+            "kl": _packed(divergence[here]),
+            "distance": _packed(distances[here]),
+        }
 
 
 def stored_scores(run: RunReader) -> list[Unit]:

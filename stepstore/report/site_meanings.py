@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+from stepstore.analysis.attribution.metric import METRIC_NAMES
 from stepstore.analysis.probes.directions import Direction
 from stepstore.analysis.probes.fitted_probe import Probe
 from stepstore.store.format.attributes import Json
@@ -46,10 +47,22 @@ def _described(run: RunReader, site: Site, saved: Saved | None) -> Json:
     return described
 
 
+def metric_in_words(run: RunReader) -> str:
+    """Say what the effects in a run of `backward` are effects on."""
+    gradient = run.settings.gradient or {}
+    metric, token, minus, at = map(gradient.get, ("metric", "of_token", "minus", "at"))
+    if metric in (METRIC_NAMES["sampler"], METRIC_NAMES["logprob"]) and (token, at) == ("chosen", "0:") and not minus:
+        return "how likely the model is to write this whole text, in nats"
+    tokens = "the text's own token" if token == "chosen" else token
+    steps = "the last step" if at == "last" else f"the steps {at}"
+    return f"the {metric} of {tokens}{f' and {minus}' if minus else ''} at {steps}"
+
+
 def _of_site(site: Site, run: RunReader) -> str:
     if isinstance(site, EffectSite):
-        metric = (run.settings.gradient or {}).get("metric")
-        return f"How scaling it up at this step changes the text's {metric}: above 0 it rises, and below 0 it falls."
+        return (
+            f"How scaling it up at this step changes {metric_in_words(run)}. Above 0 that rises, and below 0 it falls."
+        )
     if not isinstance(site, FeatureSite):
         return f"One number of {_VECTORS.get(site.name, site.name)}. Its sign has no meaning of its own."
     kept = f" It is 0 where it was not among the {site.top:,} features that were kept of a step." if site.top else ""

@@ -100,21 +100,32 @@ def test_an_adapter_in_one_layer_is_found_at_that_layer(tmp_path):
 def test_other_ids_are_refused_with_the_call_that_aligns_them(
     kind, in_python, model_folder, other_folder, tmp_path, cli
 ):
-    first = record(tmp_path / "my store", model_folder)
+    first = record(tmp_path / "my store", model_folder, prompt_steps=2)
     if kind == "model":
-        kept, second = first, record(tmp_path / "my store", other_folder)
+        second = record(tmp_path / "my store", other_folder)
     else:
         push = ss.Add(ss.Direction("resid_post", 0, np.full(first["embed"].shape[-1], 3.0)))
-        kept = second = ss.intervene(first, push, name="pushed", recording=ss.Recording(), compute=QUIET)
+        second = ss.intervene(first, push, name="pushed", compute=QUIET)
     with pytest.raises(ss.StepstoreError, match=r"other tokens in prompt \d+ from step \d+ on") as refusal:
         ss.compare(first, second)
-    call = re.search("`(replay.*)`", refusal.value.args[0])
-    if in_python:
-        eval(call[1], {"replay": ss.replay, "ModelSpec": ss.ModelSpec})
-    else:
-        cli(*shlex.split(with_flags(call[0]))[1:])
+    for call in re.findall("`(replay.*?)`", refusal.value.args[0]):
+        if in_python:
+            eval(call, {"replay": ss.replay, "ModelSpec": ss.ModelSpec, "Recording": ss.Recording})
+        else:
+            cli(*shlex.split(with_flags(f"`{call}`"))[1:])
     (made,) = (tmp_path / "my store").glob("*/on-*")
-    assert ss.compare(kept, made)["mean_kl"] > 1e-3
+    if kind == "model":
+        assert ss.compare(first, made, steps=-2)["mean_kl"] > 1e-3
+    else:
+        assert ss.compare(made, f"{second.path}-recorded")["mean_kl"] > 1e-3
+
+
+def test_overlapping_selections_and_runs_joined_in_another_order_are_paired(run, other):
+    whole = ss.compare(run, other)["kl"].compute()
+    overlap = ss.compare(run.select(range(7)), other.select(range(3, 10)))["kl"].compute()
+    np.testing.assert_allclose(overlap, whole[3:7, : overlap.sizes["step"]], rtol=1e-5)
+    swapped = ss.concat([other.select(range(10, 21)), other.select(range(10))])
+    np.testing.assert_allclose(ss.compare(run, swapped)["kl"], whole, rtol=1e-5)
 
 
 def test_what_cannot_be_compared_is_left_out_or_refused(run, other_folder, tmp_path):

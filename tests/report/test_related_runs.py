@@ -27,6 +27,7 @@ def runs(tmp_path_factory):
     folder = tmp_path_factory.mktemp("related")
     model = tiny.save(folder / "tiny", end_tokens=[tiny.END])
     main = record(folder / "store", model, tiny.PROMPTS[:4], temperature=1.0, repeats=5, max_new_tokens=8)
+    ss.backward(main.select([0, 1]), name="a_few_effects", compute=QUIET)
     effects = ss.backward(main, name="effects", compute=QUIET)
     ss.label(main, pd.DataFrame(SPAN))
     main = ss.label(main.path, pd.DataFrame({"prompt": range(20), "rating": np.arange(20) * 7 % 5}))
@@ -36,6 +37,8 @@ def runs(tmp_path_factory):
     }
     features = ss.replay(main, name="features", recording=ss.Recording(derive=derive), compute=QUIET)
     other = tiny.save(folder / "other", seed=1, end_tokens=[tiny.END])
+    own = {"temperature": 1.0, "repeats": 5, "max_new_tokens": 8, "model_name": "another"}
+    record(folder / "store", other, tiny.PROMPTS[:4], **own)  # This shares only the first step of each text.
     base = ss.replay(main.select(range(6, 20)), model=other, note="Before tuning.", compute=QUIET)
     return {"main": main, "effects": effects, "features": features, "base": base, "store": folder / "store"}
 
@@ -95,7 +98,7 @@ def test_a_tokens_total_effects_stand_beside_its_dla(browser, url, runs, name):
             np.testing.assert_allclose(page.titles(f"#{kind} button"), expected.ravel(), atol=0.006)
         page.do("click", '#effect button[title^="layer 1, head 3"]')
         np.testing.assert_allclose(page.titles(), effects["head_effect"][0, :, 1, 3].dropna("step"), atol=0.006)
-        assert "log-probability under the sampler of the whole text" in page.text_content("#legend")
+        assert "how likely the model is to write this whole text" in page.text_content("#legend")
 
 
 def test_the_influence_on_a_later_label_leads_to_a_heads_examples(browser, url, runs):
@@ -112,6 +115,7 @@ def test_the_influence_on_a_later_label_leads_to_a_heads_examples(browser, url, 
 def test_a_span_is_found_and_coloured_on_the_tokens_that_were_read(browser, url):
     with opened(browser, url, **{"in": "tiny/main"}) as page:
         assert page.do("fill", "#search", "entity!=''").text_content("#matches") == "2 of 20"
+        assert page.do("fill", "#search", "entity=bird role=user").text_content("#matches") == "0 of 20"
         assert page.do("fill", "#search", "entity=Bird rating>=0").text_content("#matches") == "1 of 20"
         assert page.text_content("#token").startswith("Step 2:") and "entity: bird" in page.text_content("#labels")
         assert [title[:11] for title in page.tooltips() if title.endswith("bird")] == ["step 2 read", "step 3 read"]
@@ -129,6 +133,14 @@ def test_stored_scores_and_sparse_features_show_at_each_step(browser, url, runs)
             assert [int(each.split()[0][1:]) for each in active] == np.argsort(-dense[2])[:3].tolist()
             page.do("click", "#feature-list a >> nth=1")
             np.testing.assert_allclose(page.titles(), dense[:, dense[2].argmax()], atol=0.006)
+
+
+def test_a_part_that_is_hidden_again_does_not_shift_the_place_after_a_reload(browser, url):
+    with opened(browser, url, 390, run="tiny/features", prompt=7, step=2) as page:
+        page.do("click", ".to-list >> nth=0").do("select_option", "#run", "tiny/main").do("click", ".entry.current")
+        page.evaluate("byId('step').scrollTop = 150")
+        page.wait_for_timeout(400)
+        assert page.do("reload").evaluate("byId('step').scrollTop") == pytest.approx(150, abs=2)
 
 
 def test_a_run_tells_its_origin_and_note(browser, url):

@@ -14,7 +14,7 @@ import pandas as pd
 import pytest
 import tiny
 import xarray as xr
-from browsing import chromium, opened, serve
+from browsing import opened, serve, started
 from helpers import lists
 from scipy import stats
 
@@ -209,13 +209,13 @@ def test_a_study_that_made_nothing_can_change(counted, tmp_path, monkeypatch):
 @pytest.mark.slow
 def test_a_studys_report_and_explorer_open_on_its_figures(counted):
     n_figures = len(list((counted[1] / "figures").glob("*.png")))
-    with chromium() as browser, serve(counted[1]) as explorer:
+    with started() as browser, serve(counted[1]) as explorer:
         for url, width in ((counted[1] / "report.html", 390), (explorer.url, 1280)):
             with opened(browser, url, width) as page:
-                assert page.locator("figure img").count() == n_figures and page.top_of("#section-1") < 800
+                assert page.locator("figure img").count() == n_figures and page.is_in_sight("#figures h2")
                 assert page.evaluate("document.documentElement.scrollWidth") == width
-                assert abs(page.do("click", "nav :text('Generations')").top_of("#generations")) < 40
-                assert page.do("click", "#list button >> nth=1").text_content("#token").startswith("Step 0")
+                page.do("click", "#to-generations")
+                assert page.do("click", "#list a >> nth=1").text_content("#token").startswith("Step 0")
 
 
 @pytest.mark.slow

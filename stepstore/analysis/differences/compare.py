@@ -46,7 +46,7 @@ def compare(
 
     Args:
         a: A run or its path. The result has its numbers of the prompts, and `steps` may name its columns.
-        b: The other run. If one of the two is a selection, only the prompts that they share are compared.
+        b: The other run. If either is a selection, only the prompts that they share are compared.
         site: The site whose activations are compared.
         layers: The layers to compare. The default is all that both runs recorded. `[]` compares only the predictions.
         steps: As for `dla`.
@@ -75,10 +75,11 @@ def compare(
             raise
         left_out.append(f"The activations are not compared. {error}")
     if lacking := [run for run in (runs.a, runs.b) if not gives_logits(run)]:
-        reason = f"The KL divergence needs full logits or the last layer's resid_post, and {lacking[0]} has neither"
+        stream = "the weights" if lacking[0].lacks_weights else "the last layer's resid_post at each step"
+        reason = f"The KL divergence needs full logits, or else {stream}, and {lacking[0]} has neither"
         left_out.append(f"{reason}; replay it with `Recording(logits='full')`.")
     if lacking and not sources:
-        raise StepstoreError(left_out[-1])
+        raise StepstoreError(" ".join(left_out))
     for note in left_out:
         warn(note)
 

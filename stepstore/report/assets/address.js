@@ -43,17 +43,18 @@ function go(changes, { isSmall = false, series = null } = {}) {
   return showView();
 }
 
-/** A link to another view, which can also be copied or opened in a new tab. */
+/** A link to another view, which can also be copied or opened in a new tab. `changes` may be a function. */
 function link(changes, ...children) {
+  const changesNow = typeof changes === "function" ? changes : () => changes;
   const made = element("a", "", ...children);
-  const point = () => (made.href = addressOf(changes));
+  const point = () => (made.href = addressOf(changesNow()));
   point();
   made.addEventListener("pointerdown", point);
   made.addEventListener("focus", point);
   made.addEventListener("click", (event) => {
     if (event.ctrlKey || event.metaKey || event.shiftKey) return;
     event.preventDefault();
-    go(changes);
+    go(changesNow());
   });
   return made;
 }

@@ -4,10 +4,14 @@ const runNamed = (name) => store.runs.find((run) => run.name === name);
 const isFinished = (name) => !(runNamed(name)?.total < runNamed(name)?.planned);
 const runOptions = (runs) => runs.map((run) => [run.name, shortName(run.name)]);
 
-/** Name a run. Its own name comes first, since a narrow menu cuts off the end. */
+/** Name a run as briefly as tells it from the others, since a narrow menu cuts off the end. */
 function shortName(name) {
   const [model, run] = name.split("/");
-  return store.runs.every((each) => each.name.startsWith(`${model}/`)) ? run : `${run} (${model})`;
+  const models = store.runs.map((each) => each.name.split("/")[0]);
+  if (models.every((each) => each === model)) return run;
+  const beginnings = [...model.matchAll(/[-_](?=.)/g)].map((match) => model.slice(0, match.index + 1));
+  const shared = beginnings.findLast((beginning) => models.every((each) => each.startsWith(beginning))) ?? "";
+  return `${run} (${model.slice(shared.length)})`;
 }
 
 /** This ends work whose result nobody would see, since the address has changed. */

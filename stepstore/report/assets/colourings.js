@@ -28,7 +28,7 @@ const STRUCTURE = {
   in_template: "Whether the token is of the chat template, and of no message.",
 };
 
-async function mapColouring(kind, { text, ask }, layerOrPart, row) {
+async function mapColouring(kind, { text, generation, ask }, layerOrPart, row) {
   const source = await mapSource(kind, text, ask);
   const map = runNamed(source.run).maps[kind];
   const isTotal = row === undefined;
@@ -40,7 +40,8 @@ async function mapColouring(kind, { text, ask }, layerOrPart, row) {
     ...answer,
     name: `${MAPS[kind].name} of ${what}`,
     meaning: MAPS[kind].meaning(map),
-    scale: fittedScale(answer),
+    scale: fittedScale(answer, generation),
+    lag: MAPS[kind].lag,
   };
 }
 
@@ -70,10 +71,10 @@ const COLOURINGS = {
   }),
   dla: (...inputs) => mapColouring("dla", ...inputs),
   effect: (...inputs) => mapColouring("effect", ...inputs),
-  async unit({ text, ask }, ...details) {
+  async unit({ text, generation, ask }, ...details) {
     const [run, unit] = [runNamed(text.run), parseUnit(details)];
     const answer = await ask("unit", { ...text, ...unit });
-    const scale = fittedScale(answer, { mayShift: true });
+    const scale = fittedScale(answer, generation, { mayShift: true });
     return { ...answer, name: unitName(run, unit), meaning: siteOf(run, unit.site).meaning, scale, lag: 1 };
   },
   async head({ text, step, ask }, layer, head) {
@@ -100,7 +101,9 @@ const COLOURINGS = {
       name,
       meaning,
       lag: 1,
-      ...(isMeasure ? { ...numbers, scale: fittedScale(numbers) } : { ...labels, scale: categoryScale(labels.values) }),
+      ...(isMeasure
+        ? { ...numbers, scale: fittedScale(numbers, generation) }
+        : { ...labels, scale: categoryScale(labels.values) }),
     };
   },
 };
@@ -110,7 +113,7 @@ function colourOptions(run, generation) {
   const options = [["probability", "probability", "Tokens"]];
   if (generation.signs) options.unshift(["sign", "requested length", "Tokens"]);
   for (const [kind, { name }] of Object.entries(MAPS)) {
-    const source = runWithMap(kind, run);
+    const [source] = runsWithMap(kind, run);
     for (const part of source ? ["attention", "MLP"] : [])
       options.push([`${kind}:${part}`, `${name} of ${totalName(source.name, kind, part)}`, "Components"]);
   }
@@ -139,9 +142,9 @@ function colourOptions(run, generation) {
 function colouringOf(wanted = "", run, options) {
   const [kind, ...details] = wanted.split(":");
   const [layer, row] = details.map(Number);
-  const map = Object.hasOwn(MAPS, kind) && runWithMap(kind, run)?.maps[kind];
+  const maps = Object.hasOwn(MAPS, kind) ? runsWithMap(kind, run).map((each) => each.maps[kind]) : [];
   if (kind === "unit") return hasUnit(run, parseUnit(details)) ? wanted : options[0][0];
-  const isCell = map && map.layers.includes(layer) && row in map.rows;
+  const isCell = maps.some((map) => map.layers.includes(layer) && row in map.rows);
   const isHead = kind === "head" && run.hasAttention && run.layers.includes(layer);
   return isCell || isHead || options.some(([value]) => value === wanted) ? wanted : options[0][0];
 }

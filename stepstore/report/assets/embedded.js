@@ -50,7 +50,7 @@ function embeddedUnit({ run, site, layer, unit }, generation) {
 }
 
 function matchesTerm(run, generation, term) {
-  const { prompt, asked, text, reason, columns, counts, labels } = generation;
+  const { prompt, asked, text, reason, columns, counts } = generation;
   if ("prompt" in term) return prompt === term.prompt;
   if (!term.column) {
     generation.searched ??= [asked, text, ...columns.map(([, value]) => value)].map(lowerCase).join("\n");
@@ -60,9 +60,17 @@ function matchesTerm(run, generation, term) {
     ...Object.entries({ finish_reason: reason, prompt_text: asked, completion: text, ...counts }),
     ...columns,
   ];
-  const ofSteps = Object.entries(labels).flatMap(([name, changes]) => changes.map(([, cell]) => [name, cell]));
-  const cells = [...ofPrompt, ...ofSteps].filter(([name]) => fold(name) === fold(term.column));
-  return cells.some(([name, cell]) => meetsCondition(cell, run.quantities.includes(name), term));
+  const [name, cell] = ofPrompt.find(([each]) => fold(each) === fold(term.column)) ?? [];
+  return Boolean(name) && meetsCondition(cell, run.quantities.includes(name), term);
+}
+
+/** Tell whether a generation matches all terms. Those about steps must all hold at one step. */
+function matchesAll(run, generation, terms) {
+  const stepColumnOf = (term) => term.column && run.stepColumns.find((name) => fold(name) === fold(term.column));
+  const ofSteps = terms.filter(stepColumnOf).map((term) => ({ ...term, column: stepColumnOf(term) }));
+  const isQuantity = (term) => run.quantities.includes(term.column);
+  if (ofSteps.length && stepThatMeets(generation.labels, ofSteps, isQuantity) === undefined) return false;
+  return terms.every((term) => stepColumnOf(term) || matchesTerm(run, generation, term));
 }
 
 /** A report holds how two texts differ with one of the two, for one direction only. */
@@ -116,7 +124,7 @@ const EMBEDDED_ANSWERS = {
   },
   search({ run, terms, page, holding, prompt }) {
     const among = (run ? [runNamed(run)] : embedded.runs).flatMap((one) => one.generations.map((each) => [one, each]));
-    const found = among.filter(([one, each]) => terms.every((term) => matchesTerm(one, each, term)));
+    const found = among.filter(([one, each]) => matchesAll(one, each, terms));
     const held = found.findIndex(([one, each]) => one.name === holding && each.prompt === prompt);
     const pages = Math.ceil(found.length / PAGE);
     page = held < 0 ? Math.max(0, Math.min(page, pages - 1)) : Math.floor(held / PAGE);

@@ -31,5 +31,5 @@ async function showFigures(view, still) {
 onChange("figures-run", switchRun);
 onChange("contents", (at) => {
   const title = sectionTitles()[at];
-  if (title) go({ "at-figures": `${[...byId("figures").querySelectorAll(LANDMARKS)].indexOf(title)}_0` });
+  if (title) go({ "at-figures": `${landmarksIn(byId("figures")).indexOf(title)}_0` });
 });

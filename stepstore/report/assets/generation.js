@@ -40,18 +40,10 @@ const showColours = pane("colouring", async ({ text, colour, step }, ask) => {
 });
 
 /** The first step that meets the search's conditions on steps, or else step 0. */
-async function searchedStep(query, text, generation) {
+async function searchedStep(query, text) {
   const conditions = stepConditions(query, [runNamed(text.run)]);
   const labels = conditions.length ? await ask("labels", text) : {};
-  const meets = (step, term) => {
-    const label = labels[term.column]?.findLast(([first]) => first <= step)?.[1] ?? "";
-    return meetsCondition(label, numberIn(label) !== null, term);
-  };
-  const changes = conditions
-    .flatMap(({ column }) => labels[column] ?? [])
-    .map(([step]) => step)
-    .sort((a, b) => a - b);
-  return changes.find((step) => step > generation.first && conditions.every((term) => meets(step, term))) ?? 0;
+  return stepThatMeets(labels, conditions, (term) => term.number !== null) ?? 0;
 }
 
 async function showGeneration(view, text, still) {
@@ -60,7 +52,7 @@ async function showGeneration(view, text, still) {
   byId("step-card").hidden = !generation;
   if (!generation) return;
   const [run, steps] = [runNamed(text.run), { first: generation.first + 1, last: lastStep(generation) }];
-  const step = clampStep(steps, view.step ?? (await still(searchedStep(view.q, text, generation).catch(() => 0))));
+  const step = clampStep(steps, view.step ?? (await still(searchedStep(view.q, text).catch(() => 0))));
   const options = colourOptions(run, generation);
   const colour = colouringOf(view.colour, run, options);
   showColourControls(run, options, colour);

@@ -20,7 +20,7 @@ const showInfluence = pane("influence", async ({ run, outcome }, ask) => {
   byId("influence").querySelector("p.quiet").textContent =
     `The predicted change of the mean of ${outcome}, which is ${mean.toPrecision(3)} over ${counted(texts, "text")}, for each unit of ` +
     `factor on a component. Red raises it, and blue lowers it. ${scale} A dot means that the 95% interval excludes 0, ` +
-    `which 1 in 20 do by chance. Click a cell for the steps at which it matters most. ${note}`;
+    `which 1 in 20 do by chance. Click a cell for the steps at which it most changes how likely a text is, whatever the outcome. ${note}`;
   const all = map.layers.flatMap((_, at) => map.rows.map((_, row) => cellOf(at, row)));
   const strongest = all
     .filter((cell) => cell.mark)

@@ -8,32 +8,34 @@ const MAPS = {
   },
   effect: {
     name: "Total effect",
-    meaning: ({ metric, at }) =>
-      `How scaling it up at this step changes the ${metric} of ${at === "0:" ? "the whole text" : `the steps ${at}`}, ` +
-      "through all later layers and steps. Red raises that, and blue lowers it.",
+    // An effect belongs to the activations at a position, as a unit's value does.
+    lag: 1,
+    meaning: ({ metric }) =>
+      `How scaling it up at this step changes ${metric}, through all later layers and steps. ` +
+      "Red raises that, and blue lowers it.",
   },
 };
 
-/** The run that has a map of this run's texts. `backward` puts effects into a run of their own, made from the first. */
-function runWithMap(kind, run) {
-  const related =
-    kind === "effect"
-      ? store.runs.filter((each) => each.parent === run.name)
-      : run.maps.effect
-        ? [runNamed(run.parent)]
-        : [];
-  return [run, ...related].find((each) => each?.maps[kind]);
+/** The runs that may have a map of this run's texts. `backward` puts effects into a run of their own. */
+function runsWithMap(kind, run) {
+  if (run.maps[kind]) return [run];
+  const isRelated = (each) =>
+    kind === "effect" ? each.parent === run.name : run.maps.effect && each.name === run.parent;
+  return store.runs.filter((each) => isRelated(each) && each.maps[kind]);
 }
 
 /** The text that has a map of the open one. */
 async function mapSource(kind, text, ask) {
-  const { name } = runWithMap(kind, runNamed(text.run));
-  if (name === text.run) return text;
-  // Where a run lacks this very text, its counterpart is another sample of the same prompt.
-  const [found] = await ask("counterparts", { ...text, other: name });
-  if (found?.origin === byId("tokens").generation.origin) return { run: name, prompt: found.prompt };
+  const names = runsWithMap(kind, runNamed(text.run)).map((run) => run.name);
+  for (const name of names) {
+    if (name === text.run) return text;
+    // Where a run lacks this very text, its counterpart is another sample of the same prompt.
+    const [found] = await ask("counterparts", { ...text, other: name });
+    if (found?.origin === byId("tokens").generation.origin) return { run: name, prompt: found.prompt };
+  }
+  const place = embedded ? " in this page" : "";
   throw new Error(
-    `${MAPS[kind].name} would come from ${shortName(name)}, which does not have this text${embedded ? " in this page" : ""}.`,
+    `${MAPS[kind].name} would come from ${names.map(shortName).join(" or ")}, which lacks this text${place}.`,
   );
 }
 

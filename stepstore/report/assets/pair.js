@@ -44,7 +44,8 @@ const showPair = pane("pair", async ({ text, wanted, isMarked }, ask) => {
   const same = generations.some((each) => each.isCut)
     ? "The steps that are shown are the same."
     : "The two texts are the same.";
-  const absent = wanted && ![partner.run, text.run].includes(wanted) ? `${wanted} does not have this prompt. ` : "";
+  const why = runNamed(wanted) ? `${wanted} does not have this prompt. ` : `There is no run ${wanted} here. `;
+  const absent = wanted && ![partner.run, text.run].includes(wanted) ? why : "";
   byId("parting").textContent = absent + (parting === null ? same : `The texts part at step ${parting}.`);
   byId("marking").hidden = parting === null && texts.length < 3;
   drawSides(pair, generations, parting, isMarked);
@@ -55,14 +56,10 @@ const showPair = pane("pair", async ({ text, wanted, isMarked }, ask) => {
 
 /** Two texts are tokens as far as they agree, and words from there on. If they are the same, one stands for both. */
 function drawSides(pair, generations, parting, isMarked) {
-  const titles = pair.map((text, side) =>
-    element(
-      "p",
-      "quiet",
-      link(opening({ ...text, step: parting }), shortName(text.run)),
-      ` · ${ending(generations[side])}`,
-    ),
-  );
+  const titles = pair.map((text, side) => {
+    const name = link(() => opening({ ...text, step: stepped?.step ?? parting }), shortName(text.run));
+    return element("p", "quiet", name, ` · ${ending(generations[side])}`);
+  });
   // The step at which they part has still read the same tokens, so it can be compared.
   const lastShared = (generation) => Math.min(parting ?? Infinity, lastStep(generation));
   const rests = generations.map((generation) =>
@@ -83,7 +80,12 @@ function drawSides(pair, generations, parting, isMarked) {
 function drawOthers(texts, leftText, isMarked) {
   const rows = texts.map((text) => {
     const [, words] = wordChanges(leftText, text.text);
-    const title = element("td", "quiet", link(opening(text), shortName(text.run)), ` · ${ending(text)}`);
+    const title = element(
+      "td",
+      "quiet",
+      link(() => opening(text), shortName(text.run)),
+      ` · ${ending(text)}`,
+    );
     return tableRow(title, element("td", "text", wordElements(words, isMarked && "ins")));
   });
   byId("others-title").hidden = rows.length < 3;
@@ -95,15 +97,13 @@ const aboutPair = ([text, partner]) => ({ ...text, other: partner.run, partner: 
 const showDivergence = pane("divergence", async ({ pair }, ask) => {
   const answer = await ask("divergence", aboutPair(pair));
   const { generations } = byId("sides").shown;
-  const [from, to] = pair
-    .map((text) => text.run)
-    .sort((run) => (run === answer?.from ? -1 : 1))
-    .map(shortName);
+  const names = pair.map((text) => shortName(text.run));
+  const [from, to] = answer?.from === pair[1].run ? names.reverse() : names;
   const colouring = answer && {
     ...answer,
     name: "KL divergence",
     meaning: `How far the prediction of ${to} is from that of ${from}, in nats, as long as both have read the same ids. 0 means that they agree.`,
-    scale: { ...fittedScale(answer), spell: (value) => signed(value).replace("+", "") },
+    scale: { ...fittedScale(answer, generations[0]), spell: (value) => signed(value).replace("+", "") },
   };
   byId("sides")
     .querySelectorAll(".tokens")

@@ -63,3 +63,11 @@ function meetsCondition(cell, isQuantity, term) {
   if (isQuantity && isOrdered) throw new Error(`${term.column} is compared as a number, and ${term.text} is none.`);
   return text !== "" && compares(text, term.sign, term.text.trim().toLowerCase());
 }
+
+/** Find the first step of a text whose labels meet all of some conditions, or else return undefined. */
+function stepThatMeets(labels, conditions, isQuantity) {
+  const labelAt = (step, column) => labels[column]?.findLast(([first]) => first <= step)?.[1] ?? "";
+  const meets = (step, term) => meetsCondition(labelAt(step, term.column), isQuantity(term), term);
+  const changes = conditions.flatMap(({ column }) => labels[column] ?? []).map(([step]) => step);
+  return changes.sort((a, b) => a - b).find((step) => conditions.every((term) => meets(step, term)));
+}

@@ -21,9 +21,10 @@ function paint(target, fraction, [positive, negative] = HEAT) {
 }
 
 /** Fit the colours to the values of one text. White is 0, or with `mayShift` the nearest value if all have one sign. */
-function fittedScale({ start, values }, { mayShift = false } = {}) {
+function fittedScale({ start, values }, generation, { mayShift = false } = {}) {
   // The first position of a prompt often has values so large that all others would be white.
-  const known = values.slice(start < 0 ? 1 : 0).filter((value) => value !== null);
+  const skipsFirst = start < 0 && start === 1 - generation.counts.n_input;
+  const known = values.slice(skipsFirst ? 1 : 0).filter((value) => value !== null);
   const [low, high] = extent(known);
   const isShifted = mayShift && low < high && (low > 0 || high < 0);
   const white = isShifted ? (low > 0 ? low : high) : 0;
@@ -34,7 +35,9 @@ function fittedScale({ start, values }, { mayShift = false } = {}) {
     spell: signed,
     keys,
     isOutlier: (value) => Math.abs(value - white) > 3 * limit,
-    note: `Each text has its own scale, ${isShifted ? "from its lowest value to its highest" : "up to its largest value"}.`,
+    note:
+      `Each text has its own scale, ${isShifted ? "from its lowest value to its highest" : "up to its largest value"}` +
+      `${skipsFirst ? ", apart from the prompt's first position" : ""}.`,
   };
 }
 
@@ -69,7 +72,9 @@ function categoryScale(values) {
     },
     spell: String,
     keys: labels.slice(0, MOST_KEYS),
-    note: labels.length > CATEGORIES.length ? `The colours repeat among this text's ${labels.length} values.` : "",
+    note:
+      (isFlag || ordered === usual ? "" : "Each text has its own colours for its values.") +
+      (labels.length > CATEGORIES.length ? ` They repeat among these ${labels.length}.` : ""),
     isCategorical: true,
   };
 }

@@ -4,6 +4,8 @@
 const LANDMARKS = "h2, h3, p, dd, tr, .picture, figcaption, .entry, .map, .chart, [data-step], [data-word]";
 const QUIET_MILLISECONDS = 150;
 const scrollers = [...document.querySelectorAll(".scrolls")];
+// A hidden part keeps its old content, which a fresh page does not have.
+const landmarksIn = (box) => [...box.querySelectorAll(LANDMARKS)].filter((each) => each.checkVisibility());
 const isVisible = (box) => box.clientHeight > 0;
 
 /** Describe what the address says of a box: its place, and all that its content depends on. */
@@ -33,7 +35,7 @@ function placeOf(box) {
   const isInPlace = current && isInSight(box, current);
   if (!box.scrollTop && (!current || isInPlace)) return null;
   if (isInPlace) return `here_${((current.getBoundingClientRect().top - top) / height).toFixed(3)}`;
-  const landmarks = [...box.querySelectorAll(LANDMARKS)];
+  const landmarks = landmarksIn(box);
   const at = landmarks.findIndex((each) => each.getBoundingClientRect().bottom > top + 1);
   const first = landmarks[at]?.getBoundingClientRect();
   return first ? `${at}_${((top - first.top) / first.height).toFixed(3)}` : null;
@@ -42,7 +44,7 @@ function placeOf(box) {
 function scrollToPlace(box, place) {
   const [name, fraction] = place?.split("_") ?? [];
   const current = currentIn(box);
-  const target = name === "here" ? current : box.querySelectorAll(LANDMARKS)[name];
+  const target = name === "here" ? current : name && landmarksIn(box)[Number(name)];
   box.scrollTop = 0;
   if (target) {
     const [outer, inner] = [box.getBoundingClientRect(), target.getBoundingClientRect()];

@@ -16,13 +16,13 @@ function showStep(view, run, text, generation, step) {
   showNearby(generation, step);
   const question = generation.steps ? { ...text, step } : null;
   const layer = run.layers.includes(Number(view.layer)) ? Number(view.layer) : run.layers[0];
-  const effects = runWithMap("effect", run);
+  const effects = runsWithMap("effect", run).map((each) => each.total);
   const marked = (kind) => () => markCell(byId(kind).querySelector(".map"), "colour");
   return Promise.all([
     showLabels(question && (run.stepLabels.length || view.colour?.startsWith("label:")) && text).then(writeLabels),
     showFeatures(run.sites.some((site) => site.isDerived) && question),
     showDla(question).then(marked("dla")),
-    showEffects(effects && question && { ...question, total: effects.total }).then(marked("effect")),
+    showEffects(effects.length && question && { ...question, effects }).then(marked("effect")),
     showAlternatives(question),
     showLens(run.hasLens && question),
     showAttention(run.hasAttention && question && { ...question, layer }).then(markHead),
@@ -78,12 +78,17 @@ const needed = ({ run }, what) =>
 const mapPane = (kind) =>
   pane(kind, async ({ run, prompt, step }, ask) => {
     const [box, note] = [byId(kind).querySelector(".map"), byId(kind).querySelector("p.quiet")];
-    if (!runWithMap(kind, runNamed(run))) {
+    if (!runsWithMap(kind, runNamed(run)).length) {
       box.replaceChildren();
       note.textContent = `This needs ${needed({ run }, MAPS[kind].needs)}.`;
       return;
     }
     const source = await mapSource(kind, { run, prompt }, ask);
+    if (step < 0 && !runNamed(source.run).hasPrompts) {
+      box.replaceChildren();
+      note.textContent = `The run ${shortName(source.run)} was made without --prompt-steps, so this begins at step 0.`;
+      return;
+    }
     const [map, byLayer] = [runNamed(source.run).maps[kind], await ask("map", { ...source, kind, step })];
     const scale = drawMap(box, map, (at, row) => {
       const [layer, value] = [map.layers[at], byLayer[at][row]];

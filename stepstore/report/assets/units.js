@@ -20,7 +20,11 @@ const showExamples = pane("unit-examples", async ({ run, unit, sign, steps }, as
     const title = element("div", "quiet", element("b", "", signed(value)), ` · #${prompt}, step ${step}`);
     const text = element("div", "text", before, element("mark", "", token), element("span", "quiet", after));
     return tableRow(
-      link({ ...opening({ run, prompt, step }), colour: `unit:${unit}`, place: currentView().place }, title, text),
+      link(
+        () => ({ ...opening({ run, prompt, step }), colour: `unit:${unit}`, place: currentView().place }),
+        title,
+        text,
+      ),
     );
   });
   byId("example-list").replaceChildren(...rows);
