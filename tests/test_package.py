@@ -47,7 +47,7 @@ def test_the_demo(installed, tmp_path):
     done = python("-m", "stepstore", "demo", "--model", tiny.save(tmp_path / "tiny", max_position_embeddings=512))
     assert done.returncode == 0 and "random_x2" in done.stdout, done.stderr
     page = (folder / "stepstore-demo/report.html").read_text("utf-8")
-    assert "CWA by layer and head" in page and "const showMap" in page and "Left out" not in page
+    assert "CWA by layer and head" in page and "function showView" in page and "Left out" not in page
 
 
 def test_analyses_need_no_torch(installed, run):

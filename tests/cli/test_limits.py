@@ -46,6 +46,7 @@ def sound_arguments(run, model):
         "control": f"{run} p.jsonl --target n --exact {edit}",
         "scan": f"{run} --site mlp_out --zero",
         "diff": f"{run} --baseline {run}",
+        "compare": f"{run} {run}",
         "rating-sheet": f"{run} --out new",
         "study word-count": f"--base {model} --out new",
         "study length-units": f"--data p.jsonl --model {model} --out new",

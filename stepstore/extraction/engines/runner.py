@@ -26,7 +26,6 @@ from stepstore.extraction.model import configs, loading, onednn
 from stepstore.extraction.model.adapters import changed_by_adapters, check_wrapper, unwrapped
 from stepstore.extraction.model.anatomy import find_anatomy, is_adapted, plain_logits, trace_forward, unsupported
 from stepstore.extraction.model.devices import chosen_attention_backends, device_of
-from stepstore.extraction.model.eight_bits import unrounded_activations
 from stepstore.extraction.model.fingerprint import (
     buffers_digest,
     fingerprint,
@@ -34,6 +33,7 @@ from stepstore.extraction.model.fingerprint import (
     signs_of_change,
     vocabulary_digest,
 )
+from stepstore.extraction.model.quantised import unrounded_activations
 from stepstore.extraction.model.readout import Readout, agrees
 from stepstore.extraction.model.summation import find_summation
 from stepstore.extraction.model.threads import on_free_cores
