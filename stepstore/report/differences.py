@@ -7,7 +7,7 @@ import numpy as np
 
 from stepstore.analysis.differences.aligning import AlignedRuns, Beside, parting_step
 from stepstore.analysis.differences.compare import distances, site_sources
-from stepstore.analysis.differences.divergence import Divergence, gives_logits
+from stepstore.analysis.differences.divergence import Divergence, why_no_divergence
 from stepstore.errors import StepstoreError
 from stepstore.selection.rows import Selection, TiledRows
 from stepstore.store.format.sites import RESID_POST
@@ -40,7 +40,7 @@ class SharedSteps:
 
     @property
     def has_divergence(self) -> bool:
-        return bool(self.counts.any()) and gives_logits(self.runs.a) and gives_logits(self.runs.b)
+        return bool(self.counts.any()) and not why_no_divergence(self.runs.a, self.runs.b)
 
     def divergence(self, rows: TiledRows) -> np.ndarray:
         return Divergence.of(self.runs).at(rows)

@@ -154,6 +154,16 @@ def test_what_cannot_be_compared_is_left_out_or_refused(run, other_folder, tmp_p
         ss.compare(replayed("prompts", prompt_steps="all"), run, steps="all")
 
 
+def test_further_tokens_of_one_vocabulary_count(run, tmp_path):
+    folder = tiny.save(tmp_path / "larger", vocab_size=len(tiny.tokenizer()) + 100)
+    larger = ss.replay(run, model=folder, store=tmp_path / "store", compute=QUIET)
+    a, b = (log_softmax(each["logits"].to_numpy().astype(float), axis=-1) for each in (run, larger))
+    expected = (np.exp(a) * (a - b[..., : a.shape[-1]])).sum(axis=-1)
+    np.testing.assert_allclose(ss.compare(run, larger)["kl"], expected, rtol=1e-4)
+    with pytest.warns(UserWarning, match="is infinite"):
+        assert "kl" not in ss.compare(larger, run)
+
+
 def test_the_table_the_file_and_the_command(run, other, cli, tmp_path):
     result = ss.compare(run, other)
     assert list(ss.to_table(result)) == ["prompt", "step", "layer", "kl", "distance", "relative_distance"]

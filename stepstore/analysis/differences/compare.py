@@ -15,7 +15,7 @@ from stepstore.analysis.common.step_bounds import by_length
 from stepstore.analysis.common.step_grid import StepGrid
 from stepstore.analysis.differences.aligning import AlignedRuns, Beside
 from stepstore.analysis.differences.cka import bytes_needed, cka_with_interval
-from stepstore.analysis.differences.divergence import Divergence, gives_logits
+from stepstore.analysis.differences.divergence import Divergence, why_no_divergence
 from stepstore.errors import StepstoreError
 from stepstore.machine.capacity import usable_cores
 from stepstore.messages.notes import warn
@@ -74,11 +74,9 @@ def compare(
         if layers is not None or site != RESID_POST.name:
             raise
         left_out.append(f"The activations are not compared. {error}")
-    if lacking := [run for run in (runs.a, runs.b) if not gives_logits(run)]:
-        stream = "the weights" if lacking[0].lacks_weights else "the last layer's resid_post at each step"
-        reason = f"The KL divergence needs full logits, or else {stream}, and {lacking[0]} has neither"
-        left_out.append(f"{reason}; replay it with `Recording(logits='full')`.")
-    if lacking and not sources:
+    if no_divergence := why_no_divergence(runs.a, runs.b):
+        left_out.append(no_divergence)
+    if no_divergence and not sources:
         raise StepstoreError(" ".join(left_out))
     for note in left_out:
         warn(note)
@@ -87,9 +85,7 @@ def compare(
     if (first_step := grid.selection.span.start) < 0:
         runs.b.select(slice(first_step, None))  # This refuses prompt positions that only the first run has.
     graph, result = StepGraph(runs.a, grid), xr.Dataset(coords=grid.coords)
-    if not lacking:
-        if runs.a.model.vocab != runs.b.model.vocab:
-            warn(f"The vocabularies of {runs.a} and {runs.b} differ in size, so only their shared tokens count.")
+    if not no_divergence:
         result["kl"] = graph.array(_divergence, Divergence.of(runs))
     if sources and all(source.first.width == source.second.width for source in sources.values()):
         both = graph.array(_distances, sources, layers=list(sources), trailing={"measure": 2})

@@ -1,6 +1,6 @@
 """The KL divergence between what two runs predict, worked out a part of the vocabulary at a time."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -31,6 +31,18 @@ def gives_logits(run: RunReader) -> bool:
     return stores_logits(run) or can_unembed(run)
 
 
+def why_no_divergence(a: RunReader, b: RunReader) -> str | None:
+    """Say why two runs have no KL(a ‖ b), or return None if they have one."""
+    for run in (a, b):
+        if not gives_logits(run):
+            stream = "the weights" if run.lacks_weights else "the last layer's resid_post at each step"
+            reason = f"The KL divergence needs full logits, or else {stream}, and {run} has neither"
+            return f"{reason}; replay it with `Recording(logits='full')`."
+    if a.model.vocab > b.model.vocab:
+        return f"The KL divergence is infinite, since {a} predicts tokens that {b} lacks; swap the two runs."
+    return None
+
+
 @dataclass(frozen=True)
 class _Logits:
     source: RowSource
@@ -54,18 +66,20 @@ class _Logits:
 
 @dataclass(frozen=True)
 class Divergence:
-    """Gives KL(a ‖ b) in nats, over the tokens that both vocabularies have."""
+    """Gives KL(a ‖ b) in nats."""
 
     a: _Logits
     b: _Logits
     n_tokens: int
+    n_further: int = 0
+    """How many further tokens only b has. The probability that they take counts against b."""
 
     @classmethod
     def of(cls, runs: AlignedRuns) -> "Divergence":
         # Stored logits were rounded to the model's precision. Both runs take the same way, so that equal ones give 0.
         as_stored = stores_logits(runs.a) and stores_logits(runs.b)
         a, b = _Logits.of(runs.a, as_stored, lambda source: source), _Logits.of(runs.b, as_stored, runs.renumbered)
-        return cls(a, b, min(runs.a.model.vocab, runs.b.model.vocab))
+        return cls(a, b, runs.a.model.vocab, runs.b.model.vocab - runs.a.model.vocab)
 
     def at(self, rows: TiledRows) -> np.ndarray:
         return np.concatenate([self._of_batch(rows[batch]) for batch in rows.batches(_ROWS_AT_ONCE)])
@@ -73,17 +87,23 @@ class Divergence:
     def _of_batch(self, rows: TiledRows) -> np.ndarray:
         logits_of_a, logits_of_b = self.a.at(rows), self.b.at(rows)
         totals_a, totals_b, mean_gaps = [], [], []
-        for first in range(0, self.n_tokens, _TOKENS_AT_ONCE):
-            tokens = np.arange(first, min(first + _TOKENS_AT_ONCE, self.n_tokens))
+        for tokens in _in_parts(0, self.n_tokens):
             a, b = np.maximum(logits_of_a(tokens), _LOWEST_LOGIT), np.maximum(logits_of_b(tokens), _LOWEST_LOGIT)
             total_a, probabilities = _softmax(a)
             totals_a.append(total_a)
             totals_b.append(_softmax(b)[0])
             mean_gaps.append((probabilities * (a - b)).sum(axis=1, dtype=float))
+        for tokens in _in_parts(self.n_tokens, self.n_tokens + self.n_further):
+            totals_b.append(_softmax(np.maximum(logits_of_b(tokens), _LOWEST_LOGIT))[0])
         # The divergence is the mean gap of the logits under a's probabilities, less the gap of their log-sum-exps.
         total_a, total_b = np.logaddexp.reduce(totals_a), np.logaddexp.reduce(totals_b)
         mean_gap = (np.exp(np.array(totals_a) - total_a) * mean_gaps).sum(axis=0)
         return np.asarray(np.maximum(mean_gap - (total_a - total_b), 0))
+
+
+def _in_parts(start: int, stop: int) -> Iterator[np.ndarray]:
+    for first in range(start, stop, _TOKENS_AT_ONCE):
+        yield np.arange(first, min(first + _TOKENS_AT_ONCE, stop))
 
 
 def _softmax(logits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

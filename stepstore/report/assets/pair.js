@@ -112,6 +112,7 @@ const showDivergence = pane("divergence", async ({ pair }, ask) => {
   else
     byId("pair-legend").textContent =
       "Tokens that the texts share are grey. Colours by KL divergence need the same ids, and full logits or the last resid_post in both runs." +
+      " If their vocabularies differ in size, the smaller must come first." +
       (embedded ? " A report has them for one partner of each run." : "");
   return answer;
 });
