@@ -94,6 +94,14 @@ def gpu(request):
     return pretend_gpu if request.param == "pretend" else nullcontext
 
 
+@pytest.fixture(scope="module")
+def browser():
+    from browsing import started  # A GPU node runs its tests without Playwright.
+
+    with started() as chromium:
+        yield chromium
+
+
 @pytest.fixture
 def own_run(run, tmp_path):
     """A copy of `run` in `tmp_path / "store"`."""

@@ -26,7 +26,7 @@ from stepstore.report.sections import plain_numbers
 from stepstore.report.shown import ShownRun
 from stepstore.report.spelling import around, token_names
 from stepstore.report.template import render_sections
-from stepstore.selection.rows import Rows, Selection, TiledRows, positions_by_key
+from stepstore.selection.rows import Rows, TiledRows, positions_by_key
 from stepstore.selection.steps import NEVER
 from stepstore.store.folders.cache import cache
 from stepstore.store.format.attributes import Json
@@ -84,12 +84,12 @@ class Answers:
 
     def labels(self, prompt: int) -> Json:
         run = self._one(prompt)
-        return step_labels(run, Selection(run.table.prompts, *shown_steps(run, _MOST_STEPS)))[prompt]
+        return step_labels(run, shown_steps(run, _MOST_STEPS))[prompt]
 
     def features(self, prompt: int, step: int) -> list[Json]:
         """Give for each derived site and layer the features that are largest at a step."""
         row, listed = self._row(run := self._one(prompt), step), []
-        for site in (site for site in run.sources.derived.values() if site.name not in run.sources.pooled):
+        for site in run.sources.step_features:
             for layer in run.sources.pick_site_layers(site, None):
                 (values,) = run.sources.of_site(site, layer).read(row)
                 units = np.argsort(-np.abs(values), kind="stable")[:_FEATURES]
@@ -174,7 +174,7 @@ class Answers:
     def examples(self, site: str, layer: int, unit: int, sign: str, steps: str) -> Json:
         """Find the texts of the whole run in which a unit is highest or lowest, each with its step there."""
         run, width = self.shown_run.reader, self._check_unit(site, layer, unit)
-        selection = Selection(run.table.prompts, *shown_steps(run, _MOST_STEPS, site))
+        selection = shown_steps(run, _MOST_STEPS, site)
         if steps != "all":
             selection = selection.within(0, NEVER)
         # The run is read a part at a time, to show progress and to list few rows at once.
@@ -205,15 +205,13 @@ class Answers:
     def counterparts(self, prompt: int, other: str) -> list[Json]:
         """List the texts that have the same prompt as this one: that of the run `other`, or else those of all runs."""
         own, listed = self._one(prompt), []
-        runs = [self.library[other]] if other else list(self.library.runs.values())
+        runs = self.library.named_or_all(other)
         for done, run in enumerate(each.reader for each in runs):
             report_progress(done / len(runs))
             if (found := counterpart(own, run)) is not None:
                 theirs = run.narrowed(np.array([found]))
-                (text,), (origin,) = (
-                    listed_texts(theirs, _COMPARED_CHARACTERS),
-                    theirs.table.original_prompts().tolist(),
-                )
+                (text,) = listed_texts(theirs, _COMPARED_CHARACTERS)
+                origin = theirs.table.original_prompts().item()
                 listed.append(text | {"reason": theirs.table.read("finish_reason")[0], "origin": origin})
         return listed
 

@@ -17,6 +17,7 @@ from stepstore.explorer.answers import Answers
 from stepstore.explorer.jobs import Jobs
 from stepstore.explorer.library import Library
 from stepstore.explorer.search import Term, search
+from stepstore.report.shown import ShownRun
 
 _HEADERS = {
     "Cache-Control": "no-store",
@@ -69,8 +70,7 @@ def make_app(library: Library, page: bytes, token: str) -> flask.Flask:
 
     @app.get("/api/search")
     def matches() -> ResponseReturnValue:
-        name = _argument("run", str)
-        chosen = (library[name],) if name else tuple(library.runs.values())
+        chosen = library.named_or_all(_argument("run", str))
         readers = [each.reader for each in chosen]
         terms = _argument("terms", partial(msgspec.json.decode, type=list[Term]))
         holding = flask.request.args.get("holding", ""), flask.request.args.get("prompt", -1, int)
@@ -81,11 +81,18 @@ def make_app(library: Library, page: bytes, token: str) -> flask.Flask:
         shown_run, method = library[_argument("run", str)], _QUESTIONS[question]
         parameters = list(inspect.signature(method).parameters.values())[1:]
         arguments = [_argument(each.name, each.annotation) for each in parameters]
-        is_about_others = question == "figures" or "other" in flask.request.args
-        others = tuple(library.runs.values()) if is_about_others else ()
+        others = _other_runs(library, shown_run, question)
         return answer((shown_run, others), partial(method, Answers(library, shown_run), *arguments))
 
     return app
+
+
+def _other_runs(library: Library, shown_run: ShownRun, question: str) -> tuple[ShownRun, ...]:
+    """Return the further runs that an answer reads. Its work begins anew whenever one of them grows."""
+    if question == "figures":
+        return tuple(library.sweep_of(shown_run))
+    other = flask.request.args.get("other")
+    return () if other is None else library.named_or_all(other)
 
 
 def _argument(name: str, kind: Callable[[str], Any]) -> Any:

@@ -61,6 +61,9 @@ class Library:
             raise StepstoreError(f"There is no run {name!r} here; choose one from the list.")
         return self.runs[name]
 
+    def named_or_all(self, name: str) -> tuple[ShownRun, ...]:
+        return (self[name],) if name else tuple(self.runs.values())
+
     def sweep_of(self, shown_run: ShownRun) -> list[ShownRun]:
         """Return the runs that differ from one only in their edits, and that one. Unedited runs come first."""
         return next((sweep for sweep in self._sweeps if shown_run in sweep), [shown_run])

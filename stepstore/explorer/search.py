@@ -1,7 +1,6 @@
 """Searching all generations by their texts and columns. The page's `query.js` reads what the user typed."""
 
 import hashlib
-import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -18,9 +17,8 @@ from stepstore.report.columns import quantity_columns, step_columns
 from stepstore.report.generations import shown_steps
 from stepstore.report.sections import shortened
 from stepstore.selection.columns import fold
-from stepstore.selection.rows import Selection
 from stepstore.selection.steps import NEVER
-from stepstore.selection.values import as_cells
+from stepstore.selection.values import COMPARISONS, TRUTH, as_cells
 from stepstore.store.folders.cache import cache
 from stepstore.store.format.attributes import Json
 from stepstore.store.reading.reader import RunReader
@@ -31,8 +29,6 @@ _LISTED_CHARACTERS = 1000
 _PART_PROMPTS, _PART_STEPS = 16_384, 1 << 21
 # Texts count several times against the cache, so that those of long reasoning cannot fill the memory.
 _WEIGHT = 3
-_TRUTHS = {"true": "1", "yes": "1", "false": "0", "no": "0"}
-_SIGNS = {"=": operator.eq, "!=": operator.ne, "<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
 
 
 @dataclass(frozen=True)
@@ -119,15 +115,15 @@ def _matching(part: RunReader, terms: Sequence[Term], run: RunReader) -> np.ndar
 def _meets(cells: "pd.Series[str]", is_quantity: bool, term: Term) -> np.ndarray:
     """Test some cells as `meetsCondition` in query.js does. An empty cell meets no comparison with a value."""
     texts = cells.astype(str).str.strip().str.lower()
-    numbers = pd.to_numeric(texts.replace(_TRUTHS), errors="coerce")
+    numbers = pd.to_numeric(texts.replace(TRUTH), errors="coerce")
     if not term.text:
         return np.asarray((numbers.notna() if is_quantity else texts != "") == (term.sign == "!="))
     is_ordered = term.sign[0] in "<>"
     if term.number is not None and (is_quantity or is_ordered):
-        return np.asarray(numbers.notna() & _SIGNS[term.sign](numbers, term.number))
+        return np.asarray(numbers.notna() & COMPARISONS[term.sign](numbers, term.number))
     if is_quantity and is_ordered:
         raise StepstoreError(f"{term.column} is compared as a number, and {term.text} is none.")
-    return np.asarray((texts != "") & _SIGNS[term.sign](texts, term.text.strip().lower()))
+    return np.asarray((texts != "") & COMPARISONS[term.sign](texts, term.text.strip().lower()))
 
 
 def _literal(term: str) -> str:
@@ -146,7 +142,7 @@ def _cells(run: RunReader, name: str) -> "pd.Series[str]":
         if name in run.table.shown_columns:
             prompts, values = run.table.prompts, run.table.shown_columns[name].read(run.table.read)
         else:
-            rows = Selection(run.table.prompts, *shown_steps(run, NEVER)).rows()
+            rows = shown_steps(run, NEVER).rows()
             prompts, values = rows.prompt, run.table.step_values(step_columns(run)[name], rows)
         return pd.Series(as_cells(values), prompts, "category")
 

@@ -1,5 +1,6 @@
 """The page's maps of a step by layer and component: its direct logit attribution, and its total effects."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -17,7 +18,7 @@ from stepstore.store.reading.run import Run
 
 
 @dataclass(frozen=True)
-class ComponentMap:
+class ComponentMap(ABC):
     """A map has a column for each layer. Its rows are the heads or else all attention, and then the MLP."""
 
     layers: list[int]
@@ -32,9 +33,9 @@ class ComponentMap:
     def rows(self) -> list[str]:
         return [*([f"head {head}" for head in range(self.n_heads)] or ["attention"]), "MLP"]
 
+    @abstractmethod
     def values(self, run: RunReader, steps: range, layers: Sequence[int], *, only_mlp: bool = False) -> Any:
         """Return an array by (prompt, step, layer, row), which may be lazy. With `only_mlp`, it has the last row."""
-        raise NotImplementedError
 
     def described(self, run: RunReader) -> Json:
         return {"layers": self.layers, "rows": self.rows}

@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -45,7 +46,7 @@ class SharedSteps:
     def divergence(self, rows: TiledRows) -> np.ndarray:
         return Divergence.of(self.runs).at(rows)
 
-    @property
+    @cached_property
     def streams(self) -> dict[int, Beside]:
         """The residual streams of both runs, for each layer at which they can be subtracted."""
         with suppress(StepstoreError):

@@ -66,7 +66,7 @@ def _guessed_sizes(shown_run: ShownRun) -> list[int]:
     run = shown_run.reader
     # A packed value has 2 bytes, which are 2.67 characters in base64.
     per_step = 20 + 2.67 * _values_a_step(shown_run) + 60 * shown_run.has_alternatives
-    starts, stops = shown_steps(run, MOST_STEPS)
+    starts, stops = shown_steps(run, MOST_STEPS).bounds
     n_steps = (stops - starts)[np.searchsorted(run.table.prompts, shown_run.shuffled()[:_MOST_GENERATIONS])]
     return list(200 + (per_step * n_steps).astype(int))
 
@@ -77,10 +77,10 @@ def _described(shown_run: ShownRun, prompts: np.ndarray, units: Sequence[Unit]) 
         return {}
     run = shown_run.reader.narrowed(prompts)
     described = {entry["prompt"]: entry for entry in describe(shown_run, run, MOST_STEPS)}
-    for prompt, labels in step_labels(run, Selection(run.table.prompts, *shown_steps(run, MOST_STEPS))).items():
+    for prompt, labels in step_labels(run, shown_steps(run, MOST_STEPS)).items():
         described[prompt]["labels"] = labels
     if len(stepped := run.table.prompts[run.table.n_steps > 0]):
-        starts, stops = shown_steps(run, MOST_STEPS)
+        starts, stops = shown_steps(run, MOST_STEPS).bounds
         n_values = len(stepped) * (stops.max() - starts.min()) * _values_a_step(shown_run)
         for part in np.array_split(stepped, min(len(stepped), 1 + n_values // _GRID_VALUES)):
             _add_step_values(shown_run, run.narrowed(part), units, described)
@@ -89,7 +89,7 @@ def _described(shown_run: ShownRun, prompts: np.ndarray, units: Sequence[Unit]) 
 
 def _add_step_values(shown_run: ShownRun, run: RunReader, units: Sequence[Unit], described: dict[int, Json]) -> None:
     """Add the values of each generation's steps, from its step `start` on."""
-    starts, stops = shown_steps(run, MOST_STEPS)
+    starts, stops = shown_steps(run, MOST_STEPS).bounds
     steps = range(starts.min(), stops.max())
     lazy = {kind: each.values(run, steps, each.layers) for kind, each in shown_run.maps.items()}
     if shown_run.has_lens:
@@ -136,8 +136,7 @@ def _add_differences(
 
 def stored_scores(run: RunReader) -> list[Unit]:
     """Return the units of the derived sites that are narrow enough for a report to hold them whole."""
-    sites = (site for site in run.sources.derived.values() if site.name not in run.sources.pooled)
-    narrow = (site for site in sites if site.n_features * len(site.layers) <= _MOST_SCORES)
+    narrow = (site for site in run.sources.step_features if site.n_features * len(site.layers) <= _MOST_SCORES)
     return [(site.name, layer, unit) for site in narrow for layer in site.layers for unit in range(site.n_features)]
 
 

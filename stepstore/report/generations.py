@@ -10,23 +10,21 @@ from stepstore.report.sections import plain_numbers, shortened
 from stepstore.report.shown import ShownRun
 from stepstore.report.spelling import completion_pieces, spelled_pieces, token_names
 from stepstore.selection.ragged import Ragged
-from stepstore.selection.rows import Bounds
-from stepstore.selection.selecting import select
+from stepstore.selection.rows import Bounds, Selection
 from stepstore.selection.values import as_cells, as_numbers
 from stepstore.store.format.attributes import Json
 from stepstore.store.reading.reader import RunReader
 from stepstore.text.words import count_words
 
 
-def shown_steps(run: RunReader, most: int, *sites: str) -> Bounds:
+def shown_steps(run: RunReader, most: int, *sites: str) -> Selection:
     """Return each generation's recorded steps, prompt positions included, but at most so many on each side of 0."""
-    recorded = select(run.table, "all").within(-min(most, run.sources.depth(*sites)), most)
-    return recorded.bounds
+    return run.recorded_steps(*sites).within(-most, most)
 
 
 def steps_of_one(run: RunReader, most: int, *sites: str) -> range:
     """Return the same as a range, for a run of one prompt."""
-    (start,), (stop,) = shown_steps(run, most, *sites)
+    (start,), (stop,) = shown_steps(run, most, *sites).bounds
     return range(start, stop)
 
 
@@ -43,14 +41,14 @@ def describe(shown_run: ShownRun, run: RunReader, most: int) -> Iterator[Json]:
     Its lists have an entry for the token that each step chose, from the step `first` on. That is one before the first
     recorded step, whose activations belong to the reading of that token.
     """
-    starts, stops = bounds = shown_steps(run, most, *run.settings.sites)
+    starts, stops = bounds = shown_steps(run, most, *run.settings.sites).bounds
     tokens, char_ends = run.table.read_steps("token"), run.table.read_steps("char_end")
     logprobs, logits = (_scores(run, name, bounds) for name in ("token_logprob", "token_logit"))
     texts, asked, reasons = (run.table.read(name) for name in ("completion", "prompt_text", "finish_reason"))
     cells = {name: as_cells(values) for name, values in run.table.read_own_columns().items()}
     targets = as_numbers(run.table.column(shown_run.target), shown_run.target) if shown_run.target else None
     counts = {name: as_cells(run.table.read(name)) for name in COUNTS if name in run.table.built_in_columns}
-    whole_starts = shown_steps(run, np.iinfo(np.int32).max, *run.settings.sites)[0]
+    whole_starts = run.recorded_steps(*run.settings.sites).starts
     measured = list(lengths_within(run.table, "words", shown_run.measured))
     origins = run.table.original_prompts().tolist()
     for row, (prompt, n_steps, text, ids) in enumerate(

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
+from stepstore.analysis.differences.divergence import stores_logits
 from stepstore.report.columns import step_columns
 from stepstore.report.sections import shortened
 from stepstore.report.shown import ShownRun
@@ -87,5 +88,5 @@ def _recorded(run: RunReader) -> str:
     parts += settings.derive
     if settings.dla:
         parts.append("DLA by head")
-    is_derived = sources.has("logits") and sources.arrays.is_derived(sources.arrays.specs["logits"])
+    is_derived = sources.has("logits") and not stores_logits(run)
     return "; ".join([*parts, f"logits: {settings.logits}{', derived' if is_derived else ''}"])

@@ -25,9 +25,7 @@ _VECTORS = {
 
 def describe_sites(run: RunReader, saved: Mapping[str, Saved]) -> list[Json]:
     """Describe each site that has a value at every step. `saved` has the directions and probes behind derived ones."""
-    sites = (
-        site for site in (*run.sources.derived.values(), *run.sources.sites) if site.name not in run.sources.pooled
-    )
+    sites = [*run.sources.step_features, *run.sources.step_sites]
     return [_described(run, site, saved.get(site.name)) for site in sites]
 
 

@@ -15,10 +15,10 @@ from stepstore.selection.cells import DECIMAL, THOUSANDS
 
 _LIKE_A_NUMBER = re.compile(r"[-+]?[.,]?\d[\d.,' ]*([eE][-+]?\d+)?%?")
 _FLAGS = {"true": "1", "1": "1", "false": "0", "0": "0"}
-_TRUTH = _FLAGS | {"yes": "1", "no": "0"}
+TRUTH = _FLAGS | {"yes": "1", "no": "0"}
 MISSING_MARKS = {"na", "n/a", "#n/a", "<na>", "nan", "null", "none"}
 _DATE_WITH_YEAR_LAST = re.compile(r"\d\d?[/-]\d\d?[/-](\d{4}|(?<=/)\d\d)\b")
-_COMPARISONS = {
+COMPARISONS = {
     "<=": operator.le,
     ">=": operator.ge,
     "!=": operator.ne,
@@ -56,7 +56,7 @@ def as_numbers(values: np.ndarray, name: str) -> np.ndarray:
 def as_quantities(values: np.ndarray, name: str) -> np.ndarray:
     """Convert a column of numbers, or of true and false, to floats. A cell without a value gives NaN."""
     numbers, is_known = np.full(len(values), np.nan), ~(is_empty(values) | _is_marked_as_missing(values))
-    truths = [_TRUTH.get(str(value).strip().lower()) for value in values[is_known]]
+    truths = [TRUTH.get(str(value).strip().lower()) for value in values[is_known]]
     numbers[is_known] = truths if all(truths) else as_numbers(values[is_known], name)
     return numbers
 
@@ -75,7 +75,7 @@ def holds_quantities(values: np.ndarray) -> bool:
         return True
     texts = {str(value).strip().lower() for value in pd.unique(values)} - MISSING_MARKS - {""}
     are_numbers = all(map(DECIMAL.fullmatch, texts)) and _are_formatted_alike(list(texts))
-    return bool(texts) and (are_numbers or texts <= _TRUTH.keys())
+    return bool(texts) and (are_numbers or texts <= TRUTH.keys())
 
 
 def is_empty(values: np.ndarray) -> np.ndarray:
@@ -140,7 +140,7 @@ def matches(condition: str, column: Callable[[str], np.ndarray]) -> np.ndarray:
     """
     if not isinstance(condition, str):
         raise StepstoreError("A condition is a text such as 'keep>=5'; for a mask or numbers, use select.")
-    parts = re.fullmatch(rf"(.+?)({'|'.join(_COMPARISONS)})(.*)", condition, flags=re.DOTALL)
+    parts = re.fullmatch(rf"(.+?)({'|'.join(COMPARISONS)})(.*)", condition, flags=re.DOTALL)
     if parts is None:
         raise StepstoreError(f"{condition!r} is no condition; write it as 'keep>=5' or 'language=en'.")
     name, sign, text = parts[1].strip(), parts[2], parts[3].strip()
@@ -169,17 +169,17 @@ def _is_marked_as_missing(values: np.ndarray) -> np.ndarray:
     codes, distinct = pd.factorize(values, use_na_sentinel=False)
     words = [str(value).strip().lower() for value in distinct]
     others = set(words) - MISSING_MARKS - {""}
-    are_marks = bool(others) and all(word in _TRUTH or DECIMAL.fullmatch(word) for word in others)
+    are_marks = bool(others) and all(word in TRUTH or DECIMAL.fullmatch(word) for word in others)
     return np.array([are_marks and word in MISSING_MARKS for word in words], bool)[codes]
 
 
 def _compared(values: np.ndarray, name: str, sign: str, typed: str) -> Any:
     """Compare cells, none of which is empty, with a value as it was typed."""
-    text, compare = typed.strip(), _COMPARISONS[sign]
+    text, compare = typed.strip(), COMPARISONS[sign]
     if values.dtype == bool:
         return compare(values, _truth(text, name) == "1")
     if values.dtype.kind in "iuf":
-        is_flag = text.lower() in _TRUTH and np.isin(values, (0, 1)).all()
+        is_flag = text.lower() in TRUTH and np.isin(values, (0, 1)).all()
         return compare(values, _number(_truth(text, name) if is_flag else text, name))
     if sign[0] in "<>":
         # Compared as text, "12" would come before "5".
@@ -210,7 +210,7 @@ def _require_alphabetical_order(cells: np.ndarray, text: str, name: str) -> None
 
 
 def _truth(text: str, name: str) -> str:
-    if (truth := _TRUTH.get(text.strip("'\"").lower())) is None:
+    if (truth := TRUTH.get(text.strip("'\"").lower())) is None:
         raise StepstoreError(f"Column {name!r} holds true and false, and {text!r} is neither; give one of them.")
     return truth
 
@@ -232,9 +232,9 @@ def _equal_texts(cells: list[str], typed: str) -> np.ndarray:
     """Find the cells that equal a text as it was typed. If none does, ignore the spaces and quotes around it."""
     bare, stripped = typed.strip().strip("'\""), [cell.strip() for cell in cells]
     words = {cell.lower() for cell in stripped}
-    is_asked_as_flag = bare.lower() in ("true", "false") and words <= _TRUTH.keys()
-    if is_asked_as_flag or (words <= {"true", "false"} and bare.lower() in _TRUTH):
-        return np.array([_TRUTH[cell.lower()] == _TRUTH[bare.lower()] for cell in stripped])
+    is_asked_as_flag = bare.lower() in ("true", "false") and words <= TRUTH.keys()
+    if is_asked_as_flag or (words <= {"true", "false"} and bare.lower() in TRUTH):
+        return np.array([TRUTH[cell.lower()] == TRUTH[bare.lower()] for cell in stripped])
     if bare.lower() in ("true", "false"):  # The column also has other values, such as "unknown".
         return np.array([cell.lower() == bare.lower() for cell in stripped])
     for texts, text in ((cells, typed), (cells, typed.strip()), (cells, bare), (stripped, bare.strip())):

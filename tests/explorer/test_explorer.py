@@ -15,19 +15,13 @@ import pytest
 import requests
 import tiny
 import torch
-from browsing import MARKUP, opened, serve, started
+from browsing import MARKUP, opened, serve
 from helpers import record, texts
 from static_server import serving
 
 import stepstore as ss
 from stepstore.explorer import jobs, library
 from stepstore.store.format import records
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with started() as chromium:
-        yield chromium
 
 
 @pytest.fixture(scope="module")

@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 import tiny
 import torch
-from browsing import opened, serve, started
+from browsing import opened, serve
 from helpers import QUIET, record
 from scipy.special import log_softmax
 
@@ -13,12 +13,6 @@ import stepstore as ss
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:.*cut off")]
 SPAN = {"prompt": [7, 7, 12], "step": [2, 3, 1], "entity": ["bird", "bird", "place"]}
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with started() as chromium:
-        yield chromium
 
 
 @pytest.fixture(scope="module")

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import tiny
-from browsing import MARKUP, opened, serve, started
+from browsing import MARKUP, opened, serve
 from helpers import QUIET, lists, record
 from scipy.special import softmax
 
@@ -18,12 +18,6 @@ from stepstore.store.format import records
 pytestmark = pytest.mark.slow
 
 EDITED = ("scaled_x-3", "scaled_x3")
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with started() as chromium:
-        yield chromium
 
 
 @pytest.fixture(scope="module")

@@ -72,6 +72,8 @@ function signed(value) {
   return `${value < 0 ? "−" : "+"}${size >= 0.1 ? size.toFixed(2) : size.toPrecision(2)}`;
 }
 
+const unsigned = (value) => signed(value).replace("+", "");
+
 /** Quote a token, so that its spaces show. The marks keep right-to-left text from reordering its neighbours. */
 function quoted(text) {
   const escaped = text.replace(/[\0-\x1f]/g, (char) => JSON.stringify(char).slice(1, -1));

@@ -36,15 +36,16 @@ function atStep(question, byStep) {
   return found;
 }
 
-/** Tell whether a unit's values are at hand. A report has those that it lists, and the effects of heads and MLPs. */
-const holdsUnit = (run, { site, layer, unit }) =>
-  !embedded || EFFECT_SITES.includes(site) || run.units.some((each) => String(each) === String([site, layer, unit]));
 const EFFECT_SITES = ["head_effect", "mlp_effect"];
+const placeOfUnit = (run, { site, layer, unit }) =>
+  run.units.findIndex((each) => String(each) === String([site, layer, unit]));
+/** Tell whether a unit's values are at hand. A report has those that it lists, and the effects of heads and MLPs. */
+const holdsUnit = (run, unit) => !embedded || EFFECT_SITES.includes(unit.site) || placeOfUnit(run, unit) >= 0;
 
 function embeddedUnit({ run, site, layer, unit }, generation) {
   if (EFFECT_SITES.includes(site))
     return embeddedCell({ run, kind: "effect", layer, row: site === "mlp_effect" ? -1 : unit }, generation);
-  const at = runNamed(run).units.findIndex((each) => String(each) === String([site, layer, unit]));
+  const at = placeOfUnit(runNamed(run), { site, layer, unit });
   if (at < 0) throw new Error(NEEDS_EXPLORER);
   return generation.units ? unpacked(generation.units[at]) : [];
 }

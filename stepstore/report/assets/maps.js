@@ -61,7 +61,7 @@ function drawMap(box, { layers, rows }, cellOf) {
   grid.addEventListener("pointerover", ({ target }) => target.title && showCellValue(box, target));
   grid.addEventListener("pointerleave", () => showCellValue(box));
   box.replaceChildren(grid, element("output"));
-  return `Full colour is ±${signed(limits[0]).slice(1)} for attention and ±${signed(limits[1]).slice(1)} for MLPs.`;
+  return `Full colour is ±${unsigned(limits[0])} for attention and ±${unsigned(limits[1])} for MLPs.`;
 }
 
 function mapCell({ value, text, mark = "", changes }, name, limit) {

@@ -103,7 +103,7 @@ const showDivergence = pane("divergence", async ({ pair }, ask) => {
     ...answer,
     name: "KL divergence",
     meaning: `How far the prediction of ${to} is from that of ${from}, in nats, as long as both have read the same ids. 0 means that they agree.`,
-    scale: { ...fittedScale(answer, generations[0]), spell: (value) => signed(value).replace("+", "") },
+    scale: { ...fittedScale(answer, generations[0]), spell: unsigned },
   };
   byId("sides")
     .querySelectorAll(".tokens")
@@ -160,7 +160,7 @@ async function showSideBySide(view, text, still) {
   restorePlaces([byId("both")]);
   const title = step === parting ? `Step ${step}: the texts part` : stepTitle(generations[0], step);
   byId("pair-token").textContent =
-    `${title} · KL divergence ${values[step] === null ? "unknown" : signed(values[step]).replace("+", "")}`;
+    `${title} · KL divergence ${values[step] === null ? "unknown" : unsigned(values[step])}`;
   await still(Promise.all([showDistance({ pair, step }), showChoices({ pair, step })]));
 }
 

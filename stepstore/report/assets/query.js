@@ -64,10 +64,12 @@ function meetsCondition(cell, isQuantity, term) {
   return text !== "" && compares(text, term.sign, term.text.trim().toLowerCase());
 }
 
+/** The label of a step, from the steps at which its column changes. */
+const labelAt = (changes, step) => changes?.findLast(([first]) => first <= step)?.[1] ?? "";
+
 /** Find the first step of a text whose labels meet all of some conditions, or else return undefined. */
 function stepThatMeets(labels, conditions, isQuantity) {
-  const labelAt = (step, column) => labels[column]?.findLast(([first]) => first <= step)?.[1] ?? "";
-  const meets = (step, term) => meetsCondition(labelAt(step, term.column), isQuantity(term), term);
+  const meets = (step, term) => meetsCondition(labelAt(labels[term.column], step), isQuantity(term), term);
   const changes = conditions.flatMap(({ column }) => labels[column] ?? []).map(([step]) => step);
   return changes.sort((a, b) => a - b).find((step) => conditions.every((term) => meets(step, term)));
 }

@@ -70,7 +70,6 @@ let remembering;
 /** Write the places into the address. A box that has not been placed yet would overwrite where it is to go. */
 function rememberPlaces() {
   clearTimeout(remembering);
-  remembering = null;
   const placed = scrollers.filter((box) => isVisible(box) && box.placed === wantedOf(box));
   amend(Object.fromEntries(placed.map((box) => [`at-${box.id}`, placeOf(box)])));
   for (const box of placed) box.placed = wantedOf(box);

@@ -46,10 +46,7 @@ function showNearby(generation, step) {
 const showLabels = pane("step-labels", (text, ask) => ask("labels", text));
 
 function writeLabels(labels) {
-  const atStep = Object.entries(labels || {}).map(([name, changes]) => [
-    name,
-    changes.findLast(([first]) => first <= stepped?.step)?.[1],
-  ]);
+  const atStep = Object.entries(labels || {}).map(([name, changes]) => [name, labelAt(changes, stepped?.step)]);
   const said = atStep.filter(([name, label]) => label && !(name === "in_template" && label === "False"));
   byId("labels").textContent = said.map(([name, label]) => `${name}: ${label}`).join(" · ");
 }

@@ -47,6 +47,11 @@ class RunSources:
         return [site for site in self.sites if site.name not in self.pooled]
 
     @property
+    def step_features(self) -> list[FeatureSite]:
+        """The derived sites that have a value at each step."""
+        return [site for site in self.derived.values() if site.name not in self.pooled]
+
+    @property
     def layers(self) -> list[int]:
         """The layers that were recorded."""
         return self.arrays.layers_of("layer")
